@@ -1,0 +1,72 @@
+"""Save a model: decide which files may be replaced and what the data file is called."""
+
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx_ir as ir
+
+from symdims._errors import SymdimsError
+from symdims._files.data_files import data_paths
+from symdims._files.errors import reporting
+from symdims._files.staging import staged
+from symdims._files.target import check_target
+from symdims._files.writing import Writer
+
+
+def save(model: ir.Model, path: str | os.PathLike[str], *, source: Path | None) -> None:
+    """Write the model atomically. The data files of `source`, the path that it was loaded from, are never changed."""
+    path = Path(path)
+    check_target(path)
+    with reporting("write", path):
+        writer = Writer(model)
+        source_data = data_paths(source) if source else set()  # The model may no longer use all of these.
+        protected = _identities(source_data | writer.data_paths)
+        if _identities([path]) & protected:
+            raise SymdimsError("it holds the input's external data")
+        protected |= _identities([source] if source else [])
+        obsolete = {file for file in _earlier_data(path) if not _identities([file]) & protected}
+        with staged(path, obsolete) as draft:
+            writer.write(
+                draft,
+                _data_name(path, obsolete),
+                external=bool(source_data),
+                reuse_data_in=path.parent.resolve() if source and _is_in_place(path, source) else None,
+            )
+
+
+def runnable_copy(model: ir.Model, folder: str | os.PathLike[str]) -> Path:
+    """Write the model under a new name in a scratch folder, for ONNX Runtime to load. The caller removes the folder."""
+    # External data has to be copied. ONNX Runtime refuses a symlink to it, and a hard link makes onnx and onnx_ir
+    # refuse the user's own file for as long as the link exists, which after a crash is for good.
+    with reporting("write to", Path(folder)):
+        path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
+        Writer(model).write(path, "model.onnx.data")
+    return path
+
+
+def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
+    """Identify files in a way that sees through links and case-insensitive names."""
+    statuses = [path.stat() for path in paths if os.path.exists(path)]
+    return {(status.st_dev, status.st_ino) for status in statuses}
+
+
+def _is_in_place(path: Path, source: Path) -> bool:
+    return path.exists() and source.exists() and path.samefile(source)
+
+
+def _earlier_data(path: Path) -> set[Path]:
+    """Return the data files that the model now at `path` uses and that are named after it. Others may be shared."""
+    if not path.is_file():
+        return set()
+    own_name = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
+    candidates = {file for file in path.parent.iterdir() if own_name.fullmatch(file.name) and file.is_file()}
+    return candidates and candidates & data_paths(path)
+
+
+def _data_name(path: Path, obsolete: set[Path]) -> str:
+    files = (path.with_name(f"{path.name}.{n}.data" if n else f"{path.name}.data") for n in itertools.count())
+    return next(file.name for file in files if file in obsolete or not os.path.lexists(file))

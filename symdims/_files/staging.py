@@ -1,0 +1,79 @@
+"""Replace a model and its data together, or not at all."""
+
+import contextlib
+import os
+import shutil
+import signal
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from symdims._files.target import nearest_existing_parent
+
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+
+@contextlib.contextmanager
+def staged(target: Path, obsolete: Iterable[Path]) -> Iterator[Path]:
+    """Yield a path to write in place of `target`. On success, it and its siblings replace `target` and `obsolete`."""
+    scratch = nearest_existing_parent(target) / f".symdims-{uuid.uuid4().hex}"  # Renaming needs the same file system.
+    new, old = scratch / "new", scratch / "old"
+    fatal = [number for number in _STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
+    with _handling(fatal, _exit):
+        try:
+            new.mkdir(parents=True)
+            old.mkdir()
+            yield new / target.name
+            data = [file for file in new.iterdir() if file.name != target.name]
+            for file in *data, new / target.name:
+                _flush_to_disk(file)
+            moves = [(file, old / file.name) for file in obsolete]
+            if moves:  # The old model goes first, so that not even a power cut can pair it with the new data.
+                moves.insert(0, (target, old / target.name))
+            moves += [(file, target.with_name(file.name)) for file in (*data, new / target.name)]
+            with _uninterrupted():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                _move_all(moves)
+        finally:
+            with _uninterrupted():
+                shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _flush_to_disk(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    with contextlib.ExitStack() as undo:
+        for source, destination in moves:
+            os.replace(source, destination)
+            undo.callback(os.replace, destination, source)
+        undo.pop_all()
+
+
+def _exit(number: int) -> None:
+    raise SystemExit(128 + number)  # Unlike the default action, this lets cleanup run.
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    received: list[int] = []
+    try:
+        with _handling(_STOP_SIGNALS, received.append):
+            yield
+    finally:
+        for number in received:
+            signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def _handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
+            for number in numbers:
+                if (previous := signal.getsignal(number)) is not None:  # None: set outside Python, so not restorable.
+                    restore.callback(signal.signal, number, previous)
+                    signal.signal(number, lambda received, _: handler(received))
+        yield

@@ -1,0 +1,34 @@
+"""Check that a path can take the output."""
+
+import contextlib
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from symdims._errors import SymdimsError
+from symdims._files.errors import reporting
+
+
+def check_target(path: str | os.PathLike[str]) -> None:
+    """Raise SymdimsError if a model cannot be saved at `path`. Missing folders are fine: saving makes them."""
+    path = Path(path)
+    with reporting("write", path):
+        folder = nearest_existing_parent(path)
+        if not folder.is_dir():
+            raise SymdimsError(f"{folder} is not a directory")
+        if path.is_dir() or path.name == "..":
+            raise SymdimsError("it is a directory")
+        if path.suffix.lower() == ".ort":
+            raise SymdimsError("ONNX Runtime would take it for its own .ort format; use .onnx")
+        with contextlib.suppress(FileNotFoundError):
+            mode = path.lstat().st_mode
+            if not stat.S_ISREG(mode) and (not stat.S_ISLNK(mode) or (path.exists() and not path.is_file())):
+                raise SymdimsError("it is not a regular file")
+            if stat.S_ISREG(mode) and not os.access(path, os.W_OK):
+                raise SymdimsError("the file is read-only")
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+def nearest_existing_parent(path: Path) -> Path:
+    return next((parent for parent in path.parents if os.path.lexists(parent)), path.parent)

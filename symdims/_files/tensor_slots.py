@@ -1,0 +1,53 @@
+"""Find the places where an ir.Model holds tensors."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+
+class Slot(NamedTuple):
+    tensor: ir.TensorProtocol
+    put: Callable[[ir.TensorProtocol], None]
+    is_weight: bool  # An initializer or a Constant. Runtimes may not look for other attributes in external data.
+
+
+def tensor_slots(model: ir.Model) -> Iterator[Slot]:
+    """Yield the initializers and tensor attributes of all graphs and functions."""
+    bodies: list[ir.Graph | ir.Function] = [*model.functions.values(), model.graph]
+    while bodies:
+        body = bodies.pop()
+        owners: list[ir.Node | ir.Function] = list(body)
+        if isinstance(body, ir.Function):
+            owners.append(body)  # For the defaults of its attributes.
+        else:
+            for value in body.initializers.values():
+                if value.const_value is not None:
+                    yield Slot(value.const_value, functools.partial(setattr, value, "const_value"), True)
+        for owner in owners:
+            for name, attribute in owner.attributes.data.items():
+                if attribute.value is None:
+                    continue
+                if attribute.type is ir.AttributeType.TENSOR:
+                    is_constant = isinstance(owner, ir.Node) and owner.op_type == "Constant"
+                    yield Slot(attribute.value, functools.partial(_put, owner, attribute), is_constant)
+                elif attribute.type is ir.AttributeType.TENSORS:
+                    for index, tensor in enumerate(attribute.value):
+                        yield Slot(tensor, functools.partial(_put_item, owner, name, index), False)
+                elif attribute.type is ir.AttributeType.GRAPH:
+                    bodies.append(attribute.value)
+                elif attribute.type is ir.AttributeType.GRAPHS:
+                    bodies.extend(attribute.value)
+
+
+def _put(owner: ir.Node | ir.Function, original: ir.Attr, tensor: ir.TensorProtocol) -> None:
+    owner.attributes[original.name] = (
+        original if tensor is original.value else ir.AttrTensor(original.name, tensor, original.doc_string)
+    )
+
+
+def _put_item(owner: ir.Node | ir.Function, name: str, index: int, tensor: ir.TensorProtocol) -> None:
+    tensors = list(owner.attributes[name].value)
+    tensors[index] = tensor
+    owner.attributes[name] = ir.AttrTensors(name, tensors, owner.attributes[name].doc_string)

@@ -1,0 +1,121 @@
+"""Write a model file and stream its weights to a data file."""
+
+import contextlib
+import io
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from symdims._errors import SymdimsError
+from symdims._files.formats import encode
+from symdims._files.map_types import restore_maps
+from symdims._files.tensor_slots import Slot, tensor_slots
+
+MAX_INLINE_BYTES = 2 * 10**9  # Leaves room for the graph under protobuf's limit of 2 GiB.
+MIN_EXTERNAL_BYTES = 1024  # Shape inference cannot read external data, so axes and shapes must stay inline.
+
+
+class Writer:
+    """Writes one model, and leaves it as it was."""
+
+    def __init__(self, model: ir.Model) -> None:
+        self._model = model
+        self._slots = list(tensor_slots(model))
+        self.data_paths = {Path(s.tensor.path) for s in self._slots if isinstance(s.tensor, ir.ExternalTensor)}
+
+    def write(self, path: Path, data_name: str, *, external: bool = False, reuse_data_in: Path | None = None) -> None:
+        """Create `path` and, if `external` is set or the model needs one, a data file beside it.
+
+        Tensors that already lie in files under `reuse_data_in` are referred to there, not copied.
+        """
+        external = external or bool(self.data_paths) or sum(s.tensor.nbytes for s in self._slots) > MAX_INLINE_BYTES
+        with contextlib.ExitStack() as cleanup:
+            data = _DataWriter(path.with_name(data_name), reuse_data_in)
+            for slot in self._slots:
+                try:
+                    stand_in = _stand_in(slot, data if external else None)
+                except (FileNotFoundError, ValueError) as error:
+                    raise SymdimsError(f"tensor {slot.tensor.name!r} is unreadable: {error}") from error
+                if stand_in is not slot.tensor:
+                    cleanup.callback(slot.put, slot.tensor)
+                    slot.put(stand_in)
+            try:
+                proto = ir.serde.serialize_model(self._model)
+            except ir.serde.SerdeError as error:
+                raise SymdimsError(f"the model cannot be serialized: {_root_cause(error)}") from error
+        restore_maps(proto.graph)
+        path.write_bytes(encode(proto, path))
+
+
+class _DataWriter:
+    """Appends tensors to a data file, which comes into being with the first one."""
+
+    def __init__(self, path: Path, reuse_data_in: Path | None) -> None:
+        self._path = path
+        self._reuse_data_in = reuse_data_in
+        self._offsets: dict[Hashable, int] = {}  # Tied weights are written once.
+
+    def store(self, tensor: ir.TensorProtocol) -> tuple[str, int]:
+        """Return the location and offset at which the saved model will find the tensor."""
+        key: Hashable = id(tensor)
+        if isinstance(tensor, ir.ExternalTensor):
+            if self._reuse_data_in and (file := Path(tensor.path).resolve()).is_relative_to(self._reuse_data_in):
+                return file.relative_to(self._reuse_data_in).as_posix(), tensor.offset or 0
+            key = tensor.path, tensor.offset, tensor.nbytes
+        if key not in self._offsets:
+            self._offsets[key] = self._append(tensor)
+        return self._path.name, self._offsets[key]
+
+    def _append(self, tensor: ir.TensorProtocol) -> int:
+        alignment = 2**16 if tensor.nbytes >= 2**20 else 64  # Large tensors can then be memory-mapped on any system.
+        # Not mode "a", in which the kernel refuses to copy between files.
+        with self._path.open("r+b" if self._offsets else "wb") as file:
+            file.write(bytes(-file.seek(0, os.SEEK_END) % alignment))
+            offset = file.tell()
+            _copy(tensor, file)
+        return offset
+
+
+def _stand_in(slot: Slot, data: _DataWriter | None) -> ir.TensorProtocol:
+    """Return the tensor to serialize in a slot's place."""
+    tensor = slot.tensor
+    if tensor.dtype == ir.DataType.STRING:
+        return tensor
+    is_external = isinstance(tensor, ir.ExternalTensor)
+    stand_in: ir.TensorProtocol
+    if data and (slot.is_weight or is_external) and tensor.nbytes >= MIN_EXTERNAL_BYTES:
+        location, offset = data.store(tensor)
+        shape, name = ir.Shape(tensor.shape.numpy()), tensor.name or ""
+        stand_in = ir.ExternalTensor(
+            location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name, doc_string=tensor.doc_string
+        )
+    elif is_external or tensor.metadata_props:  # onnx_ir would write a loaded tensor's metadata twice.
+        content = io.BytesIO()
+        _copy(tensor, content)
+        proto = onnx.TensorProto(
+            name=tensor.name,
+            doc_string=tensor.doc_string or None,
+            data_type=tensor.dtype,
+            dims=tensor.shape.numpy(),
+            raw_data=content.getvalue(),
+        )
+        stand_in = ir.serde.TensorProtoTensor(proto)
+    else:
+        return tensor
+    stand_in.metadata_props.update(tensor.metadata_props)
+    return stand_in
+
+
+def _copy(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
+    if hasattr(tensor, "tofile"):
+        tensor.tofile(file)  # Streams external data, where tobytes() would map it into memory.
+    else:
+        file.write(tensor.tobytes())
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    return _root_cause(error.__cause__) if error.__cause__ else error
