@@ -1,0 +1,1 @@
+"""Integer expressions over names, and proofs about them. Internal; knows nothing of ONNX."""

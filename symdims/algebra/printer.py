@@ -1,0 +1,89 @@
+"""Formulas as text that Python, `ir.SymbolicDim` and a person all read alike."""
+
+from __future__ import annotations
+
+import re
+
+from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_terms, exact_quotient, factors, size, split
+
+PLAIN_NAME = re.compile(r"[^\W\d][\w.]*")
+
+
+def show(dim: Dim) -> str:
+    if isinstance(dim, int):
+        return str(dim)
+    if dim.atom and not dim.atom.args:
+        return dim.atom.name
+    return _formula(dim)[0]
+
+
+# Each function below also tells how tightly its text binds.
+_SUM, _QUOTIENT, _PRODUCT, _UNIT = range(4)
+
+
+def _formula(dim: Dim) -> tuple[str, int]:
+    if isinstance(dim, int):
+        return str(dim), _UNIT if dim >= 0 else _SUM
+    (first, *others), coefficient = dim.terms[0]
+    if len(dim.terms) == 1 and not others and coefficient == 1 and (not dim.constant or _absorbs(first, dim.constant)):
+        return _atom(first, dim.constant)
+    parts = factors(dim)
+    if sum(isinstance(part, Expr) for part in parts) > 1 and len(all_terms(dim)) > 1:
+        number = parts.pop(0) if isinstance(parts[0], int) else 1
+        assert isinstance(number, int)
+        return _sum([(number, [_formula(part) for part in parts])])
+    return _sum(_summands(dim))
+
+
+def _absorbs(atom: Atom, offset: int) -> bool:
+    """Whether `atom + offset` reads better with the offset inside, as `(n - 1)//2` and `Max(n - 3, 0)` do."""
+    if atom.kind is Kind.FLOOR_DIV:
+        dividend, divisor = atom.args
+        return offset == -1 and isinstance(divisor, int) and isinstance(dividend, Expr) and dividend.constant > 0
+    return atom.kind in (Kind.MIN, Kind.MAX)
+
+
+def _summands(dim: Dim) -> list[tuple[int, list[tuple[str, int]]]]:
+    for atom in [] if isinstance(dim, int) else dim.atoms:
+        assert isinstance(dim, Expr)
+        if atom.kind is Kind.FLOOR_DIV:
+            dividend, divisor = atom.args
+            times = exact_quotient(-split(dim, atom)[0], divisor)
+            if isinstance(times, int) and size(rest := dim - times * (dividend % divisor)) < dim.size - atom.size:
+                remainder = f"{_operand(_formula(dividend), _UNIT)} % {_operand(_formula(divisor), _UNIT)}"
+                return [(times, [(remainder, _QUOTIENT)]), *_summands(rest)]
+    return [(c, [_atom(atom) for atom in m]) for m, c in all_terms(dim)]
+
+
+def _sum(summands: list[tuple[int, list[tuple[str, int]]]]) -> tuple[str, int]:
+    summands.sort(key=lambda summand: (summand[0] < 0, not summand[1]))
+    text, binding = "", _SUM
+    for coefficient, parts in summands:
+        if abs(coefficient) != 1 or not parts:
+            parts = [(str(abs(coefficient)), _UNIT), *parts]
+        if len(parts) > 1:
+            parts = [("*".join(_operand(part, _PRODUCT) for part in parts), _PRODUCT)]
+        if text:
+            text, binding = f"{text} {'-' if coefficient < 0 else '+'} {_operand(parts[0], _QUOTIENT)}", _SUM
+        elif coefficient < 0:
+            text = f"-{_operand(parts[0], _PRODUCT)}"
+        else:
+            text, binding = parts[0]
+    return text, binding
+
+
+def _atom(atom: Atom, offset: int = 0) -> tuple[str, int]:
+    if not atom.args:
+        return atom.name if PLAIN_NAME.fullmatch(atom.name) else f"({atom.name})", _UNIT
+    if atom.kind is Kind.FLOOR_DIV:
+        dividend, divisor = atom.args
+        above = _operand(_formula(dividend + offset * divisor), _UNIT)
+        return f"{above}//{_operand(_formula(divisor), _UNIT)}", _QUOTIENT
+    args = ", ".join(_formula(arg + offset)[0] for arg in atom.args)
+    if atom.kind is Kind.BROADCAST:
+        return f"Max({args})*Min({args}, 1)", _PRODUCT
+    return f"{atom.kind.name.title()}({args})", _UNIT
+
+
+def _operand(part: tuple[str, int], needed: int) -> str:
+    return part[0] if part[1] >= needed else f"({part[0]})"

@@ -1,0 +1,46 @@
+"""What a fusion is, and how it declines."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import onnx_ir as ir
+
+from symdims.algebra.expr import Dim
+from symdims.rewriting.editor import Editor
+from symdims.rewriting.site import Site
+
+Target: TypeAlias = Literal["ort", "cpu", "onnx"]
+MICROSOFT = "com.microsoft"
+
+
+class Declined(Exception):
+    """A near miss: the pattern is there, but a condition is not proved. Raise it before changing anything.
+
+    `reason` is a fixed phrase, so that misses group by it. `unequal` holds the dims that would have to be equal.
+    """
+
+    def __init__(self, reason: str, *unequal: tuple[Dim, Dim]) -> None:
+        super().__init__(reason)
+        self.reason, self.unequal = reason, unequal
+
+
+class FusionSite(Site):
+    def __init__(self, editor: Editor, node: ir.Node, target: Target) -> None:
+        super().__init__(editor, node)
+        self.target = target
+
+    def require_equal(self, reason: str, *pairs: tuple[Dim, Dim]) -> None:
+        if unequal := [pair for pair in pairs if not self.table.equal(*pair)]:
+            raise Declined(reason, *unequal)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`apply` is tried on each node whose type is in `anchors`. It returns the fused node, or None for no match."""
+
+    name: str  # what `skip=` takes
+    anchors: tuple[str, ...]
+    apply: Callable[[FusionSite], ir.Node | None]

@@ -1,0 +1,15 @@
+"""Shape rules, by family. Importing this package registers them."""
+
+from symdims.inference.ops import (  # noqa: F401
+    creation,
+    elementwise,
+    gathering,
+    layout,
+    linear,
+    normalization,
+    reductions,
+    reshaping,
+    sequences,
+    slicing,
+    windows,
+)

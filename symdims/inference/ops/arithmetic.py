@@ -1,0 +1,203 @@
+"""Arithmetic on single elements, as ONNX Runtime does it. None stands for an unknown result."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from symdims.algebra.condition import Relation
+from symdims.algebra.expr import MAX_SIZE, Dim, Expr, all_terms, ceil_div, indicator, size
+from symdims.inference.rules import Op
+from symdims.inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType, Element, Real, is_plain_float
+
+FLOAT32_EXACT = 2**24  # every integer up to here is a float32
+_SHORT_FRACTION = 2**12  # a constant with a longer numerator, such as 0.7, makes products inexact
+
+
+def wrapped(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
+    """`value` as an integer of `dtype` holds it."""
+    low, high = INTEGER_RANGES[dtype]
+    if isinstance(value, int):
+        return (value - low) % (high - low + 1) + low
+    if dtype is DataType.INT64:  # sizes are far below the limit, so only a huge constant can overflow
+        return value if all(abs(c) < 2**62 for _, c in all_terms(value)) else None
+    least, most = op.table.bounds(value)
+    if low <= least and most <= high:
+        return value
+    if high >= 2**31 - 1:
+        reduced = value - value.constant + (value.constant - low) % (high - low + 1) + low
+        if (low < 0 or op.table.at_least(reduced, 0)) and op.fits(reduced, min(high, 2**63 - 1)):
+            return reduced
+    return (value - low) % (high - low + 1) + low
+
+
+def truncated_div(op: Op, a: Dim, b: Dim) -> Dim | None:
+    """Division that rounds toward zero."""
+    if b == 0:
+        return None
+    if not op.table.at_least(b, 0):
+        return truncated_div(op, -a, -b) if op.table.at_least(0, b) else None
+    return op.max(a, 0) // b - op.max(-a, 0) // b
+
+
+def truth(op: Op, relation: Relation) -> Dim:
+    """1 where `relation` holds, else 0."""
+    if (verdict := op.table.decide(relation)) is not None:
+        return int(verdict)
+    dim = relation.dim
+    return 1 - op.min(op.max(dim, -dim), 1) if relation.exact else indicator(dim)
+
+
+def _integer_mod(op: Op, a: Dim, b: Dim) -> Dim | None:
+    if b == 0:
+        return None
+    quotient = truncated_div(op, a, b) if op.attr("fmod", 0) else a // b
+    return None if quotient is None else a - b * quotient
+
+
+def _integer_pow(op: Op, base: Dim, exponent: Any) -> Dim | None:
+    if exponent not in (0, 1, 2, 3):
+        return None
+    result = math.prod([base] * int(exponent))
+    return result if isinstance(result, Expr) or abs(result) < 2**53 else None  # larger ones pass through double
+
+
+_INTEGER: dict[str, Callable[..., Dim | None]] = {
+    "Add": lambda op, a, b: a + b,
+    "Sub": lambda op, a, b: a - b,
+    "Mul": lambda op, a, b: a * b,
+    "Div": truncated_div,
+    "Mod": _integer_mod,
+    "Pow": _integer_pow,
+    "Neg": lambda op, a: -a,
+    "Abs": lambda op, a: op.max(a, -a),
+    "Sign": lambda op, a: op.min(op.max(a, -1), 1),
+    "Relu": lambda op, a: op.max(a, 0),
+    "Min": lambda op, *values: op.min(*values),
+    "Max": lambda op, *values: op.max(*values),
+    "Not": lambda op, a: 1 - a,
+    "And": lambda op, a, b: op.min(a, b),
+    "Or": lambda op, a, b: op.max(a, b),
+    "Xor": lambda op, a, b: op.max(a - b, b - a),
+}
+_RELATIONS: dict[str, Callable[[Dim], Relation]] = {
+    "Equal": lambda difference: Relation(difference, True),
+    "GreaterOrEqual": lambda difference: Relation(difference, False),
+    "Greater": lambda difference: Relation(difference - 1, False),
+    "LessOrEqual": lambda difference: Relation(-difference, False),
+    "Less": lambda difference: Relation(-difference - 1, False),
+}
+# Only operations that IEEE 754 defines exactly: anything else may differ from ONNX Runtime in the last bit.
+_FLOAT: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.truediv,
+    "Neg": operator.neg,
+    "Abs": abs,
+    "Floor": np.floor,
+    "Ceil": np.ceil,
+    "Round": np.rint,
+    "Min": lambda *values: min(values),
+    "Max": lambda *values: max(values),
+    "Equal": operator.eq,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+}
+COMPARISONS = tuple(_RELATIONS)
+COMPUTED = frozenset([*_INTEGER, *_FLOAT])
+
+
+def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element | None:
+    """The operator `name` applied to elements of `dtype`."""
+    if dtype in INTEGER_RANGES:
+        if name in _RELATIONS:
+            return truth(op, _RELATIONS[name](values[0] - values[1]))
+        result = _INTEGER[name](op, *values) if name in _INTEGER else None
+        return result if result is None or dtype is DataType.BOOL else wrapped(op, result, dtype)
+    if dtype not in (DataType.FLOAT, DataType.DOUBLE) or name not in _FLOAT:  # ONNX Runtime widens float16
+        return None
+    if all(type(value) is float for value in values):
+        with np.errstate(all="ignore"):
+            number = _FLOAT[name](*map(dtype.numpy().type, values))
+        return int(number) if name in _RELATIONS else float(number) if is_plain_float(number) else None
+    reals = [real for value in values if (real := as_real(value))]
+    real = _compute_real(op, name, *reals) if len(reals) == len(values) else None
+    return real if real is None or size(real.numerator) + size(real.denominator) + len(real.peaks) <= MAX_SIZE else None
+
+
+def as_real(value: Element) -> Real | None:
+    if isinstance(value, Real):
+        return value
+    if not isinstance(value, float) or not math.isfinite(value):
+        return None
+    numerator, denominator = value.as_integer_ratio()
+    is_short = (denominator == 1 or abs(numerator) <= _SHORT_FRACTION) and max(
+        abs(numerator), denominator
+    ) <= FLOAT32_EXACT
+    return Real(numerator, denominator, ()) if is_short else None
+
+
+def _compute_real(op: Op, name: str, a: Real, *others: Real) -> Real | None:
+    """Unless it is `rounded`, a Real has a power of two as its denominator, and so is exact."""
+    peaks = tuple(dict.fromkeys(peak for real in (a, *others) for peak in real.peaks))
+    if name in ("Floor", "Ceil"):
+        return Real((operator.floordiv if name == "Floor" else ceil_div)(a.numerator, a.denominator), 1, peaks)
+    if name == "Neg":
+        return a._replace(numerator=-a.numerator)
+    if len(others) != 1 or a.rounded or others[0].rounded:
+        return None
+    (b,) = others
+    assert isinstance(a.denominator, int) and isinstance(b.denominator, int)
+    denominator = math.lcm(a.denominator, b.denominator)
+    x, y = a.numerator * (denominator // a.denominator), b.numerator * (denominator // b.denominator)
+    if name == "Div":
+        if not op.table.at_least(y, 1):
+            return None
+        return Real(x, y, (*peaks, x), rounded=not (isinstance(y, int) and y.bit_count() == 1))
+    if name == "Mul":
+        numerator, denominator = a.numerator * b.numerator, a.denominator * b.denominator
+    elif name in ("Add", "Sub", "Min", "Max") and (result := _INTEGER[name](op, x, y)) is not None:
+        numerator = result
+    else:
+        return None
+    return Real(numerator, denominator, (*peaks, numerator)) if denominator <= FLOAT32_EXACT else None
+
+
+def cast(op: Op, value: Element, source: DataType | None, target: DataType | None) -> Element | None:
+    if source == target:
+        return value
+    if target is DataType.BOOL:
+        if isinstance(value, Real):
+            return None
+        return int(value != 0) if isinstance(value, float) else 1 - truth(op, Relation(value, True))
+    if target in INTEGER_RANGES:
+        if isinstance(value, float):
+            low, high = INTEGER_RANGES[target]
+            return int(value) if low <= value <= high else None
+        if isinstance(value, Real):
+            whole = to_integer(op, value)
+            return whole if whole is not None and wrapped(op, whole, target) == whole else None
+        return wrapped(op, value, target)
+    if target not in TRACKED_FLOATS:
+        return None
+    if isinstance(value, int | float):
+        with np.errstate(all="ignore"):
+            number = float(np.array(value).astype(target.numpy()))
+        return number if is_plain_float(number) and (target is not DataType.FLOAT16 or number == value) else None
+    if target is DataType.FLOAT16:
+        return None
+    return value if isinstance(value, Real) else Real(value, 1, (value,))
+
+
+def to_integer(op: Op, value: Real) -> Dim | None:
+    """`value` rounded toward zero. This is where it matters that the sizes behind it fit a float32."""
+    if all(op.fits(peak, FLOAT32_EXACT) for peak in value.peaks):
+        return truncated_div(op, value.numerator, value.denominator)
+    return None

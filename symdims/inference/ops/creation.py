@@ -1,0 +1,122 @@
+"""Operators that make a tensor from constants or from sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from symdims.algebra.expr import Dim, ceil_div
+from symdims.inference.ops import arithmetic
+from symdims.inference.rules import Invalid, Op, rule
+from symdims.inference.tensor import (
+    INTEGER_RANGES,
+    MAX_INTEGER_ELEMENTS,
+    DataType,
+    Real,
+    Tensor,
+    Unknown,
+    UnknownRank,
+    element_limit,
+    is_plain_float,
+)
+
+_MAX_RANK = 64
+
+
+def sizes_in(shape: Tensor) -> Sequence[Dim | Unknown]:
+    """The entries of a tensor that holds a shape."""
+    if shape.sizes is not None:
+        return shape.sizes
+    if not isinstance(rank := shape.size, int) or rank > _MAX_RANK:
+        raise UnknownRank
+    return [Unknown() for _ in range(rank)]
+
+
+@rule("Constant")
+def constant(op: Op) -> Tensor:
+    if (value := op.attr("value")) is not None:
+        return value  # type: ignore[no-any-return]
+    for kind, dtype in (("int", DataType.INT64), ("float", DataType.FLOAT), ("string", DataType.STRING)):
+        single, several = op.attr(f"value_{kind}"), op.attr(f"value_{kind}s")
+        if single is not None or several is not None:
+            shape, elements = ((), (single,)) if several is None else ((len(several),), several)
+            if len(elements) > element_limit(dtype) or not all(map(is_plain_float, elements)):
+                return Tensor(dtype, shape)
+            return Tensor(dtype, shape, tuple(np.array(elements, dtype.numpy()).tolist()))
+    raise UnknownRank
+
+
+@rule("Shape")
+def shape(op: Op, x: Tensor) -> Tensor:
+    if x.shape is None:
+        return Tensor(DataType.INT64).with_dims([Unknown()])
+    dims = x.dims[op.attr("start", 0) : op.attr("end")]
+    return Tensor(DataType.INT64, (len(dims),), dims)
+
+
+@rule("Size")
+def size(op: Op, x: Tensor) -> Tensor:
+    return Tensor(DataType.INT64, (), None if x.shape is None else (x.size,))
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(op: Op, shape: Tensor) -> Tensor:
+    value: Tensor = op.attr("value", Tensor(DataType.FLOAT, (1,), (0.0,)))
+    for dim in shape.sizes or ():
+        op.require_at_least(dim, 0)
+    return value.part(sizes_in(shape))
+
+
+@rule("Range")
+def range_(op: Op, *inputs: Tensor) -> Tensor:
+    first = inputs[0]
+    start, limit, step = (x.fill for x in inputs)
+    if start is None or limit is None or step is None:
+        return first.with_dims([Unknown()])
+    if step == 0:
+        raise Invalid("its step is 0")
+    if first.dtype not in INTEGER_RANGES:
+        return first.with_dims([_float_range_length(op, start, limit, step)])
+    assert (
+        not isinstance(start, float | Real)
+        and not isinstance(limit, float | Real)
+        and not isinstance(step, float | Real)
+    )
+    sign = 1 if op.table.at_least(step, 1) else -1 if op.table.at_least(-1, step) else 0
+    if not sign:
+        return first.with_dims([Unknown()])
+    length = op.max(ceil_div(sign * (limit - start), sign * step), 0)
+    if isinstance(length, int) and length <= MAX_INTEGER_ELEMENTS:
+        return Tensor(first.dtype, (length,), tuple(start + index * step for index in range(length)))
+    last = start + (length - 1) * step
+    return Tensor(first.dtype, (length,), extremes=(start, last) if sign > 0 else (last, start))
+
+
+def _float_range_length(op: Op, *values: object) -> Dim | Unknown:
+    """ONNX Runtime counts in double: ceil((limit - start)/step)."""
+    match values:
+        case (float() as first, float() as last, float() as delta) if math.isfinite((last - first) / delta):
+            return max(math.ceil((last - first) / delta), 0)
+    reals = [arithmetic.as_real(value) for value in values if isinstance(value, float | Real)]
+    start, limit, step = reals
+    if start is None or limit is None or step is None or start.rounded or limit.rounded or step.rounded:
+        return Unknown(key=("Range", *values))
+    exact = all(op.fits(peak, arithmetic.FLOAT32_EXACT) for real in (start, limit, step) for peak in real.peaks)
+    if not exact or not isinstance(step.numerator, int):
+        return Unknown(key=("Range", *values))
+    distance = (limit.numerator * start.denominator - start.numerator * limit.denominator) * step.denominator
+    unit = step.numerator * start.denominator * limit.denominator
+    sign = 1 if step.numerator > 0 else -1
+    return op.max(ceil_div(sign * distance, sign * unit), 0)
+
+
+@rule("EyeLike", "RandomNormalLike", "RandomUniformLike", "Bernoulli")
+def like(op: Op, x: Tensor) -> Tensor:
+    return x.like(DataType(op.attr("dtype")) if op.attr("dtype") else None)
+
+
+@rule("RandomNormal", "RandomUniform")
+def random(op: Op) -> Tensor:
+    return Tensor(DataType(op.attr("dtype", DataType.FLOAT)), op.attr("shape"))

@@ -1,0 +1,111 @@
+"""Operators that read or write elements by index."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from symdims.algebra.condition import at_least, equals
+from symdims.algebra.expr import Dim, Expr
+from symdims.inference.rules import Invalid, Op, rule
+from symdims.inference.tensor import DataType, Extremes, Tensor, Unknown, from_array
+
+
+def _require_in_range(op: Op, span: Extremes | None, length: Dim, result: Tensor) -> None:
+    """Indices are only sure to be checked when something is read."""
+    if span is not None and isinstance(span[0], int | Expr) and isinstance(span[1], int | Expr):
+        for relation in (at_least(length - 1, span[1]), at_least(span[0], -length)):
+            if not op.table.at_least(relation.dim, 0):
+                op.require(relation, *(equals(dim, 0) for dim in result.dims))
+
+
+@rule("Gather")
+def gather(op: Op, data: Tensor, indices: Tensor) -> Tensor:
+    axis = op.axis(data)
+    result = data.part(data.dims[:axis] + indices.dims + data.dims[axis + 1 :])
+    _require_in_range(op, indices.span, data.dims[axis], result)
+    if (array := data.array) is not None and (chosen := indices.ints) is not None:
+        if not all(-array.shape[axis] <= index < array.shape[axis] for index in chosen):
+            return result
+        return from_array(data.dtype, array.take(list(chosen), axis).reshape(result.static))
+    return result
+
+
+@rule("GatherElements")
+def gather_elements(op: Op, data: Tensor, indices: Tensor) -> Tensor:
+    if indices.shape is None:
+        return data.part(Unknown() for _ in data.dims)
+    result = data.part(indices.dims)
+    if data.shape is not None:
+        _require_in_range(op, indices.span, data.dims[op.axis(data)], result)
+    return result
+
+
+@rule("GatherND")
+def gather_nd(op: Op, data: Tensor, indices: Tensor) -> Tensor:
+    batch, depth = op.attr("batch_dims", 0), op.table.simplify(indices.dims[-1])
+    if not isinstance(depth, int):
+        return Tensor(data.dtype)
+    if batch + depth > data.rank:
+        raise Invalid(f"its indices reach past rank {data.rank}")
+    result = data.part(indices.dims[:-1] + data.dims[batch + depth :])
+    for span, length in zip(indices.columns or [indices.span] * (depth == 1), data.dims[batch:]):
+        _require_in_range(op, span, length, result)
+    if (array := data.array) is not None and indices.ints and not batch:
+        rows = np.reshape(indices.ints, (-1, depth))
+        if ((rows < array.shape[:depth]) & (-rows <= array.shape[:depth])).all():
+            return from_array(data.dtype, array[tuple(rows.T)].reshape(result.static))
+    return result
+
+
+@rule("ScatterND")
+def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    if data.shape is None or indices.shape is None or updates.shape is None:
+        return data.like()
+    depth = indices.dims[-1]
+    if not isinstance(depth, int):
+        return data.like()
+    expected = indices.dims[:-1] + data.dims[depth:]
+    if len(expected) != updates.rank:
+        raise Invalid(f"its updates have rank {updates.rank}, not {len(expected)}")
+    for wanted, own in zip(expected, updates.dims):
+        op.equal(wanted, own)
+    array, new = data.array, updates.array
+    if array is None or new is None or not indices.ints or op.attr("reduction", "none") != "none":
+        return data.like()
+    rows, limits = np.reshape(indices.ints, (-1, depth)), np.array(array.shape[:depth])
+    if not ((rows < limits) & (-rows <= limits)).all() or new.size != len(rows) * math.prod(array.shape[depth:]):
+        return data.like()
+    if len(np.unique(rows % limits, axis=0)) < len(rows):  # which update wins is undefined
+        return data.like()
+    array[tuple(rows.T)] = new.reshape(len(rows), *array.shape[depth:])
+    return from_array(data.dtype, array)
+
+
+@rule("Scatter", "ScatterElements", "TensorScatter", "Trilu", "ReverseSequence")
+def overwrite(op: Op, data: Tensor) -> Tensor:
+    return data.like()
+
+
+@rule("NonZero")
+def non_zero(op: Op, x: Tensor) -> Tensor:
+    """ONNX Runtime takes a scalar for a vector of one element."""
+    indices = Tensor(DataType.INT64)
+    if x.shape is None:
+        return indices.with_dims([Unknown(), Unknown()])
+    if x.rank and (numbers := x.ints) is not None:
+        return from_array(DataType.INT64, np.array(np.reshape(numbers, x.static).nonzero()).astype(object))  # type: ignore[arg-type]
+    is_full = isinstance(x.fill, int | float) and x.fill != 0
+    return indices.with_dims([max(x.rank, 1), x.size if is_full else Unknown(0, x.size)])
+
+
+@rule("TopK")
+def top_k(op: Op, x: Tensor, k: Tensor | None) -> tuple[Tensor, Tensor]:
+    axis = op.axis(x, -1)
+    count: Dim | Unknown = op.attr("k") if k is None else k.sizes[0] if k.sizes else Unknown(0, x.dims[axis])
+    if not isinstance(count, Unknown):
+        op.require_at_least(count, 0)
+        op.require_at_least(x.dims[axis], count)
+    dims = [*x.dims[:axis], count, *x.dims[axis + 1 :]]
+    return x.part(dims), x.with_dims(dims, DataType.INT64)

@@ -1,0 +1,30 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from symdims.algebra.expr import Dim
+from symdims.inference.rules import Invalid, Op, rule
+from symdims.inference.tensor import Tensor
+
+
+def matmul_dims(op: Op, a: tuple[Dim, ...], b: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    if not a or not b:
+        raise Invalid("it multiplies a scalar")
+    op.equal(a[-1], b[-2] if len(b) > 1 else b[0])
+    return op.broadcast(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+@rule("MatMul")
+def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return a.with_dims(matmul_dims(op, a.dims, b.dims), b.dtype)
+
+
+@rule("Gemm")
+def gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+    if a.rank not in (1, 2) or b.rank != 2:
+        raise Invalid("its operands are not matrices")
+    left = (1, *a.dims)[-2:]  # ONNX Runtime takes a vector for one row
+    dims = matmul_dims(op, left[:: -1 if op.attr("transA", 0) else 1], b.dims[:: -1 if op.attr("transB", 0) else 1])
+    if c is not None and c.shape is not None:
+        op.broadcast_to(c.shape, dims)
+    return a.with_dims(dims, b.dtype)

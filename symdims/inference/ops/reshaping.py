@@ -1,0 +1,121 @@
+"""Reshape: solving its 0 and -1, and what its element count demands."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from symdims.algebra.condition import equals
+from symdims.algebra.expr import MAX_SIZE, Dim, Expr, exact_quotient, factors, product, size, symbols
+from symdims.inference.ops.creation import sizes_in
+from symdims.inference.rules import Invalid, Op, rule
+from symdims.inference.tensor import Tensor, Unknown
+
+
+@rule("Reshape")
+def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
+    target: Sequence[Dim | Unknown] = op.attr("shape") if shape is None else sizes_in(shape)
+    if target.count(-1) > 1:
+        raise Invalid("its target has more than one -1")
+    dims = [_entry(op, x, axis, entry, -1 in target) for axis, entry in enumerate(target)]
+    known = [dim for dim in dims if not isinstance(dim, Unknown)]
+    if x.shape is not None and sum(map(size, (*known, *x.shape))) <= 2 * MAX_SIZE:
+        if len(known) == len(dims):
+            _require_same_count(op, *_cancelled(x.shape, known))
+        elif len(known) == len(dims) - 1:
+            rest = _remaining(op, x.shape, known, is_minus_one=-1 in target)
+            dims = [rest if isinstance(dim, Unknown) else dim for dim in dims]
+    return x.rearranged(dims)
+
+
+def _entry(op: Op, x: Tensor, axis: int, entry: Dim | Unknown, beside_minus_one: bool) -> Dim | Unknown:
+    """The size that one entry of the target asks for; Unknown where it is, or may be, -1."""
+    if isinstance(entry, Unknown) or entry == -1:
+        return Unknown()
+    if beside_minus_one:
+        op.require_at_least(entry, 0)
+    elif not op.table.at_least(entry, 0):
+        return Unknown()
+    if op.attr("allowzero", 0) or op.table.at_least(entry, 1):
+        return entry
+    if x.shape is None:
+        return entry if op.nonempty(entry) else Unknown()
+    if axis >= x.rank:
+        op.require_at_least(entry, 1)
+        return entry
+    copied = x.dims[axis]
+    if entry in (0, copied):
+        return copied
+    if op.implies(entry, 0, copied) or op.nonempty(entry):
+        return entry
+    return entry + copied * (1 - op.min(entry, 1))
+
+
+def _cancelled(old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[Dim], list[Dim]]:
+    """The factors of each product that the other lacks, and those they share."""
+    left, right, shared = [part for dim in old for part in factors(dim)], [], []
+    for part in (part for dim in new for part in factors(dim)):
+        if isinstance(part, Expr) and part in left:
+            left.remove(part)
+            shared.append(part)
+        else:
+            right.append(part)
+    return left, right, shared
+
+
+def _remaining(op: Op, old: Sequence[Dim], known: Sequence[Dim], *, is_minus_one: bool) -> Dim | Unknown:
+    """The one dim that the element count decides."""
+    left, right, shared = _cancelled(old, known)
+    dividend, divisor = product(left), product(right)
+    if is_minus_one and not op.attr("allowzero", 0):
+        for dim in known:
+            op.require_at_least(dim, 1)
+    elif not (is_minus_one and isinstance(divisor, int) and divisor and op.table.at_least(dividend, 1)):
+        # With allowzero, ONNX Runtime fills in -1 beside a 0 from the non-zero dims alone.
+        if not all(op.nonempty(dim) for dim in known):
+            return Unknown()
+    if divisor == 0:
+        raise Invalid("its target has -1 beside 0")
+    quotient = exact_quotient(dividend, divisor)
+    if quotient is None and isinstance(divisor, Expr):
+        quotient = exact_quotient(op.table.canonical(dividend), op.table.canonical(divisor))
+    if quotient is None:
+        op.require(equals(dividend % divisor, 0), *(equals(part, 0) for part in shared))
+    return dividend // divisor if quotient is None else quotient
+
+
+def _require_same_count(op: Op, left: list[Dim], right: list[Dim], shared: list[Dim]) -> None:
+    old, new = product(left), product(right)
+    if op.table.equal(old, new):
+        return
+    empty = [equals(part, 0) for part in shared if not op.table.at_least(part, 1)]
+    if not empty and isinstance(old, int) and isinstance(new, int):
+        raise Invalid("its target has another number of elements than its input")
+    if empty or not _require_each_axis(op, left, right):
+        op.require(equals(old, new), *empty)
+
+
+def _require_each_axis(op: Op, left: list[Dim], right: list[Dim]) -> bool:
+    """Split `h*w == 4*(h//2)*(w//2)` into `h == 2*(h//2)` and `w == 2*(w//2)`.
+
+    If no factor on one side is below its partner on the other, and none is 0, the products are equal only
+    when all partners are.
+    """
+    groups = list(dict.fromkeys(symbols(part) for part in left + right if isinstance(part, Expr)))
+    if len(groups) < 2 or any(len(group) > 1 for group in groups):
+        return False
+    for small, large in ((left, right), (right, left)):
+        numbers = [product(part for part in side if isinstance(part, int)) for side in (small, large)]
+        partners = []
+        for group in groups:
+            a, b = (product(part for part in side if symbols(part) == group) for side in (small, large))
+            times = next((k for k in range(64, 0, -1) if numbers[0] % k == 0 and op.table.at_least(b, k * a)), 1)
+            if not op.table.at_least(b, times * a) or not op.table.at_least(b, 1):
+                break
+            partners.append((times * a, b))
+            numbers[1] *= times
+        else:
+            if numbers[0] == numbers[1]:
+                for a, b in partners:
+                    op.equal(b, a)
+                return True
+    return False

@@ -1,0 +1,120 @@
+"""Operators that cut a tensor or extend it at its ends."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from symdims.algebra.expr import Dim, ceil_div, indicator, total
+from symdims.inference.ops.creation import sizes_in
+from symdims.inference.rules import Invalid, Op, rule
+from symdims.inference.tensor import Tensor, Unknown, from_array
+
+_FAR = 2**62  # no size comes near
+_INT32_MAX = 2**31 - 1
+
+
+def slice_bounds(op: Op, length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+    """The first index and the number of elements, clamped as ONNX Runtime does."""
+    if step > 0:
+        first = _clamped(op, length, start, 0, length)
+        distance = (length if end == _INT32_MAX else _clamped(op, length, end, 0, length)) - first
+    else:
+        first = _clamped(op, length, start, 0, length - 1)
+        # ONNX Runtime reads the largest integer as "to the end", backward too.
+        distance = first - (-1 if end in (_INT32_MAX, 2**63 - 1) else _clamped(op, length, end, -1, length - 1))
+    return first, ceil_div(op.max(distance, 0), abs(step))
+
+
+def _clamped(op: Op, length: Dim, index: Dim, low: int, high: Dim) -> Dim:
+    if isinstance(index, int) and abs(index) >= _FAR:
+        return high if index > 0 else op.min(low, high)
+    if not op.table.at_least(index, 0):
+        index = index + length * op.table.simplify(indicator(-1 - index))
+    return op.min(op.max(index, low), high)
+
+
+@rule("Slice")
+def slice_(op: Op, x: Tensor, *bounds: Tensor | None) -> Tensor:
+    starts: Sequence[Dim] | None
+    ends: Sequence[Dim] | None
+    if op.version < 10:
+        starts, ends = op.attr("starts"), op.attr("ends")
+        axes, steps = op.attr("axes", range(len(op.attr("starts")))), [1] * len(op.attr("starts"))
+    else:
+        starts_input, ends_input, axes_input, steps_input = (*bounds, None, None)[:4]
+        assert starts_input is not None and ends_input is not None
+        starts, ends, count = starts_input.sizes, ends_input.sizes, starts_input.size
+        axes = axes_input.ints if axes_input else range(count) if isinstance(count, int) else None
+        steps = steps_input.sizes if steps_input else [1] * len(axes or ())
+    if axes is None:
+        return x.part(Unknown(0, dim) for dim in x.dims)
+    dims: list[Dim | Unknown] = list(x.dims)
+    array = x.array
+    for position, axis in enumerate(op.axes(axes, x)):
+        step = None if steps is None else steps[position]
+        if starts is None or ends is None or not isinstance(step, int):
+            dims[axis], array = Unknown(0, x.dims[axis]), None
+            continue
+        if step == 0:
+            raise Invalid("its step is 0")
+        first, dims[axis] = first, count = slice_bounds(op, x.dims[axis], starts[position], ends[position], step)
+        if array is not None and isinstance(first, int) and isinstance(count, int):
+            array = array.take([first + index * step for index in range(count)], axis)
+        else:
+            array = None
+    return x.part(dims) if array is None else from_array(x.dtype, array)
+
+
+@rule("Split")
+def split(op: Op, x: Tensor, split: Tensor | None) -> list[Tensor]:
+    axis, count = op.axis(x), op.output_count
+    length = x.dims[axis]
+    sizes: Sequence[Dim] | None = op.attr("split") if split is None or split.shape == (0,) else split.sizes
+    if split is not None and split.shape != (0,) and sizes is None:
+        return [x.part([*x.dims[:axis], Unknown(0, length), *x.dims[axis + 1 :]]) for _ in range(count)]
+    if sizes is None:
+        chunk = ceil_div(length, count) if op.attr("num_outputs") else length // count
+        sizes = [chunk] * (count - 1) + [length - chunk * (count - 1) if op.attr("num_outputs") else chunk]
+    for size in sizes:
+        op.require_at_least(size, 0)
+    op.equal(length, total(sizes))
+    if (array := x.array) is not None and all(isinstance(size, int) for size in sizes):
+        return [from_array(x.dtype, part) for part in np.split(array, np.cumsum(sizes[:-1], dtype=int), axis)]  # type: ignore[arg-type]
+    return [x.part([*x.dims[:axis], size, *x.dims[axis + 1 :]]) for size in sizes]
+
+
+@rule("Pad")
+def pad(op: Op, x: Tensor, pads: Tensor | None, value: Tensor | None, axes: Tensor | None) -> Tensor:
+    if axes is not None and axes.ints is None:
+        return x.with_dims(Unknown() for _ in x.dims)
+    padded = range(x.rank) if axes is None else op.axes(axes.ints or (), x)
+    amounts: Sequence[Dim | Unknown] = op.attr("pads") if pads is None else sizes_in(pads)
+    if len(amounts) != 2 * len(padded):
+        raise Invalid(f"it has {len(amounts)} pads for {len(padded)} axes")
+    dims: list[Dim | Unknown] = list(x.dims)
+    for axis, before, after in zip(padded, amounts, amounts[len(padded) :]):
+        if isinstance(before, Unknown) or isinstance(after, Unknown):
+            dims[axis] = Unknown()
+        else:
+            dims[axis] = length = x.dims[axis] + before + after
+            op.require_at_least(length, 0)
+            if op.attr("mode") == "reflect" and all(
+                op.table.at_least(dim, 1) for dim in (*x.dims[:axis], *x.dims[axis + 1 :])
+            ):
+                for amount in (before, after):
+                    if op.table.at_least(amount, 1):
+                        op.require_at_least(x.dims[axis], amount + 1)
+    fill = (
+        (0 if value is None else value.fill)
+        if x.sizes is not None and op.attr("mode", "constant") == "constant"
+        else None
+    )
+    if fill is not None and (array := x.array) is not None and axes is None and x.rank:
+        if all(isinstance(amount, int) and 0 <= amount <= 8 for amount in amounts):
+            widths = list(zip(amounts, amounts[x.rank :]))
+            result = np.full(dims, fill, object)  # type: ignore[type-var]
+            result[tuple(slice(start, start + size) for (start, _), size in zip(widths, array.shape))] = array  # type: ignore[operator]
+            return from_array(x.dtype, result)
+    return x.with_dims(dims)

@@ -1,0 +1,65 @@
+"""A node, decoded once for all the times that it is inferred."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from symdims.inference.tensor import Info, Tensor, from_constant
+
+_Type = ir.AttributeType
+_LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
+_SCALARS = (_Type.INT, _Type.FLOAT, _Type.STRING)
+
+
+@dataclass
+class Frame:
+    """The main graph, or one call of a function, with its subgraphs."""
+
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # for attribute references
+    infos: dict[ir.Value, Info | None] = field(default_factory=dict)  # None: an input that the call leaves out
+    steps: dict[ir.Node, Step] = field(default_factory=dict)
+    calls: dict[ir.Node, Frame] = field(default_factory=dict)
+    blind: set[ir.Value] = field(default_factory=set)  # of unknown rank for want of a rule or an input's shape
+
+
+class Step:
+    __slots__ = ("attributes", "domain", "node", "raw_attributes", "signature", "version")
+
+    def __init__(self, node: ir.Node, frame: Frame) -> None:
+        self.node = node
+        self.domain = node.domain
+        self.version = frame.opsets.get(self.domain) or frame.opsets.get("ai.onnx", 1)
+        self.raw_attributes: list[ir.Attr] = []
+        self.attributes: dict[str, Any] = {}
+        for name, attribute in node.attributes.items():
+            if (reference := attribute.ref_attr_name) is not None:
+                if (argument := frame.arguments.get(reference)) is None:
+                    continue
+                attribute = ir.Attr(name, argument.type, argument.value)
+            self.raw_attributes.append(attribute)
+            self.attributes[name] = _plain(attribute)
+        self.signature: Hashable = (
+            self.domain,
+            node.op_type,
+            self.version,
+            len(node.outputs),
+            *self.attributes.items(),
+        )
+
+
+def _plain(attribute: ir.Attr) -> Any:
+    kind, value = attribute.type, attribute.value
+    if kind in _SCALARS or kind is _Type.GRAPH:
+        return value
+    if kind in _LISTS:
+        return tuple(value)
+    if kind is _Type.TENSOR:
+        return from_constant(value)
+    if kind is _Type.TYPE_PROTO and isinstance(value.type, ir.TensorType):
+        return Tensor(value.type.dtype)
+    return attribute

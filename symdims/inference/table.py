@@ -1,0 +1,204 @@
+"""The equivalence table: everything that is known about the dims in one scope."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from enum import Enum, IntEnum
+
+from symdims.algebra.condition import Condition, Relation, at_least, condition_symbols, equals
+from symdims.algebra.domain import Domain
+from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_atoms, factors, product, split, symbols
+from symdims.algebra.prover import Prover
+
+
+class Source(IntEnum):
+    """Where a name comes from. A name never gives way to one from a later source."""
+
+    INPUT = 0
+    SIZE = 1  # of a computed tensor, where no formula is known
+    ELEMENT = 2  # a number inside a tensor that only exists at run time
+
+
+class Outcome(Enum):
+    KNOWN = "already followed"
+    NEW = "is new"
+    FALSE = "contradicts the table"
+
+
+class Table(Prover):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ranks: dict[Atom, tuple[Source, int]] = {}  # shared with forks
+        self.version = 0  # grows with each fact that can change an answer
+        self._narrowings: dict[Atom, tuple[Condition, ...]] = {}
+        self._alternatives: set[Condition] = set()
+
+    def fork(self) -> Table:
+        """A table for a branch or a hypothesis: it starts from these facts, and its own stay with it."""
+        fork = Table()
+        fork.ranks = self.ranks
+        fork.domains, fork.replacements = dict(self.domains), dict(self.replacements)
+        fork.floors, fork.floors_by_atom = dict(self.floors), dict(self.floors_by_atom)
+        fork._narrowings, fork._alternatives = dict(self._narrowings), set(self._alternatives)
+        return fork
+
+    def given(self, *relations: Relation) -> Table | None:
+        """A fork in which `relations` hold, or None if they cannot."""
+        fork = self.fork()
+        return None if any(fork.learn((relation,)) is Outcome.FALSE for relation in relations) else fork
+
+    def register(self, name: Expr, source: Source, low: float = 0, high: float = math.inf) -> None:
+        assert name.atom is not None
+        self.ranks.setdefault(name.atom, (source, len(self.ranks)))
+        if name.atom not in self.domains:
+            self.domains[name.atom] = Domain(low, high)
+
+    def source(self, dim: Dim) -> Source:
+        """The latest source among the names in `dim`."""
+        return max((self.ranks[name][0] for name in symbols(dim)), default=Source.INPUT)
+
+    def open_relations(self, condition: Condition) -> Condition | None:
+        """The relations of `condition` that are undecided; None if one of them is proved."""
+        undecided = []
+        for dim, exact in condition:
+            relation = Relation(self.simplify(dim), exact).reduced()
+            verdict = self.decide(relation)
+            if verdict:
+                return None
+            if verdict is None:
+                undecided.append(relation)
+        return tuple(dict.fromkeys(undecided))
+
+    def learn(self, condition: Condition) -> Outcome:
+        """Take `condition` as true from now on, unless it is provably false."""
+        undecided = self.open_relations(condition)
+        if undecided is None or undecided in self._alternatives:
+            return Outcome.KNOWN
+        if not undecided:
+            return Outcome.FALSE
+        names = condition_symbols(undecided)
+        if len(names) == 1 and (outcome := self._narrow(*names, undecided)):
+            return outcome
+        if len(undecided) > 1:
+            self._alternatives.add(undecided)
+            self._rule_out_cases(undecided)
+        else:
+            ((dim, exact),) = undecided
+            assert isinstance(dim, Expr)
+            (self._learn_zero if exact else self._learn_nonnegative)(dim)
+        return Outcome.NEW
+
+    def _changed(self) -> None:
+        self.version += 1
+        self.forget_answers()
+
+    def _narrow(self, name: Atom, condition: Condition) -> Outcome | None:
+        old = self.domain(name)
+        new = _interval(old, condition) or old.restricted(condition)
+        if new is None:
+            return None
+        if new.low > new.high:
+            return Outcome.FALSE
+        if new == old:
+            return Outcome.KNOWN
+        self.domains[name] = new
+        self._narrowings[name] = (*self._narrowings.get(name, ()), condition)
+        self._changed()
+        return Outcome.NEW
+
+    def _learn_nonnegative(self, dim: Expr) -> None:
+        for atom in dim.atoms:
+            factor, rest = split(dim, atom)
+            if not isinstance(factor, int):
+                continue
+            if atom.kind is (Kind.MIN if factor > 0 else Kind.MAX):
+                for arg in atom.args:
+                    self.learn((at_least(factor * arg + rest, 0),))
+                return
+            if atom.kind is Kind.FLOOR_DIV and isinstance(rest, int) and isinstance(divisor := atom.args[1], int):
+                rounding = 0 if factor > 0 else divisor - 1
+                self.learn((at_least(factor * atom.args[0] + divisor * rest + rounding, 0),))
+                return
+        parts = factors(dim + 1)
+        if len(parts) > 1 and all(self.at_least(part, 0) for part in parts):
+            for part in parts:
+                self.learn((at_least(part, 1),))
+            if self.at_least(dim, 0):
+                return
+        self._set_floor(dim)
+
+    def _set_floor(self, dim: Expr) -> None:
+        if dim.terms not in self.floors:
+            for atom in dim.atoms:
+                self.floors_by_atom[atom] = (*self.floors_by_atom.get(atom, ()), dim.terms)
+        if self.floors.get(dim.terms, -math.inf) < -dim.constant:
+            self.floors[dim.terms] = -dim.constant
+            self._changed()
+
+    def _learn_zero(self, dim: Expr) -> None:
+        parts = factors(dim)
+        possible = [part for part in parts if not self.differ(part, 0)]
+        if len(possible) < len(parts) and product(possible) not in (dim, -dim):
+            self.learn((equals(product(possible), 0),))
+            return
+        atom = self._atom_to_replace(dim)
+        if atom is None or atom.args:
+            self.learn((at_least(dim, 0),))
+            self.learn((at_least(0, dim),))
+        if atom is not None and self.simplify(atom.dim) == atom.dim:
+            factor, rest = split(dim, atom)
+            self._replace(atom, -factor * rest)
+
+    def _atom_to_replace(self, dim: Expr) -> Atom | None:
+        """The atom that loses in `dim == 0`: first wins, but a sum is preferred to a difference."""
+        occurrences = all_atoms(dim)
+        candidates = []
+        for atom in dim.atoms:
+            factor, rest = split(dim, atom)
+            if factor in (1, -1) and occurrences.count(atom) == 1 and self.source(atom.dim) == self.source(dim):
+                is_sum = self.bounds(-factor * rest)[0] >= 0
+                latest = max(self.ranks[name] for name in atom.symbols)
+                is_fresh_name = not atom.args and latest[0] > Source.INPUT
+                candidates.append(
+                    ((atom.kind > Kind.FLOOR_DIV, is_fresh_name, not atom.args, is_sum, latest, atom.key), atom)
+                )
+        return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+
+    def _replace(self, atom: Atom, dim: Dim) -> None:
+        """Replace `atom` everywhere, and restate for `dim` what was known about it."""
+        restated: list[Condition] = []
+        if not atom.args:
+            domain = self.domain(atom)
+            restated += [(at_least(dim, int(domain.low)),)] if domain.low > -math.inf else []
+            restated += [(at_least(int(domain.high), dim),)] if domain.high < math.inf else []
+            restated += self._narrowings.pop(atom, ())
+            for old in [old for old in self.replacements if atom in old.symbols]:
+                restated.append((equals(old.dim, self.replacements.pop(old)),))
+            restated += [(at_least(Expr(t, 0), k),) for t, k in self.floors.items() if atom in Expr(t, 0).symbols]
+        self.replacements[atom] = dim
+        self._changed()
+        for condition in restated:
+            self.learn(condition)
+
+    def _rule_out_cases(self, condition: Condition) -> None:
+        """Where no alternative survives `a < b` for the operands of a Min or Max, learn `a >= b`."""
+        for atom in dict.fromkeys(atom for relation in condition for atom in all_atoms(relation.dim)):
+            if atom.kind in (Kind.MIN, Kind.MAX) and len(atom.args) == 2:
+                for a, b in (atom.args, atom.args[::-1]):
+                    case = self.given(at_least(b, a + 1))
+                    if case is not None and case.open_relations(condition) == ():
+                        self.learn((at_least(a, b),))
+
+
+def _interval(domain: Domain, condition: Condition) -> Domain | None:
+    """`domain` narrowed by a plain comparison with a number, however large."""
+    dim, exact = condition[0]
+    if len(condition) > 1 or domain.has_gaps or isinstance(dim, int) or len(dim.terms) > 1:
+        return None
+    (atom, *others), sign = dim.terms[0]
+    if others or atom.args:
+        return None
+    limit = -sign * dim.constant
+    low = max(domain.low, limit) if exact or sign > 0 else domain.low
+    return replace(domain, low=low, high=min(domain.high, limit) if exact or sign < 0 else domain.high)

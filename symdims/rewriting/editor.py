@@ -1,0 +1,162 @@
+"""Read and edit a model whose shapes are known."""
+
+from __future__ import annotations
+
+import io
+import math
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims.inference.declared import constant_of
+from symdims.inference.names import defined_values, subgraphs
+from symdims.inference.shapes import Shapes
+from symdims.inference.tensor import Tensor
+
+_MAX_SHARED_BYTES = 1024
+
+
+class Editor:
+    """Every edit leaves the graphs sorted, free of the nodes it made dead, and inferred."""
+
+    def __init__(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        self.model = shapes.model
+        self.opset = self.model.opset_imports.get("") or self.model.opset_imports.get("ai.onnx", 1)
+        self.edits = 0
+        self._constants: dict[Hashable, ir.Value] = {}
+        self._names: set[str | None] | None = None
+        self._serial = 0
+
+    def __getitem__(self, value: ir.Value) -> Tensor:
+        return self.shapes[value]
+
+    def nodes(self, graph: ir.Graph | None = None) -> Iterator[ir.Node]:
+        """The nodes of every inferred graph, in order. It is safe to edit meanwhile; new nodes are not visited."""
+        for node in list(self.model.graph if graph is None else graph):
+            if node.graph is not None and node.attributes:
+                for subgraph in subgraphs(node):
+                    if self.shapes.has_walked(subgraph):
+                        yield from self.nodes(subgraph)
+            if node.graph is not None:
+                yield node
+
+    def array(self, value: ir.Value, limit: int) -> NDArray[Any] | None:
+        """The contents of `value`, if it is a constant of at most `limit` elements."""
+        tensor = self[value]
+        if tensor.dtype is None or tensor.static is None or math.prod(tensor.static) > limit:
+            return None
+        if tensor.elements is not None and all(type(element) in (int, float) for element in tensor.elements):
+            return np.array(tensor.elements, tensor.dtype.numpy()).reshape(tensor.static)
+        stored = constant_of(value, self.model.ir_version)
+        if (node := value.producer()) is not None and node.op_type == "Constant" and not node.domain:
+            stored = node.attributes.get_tensor("value")
+        if isinstance(stored, ir.ExternalTensor) and stored.dtype.bitwidth >= 8:
+            buffer = io.BytesIO()  # mapping the file instead would hold a descriptor for each tensor
+            stored.tofile(buffer)
+            return np.frombuffer(buffer.getvalue(), stored.dtype.numpy()).reshape(tensor.static)
+        return None if stored is None else stored.numpy()
+
+    def constant(self, array: NDArray[Any]) -> ir.Value:
+        """An initializer of the main graph that holds `array`. Small ones are shared."""
+        key = (array.dtype, array.shape, array.tobytes()) if array.nbytes <= _MAX_SHARED_BYTES else None
+        value = self._constants.get(key)
+        if value is None or not value.is_initializer():
+            name = self.fresh_name("const")
+            tensor = ir.tensor(array, name=name)
+            value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+            self.model.graph.register_initializer(value)
+            if key is not None and array.dtype != object:
+                self._constants[key] = value
+        return value
+
+    def insert(self, anchor: ir.Node, node: ir.Node) -> None:
+        """Put `node` before `anchor`, name it and its outputs, and infer them."""
+        assert anchor.graph is not None
+        node.name = node.name or self.fresh_name(node.op_type)
+        for output in node.outputs:
+            if output.name is None:
+                output.name = self.fresh_name(node.op_type.lower())
+        if node.domain:
+            self.model.opset_imports.setdefault(node.domain, 1)
+        anchor.graph.insert_before(anchor, node)
+        self.shapes.update([node])
+        self.edits += 1
+
+    def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
+        """Change one input in a way that leaves the node's outputs as they are."""
+        old = node.inputs[index]
+        node.replace_input_with(index, value)
+        self.edits += 1
+        self.prune(old)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> bool:
+        """Use `new`, which must be defined before every use of `old`, in its place; drop what that leaves dead.
+
+        A graph output keeps its name. Returns False if nothing could change, because `old` is an output that
+        is a mere Identity of `new` already.
+        """
+        producer, graph, edits = old.producer(), old.graph, self.edits
+        for user, index in list(old.uses()):
+            user.replace_input_with(index, new)
+            self.edits += 1
+        if old.is_graph_output():
+            assert producer is not None and graph is not None
+            if new.producer() is None or new.graph is not graph or new.is_graph_output():
+                if producer.op_type == "Identity" and producer.inputs[0] is new:
+                    return self.edits != edits
+                self.insert(producer, copy := ir.Node("", "Identity", [new]))
+                new = copy.outputs[0]
+            name, old.name = old.name, self.fresh_name("replaced")
+            new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
+            new.metadata_props.update(old.metadata_props)
+            for index, output in enumerate(graph.outputs):
+                if output is old:
+                    graph.outputs[index] = new
+            self.edits += 1
+        self.prune(old)
+        return True
+
+    def prune(self, *values: ir.Value | None) -> None:
+        """Remove whatever only served to compute these values, if nothing uses them."""
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value is None or is_used(value):
+                continue
+            node = value.producer()
+            if node is None:
+                if value.is_initializer() and not value.is_graph_input():
+                    assert value.graph is not None and value.name is not None
+                    del value.graph.initializers[value.name]
+            elif node.graph is not None and not any(map(is_used, node.outputs)):
+                pending += _detach(node)
+                node.graph.remove(node)
+                self.edits += 1
+
+    def fresh_name(self, stem: str) -> str:
+        """A name that no value or node of the model has."""
+        if self._names is None:
+            self._names = {value.name for value in defined_values(self.model.graph)}
+            self._names.update(node.name for node in self.model.graph.all_nodes())
+        while True:
+            self._serial += 1
+            if (name := f"{stem}_{self._serial}") not in self._names:
+                return name
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def _detach(node: ir.Node) -> list[ir.Value | None]:
+    """Make `node` and its subgraphs use nothing. Returns what they used from outside."""
+    used = list(node.inputs)
+    for index in range(len(used)):
+        node.replace_input_with(index, None)
+    for graph in subgraphs(node):
+        used += [value for inner in graph for value in _detach(inner) if value and value.graph is not graph]
+    return used

@@ -1,0 +1,62 @@
+"""The node that a rewrite looks at, with the means to match around it and to build its replacement."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims.inference.tensor import Tensor
+from symdims.rewriting.editor import Editor
+
+
+class Site:
+    def __init__(self, editor: Editor, node: ir.Node) -> None:
+        self.editor = editor
+        self.node = node
+        self.scope = editor.shapes.scope(node.graph)
+        self.table = self.scope.table
+
+    def __getitem__(self, value: ir.Value) -> Tensor:
+        return self.editor.shapes[value]
+
+    def add(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
+        """Insert a node with one output before this site's node."""
+        return self.add_node(op_type, *inputs, domain=domain, **attributes).outputs[0]
+
+    def add_node(
+        self, op_type: str, *inputs: ir.Value | None, domain: str = "", outputs: int = 1, **attributes: Any
+    ) -> ir.Node:
+        """Insert a node before this site's node. Attributes that are None, and trailing inputs, are left out."""
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        stated = {name: value for name, value in attributes.items() if value is not None}
+        node = ir.node(op_type, given, stated, domain=domain, num_outputs=outputs)
+        self.editor.insert(self.node, node)
+        return node
+
+    def ints(self, numbers: int | Sequence[int]) -> ir.Value:
+        """A constant int64 scalar or vector."""
+        return self.editor.constant(np.array(numbers, np.int64))
+
+
+def producer(value: ir.Value | None, *op_types: str, domain: str = "") -> ir.Node | None:
+    """The node that computes `value`, if it is of one of these types."""
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in op_types and node.domain == domain else None
+
+
+def sole_user(value: ir.Value) -> ir.Node | None:
+    """The only node that reads `value`, if it is in the same graph and `value` is no output."""
+    users = value.consumers()
+    return users[0] if len(users) == 1 and users[0].graph is value.graph and not value.is_graph_output() else None
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    """An input that the operator requires."""
+    value = node.inputs[index]
+    assert value is not None
+    return value
