@@ -158,7 +158,7 @@ def _growth(dim: Dim) -> _Growth | None:
         period, start = math.lcm(period, part.period), max(start, part.start)
         if abs(coefficient) > _MAX_NUMBER:
             return None
-    if max(abs(slope), -low, high, start) > _MAX_NUMBER:
+    if max(abs(slope), -low, high) > _MAX_NUMBER or start > _MAX_NUMBER:
         return None
     return _Growth(slope, low, high, period, start)
 

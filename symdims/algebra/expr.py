@@ -351,7 +351,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     def change(atom: Atom) -> Dim:
         if atom.args:
             return rebuild(atom.kind, [map_atoms(arg, change) for arg in atom.args])
-        return values[atom.name] if atom.name in values else atom.dim
+        return values.get(atom.name, atom.dim)
 
     return map_atoms(dim, change)
 

@@ -179,7 +179,8 @@ def _without_elements(info: Info) -> Info:
 
 
 def _loop(engine: Engine, op: Op, node: ir.Node, inputs: Inputs, frame: Frame, scope: Scope) -> list[Info]:
-    limit, go, *initial = [*inputs, None, None][: max(len(inputs), 2)]
+    limit, go = [*inputs, None, None][:2]
+    initial = inputs[2:]
     body: ir.Graph = op.attr("body")
     most: Dim | None = None if limit is None or limit.fill is None else op.max(limit.fill, 0)
     if len(body.inputs) != 2 + len(initial):
@@ -189,7 +190,8 @@ def _loop(engine: Engine, op: Op, node: ir.Node, inputs: Inputs, frame: Frame, s
         turn = engine.fresh.size((id(frame), body.inputs[0], 0), Origin(body.inputs[0], 0, False), inner.table)
         if most is not None:
             inner.table.learn((at_least(most, turn + 1),))
-        for value, element, dtype in zip(body.inputs, (turn, 1), (DataType.INT64, DataType.BOOL)):
+        elements: tuple[Dim, Dim] = (turn, 1)
+        for value, element, dtype in zip(body.inputs, elements, (DataType.INT64, DataType.BOOL)):
             shape = (1,) if value.shape is not None and len(value.shape) == 1 else ()
             frame.infos[value] = Tensor(dtype, shape, (element,))
 

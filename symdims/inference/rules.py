@@ -13,7 +13,7 @@ from symdims.algebra.condition import Relation, at_least, equals
 from symdims.algebra.expr import Dim, broadcast, maximum, minimum
 from symdims.algebra.printer import show
 from symdims.inference.scope import Scope
-from symdims.inference.tensor import Tensor
+from symdims.inference.tensor import Tensor, Unknown
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -131,6 +131,10 @@ class Op:
 
     def max(self, *dims: Dim) -> Dim:
         return self.table.simplify(maximum(*dims))
+
+    def unknown(self, low: Dim = 0, high: Dim | None = None) -> Unknown:
+        """A size that depends on data, from `low` to `high`. Use one object for dims that are equal."""
+        return Unknown(low, high)
 
     def implies(self, a: Dim, value: int, b: Dim) -> bool:
         return self._scope.implies(a, value, b)

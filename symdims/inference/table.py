@@ -78,7 +78,7 @@ class Table(Prover):
         if not undecided:
             return Outcome.FALSE
         names = condition_symbols(undecided)
-        if len(names) == 1 and (outcome := self._narrow(*names, undecided)):
+        if len(names) == 1 and (outcome := self._narrow(next(iter(names)), undecided)):
             return outcome
         if len(undecided) > 1:
             self._alternatives.add(undecided)

@@ -20,7 +20,8 @@ MAX_FLOAT_ELEMENTS = 16
 INTEGER_RANGES: dict[DataType | None, tuple[int, int]] = {
     DataType.from_numpy(np.dtype(name)): (int(np.iinfo(name).min), int(np.iinfo(name).max))
     for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-} | {DataType.BOOL: (0, 1)}
+}
+INTEGER_RANGES[DataType.BOOL] = (0, 1)
 TRACKED_FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
 
 
@@ -76,6 +77,12 @@ class Tensor(NamedTuple):
         """The dims, if all are numbers."""
         is_static = self.shape is not None and all(type(dim) is int for dim in self.shape)
         return self.shape if is_static else None  # type: ignore[return-value]
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the elements would be few enough to track one by one."""
+        static = self.static
+        return static is not None and 0 <= math.prod(static) <= element_limit(self.dtype)
 
     @property
     def fill(self) -> Element | None:
@@ -169,7 +176,7 @@ def from_array(dtype: DataType | None, array: Any) -> Tensor:
 
 
 def from_constant(constant: ir.TensorProtocol) -> Tensor:
-    dtype, shape = constant.dtype, constant.shape.numpy()
+    dtype, shape = constant.dtype, tuple(constant.shape.numpy())
     if math.prod(shape) > element_limit(dtype):
         return Tensor(dtype, shape)
     elements = constant.numpy().ravel().tolist()

@@ -94,8 +94,8 @@ def non_zero(op: Op, x: Tensor) -> Tensor:
     indices = Tensor(DataType.INT64)
     if x.shape is None:
         return indices.with_dims([Unknown(), Unknown()])
-    if x.rank and (numbers := x.ints) is not None:
-        return from_array(DataType.INT64, np.array(np.reshape(numbers, x.static).nonzero()).astype(object))  # type: ignore[arg-type]
+    if x.rank and x.ints is not None and (array := x.array) is not None:
+        return from_array(DataType.INT64, np.array(array.nonzero()).astype(object))
     is_full = isinstance(x.fill, int | float) and x.fill != 0
     return indices.with_dims([max(x.rank, 1), x.size if is_full else Unknown(0, x.size)])
 

@@ -87,9 +87,10 @@ def tile(op: Op, x: Tensor, repeats: Tensor) -> Tensor:
     for count in repeats.sizes:
         op.require_at_least(count, 0)
     dims = [dim * count for dim, count in zip(x.dims, repeats.sizes)]
-    if (array := x.array) is not None and repeats.ints is not None and 0 <= np.prod(dims, dtype=float) <= 1024:
+    result = x.with_dims(dims)
+    if (array := x.array) is not None and repeats.ints is not None and result.is_small:
         return from_array(x.dtype, np.tile(array, repeats.ints))
-    return x.with_dims(dims)._replace(extremes=x.span)
+    return result._replace(extremes=x.span)
 
 
 @rule("Concat")
@@ -111,7 +112,7 @@ def concat(op: Op, *parts: Tensor) -> Tensor:
     if len(ranked) < len(parts):
         return result
     if all(part.elements is not None for part in compared) and result.static is not None:
-        return from_array(dtype, np.concatenate([part.array for part in compared], axis))  # type: ignore[arg-type]
+        return from_array(dtype, np.concatenate([part.array for part in compared], axis))
     if len({part.fill for part in parts}) == 1 and parts[0].fill is not None:
         return result.filled(parts[0].fill)
     if axis == len(dims) - 1 and all(part.dims[axis] == 1 for part in parts) and any(part.span for part in parts):

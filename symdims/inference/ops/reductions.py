@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -37,7 +38,7 @@ def reduce(op: Op, x: Tensor, axes_input: Tensor | None) -> Tensor:
     if op.type not in _COMBINE or x.dtype not in INTEGER_RANGES or x.dtype is DataType.BOOL:
         return result
     if (array := x.array) is not None and array.size:
-        rows = np.moveaxis(array, axes, range(-len(axes), 0)).reshape(result.size, -1)  # type: ignore[call-overload]
+        rows = np.moveaxis(array, axes, range(-len(axes), 0)).reshape(-1, math.prod(array.shape[a] for a in axes))
         elements = tuple(_running(op, _COMBINE[op.type], x.dtype, row)[-1] for row in rows)
         return result if None in elements else result._replace(elements=elements)
     return result.filled(_of_uniform(op, x, axes))

@@ -52,7 +52,9 @@ def _entry(op: Op, x: Tensor, axis: int, entry: Dim | Unknown, beside_minus_one:
 
 def _cancelled(old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[Dim], list[Dim]]:
     """The factors of each product that the other lacks, and those they share."""
-    left, right, shared = [part for dim in old for part in factors(dim)], [], []
+    left = [part for dim in old for part in factors(dim)]
+    right: list[Dim] = []
+    shared: list[Dim] = []
     for part in (part for dim in new for part in factors(dim)):
         if isinstance(part, Expr) and part in left:
             left.remove(part)

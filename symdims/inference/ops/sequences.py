@@ -147,7 +147,10 @@ def concat_from_sequence(op: Op, info: Info) -> Tensor:
 
 @rule("Optional", "OptionalGetElement")
 def optional(op: Op, content: Info | None) -> Info:
-    return content or op.attr("type") if content or isinstance(op.attr("type"), Tensor) else UNKNOWN  # type: ignore[no-any-return]
+    if content is not None:
+        return content
+    declared = op.attr("type")
+    return declared if isinstance(declared, Tensor) else UNKNOWN
 
 
 @rule("OptionalHasElement")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -39,6 +40,7 @@ def _clamped(op: Op, length: Dim, index: Dim, low: int, high: Dim) -> Dim:
 def slice_(op: Op, x: Tensor, *bounds: Tensor | None) -> Tensor:
     starts: Sequence[Dim] | None
     ends: Sequence[Dim] | None
+    steps: Sequence[Dim] | None
     if op.version < 10:
         starts, ends = op.attr("starts"), op.attr("ends")
         axes, steps = op.attr("axes", range(len(op.attr("starts")))), [1] * len(op.attr("starts"))
@@ -80,8 +82,10 @@ def split(op: Op, x: Tensor, split: Tensor | None) -> list[Tensor]:
     for size in sizes:
         op.require_at_least(size, 0)
     op.equal(length, total(sizes))
-    if (array := x.array) is not None and all(isinstance(size, int) for size in sizes):
-        return [from_array(x.dtype, part) for part in np.split(array, np.cumsum(sizes[:-1], dtype=int), axis)]  # type: ignore[arg-type]
+    numbers = [size for size in sizes if isinstance(size, int)]
+    if (array := x.array) is not None and len(numbers) == len(sizes):
+        cuts = list(itertools.accumulate(numbers[:-1]))
+        return [from_array(x.dtype, part) for part in np.split(array, cuts, axis)]
     return [x.part([*x.dims[:axis], size, *x.dims[axis + 1 :]]) for size in sizes]
 
 
@@ -94,27 +98,40 @@ def pad(op: Op, x: Tensor, pads: Tensor | None, value: Tensor | None, axes: Tens
     if len(amounts) != 2 * len(padded):
         raise Invalid(f"it has {len(amounts)} pads for {len(padded)} axes")
     dims: list[Dim | Unknown] = list(x.dims)
+    widths: dict[int, tuple[Dim, Dim]] = {}
     for axis, before, after in zip(padded, amounts, amounts[len(padded) :]):
         if isinstance(before, Unknown) or isinstance(after, Unknown):
             dims[axis] = Unknown()
         else:
+            widths[axis] = before, after
             dims[axis] = length = x.dims[axis] + before + after
             op.require_at_least(length, 0)
-            if op.attr("mode") == "reflect" and all(
-                op.table.at_least(dim, 1) for dim in (*x.dims[:axis], *x.dims[axis + 1 :])
-            ):
-                for amount in (before, after):
-                    if op.table.at_least(amount, 1):
-                        op.require_at_least(x.dims[axis], amount + 1)
-    fill = (
-        (0 if value is None else value.fill)
-        if x.sizes is not None and op.attr("mode", "constant") == "constant"
-        else None
-    )
-    if fill is not None and (array := x.array) is not None and axes is None and x.rank:
-        if all(isinstance(amount, int) and 0 <= amount <= 8 for amount in amounts):
-            widths = list(zip(amounts, amounts[x.rank :]))
-            result = np.full(dims, fill, object)  # type: ignore[type-var]
-            result[tuple(slice(start, start + size) for (start, _), size in zip(widths, array.shape))] = array  # type: ignore[operator]
-            return from_array(x.dtype, result)
-    return x.with_dims(dims)
+            if op.attr("mode") == "reflect":
+                _require_room_to_reflect(op, x, axis, before, after)
+    result = x.with_dims(dims)
+    fill = 0 if value is None else value.fill
+    if x.sizes is None or fill is None or op.attr("mode", "constant") != "constant":
+        return result
+    return _padded_elements(x, widths, result.filled(fill)) or result
+
+
+def _require_room_to_reflect(op: Op, x: Tensor, axis: int, *amounts: Dim) -> None:
+    """An empty tensor is not checked."""
+    if all(op.table.at_least(dim, 1) for dim in (*x.dims[:axis], *x.dims[axis + 1 :])):
+        for amount in amounts:
+            if op.table.at_least(amount, 1):
+                op.require_at_least(x.dims[axis], amount + 1)
+
+
+def _padded_elements(x: Tensor, widths: Mapping[int, tuple[Dim, Dim]], background: Tensor) -> Tensor | None:
+    inner, outer = x.array, background.array
+    if inner is None or outer is None or not x.rank:
+        return None
+    window = []
+    for axis, length in enumerate(inner.shape):
+        before, after = widths.get(axis, (0, 0))
+        if not isinstance(before, int) or not isinstance(after, int) or min(before, after) < 0:
+            return None
+        window.append(slice(before, before + length))
+    outer[tuple(window)] = inner
+    return from_array(x.dtype, outer)
