@@ -1,6 +1,7 @@
 """Shape rules, by family. Importing this package registers them."""
 
 from symdims.inference.ops import (  # noqa: F401
+    attention,
     creation,
     elementwise,
     gathering,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from symdims.algebra.expr import Dim
+from symdims.inference.ops.contrib import contrib
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.tensor import Tensor
 
@@ -28,3 +29,18 @@ def gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
     if c is not None and c.shape is not None:
         op.broadcast_to(c.shape, dims)
     return a.with_dims(dims, b.dtype)
+
+
+def _transposed(dims: tuple[Dim, ...], matrix: int, batch: int) -> tuple[Dim, ...]:
+    if len(dims) < 2:
+        return dims
+    if batch:  # the first axis moves behind the batch axes
+        dims = (*dims[1:-1], dims[0], dims[-1])
+    return (*dims[:-2], dims[-1], dims[-2]) if matrix else dims
+
+
+@contrib("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul")
+def fused_matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    left = _transposed(a.dims, op.attr("transA", 0), op.attr("transBatchA", 0))
+    right = _transposed(b.dims, op.attr("transB", 0), op.attr("transBatchB", 0))
+    return a.with_dims(matmul_dims(op, left, right), b.dtype)

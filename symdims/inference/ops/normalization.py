@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from symdims.inference.ops.contrib import contrib
 from symdims.inference.rules import Op, rule
 from symdims.inference.tensor import DataType, Tensor
 
@@ -35,3 +36,21 @@ def layer_normalization(op: Op, x: Tensor, scale: Tensor) -> list[Tensor]:
         if axis == x.rank - 1 and scale.shape is not None and scale.rank == 1 and op.table.at_least(scale.size, 2):
             op.equal(x.dims[-1], scale.size)
     return [y, statistics, statistics]
+
+
+@contrib("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def skip_layer_normalization(op: Op, x: Tensor) -> list[Tensor]:
+    """The result has the first operand's shape, even where the second is larger."""
+    statistics = Tensor(DataType.FLOAT)
+    return [x.like(), statistics, statistics, x.like()]
+
+
+@contrib("EmbedLayerNormalization", dtypes=(2, DataType.INT32, 2))
+def embed_layer_normalization(op: Op, ids: Tensor, segments: Tensor | None, words: Tensor) -> list[Tensor]:
+    y = words.with_dims([*ids.dims, words.dims[1]])
+    return [y, ids.with_dims(ids.dims[:1], DataType.INT32), y]
+
+
+@contrib("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
+def activation(op: Op, x: Tensor) -> Tensor:
+    return x.like()

@@ -1,0 +1,121 @@
+"""Attention and rotary embeddings."""
+
+from __future__ import annotations
+
+from symdims.algebra.expr import Dim
+from symdims.inference.ops.contrib import contrib
+from symdims.inference.rules import Invalid, Op, rule
+from symdims.inference.tensor import Tensor, Unknown
+
+
+def _by_head(x: Tensor, heads: int | None) -> tuple[Dim, ...]:
+    """The batch, heads, length and head size of a tensor that has its heads either apart or side by side."""
+    if x.rank == 4:
+        return x.dims
+    if x.rank != 3 or not heads:
+        raise Invalid(f"it cannot find the heads of a tensor of rank {x.rank}")
+    batch, length, hidden = x.dims
+    return batch, heads, length, hidden // heads
+
+
+@rule("Attention")
+def attention(op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, past_key: Tensor | None) -> list[Tensor]:
+    batch, heads, length, _ = _by_head(q, op.attr("q_num_heads"))
+    _, kv_heads, new, key_size = _by_head(k, op.attr("kv_num_heads"))
+    value_size = _by_head(v, op.attr("kv_num_heads"))[3]
+    total = new if past_key is None else past_key.dims[2] + new
+    return [
+        q.with_dims([batch, heads, length, value_size] if q.rank == 4 else [batch, length, heads * value_size]),
+        k.with_dims([batch, kv_heads, total, key_size]),
+        v.with_dims([batch, kv_heads, total, value_size]),
+        q.with_dims([batch, heads, length, total]),
+    ]
+
+
+@contrib("MultiHeadAttention")
+def multi_head_attention(
+    op: Op,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    bias: Tensor | None,
+    padding: Tensor | None,
+    mask: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    past_length: Tensor | None,
+) -> list[Tensor]:
+    heads = op.attr("num_heads")
+    batch, length = q.dims[:2]
+    if k is None or v is None:  # packed into one tensor
+        return [q.with_dims([batch, length, q.dims[2] * q.dims[4] if q.rank == 5 else q.dims[2]])]
+    _, _, new, value_size = _by_head(v, heads)
+    y = q.with_dims([batch, length, v.dims[2] if v.rank == 3 else v.dims[1] * value_size])
+    if past_length is not None or (past_key is not None and past_key.shape is None):
+        return [y, *[Tensor(q.dtype)] * 3]
+    total = new if past_key is None else past_key.dims[2] + new
+    return [
+        y,
+        q.with_dims([batch, heads, total, q.dims[2] // heads]),
+        q.with_dims([batch, heads, total, value_size]),
+        Tensor(None).with_dims([batch, heads, length, total]),
+    ]
+
+
+def _projected_attention(op: Op, x: Tensor, weight: Tensor, past: Tensor | None) -> list[list[Dim]]:
+    batch, length, _ = x.dims
+    heads = op.attr("num_heads")
+    hidden = op.attr("qkv_hidden_sizes")[2] if op.attr("qkv_hidden_sizes") else weight.dims[1] // 3
+    total = length
+    if past is not None:
+        total = past.dims[3] if op.attr("past_present_share_buffer", 0) else past.dims[3] + length
+    return [[batch, length, hidden], [2, batch, heads, total, hidden // heads]]
+
+
+@contrib("Attention")
+def attention_with_weights(
+    op: Op, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, past: Tensor | None
+) -> list[Tensor]:
+    return [x.with_dims(dims) for dims in _projected_attention(op, x, weight, past)]
+
+
+@contrib("QAttention", dtypes=(3,))
+def quantized_attention(op: Op, x: Tensor, weight: Tensor, bias: Tensor, scale: Tensor, *rest: Tensor) -> list[Tensor]:
+    past = rest[4] if len(rest) > 4 else None
+    return [scale.with_dims(dims) for dims in _projected_attention(op, x, weight, past)]
+
+
+@contrib("GroupQueryAttention")
+def group_query_attention(
+    op: Op,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    lengths: Tensor,
+    total_length: Tensor,
+) -> list[Tensor]:
+    heads, kv_heads = op.attr("num_heads"), op.attr("kv_num_heads")
+    cache = q if past_key is None else past_key
+    if q.shape is None or cache.shape is None:
+        return [Tensor(q.dtype) if k is None else q.like(), *[Tensor(cache.dtype)] * 2, Tensor(q.dtype)]
+    batch, length, hidden = q.dims
+    size = hidden // (heads + 2 * kv_heads if k is None else heads)
+    total = total_length.sizes[0] if total_length.sizes else Unknown()
+    capacity: Dim | Unknown = total
+    if past_key is not None:  # a cache that is longer than needed keeps its length
+        past = past_key.dims[2]
+        capacity = Unknown(past) if isinstance(total, Unknown) else op.max(past, total)
+        if op.attr("sliding_window_cache", 0):
+            capacity = past
+    stored_size = past_key.dims[3] if past_key is not None and op.attr("kv_cache_bit_width") else size
+    present = cache.with_dims([batch, kv_heads, capacity, stored_size])
+    y = q.with_dims([batch, length, heads * size if k is None else hidden])
+    return [y, present, present, q.with_dims([batch, heads, length, total])]
+
+
+@rule("RotaryEmbedding")
+@contrib("RotaryEmbedding", "MRotaryEmbedding")
+def rotary_embedding(op: Op, x: Tensor) -> Tensor:
+    return x.like()
