@@ -1,6 +1,15 @@
 """Replace groups of nodes by fused operators. Internal; one module or package for each fusion."""
 
+from symdims.fusions import norm, skip_norm
 from symdims.fusions.fusion import Fusion
 
 # In the order in which they run: later ones match what earlier ones emit.
-FUSIONS: tuple[Fusion, ...] = ()
+FUSIONS: tuple[Fusion, ...] = (
+    norm.LAYER_FUSION,
+    norm.RMS_FUSION,
+    skip_norm.LAYER_FUSION,
+    skip_norm.RMS_FUSION,
+)
+
+# Emitted for `ort`, and slower on the CPU provider than what `cpu` emits in their place.
+SLOWER_ON_CPU = frozenset({skip_norm.SKIP_LAYER_NORM, skip_norm.SKIP_RMS_NORM})

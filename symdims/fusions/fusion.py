@@ -32,6 +32,20 @@ class FusionSite(Site):
         super().__init__(editor, node)
         self.target = target
 
+    def at(self, node: ir.Node) -> FusionSite:
+        """A site that inserts its nodes before `node` instead."""
+        return FusionSite(self.editor, node, self.target)
+
+    def require_float(self, value: ir.Value) -> None:
+        """The fused kernels compute in float32, which would cost a float64 model its accuracy."""
+        if self[value].dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            raise Declined("the element type is not float32 or float16")
+
+    def require_dims(self, value: ir.Value) -> tuple[Dim, ...]:
+        if (dims := self[value].shape) is None:
+            raise Declined("the rank is unknown")
+        return dims
+
     def require_equal(self, reason: str, *pairs: tuple[Dim, Dim]) -> None:
         if unequal := [pair for pair in pairs if not self.table.equal(*pair)]:
             raise Declined(reason, *unequal)
