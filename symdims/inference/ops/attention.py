@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from symdims.algebra.expr import Dim
 from symdims.inference.ops.contrib import contrib
+from symdims.inference.ops.creation import sizes_in
 from symdims.inference.rules import Invalid, Op, rule
-from symdims.inference.tensor import Tensor, Unknown
+from symdims.inference.tensor import DataType, Tensor, Unknown
 
 
 def _by_head(x: Tensor, heads: int | None) -> tuple[Dim, ...]:
@@ -62,10 +63,15 @@ def multi_head_attention(
     ]
 
 
+def _projected_width(op: Op, weight: Tensor) -> Dim:
+    sizes: tuple[int, ...] = op.attr("qkv_hidden_sizes", ())
+    return sizes[2] if sizes else weight.dims[1] // 3
+
+
 def _projected_attention(op: Op, x: Tensor, weight: Tensor, past: Tensor | None) -> list[list[Dim]]:
     batch, length, _ = x.dims
     heads = op.attr("num_heads")
-    hidden = op.attr("qkv_hidden_sizes")[2] if op.attr("qkv_hidden_sizes") else weight.dims[1] // 3
+    hidden = _projected_width(op, weight)
     total = length
     if past is not None:
         total = past.dims[3] if op.attr("past_present_share_buffer", 0) else past.dims[3] + length
@@ -119,3 +125,53 @@ def group_query_attention(
 @contrib("RotaryEmbedding", "MRotaryEmbedding")
 def rotary_embedding(op: Op, x: Tensor) -> Tensor:
     return x.like()
+
+
+@rule("FlexAttention", domain="ai.onnx.preview")
+def flex_attention(op: Op, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return q.with_dims([*q.dims[:3], v.dims[3]])
+
+
+@contrib("SparseAttention", "PagedAttention", dtypes=(0, 3, 4))
+def attention_in_place(op: Op, q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Tensor | None) -> list[Tensor]:
+    """The caches are updated in place."""
+    heads, hidden = op.attr("num_heads"), q.dims[-1]
+    if op.attr("v_head_size"):
+        hidden = heads * op.attr("v_head_size")
+    elif k is None:
+        hidden = hidden // (heads + 2 * op.attr("kv_num_heads")) * heads
+    return [q.with_dims([*q.dims[:-1], hidden]), *(cache.like() for cache in rest[:2] if cache is not None)]
+
+
+@contrib("PackedAttention")
+def packed_attention(op: Op, x: Tensor, weight: Tensor) -> Tensor:
+    return x.with_dims([x.dims[0], _projected_width(op, weight)])
+
+
+@contrib("PackedMultiHeadAttention")
+def packed_multi_head_attention(op: Op, q: Tensor, k: Tensor | None, v: Tensor | None) -> Tensor:
+    return q.with_dims([q.dims[0], q.dims[1] * q.dims[3] if v is None else v.dims[1]])
+
+
+@contrib("RemovePadding", dtypes=(0, DataType.INT32))
+def remove_padding(op: Op, x: Tensor) -> list[Tensor]:
+    batch, length, hidden = x.dims
+    counts = [Tensor(DataType.INT32, dims) for dims in ((batch, length), (batch + 1,), (1,))]
+    return [x.with_dims([Unknown(0, batch * length), hidden]), *counts]
+
+
+@contrib("RestorePadding")
+def restore_padding(op: Op, x: Tensor, offsets: Tensor) -> Tensor:
+    return x.with_dims([*offsets.dims, x.dims[1]])
+
+
+@contrib("RelativePositionBias")
+def relative_position_bias(op: Op, table: Tensor, query_length: Tensor, key_length: Tensor) -> Tensor:
+    return table.with_dims([1, table.dims[1], *sizes_in(query_length), *sizes_in(key_length)])
+
+
+@contrib("GatedRelativePositionBias")
+def gated_position_bias(op: Op, q: Tensor, *rest: Tensor | None) -> Tensor:
+    offsets = rest[5] if len(rest) > 5 else None
+    batch, length = (offsets or q).dims[:2]
+    return q.with_dims([batch, op.attr("num_heads"), length, length])

@@ -44,3 +44,29 @@ def fused_matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
     left = _transposed(a.dims, op.attr("transA", 0), op.attr("transBatchA", 0))
     right = _transposed(b.dims, op.attr("transB", 0), op.attr("transBatchB", 0))
     return a.with_dims(matmul_dims(op, left, right), b.dtype)
+
+
+@contrib("FusedGemm")
+def fused_gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+    return gemm(op, a, b, c)
+
+
+@contrib("GemmFastGelu")
+def gemm_gelu(op: Op, x: Tensor, weight: Tensor) -> Tensor:
+    return matmul(op, x, weight)
+
+
+@rule("GroupedMatMul")
+def grouped_matmul(op: Op, x: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+    return x.with_dims([x.dims[0], groups.dims[1], weights.dims[1 if op.attr("transB", 0) else 2]])
+
+
+@contrib("CDist")
+def distances(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return a.with_dims([a.dims[0], b.dims[0]])
+
+
+@rule("Det")
+def determinant(op: Op, x: Tensor) -> Tensor:
+    op.equal(x.dims[-2], x.dims[-1])
+    return x.with_dims(x.dims[:-2])

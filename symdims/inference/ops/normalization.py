@@ -51,6 +51,6 @@ def embed_layer_normalization(op: Op, ids: Tensor, segments: Tensor | None, word
     return [y, ids.with_dims(ids.dims[:1], DataType.INT32), y]
 
 
-@contrib("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
-def activation(op: Op, x: Tensor) -> Tensor:
-    return x.like()
+@contrib("BranchwiseRMSNorm", "GatedRMSNorm", "GroupNorm", "SkipGroupNorm")
+def contrib_normalization(op: Op, x: Tensor) -> list[Tensor]:
+    return [x.like(), x.like()]
