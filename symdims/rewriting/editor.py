@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -15,8 +15,7 @@ from symdims.inference.declared import constant_of
 from symdims.inference.names import defined_values, subgraphs
 from symdims.inference.shapes import Shapes
 from symdims.inference.tensor import Tensor
-
-_MAX_SHARED_BYTES = 1024
+from symdims.rewriting.tensors import read, renamed, sharing_key
 
 
 class Editor:
@@ -28,7 +27,7 @@ class Editor:
         self.opset = self.model.opset_imports.get("") or self.model.opset_imports.get("ai.onnx", 1)
         self.edits = 0
         self._constants: dict[Hashable, ir.Value] = {}
-        self._names: set[str | None] | None = None
+        self._names: Counter[str | None] | None = None
         self._serial = 0
 
     def __getitem__(self, value: ir.Value) -> Tensor:
@@ -51,26 +50,42 @@ class Editor:
             return None
         if tensor.elements is not None and all(type(element) in (int, float) for element in tensor.elements):
             return np.array(tensor.elements, tensor.dtype.numpy()).reshape(tensor.static)
-        stored = constant_of(value, self.model.ir_version)
-        if (node := value.producer()) is not None and node.op_type == "Constant" and not node.domain:
-            stored = node.attributes.get_tensor("value")
-        if isinstance(stored, ir.ExternalTensor) and stored.dtype.bitwidth >= 8:
-            buffer = io.BytesIO()  # mapping the file instead would hold a descriptor for each tensor
-            stored.tofile(buffer)
-            return np.frombuffer(buffer.getvalue(), stored.dtype.numpy()).reshape(tensor.static)
-        return None if stored is None else stored.numpy()
+        stored = self.stored(value)
+        return None if stored is None else read(stored)
+
+    def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
+        """The tensor that the model holds for `value`, unless a caller may override it."""
+        if (node := value.producer()) is None:
+            return constant_of(value, self.model.ir_version)
+        return node.attributes.get_tensor("value") if node.op_type == "Constant" and not node.domain else None
 
     def constant(self, array: NDArray[Any]) -> ir.Value:
         """An initializer of the main graph that holds `array`. Small ones are shared."""
-        key = (array.dtype, array.shape, array.tobytes()) if array.nbytes <= _MAX_SHARED_BYTES else None
+        key = sharing_key(array)
         value = self._constants.get(key)
         if value is None or not value.is_initializer():
-            name = self.fresh_name("const")
-            tensor = ir.tensor(array, name=name)
-            value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
-            self.model.graph.register_initializer(value)
-            if key is not None and array.dtype != object:
+            value = self._register(ir.tensor(array, name=self.fresh_name("const")))
+            if key is not None:
                 self._constants[key] = value
+        return value
+
+    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
+        """An initializer of the main graph with the contents of `tensor`, which stays unread."""
+        return self._register(renamed(tensor, self.fresh_name("const")))
+
+    def shared(self, initializer: ir.Value, array: NDArray[Any]) -> ir.Value:
+        """The initializer that stands for all that hold `array`: this one of the main graph, if it is the first."""
+        key = sharing_key(array)
+        value = self._constants.get(key)
+        if value is not None and value.is_initializer():
+            return value
+        if key is not None:
+            self._constants[key] = initializer
+        return initializer
+
+    def _register(self, tensor: ir.TensorProtocol) -> ir.Value:
+        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        self.model.graph.register_initializer(value)
         return value
 
     def insert(self, anchor: ir.Node, node: ir.Node) -> None:
@@ -84,6 +99,19 @@ class Editor:
             self.model.opset_imports.setdefault(node.domain, 1)
         anchor.graph.insert_before(anchor, node)
         self.shapes.update([node])
+        self.edits += 1
+
+    def move(self, anchor: ir.Node, node: ir.Node) -> None:
+        """Take `node` out of a subgraph and put it before `anchor`. What is known of its outputs must hold there."""
+        assert anchor.graph is not None and node.graph is not None
+        node.graph.remove(node)
+        names = self._name_counts()
+        if node.name and names[node.name] > 1:
+            node.name = self.fresh_name(node.op_type)
+        for output in node.outputs:
+            if output.name and names[output.name] > 1:
+                output.name = self.fresh_name(output.name)
+        anchor.graph.insert_before(anchor, node)
         self.edits += 1
 
     def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
@@ -139,13 +167,17 @@ class Editor:
 
     def fresh_name(self, stem: str) -> str:
         """A name that no value or node of the model has."""
-        if self._names is None:
-            self._names = {value.name for value in defined_values(self.model.graph)}
-            self._names.update(node.name for node in self.model.graph.all_nodes())
+        names = self._name_counts()
         while True:
             self._serial += 1
-            if (name := f"{stem}_{self._serial}") not in self._names:
+            if (name := f"{stem}_{self._serial}") not in names:
                 return name
+
+    def _name_counts(self) -> Counter[str | None]:
+        if self._names is None:
+            self._names = Counter(value.name for value in defined_values(self.model.graph))
+            self._names.update(node.name for node in self.model.graph.all_nodes())
+        return self._names
 
 
 def is_used(value: ir.Value) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from symdims.algebra.expr import Dim
 from symdims.inference.tensor import Tensor
 from symdims.rewriting.editor import Editor
 
@@ -42,6 +43,16 @@ class Site:
         """A constant int64 scalar or vector."""
         return self.editor.constant(np.array(numbers, np.int64))
 
+    def add_with_axes(self, op_type: str, data: ir.Value, axes: Sequence[int]) -> ir.Value:
+        """Insert a Squeeze or Unsqueeze in the form of the model's opset."""
+        if self.editor.opset < 13:
+            return self.add(op_type, data, axes=list(axes))
+        return self.add(op_type, data, self.ints(axes))
+
+    def same_dims(self, a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> bool:
+        """Whether two shapes are known and proved equal."""
+        return a is not None and b is not None and len(a) == len(b) and all(map(self.table.equal, a, b))
+
 
 def producer(value: ir.Value | None, *op_types: str, domain: str = "") -> ir.Node | None:
     """The node that computes `value`, if it is of one of these types."""
@@ -60,3 +71,7 @@ def operand(node: ir.Node, index: int) -> ir.Value:
     value = node.inputs[index]
     assert value is not None
     return value
+
+
+def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None

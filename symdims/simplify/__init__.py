@@ -1,7 +1,5 @@
 """Rewrites that remove shape arithmetic and layout operators. Internal."""
 
-from symdims.rewriting.editor import Editor
+from symdims.simplify.driver import simplify
 
-
-def simplify(editor: Editor) -> None:
-    """Simplify until nothing more changes."""
+__all__ = ["simplify"]

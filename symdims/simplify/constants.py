@@ -1,0 +1,47 @@
+"""Hold each constant once, as an initializer of the main graph."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from symdims.inference.tensor import MAX_INTEGER_ELEMENTS
+from symdims.rewriting.editor import Editor, is_used
+from symdims.rewriting.tensors import MAX_SHARED_BYTES, read
+
+
+def share_initializers(editor: Editor) -> None:
+    """Drop the unused ones, and keep the first of small ones that are equal."""
+    for graph in editor.model.graphs():
+        for value in list(graph.initializers.values()):
+            stored = editor.stored(value)
+            if stored is None or value.is_graph_output():
+                continue
+            if not value.uses():
+                editor.prune(value)
+            elif graph is editor.model.graph and _is_small(stored):
+                if (first := editor.shared(value, read(stored))) is not value:
+                    editor.replace(value, first)
+
+
+def replace_known(editor: Editor, node: ir.Node) -> bool:
+    """Replace the outputs that the model stores or that inference has computed. Tells whether the node is gone."""
+    if node.op_type == "Identity":  # it only stays where it makes a graph output
+        return False
+    for output in node.outputs:
+        if node.op_type == "Constant" or editor[output].elements is not None:
+            if is_used(output) and (constant := as_initializer(editor, output)) is not None:
+                editor.replace(output, constant)
+    return node.graph is None
+
+
+def as_initializer(editor: Editor, value: ir.Value) -> ir.Value | None:
+    """An initializer of the main graph that equals `value`, if that is known."""
+    stored = editor.stored(value)
+    if stored is None:
+        array = editor.array(value, MAX_INTEGER_ELEMENTS)
+        return None if array is None else editor.constant(array)
+    return editor.constant(read(stored)) if _is_small(stored) else editor.initializer(stored)
+
+
+def _is_small(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype is not ir.DataType.STRING and tensor.dtype.bitwidth >= 8 and tensor.nbytes <= MAX_SHARED_BYTES

@@ -1,0 +1,75 @@
+"""Slice and Pad: drop those that do nothing, and give the rest constant bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from symdims.algebra.expr import Dim
+from symdims.inference.tensor import DataType
+from symdims.rewriting.site import Site, operand, optional_operand
+from symdims.simplify.registry import rewrite
+
+_END = 2**63 - 1
+
+
+class Cut(NamedTuple):
+    axis: int
+    start: Dim
+    end: Dim
+    step: int
+
+
+def cuts_of(site: Site, node: ir.Node) -> list[Cut] | None:
+    """What a Slice does to each axis that it names, in the form of any opset."""
+    shape = site[operand(node, 0)].shape
+    starts: Sequence[Dim] | None
+    ends: Sequence[Dim] | None
+    if site.editor.opset < 10:
+        starts, ends = node.attributes.get_ints("starts"), node.attributes.get_ints("ends")
+    else:
+        starts, ends = site[operand(node, 1)].sizes, site[operand(node, 2)].sizes
+    if not shape or starts is None or ends is None:
+        return None
+    axes_input, steps_input = optional_operand(node, 3), optional_operand(node, 4)
+    axes = node.attributes.get_ints("axes", range(len(starts))) if axes_input is None else site[axes_input].ints
+    steps = [1] * len(starts) if steps_input is None else site[steps_input].ints
+    if axes is None or steps is None:
+        return None
+    return [Cut(axis % len(shape), *bounds) for axis, *bounds in zip(axes, starts, ends, steps)]
+
+
+@rewrite("Pad")
+def drop_empty_pad(site: Site) -> ir.Value | None:
+    pads = optional_operand(site.node, 1)
+    amounts = site.node.attributes.get_ints("pads") if pads is None else site[pads].ints
+    return None if amounts is None or any(amounts) else site.node.inputs[0]
+
+
+@rewrite("Slice")
+def simplify_slice(site: Site) -> ir.Value | None:
+    node, source = site.node, operand(site.node, 0)
+    cuts = cuts_of(site, node)
+    if cuts is None or any(cut.step < 1 for cut in cuts):
+        return None
+    if site.same_dims(site[source].shape, site[node.outputs[0]].shape):
+        return source
+    if site.editor.opset >= 10 and site[operand(node, 1)].dtype is DataType.INT64:
+        for index, bounds in ((1, [cut.start for cut in cuts]), (2, [cut.end for cut in cuts])):
+            if site[operand(node, index)].ints is None:
+                numbers = [_constant_bound(site, b, site[source].dims[cut.axis]) for b, cut in zip(bounds, cuts)]
+                if None not in numbers:
+                    site.editor.set_input(node, index, site.ints([n for n in numbers if n is not None]))
+    return None
+
+
+def _constant_bound(site: Site, bound: Dim, length: Dim) -> int | None:
+    """A number that means the same as `bound` in a forward slice."""
+    if isinstance(bound, int):
+        return bound
+    if site.table.at_least(bound, length):
+        return _END
+    from_end = site.table.simplify(bound - length)
+    return from_end if isinstance(from_end, int) and site.table.at_least(bound, 0) else None
