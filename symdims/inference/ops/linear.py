@@ -15,6 +15,14 @@ def matmul_dims(op: Op, a: tuple[Dim, ...], b: tuple[Dim, ...]) -> tuple[Dim, ..
     return op.broadcast(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
 
 
+def _transposed(dims: tuple[Dim, ...], matrix: int, batch: int = 0) -> tuple[Dim, ...]:
+    if len(dims) < 2:
+        return dims
+    if batch:  # the first axis moves behind the batch axes
+        dims = (*dims[1:-1], dims[0], dims[-1])
+    return (*dims[:-2], dims[-1], dims[-2]) if matrix else dims
+
+
 @rule("MatMul")
 def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
     return a.with_dims(matmul_dims(op, a.dims, b.dims), b.dtype)
@@ -22,21 +30,13 @@ def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
 
 @rule("Gemm")
 def gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
-    if a.rank not in (1, 2) or b.rank != 2:
+    if b.rank != 2 or (op.version < 29 and a.rank not in (1, 2)):
         raise Invalid("its operands are not matrices")
-    left = (1, *a.dims)[-2:]  # ONNX Runtime takes a vector for one row
-    dims = matmul_dims(op, left[:: -1 if op.attr("transA", 0) else 1], b.dims[:: -1 if op.attr("transB", 0) else 1])
+    left = a.dims if op.version >= 29 else (1, *a.dims)[-2:]  # ONNX Runtime takes a vector for one row
+    dims = matmul_dims(op, _transposed(left, op.attr("transA", 0)), _transposed(b.dims, op.attr("transB", 0)))
     if c is not None and c.shape is not None:
         op.broadcast_to(c.shape, dims)
     return a.with_dims(dims, b.dtype)
-
-
-def _transposed(dims: tuple[Dim, ...], matrix: int, batch: int) -> tuple[Dim, ...]:
-    if len(dims) < 2:
-        return dims
-    if batch:  # the first axis moves behind the batch axes
-        dims = (*dims[1:-1], dims[0], dims[-1])
-    return (*dims[:-2], dims[-1], dims[-2]) if matrix else dims
 
 
 @contrib("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul")
