@@ -1,0 +1,94 @@
+"""How far apart two results of one output are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims.inference.names import defined_values
+from symdims.inference.shapes import Shapes
+
+_TOLERANCES = {ir.DataType.BFLOAT16: 5e-2, ir.DataType.FLOAT16: 5e-3, ir.DataType.FLOAT: 1e-4, ir.DataType.DOUBLE: 1e-6}
+_FILL = 1e4  # Magnitudes from here on may be a mask's fill, which says nothing about the size of the rest.
+
+
+class Difference(NamedTuple):
+    relative: float = 0.0  # For floats, against the element plus a typical one; otherwise the share that differs.
+    absolute: float = 0.0
+    text: str = ""
+    is_rounding: bool = True  # Whether a float tolerance applies.
+
+
+def tolerance_for(shapes: Shapes) -> float:
+    """That of the coarsest float type that the model computes in."""
+    dtypes = {shapes[value].dtype for value in defined_values(shapes.model.graph) if value.const_value is None}
+    return next((limit for dtype, limit in _TOLERANCES.items() if dtype in dtypes), _TOLERANCES[ir.DataType.FLOAT])
+
+
+def difference(expected: Any, actual: Any) -> Difference:
+    """Of tensors, or of the sequences, maps and optionals that ONNX Runtime returns."""
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        if expected.keys() != actual.keys():
+            return _unlike("has other keys")
+        return difference(np.array(list(expected.values())), np.array([actual[key] for key in expected]))
+    if isinstance(expected, list) and isinstance(actual, list):
+        if len(expected) != len(actual):
+            return _unlike(f"has {len(actual)} items instead of {len(expected)}")
+        return _worst(map(difference, expected, actual))
+    if not isinstance(expected, np.ndarray) or not isinstance(actual, np.ndarray):
+        return Difference() if expected is None and actual is None else _unlike("is of another type")
+    if expected.dtype != actual.dtype:
+        return _unlike(f"is {actual.dtype} instead of {expected.dtype}")
+    if expected.shape != actual.shape:
+        return _unlike(f"has shape {list(actual.shape)} instead of {list(expected.shape)}")
+    if expected.dtype.kind == "f":
+        return _float_difference(expected.ravel(), actual.ravel())
+    if count := int(np.count_nonzero(expected != actual)):
+        return Difference(count / expected.size, 0.0, f"differs in {count} of {expected.size} elements", False)
+    return Difference()
+
+
+def has_content(output: Any) -> bool:
+    """Whether agreement on `output` shows anything: it is neither empty nor all NaN."""
+    if isinstance(output, list):
+        return any(map(has_content, output))
+    if isinstance(output, np.ndarray):
+        return bool(np.isfinite(output).any() if output.dtype.kind == "f" else output.size)
+    return bool(output)
+
+
+def _float_difference(expected: NDArray[Any], actual: NDArray[Any]) -> Difference:
+    differs = (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
+    if not differs.any():
+        return Difference()
+    old, new = expected[differs].astype(np.float64), actual[differs].astype(np.float64)
+    if (special := ~(np.isfinite(old) & np.isfinite(new))).any():
+        return _unlike(f"has {new[special][0]:.3g} instead of {old[special][0]:.3g}")
+    with np.errstate(over="ignore"):
+        gaps = np.abs(new - old)
+        relative = gaps / (np.abs(old) + _typical(expected))
+    return Difference(float(relative.max()), float(gaps.max()), f"differs by up to {gaps.max():.2g}")
+
+
+def _typical(array: NDArray[Any]) -> float:
+    """The root mean square. A sum that cancels to nearly 0 is only as exact as its terms, of about this size."""
+    magnitudes = np.abs(array[np.isfinite(array) & (array != 0)]).astype(np.float64)
+    ordinary = magnitudes[magnitudes < _FILL]
+    if not magnitudes.size:
+        return 1.0
+    if not ordinary.size:
+        return float(np.median(magnitudes))
+    return max(float(np.sqrt(np.mean(ordinary**2))), float(np.finfo(array.dtype).tiny))
+
+
+def _unlike(text: str) -> Difference:
+    return Difference(math.inf, 0.0, text, False)
+
+
+def _worst(differences: Iterable[Difference]) -> Difference:
+    return max(differences, key=lambda each: (not each.is_rounding, each.relative), default=Difference())

@@ -1,0 +1,118 @@
+"""Read and check the inputs that a user brings."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims._errors import SymdimsError
+from symdims.inference.declared import declared_dims, is_sequence
+
+Feed: TypeAlias = dict[str, Any]  # An array for each input; a list of arrays for a sequence.
+
+_NUMBERED = re.compile(r"([0-9]{1,9}):(.+)", re.DOTALL)
+
+
+def read_feeds(path: str | os.PathLike[str]) -> list[dict[str, NDArray[Any]]]:
+    """The feeds in an .npz file. Its keys are input names or, for several feeds, "<k>:<input name>"."""
+    try:
+        arrays = _read_arrays(path)
+    except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise SymdimsError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', None) or error}") from error
+    matches = [match for key in arrays if (match := _NUMBERED.fullmatch(key))]
+    if len(matches) < len(arrays):
+        return [arrays]
+    feeds: dict[int, dict[str, NDArray[Any]]] = {}
+    for match in matches:
+        feeds.setdefault(int(match[1]), {})[match[2]] = arrays[match[0]]
+    return [feeds[number] for number in sorted(feeds)]
+
+
+def _read_arrays(path: str | os.PathLike[str]) -> dict[str, NDArray[Any]]:
+    with open(path, "rb") as file:
+        if file.read(2) != b"PK":
+            raise ValueError("it is not an .npz file; write one with numpy.savez")
+        file.seek(0)
+        with np.load(file, allow_pickle=False) as archive:
+            arrays = {key: _read_array(archive, key) for key in archive}
+    if not arrays:
+        raise ValueError("it holds no arrays")
+    return arrays
+
+
+def _read_array(archive: Mapping[str, Any], key: str) -> NDArray[Any]:
+    try:
+        array = archive[key]
+    except ValueError as error:
+        cause = "holds Python objects, which are never unpickled" if "pickle" in str(error) else "is damaged"
+        raise ValueError(f"{key!r} {cause}") from error
+    if not isinstance(array, np.ndarray):
+        raise ValueError(f"{key!r} is not an array")
+    return array
+
+
+def checked_feeds(graph: ir.Graph, feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> list[Feed]:
+    several = list(feeds) if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping) else [feeds]
+    if not several or not all(isinstance(feed, Mapping) for feed in several):
+        raise SymdimsError("feeds must be a mapping of input names to arrays, or a non-empty sequence of them")
+    checked = []
+    for number, feed in enumerate(several):
+        try:
+            checked.append(_checked_feed(graph, feed))
+        except SymdimsError as error:
+            raise bad_feed(number, len(several), str(error)) from None
+    return checked
+
+
+def bad_feed(number: int, count: int, cause: str) -> SymdimsError:
+    return SymdimsError(f"cannot use {f'feed {number}' if count > 1 else 'the given inputs'}: {cause}")
+
+
+def required_inputs(graph: ir.Graph) -> list[ir.Value]:
+    return [value for value in graph.inputs if value.const_value is None]
+
+
+def _checked_feed(graph: ir.Graph, feed: Mapping[str, Any]) -> Feed:
+    inputs = {value.name: value for value in graph.inputs}
+    required = required_inputs(graph)
+    listing = f"the inputs are {', '.join(repr(value.name) for value in required)}"
+    for name in feed:
+        if name not in inputs:
+            raise SymdimsError(f"{name!r} is not an input; {listing}")
+    for value in required:
+        if value.name not in feed and not isinstance(value.type, ir.OptionalType):
+            raise SymdimsError(f"input {value.name!r} is missing")
+    return {name: _checked_value(inputs[name], given) for name, given in feed.items()}
+
+
+def _checked_value(value: ir.Value, given: Any) -> Any:
+    if given is None and isinstance(value.type, ir.OptionalType):
+        return None
+    if is_sequence(value.type) and isinstance(given, Iterable):
+        return [_checked_array(value, item) for item in given]
+    return _checked_array(value, given)
+
+
+def _checked_array(value: ir.Value, given: Any) -> NDArray[Any]:
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SymdimsError(f"input {value.name!r} is not an array") from error
+    if value.dtype is ir.DataType.STRING and array.dtype.kind in "UO":
+        array = array.astype(str).astype(object)
+    elif value.dtype is not None and array.dtype != value.dtype.numpy():
+        raise SymdimsError(f"input {value.name!r} is {array.dtype}, but the model takes {value.dtype.numpy()}")
+    dims = declared_dims(value)
+    if dims is not None and len(dims) != array.ndim:
+        raise SymdimsError(f"input {value.name!r} has rank {array.ndim}, but the model takes rank {len(dims)}")
+    if any(isinstance(dim, int) and dim != size for dim, size in zip(dims or (), array.shape)):
+        raise SymdimsError(f"input {value.name!r} has shape {list(array.shape)}, but the model takes {dims}")
+    return array

@@ -1,0 +1,47 @@
+"""The verdict, and how it is worded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+_MAX_SHOWN_DIMS = 6
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. It is true only if the status is "verified"."""
+
+    status: Literal["verified", "not verified", "mismatch"]
+    message: str
+    sizes: tuple[dict[str, int], ...] = ()
+    """The input sizes at which the models agree; for a mismatch, those at which they do not."""
+    max_error: float | None = None
+    """The largest absolute difference between float outputs; None if none was measured."""
+
+    def __bool__(self) -> bool:
+        return self.status == "verified"
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.message}"
+
+
+class Unverifiable(Exception):
+    """Ends the check as "not verified". The message says why."""
+
+
+def at_sizes(*sizes: Mapping[str, int]) -> str:
+    """Such as "at batch=2, seq=5", or "at (batch, seq) = (2, 5), (1, 9)"."""
+    names = list(sizes[0])[:_MAX_SHOWN_DIMS]
+    more = ["..."] * (len(sizes[0]) > len(names))
+    rows = list(dict.fromkeys(tuple(each.get(name, "?") for name in names) for each in sizes))
+    if not names:
+        return "at the model's fixed sizes"
+    if len(rows) == 1:
+        return "at " + ", ".join([*(f"{name}={size}" for name, size in zip(names, rows[0])), *more])
+    return f"at {_tuple([*names, *more])} = " + ", ".join(_tuple([*row, *more]) for row in rows)
+
+
+def _tuple(items: Sequence[object]) -> str:
+    return str(items[0]) if len(items) == 1 else f"({', '.join(map(str, items))})"

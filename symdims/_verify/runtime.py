@@ -1,0 +1,117 @@
+"""ONNX Runtime in a child process, which may crash or hang without harm."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import re
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from symdims._verify import worker
+from symdims._verify.feeds import Feed
+from symdims._verify.result import Unverifiable
+
+LOAD_SECONDS = 600.0
+RUN_SECONDS = 60.0
+_MAX_SLOWDOWN = 20  # A run may always take this many times as long as the slowest so far.
+_MAX_MESSAGE = 240
+_OUT_OF_MEMORY = re.compile("bad_alloc|bad allocation|Failed to allocate memory|MemoryError")
+_SIGKILL = 9
+_BOILERPLATE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Status Message: "
+    r"|\S+\.(?:cc|h|cpp):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])? |\w+ )?"
+)
+
+
+class Failed(Exception):
+    """A model did not load or run."""
+
+
+class TimedOut(Failed):
+    pass
+
+
+class Runtime:
+    """Holds one model at a time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._process: subprocess.Popen[bytes] | None = None
+        self._model: tuple[str, bool] | None = None
+        self._slowest = 0.0
+
+    def open(self, path: Path, *, default_options: bool = False) -> None:
+        """Without `default_options`, the graph runs as it is written, and no buffer is shared."""
+        self._model = (str(path), default_options)
+        self._ask(("open", *self._model), LOAD_SECONDS)
+
+    def run(self, feed: Feed) -> list[Any]:
+        if self._process is None:  # The last run ended it.
+            assert self._model is not None
+            self._ask(("open", *self._model), LOAD_SECONDS)
+        start = time.monotonic()
+        outputs: list[Any] = self._ask(("run", feed), max(RUN_SECONDS, _MAX_SLOWDOWN * self._slowest))
+        self._slowest = max(self._slowest, time.monotonic() - start)
+        return outputs
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            with contextlib.suppress(OSError), process:  # Closes the pipes, and waits.
+                pass
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        try:
+            process = subprocess.Popen(
+                [sys.executable, worker.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                cwd=self._folder,  # A core dump is then removed with the rest.
+            )
+        except OSError as error:
+            raise Unverifiable(f"cannot start a process for ONNX Runtime: {error}") from error
+        assert process.stdin is not None
+        pickle.dump([os.path.abspath(entry) for entry in sys.path], process.stdin)
+        return process
+
+    def _ask(self, request: tuple[Any, ...], seconds: float) -> Any:
+        process = self._process = self._process or self._start()
+        assert process.stdin is not None and process.stdout is not None
+        deadline = time.monotonic() + seconds
+        watchdog = threading.Timer(seconds, process.kill)
+        watchdog.start()
+        try:
+            pickle.dump(request, process.stdin)
+            process.stdin.flush()
+            error, answer = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            code = process.wait()
+            self.close()
+            if time.monotonic() >= deadline:
+                raise TimedOut(f"it was stopped after {seconds:.0f} s") from None
+            if code == -_SIGKILL:
+                raise Unverifiable("ONNX Runtime was killed, probably for lack of memory") from None
+            cause = f"signal {-code}" if code < 0 else f"exit code {code}"
+            raise Failed(f"ONNX Runtime crashed ({cause})") from None
+        finally:
+            watchdog.cancel()
+        if error is None:
+            return answer
+        if _OUT_OF_MEMORY.search(error):
+            raise Unverifiable("the model is too large: ONNX Runtime ran out of memory")
+        raise Failed(_plain(error))
+
+
+def _plain(message: str) -> str:
+    """ONNX Runtime's message on one line, without its C++ signatures."""
+    text = _BOILERPLATE.sub("", " ".join(message.split()))
+    text = text.replace("Non-zero status code returned while running ", "").replace(" Name:''", "").strip(" .")
+    return text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "..."

@@ -1,0 +1,89 @@
+"""Find sizes that satisfy conditions and lie near those wished for."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from symdims._verify.space import Sizes, size_at
+from symdims.algebra.condition import Condition, condition_symbols, evaluate
+from symdims.algebra.expr import symbol, symbols
+from symdims.inference.table import Source, Table
+
+_MAX_DISTANCE = 2048
+_NEAREST = 12
+_MAX_STEPS = 3000
+_ROUND_STEPS = (2, 4, 8, 14, 16, 32, 64, 128)
+
+
+class Solver:
+    """A bounded depth-first search, one name at a time."""
+
+    def __init__(self, names: Sequence[str], conditions: Sequence[Condition]) -> None:
+        self._table = Table()
+        for name in names:
+            self._table.register(symbol(name), Source.INPUT)
+        for condition in conditions:
+            self._table.learn(condition)
+        self._names = names
+        self._formulas = {name: self._table.simplify(symbol(name)) for name in names}
+        self._order = sorted(names, key=lambda name: self._formulas[name] != symbol(name))  # Free names come first.
+        self._own: dict[str, list[Condition]] = {name: [] for name in names}
+        self._joint: dict[str, list[Condition]] = {name: [] for name in names}  # Under the name that is chosen last.
+        for condition in dict.fromkeys(conditions):
+            if involved := [atom.name for atom in condition_symbols(condition)]:
+                (self._own if len(involved) == 1 else self._joint)[max(involved, key=self._order.index)].append(
+                    condition
+                )
+
+    def solve(self, wishes: Mapping[str, int]) -> Sizes | None:
+        sizes: Sizes = {}
+        choices: list[Iterator[int]] = []
+        for _ in range(_MAX_STEPS + len(self._order)):
+            if len(sizes) == len(self._order):
+                return {name: sizes[name] for name in self._names}
+            name = self._order[len(sizes)]
+            if len(choices) == len(sizes):
+                choices.append(self._candidates(name, wishes, dict(sizes)))
+            size = next(choices[-1], None)
+            if size is None:
+                choices.pop()
+                if not sizes:
+                    break
+                sizes.popitem()
+            elif _hold(self._joint[name], {**sizes, name: size}):
+                sizes[name] = size
+        return None
+
+    def _candidates(self, name: str, wishes: Mapping[str, int], chosen: Sizes) -> Iterator[int]:
+        formula = self._formulas[name]
+        if all(atom.name in chosen for atom in symbols(formula)):
+            size = size_at(formula, chosen)
+            return iter([size] if size is not None and size >= 0 and _hold(self._own[name], {name: size}) else [])
+        wish = wishes[name]
+        low, high = self._table.bounds(symbol(name))
+        if wish > high:  # Not the bound itself, where a slice of a table is the whole table.
+            wish = int(low + wish % max(high - low, 1))
+        elif wish < low:
+            wish = int(min(low + wish * (wish > 1), high))
+
+        def allowed(size: int) -> bool:
+            return max(low, min(wish, 1)) <= size <= high and _hold(self._own[name], {name: size})
+
+        outward = (wish + sign * distance for distance in range(1, _MAX_DISTANCE) for sign in (1, -1))
+        nearest = list(itertools.islice(filter(allowed, itertools.chain([wish], outward)), _NEAREST))
+        # Sizes that are equal by chance would hide a dim that is mistaken for another.
+        taken = {size for other, size in chosen.items() if wishes[other] != wishes[name]}
+        nearest.sort(key=lambda size: size in taken)
+        rounded = [step * (wish // step + 1) for step in _ROUND_STEPS]
+        further = filter(allowed, [*chosen.values(), *rounded, *_related(chosen), 1])
+        return iter(dict.fromkeys([*nearest, *further]))
+
+
+def _hold(conditions: Sequence[Condition], sizes: Sizes) -> bool:
+    return all(evaluate(condition, sizes) is not False for condition in conditions)
+
+
+def _related(chosen: Sizes) -> Iterator[int]:
+    for a, b in itertools.combinations(list(chosen.values())[-4:], 2):
+        yield from (a + b, a * b)

@@ -1,0 +1,108 @@
+"""Make plausible inputs of given sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims._verify.feeds import Feed
+from symdims._verify.plans import PLANS, Plan
+from symdims._verify.result import Unverifiable
+from symdims._verify.roles import Axis, Role, role_of, tables_indexed_by
+from symdims._verify.space import Sizes, Space, size_at
+from symdims.inference.declared import is_sequence
+
+_MAX_SETTINGS = 4  # A float input of so few elements is a setting, such as a temperature, and not data.
+_MASKED = -1e4
+_SAMPLE_RATES = (16000, 8000)
+_SEQUENCE_LENGTH = 3
+
+
+class Values:
+    def __init__(self, space: Space, kinds: Mapping[str, Axis]) -> None:
+        for value, dims in space.inputs.items():
+            if dims is None or value.dtype is None:
+                raise Unverifiable(f"input {value.name!r} has no declared shape, so give inputs of your own")
+        self._space, self._kinds = space, kinds
+        self._roles = {value: role_of(value) for value in space.inputs}
+        self._tables = {value: tables_indexed_by(value, space.shapes) for value in space.inputs}
+        self._flags = [value for value in space.inputs if value.dtype is ir.DataType.BOOL]
+
+    def feed(self, sizes: Sizes, plan: Plan, integers: int | None) -> Feed:
+        rng = np.random.default_rng(PLANS.index(plan))
+        feed: Feed = {}
+        for value, dims in self._space.inputs.items():
+            assert value.name is not None and value.dtype is not None and dims is not None
+            shape = tuple(max(size_at(dim, sizes) or 0, 0) for dim in dims)
+            arrays = []
+            for _ in range(_SEQUENCE_LENGTH if is_sequence(value.type) else 1):
+                elements = self._elements(value, shape, sizes, plan, integers, rng)
+                arrays.append(np.array(np.broadcast_to(elements, shape).astype(value.dtype.numpy()), order="C"))
+            feed[value.name] = arrays if is_sequence(value.type) else arrays[0]
+        return feed
+
+    def _elements(
+        self,
+        value: ir.Value,
+        shape: tuple[int, ...],
+        sizes: Sizes,
+        plan: Plan,
+        integers: int | None,
+        rng: np.random.Generator,
+    ) -> Any:
+        assert value.dtype is not None
+        role, turn = self._roles[value], PLANS.index(plan)
+        if value.dtype is ir.DataType.STRING:
+            return rng.choice(["a", "b", "the cat"], shape)
+        if role in (Role.MASK, Role.BIAS) and shape:
+            return _mask(shape, plan) if role is Role.MASK else np.where(_mask(shape, plan), 0, _MASKED)
+        if value.dtype is ir.DataType.BOOL:
+            is_flag = math.prod(shape) == 1
+            return (turn >> self._flags.index(value) % 3) % 2 == 0 if is_flag else rng.random(shape) < 0.7
+        if not value.dtype.is_integer():
+            return _floats(shape, plan, rng, is_fixed=value.shape is not None and value.shape.is_static())
+        if role is Role.SAMPLE_RATE:
+            return _SAMPLE_RATES[turn % 2 if integers is None else integers]
+        rows = min(filter(None, (size_at(length, sizes) for length in self._tables[value])), default=None)
+        if role is not Role.DATA and integers is None:
+            counts = self._counts(role, shape, sizes, rng)
+            return counts % rows if rows else counts
+        if integers is not None:
+            return integers
+        if rows or value.dtype.bitwidth == 8:
+            return rng.integers(0, min(rows or 256, int(value.dtype.max) + 1), shape)
+        return rng.integers(0, 2, shape) if len(shape) > 1 else rng.integers(1, 5, shape)
+
+    def _counts(self, role: Role, shape: tuple[int, ...], sizes: Sizes, rng: np.random.Generator) -> Any:
+        """Positions and lengths that agree with the sizes of the other inputs."""
+        past = next((sizes[name] for name, kind in self._kinds.items() if kind is Axis.CACHE), 0)
+        length = next((sizes[name] for name, kind in self._kinds.items() if kind is Axis.LENGTH), 1)
+        if role is Role.POSITIONS and len(shape) > 1:
+            # Rows differ, as they do under padding, so that a rewrite cannot get by with the first.
+            return np.maximum(past + np.arange(shape[-1]) - np.arange(shape[-2])[:, None], 0)
+        if role is Role.POSITIONS:
+            return past + np.arange(shape[0]) if shape else past
+        if role is Role.LENGTHS:
+            lengths = rng.integers((length + 1) // 2, length + 1, shape)
+            lengths.flat[:1] = length
+            return lengths
+        return past + length - (role is Role.LAST_POSITION)
+
+
+def _floats(shape: tuple[int, ...], plan: Plan, rng: np.random.Generator, is_fixed: bool) -> NDArray[Any]:
+    if is_fixed and math.prod(shape) <= _MAX_SETTINGS and plan.scale == 1:
+        return rng.uniform(0.5, 1.5, shape)
+    return rng.random(shape, np.float32) if plan.positive else rng.standard_normal(shape, np.float32) * plan.scale
+
+
+def _mask(shape: tuple[int, ...], plan: Plan) -> NDArray[np.bool_]:
+    """True where a token counts. Rows are padded by different amounts, and each keeps a token."""
+    width, rows = shape[-1], math.prod(shape[:-1])
+    padded = (np.arange(rows) + 1) % 3 * max(width // 4, 1) if plan.padding else np.zeros(rows, int)
+    mask = np.arange(width) < np.maximum(width - padded, 1)[:, None]
+    return (mask[:, ::-1] if plan.padding == "left" else mask).reshape(shape)
