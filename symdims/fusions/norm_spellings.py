@@ -94,13 +94,13 @@ def _inverse_root(site: Site, value: ir.Value) -> Deviation | None:
     if (node := producer(value, "Div")) and scalar(site, operand(node, 0), operand(node, 1)) == 1:
         return _root(site, operand(node, 1))
     variance = _base(site, value, -0.5)
-    return variance and _deviation(site, variance)
+    return None if variance is None else _deviation(site, variance)
 
 
 def _root(site: Site, value: ir.Value) -> Deviation | None:
     node = producer(value, "Sqrt")
     variance = operand(node, 0) if node else _base(site, value, 0.5)
-    return variance and _deviation(site, variance)
+    return None if variance is None else _deviation(site, variance)
 
 
 def _deviation(site: Site, variance: ir.Value) -> Deviation | None:
