@@ -30,9 +30,10 @@ def sharing_key(array: NDArray[Any]) -> Hashable:
 
 def renamed(tensor: ir.TensorProtocol, name: str) -> ir.TensorProtocol:
     """Another tensor on the same data, since `tensor` may belong to the caller's proto."""
+    shape = ir.Shape(tensor.shape.numpy())
     if isinstance(tensor, ir.ExternalTensor):
         place = (tensor.location, tensor.offset, tensor.length)
-        return ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=name, base_dir=tensor.base_dir)
+        return ir.ExternalTensor(*place, tensor.dtype, shape=shape, name=name, base_dir=tensor.base_dir)
     if tensor.dtype is ir.DataType.STRING:
-        return ir.StringTensor(tensor.numpy(), shape=tensor.shape, name=name)
-    return ir.LazyTensor(lambda: tensor, tensor.dtype, tensor.shape, name=name)
+        return ir.StringTensor(tensor.numpy(), shape=shape, name=name)
+    return ir.LazyTensor(lambda: tensor, tensor.dtype, shape, name=name)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from symdims.algebra.expr import Dim
 from symdims.rewriting.site import Site, operand, producer
+from symdims.simplify.order import padded
 from symdims.simplify.registry import rewrite
 
 _BINARY = "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Mod Mul Or Pow Sub Xor"
@@ -27,7 +28,7 @@ def make_target_constant(site: Site) -> None:
     before, after = site[operand(node, 0)].shape, site[node.outputs[0]].shape
     if before is None or after is None or site[operand(node, 1)].ints is not None:
         return
-    target = [1 if site.table.equal(old, new) else new for old, new in zip(_padded(before, len(after)), after)]
+    target = [1 if site.table.equal(old, new) else new for old, new in zip(padded(before, len(after)), after)]
     if len(numbers := [dim for dim in target if isinstance(dim, int)]) == len(target):
         site.editor.set_input(node, 1, site.ints(numbers))
 
@@ -57,9 +58,5 @@ def _gives_same_shape(site: Site, index: int, smaller: Sequence[Dim] | None) -> 
     shapes = [smaller, *(shape for shape in others if shape is not None)]
     if max(map(len, shapes)) != len(result):
         return False
-    columns = zip(result, *(_padded(shape, len(result)) for shape in shapes))
+    columns = zip(result, *(padded(shape, len(result)) for shape in shapes))
     return all(any(site.table.equal(dim, wanted) for dim in dims) for wanted, *dims in columns)
-
-
-def _padded(shape: Sequence[Dim], rank: int) -> tuple[Dim, ...]:
-    return (1,) * (rank - len(shape)) + tuple(shape)

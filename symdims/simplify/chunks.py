@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
-from symdims.rewriting.site import Site, operand
+from symdims.rewriting.editor import is_used
+from symdims.rewriting.site import Site, operand, optional_operand, producer, sole_user
 from symdims.simplify.registry import rewrite
+from symdims.simplify.sizes import holds_sizes
+from symdims.simplify.slices import Cut, sliced
+
+_MAX_PARTS = 64  # merging a longer chain link by link would take quadratic time
 
 
 @rewrite("Concat")
@@ -17,6 +24,54 @@ def drop_empty_parts(site: Site) -> ir.Value | None:
     if len(kept) == 1:
         return kept[0]
     return None if len(kept) == len(parts) else site.add("Concat", *kept, axis=axis)
+
+
+@rewrite("Concat")
+def absorb_inner_concats(site: Site) -> ir.Value | None:
+    node, result = site.node, site[site.node.outputs[0]]
+    if not result.shape or holds_sizes(result):
+        return None
+    axis = node.attributes.get_int("axis", 1)
+    parts: list[ir.Value | None] = []
+    for part in node.inputs:
+        inner = producer(part, "Concat")
+        is_absorbed = inner is not None and sole_user(inner.outputs[0]) and node.inputs.count(part) == 1
+        if inner is not None and is_absorbed and (inner.attributes.get_int("axis", 1) - axis) % result.rank == 0:
+            parts += inner.inputs
+        else:
+            parts.append(part)
+    return site.add("Concat", *parts, axis=axis) if len(node.inputs) < len(parts) <= _MAX_PARTS else None
+
+
+@rewrite("Split")
+def drop_empty_chunks(site: Site) -> None:
+    node, editor, data = site.node, site.editor, operand(site.node, 0)
+    axis = node.attributes.get_int("axis", 0)
+    kept = [index for index, chunk in enumerate(node.outputs) if not _is_empty(site, chunk, axis)]
+    if len(kept) == len(node.outputs) > 1:
+        return
+    chunks = [data] if len(kept) < 2 else _split_into(site, kept, axis)
+    if chunks is None:
+        return
+    new = dict(zip(kept, chunks))
+    for index, old in enumerate(node.outputs):
+        if is_used(old):
+            editor.replace(old, new.get(index) or sliced(site, data, [Cut(axis % site[data].rank, 0, 0, 1)]))
+
+
+def _split_into(site: Site, kept: list[int], axis: int) -> Sequence[ir.Value] | None:
+    node, data = site.node, operand(site.node, 0)
+    widths = [site[node.outputs[index]].dims[axis] for index in kept]
+    numbers = [width for width in widths if isinstance(width, int)]
+    if len(numbers) == len(widths) and site.editor.opset < 13:
+        return site.add_node("Split", data, outputs=len(kept), axis=axis, split=numbers).outputs
+    if len(numbers) == len(widths):
+        sizes = site.ints(numbers)
+    elif (given := optional_operand(node, 1)) is not None:
+        sizes = site.add("Gather", given, site.ints(kept))
+    else:
+        return None
+    return site.add_node("Split", data, sizes, outputs=len(kept), axis=axis).outputs
 
 
 def _is_empty(site: Site, value: ir.Value, axis: int) -> bool:

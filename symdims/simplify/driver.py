@@ -9,7 +9,17 @@ import onnx_ir as ir
 from symdims.inference.names import subgraphs
 from symdims.rewriting.editor import Editor, is_used
 from symdims.rewriting.site import Site
-from symdims.simplify import branches, broadcasting, chunks, elementwise, layout, slices  # noqa: F401 (they register)
+from symdims.simplify import (  # noqa: F401 (they register their rewrites)
+    branches,
+    broadcasting,
+    chunks,
+    elementwise,
+    indexing,
+    matrices,
+    reshapes,
+    slices,
+    transposes,
+)
 from symdims.simplify.constants import replace_known, share_initializers
 from symdims.simplify.duplicates import Computed, merge_duplicate
 from symdims.simplify.folding import fold

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx_ir as ir
 
 from symdims.inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
@@ -58,6 +60,13 @@ def drop_decided_choice(site: Site) -> ir.Value | None:
     return chosen if site.same_dims(site[chosen].shape, site[node.outputs[0]].shape) else None
 
 
+@rewrite("Where")
+def swap_instead_of_negating(site: Site) -> ir.Value | None:
+    condition, if_true, if_false = site.node.inputs
+    negation = producer(condition, "Not")
+    return None if negation is None else site.add("Where", negation.inputs[0], if_false, if_true)
+
+
 @rewrite("Cast", "CastLike")
 def shorten_cast(site: Site) -> ir.Value | None:
     node = site.node
@@ -72,7 +81,9 @@ def shorten_cast(site: Site) -> ir.Value | None:
         return source
     if node.op_type == "Cast" and source is node.inputs[0]:
         return None
-    return site.add("Cast", source, **{name: a.value for name, a in node.attributes.items()} | {"to": int(target)})
+    attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes["to"] = int(target)
+    return site.add("Cast", source, **attributes)
 
 
 def _is_number(dtype: DataType | None) -> bool:

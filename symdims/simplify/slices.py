@@ -9,8 +9,9 @@ import onnx_ir as ir
 
 from symdims.algebra.expr import Dim
 from symdims.inference.tensor import DataType
-from symdims.rewriting.site import Site, operand, optional_operand
+from symdims.rewriting.site import Site, operand, optional_operand, producer, sole_user
 from symdims.simplify.registry import rewrite
+from symdims.simplify.sizes import holds_sizes
 
 _END = 2**63 - 1
 
@@ -20,6 +21,10 @@ class Cut(NamedTuple):
     start: Dim
     end: Dim
     step: int
+
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self.start, int) and isinstance(self.end, int)
 
 
 def cuts_of(site: Site, node: ir.Node) -> list[Cut] | None:
@@ -38,7 +43,15 @@ def cuts_of(site: Site, node: ir.Node) -> list[Cut] | None:
     steps = [1] * len(starts) if steps_input is None else site[steps_input].ints
     if axes is None or steps is None:
         return None
-    return [Cut(axis % len(shape), *bounds) for axis, *bounds in zip(axes, starts, ends, steps)]
+    return [Cut(axis % len(shape), start, end, step) for axis, start, end, step in zip(axes, starts, ends, steps)]
+
+
+def sliced(site: Site, data: ir.Value, cuts: Sequence[Cut]) -> ir.Value:
+    """Insert a Slice with constant bounds."""
+    axes, starts, ends, steps = map(list, zip(*cuts))
+    if site.editor.opset < 10:
+        return site.add("Slice", data, starts=starts, ends=ends, axes=axes)
+    return site.add("Slice", data, *map(site.ints, (starts, ends, axes, steps)))
 
 
 @rewrite("Pad")
@@ -63,6 +76,20 @@ def simplify_slice(site: Site) -> ir.Value | None:
                 if None not in numbers:
                     site.editor.set_input(node, index, site.ints([n for n in numbers if n is not None]))
     return None
+
+
+@rewrite("Slice")
+def merge_slices(site: Site) -> ir.Value | None:
+    """Two slices with constant bounds on different axes are one."""
+    inner = producer(site.node.inputs[0], "Slice")
+    if inner is None or sole_user(inner.outputs[0]) is None or holds_sizes(site[site.node.outputs[0]]):
+        return None
+    first, second = cuts_of(site, inner), cuts_of(site, site.node)
+    if not first or not second or not all(cut.is_constant for cut in first + second):
+        return None
+    if {cut.axis for cut in first} & {cut.axis for cut in second}:
+        return None
+    return sliced(site, operand(inner, 0), sorted(first + second))
 
 
 def _constant_bound(site: Site, bound: Dim, length: Dim) -> int | None:

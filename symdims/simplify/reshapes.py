@@ -1,4 +1,4 @@
-"""Reshapes and transposes: drop them, merge their chains, and give them constant targets."""
+"""Drop reshapes, merge their chains, and give them constant targets."""
 
 from __future__ import annotations
 
@@ -6,68 +6,36 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from symdims.algebra.expr import MAX_SIZE, Dim, product, size
-from symdims.rewriting.site import Site, operand, producer
+from symdims.algebra.expr import Dim
+from symdims.inference.tensor import TRACKED_FLOATS
+from symdims.rewriting.site import Site, operand
+from symdims.simplify.order import MAX_CHAIN, RESHAPES, RESHAPES_AT_TIMES, keeps_order, same_count
 from symdims.simplify.registry import rewrite
-from symdims.simplify.sizes import held_sizes
-
-_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_MAX_CHAIN = 8  # how far back to look, which keeps the work linear where a chain cannot be merged
+from symdims.simplify.sizes import holds_sizes
 
 
-@rewrite("Transpose")
-def merge_transposes(site: Site) -> ir.Value | None:
-    source, perm = operand(site.node, 0), _perm(site, site.node)
-    if perm is None:
-        return None
-    if (inner := producer(source, "Transpose")) is not None and (first := _perm(site, inner)) is not None:
-        source, perm = operand(inner, 0), [first[axis] for axis in perm]
-    if perm == sorted(perm):
-        return source
-    return None if source is site.node.inputs[0] else site.add("Transpose", source, perm=perm)
-
-
-def _perm(site: Site, node: ir.Node) -> list[int] | None:
-    if perm := node.attributes.get_ints("perm"):
-        return list(perm)
-    shape = site[operand(node, 0)].shape
-    return None if shape is None else list(reversed(range(len(shape))))
-
-
-@rewrite(*_RESHAPES, "Transpose", "Expand")
+@rewrite(*RESHAPES, *RESHAPES_AT_TIMES)
 def merge_reshapes(site: Site) -> ir.Value | None:
     """Go straight from the earliest value that has the same elements in the same order."""
     node, result = site.node, site[site.node.outputs[0]]
-    if result.shape is None or not _keeps_order(site, node):
+    if result.shape is None or not keeps_order(site, node):
         return None
     sources = [operand(node, 0)]
-    while len(sources) < _MAX_CHAIN and (inner := sources[-1].producer()) is not None and _keeps_order(site, inner):
+    while len(sources) < MAX_CHAIN and (inner := sources[-1].producer()) is not None and keeps_order(site, inner):
         sources.append(operand(inner, 0))
     for source in reversed(sources):
         if site.same_dims(site[source].shape, result.shape):
             return source
-    if held_sizes(result) is not None:  # these have a form of their own
+    if holds_sizes(result):  # these have a form of their own
         return None
     is_computed = node.op_type in ("Reshape", "Expand") and site[operand(node, 1)].ints is None
     for source in reversed(sources if is_computed else sources[1:]):
-        if (reshaped := _reshaped_by_constants(site, source, result.shape)) is not None:
+        if (reshaped := reshaped_by_constants(site, source, result.shape)) is not None:
             return reshaped
     return _reshaped_by_same_target(site, sources[-1]) if node.op_type == "Reshape" and len(sources) > 1 else None
 
 
-def _keeps_order(site: Site, node: ir.Node) -> bool:
-    if node.domain or node.op_type not in ("Transpose", "Expand"):
-        return not node.domain and node.op_type in _RESHAPES
-    before, after = site[operand(node, 0)].shape, site[node.outputs[0]].shape
-    if before is None or after is None:
-        return False
-    if node.op_type == "Expand":
-        return site.same_dims((1,) * (len(after) - len(before)) + before, after)
-    moved = [axis for axis in _perm(site, node) or () if before[axis] != 1]
-    return moved == sorted(moved)
-
-
-def _reshaped_by_constants(site: Site, source: ir.Value, dims: Sequence[Dim]) -> ir.Value | None:
+def reshaped_by_constants(site: Site, source: ir.Value, dims: Sequence[Dim]) -> ir.Value | None:
     before = site[source].shape
     if before is not None:
         if axes := _added_ones(site, before, dims):
@@ -76,9 +44,9 @@ def _reshaped_by_constants(site: Site, source: ir.Value, dims: Sequence[Dim]) ->
             return site.add_with_axes("Squeeze", source, axes)
     if (target := _constant_target(site, before or (), dims)) is not None:
         return site.add("Reshape", source, site.ints(target))
-    if before is not None and len(dims) == 2 and sum(map(size, before)) <= MAX_SIZE:
+    if before is not None and len(dims) == 2 and (site.editor.opset >= 9 or site[source].dtype in TRACKED_FLOATS):
         for axis in range(1, len(before)):
-            if site.same_dims((product(before[:axis]), product(before[axis:])), dims):
+            if same_count(site, before[:axis], dims[:1]) and same_count(site, before[axis:], dims[1:]):
                 return site.add("Flatten", source, axis=axis)
     return None
 
