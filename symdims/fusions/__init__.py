@@ -1,6 +1,6 @@
 """Replace groups of nodes by fused operators. Internal; one module or package for each fusion."""
 
-from symdims.fusions import gelu, norm, rotary, skip_norm
+from symdims.fusions import attention, gelu, norm, rotary, skip_norm
 from symdims.fusions.fusion import Fusion
 
 # In the order in which they run: later ones match what earlier ones emit.
@@ -12,6 +12,7 @@ FUSIONS: tuple[Fusion, ...] = (
     gelu.FUSION,
     gelu.BIAS_FUSION,
     rotary.FUSION,
+    attention.FUSION,
 )
 
 # Emitted for `ort`, and slower on the CPU provider than what `cpu` emits in their place.

@@ -1,0 +1,84 @@
+"""Choose the form of a block for each target."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from symdims.fusions.attention import emit, operands
+from symdims.fusions.attention.block import Block, Result
+from symdims.fusions.attention.bounds import UNBOUNDED
+from symdims.fusions.attention.draft import Draft
+from symdims.fusions.attention.layout import View, dense, dims_of, size_of
+from symdims.fusions.attention.masks import Masks, gather_masks, lifted, spread
+from symdims.fusions.fusion import Declined, FusionSite
+from symdims.rewriting.site import operand, producer
+
+_ATTENTION_OPSET = 23
+_OLDEST_OPSET = 9  # of Where, IsNaN and broadcasting as they are today
+
+
+def fuse(site: FusionSite, block: Block) -> ir.Node | None:
+    """`site` is at the block's last product, which all that it needs precedes."""
+    if site.editor.opset < _OLDEST_OPSET:
+        raise Declined("the model's opset is below 9")
+    draft = _draft(site, block)
+    masks = gather_masks(draft, block)
+    # In float16 even a finite mask can overflow to -inf once a score is added.
+    may_give_nan = not masks.bounds.is_finite or (masks.bias is not None and block.dtype == ir.DataType.FLOAT16)
+    keeps_guard = block.has_guard and may_give_nan
+    has_standard = site.editor.opset >= _ATTENTION_OPSET
+    if site.target != "ort" and has_standard and _is_nonempty(site, block):
+        bias = lifted(draft, block, masks)
+        masks = masks._replace(bias=None if bias is None else spread(draft, block, bias, 1))
+        return emit.install(draft, block, emit.standard(draft, block, masks, {"scale": block.scale}), keeps_guard)
+    if site.target != "onnx":
+        return emit.install(draft, block, emit.multi_head(draft, block, masks), keeps_guard)
+    if block.group > 1 or block.has_guard:
+        emit.install(draft, block, emit.plain(draft, block, masks), keeps_guard)
+        return None  # cheaper, but not fused
+    if has_standard:
+        raise Declined("the standard Attention operator fails on an empty batch or sequence")
+    raise Declined("the standard Attention operator needs opset 23")
+
+
+def refit(site: FusionSite) -> ir.Node | None:
+    """Let a standard Attention group and split the heads itself, where the model does so before it."""
+    node = site.node
+    if node.domain or any(node.inputs[4:]) or any(value.name for value in node.outputs[1:]):
+        return None
+    given = [operand(node, index) for index in range(3)]
+    shapes = [site[value].shape or () for value in (*given, node.outputs[0])]
+    if any(len(dims) != 4 or not isinstance(dims[1], int) or 0 in dims for dims in shapes):
+        return None
+    queries, keys, values = (operands.origin(site, View(value, dense(dims_of(site, value)))) for value in given)
+    key, value = operands.ungrouped(keys.view, values.view)
+    is_repeated = size_of(key.axes[1]) != shapes[1][1]
+    if not is_repeated and not all(map(emit.is_packed, (queries.view, key, value))):
+        return None
+    attributes = {name: each.value for name, each in node.attributes.items() if not name.endswith("num_heads")}
+    # A past would move the causal diagonal.
+    can_cache = keys.is_private and values.is_private and not attributes.get("is_causal")
+    output = Result(node.outputs[0], dense(dims_of(site, node.outputs[0])))
+    dtype = site[given[0]].dtype
+    if dtype is None or any(site[each].dtype != dtype for each in given):
+        return None
+    caches = operands.caches(site, key, value) if can_cache else None
+    block = Block(queries.view, key, value, caches, operands.results(site, output), dtype)
+    draft = _draft(site, block)
+    masks = Masks(node.inputs[3] if len(node.inputs) > 3 else None, UNBOUNDED, [])
+    return emit.install(draft, block, emit.standard(draft, block, masks, attributes), keeps_guard=False)
+
+
+def _draft(site: FusionSite, block: Block) -> Draft:
+    """Sizes may not come from a cache's Concat, which the fused operator replaces."""
+    cached = [value for cache in block.caches or () for value in (cache.past, cache.new.source)]
+    sources = [block.query.source, *(cached or (block.key.source, block.value.source))]
+    return Draft(site, [*sources, *(term.value for term in block.terms)])
+
+
+def _is_nonempty(site: FusionSite, block: Block) -> bool:
+    batch, _, queries, keys = block.score_dims
+    if not all(site.scope.nonempty(dim, site.node) for dim in (batch, queries)):
+        return False
+    may_be_cache = block.key.source.producer() is None or producer(block.key.source, "Concat") is not None
+    return site.table.at_least(keys, 1) if may_be_cache else site.scope.nonempty(keys, site.node)
