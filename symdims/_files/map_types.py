@@ -7,6 +7,10 @@ import onnx
 _DOMAIN = "symdims.map"
 
 
+def has_maps(graph: onnx.GraphProto) -> bool:
+    return any(element.HasField("map_type") for element in _element_types(graph))
+
+
 def hide_maps(graph: onnx.GraphProto) -> None:
     for element in _element_types(graph):
         if element.HasField("map_type"):

@@ -38,6 +38,12 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, source: Path | None) 
             )
 
 
+def save_text(text: str, path: Path) -> None:
+    """Write a text file atomically."""
+    with reporting("write", path), staged(path, set()) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
 def runnable_copy(model: ir.Model, folder: str | os.PathLike[str]) -> Path:
     """Write the model under a new name in a scratch folder, for ONNX Runtime to load. The caller removes the folder."""
     # External data has to be copied. ONNX Runtime refuses a symlink to it, and a hard link makes onnx and onnx_ir

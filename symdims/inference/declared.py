@@ -11,6 +11,7 @@ from symdims.algebra.expr import Dim, Expr, substitute, symbol, symbols
 from symdims.algebra.parser import ParseError, parse
 from symdims.algebra.printer import PLAIN_NAME
 from symdims.inference.names import NamePool, declared_dim
+from symdims.inference.premises import Stored
 from symdims.inference.table import Source, Table
 from symdims.inference.tensor import VARIES, DataType, Info, Sequence, Tensor
 
@@ -61,7 +62,8 @@ class InputDims:
     def __init__(self, model: ir.Model, pool: NamePool, table: Table) -> None:
         values = [value for value in model.graph.inputs if constant_of(value, model.ir_version) is None]
         texts = dict.fromkeys(dim for value in values for dim in declared_dims(value) or () if isinstance(dim, str))
-        plain: dict[str, Dim] = {text: symbol(text) for text in texts if PLAIN_NAME.fullmatch(text)}
+        formulas = Stored.read(model).formulas
+        plain: dict[str, Dim] = {t: symbol(t) for t in texts if PLAIN_NAME.fullmatch(t) and t not in formulas}
         self.meanings: dict[str, Dim] = {}  # by name, in order of appearance
         self.infos: dict[ir.Value, Info] = {}
         for value in values:
@@ -74,7 +76,7 @@ class InputDims:
                 else:
                     text = dim or pool.fresh(f"{value.name}_dim")
                     if text not in self.meanings:
-                        formula = read_formula(text, plain)
+                        formula = read_formula(formulas.get(text, text), plain)
                         self.meanings[text] = formula if isinstance(formula, Expr) else symbol(text)
                     dims.append(self.meanings[text])
             tensor = Tensor(declared_dtype(value), None if value.shape is None else tuple(dims))

@@ -60,7 +60,7 @@ class NamePool:
         return name
 
     def _declared_names(self) -> Iterator[str]:
-        for graph in (self._model.graph, *self._model.functions.values()):
+        for graph in (self._model.graph, *(function.graph for function in self._model.functions.values())):
             for value in defined_values(graph):
                 for dim in value.shape.dims if value.shape is not None else ():
                     if not isinstance(dim, int) and dim.value:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import onnx_ir as ir
@@ -33,10 +34,14 @@ class Premises:
         texts = (assume,) if isinstance(assume, str) else tuple(assume)
         if not all(isinstance(text, str) for text in texts):
             raise SymdimsError('an assumption must be text, such as "total == past + seq"')
-        for name, size in (dims or {}).items():
-            if isinstance(size, bool) or not hasattr(size, "__index__") or not 0 <= size < 2**63:
-                raise SymdimsError(f"cannot pin {name!r} to {size!r}: a size is a whole number, 0 or more")
-        return Premises(texts, {name: int(size) for name, size in (dims or {}).items()}, allow_empty)
+        return Premises(texts, checked_sizes(dims or {}), allow_empty)
+
+
+def checked_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
+            raise SymdimsError(f"{name!r} cannot be {size!r}: a size is a whole number, 0 or more")
+    return {name: int(size) for name, size in sizes.items()}
 
 
 @dataclass
@@ -55,7 +60,7 @@ class Stored:
             if data["format"] > METADATA_FORMAT:
                 raise SymdimsError(f"the model's {METADATA_KEY!r} metadata is of a newer format: upgrade symdims")
             assumptions = [(Basis(entry["basis"]), str(entry["condition"])) for entry in data["assumptions"]]
-            return Stored(assumptions, dict(data["formulas"]))
+            return Stored(assumptions, {name: str(text) for name, text in dict(data["formulas"]).items()})
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise SymdimsError(f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry") from error
 

@@ -1,4 +1,4 @@
-"""Write inferred types and shapes into a model."""
+"""Write inferred types and shapes, and the assumptions behind them, into a model."""
 
 from __future__ import annotations
 
@@ -9,47 +9,47 @@ import onnx_ir as ir
 from symdims.algebra.condition import Relation, condition_symbols, show_condition
 from symdims.algebra.expr import substitute
 from symdims.inference.facts import Basis
+from symdims.inference.merge import Merged, Spelled
 from symdims.inference.names import defined_values, subgraphs
 from symdims.inference.premises import Stored
 from symdims.inference.shapes import Shapes
-from symdims.inference.spelling import Spelled, Spelling
 from symdims.inference.tensor import Tensor
 
+_PASS_OPTIONALS_ON = ("Identity", "If", "Loop")
 
-def annotate(shapes: Shapes, spelling: Spelling) -> bool:
+
+def annotate(merged: Merged) -> bool:
     """Returns whether the model changed."""
-    model = shapes.model
-    changed = record_assumptions(shapes, spelling.formulas)
+    inferred, model = merged.inferred, merged.inferred.model
+    changed = record_assumptions(inferred, merged.spelling.formulas)
     built: dict[Spelled, ir.Shape] = {}
-    outputs = set(model.graph.outputs)
+    optionals = _optionals(model.graph)
     for value in defined_values(model.graph):
         if not value.name or (value.const_value is not None and not value.is_graph_input()):
             continue
-        info, old = shapes.info(value), value.shape
-        if (value.type is not None and not isinstance(value.type, ir.TensorType)) or _is_optional(value):
-            spelled = None  # the tensors of a sequence may differ, and an optional may hold none
-        else:
-            spelled = spelling.shapes.get(value)
-            if isinstance(info, Tensor) and info.dtype is not None and value.dtype != info.dtype:
-                value.type, changed = ir.TensorType(info.dtype), True
-        if spelled is None:
-            if old is not None and value not in outputs and not (value.is_graph_input() and value.graph is model.graph):
-                value.shape, changed = None, True
-            elif old is not None and value in outputs and not value.is_graph_input() and isinstance(info, Tensor):
-                changed |= _forget_dims(value)
-        elif value.type is None:
-            continue  # a shape cannot be saved without a type
+        info, old = inferred.info(value), value.shape
+        is_tensor = isinstance(info, Tensor) and isinstance(value.type, ir.TensorType | None) and value not in optionals
+        if is_tensor and info.dtype is not None and value.dtype != info.dtype:
+            value.type, changed = ir.TensorType(info.dtype), True
+        dims = merged.shapes.get(value) if is_tensor else None
+        if dims is None or value.type is None:  # a shape cannot be saved without a type
+            changed |= _withdraw_claim(value, model.graph)
         elif old is None:
-            if spelled not in built:
-                built[spelled] = ir.Shape(spelled, frozen=True)  # frozen, so safe to share
-            value.shape, changed = built[spelled], True
-        elif old.dims != spelled:
-            value.shape, changed = with_dims(old, spelled), True
-    for function in model.functions.values():  # each call has its own shapes
-        for value in defined_values(function):
-            if value.shape is not None and value.const_value is None:
-                value.shape, changed = None, True
-    return changed
+            if dims not in built:
+                built[dims] = ir.Shape(dims, frozen=True)  # frozen, so safe to share
+            value.shape, changed = built[dims], True
+        elif old.dims != dims:
+            value.shape, changed = with_dims(old, dims), True
+    return forget_function_shapes(model) or changed
+
+
+def forget_function_shapes(model: ir.Model) -> bool:
+    """Each call of a function has its own shapes, and inlining would copy one set of names to all."""
+    values = [value for function in model.functions.values() for value in defined_values(function.graph)]
+    claiming = [value for value in values if value.shape is not None and value.const_value is None]
+    for value in claiming:
+        value.shape = None
+    return bool(claiming)
 
 
 def with_dims(old: ir.Shape, dims: tuple[int | str | None, ...]) -> ir.Shape:
@@ -58,43 +58,53 @@ def with_dims(old: ir.Shape, dims: tuple[int | str | None, ...]) -> ir.Shape:
     return ir.Shape(dims, denotations=denotations)
 
 
-def _forget_dims(output: ir.Value) -> bool:
-    """An output whose rank may vary keeps the declared rank, which onnx's checker requires, but no claim."""
-    assert output.shape is not None
-    if all(dim == ir.SymbolicDim(None) for dim in output.shape.dims):
+def _withdraw_claim(value: ir.Value, main: ir.Graph) -> bool:
+    """Remove a declared shape that nothing supports. An output keeps its rank, which onnx's checker requires."""
+    if value.shape is None or (value.graph is main and value.is_graph_input()):
         return False
-    output.shape = with_dims(output.shape, (None,) * len(output.shape))
+    if value.graph is not main or not value.is_graph_output():
+        value.shape = None
+    elif any(dim != ir.SymbolicDim(None) for dim in value.shape.dims):
+        value.shape = with_dims(value.shape, (None,) * len(value.shape))
+    else:
+        return False
     return True
 
 
-def _is_optional(value: ir.Value) -> bool:
-    node = value.producer()
-    if node is None or node.op_type not in ("Optional", "Identity", "If", "Loop"):
-        return False
-    if node.op_type == "Optional":
-        return True
-    sources = [value for value in node.inputs if value is not None] if node.op_type == "Identity" else []
-    for graph in subgraphs(node):
-        sources.append(graph.outputs[(value.index() or 0) + (node.op_type == "Loop")])
-    return any(
-        isinstance(source.type, ir.OptionalType) or (source.type is None and _is_optional(source)) for source in sources
-    )
+def _optionals(graph: ir.Graph) -> set[ir.Value | None]:
+    """Inference describes an optional by its content, so these must not be declared tensors."""
+    found: set[ir.Value | None] = set()
+
+    def visit(graph: ir.Graph) -> None:
+        found.update(value for value in graph.inputs if isinstance(value.type, ir.OptionalType))
+        for node in graph:
+            if node.op_type == "Optional":
+                found.update(node.outputs)
+            elif node.op_type in _PASS_OPTIONALS_ON:
+                sources = [node.inputs] if node.op_type == "Identity" else []
+                for subgraph in subgraphs(node):
+                    visit(subgraph)
+                    sources.append(subgraph.outputs[node.op_type == "Loop" :])
+                found.update(
+                    output for each in sources for output, source in zip(node.outputs, each) if source in found
+                )
+
+    visit(graph)
+    return found
 
 
-def record_assumptions(shapes: Shapes, formulas: dict[str, str] | None = None) -> bool:
+def record_assumptions(inferred: Shapes, formulas: dict[str, str]) -> bool:
     """Add this run's assumptions to those in the model's metadata. Returns whether that changed it."""
-    return Stored(list(dict.fromkeys(_assumptions(shapes))), formulas or {}).write(shapes.model)
+    return Stored(list(dict.fromkeys(_assumptions(inferred))), formulas).write(inferred.model)
 
 
-def _assumptions(shapes: Shapes) -> Iterator[tuple[Basis, str]]:
-    pins = shapes.premises.dims
-    # A model may still rest on an assumption after the node that needed it is gone.
-    for basis, text in shapes.stored.assumptions:
-        if basis is not Basis.USER and not pins:
-            yield basis, text
-    for fact in shapes.facts:
+def _assumptions(inferred: Shapes) -> Iterator[tuple[Basis, str]]:
+    pins = inferred.premises.dims
+    if not pins:  # a model may still rest on an assumption after the node that needed it is gone
+        yield from inferred.stored.assumptions
+    for fact in inferred.facts:
         if fact.basis is not Basis.DEMANDED:
             condition = tuple(Relation(substitute(dim, pins), exact) for dim, exact in fact.condition)
             names = condition_symbols(condition)
-            if names and all(name.name in shapes.input_dims for name in names):
+            if names and all(name.name in inferred.input_dims for name in names):
                 yield fact.basis, show_condition(condition)

@@ -8,44 +8,55 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from symdims import _validation
-from symdims.inference.names import defined_values
+from symdims.fusions.driver import Fuser
+from symdims.inference.merge import Merged
 from symdims.inference.premises import Premises
 from symdims.inference.shapes import Shapes
-from symdims.inference.spelling import Spelling
-from symdims.passes._annotate import annotate, record_assumptions
+from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
 from symdims.rewriting.editor import Editor
+from symdims.simplify import simplify
+
+Steps = Sequence[Callable[[Editor], None]]
 
 _MAX_ROUNDS = 10
 
 
+def snapshot(model: ir.Model) -> ir.Model:
+    """A checked and sorted copy that shares the weights."""
+    old_order = _sort(model)
+    try:
+        return model.clone()
+    finally:
+        _restore(old_order)
+
+
 def read_only_shapes(model: ir.Model, premises: Premises) -> Shapes:
     """Of `model` itself, or of a sorted copy if its nodes are out of order."""
-    if not _validation.check(model):
-        model = ir.from_proto(ir.to_proto(model))
-        _sort(model)
-    return Shapes(model, premises)
+    return Shapes(model if _validation.check(model) else snapshot(model), premises)
 
 
-def shapes_for_writing(model: ir.Model, premises: Premises) -> tuple[Shapes, bool]:
-    """Every refusal comes before the first change. Also tells whether the model had to be sorted."""
-    if _validation.check(model):
-        return Shapes(model, premises), False
-    order = [(graph, list(graph)) for graph in _graphs(model)]
-    _sort(model)
+def infer_for_writing(model: ir.Model, premises: Premises) -> tuple[Shapes, bool]:
+    """Whatever symdims refuses, it refuses here, before any change. Also tells whether nodes had to be sorted."""
+    old_order = _sort(model)
     try:
-        return Shapes(model, premises), True
+        return Shapes(model, premises), bool(old_order)
     except BaseException:
-        for graph, nodes in order:
-            graph.extend(nodes)
+        _restore(old_order)
         raise
 
 
-def rewrite(before: Shapes, steps: Sequence[Callable[[Editor], None]]) -> tuple[Shapes, bool]:
-    """Run `steps` until a fresh inference gives them nothing more to do, so that a second run changes nothing."""
+def all_steps(fuser: Fuser) -> Steps:
+    return simplify, fuser.run, simplify
+
+
+def rewrite(before: Shapes, steps: Steps) -> tuple[Merged, bool]:
+    """Run `steps` until a fresh inference gives them nothing more to do, so that a second run changes nothing.
+
+    Then annotate the model. Also tells whether it changed.
+    """
     model, shapes = before.model, before
-    modified = False
-    if before.from_declaration:  # a declaration may use an alias whose value is about to go
-        modified = annotate(before, Spelling(before))
+    # A declaration may use an alias whose value is about to go.
+    modified = bool(before.from_declaration) and annotate(Merged(before))
     if _prepare(model):
         shapes, modified = Shapes(model, before.premises), True
     for _ in range(_MAX_ROUNDS):
@@ -54,20 +65,19 @@ def rewrite(before: Shapes, steps: Sequence[Callable[[Editor], None]]) -> tuple[
             step(editor)
         if not editor.edits:
             break
-        record_assumptions(shapes)
+        record_assumptions(shapes, shapes.stored.formulas)
         shapes, modified = Shapes(model, before.premises), True
-    return shapes, annotate(shapes, Spelling(shapes)) or modified
+    after = Merged(shapes)
+    return after, annotate(after) or modified
 
 
 def _prepare(model: ir.Model) -> bool:
     """Inline functions, and let initializers be constants without being inputs."""
     modified = bool(model.functions)
     if model.functions:
-        for function in model.functions.values():  # the inliner would copy these names to every call
-            for value in defined_values(function):
-                value.shape = None if value.const_value is None else value.shape
+        forget_function_shapes(model)
         common.InlinePass()(model)
-        common.RemoveUnusedFunctionsPass()(model)
+        model.functions.clear()
         common.RemoveUnusedOpsetsPass()(model)
     if model.ir_version < 4:
         common.RemoveInitializersFromInputsPass()(model)
@@ -75,10 +85,16 @@ def _prepare(model: ir.Model) -> bool:
     return modified
 
 
-def _graphs(model: ir.Model) -> list[ir.Graph]:
+def _sort(model: ir.Model) -> dict[ir.Graph, list[ir.Node]]:
+    """Check `model`. If its nodes are out of order, sort them and return the order they had."""
+    if _validation.check(model):
+        return {}
     roots = [model.graph, *(function.graph for function in model.functions.values())]
-    return [graph for root in roots for graph in (root, *root.subgraphs())]
-
-
-def _sort(model: ir.Model) -> None:
+    old_order = {graph: list(graph) for root in roots for graph in (root, *root.subgraphs())}
     common.TopologicalSortPass()(model)
+    return old_order
+
+
+def _restore(order: dict[ir.Graph, list[ir.Node]]) -> None:
+    for graph, nodes in order.items():
+        graph.extend(nodes)

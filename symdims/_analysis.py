@@ -1,0 +1,122 @@
+"""Query what inference found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import onnx_ir as ir
+
+from symdims._errors import SymdimsError
+from symdims.algebra.condition import equals, evaluate, show_condition
+from symdims.algebra.expr import Dim
+from symdims.fusions.driver import Fuser
+from symdims.inference.declared import read_formula
+from symdims.inference.facts import Basis, Fact
+from symdims.inference.merge import Merged
+from symdims.inference.names import defined_values
+from symdims.inference.premises import Premises, checked_sizes, list_dims
+from symdims.inference.shapes import Shapes
+from symdims.passes._pipeline import all_steps, rewrite
+from symdims.reporting.constraints import Demand, simplest_demands
+from symdims.reporting.describe import describe, with_rewrites
+from symdims.reporting.explain import explain
+from symdims.reporting.records import Constraint, Report
+
+
+class Analysis:
+    """The facts about a model as it was when `symdims.analyze` returned this."""
+
+    def __init__(self, model: ir.Model, premises: Premises, fuser: Fuser) -> None:
+        self._inferred = Shapes(model, premises)
+        self._merged = Merged(self._inferred)
+        self._fuser = fuser
+        self._values = {value.name: value for value in defined_values(model.graph) if value.name}
+        self._demands: dict[int, list[Demand]] = {}
+
+    @cached_property
+    def report(self) -> Report:
+        """Everything that `--report` writes. For the fusions, first use optimizes a copy of the model."""
+        copy = Shapes(self._inferred.model.clone(), self._inferred.premises)
+        return with_rewrites(describe(self._merged), rewrite(copy, all_steps(self._fuser))[0], self._fuser)
+
+    @property
+    def constraints(self) -> tuple[Constraint, ...]:
+        """What the model demands of its input dims."""
+        return tuple(demand.constraint for demand in self._demands_of(self._inferred.facts))
+
+    def shape(self, name: str) -> tuple[int | str, ...] | None:
+        """The dims of the value `name`; None if its rank is unknown or it is no tensor."""
+        if name not in self._values:
+            raise SymdimsError(f"the model has no value named {name!r}")
+        value = self._values[name]
+        return self._merged.shapes.get(value, self._inferred[value].static)
+
+    def equal(self, a: int | str, b: int | str) -> bool:
+        """Whether two dims (numbers, names or formulas) are proved equal. False does not mean that they differ."""
+        return self._inferred.table().equal(self._dim(a), self._dim(b))
+
+    def explain(self, name: str) -> str:
+        """The chain of nodes that gave a value or a dim its size, as text for people."""
+        return explain(name, self._merged)
+
+    def violations(self, sizes: Mapping[str, int]) -> list[Constraint]:
+        """The constraints, the user's assumptions and the pins that these sizes of input dims break.
+
+        A condition on a dim that `sizes` leaves out is not judged.
+        """
+        sizes = self._checked(sizes)
+        inferred = self._inferred
+        stated = [fact.condition for fact in inferred.facts if fact.basis is Basis.USER]
+        stated += [(equals(inferred.input_dims[name], size),) for name, size in inferred.premises.dims.items()]
+        stated += [(equals(inferred.input_dims[name], size),) for name, size in sizes.items()]
+        broken = [Constraint(show_condition(c), None) for c in stated if evaluate(c, sizes) is False]
+        return broken + [d.constraint for d in self._demands_of(self._facts_valid_at(sizes)) if d.is_broken(sizes)]
+
+    def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int | None, ...]]:
+        """The shape of each value of known rank at these sizes of input dims. A dim they do not settle is None.
+
+        Raises:
+            SymdimsError: The sizes break a constraint or an assumption, so that the formulas do not apply.
+        """
+        sizes = self._checked(sizes)
+        inferred = self._inferred
+        broken = [str(violation) for violation in self.violations(sizes)]
+        broken += [show_condition(f.condition) for f in inferred.facts if evaluate(f.condition, sizes) is False]
+        table = inferred.table().given(*(equals(inferred.input_dims[name], size) for name, size in sizes.items()))
+        if broken or table is None:
+            raise SymdimsError(f"these sizes break {broken[0] if broken else 'what the model demands'}")
+        ranked = {name: dims for name, value in self._values.items() if (dims := inferred[value].shape) is not None}
+        numbers = {dim: table.simplify(dim) for dims in ranked.values() for dim in dims}
+        return {
+            name: tuple(n if isinstance(n := numbers[d], int) else None for d in dims) for name, dims in ranked.items()
+        }
+
+    def _facts_valid_at(self, sizes: Mapping[str, int]) -> list[Fact]:
+        """Later facts may rest on one that the model does not enforce, so stop at the first such that is false."""
+        facts = self._inferred.facts
+        for index, fact in enumerate(facts):
+            if evaluate(fact.condition, sizes) is False:
+                excused = any(evaluate((equals(dim, 0),), sizes) for dim in fact.unchecked_if_empty)
+                if fact.basis is not Basis.DEMANDED or excused:
+                    return facts[:index]
+        return facts
+
+    def _demands_of(self, facts: list[Fact]) -> list[Demand]:
+        if len(facts) not in self._demands:
+            self._demands[len(facts)] = simplest_demands(facts, self._inferred.input_dims)
+        return self._demands[len(facts)]
+
+    def _checked(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        for name in sizes:
+            if name not in self._inferred.input_dims:
+                raise SymdimsError(f"{name!r} is not an input dim; {list_dims(self._inferred.input_dims)}")
+        return checked_sizes(sizes)
+
+    def _dim(self, dim: int | str) -> Dim:
+        meaning = read_formula(dim, self._merged.spelling.meanings) if isinstance(dim, str) else int(dim)
+        if meaning is None:
+            raise SymdimsError(
+                f"{dim!r} is neither a dim nor a formula of dims; {list_dims(self._inferred.input_dims)}"
+            )
+        return meaning

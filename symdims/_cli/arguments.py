@@ -1,0 +1,103 @@
+"""The command line's flags."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from symdims._errors import SymdimsError
+from symdims._version import __version__
+from symdims.fusions import FUSIONS
+from symdims.fusions.driver import TARGETS
+
+_DESCRIPTION = """\
+Give every dim of an ONNX model a true name, then use the names to optimize it.
+Without OUTPUT, describe the model and write nothing."""
+_EXAMPLES = """\
+examples:
+  symdims model.onnx                         which sizes does it accept?
+  symdims model.onnx --explain logits        where does this size come from?
+  symdims model.onnx out.onnx                optimize, verify, write
+  symdims model.onnx out.onnx --target cpu   fastest on ONNX Runtime's CPU
+  symdims model.onnx out.onnx --infer-only   add shapes, change no node
+  symdims model.onnx out.onnx --dim batch=1 --assume "total == past + seq"
+
+exit status: 0 done; 1 the result did not match, and nothing was written;
+2 a bad file or option, and nothing was written"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise SymdimsError(f"{message} (see symdims --help)")
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    args = parser.parse_intermixed_args(argv)
+    if args.output is None:
+        for flag in ("plain_names", "inputs"):
+            if getattr(args, flag):
+                parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
+    elif args.explain:
+        parser.error("--explain writes no model: leave out OUTPUT")
+    if args.inputs and args.no_verify:
+        parser.error("--inputs is for the check that --no-verify skips")
+    pins = args.dim
+    args.dim = dict(pins)
+    if len(set(pins)) > len(args.dim):
+        parser.error("--dim gives two sizes for one dim")
+    return args
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="symdims",
+        usage="%(prog)s MODEL [OUTPUT] [options]",
+        description=_DESCRIPTION,
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # or every new flag could break a script
+    )
+    parser.add_argument("model", metavar="MODEL", type=Path, help="an ONNX model, binary or text")
+    parser.add_argument("output", metavar="OUTPUT", type=Path, nargs="?", help="where to write the result")
+    parser.add_argument("--version", action="version", version=f"symdims {__version__}")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only errors and a missing verification")
+    parser.add_argument("--explain", metavar="NAME", help="show the nodes that give a value or dim its size")
+    parser.add_argument("--report", metavar="FILE", type=Path, help="write all findings as JSON")
+
+    add = parser.add_argument_group("what the inputs will be").add_argument
+    add("--dim", metavar="NAME=SIZE", type=_pin, action="append", default=[], help="pin an input dim (repeatable)")
+    add(
+        "--assume",
+        metavar="CONDITION",
+        action="append",
+        default=[],
+        help='take as true, such as "seq <= 512" or "height %% 32 == 0" (repeatable)',
+    )
+    add("--allow-empty", action="store_true", help="never assume that an input dim is at least 1")
+
+    add = parser.add_argument_group("what to write").add_argument
+    add(
+        "--target",
+        choices=TARGETS,
+        default="ort",
+        help="ONNX Runtime's fused operators (the default), what is fastest on its CPU provider, or standard ONNX only",
+    )
+    names = ", ".join(dict.fromkeys(fusion.name for fusion in FUSIONS))
+    add("--skip", metavar="NAME", action="append", default=[], help=f"turn a fusion off (repeatable): {names}")
+    add("--infer-only", action="store_true", help="add shapes and change no node")
+    add("--plain-names", action="store_true", help="write identifiers in place of formulas")
+
+    add = parser.add_argument_group("checking the result in ONNX Runtime").add_argument
+    add("--inputs", metavar="FILE.npz", type=Path, help="check with these inputs instead of made-up ones")
+    add("--no-verify", action="store_true", help="skip the check")
+    return parser
+
+
+def _pin(text: str) -> tuple[str, int]:
+    name, _, size = (part.strip() for part in text.rpartition("="))
+    if not name or not (size.isascii() and size.isdigit() and len(size) < 19):
+        raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, not {text!r}")
+    return name, int(size)

@@ -1,0 +1,45 @@
+"""Accept both `ir.Model` and `ModelProto`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import onnx
+import onnx_ir as ir
+
+from symdims import _validation
+from symdims._errors import SymdimsError
+from symdims._files.map_types import has_maps, hide_maps, restore_maps
+
+Model = TypeVar("Model", ir.Model, onnx.ModelProto)
+
+
+def to_ir(model: ir.Model | onnx.ModelProto) -> ir.Model:
+    """An `ir.Model` itself; for a proto, a model that shares its tensors."""
+    if isinstance(model, ir.Model):
+        return model
+    if not isinstance(model, onnx.ModelProto):
+        raise SymdimsError(f"expected an onnx_ir.Model or an onnx.ModelProto, not {type(model).__name__}")
+    if has_maps(model.graph):
+        model = copied(model)
+        hide_maps(model.graph)
+    return _validation.from_proto(model)
+
+
+def changed(model: Model, change: Callable[[ir.Model], object]) -> Model:
+    """An `ir.Model` is changed in place and returned; a proto gives a new proto."""
+    converted = to_ir(model)
+    change(converted)
+    if isinstance(model, ir.Model):
+        return model
+    result = ir.serde.serialize_model(converted)
+    if has_maps(model.graph):
+        restore_maps(result.graph)
+    return result
+
+
+def copied(proto: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(proto)
+    return copy

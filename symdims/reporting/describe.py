@@ -1,0 +1,164 @@
+"""Build the report."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+import onnx_ir as ir
+
+from symdims.algebra.condition import Relation, equals, show_condition
+from symdims.algebra.expr import Dim, Expr, Kind, all_atoms, symbols
+from symdims.algebra.printer import show
+from symdims.fusions.driver import Fuser, Miss
+from symdims.inference.declared import declared_dims, is_sequence
+from symdims.inference.facts import Basis
+from symdims.inference.merge import Merged
+from symdims.inference.shapes import Shapes
+from symdims.inference.table import Source, Table
+from symdims.inference.tensor import Tensor
+from symdims.reporting import records
+from symdims.reporting.constraints import simplest_demands
+from symdims.reporting.nodes import node_ref
+from symdims.reporting.records import Report
+
+_PROVISIONAL_NAME = re.compile("\udc80\\d+")
+
+
+def describe(merged: Merged) -> Report:
+    """Call this before the model is annotated or rewritten."""
+    inferred, graph = merged.inferred, merged.inferred.model.graph
+    constraints = tuple(demand.constraint for demand in simplest_demands(inferred.facts, inferred.input_dims))
+    outputs = [value for node in graph.all_nodes() for value in node.outputs if value.name]
+    return Report(
+        inputs=tuple(
+            _port(value, merged)
+            for value in graph.inputs
+            if not value.is_initializer() or inferred.model.ir_version > 3
+        ),
+        outputs=tuple(_port(value, merged) for value in graph.outputs),
+        constraints=constraints,
+        assumptions=_distinct(_assumptions(merged), constraints),
+        equivalences=dict(merged.aliases),
+        corrections=tuple(records.Correction(m.value.name or "", m.declared, m.derived) for m in merged.mismatches),
+        conflicts=tuple(_conflicts(inferred)),
+        fresh_dims=tuple(_fresh_dim(name, dim, merged) for name, dim in merged.spelling.fresh.items()),
+        declared_only=tuple(value.name or "" for value in inferred.from_declaration),
+        unknown_rank=tuple(
+            value.name or ""
+            for value in outputs
+            if value not in merged.shapes and isinstance(inferred.info(value), Tensor)
+        ),
+        dims_named=sum(_newly_named(value, len(dims)) for value, dims in merged.shapes.items()),
+        nodes=_count_nodes(inferred.model),
+    )
+
+
+def with_rewrites(report: Report, after: Merged, fuser: Fuser | None) -> Report:
+    """`report`, completed from the rewritten model."""
+    model = after.inferred.model
+    assumptions = _distinct([*report.assumptions, *_assumptions(after)], report.constraints)
+    report = dataclasses.replace(report, assumptions=assumptions, nodes_after=_count_nodes(model))
+    if fuser is None:
+        return report
+    return dataclasses.replace(
+        report,
+        target=fuser.target,
+        fusions=tuple(records.Fused(*key, count) for key, count in fuser.counts(model).items()),
+        near_misses=tuple(_near_miss(miss, after) for miss in fuser.misses),
+    )
+
+
+def _port(value: ir.Value, merged: Merged) -> records.Port:
+    info = merged.inferred.info(value)
+    dtype = None if info.dtype is None else info.dtype.name.lower()
+    if is_sequence(value.type) or not isinstance(info, Tensor):
+        return records.Port(value.name or "", f"sequence of {dtype or 'tensors'}", None)
+    return records.Port(value.name or "", dtype, merged.shapes.get(value, info.static))
+
+
+def _assumptions(merged: Merged) -> Iterator[records.Assumption]:
+    for fact in merged.inferred.facts:
+        if fact.basis is not Basis.DEMANDED:
+            condition = tuple(Relation(merged.spelling.renamed(dim), exact) for dim, exact in fact.condition)
+            text = _PROVISIONAL_NAME.sub("?", show_condition(condition))
+            yield records.Assumption(text, fact.basis.value, None if fact.node is None else node_ref(fact.node))
+    for basis, text in merged.inferred.stored.assumptions:
+        yield records.Assumption(text, basis.value, None)
+
+
+def _distinct(
+    assumptions: Iterable[records.Assumption], constraints: Iterable[records.Constraint]
+) -> tuple[records.Assumption, ...]:
+    """Each once, and without those of ours that the model turned out to demand."""
+    demanded = {constraint.condition for constraint in constraints}
+    first: dict[str, records.Assumption] = {}
+    for assumption in assumptions:
+        if assumption.basis == Basis.USER.value or assumption.condition not in demanded:
+            first.setdefault(assumption.condition, assumption)
+    return tuple(first.values())
+
+
+def _conflicts(inferred: Shapes) -> Iterator[records.Conflict]:
+    for conflict in inferred.conflicts:
+        node = conflict.value.producer()
+        assert node is not None
+        yield records.Conflict(conflict.value.name or "", node_ref(node), _PROVISIONAL_NAME.sub("?", conflict.message))
+
+
+def _fresh_dim(name: str, dim: Dim, merged: Merged) -> records.FreshDim:
+    inferred = merged.inferred
+    origin = inferred.origins[min(symbols(dim) & inferred.origins.keys(), key=lambda atom: atom.key)]
+    node = origin.value.producer()
+    table = inferred.table(origin.value.graph)
+    low, high = table.bounds(table.simplify(dim))
+    limit = int(high) if high < math.inf else _symbolic_limit(dim, table, merged)
+    return records.FreshDim(
+        name, origin.value.name or "", None if node is None else node_ref(node), int(max(low, 0)), limit
+    )
+
+
+def _symbolic_limit(dim: Dim, table: Table, merged: Merged) -> int | str | None:
+    """A formula of input dims that `dim` is known not to exceed."""
+    for terms in table.floors_by_atom.get(dim.atom, ()) if isinstance(dim, Expr) and dim.atom else ():
+        limit = Expr(terms, -table.floors[terms]) + dim
+        if table.source(limit) is Source.INPUT:
+            return show(limit)
+    return None
+
+
+def _near_miss(miss: Miss, after: Merged) -> records.NearMiss:
+    table = after.inferred.table(miss.node.graph)
+    pairs = list(dict.fromkeys((table.simplify(a), table.simplify(b)) for a, b in miss.unequal))
+    unequal = tuple(tuple(after.spelling.text(dim, table) for dim in pair) for pair in pairs)
+    return records.NearMiss(miss.fusion, node_ref(miss.node), miss.reason, unequal, _unlocking(pairs, table))
+
+
+def _unlocking(pairs: list[tuple[Dim, Dim]], table: Table) -> tuple[str, ...]:
+    """Equalities of input dims under which all `pairs` are equal. None, if one would fix a dynamic dim."""
+    wanted = []
+    for a, b in pairs:
+        broadcasts = [atom for atom in all_atoms(a - b) if atom.kind is Kind.BROADCAST]
+        wanted += [equals(atom.args[0], other) for atom in reversed(broadcasts) for other in atom.args[1:]]
+        wanted.append(equals(a, b))
+    trial, needed = table.fork(), []
+    for relation in wanted:
+        undecided = trial.open_relations((relation,))
+        if undecided is None:
+            continue
+        if not undecided or trial.source(undecided[0].dim) is not Source.INPUT or len(symbols(undecided[0].dim)) < 2:
+            return ()
+        trial.learn(undecided)
+        needed.append(show_condition(undecided))
+    return tuple(needed)
+
+
+def _newly_named(value: ir.Value, rank: int) -> int:
+    declared = declared_dims(value)
+    return rank if declared is None else declared.count(None)
+
+
+def _count_nodes(model: ir.Model) -> int:
+    return sum(node.op_type != "Constant" for node in model.graph.all_nodes())

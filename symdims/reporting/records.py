@@ -1,0 +1,160 @@
+"""The report, and its JSON form."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import typing
+from dataclasses import dataclass, field
+from typing import Any
+
+from symdims._errors import SymdimsError
+
+REPORT_FORMAT = 1
+
+Shape = tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class NodeRef:
+    op_type: str
+    name: str  # the node's name, or its first output's if the model gives it none
+
+    def __str__(self) -> str:
+        return f"{self.op_type} {self.name}"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output of the model."""
+
+    name: str
+    dtype: str | None
+    shape: Shape | None
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A condition on the input dims, in the syntax of `assume=`."""
+
+    condition: str
+    node: NodeRef | None  # that cannot run otherwise; None for a user's assumption or pin
+    examples: str = ""  # the first sizes that satisfy it, where they are hard to see
+
+    def __str__(self) -> str:
+        return self.condition
+
+
+@dataclass(frozen=True)
+class Assumption:
+    condition: str
+    basis: str  # "user", "nonempty" or "fits"
+    node: NodeRef | None  # that needed it; None if it is the user's, or was stored in the model
+
+    def __str__(self) -> str:
+        return self.condition
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A declared shape that does not follow from the model, and what replaces it."""
+
+    value: str
+    declared: Shape
+    derived: Shape
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """A node that cannot run as it is written."""
+
+    value: str
+    node: NodeRef
+    message: str
+
+
+@dataclass(frozen=True)
+class FreshDim:
+    """A size with no formula: it depends on data, or comes from an operator without a rule."""
+
+    name: str
+    value: str
+    node: NodeRef | None
+    low: int
+    high: int | str | None
+
+
+@dataclass(frozen=True)
+class Fused:
+    fusion: str
+    op_type: str
+    count: int
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    fusion: str
+    node: NodeRef
+    reason: str
+    unequal: tuple[tuple[int | str, ...], ...]  # pairs of dims that were not proved equal
+    assume: tuple[str, ...]  # assumptions that would prove them equal
+
+
+@dataclass(frozen=True)
+class Check:
+    """How the command line's verification ended."""
+
+    status: str
+    message: str
+    sizes: tuple[dict[str, int], ...]
+    max_error: float | None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What symdims found in a model as it came. The fields from `target` on describe the rewritten model."""
+
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    assumptions: tuple[Assumption, ...] = ()
+    equivalences: dict[str, int | str] = field(default_factory=dict)  # each name that lost, with its representative
+    corrections: tuple[Correction, ...] = ()
+    conflicts: tuple[Conflict, ...] = ()
+    fresh_dims: tuple[FreshDim, ...] = ()
+    declared_only: tuple[str, ...] = ()  # values whose shape is believed from the model, not derived
+    unknown_rank: tuple[str, ...] = ()
+    dims_named: int = 0  # dims that had neither a name nor a number, and have one now
+    nodes: int = 0  # Constant nodes aside
+    target: str | None = None
+    nodes_after: int | None = None
+    fusions: tuple[Fused, ...] = ()
+    near_misses: tuple[NearMiss, ...] = ()
+    verification: Check | None = None
+
+    def to_json(self) -> str:
+        return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)
+
+    @staticmethod
+    def from_json(text: str) -> Report:
+        """Read what `to_json` or `--report` wrote, in this release or an earlier one."""
+        try:
+            data = json.loads(text)
+            if data["format"] > REPORT_FORMAT:
+                raise SymdimsError("the report is of a newer format: upgrade symdims")
+            report: Report = _read(Report, data)
+        except (ValueError, KeyError, TypeError) as error:
+            raise SymdimsError("this is not a symdims report") from error
+        return report
+
+
+def _read(hint: Any, data: Any) -> Any:
+    """`data` as the type `hint`: JSON has only lists and dicts for our tuples and records."""
+    choices = [hint, *typing.get_args(hint)]
+    if isinstance(data, list):
+        element = next((typing.get_args(c)[0] for c in choices if typing.get_origin(c) is tuple), None)
+        return tuple(_read(element, item) for item in data)
+    record = next((c for c in choices if isinstance(c, type) and dataclasses.is_dataclass(c)), None)
+    if record is None or data is None:
+        return data
+    return record(**{name: _read(t, data[name]) for name, t in typing.get_type_hints(record).items() if name in data})

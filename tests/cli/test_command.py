@@ -1,0 +1,146 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import symdims
+from symdims._cli import main
+from tests.support import TESTDATA, load, op_counts, parse, shapes
+
+BERT = TESTDATA / "corpus/bert.ts.onnx"
+SMALL = TESTDATA / "cases/core_skipln_batch_from_minus_one.onnxtxt"
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(*args):
+        status = main([str(arg) for arg in args])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_optimizes_verifies_and_writes(run):
+    status, out, err = run(BERT, "out.onnx")
+    assert (status, err) == (0, "")
+    assert "verified" in out
+    assert "not verified" not in out
+    assert "--target cpu" in out
+    assert op_counts(onnx.load("out.onnx"))["SkipLayerNormalization"] >= 4
+
+
+def test_inspection_is_one_plain_screen_and_writes_nothing(run, tmp_path):
+    status, out, _ = run(TESTDATA / "corpus/llama.ts.onnx")
+    assert status == 0
+    assert "past + seq" in out
+    assert "\x1b" not in out
+    assert len(out.splitlines()) <= 40
+    assert max(map(len, out.splitlines())) <= 80
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_near_miss_names_its_dims_and_the_assumption_that_unlocks_it(run):
+    _, out, _ = run(TESTDATA / "cases/skipln_unnamed_dims_hide_broadcast.onnxtxt")
+    assert "is not proved equal to" in out
+    assert "--assume 'skip_dim_1 == x_dim_1'" in " ".join(out.split())
+
+
+def test_a_mismatch_writes_nothing_and_exits_with_1(run, tmp_path, monkeypatch):
+    def spoil(editor):
+        for node in editor.nodes():
+            if node.op_type == "MatMul":
+                editor.replace(node.outputs[0], node.inputs[0])
+
+    monkeypatch.setattr("symdims.passes._pipeline.simplify", spoil)
+    status, _, err = run(SMALL, "out.onnx")
+    assert status == 1
+    assert "mismatch" in err
+    assert "batch" in err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_custom_op_is_written_unverified_and_says_so_even_when_quiet(run, tmp_path):
+    onnx.save(parse("g (float[n] x) => (float[n] y) { y = local.Mystery(x) }"), "in.onnx")
+    status, out, err = run("in.onnx", "out.onnx", "-q")
+    assert (status, out) == (0, "")
+    assert "not verified" in err
+    assert (tmp_path / "out.onnx").exists()
+
+
+def test_own_inputs(run):
+    np.savez("feeds.npz", x=np.ones((5, 6, 4), np.float32))
+    assert run(SMALL, "out.onnx", "--inputs", "feeds.npz", "--report", "r.json")[0] == 0
+    with open("r.json") as file:
+        assert json.load(file)["verification"]["sizes"] == [{"batch": 5, "seq": 6}]
+
+
+def test_infer_only_with_plain_names_and_a_pin(run):
+    assert run(SMALL, "out.onnx", "--infer-only", "--plain-names", "--dim", "batch=2")[0] == 0
+    result = onnx.load("out.onnx")
+    assert op_counts(result) == op_counts(load("cases/core_skipln_batch_from_minus_one"))
+    assert (shapes(result)["x"], shapes(result)["rows"]) == ([2, "seq", 4], ["dim_0", 4])
+
+
+def test_skip_target_and_assume_reach_the_optimizer(run):
+    assert (
+        run(BERT, "out.onnx", "--no-verify", "--skip", "attention", "--target", "cpu", "--assume", "seq >= 2")[0] == 0
+    )
+    result = onnx.load("out.onnx")
+    assert (op_counts(result)["Softmax"], op_counts(result)["SkipLayerNormalization"]) == (2, 0)
+    assert "seq >= 2" in result.metadata_props[0].value
+
+
+def test_report_and_explain(run, tmp_path):
+    status, out, _ = run(SMALL, "--explain", "rows", "--report", "report.json")
+    assert status == 0
+    assert "batch*seq: Reshape rows, from batch, seq" in out
+    written = symdims.Report.from_json((tmp_path / "report.json").read_text())
+    assert written == symdims.analyze(load("cases/core_skipln_batch_from_minus_one")).report
+
+
+def test_names_are_never_markup_or_terminal_codes(run):
+    model = parse("g (float[n] x) => (float[?] y) { y = Relu(x) }")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "[/bold]:smile:\x1b[2J\n"
+    onnx.save(model, "in.onnx")
+    for arguments in ([], ["--explain", "y"]):
+        _, out, _ = run("in.onnx", *arguments)
+        assert "[/bold]:smile:\\x1b[2J\\n" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing.onnx", "out.onnx"], "missing.onnx"),
+        ([BERT, "out.onnx", "--dim", "batch"], "NAME=SIZE"),
+        ([BERT, "out.onnx", "--dim", "batch=1", "--dim", "batch=2"], "two sizes"),
+        ([BERT, "out.onnx", "--assume", "seq > 100"], "contradicts the model"),
+        ([BERT, "out.onnx", "--skip", "everything"], "the fusions are"),
+        ([BERT, "out.onnx", "--inputs", "missing.npz"], "missing.npz"),
+        ([BERT, "out.onnx", "--report", "out.onnx"], "would overwrite"),
+        ([BERT, "out.onnx", "--explain", "seq"], "leave out OUTPUT"),
+        ([BERT, "--explain", "nothing"], "no value or dim"),
+        ([BERT, "--frobnicate"], "unrecognized"),
+    ],
+)
+def test_a_refusal_is_one_line_with_status_2(run, tmp_path, arguments, cause):
+    status, out, err = run(*arguments)
+    assert (status, out) == (2, "")
+    assert cause in err
+    assert len(err.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("flag", "expected"), [("--help", "examples:"), ("--version", symdims.__version__)])
+def test_help_and_version_import_neither_onnxscript_nor_onnxruntime(flag, expected):
+    command = [sys.executable, "-X", "importtime", "-m", "symdims", flag]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=TESTDATA.parent)
+    assert expected in done.stdout
+    assert "onnx_ir" in done.stderr or "symdims" in done.stderr
+    assert "onnxscript" not in done.stderr
+    assert "onnxruntime" not in done.stderr

@@ -1,0 +1,97 @@
+"""Declared shapes as the second source, and one spelling for each dim."""
+
+import json
+
+import pytest
+
+import symdims
+from tests.support import check_inference, parse, shapes
+
+
+def test_a_losing_name_is_replaced_inside_formulas_too_but_stays_on_its_input():
+    model = parse("""g (float[n,2] a, float[m,2] b) => (float[?,?] y, float[?,?] z) {
+        y = Concat<axis=0>(b, b)
+        z = Concat<axis=1>(a, b) }""")
+    found = check_inference(model, {"n": 3, "m": 3}, {"n": 1, "m": 1})
+    assert (found["y"], found["b"]) == (["2*n", 2], ["m", 2])
+
+
+def test_an_input_name_wins_over_a_formula_that_is_proved_equal():
+    model = parse("""g (float[b,total] mask, float[b,past] cache, float[b,seq] x) => (float[?,?] y) {
+        all = Concat<axis=1>(cache, x)
+        y = Concat<axis=0>(all, mask) }""")
+    found = check_inference(model, {"b": 2, "total": 5, "past": 3, "seq": 2}, {"b": 1, "total": 1, "past": 0, "seq": 1})
+    assert found["all"] == ["b", "total"]
+
+
+def test_an_input_formula_keeps_its_spelling_everywhere():
+    model = parse('g (float[s] x, float[p] c, float["s+p"] m) => (float[?] y) { y = Concat<axis=0>(c, x) }')
+    assert shapes(symdims.infer(model))["y"] == ["s+p"]
+
+
+@pytest.mark.parametrize("declared", ["[7,2]", "[n]", "[n,3]", '["n + 1",2]', "[m,2]"])
+def test_a_false_declaration_is_replaced_and_reported(declared):
+    model = parse(f"g (float[n,2] x, float[m] w) => (float[?,?] y) <float{declared} h> {{ h = Relu(x) y = Neg(h) }}")
+    assert shapes(symdims.infer(model))["h"] == ["n", 2]
+    (correction,) = symdims.analyze(model).report.corrections
+    assert (correction.value, correction.derived) == ("h", ("n", 2))
+
+
+def test_a_true_formula_in_another_spelling_is_no_correction():
+    model = parse('g (float[n] x) => (float[?] y) <float["n+n"] h> { h = Concat<axis=0>(x, x) y = Neg(h) }')
+    assert not symdims.analyze(model).report.corrections
+
+
+@pytest.mark.parametrize("pinned", ["3", "n"])
+def test_a_declaration_does_not_pin_a_data_dependent_dim(pinned):
+    model = parse(f"g (float[n] x) => (int64[1,{pinned}] y) {{ y = NonZero(x) }}")
+    assert shapes(symdims.infer(model))["y"] == [1, "nonzero_0"]
+
+
+def test_one_declared_name_for_two_sizes_goes_to_the_first():
+    model = parse("g (float[n] x, float[n] w) => (int64[1,k] y, int64[1,k] z) { y = NonZero(x) z = NonZero(w) }")
+    found = shapes(symdims.infer(model))
+    assert (found["y"], found["z"]) == ([1, "k"], [1, "nonzero_0"])
+
+
+def test_the_authors_output_name_stays_in_place_of_a_formula():
+    model = parse("g (float[n] x) => (float[twice] y) { h = Concat<axis=0>(x, x) y = Neg(h) }")
+    found = shapes(symdims.infer(model))
+    assert (found["h"], found["y"]) == (["2*n"], ["twice"])
+
+
+def test_a_declaration_fills_in_behind_a_custom_op_and_is_marked():
+    model = parse("""g (float[batch,4] x) => (float[?,?] y) <float[s0,4] h, float[s0,width] c> {
+        h = Relu(x)
+        c = local.Mystery(h)
+        y = Concat<axis=1>(c, c) }""")
+    result = symdims.infer(model)
+    assert shapes(result)["y"] == ["batch", "2*width"]
+    assert symdims.analyze(model).report.declared_only == ("c",)
+    assert symdims.infer(result) == result
+
+
+def test_a_conflict_names_the_value_and_does_not_stop_the_run():
+    model = parse("g (float[n,3] a, float[4,2] b) => (float[?,?] y) { p = MatMul(a, b) y = Relu(p) }")
+    (conflict,) = symdims.analyze(model).report.conflicts
+    assert (conflict.value, conflict.message) == ("p", "3 and 4 must be equal")
+    assert shapes(symdims.infer(model))["y"] == ["n", 2]
+
+
+def test_a_rank_that_varies_is_not_taken_from_a_declaration():
+    model = parse(
+        "g (float[n,3] x) => (float[?] y) <float[n,3] s, int64[1] k = {-1}> { s = Squeeze(x) y = Reshape(s, k) }"
+    )
+    assert check_inference(model, {"n": 1}, {"n": 2}, exact=False).get("s") is None
+
+
+def test_plain_names_keep_their_formulas_in_the_metadata_and_can_be_undone():
+    model = parse("""g (float[s] x, float[p] c, float["p + s"] m) => (float[?] y, float[?] z) {
+        y = Concat<axis=0>(c, x)
+        z = Concat<axis=0>(m, x) }""")
+    plain = symdims.infer(model, plain_names=True)
+    found = shapes(plain)
+    assert (found["m"], found["y"], found["z"]) == (["dim_0"], ["dim_0"], ["dim_1"])
+    assert json.loads(plain.metadata_props[0].value)["formulas"] == {"dim_0": "p + s", "dim_1": "p + 2*s"}
+    assert symdims.infer(plain, plain_names=True) == plain
+    assert symdims.infer(plain) == symdims.infer(model)

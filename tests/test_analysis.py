@@ -1,0 +1,146 @@
+import itertools
+
+import pytest
+
+import symdims
+from tests.support import computed_tensors, feed, load, parse, session
+
+PYRAMID = """g (float[1,1,h] x) => (float[?,?,?] y) <float[3] twice = {1, 1, 2}> {
+    fine = Conv<strides=[4], pads=[1,1]>(x, w)
+    coarse = Conv<strides=[2], pads=[1,1]>(fine, w)
+    up = Resize(coarse, "", twice)
+    y = %s(up, fine) }"""
+
+
+def runs(runner, model, **sizes):
+    try:
+        runner.run(None, feed(model, **sizes))
+    except Exception:
+        return False
+    return True
+
+
+def conditions(model):
+    return [constraint.condition for constraint in symdims.analyze(model).constraints]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("bert.ts", "seq <= 64"),
+        ("torch_encoder.ts", "seq == 7"),
+        ("gpt2.ts", "past + seq <= 64"),
+        ("d_fine.ts", "height % 32 == 0 or height % 32 >= 25"),
+    ],
+)
+def test_constraints_are_in_their_simplest_form_with_their_node(name, expected):
+    (constraint,) = (c for c in symdims.analyze(load(f"corpus/{name}")).constraints if c.condition == expected)
+    assert constraint.node.name in {node.name for node in load(f"corpus/{name}").graph.node}
+
+
+@pytest.mark.parametrize(
+    ("join", "expected"),
+    [
+        ("Concat<axis=1>", ["h >= 5", "h % 8 == 0 or h % 8 >= 5"]),
+        ("Add", ["h >= 1", "h % 8 == 0 or h % 8 >= 5 or h <= 4"]),
+    ],
+)
+def test_periodic_constraints_agree_with_onnx_runtime(join, expected):
+    model = parse(PYRAMID % join, w=(1, 1, 3))
+    analysis, runner = symdims.analyze(model), session(model)
+    assert conditions(model) == expected
+    assert [not analysis.violations({"h": h}) for h in range(40)] == [runs(runner, model, h=h) for h in range(40)]
+
+
+def test_violations_agree_with_onnx_runtime_on_bert():
+    model = load("corpus/bert.ts")
+    analysis, runner = symdims.analyze(model), session(model)
+    for seq in range(1, 70):
+        assert (not analysis.violations({"batch": 2, "seq": seq})) == runs(runner, model, batch=2, seq=seq)
+
+
+@pytest.mark.parametrize("name", ["llama.ts", "llama.dynamo", "gpt2.ts"])
+def test_violations_never_reject_a_size_that_runs(name):
+    model = load(f"corpus/{name}")
+    analysis, runner = symdims.analyze(model), session(model)
+    rejected = 0
+    for numbers in itertools.product([0, 2], [0, 1, 3], [0, 1, 2, 3, 5], [0, 2]):
+        sizes = dict(zip(["batch", "seq", "total", "past"], numbers))
+        if analysis.violations(sizes):
+            rejected += 1
+            assert not runs(runner, model, **sizes), sizes
+    assert rejected
+
+
+def test_an_empty_concat_input_that_onnx_runtime_lets_pass_is_no_violation():
+    model = parse("g (float[n,k] a, float[m,2] b) => (float[?,?] y) { y = Concat<axis=1>(a, b) }")
+    analysis = symdims.analyze(model)
+    assert runs(session(model), model, n=2, k=0, m=3)
+    assert not analysis.violations({"n": 2, "k": 0, "m": 3})
+    assert [str(broken) for broken in analysis.violations({"n": 2, "k": 1, "m": 3})] == ["m == n"]
+
+
+def test_violations_include_what_the_user_stated_and_skip_what_is_not_given():
+    analysis = symdims.analyze(load("corpus/bert.ts"), assume=["seq % 2 == 0"], dims={"batch": 1})
+    assert [str(broken) for broken in analysis.violations({"batch": 2, "seq": 3})] == ["seq % 2 == 0", "batch == 1"]
+    assert analysis.violations({}) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("llama.ts", {"batch": 2, "seq": 3, "past": 0, "total": 3}), ("unet.ts", {"batch": 1, "height": 13, "width": 6})],
+)
+def test_shapes_are_those_of_onnx_runtime(name, sizes):
+    model = load(f"corpus/{name}")
+    (tensors,) = computed_tensors(model, [feed(model, **sizes)])
+    found = symdims.analyze(model).shapes(sizes)
+    assert {name: found[name] for name in tensors} == {name: array.shape for name, array in tensors.items()}
+
+
+def test_shapes_leave_open_what_the_sizes_do_not_settle_and_refuse_bad_sizes():
+    assert symdims.analyze(load("cases/nonzero_counts_are_distinct")).shapes({"n": 4})["pos"] == (1, None)
+    analysis = symdims.analyze(load("corpus/bert.ts"))
+    with pytest.raises(symdims.SymdimsError, match="seq <= 64"):
+        analysis.shapes({"batch": 1, "seq": 65})
+    with pytest.raises(symdims.SymdimsError, match="'length' is not an input dim"):
+        analysis.shapes({"length": 1})
+
+
+def test_shape_and_equal():
+    analysis = symdims.analyze(load("cases/core_two_names_proved_by_ops"))
+    assert analysis.shape("cat") == ("n", "k + 2")
+    assert analysis.equal("2*m + j", "k + n*2")
+    assert not analysis.equal("n", "k")
+    with pytest.raises(symdims.SymdimsError, match="no value named 'dog'"):
+        analysis.shape("dog")
+    with pytest.raises(symdims.SymdimsError, match="neither a dim nor a formula"):
+        analysis.equal("n", "__import__('os')")
+
+
+def test_explain_lists_only_the_nodes_that_change_a_size():
+    text = symdims.analyze(parse(PYRAMID % "Add", w=(1, 1, 3))).explain("y")
+    assert text.splitlines() == [
+        "y (from Add y) is [1, 1, 2*((h + 7)//8)]",
+        "  h: axis 2 of input x",
+        "  (h + 3)//4: Conv fine, from h",
+        "  (h + 7)//8: Conv coarse, from (h + 3)//4",
+        "  2*((h + 7)//8): Resize up, from (h + 7)//8",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "phrase"),
+    [
+        ("nonzero_counts_are_distinct", "nonzero_1", "NonZero neg, where it depends on data"),
+        ("core_two_names_proved_by_ops", "m", "because Concat cat demands that m == n"),
+        ("squeeze_without_axes_rank_varies", "q", "lost at Squeeze q"),
+        ("core_two_names_value_info_alias", "s27", "s27 is the same as seq"),
+    ],
+)
+def test_explain_gives_the_cause(case, name, phrase):
+    assert phrase in symdims.analyze(load(f"cases/{case}")).explain(name)
+
+
+def test_explain_suggests_a_name():
+    with pytest.raises(symdims.SymdimsError, match="did you mean 'batch'"):
+        symdims.analyze(load("corpus/bert.ts")).explain("bacth")

@@ -1,0 +1,60 @@
+"""Each layer imports only from those before it."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import symdims
+
+PACKAGE = Path(symdims.__file__).parent
+LAYERS = [
+    {"_errors", "_version"},
+    {"algebra", "_validation"},
+    {"inference", "_files"},
+    {"rewriting", "_conversion"},
+    {"simplify", "fusions"},
+    {"reporting"},
+    {"passes", "_verify"},
+    {"_analysis"},
+    {"_api"},
+    {"_cli", "plugin"},
+    {"__init__", "__main__"},
+]
+LEVEL = {part: level for level, parts in enumerate(LAYERS) for part in parts}
+MODULES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
+
+
+def imports(module):
+    for node in ast.walk(ast.parse((PACKAGE / module).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import would escape this test"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for module in MODULES:
+        own = module.parts[0].removesuffix(".py")
+        for path in imports(module):
+            if path[0] == "symdims" and path[1] != own:
+                assert LEVEL[path[1]] < LEVEL[own], f"{module} imports {'.'.join(path)}"
+
+
+def test_the_algebra_knows_nothing_of_onnx():
+    used = {path[0] for module in MODULES if module.parts[0] == "algebra" for path in imports(module)}
+    assert "symdims" in used
+    assert not any(name.startswith("onnx") for name in used)
+
+
+def test_nothing_private_of_onnxscript_or_onnx_ir_is_imported():
+    foreign = [path for module in MODULES for path in imports(module) if path[0].startswith("onnx")]
+    assert foreign
+    assert not [path for path in foreign if any(part.startswith("_") for part in path)]
+
+
+@pytest.mark.parametrize("module", [symdims, symdims.passes, symdims.plugin])
+def test_every_public_name_is_documented(module):
+    manual = "".join(path.read_text() for path in (Path(__file__).parent.parent / "docs").glob("*.md"))
+    assert not [name for name in module.__all__ if name not in manual]
