@@ -12,8 +12,9 @@ import onnx
 import onnx_ir as ir
 from onnx.helper import make_node
 
-from symdims._verify.copies import PREFIX, Copies, bodies, strip
+from symdims._verify.copies import Copies
 from symdims._verify.feeds import Feed
+from symdims._verify.protos import PREFIX, bodies, strip_shapes
 from symdims._verify.runtime import Failed, Runtime
 from symdims.inference.names import defined_values
 from symdims.inference.shapes import Shapes
@@ -61,7 +62,7 @@ def _disturbed_copy(shapes: Shapes, copies: Copies) -> Path:
     dtypes = {value.name: shapes[value].dtype for value in defined_values(shapes.model.graph)}
     count = 0
     with copies.edited(path := copies.whole.with_name("disturbed.onnx")) as proto:
-        strip(proto)
+        strip_shapes(proto)
         proto.graph.input.append(onnx.helper.make_tensor_value_info(_STRENGTH, onnx.TensorProto.FLOAT, []))
         for body in list(bodies(proto.graph)):
             for node in list(body.node):
@@ -75,7 +76,7 @@ def _disturbed_copy(shapes: Shapes, copies: Copies) -> Path:
 
 def _disturbance(source: str, result: str, dtype: ir.DataType) -> list[onnx.NodeProto]:
     """`x + x*amplitude*strength*sin(x*frequency)`: erratic, yet equal for equal values, as rounding is."""
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
 
     def add(op_type: str, *inputs: str, **attributes: Any) -> str:
         nodes.append(make_node(op_type, inputs, [f"{source}/{len(nodes)}"], **attributes))

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,20 @@ class Runtime:
         outputs: list[Any] = self._ask(("run", feed), max(RUN_SECONDS, _MAX_SLOWDOWN * self._slowest))
         self._slowest = max(self._slowest, time.monotonic() - start)
         return outputs
+
+    def run_all(self, path: Path, feeds: Sequence[Feed], *, default_options: bool = False) -> list[list[Any] | Failed]:
+        """Load a model and run the feeds in order. A failure also stands for the feeds after it."""
+        runs: list[list[Any] | Failed] = []
+        try:
+            self.open(path, default_options=default_options)
+        except Failed as error:
+            return [Failed(f"does not load: {error}")] * len(feeds)
+        try:
+            for feed in feeds:
+                runs.append(self.run(feed))
+        except Failed as error:
+            runs += [Failed(f"fails: {error}")] * (len(feeds) - len(runs))
+        return runs
 
     def close(self) -> None:
         process, self._process = self._process, None

@@ -30,15 +30,20 @@ class Solver:
         self._order = sorted(names, key=lambda name: self._formulas[name] != symbol(name))  # Free names come first.
         self._own: dict[str, list[Condition]] = {name: [] for name in names}
         self._joint: dict[str, list[Condition]] = {name: [] for name in names}  # Under the name that is chosen last.
+        self._rivals = {name: {atom.name for atom in symbols(self._formulas[name])} for name in names}
         for condition in dict.fromkeys(conditions):
-            if involved := [atom.name for atom in condition_symbols(condition)]:
-                (self._own if len(involved) == 1 else self._joint)[max(involved, key=self._order.index)].append(
-                    condition
-                )
+            involved = [atom.name for atom in condition_symbols(condition)]
+            if len(involved) == 1:
+                self._own[involved[0]].append(condition)
+            elif involved:
+                last = max(involved, key=self._order.index)
+                self._joint[last].append(condition)
+                self._rivals[last].update(involved)
 
     def solve(self, wishes: Mapping[str, int]) -> Sizes | None:
         sizes: Sizes = {}
         choices: list[Iterator[int]] = []
+        blamed: set[str] = set()  # The names whose choice may have led to a dead end.
         for _ in range(_MAX_STEPS + len(self._order)):
             if len(sizes) == len(self._order):
                 return {name: sizes[name] for name in self._names}
@@ -47,10 +52,12 @@ class Solver:
                 choices.append(self._candidates(name, wishes, dict(sizes)))
             size = next(choices[-1], None)
             if size is None:
-                choices.pop()
-                if not sizes:
+                blamed |= self._rivals[name]
+                if blamed.isdisjoint(sizes):
                     break
-                sizes.popitem()
+                while sizes.popitem()[0] not in blamed:
+                    pass
+                del choices[len(sizes) + 1 :]
             elif _hold(self._joint[name], {**sizes, name: size}):
                 sizes[name] = size
         return None

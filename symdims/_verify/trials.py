@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
+import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from symdims._errors import SymdimsError
+from symdims._verify.copies import Copies
 from symdims._verify.feeds import Feed, bad_feed
 from symdims._verify.memory import Memory
 from symdims._verify.plans import FALLBACKS, PLANS, Fallback, Plan, wished_sizes
@@ -16,13 +19,34 @@ from symdims._verify.solving import Solver
 from symdims._verify.space import Sizes, Space
 from symdims._verify.values import Values
 
-_MAX_FRUITLESS_PLANS = 3
+_MIN_PLANS = 3
+_ENOUGH_SECONDS = 30  # A slower model only gets the first plans.
+_CUSTOM_OP = re.compile(r"(\S+?)\(-?\d+\) is not a registered function/op")
 
 
 class Trial(NamedTuple):
     sizes: Sizes
     feed: Feed
     expected: list[Any]
+
+
+def collect_trials(space: Space, original: Copies, runtime: Runtime, given: list[Feed] | None) -> list[Trial]:
+    memory = Memory(space.shapes, modest=given is None)
+    path = original.bare()
+    try:
+        runtime.open(path)
+    except Failed as error:
+        if custom := _CUSTOM_OP.search(str(error)):
+            raise Unverifiable(f"ONNX Runtime does not have the custom op {custom[1]}") from None
+        raise Unverifiable(f"ONNX Runtime cannot load the original: {error}") from None
+    trials = _Search(space, memory).trials(runtime) if given is None else _given_trials(space, memory, runtime, given)
+    if not original.random:
+        return trials
+    # Failed attempts have drawn numbers that the rewritten model will not draw, so start afresh.
+    runs = runtime.run_all(path, [trial.feed for trial in trials])
+    if any(isinstance(run, Failed) for run in runs):
+        raise Unverifiable("whether the original runs depends on a random op")
+    return [trial._replace(expected=run) for trial, run in zip(trials, runs) if isinstance(run, list)]
 
 
 def given_sizes(space: Space, feeds: list[Feed]) -> list[Sizes]:
@@ -35,8 +59,7 @@ def given_sizes(space: Space, feeds: list[Feed]) -> list[Sizes]:
     return sizes
 
 
-def given_trials(space: Space, runtime: Runtime, feeds: list[Feed]) -> list[Trial]:
-    memory = Memory(space.shapes, modest=False)
+def _given_trials(space: Space, memory: Memory, runtime: Runtime, feeds: list[Feed]) -> list[Trial]:
     trials = []
     for number, (feed, sizes) in enumerate(zip(feeds, given_sizes(space, feeds))):
         if objection := memory.objection(sizes):
@@ -50,14 +73,14 @@ def given_trials(space: Space, runtime: Runtime, feeds: list[Feed]) -> list[Tria
     return trials
 
 
-class Search:
+class _Search:
     """For each plan, the first variation of it that the original runs."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, memory: Memory) -> None:
         self._space = space
         self._kinds = axis_kinds(space)
         self._values = Values(space, self._kinds)
-        self._memory = Memory(space.shapes, modest=True)
+        self._memory = memory
         self._solver = Solver(space.names, [*space.assumed, *space.demanded])
         self._obstacle: str | None = None  # The first, which concerns the most ordinary sizes.
         if not any(self._solver.solve(wished_sizes(space, self._kinds, plan, Fallback())) for plan in PLANS):
@@ -65,8 +88,9 @@ class Search:
 
     def trials(self, runtime: Runtime) -> list[Trial]:
         trials: list[Trial] = []
+        deadline = time.monotonic() + _ENOUGH_SECONDS
         for number, plan in enumerate(PLANS):
-            if not trials and number == _MAX_FRUITLESS_PLANS:
+            if number >= _MIN_PLANS and (not trials or time.monotonic() > deadline):
                 break
             try:
                 if trial := self._first_that_runs(plan, runtime):

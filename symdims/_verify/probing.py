@@ -1,0 +1,95 @@
+"""Make a model report the real shapes of the values that it declares shapes for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx.helper import make_node, make_tensor_value_info
+
+from symdims._verify.claims import Declared, Sighting
+from symdims._verify.protos import PREFIX, bodies, subgraphs
+from symdims.inference.names import declared_dim
+
+_Type = onnx.TensorProto
+# Shape has a kernel for these in every opset.
+_PLAIN_TYPES = {*range(_Type.FLOAT, _Type.UINT64 + 1)}
+
+
+class Probe:
+    """Adds one output: for each value, a negative number that identifies it, then its dims.
+
+    An If passes on the list of the branch that ran, and a Loop that of its last turn.
+    """
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self._declarations: list[tuple[str, Declared]] = []
+        self._count = 0
+        self._used = {name for body in bodies(graph) for node in body.node for name in node.input}
+        graph.output.append(self._instrument(graph, []))
+
+    def read(self, report: NDArray[Any]) -> list[Sighting]:
+        records: list[tuple[int, list[int]]] = []
+        for number in report.tolist():
+            if number < 0:
+                records.append((~number, []))
+            else:
+                records[-1][1].append(number)
+        return [(*self._declarations[index], tuple(dims)) for index, dims in records]
+
+    def _instrument(self, graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.ValueInfoProto:
+        nodes = list(graph.node)
+        parts = [self._constant(graph, [])]
+        for info in [*inputs, *self._declared(graph)]:
+            tensor = info.type.tensor_type
+            if tensor.HasField("shape") and tensor.elem_type in _PLAIN_TYPES:
+                parts += [self._constant(graph, [~len(self._declarations)]), self._add(graph, "Shape", [info.name])]
+                self._declarations.append((info.name, _dims(tensor.shape)))
+        for node in nodes:
+            if node.op_type == "If" and not node.domain:
+                parts.append(self._through_if(node))
+            elif node.op_type == "Loop" and not node.domain:
+                parts.append(self._through_loop(graph, node))
+        return make_tensor_value_info(self._add(graph, "Concat", parts, axis=0), _Type.INT64, None)
+
+    def _declared(self, graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+        """A kernel need not produce an optional result that nothing reads."""
+        produced = {name for node in graph.node for i, name in enumerate(node.output) if i == 0 or name in self._used}
+        yield from graph.output
+        yield from (info for info in graph.value_info if info.name and info.name in produced)
+
+    def _through_if(self, node: onnx.NodeProto) -> str:
+        for branch in subgraphs(node):
+            branch.output.append(self._instrument(branch, []))
+        node.output.append(report := self._name())
+        return report
+
+    def _through_loop(self, graph: onnx.GraphProto, node: onnx.NodeProto) -> str:
+        """The list is a further carried value, and those come before the scan outputs."""
+        (body,) = subgraphs(node)
+        carried = len(body.input) - 2
+        body.output.insert(1 + carried, self._instrument(body, body.input[2:]))
+        body.input.append(make_tensor_value_info(self._name(), _Type.INT64, None))
+        node.input.extend([""] * (2 + carried - len(node.input)) + [self._constant(graph, [])])
+        node.output.extend([""] * (carried - len(node.output)))
+        node.output.insert(carried, report := self._name())
+        return report
+
+    def _constant(self, graph: onnx.GraphProto, numbers: list[int]) -> str:
+        return self._add(graph, "Constant", [], value=onnx.numpy_helper.from_array(np.array(numbers, np.int64)))
+
+    def _add(self, graph: onnx.GraphProto, op_type: str, inputs: list[str], **attributes: Any) -> str:
+        graph.node.append(make_node(op_type, inputs, [name := self._name()], **attributes))
+        return name
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"{PREFIX}{self._count}"
+
+
+def _dims(shape: onnx.TensorShapeProto) -> Declared:
+    return tuple(map(declared_dim, ir.serde.deserialize_tensor_shape(shape).dims))

@@ -1,0 +1,67 @@
+"""Files, the child process, and what is left behind."""
+
+import contextlib
+import platform
+import tempfile
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from symdims import SymdimsError, _files
+from symdims._verify import runtime, verify
+from tests.support import parse
+
+DENSE = "g (float[n,32] x) => (float[n,32] y) { y = MatMul(x, w) }"
+
+
+def test_models_come_in_any_form_and_stay_unchanged(tmp_path, monkeypatch, capfd):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    proto = parse(DENSE, w=(32, 32))
+    before = proto.SerializeToString()
+    onnx.save(parse(DENSE, w=(32, 32)), tmp_path / "a.onnx", save_as_external_data=True, location="a.data")
+    onnx.save(proto, tmp_path / "b.textproto")
+    model = _files.load(tmp_path / "a.onnx")
+    serialized = ir.to_proto(model)
+    assert verify(tmp_path / "a.onnx", proto)
+    assert verify(str(tmp_path / "b.textproto"), model)
+    assert proto.SerializeToString() == before and ir.to_proto(model) == serialized
+    assert not list(scratch.iterdir())
+    assert capfd.readouterr() == ("", "")
+
+
+def test_what_is_no_model_is_refused(tmp_path):
+    with pytest.raises(SymdimsError, match="not bytes"):
+        verify(b"", parse(DENSE, w=(32, 32)))
+    with pytest.raises(SymdimsError, match=r"missing\.onnx"):
+        verify(parse(DENSE, w=(32, 32)), tmp_path / "missing.onnx")
+
+
+@pytest.mark.skipif(platform.system() == "Windows", reason="needs a POSIX signal")
+def test_a_crash_is_reported_and_the_next_run_works(tmp_path):
+    onnx.save(parse(DENSE, w=(32, 32)), tmp_path / "model.onnx")
+    feed = {"x": np.ones((1, 32), np.float32)}
+    with contextlib.closing(runtime.Runtime(tmp_path)) as child:
+        child.open(tmp_path / "model.onnx")
+        expected = child.run(feed)
+        child._process.terminate()
+        with pytest.raises(runtime.Failed, match=r"crashed \(signal 15\)"):
+            child.run(feed)
+        np.testing.assert_equal(child.run(feed), expected)
+
+
+def test_a_run_that_hangs_is_stopped(monkeypatch):
+    monkeypatch.setattr(runtime, "RUN_SECONDS", 1.0)
+    head = "g (float[n] x) => (float[n] y)"
+    endless = parse(
+        head
+        + """{ y = Loop(turns, "", x) <body = b (int64 i, bool c, float[n] v) => (bool d, float[n] w) {
+            d = Identity(c) w = Neg(v) }> }""",
+        turns=np.int64(2**62),
+    )
+    plain = parse(head + "{ y = Identity(x) }")
+    assert str(verify(endless, plain)).startswith("not verified: the original does not finish")
+    result = verify(plain, endless)
+    assert result.status == "mismatch" and "stopped after" in result.message

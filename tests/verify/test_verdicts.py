@@ -1,0 +1,194 @@
+"""Planted faults are caught, and honest rewrites are not accused."""
+
+import numpy as np
+import onnx
+import pytest
+
+import symdims
+from symdims._verify import verify
+from tests.support import load, parse
+
+
+def unary(body, output="float[?,?,8]", **weights):
+    return parse(f"g (float[batch,seq,8] x) => ({output} y) {{ {body} }}", **weights)
+
+
+def declaring(model, name, dims, dtype=onnx.TensorProto.FLOAT, graph=None):
+    (graph or model.graph).value_info.append(onnx.helper.make_tensor_value_info(name, dtype, dims))
+    return model
+
+
+def assert_mismatch(result, *words):
+    assert result.status == "mismatch" and not result, result
+    assert all(word in result.message for word in words), result
+    assert len(result.sizes) == 1
+
+
+def test_a_verified_result_tells_sizes_and_error():
+    result = verify(unary("y = Div(x, k)", k=np.float32(3)), unary("y = Mul(x, k)", k=np.float32(1 / 3)))
+    assert result and result.status == "verified"
+    assert 0 < result.max_error < 1e-6
+    assert str(result).startswith("verified: outputs match at (batch, seq) = (2, 5), ")
+    assert f"largest error {result.max_error:.2g}" in result.message
+
+
+@pytest.mark.parametrize("name", ["llama.ts", "bert-int8.ts"])
+def test_an_optimized_export_is_verified(name):
+    model = load(f"corpus/{name}")
+    assert verify(model, symdims.optimize(model))
+
+
+def test_a_wrong_epsilon():
+    right, wrong = (unary(f"y = LayerNormalization<epsilon={e}>(x, w)", w=(8,)) for e in (1e-12, 1e-5))
+    assert_mismatch(verify(right, wrong), "output 'y' differs", "batch=")
+
+
+def test_a_wrong_epsilon_behind_an_embedding():
+    table = np.random.default_rng(0).normal(0, 0.05, (50, 8)).astype(np.float32)
+    text = """g (int64[batch,seq] ids) => (float[?,?,8] y) {{
+        e = Gather(table, ids) n = LayerNormalization<epsilon={}>(e, gain) y = MatMul(n, w) }}"""
+    right, wrong = (parse(text.format(e), table=table, gain=(8,), w=(8, 8)) for e in (1e-12, 1e-5))
+    assert_mismatch(verify(right, wrong), "differs")
+
+
+def test_a_dropped_mask():
+    text = """g (float[batch,seq] scores, int64[batch,seq] mask) => (float[?,?] y) {{
+        keep = Cast<to=9>(mask) masked = Where(keep, scores, low) y = Softmax({}) }}"""
+    right, wrong = (parse(text.format(source), low=np.float32(-1e9)) for source in ("masked", "scores"))
+    assert_mismatch(verify(right, wrong), "differs")
+
+
+def test_a_rewrite_that_is_right_only_at_batch_1():
+    right, wrong = (unary("m = ReduceMean(x, axes) y = Sub(x, m)", axes=axes) for axes in ([1], [0, 1]))
+    result = verify(right, wrong)
+    assert_mismatch(result, "'y'")
+    assert result.sizes[0]["batch"] > 1 and result.max_error > 0.01
+    assert verify(right, wrong, {"x": np.random.default_rng(0).random((1, 5, 8), np.float32)})
+
+
+def test_a_rewrite_that_runs_only_at_batch_1():
+    wrong = unary("s = Squeeze(x, zero) y = Unsqueeze(s, zero)", zero=[0])
+    assert_mismatch(verify(unary("y = Identity(x)"), wrong), "the rewritten model fails", "Squeeze")
+
+
+@pytest.mark.parametrize("dims", [["seq", "batch", 8], ["batch", "Max(seq, batch)", 8], ["n", "n", 8], ["batch", 5, 8]])
+def test_a_false_dim_on_an_inner_value(dims):
+    body = "h = Relu(x) y = Neg(h)"
+    assert_mismatch(verify(unary(body), declaring(unary(body), "h", dims)), "'h' is declared as")
+
+
+def test_a_false_dim_on_an_output():
+    wrong = unary("y = Neg(x)", "float[batch,batch,8]")
+    assert_mismatch(verify(unary("y = Neg(x)"), wrong), "'y' is declared as [batch, batch, 8] but is [2, 5, 8]")
+
+
+def test_a_plain_name_is_held_to_its_formula():
+    def named(formula):
+        model = unary("y = Concat<axis=1>(x, x)", "float[batch,dim_0,8]")
+        model.metadata_props.add(
+            key="symdims", value=f'{{"format":1,"assumptions":[],"formulas":{{"dim_0":"{formula}"}}}}'
+        )
+        return model
+
+    original = unary("y = Concat<axis=1>(x, x)")
+    assert verify(original, named("2*seq"))
+    assert_mismatch(verify(original, named("seq + 5")), "dim_0")
+
+
+BRANCHES = """c = Constant<value=bool {0}>() y = If(c) <then_branch = a () => (float[?,?,8] t) { t = Abs(x) },
+    else_branch = b () => (float[?,?,8] e) { h = Relu(x) e = Neg(h) }>"""
+TURNS = """n = Constant<value=int64 {3}>() y, all = Loop(n, "", x) <body = b (int64 i, bool c, float[?,?,8] v)
+    => (bool d, float[?,?,8] w, int64 j) { d = Identity(c) j = Identity(i) h = Relu(x) w = Add(v, h) }>"""
+
+
+@pytest.mark.parametrize("body", [BRANCHES, TURNS], ids=["If", "Loop"])
+def test_dims_inside_subgraphs(body):
+    def claiming(dims):
+        model = unary(body)
+        return declaring(model, "h", dims, graph=model.graph.node[-1].attribute[-1].g)
+
+    assert verify(unary(body), claiming(["batch", "seq", 8]))
+    assert_mismatch(verify(unary(body), claiming(["seq", "batch", 8])), "'h' is declared as")
+
+
+def test_stale_annotations_of_the_original_are_no_mismatch():
+    stale = unary("h = Relu(x) s = Shape(h) y = Expand(one, s)", "float[batch,batch,8]", one=np.float32(1))
+    declaring(stale, "h", [1, 7, 8])
+    assert verify(stale, symdims.optimize(stale))
+    assert verify(stale, stale)
+
+
+def test_a_rewrite_must_load():
+    result = verify(unary("y = Relu(x)"), unary("y = local.Mystery(x)"))
+    assert_mismatch(result, "does not load", "Mystery")
+
+
+def test_a_rewrite_must_run_with_default_options():
+    """Only then does ONNX Runtime share buffers by name. The claim is the original's, but there it is true."""
+    tail = "c = Concat<axis=1>(x, x) d = Add(c, b) e = Neg(d) y = Abs(e)"
+    original = unary(f"a = Concat<axis=1>(x, x) b = ReduceMax(a) {tail}")
+    rewritten = unary(f"a = Clip(x) b = ReduceMax(a) {tail}")
+    for model in (original, rewritten):
+        for name in "ade":
+            declaring(model, name, ["batch", "twice", 8])
+    assert_mismatch(verify(original, rewritten), "default options")
+
+
+def test_inputs_and_outputs_must_keep_their_names():
+    renamed = parse("g (float[batch,seq,8] x) => (float[?,?,8] z) { z = Relu(x) }")
+    result = verify(unary("y = Relu(x)"), renamed)
+    assert (result.status, result.message) == ("mismatch", "the rewritten model's outputs are ['z'] instead of ['y']")
+
+
+def test_both_values_of_a_flag_are_tried():
+    head = "g (float[n] x, bool flag) => (float[n] y)"
+    right = parse(head + "{ m = Neg(x) y = Where(flag, x, m) }")
+    for body in ("{ y = Identity(x) }", "{ y = Neg(x) }"):
+        assert_mismatch(verify(right, parse(head + body)))
+
+
+def reordered(tail, output, **weights):
+    """Two models that differ only in rounding."""
+    head = f"g (float[batch,seq,64] x) => ({output} y)"
+    starts = "p = MatMul(x, a) h = MatMul(p, b)", "p = MatMul(a, b) h = MatMul(x, p)"
+    return [parse(f"{head} {{ {start} {tail} }}", a=(64, 64), b=(64, 4096), **weights) for start in starts]
+
+
+def test_rounding_steps_of_dynamic_quantization_are_noise():
+    tail = "q, scale, zero = DynamicQuantizeLinear(h) y = DequantizeLinear(q, scale, zero)"
+    original, rewritten = reordered(tail, "float[?,?,?]")
+    result = verify(original, rewritten)
+    assert result and result.max_error > 1e-3
+    wrong = reordered(tail.replace("y = ", "f = ") + " y = Add(f, f)", "float[?,?,?]")[1]
+    assert_mismatch(verify(original, wrong))
+
+
+def test_near_ties_of_topk_are_no_mismatch():
+    result = verify(*reordered("v, y = TopK(h, k)", "int64[?,?,?]", k=[4096]))
+    assert result, result
+
+
+def test_an_output_that_is_all_noise_verifies_nothing():
+    result = verify(*reordered("f = Mul(h, k) y = Sin(f)", "float[?,?,?]", k=np.float32(1e7)))
+    assert result.status == "not verified" and "rounding alone" in result.message
+
+
+def test_outputs_without_content_verify_nothing():
+    model = unary("a = Abs(x) n = Sub(k, a) y = Sqrt(n)", k=np.float32(-1))
+    assert "empty or NaN" in verify(model, model).message
+
+
+def test_random_ops_are_compared_under_equal_seeds():
+    model = unary("a = RandomNormalLike(x) b = RandomNormalLike(x) d = Sub(a, b) y = Add(x, d)")
+    result = verify(model, model)
+    assert result and "equal seeds" in result.message
+    assert_mismatch(verify(model, unary("a = RandomNormalLike(x) d = Sub(a, a) y = Add(x, d)")))
+    renamed = verify(model, unary("p = RandomNormalLike(x) q = RandomNormalLike(x) d = Sub(p, q) y = Add(x, d)"))
+    assert renamed.status == "not verified" and "random op RandomNormalLike" in renamed.message
+
+
+def test_a_custom_op_is_not_verified():
+    model = unary("y = local.Mystery(x)")
+    result = verify(model, model)
+    assert str(result) == "not verified: ONNX Runtime does not have the custom op local:Mystery"
+    assert not result and result.sizes == () and result.max_error is None
