@@ -49,8 +49,7 @@ class Analysis:
         """The dims of the value `name`; None if its rank is unknown or it is no tensor."""
         if name not in self._values:
             raise SymdimsError(f"the model has no value named {name!r}")
-        value = self._values[name]
-        return self._merged.shapes.get(value, self._inferred[value].static)
+        return self._merged.formulas(self._values[name])
 
     def equal(self, a: int | str, b: int | str) -> bool:
         """Whether two dims (numbers, names or formulas) are proved equal. False does not mean that they differ."""

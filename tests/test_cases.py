@@ -62,7 +62,7 @@ def test_no_claim_is_false_and_a_second_run_changes_nothing(case, keep):
 def test_sizes_in_the_header_are_formulas_of_input_dims(case):
     model, feeds = load(case), stored_feeds(case)
     claims = shapes(symdims.infer(stripped(model), **options(case)))
-    stated = set(re.findall(r"^# (\w+): \[", header(case), re.MULTILINE))
+    stated = set(re.findall(r"^# ([a-z]\w*): \[", header(case), re.MULTILINE))
     assert stated
     for inputs, tensors in zip(feeds, computed_tensors(model, feeds)):
         sizes = {dim: n for name, array in inputs.items() for dim, n in zip(claims[name], array.shape)}

@@ -7,19 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 from rich.table import Table
 
-from symdims._cli.terminal import literal
+from symdims._cli.terminal import Row, Rows, literal
 from symdims._verify import Verification
 from symdims.fusions import SLOWER_ON_CPU
 from symdims.reporting.records import FreshDim, NearMiss, NodeRef, Port, Report, Shape
 
-Row = Sequence[str]
-
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3
-_MAX_NAME = 38
+_MAX_NAME = 44
 _STATUS_STYLES = {"verified": "green", "not verified": "yellow", "mismatch": "bold red"}
 
 
@@ -31,11 +28,11 @@ def inspection(name: str, report: Report) -> RenderableType:
         _section("The model only runs if", _constraints(report) or [["(no constraint on its sizes was found)"]]),
         _section("Nodes that cannot run", [[_node(c.node), c.message] for c in report.conflicts]),
         _section("Assumed", list(_assumptions(report))),
-        _section("Names found to be equal", list(_equivalences(report))),
+        _section("Names found to be equal", list(_equivalences(report)), _MAX_EXAMPLES + 1),
         _section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
         _section("Sizes without a formula", [_fresh_dim(dim) for dim in report.fresh_dims], _MAX_EXAMPLES + 1),
         _section("Not derived", list(_not_derived(report))),
-        _section(fusing, [[_times(f.count, f.op_type)] for f in report.fusions] or [["(none)"]], limit=None),
+        _section(fusing, [[_fusions(report)]]),
         _section("Near misses", list(_near_misses(report)), limit=None),
     ]
     return Group(literal(name, "bold"), *(part for section in sections for part in section))
@@ -51,7 +48,7 @@ def summary(name: str, report: Report, verification: Verification | None, writte
     if assumed := [a.condition for a in report.assumptions if a.basis != "fits"]:
         rows.append(("Assumed", _some(assumed, _MAX_ROWS)))
     if report.target is not None:
-        rows.append(("Fusions", ", ".join(_times(f.count, f.op_type) for f in report.fusions) or "none"))
+        rows.append(("Fusions", _fusions(report)))
     if report.near_misses:
         rows.append(("Declined", f"{len(report.near_misses)}; run without the output path to see why"))
     if report.target == "ort" and (slower := [f.op_type for f in report.fusions if f.op_type in SLOWER_ON_CPU]):
@@ -68,19 +65,14 @@ def summary(name: str, report: Report, verification: Verification | None, writte
 
 
 def explanation(text: str) -> RenderableType:
-    heading, *steps = text.split("\n")
-    return Group(literal(heading, "bold"), *(Padding(literal(step.strip()), (0, 0, 0, 2)) for step in steps))
+    lines = text.split("\n")
+    return Group(literal(lines[0], "bold"), Rows([[line.strip()] for line in lines[1:]]))
 
 
 def _section(title: str, rows: Sequence[Row], limit: int | None = _MAX_ROWS) -> list[RenderableType]:
-    if not rows:
-        return []
-    shown = rows if limit is None or len(rows) <= limit + 1 else rows[:limit]
-    table = Table.grid(padding=(0, 2))
-    for row in shown:
-        table.add_row(*(literal(cell) for cell in row))
-    more = [literal(f"... and {len(rows) - len(shown)} more", "dim")] if len(shown) < len(rows) else []
-    return [literal(title, "bold cyan"), Padding(Group(table, *more), (0, 0, 0, 2))]
+    if limit is not None and len(rows) > limit + 1:
+        rows = [*rows[:limit], [f"... and {len(rows) - limit} more"]]
+    return [literal(title, "bold cyan"), Rows(rows)] if rows else []
 
 
 def _ports(ports: Iterable[Port]) -> list[Row]:
@@ -98,9 +90,9 @@ def _ports(ports: Iterable[Port]) -> list[Row]:
 def _constraints(report: Report) -> list[Row]:
     rows: list[Row] = []
     for constraint in report.constraints:
-        rows.append([constraint.condition, f"for {_node(constraint.node)}"])
+        rows.append([constraint.condition, f"at {_node(constraint.node)}"])
         if constraint.examples:
-            rows.append([f"  that is {constraint.examples}", ""])
+            rows.append([f"  (that is {constraint.examples})"])
     return rows
 
 
@@ -109,9 +101,9 @@ def _assumptions(report: Report) -> Iterator[Row]:
         if assumption.basis == "user":
             yield assumption.condition, "as you said"
         elif assumption.basis == "nonempty":
-            yield assumption.condition, "not with --allow-empty"
+            yield assumption.condition, "--allow-empty turns this off"
     if count := sum(assumption.basis == "fits" for assumption in report.assumptions):
-        yield f"{_count(count, 'size')} can pass through float32 or int32 unharmed", "true below 16 million"
+        yield [f"sizes that pass through float32 or int32 are below 16 million ({count} do)"]
 
 
 def _equivalences(report: Report) -> Iterator[Row]:
@@ -119,7 +111,7 @@ def _equivalences(report: Report) -> Iterator[Row]:
     for name, representative in report.equivalences.items():
         groups.setdefault(representative, []).append(_short(name))
     for representative, names in groups.items():
-        yield [f"{representative} = {_some(names, _MAX_EXAMPLES)}"]
+        yield [f"{_some(names, _MAX_EXAMPLES - 1)} = {representative}"]
 
 
 def _corrections(report: Report) -> list[Row]:
@@ -140,6 +132,10 @@ def _not_derived(report: Report) -> Iterator[Row]:
             yield [f"{what}: {_some([_short(name) for name in names], _MAX_EXAMPLES)}"]
 
 
+def _fusions(report: Report) -> str:
+    return ", ".join(_times(fused.count, fused.op_type) for fused in report.fusions) or "none"
+
+
 def _near_misses(report: Report) -> Iterator[Row]:
     groups: dict[tuple[str, str], list[NearMiss]] = {}
     for miss in report.near_misses:
@@ -147,11 +143,11 @@ def _near_misses(report: Report) -> Iterator[Row]:
     for (fusion, reason), misses in groups.items():
         first = next((miss for miss in misses if miss.assume), misses[0])
         yield [f"{_times(len(misses), fusion)}: {reason}"]
-        yield [f"    at {_some([_node(miss.node) for miss in (first, *(m for m in misses if m is not first))], 1)}"]
+        yield [f"  at {_some([_node(miss.node) for miss in (first, *(m for m in misses if m is not first))], 1)}"]
         for a, b in first.unequal[:_MAX_EXAMPLES]:
-            yield [f"    {a} is not proved equal to {b}"]
+            yield [f"  {a} is not proved equal to {b}"]
         if first.assume:
-            yield ["    if it is: " + " ".join(f"--assume {shlex.quote(condition)}" for condition in first.assume)]
+            yield ["  if it is: " + " ".join(f"--assume {shlex.quote(condition)}" for condition in first.assume)]
 
 
 def _shape(shape: Shape | None) -> str:
@@ -164,7 +160,10 @@ def _node(node: NodeRef | None) -> str:
 
 def _short(name: str, limit: int = _MAX_NAME) -> str:
     """Exporters put the telling part of a long name at its end."""
-    return name if len(name) <= limit else f"...{name[3 - limit :]}"
+    if len(name) <= limit:
+        return name
+    tail = name[3 - limit :]
+    return f"...{tail[max(tail.find('/'), 0) :]}"
 
 
 def _some(items: Sequence[str], limit: int) -> str:
@@ -172,7 +171,7 @@ def _some(items: Sequence[str], limit: int) -> str:
 
 
 def _times(count: int, what: str) -> str:
-    return f"{count} x {what}"
+    return f"{count}x {what}"
 
 
 def _count(count: int, noun: str) -> str:

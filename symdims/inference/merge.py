@@ -53,6 +53,13 @@ class Merged:
         for value, table, dims in computed:
             self._merge(value, table, dims)
 
+    def formulas(self, value: ir.Value) -> Spelled | None:
+        """The shape of `value`, with formulas even where an output keeps its author's names."""
+        dims = self.inferred[value].shape
+        if value.is_graph_input() and value in self.shapes:
+            return self.shapes[value]
+        return None if dims is None else tuple(self.spelling.text(d, self.inferred.table(value.graph)) for d in dims)
+
     def _computed(self, graph: ir.Graph) -> Iterator[tuple[ir.Value, Table, tuple[Dim, ...]]]:
         inferred = self.inferred
         table = inferred.table(graph)

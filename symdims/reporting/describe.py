@@ -15,7 +15,7 @@ from symdims.algebra.printer import show
 from symdims.fusions.driver import Fuser, Miss
 from symdims.inference.declared import declared_dims, is_sequence
 from symdims.inference.facts import Basis
-from symdims.inference.merge import Merged
+from symdims.inference.merge import Merged, Spelled
 from symdims.inference.shapes import Shapes
 from symdims.inference.table import Source, Table
 from symdims.inference.tensor import Tensor
@@ -40,7 +40,7 @@ def describe(merged: Merged) -> Report:
         ),
         outputs=tuple(_port(value, merged) for value in graph.outputs),
         constraints=constraints,
-        assumptions=_distinct(_assumptions(merged), constraints),
+        assumptions=_distinct(_assumptions(merged)),
         equivalences=dict(merged.aliases),
         corrections=tuple(records.Correction(m.value.name or "", m.declared, m.derived) for m in merged.mismatches),
         conflicts=tuple(_conflicts(inferred)),
@@ -51,7 +51,7 @@ def describe(merged: Merged) -> Report:
             for value in outputs
             if value not in merged.shapes and isinstance(inferred.info(value), Tensor)
         ),
-        dims_named=sum(_newly_named(value, len(dims)) for value, dims in merged.shapes.items()),
+        dims_named=sum(_newly_named(value, dims) for value, dims in merged.shapes.items()),
         nodes=_count_nodes(inferred.model),
     )
 
@@ -59,7 +59,7 @@ def describe(merged: Merged) -> Report:
 def with_rewrites(report: Report, after: Merged, fuser: Fuser | None) -> Report:
     """`report`, completed from the rewritten model."""
     model = after.inferred.model
-    assumptions = _distinct([*report.assumptions, *_assumptions(after)], report.constraints)
+    assumptions = _distinct([*report.assumptions, *_assumptions(after)])
     report = dataclasses.replace(report, assumptions=assumptions, nodes_after=_count_nodes(model))
     if fuser is None:
         return report
@@ -76,7 +76,7 @@ def _port(value: ir.Value, merged: Merged) -> records.Port:
     dtype = None if info.dtype is None else info.dtype.name.lower()
     if is_sequence(value.type) or not isinstance(info, Tensor):
         return records.Port(value.name or "", f"sequence of {dtype or 'tensors'}", None)
-    return records.Port(value.name or "", dtype, merged.shapes.get(value, info.static))
+    return records.Port(value.name or "", dtype, merged.formulas(value))
 
 
 def _assumptions(merged: Merged) -> Iterator[records.Assumption]:
@@ -89,15 +89,10 @@ def _assumptions(merged: Merged) -> Iterator[records.Assumption]:
         yield records.Assumption(text, basis.value, None)
 
 
-def _distinct(
-    assumptions: Iterable[records.Assumption], constraints: Iterable[records.Constraint]
-) -> tuple[records.Assumption, ...]:
-    """Each once, and without those of ours that the model turned out to demand."""
-    demanded = {constraint.condition for constraint in constraints}
+def _distinct(assumptions: Iterable[records.Assumption]) -> tuple[records.Assumption, ...]:
     first: dict[str, records.Assumption] = {}
     for assumption in assumptions:
-        if assumption.basis == Basis.USER.value or assumption.condition not in demanded:
-            first.setdefault(assumption.condition, assumption)
+        first.setdefault(assumption.condition, assumption)
     return tuple(first.values())
 
 
@@ -155,9 +150,9 @@ def _unlocking(pairs: list[tuple[Dim, Dim]], table: Table) -> tuple[str, ...]:
     return tuple(needed)
 
 
-def _newly_named(value: ir.Value, rank: int) -> int:
-    declared = declared_dims(value)
-    return rank if declared is None else declared.count(None)
+def _newly_named(value: ir.Value, dims: Spelled) -> int:
+    declared = declared_dims(value) or [None] * len(dims)
+    return sum(old is None and isinstance(new, str) for old, new in zip(declared, dims))
 
 
 def _count_nodes(model: ir.Model) -> int:

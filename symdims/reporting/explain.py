@@ -24,13 +24,17 @@ def explain(name: str, merged: Merged) -> str:
     values = {value.name or "": value for value in defined_values(inferred.model.graph)}
     tracer = _Tracer(merged)
     if name in values:
-        return "\n".join(tracer.explain_value(values[name]))
+        return _joined(tracer.explain_value(values[name]))
     dim = read_formula(name, merged.spelling.meanings)
     if dim is None:
         close = difflib.get_close_matches(name, [*merged.spelling.meanings, *values], 3)
         hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
         raise SymdimsError(f"the model has no value or dim named {name!r}{hint}")
-    return "\n".join(tracer.explain_dim(name, dim))
+    return _joined(tracer.explain_dim(name, dim))
+
+
+def _joined(lines: Iterator[str]) -> str:
+    return "\n".join(line.replace("\n", "\\n") for line in lines)  # a name may hold anything
 
 
 class _Tracer:
@@ -46,7 +50,7 @@ class _Tracer:
             yield f"{value.name} ({source}) has no known rank"
             yield f"  {self._why_unranked(value)}"
             return
-        yield f"{value.name} ({source}) is [{', '.join(map(str, self.merged.shapes.get(value, dims)))}]"
+        yield f"{value.name} ({source}) is [{', '.join(map(str, self.merged.formulas(value) or ()))}]"
         yield from self._steps([(value, dim) for dim in dims if isinstance(dim, Expr)])
         if value in self.inferred.from_declaration:
             yield "  No rule derives this shape: it is what the model declares."
@@ -75,7 +79,7 @@ class _Tracer:
                 steps[text] = (self.order.get(value, 0), f"  {text}: {self._cause(value, dim, sources)}")
                 pending += sources
         lines = [line for _, line in sorted(steps.values())]
-        if len(lines) > _MAX_STEPS:
+        if len(lines) > _MAX_STEPS + 2:
             half = _MAX_STEPS // 2
             lines[half:-half] = [f"  ... {len(lines) - 2 * half} more steps ..."]
         yield from lines

@@ -124,7 +124,7 @@ class Report:
     fresh_dims: tuple[FreshDim, ...] = ()
     declared_only: tuple[str, ...] = ()  # values whose shape is believed from the model, not derived
     unknown_rank: tuple[str, ...] = ()
-    dims_named: int = 0  # dims that had neither a name nor a number, and have one now
+    dims_named: int = 0  # dynamic dims that had no name
     nodes: int = 0  # Constant nodes aside
     target: str | None = None
     nodes_after: int | None = None

@@ -141,6 +141,6 @@ def test_help_and_version_import_neither_onnxscript_nor_onnxruntime(flag, expect
     command = [sys.executable, "-X", "importtime", "-m", "symdims", flag]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=TESTDATA.parent)
     assert expected in done.stdout
-    assert "onnx_ir" in done.stderr or "symdims" in done.stderr
+    assert "symdims._cli" in done.stderr
     assert "onnxscript" not in done.stderr
     assert "onnxruntime" not in done.stderr
