@@ -19,11 +19,18 @@ def _by_head(x: Tensor, heads: int | None) -> tuple[Dim, ...]:
     return batch, heads, length, hidden // heads
 
 
+def _same_batch(op: Op, *inputs: Tensor | None) -> None:
+    """No attention kernel broadcasts its queries, keys or values."""
+    op.equal(*(x.dims[0] for x in inputs if x is not None and x.shape is not None))
+
+
 @rule("Attention")
 def attention(op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, past_key: Tensor | None) -> list[Tensor]:
     batch, heads, length, _ = _by_head(q, op.attr("q_num_heads"))
     _, kv_heads, new, key_size = _by_head(k, op.attr("kv_num_heads"))
-    value_size = _by_head(v, op.attr("kv_num_heads"))[3]
+    _, _, values, value_size = _by_head(v, op.attr("kv_num_heads"))
+    _same_batch(op, q, k, v, past_key)
+    op.equal(new, values)
     total = new if past_key is None else past_key.dims[2] + new
     return [
         q.with_dims([batch, heads, length, value_size] if q.rank == 4 else [batch, length, heads * value_size]),
@@ -48,13 +55,17 @@ def multi_head_attention(
 ) -> list[Tensor]:
     heads = op.attr("num_heads")
     batch, length = q.dims[:2]
+    vague = [Tensor(q.dtype)] * 2
     if k is None or v is None:  # packed into one tensor
-        return [q.with_dims([batch, length, q.dims[2] * q.dims[4] if q.rank == 5 else q.dims[2]])]
+        return [q.with_dims([batch, length, q.dims[2] * q.dims[4] if q.rank == 5 else q.dims[2]]), *vague]
+    _same_batch(op, q, k, v, past_key)
     _, _, new, value_size = _by_head(v, heads)
     y = q.with_dims([batch, length, v.dims[2] if v.rank == 3 else v.dims[1] * value_size])
     if past_length is not None or (past_key is not None and past_key.shape is None):
-        return [y, *[Tensor(q.dtype)] * 3]
+        return [y, *vague]
     total = new if past_key is None else past_key.dims[2] + new
+    if mask is not None and mask.shape is not None:
+        op.equal(total, mask.dims[-1])
     return [
         y,
         q.with_dims([batch, heads, total, q.dims[2] // heads]),
@@ -107,6 +118,7 @@ def group_query_attention(
     if q.shape is None or cache.shape is None:
         return [Tensor(q.dtype) if k is None else q.like(), *[Tensor(cache.dtype)] * 2, Tensor(q.dtype)]
     batch, length, hidden = q.dims
+    _same_batch(op, q, k, v, past_key)
     size = hidden // (heads + 2 * kv_heads if k is None else heads)
     total = total_length.sizes[0] if total_length.sizes else Unknown()
     capacity: Dim | Unknown = total

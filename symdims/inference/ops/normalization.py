@@ -41,7 +41,7 @@ def layer_normalization(op: Op, x: Tensor, scale: Tensor) -> list[Tensor]:
 @contrib("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 def skip_layer_normalization(op: Op, x: Tensor) -> list[Tensor]:
     """The result has the first operand's shape, even where the second is larger."""
-    statistics = Tensor(DataType.FLOAT)
+    statistics = Tensor(DataType.FLOAT, None if x.shape is None else (*x.shape[:-1], 1))
     return [x.like(), statistics, statistics, x.like()]
 
 

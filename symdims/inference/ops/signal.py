@@ -19,6 +19,8 @@ def _bins(length: Dim | Unknown, onesided: int = 1) -> Dim | Unknown:
 
 @rule("DFT")
 def dft(op: Op, x: Tensor, length: Tensor | None, axis_input: Tensor | None) -> Tensor:
+    if x.rank < 3:  # the spec takes the last axis for the complex parts, and ONNX Runtime for the signal
+        return Tensor(x.dtype)
     onesided = op.attr("onesided", 0)
     to_real = onesided and op.attr("inverse", 0)
     dims: list[Dim | Unknown] = [*x.dims[:-1], 1 if to_real else 2]
