@@ -7,7 +7,8 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims.algebra.condition import equals, evaluate
+from symdims.algebra.condition import evaluate
+from symdims.inference.premises import Premises
 from symdims.inference.shapes import Shapes
 from tests.support import assert_claims_hold, feed, parse, session, shapes
 
@@ -19,8 +20,11 @@ def model_of(inputs, node, opset=21, **weights):
     node = re.sub("= ([@%])", lambda match: f"= {_MARKED[match[1]]}", node)
     outputs = re.findall(r"\b[a-z]\w*", node.splitlines()[-1].split("=")[0])
     model = parse(f"g ({inputs}) => ({', '.join(outputs)}) {{ {node} }}", opset, **weights)
-    if "com.microsoft.nchwc." in node:
-        model.opset_import.add(domain="com.microsoft.nchwc", version=1)
+    domain = model.graph.node[-1].domain
+    if domain not in {entry.domain for entry in model.opset_import}:
+        model.opset_import.add(domain=domain, version=1)
+    if ".TreeEnsemble<" in node:
+        model.opset_import[-1].version = 5
     return model
 
 
@@ -60,20 +64,25 @@ class Case:
             except Exception:  # ONNX Runtime refuses these sizes, so nothing is claimed of them
                 continue
             accepted.append(arrays)
-            assert_possible(known, sizes, results)
+            assert_demands_hold(known, sizes)
+            assert_within_bounds(self.model, sizes, results)
         assert len(accepted) >= 3
         assert_claims_hold(symdims.infer(self.model), accepted, self.exact)
         assert all(known[value].dtype and known[value].shape is not None for value in known.model.graph.outputs)
 
 
-def assert_possible(known, sizes, results):
-    """No demand, and no bound on a size that depends on data, rules out what really happened."""
+def assert_demands_hold(known, sizes):
     for fact in known.facts:
         assert evaluate(fact.condition, sizes) is not False, f"{fact.condition} is not enforced at {sizes}"
-    happened = [equals(known.input_dims[name], size) for name, size in sizes.items()]
+
+
+def assert_within_bounds(model, sizes, results):
+    """With numbers for the input dims, the bounds of a size that depends on data are numbers too."""
+    known = Shapes(ir.from_proto(model), Premises(dims=sizes, allow_empty=True))
     for value, result in zip(known.model.graph.outputs, results):
-        happened += map(equals, known[value].shape or (), np.shape(result))
-    assert known.table().given(*happened) is not None, f"{[np.shape(r) for r in results]} is ruled out at {sizes}"
+        for dim, size in zip(known[value].dims, np.shape(result), strict=True):
+            low, high = known.table().bounds(dim)
+            assert low <= size <= high, f"{value.name} is {np.shape(result)} at {sizes}"
 
 
 def table(*cases):

@@ -53,8 +53,8 @@ EMBEDDINGS = {"words": (5, 8), "places": (16, 8), "gamma": (8,), "beta": (8,)}
     ),
     Case(
         f"float[b,s,64] q, {GROUPED}",
-        TOTAL
-        + "y, nk, nv, qk = @GroupQueryAttention<num_heads=4, kv_num_heads=2, qk_output=1>(q, , , pk, pv, lengths, total)",
+        TOTAL + "y, nk, nv, qk = @GroupQueryAttention<num_heads=4, kv_num_heads=2, qk_output=1>"
+        "(q, , , pk, pv, lengths, total)",
         nonzero="b",
         values=LENGTHS,
     ),
@@ -67,7 +67,13 @@ EMBEDDINGS = {"words": (5, 8), "places": (16, 8), "gamma": (8,), "beta": (8,)}
     Case(
         "float[b,s,16] q, float[b,t,16] k, float[b,2,p,8] past, float[b,1,s,m] mask",
         "y, nk, nv = @MultiHeadAttention<num_heads=2>(q, k, k, , , mask, past, past)",
-        also=[dict(b=b, s=2, t=2, p=p, m=p + 2) for b, p in ((1, 0), (2, 3))],
+        also=[{"b": b, "s": 2, "t": 2, "p": p, "m": p + 2} for b, p in ((1, 0), (2, 3))],
+    ),
+    Case(
+        "float[b,1,16] q, float[b,2,p,8] past",
+        "y, nk, nv = @DecoderMaskedMultiHeadAttention<num_heads=2, past_present_share_buffer=1>"
+        "(q, q, q, , , past, past, used)",
+        used=np.int32([2]),
     ),
     Case("float[b,2,s,8] x, int64[b,s] at", "y = RotaryEmbedding(x, cos, sin, at)", 23, **TABLES),
     Case("float[b,s,16] x, int64[b,s] at", "y = @RotaryEmbedding(x, at, cos, sin)", **TABLES),
@@ -86,6 +92,20 @@ EMBEDDINGS = {"words": (5, 8), "places": (16, 8), "gamma": (8,), "beta": (8,)}
         "int32[b,s] ids",
         "y, index, total = @EmbedLayerNormalization(ids, , words, places, , gamma, beta, ids)",
         **EMBEDDINGS,
+    ),
+    Case(
+        "float[b,s,16] x, int64[3,b,s] at",
+        "y = @MRotaryEmbedding<num_heads=2, mrope_section=[2,1,1]>(x, at, cos, sin)",
+        **TABLES,
+    ),
+    Case(
+        "float[n,16] x, float[n,2] router",
+        'y = @QMoE<k=1, expert_weight_bits=8, activation_type="swiglu", swiglu_fusion=1>'
+        "(x, router, up, up_scales, , down, down_scales)",
+        up=np.ones((2, 32, 16), "u1"),
+        up_scales=(2, 32),
+        down=np.ones((2, 16, 16), "u1"),
+        down_scales=(2, 16),
     ),
     Case("float[b,s,8] x", "y = @BiasGelu(x, bias)", bias=(8,)),
     *(Case("float[b,s] x", f"y = @{name}(x)") for name in ("Gelu", "FastGelu", "QuickGelu", "ScaledSiLU", "Trilu")),

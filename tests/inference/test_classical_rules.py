@@ -7,6 +7,9 @@ STUMP = """nodes_treeids=[0], nodes_nodeids=[0], nodes_featureids=[0], nodes_mod
     nodes_truenodeids=[0], nodes_falsenodeids=[0]""".replace("\n", "")
 VOTES = "class_treeids=[0], class_nodeids=[0], class_ids=[0], class_weights=[1.0]"
 TARGETS = "target_treeids=[0], target_nodeids=[0], target_ids=[0], target_weights=[1.0]"
+TREE = """tree_roots=[0], nodes_featureids=[0], nodes_modes=uint8[1] {0}, nodes_splits=double[1] {0.0},
+    nodes_truenodeids=[0], nodes_trueleafs=[1], nodes_falsenodeids=[1], nodes_falseleafs=[1], leaf_targetids=[0,1],
+    leaf_weights=double[2] {1.0, 2.0}""".replace("\n", "")
 
 
 def ones(count):
@@ -47,11 +50,13 @@ def svm(classes, extra=""):
     ),
     Case(
         ROWS,
-        f"label, scores = %SVMClassifier<classlabels_ints=[0,1,2], coefficients={ones(6)}, rho=[1.0], kernel_params={ones(3)}>(x)",
+        f"label, scores = %SVMClassifier<classlabels_ints=[0,1,2], coefficients={ones(6)}, rho=[1.0], "
+        f"kernel_params={ones(3)}>(x)",
     ),
     svm(2),
     svm(4),
     svm(4, f", prob_a={ones(6)}, prob_b={ones(6)}"),
+    Case("double[n,2] x", f"y = %TreeEnsemble<n_targets=2, {TREE}>(x)"),
 )
 def test_rule_agrees_with_onnx_runtime(case):
     case.check()

@@ -61,6 +61,21 @@ from tests.inference.operator_cases import Case, table
         "float[b,s,4] q, float[b,s,8] k, float[b,s,6] v",
         'y, state = @LinearAttention<q_num_heads=1, kv_num_heads=2, update_rule="linear">(q, k, v)',
     ),
+    Case(
+        "float[b,s,16] q, float[b,s,8] k, float[b,s,6] v",
+        'y, state = LinearAttention<q_num_heads=4, kv_num_heads=2, update_rule="linear">(q, k, v)',
+        27,
+    ),
+    Case(
+        "float[b,s,2,8] q, float[b,s,4,6] v, float[b,4,6,8] past",
+        'y, state = @GatedDeltaNet<update_rule="linear">(q, q, v, , , , past)',
+    ),
+    Case("float[s,56] q, float[1,4,6,8] past", 'y, state = @GatedDeltaNet<update_rule="linear">(q, , , , , , past)'),
+    Case(
+        "float[s,2,8] q, float[s,4,6] v, int32[3] offsets",
+        'y, state = @GatedDeltaNet<update_rule="linear">(q, q, v, offsets)',
+        values={"offsets": lambda s: [0, 1, s]},
+    ),
 )
 def test_rule_agrees_with_onnx_runtime(case):
     case.check()

@@ -155,6 +155,13 @@ def attention_in_place(op: Op, q: Tensor, k: Tensor | None, v: Tensor | None, *r
     return [q.with_dims([*q.dims[:-1], hidden]), *(cache.like() for cache in rest[:2] if cache is not None)]
 
 
+@contrib("DecoderMaskedMultiHeadAttention")
+def decoder_attention(op: Op, q: Tensor, k: Tensor | None, *rest: Tensor | None) -> list[Tensor]:
+    y = q.like() if k is not None else q.with_dims([*q.dims[:2], q.dims[2] // 3])
+    caches = [cache.like() for cache in rest[3:5] if cache is not None and op.attr("past_present_share_buffer", 0)]
+    return [y, *(caches or [Tensor(q.dtype)] * 2)]
+
+
 @contrib("PackedAttention")
 def packed_attention(op: Op, x: Tensor, weight: Tensor) -> Tensor:
     return x.with_dims([x.dims[0], _projected_width(op, weight)])

@@ -12,6 +12,7 @@ from symdims.inference.tensor import DataType, Tensor, Unknown
 
 _ML = "ai.onnx.ml"
 _FLOAT, _INT64, _STRING = DataType.FLOAT, DataType.INT64, DataType.STRING
+_OPPOSITE: dict[DataType | None, DataType] = {_STRING: _INT64, _INT64: _STRING}
 
 
 def _rows(x: Tensor) -> Dim | Unknown:
@@ -46,7 +47,7 @@ def encode(op: Op, x: Tensor) -> Tensor:
     for name, dtype in (("values_floats", _FLOAT), ("values_int64s", _INT64), ("values_strings", _STRING)):
         if op.attr(name):
             return x.like(dtype)
-    return Tensor({_STRING: _INT64, _INT64: _STRING, None: None}.get(x.dtype), x.shape)
+    return Tensor(_OPPOSITE.get(x.dtype), x.shape)
 
 
 @rule("OneHotEncoder", domain=_ML)
@@ -74,7 +75,7 @@ def regress(op: Op, x: Tensor) -> Tensor:
 @rule("LinearClassifier", domain=_ML)
 def linear_classifier(op: Op, x: Tensor) -> list[Tensor]:
     """One set of coefficients for two labels still gives two scores."""
-    count = len(op.attr("intercepts") or _labels(op))
+    count = len(op.attr("intercepts", _labels(op)))
     return _classified(op, x, 2 if count == 1 and len(_labels(op)) == 2 else count)
 
 

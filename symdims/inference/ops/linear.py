@@ -5,7 +5,7 @@ from __future__ import annotations
 from symdims.algebra.expr import Dim
 from symdims.inference.ops.contrib import contrib
 from symdims.inference.rules import Invalid, Op, rule
-from symdims.inference.tensor import Tensor
+from symdims.inference.tensor import Tensor, Unknown
 
 
 def matmul_dims(op: Op, a: tuple[Dim, ...], b: tuple[Dim, ...]) -> tuple[Dim, ...]:
@@ -30,6 +30,8 @@ def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
 
 @rule("Gemm")
 def gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+    if a.shape is None and op.version < 29:
+        return a.with_dims([Unknown(), b.dims[0 if op.attr("transB", 0) else 1]], b.dtype)
     if b.rank != 2 or (op.version < 29 and a.rank not in (1, 2)):
         raise Invalid("its operands are not matrices")
     left = a.dims if op.version >= 29 else (1, *a.dims)[-2:]  # ONNX Runtime takes a vector for one row

@@ -5,7 +5,7 @@ from __future__ import annotations
 from symdims.algebra.expr import Dim
 from symdims.inference.ops.contrib import contrib
 from symdims.inference.rules import Op, rule
-from symdims.inference.tensor import Tensor
+from symdims.inference.tensor import UNKNOWN, DataType, Tensor
 
 
 def _recurrence(op: Op, x: Tensor, hidden: Dim, lengths: Tensor | None, initial: Tensor | None) -> list[Tensor]:
@@ -63,3 +63,23 @@ def linear_attention(op: Op, q: Tensor, k: Tensor, v: Tensor, past: Tensor | Non
         typed.with_dims([*window, batch, *state]),
         typed.with_dims([batch, length, *state]),
     ]
+
+
+@contrib("GatedDeltaNet", dtypes=(0, DataType.FLOAT))
+def gated_delta_net(
+    op: Op,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    offsets: Tensor | None,
+    decay: Tensor | None,
+    beta: Tensor | None,
+    state: Tensor | None,
+) -> list[Tensor]:
+    if v is not None:
+        y = q.with_dims([*q.dims[:-2], *v.dims[-2:]])
+    else:  # packed into one tensor, so the state gives the heads
+        y = q.with_dims([*q.dims[:-1], *(state or UNKNOWN).dims[1:3]])
+    if state is None and v is not None and offsets is not None:
+        state = q.with_dims([offsets.dims[0] - 1, *v.dims[-2:], q.dims[-1]])
+    return [y, (state or UNKNOWN).like(DataType.FLOAT), Tensor(DataType.FLOAT)]

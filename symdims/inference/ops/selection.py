@@ -43,8 +43,10 @@ def non_max_suppression(op: Op, boxes: Tensor, scores: Tensor, limit: Tensor | N
     batch, classes, count = scores.dims
     op.equal(boxes.dims[0], batch)
     op.equal(boxes.dims[1], count)
-    if limit is None or limit.ints:
-        count = op.min(count, max(limit.ints[0], 0) if limit is not None and limit.ints else 0)
+    if limit is None:
+        count = 0
+    elif limit.ints:
+        count = op.min(count, max(limit.ints[0], 0))
     return boxes.with_dims([Unknown(0, batch * classes * count), 3], DataType.INT64)
 
 
