@@ -102,8 +102,8 @@ def _assumptions(report: Report) -> Iterator[Row]:
             yield assumption.condition, "as you said"
         elif assumption.basis == "nonempty":
             yield assumption.condition, "--allow-empty turns this off"
-    if count := sum(assumption.basis == "fits" for assumption in report.assumptions):
-        yield [f"sizes that pass through float32 or int32 are below 16 million ({count} do)"]
+    if any(assumption.basis == "fits" for assumption in report.assumptions):
+        yield ["sizes that the model casts to float32 or int32 fit there (16 million does)"]
 
 
 def _equivalences(report: Report) -> Iterator[Row]:
@@ -171,7 +171,7 @@ def _some(items: Sequence[str], limit: int) -> str:
 
 
 def _times(count: int, what: str) -> str:
-    return f"{count}x {what}"
+    return f"{what} x{count}"
 
 
 def _count(count: int, noun: str) -> str:

@@ -80,12 +80,26 @@ def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[
     def length(condition: Condition) -> tuple[int, bool]:
         return sum(size(relation.dim) for relation in condition), not condition[0].exact
 
-    demands = []
+    demands: list[Demand] = []
     for condition in sorted(candidates, key=length):
-        undecided = table.open_relations(condition)
-        if undecided and table.learn(undecided) is Outcome.NEW:
-            demands.append(Demand(Constraint(show_condition(undecided), node_ref(candidates[condition])), [undecided]))
+        shortest = _without_needless_options(table.open_relations(condition) or (), table)
+        if shortest and not any(_implies(demand.conditions[0], shortest, table) for demand in demands):
+            if table.learn(shortest) is Outcome.NEW:
+                demands.append(Demand(Constraint(show_condition(shortest), node_ref(candidates[condition])), [shortest]))
     return demands
+
+
+def _without_needless_options(condition: Condition, table: Table) -> Condition:
+    for option in condition:
+        others = tuple(other for other in condition if other != option)
+        if others and _implies((option,), others, table):
+            condition = others
+    return condition
+
+
+def _implies(premise: Condition, conclusion: Condition, table: Table) -> bool:
+    cases = (table.given(option) for option in premise)
+    return all(case is None or case.open_relations(conclusion) is None for case in cases)
 
 
 def _of_one_dim(
