@@ -54,7 +54,7 @@ class Shapes:
         """The values whose shape is believed, not derived."""
         return list(self._engine.from_declaration)
 
-    def has_walked(self, graph: ir.Graph) -> bool:
+    def has_walked(self, graph: ir.Graph | None) -> bool:
         """False for the subgraph of an operator without a rule."""
         return graph in self._engine.scopes
 

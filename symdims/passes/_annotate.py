@@ -27,13 +27,19 @@ def annotate(merged: Merged) -> bool:
     for value in defined_values(model.graph):
         if not value.name or (value.const_value is not None and not value.is_graph_input()):
             continue
+        if not inferred.has_walked(value.graph):
+            continue  # the operator that owns this subgraph may read its declarations
         info, old = inferred.info(value), value.shape
         is_tensor = isinstance(info, Tensor) and isinstance(value.type, ir.TensorType | None) and value not in optionals
         if is_tensor and info.dtype is not None and value.dtype != info.dtype:
             value.type, changed = ir.TensorType(info.dtype), True
         dims = merged.shapes.get(value) if is_tensor else None
         if dims is None or value.type is None:  # a shape cannot be saved without a type
-            changed |= _withdraw_claim(value, model.graph)
+            is_main = value.graph is model.graph
+            if not (is_main and value.is_graph_input()):
+                changed |= _withdraw_claim(
+                    value, keep_rank=value.is_graph_output() if is_main else value.is_graph_input()
+                )
         elif old is None:
             if dims not in built:
                 built[dims] = ir.Shape(dims, frozen=True)  # frozen, so safe to share
@@ -45,11 +51,14 @@ def annotate(merged: Merged) -> bool:
 
 def forget_function_shapes(model: ir.Model) -> bool:
     """Each call of a function has its own shapes, and inlining would copy one set of names to all."""
-    values = [value for function in model.functions.values() for value in defined_values(function.graph)]
-    claiming = [value for value in values if value.shape is not None and value.const_value is None]
-    for value in claiming:
-        value.shape = None
-    return bool(claiming)
+    changed = False
+    for function in model.functions.values():
+        for value in defined_values(function.graph):
+            if value.const_value is None:
+                changed |= _withdraw_claim(
+                    value, keep_rank=value.is_graph_input() and value.graph is not function.graph
+                )
+    return changed
 
 
 def with_dims(old: ir.Shape, dims: tuple[int | str | None, ...]) -> ir.Shape:
@@ -58,16 +67,14 @@ def with_dims(old: ir.Shape, dims: tuple[int | str | None, ...]) -> ir.Shape:
     return ir.Shape(dims, denotations=denotations)
 
 
-def _withdraw_claim(value: ir.Value, main: ir.Graph) -> bool:
-    """Remove a declared shape that nothing supports. An output keeps its rank, which onnx's checker requires."""
-    if value.shape is None or (value.graph is main and value.is_graph_input()):
+def _withdraw_claim(value: ir.Value, *, keep_rank: bool) -> bool:
+    """Remove a declared shape that nothing supports.
+
+    onnx's checker needs the rank of the model's outputs, and ONNX Runtime that of a loop body's inputs.
+    """
+    if value.shape is None or (keep_rank and all(dim == ir.SymbolicDim(None) for dim in value.shape.dims)):
         return False
-    if value.graph is not main or not value.is_graph_output():
-        value.shape = None
-    elif any(dim != ir.SymbolicDim(None) for dim in value.shape.dims):
-        value.shape = with_dims(value.shape, (None,) * len(value.shape))
-    else:
-        return False
+    value.shape = with_dims(value.shape, (None,) * len(value.shape)) if keep_rank else None
     return True
 
 

@@ -85,7 +85,9 @@ def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[
         shortest = _without_needless_options(table.open_relations(condition) or (), table)
         if shortest and not any(_implies(demand.conditions[0], shortest, table) for demand in demands):
             if table.learn(shortest) is Outcome.NEW:
-                demands.append(Demand(Constraint(show_condition(shortest), node_ref(candidates[condition])), [shortest]))
+                demands.append(
+                    Demand(Constraint(show_condition(shortest), node_ref(candidates[condition])), [shortest])
+                )
     return demands
 
 

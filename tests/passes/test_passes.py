@@ -109,3 +109,24 @@ def test_an_optional_is_not_declared_a_tensor():
     result = symdims.infer(model)
     assert shapes(result)["y"] == ["n"]
     assert_same_outputs(model, result, [feed(model, n=2)])
+
+
+def test_a_loop_inside_a_function_still_runs():
+    model = parse("""g (float[n] x) => (float[?] y) { y = local.f(x) }
+        <domain: "local", opset_import: ["": 21]> f (p) => (q) {
+            count = Size(p)
+            q = Loop(count, "", p) <body = b (int64 i, bool c, float[n] a) => (bool c2, float[n] more) {
+                c2 = Identity(c)
+                more = Concat<axis=0>(a, p) }> }""")
+    for function in (symdims.infer, symdims.optimize):
+        assert_same_outputs(model, function(model), [feed(model, n=3)])
+
+
+def test_the_subgraph_of_a_custom_op_keeps_its_declarations():
+    model = parse("""g (float[n] x) => (float[n] y) {
+        y = local.Search<decoder = d (float[b,12] a) => (float[b,12] r) { r = Identity(a) }>(x) }""")
+    decoder = symdims.optimize(model).graph.node[0].attribute[0].g
+    assert (decoder.input, decoder.output) == (
+        model.graph.node[0].attribute[0].g.input,
+        model.graph.node[0].attribute[0].g.output,
+    )
