@@ -168,7 +168,9 @@ class RandomGraph:
         return self.add("Concat", *parts, axis=0)
 
     def numbers(self, count, constants=(0, 1, 2, 3, -1)):
-        return self.vector(*(self.choose(*constants) if self.rng.random() < 0.5 else self.number(constants) for _ in range(count)))
+        return self.vector(
+            *(self.choose(*constants) if self.rng.random() < 0.5 else self.number(constants) for _ in range(count))
+        )
 
     @contextmanager
     def nested(self):
@@ -241,14 +243,28 @@ def through_float(g):
         else:
             value = g.add(op_type, value, dtype(g.choose(0.5, 2, 3, 0.7, 1.5, 0.1, 7, -2, 1 / 3)))
     if g.rng.random() < 0.2:
-        return g.add("Range", dtype(g.choose(0, 0.5, 6)), g.add("Min", g.add("Max", value, dtype(-9)), dtype(30)), dtype(g.choose(1, 0.5, 0.3, -1, 3)))
+        return g.add(
+            "Range",
+            dtype(g.choose(0, 0.5, 6)),
+            g.add("Min", g.add("Max", value, dtype(-9)), dtype(30)),
+            dtype(g.choose(1, 0.5, 0.3, -1, 3)),
+        )
     return g.add("Cast", value, to=TensorProto.INT64)
 
 
 @recipe()
 def through_narrow_integer(g):
     value = g.add("Mul", g.number(), g.choose(1, 1, -1, 50, 2**15, 2**31, 2**40, 2**61))
-    to = g.choose(TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32, TensorProto.UINT32, TensorProto.UINT64, TensorProto.BOOL, TensorProto.FLOAT16, TensorProto.INT16)
+    to = g.choose(
+        TensorProto.INT8,
+        TensorProto.UINT8,
+        TensorProto.INT32,
+        TensorProto.UINT32,
+        TensorProto.UINT64,
+        TensorProto.BOOL,
+        TensorProto.FLOAT16,
+        TensorProto.INT16,
+    )
     value = g.add("Cast", value, to=to)
     if g.rng.random() < 0.4:
         value = g.add(g.choose("Add", "Sub", "Mul", "Max"), value, g.add("Cast", g.number(), to=to))
@@ -422,7 +438,13 @@ def sequence(g):
     x = g.tensor(np.float32, range(1, 5))
     kind = g.choose("SplitToSequence", "SequenceConstruct", "use", "use", "use")
     if kind == "SplitToSequence":
-        return g.add(kind, x, g.choose(None, 2, g.numbers(2), g.add("Add", g.add("Abs", g.number()), 1)), axis=g.axis(x), keepdims=g.choose(0, 1))
+        return g.add(
+            kind,
+            x,
+            g.choose(None, 2, g.numbers(2), g.add("Add", g.add("Abs", g.number()), 1)),
+            axis=g.axis(x),
+            keepdims=g.choose(0, 1),
+        )
     if kind == "SequenceConstruct":
         return g.add(kind, x, g.like(x))
     items = g.pick(lambda value: isinstance(value, list))
@@ -441,7 +463,9 @@ def if_(g):
     for _ in range(2):
         with g.nested() as nodes:
             g.grow(g.choose(0, 1, 2, 3))
-            name = g.tensor() if first is None else g.tensor(first.dtype, g.choose([first.ndim], [first.ndim], range(5)))
+            name = (
+                g.tensor() if first is None else g.tensor(first.dtype, g.choose([first.ndim], [first.ndim], range(5)))
+            )
             first, output = g.example(name), g.result(name)
         branches.append(helper.make_graph(nodes, g.name(), [], [output]))
     return g.add("If", flag, then_branch=branches[0], else_branch=branches[1])
@@ -471,6 +495,8 @@ def loop(g):
         appended = value_info(g.add("SequenceInsert", inputs[-1].name, g.tensor(np.float32)), [])
         outputs = [value_info(go_on, np.True_), g.result(grown), appended]
         outputs += [g.result(g.tensor()) for _ in range(g.choose(0, 1))]
+    if g.depth and len(outputs) > 3:  # after no turn at all, its shape would depend on what the body declares
+        limit, start = g.add("Max", limit, 1), np.True_
     return g.add("Loop", limit, start, x, items, body=body_graph(g, nodes, inputs, outputs), outputs=len(outputs) - 1)
 
 
@@ -478,12 +504,23 @@ def loop(g):
 def scan(g):
     state, x = g.tensor(), g.tensor(np.float32, range(1, 5))
     axis = g.axis(x)
+    if not all(values[x].size for values in g.runs):  # an empty one can kill ONNX Runtime
+        x = g.add("Pad", x, [1] * g.rank(x) + [0] * g.rank(x))
     with g.nested() as nodes:
         inputs = [g.stand_in(g.add("Identity", state)), g.stand_in(g.add("Gather", x, 0, axis=axis))]
         g.grow(g.choose(0, 1, 2))
         outputs = [g.result(g.like(inputs[0].name)), g.result(g.tensor())]
     body = body_graph(g, nodes, inputs, outputs)
-    return g.add("Scan", state, x, body=body, num_scan_inputs=1, scan_input_axes=[axis], scan_output_axes=[g.choose(0, -1)], outputs=2)
+    return g.add(
+        "Scan",
+        state,
+        x,
+        body=body,
+        num_scan_inputs=1,
+        scan_input_axes=[axis],
+        scan_output_axes=[g.choose(0, -1)],
+        outputs=2,
+    )
 
 
 @recipe()

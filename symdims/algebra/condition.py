@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from symdims.algebra.expr import Atom, Dim, Expr, all_terms, polynomial, substitute, symbols
+from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_terms, lone_atoms, polynomial, substitute, symbols
 from symdims.algebra.printer import show
 
 
@@ -17,16 +17,19 @@ class Relation(NamedTuple):
     exact: bool
 
     def reduced(self) -> Relation:
-        """The same statement with the smallest coefficients."""
+        """The same statement with the smallest coefficients, and without an operation that it can do without."""
         dim = self.dim
         if isinstance(dim, int):
             return self
         common = math.gcd(*(c for _, c in dim.terms))
-        if not self.exact:
-            return Relation(dim // common, False)
-        if dim.constant % common:
+        if self.exact and dim.constant % common:
             return Relation(1, True)
-        return Relation(dim // (common if dim.terms[0][1] > 0 else -common), True)
+        dim = dim // (-common if self.exact and dim.terms[0][1] < 0 else common)
+        assert isinstance(dim, Expr)
+        for atom, sign in lone_atoms(dim):
+            if abs(sign) == 1 and (plainer := _unwrapped(atom, sign, dim - sign * atom.dim, self.exact)):
+                return plainer.reduced()
+        return Relation(dim, self.exact)
 
     def __str__(self) -> str:
         dim = self.dim
@@ -41,6 +44,34 @@ class Relation(NamedTuple):
         if self.exact and isinstance(right, Expr) and right.atom and not left.atom:
             left, right = right, left
         return f"{show(left)} {'==' if self.exact else '>='} {show(right)}"
+
+
+def _unwrapped(atom: Atom, sign: int, rest: Dim, exact: bool) -> Relation | None:
+    """A relation on `sign*atom + rest` as one on the operands of `atom`, if a single one says the same."""
+    if atom.kind is Kind.FLOOR_DIV:
+        dividend, divisor = atom.args
+        if exact or not isinstance(rest, int) or not isinstance(divisor, int):
+            return None
+        return Relation(sign * dividend + divisor * rest + (0 if sign > 0 else divisor - 1), False)
+    if atom.kind is Kind.BROADCAST:
+        return None
+    cases = [sign * arg + rest for arg in atom.args]
+    is_minimum = (atom.kind is Kind.MIN) == (sign > 0)
+    if exact:
+        return _least_is_zero(cases if is_minimum else [-case for case in cases])
+    deciding = [case for case in cases if isinstance(case, Expr) or (case >= 0) != is_minimum]
+    return Relation(deciding[0], False) if len(deciding) == 1 else None
+
+
+def _least_is_zero(cases: list[Dim]) -> Relation | None:
+    match [case for case in cases if isinstance(case, Expr) or case <= 0]:
+        case [only]:
+            return Relation(only, True)
+        case [0, other] | [other, 0]:
+            return Relation(other, False)
+        case [one, other] if one == -other:
+            return Relation(one, True)
+    return None
 
 
 Condition: TypeAlias = tuple[Relation, ...]  # true when any of its relations is

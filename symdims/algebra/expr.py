@@ -7,8 +7,9 @@ A remainder is stored as `a - b*(a//b)`, which lets it cancel against the divisi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
+from functools import lru_cache
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,7 @@ Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
 MAX_SIZE = 80  # names and operations in a formula that is worth keeping
 _MAX_PRODUCT_TERMS = MAX_SIZE * MAX_SIZE
+_REMEMBERED = 4096  # results of each costly operation: a model repeats the same few formulas
 
 
 class TooLarge(ArithmeticError):
@@ -36,7 +38,7 @@ class Kind(IntEnum):
 class Atom:
     """A name, or an operation that is no polynomial."""
 
-    __slots__ = ("__weakref__", "args", "key", "kind", "name", "size", "symbols")
+    __slots__ = ("__weakref__", "args", "dim", "key", "kind", "name", "size", "symbols")
     _interned: WeakValueDictionary[object, Atom] = WeakValueDictionary()  # noqa: RUF012
 
     kind: Kind
@@ -45,6 +47,7 @@ class Atom:
     symbols: frozenset[Atom]
     size: int
     key: tuple[Any, ...]  # a total order that is the same on every run
+    dim: Expr
 
     def __new__(cls, kind: Kind, args: tuple[Dim, ...] = (), name: str = "") -> Atom:
         self = cls._interned.get((kind, args, name))
@@ -55,23 +58,21 @@ class Atom:
             self.size = 1 + sum(map(size, args))
             first_name = min(symbol.name for symbol in self.symbols)
             self.key = (first_name, kind, tuple(map(sort_key, args)))
+            self.dim = Expr((((self,), 1),), 0)
         return self
-
-    @property
-    def dim(self) -> Expr:
-        return Expr((((self,), 1),), 0)
 
 
 class Expr:
     """`constant` plus a non-empty sum of `terms`, each a product of atoms with a coefficient."""
 
-    __slots__ = ("__weakref__", "constant", "size", "symbols", "terms")
+    __slots__ = ("__weakref__", "atom", "constant", "size", "symbols", "terms")
     _interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()  # noqa: RUF012
 
     terms: Terms
     constant: int
     symbols: frozenset[Atom]
     size: int
+    atom: Atom | None  # the atom that this expression is, if it is nothing more
 
     def __new__(cls, terms: Terms, constant: int) -> Expr:
         self = cls._interned.get((terms, constant))
@@ -82,13 +83,8 @@ class Expr:
             self.symbols = atoms[0].symbols.union(*[atom.symbols for atom in atoms[1:]])
             widest = max(abs(constant), *[abs(coefficient) for _, coefficient in terms])
             self.size = sum([atom.size for atom in atoms]) + size(widest)
+            self.atom = atoms[0] if len(atoms) == terms[0][1] == 1 and not constant else None
         return self
-
-    @property
-    def atom(self) -> Atom | None:
-        """The atom that this expression is, if it is nothing more."""
-        (monomial, coefficient), *rest = self.terms
-        return monomial[0] if not rest and not self.constant and coefficient == len(monomial) == 1 else None
 
     @property
     def atoms(self) -> list[Atom]:
@@ -98,24 +94,10 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if isinstance(other, int):
             return Expr(self.terms, self.constant + other) if other else self
-        total = dict(self.terms)
-        for monomial, coefficient in other.terms:
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return polynomial(total, self.constant + other.constant)
+        return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if isinstance(other, int):
-            if other in (0, 1):
-                return self if other else 0
-            return Expr(tuple([(m, c * other) for m, c in self.terms]), self.constant * other)
-        if len(self.terms) * len(other.terms) > _MAX_PRODUCT_TERMS:
-            raise TooLarge
-        total: dict[Monomial, int] = {}
-        for left, a in all_terms(self):
-            for right, b in all_terms(other):
-                monomial = tuple(sorted(left + right, key=_atom_key))
-                total[monomial] = total.get(monomial, 0) + a * b
-        return polynomial(total, total.pop((), 0))
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -148,6 +130,28 @@ class Expr:
         from symdims.algebra.printer import show
 
         return show(self)
+
+
+@lru_cache(_REMEMBERED)
+def _add(a: Expr, b: Expr) -> Dim:
+    terms = dict(a.terms)
+    for monomial, coefficient in b.terms:
+        terms[monomial] = terms.get(monomial, 0) + coefficient
+    return polynomial(terms, a.constant + b.constant)
+
+
+@lru_cache(_REMEMBERED, typed=True)
+def _multiply(a: Expr, b: Dim) -> Dim:
+    if isinstance(b, int):
+        return Expr(tuple([(m, c * b) for m, c in a.terms]), a.constant * b) if b else 0
+    if len(a.terms) * len(b.terms) > _MAX_PRODUCT_TERMS:
+        raise TooLarge
+    terms: dict[Monomial, int] = {}
+    for left, x in all_terms(a):
+        for right, y in all_terms(b):
+            monomial = tuple(sorted(left + right, key=_atom_key))
+            terms[monomial] = terms.get(monomial, 0) + x * y
+    return polynomial(terms, terms.pop((), 0))
 
 
 def symbol(name: str, *, signed: bool = False) -> Expr:
@@ -206,11 +210,17 @@ def split(dim: Expr, atom: Atom) -> tuple[Dim, Dim]:
     return polynomial(factor, factor.pop((), 0)), polynomial(rest, dim.constant)
 
 
+def lone_atoms(dim: Expr) -> list[tuple[Atom, int]]:
+    """The operations that form a term by themselves, each with its coefficient."""
+    return [(m[0], c) for m, c in dim.terms if len(m) == 1 and m[0].args]
+
+
 def without(monomial: Monomial, atom: Atom) -> Monomial:
     index = monomial.index(atom)
     return monomial[:index] + monomial[index + 1 :]
 
 
+@lru_cache(_REMEMBERED)
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """The polynomial `q` with `dividend == q*divisor`, if there is one."""
     if divisor == 0:
@@ -230,6 +240,7 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient
 
 
+@lru_cache(_REMEMBERED, typed=True)
 def floor_div(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, Expr):
         if (quotient := exact_quotient(dividend, divisor)) is not None:
@@ -364,8 +375,11 @@ def all_atoms(dim: Dim) -> list[Atom]:
 
 def factors(dim: Dim) -> list[Dim]:
     """Factors of `dim`: a number, shared atoms, then parts that have no name in common."""
-    if isinstance(dim, int):
-        return [dim]
+    return [dim] if isinstance(dim, int) else list(_factors(dim))
+
+
+@lru_cache(_REMEMBERED)
+def _factors(dim: Expr) -> Sequence[Dim]:
     terms = all_terms(dim)
     number = math.gcd(*(c for _, c in terms)) * (1 if terms[0][1] > 0 else -1)
     if number != 1:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from typing import TypeAlias
 
-from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_terms, exact_quotient, factors, size, split
+from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_atoms, all_terms, exact_quotient, factors, size, split
 
 PLAIN_NAME = re.compile(r"[^\W\d][\w.]*")
 
@@ -19,6 +20,7 @@ def show(dim: Dim) -> str:
 
 # Each function below also tells how tightly its text binds.
 _SUM, _QUOTIENT, _PRODUCT, _UNIT = range(4)
+_Summand: TypeAlias = tuple[int, list[tuple[str, int]]]  # a coefficient and its factors
 
 
 def _formula(dim: Dim) -> tuple[str, int]:
@@ -43,19 +45,40 @@ def _absorbs(atom: Atom, offset: int) -> bool:
     return atom.kind in (Kind.MIN, Kind.MAX)
 
 
-def _summands(dim: Dim) -> list[tuple[int, list[tuple[str, int]]]]:
-    for atom in [] if isinstance(dim, int) else dim.atoms:
-        assert isinstance(dim, Expr)
-        if atom.kind is Kind.FLOOR_DIV:
-            dividend, divisor = atom.args
-            times = exact_quotient(-split(dim, atom)[0], divisor)
-            if isinstance(times, int) and size(rest := dim - times * (dividend % divisor)) < dim.size - atom.size:
-                remainder = f"{_operand(_formula(dividend), _UNIT)} % {_operand(_formula(divisor), _UNIT)}"
-                return [(times, [(remainder, _QUOTIENT)]), *_summands(rest)]
+def _summands(dim: Dim) -> list[_Summand]:
+    if isinstance(dim, Expr):
+        for atom in dim.atoms:
+            group = _remainder if atom.kind is Kind.FLOOR_DIV else _shifted_extreme
+            if atom.args and (found := group(dim, atom)):
+                summand, rest = found
+                return [summand, *_summands(rest)]
     return [(c, [_atom(atom) for atom in m]) for m, c in all_terms(dim)]
 
 
-def _sum(summands: list[tuple[int, list[tuple[str, int]]]]) -> tuple[str, int]:
+def _remainder(dim: Expr, atom: Atom) -> tuple[_Summand, Dim] | None:
+    """The terms that are the remainder of the division `atom`, and the others."""
+    dividend, divisor = atom.args
+    times = exact_quotient(-split(dim, atom)[0], divisor)
+    if not isinstance(times, int) or size(rest := dim - times * (dividend % divisor)) >= dim.size - atom.size:
+        return None
+    text = f"{_operand(_formula(dividend), _UNIT)} % {_operand(_formula(divisor), _UNIT)}"
+    return (times, [(text, _QUOTIENT)]), rest
+
+
+def _shifted_extreme(dim: Expr, atom: Atom) -> tuple[_Summand, Dim] | None:
+    """The terms that are a multiple of `atom`, moved so that one of its limits is 0, and the others."""
+    factor, rest = split(dim, atom)
+    if isinstance(factor, int) or atom.kind is Kind.BROADCAST:
+        return None
+    limits = [arg for inner in all_atoms(atom.dim) for arg in inner.args if isinstance(arg, int)]
+    limit = min([0, *sorted(limits)], key=lambda limit: size(rest + limit * factor))
+    if not limit and len(all_terms(factor)) == 1:
+        return None
+    sign = -1 if all(c < 0 for _, c in all_terms(factor)) else 1
+    return (sign, [_formula(sign * factor), _atom(atom, -limit)]), rest + limit * factor
+
+
+def _sum(summands: list[_Summand]) -> tuple[str, int]:
     summands.sort(key=lambda summand: (summand[0] < 0, not summand[1]))
     text, binding = "", _SUM
     for coefficient, parts in summands:

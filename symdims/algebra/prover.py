@@ -6,6 +6,7 @@ Every answer is one-sided: False means "not proved", never "proved false".
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import TypeAlias
 
 from symdims.algebra.condition import Relation
@@ -18,12 +19,14 @@ from symdims.algebra.expr import (
     Monomial,
     Terms,
     factors,
+    lone_atoms,
     map_atoms,
     opposite,
     polynomial,
     rebuild,
     size,
     split,
+    total,
 )
 
 Bounds: TypeAlias = tuple[float, float]  # integers, or infinite
@@ -68,7 +71,7 @@ class Prover:
         difference = self.simplify(a - b)
         if isinstance(difference, int):
             return difference != 0
-        if Relation(difference, True).reduced().dim == 1:
+        if difference.constant % math.gcd(*(c for _, c in difference.terms)):
             return True
         if len(difference.symbols) == 1:
             (name,) = difference.symbols
@@ -94,7 +97,7 @@ class Prover:
         if (atom := dim.atom) is not None:
             result = self._simplify_atom(atom)
         else:
-            result = self._absorb(map_atoms(dim, lambda atom: self.simplify(atom.dim)))
+            result = self._shortened(map_atoms(dim, lambda atom: self.simplify(atom.dim)))
         if isinstance(result, Expr):
             low, high = self.bounds(result)
             result = int(low) if low == high else result
@@ -119,25 +122,42 @@ class Prover:
             if all(self._prove(arg - 1) for arg in args):
                 kind = Kind.MAX
         if kind in (Kind.MIN, Kind.MAX):
-            sign = 1 if kind is Kind.MIN else -1
-            for index in reversed(range(len(args))):
-                if any(self._prove(sign * (args[index] - other)) for other in args[:index] + args[index + 1 :]):
-                    del args[index]
+            args = self._contenders(kind, args)
         result = rebuild(kind, args)
         return result if result == atom.dim else self.simplify(result)
 
-    def _absorb(self, dim: Dim) -> Dim:
-        """Move a sum inside its Min or Max where it cancels there: `n - Max(n - 3, 0)` is `Min(n, 3)`."""
+    def _contenders(self, kind: Kind, args: list[Dim]) -> list[Dim]:
+        """The operands of a Min or Max, without those that the others always beat."""
+        sign = 1 if kind is Kind.MIN else -1
+        for index in reversed(range(len(args))):
+            others = args[:index] + args[index + 1 :]
+            rivals = [*others, rebuild(kind, others)] if len(others) > 1 else others
+            if any(self._prove(sign * (args[index] - rival)) for rival in rivals):
+                args = others
+        return args
+
+    def _shortened(self, dim: Dim) -> Dim:
+        """A sum as one operation, where its terms cancel there: `n - Max(n - 3, 0)` is `Min(n, 3)`."""
         if isinstance(dim, int) or len(dim.terms) == 1:
             return dim
-        for (atom, *others), coefficient in dim.terms:
-            if not others and atom.kind in (Kind.MIN, Kind.MAX):
+        shorter = (form for form in self._other_forms(dim) if size(form) < dim.size)
+        return dim if (form := next(shorter, None)) is None else self.simplify(form)
+
+    def _other_forms(self, dim: Expr) -> Iterator[Dim]:
+        operations = lone_atoms(dim)
+        if (
+            operations
+            and len(dim.symbols) == 1
+            and (quotient := self.domain(*dim.symbols).as_quotient(dim)) is not None
+        ):
+            yield quotient
+        for atom, coefficient in operations:
+            if atom.kind in (Kind.MIN, Kind.MAX):
                 rest = dim - coefficient * atom.dim
+                if len(atom.args) == 2:  # the lesser and the greater add up to both
+                    yield rest + coefficient * (total(atom.args) - rebuild(opposite(atom.kind), list(atom.args)))
                 kind = atom.kind if coefficient > 0 else opposite(atom.kind)
-                merged = rebuild(kind, [coefficient * arg + rest for arg in atom.args])
-                if size(merged) < dim.size:
-                    return self.simplify(merged)
-        return dim
+                yield rebuild(kind, [coefficient * arg + rest for arg in atom.args])
 
     def canonical(self, dim: Dim) -> Dim:
         """A form for comparing, not for reading: sizes that come in blocks are multiples of the block count."""
@@ -238,7 +258,7 @@ class Prover:
                 cases = [factor * arg + rest for arg in atom.args]
                 if atom.kind is Kind.BROADCAST or sign != (1 if atom.kind is Kind.MAX else -1):
                     return all(self._prove(case, depth) for case in cases)
-                estimates.append(cases)
+                estimates.append([*cases, total(cases) + len(cases) - 1])  # a maximum is at least the mean
             elif sign and isinstance(divisor := atom.args[1], int):
                 scaled = atom.args[0] - (divisor - 1 if sign > 0 else 0)
                 estimates.append([factor * scaled + divisor * rest + divisor - 1])

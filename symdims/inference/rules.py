@@ -13,7 +13,7 @@ from symdims.algebra.condition import Relation, at_least, equals
 from symdims.algebra.expr import Dim, broadcast, maximum, minimum
 from symdims.algebra.printer import show
 from symdims.inference.scope import Scope
-from symdims.inference.tensor import Tensor, Unknown
+from symdims.inference.tensor import Info, Sequence, Tensor, Unknown
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -22,6 +22,14 @@ class Rule(NamedTuple):
     function: Callable[..., Any]
     arity: int  # inputs that the node leaves out are passed as None
     variadic: bool
+
+    def apply(self, op: Op, inputs: list[Info | None]) -> list[Info]:
+        arguments = inputs if self.variadic else inputs[: self.arity]
+        result = self.function(op, *arguments, *[None] * (self.arity - len(arguments)))
+        outputs = [result] if isinstance(result, Tensor | Sequence) else list(result)
+        if not all(isinstance(output, Tensor | Sequence) for output in outputs):
+            raise TypeError("a rule must return tensors")
+        return outputs
 
 
 RULES: dict[tuple[str, str], Rule] = {}

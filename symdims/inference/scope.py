@@ -16,10 +16,11 @@ _ORDINARY_SIZE, _HEADROOM = 16, 256
 
 
 class Scope:
-    def __init__(self, table: Table, allow_empty: bool, parent: Scope | None = None) -> None:
+    def __init__(self, table: Table, allow_empty: bool, parent: Scope | None = None, depth: int = 0) -> None:
         self.table = table
         self.allow_empty = allow_empty
         self.parent = parent
+        self.depth = depth
         self.facts: dict[tuple[Basis, Condition], Fact] = {}
         self.conflicts: dict[ir.Value, Conflict] = {}
         self._memo: dict[Hashable, Any] = {}
@@ -27,7 +28,11 @@ class Scope:
 
     def branch(self) -> Scope:
         """The scope of a subgraph that may not run. Its facts stay inside it."""
-        return Scope(self.table.fork(), self.allow_empty, self)
+        return Scope(self.table.fork(), self.allow_empty, self, self.depth + 1)
+
+    def dead_branch(self) -> Scope:
+        """The scope of a subgraph that never runs, and so is worth no assumption."""
+        return Scope(self.table.fork(), allow_empty=True, depth=self.depth + 1)
 
     @property
     def memo(self) -> dict[Hashable, Any]:
@@ -60,19 +65,25 @@ class Scope:
 
     def nonempty(self, dim: Dim, node: ir.Node) -> bool:
         """Whether `dim >= 1`: proved, or now assumed because only an empty input could break it."""
-        table = self.table
-        if table.at_least(dim, 1):
+        if self.table.at_least(dim, 1):
             return True
-        dim = table.simplify(dim)
-        if self.allow_empty or isinstance(dim, int) or table.source(dim) is not Source.INPUT:
+        dim = self.table.simplify(dim)
+        if self.allow_empty or isinstance(dim, int) or self.table.source(dim) is not Source.INPUT:
             return False
-        filled = table.given(*(at_least(name.dim, 1) for name in dim.symbols))
+        # An assumption binds the whole model, so it must be harmless outside this branch too.
+        tables = [scope.table for scope in self._chain()]
+        filled = tables[-1].given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
         if filled is None or not filled.at_least(dim, 1):
             return False
         condition = (at_least(dim, 1).reduced(),)
-        table.learn(condition)
+        if any(table.learn(condition) is Outcome.FALSE for table in tables):
+            return False
         self.record(Fact(Basis.NONEMPTY, condition, node))
         return True
+
+    def _chain(self) -> list[Scope]:
+        """From this scope out to that of the main graph."""
+        return [self] if self.parent is None else [self, *self.parent._chain()]
 
     def fits(self, dim: Dim, limit: int, node: ir.Node) -> bool:
         """Whether `abs(dim) <= limit`: proved, or now assumed because ordinary sizes stay far below it."""

@@ -52,7 +52,7 @@ class Shapes:
     @property
     def from_declaration(self) -> list[ir.Value]:
         """The values whose shape is believed, not derived."""
-        return list(self._engine.from_declaration)
+        return list(self._engine.gaps.filled)
 
     def has_walked(self, graph: ir.Graph | None) -> bool:
         """False for the subgraph of an operator without a rule."""

@@ -12,10 +12,11 @@ from symdims.inference.tensor import Info, Tensor, from_constant
 
 _Type = ir.AttributeType
 _LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
+_FLOATS = (_Type.FLOAT, _Type.FLOATS)
 _SCALARS = (_Type.INT, _Type.FLOAT, _Type.STRING)
 
 
-@dataclass
+@dataclass(eq=False)
 class Frame:
     """The main graph, or one call of a function, with its subgraphs."""
 
@@ -26,13 +27,22 @@ class Frame:
     calls: dict[ir.Node, Frame] = field(default_factory=dict)
     blind: set[ir.Value] = field(default_factory=set)  # of unknown rank for want of a rule or an input's shape
 
+    def call(self, step: Step, function: ir.Function) -> Frame:
+        """The frame in which the node of `step` runs `function`."""
+        if step.node not in self.calls:
+            defaults = [attribute for attribute in function.attributes.values() if attribute.value is not None]
+            arguments = {attribute.name: attribute for attribute in (*defaults, *step.raw_attributes)}
+            self.calls[step.node] = Frame({**self.opsets, **function.opset_imports}, arguments)
+        return self.calls[step.node]
+
 
 class Step:
-    __slots__ = ("attributes", "domain", "node", "raw_attributes", "signature", "version")
+    __slots__ = ("attributes", "domain", "key", "node", "raw_attributes", "signature", "version")
 
     def __init__(self, node: ir.Node, frame: Frame) -> None:
         self.node = node
         self.domain = node.domain
+        self.key = (self.domain, node.op_type)
         self.version = frame.opsets.get(self.domain) or frame.opsets.get("ai.onnx", 1)
         self.raw_attributes: list[ir.Attr] = []
         self.attributes: dict[str, Any] = {}
@@ -43,13 +53,11 @@ class Step:
                 attribute = ir.Attr(name, argument.type, argument.value)
             self.raw_attributes.append(attribute)
             self.attributes[name] = _plain(attribute)
-        self.signature: Hashable = (
-            self.domain,
-            node.op_type,
-            self.version,
-            len(node.outputs),
-            *self.attributes.items(),
-        )
+        # As text, floats keep the sign of a zero.
+        stated = [
+            (a.name, repr(a.value) if a.type in _FLOATS else self.attributes[a.name]) for a in self.raw_attributes
+        ]
+        self.signature: Hashable = (self.key, self.version, len(node.outputs), *stated)
 
 
 def _plain(attribute: ir.Attr) -> Any:

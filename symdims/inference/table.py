@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 from enum import Enum, IntEnum
+from typing import Any
 
 from symdims.algebra.condition import Condition, Relation, at_least, condition_symbols, equals
 from symdims.algebra.domain import Domain
-from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_atoms, factors, product, split, symbols
+from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_atoms, factors, lone_atoms, product, split, symbols
 from symdims.algebra.prover import Prover
 
 
@@ -108,17 +109,10 @@ class Table(Prover):
         return Outcome.NEW
 
     def _learn_nonnegative(self, dim: Expr) -> None:
-        for atom in dim.atoms:
-            factor, rest = split(dim, atom)
-            if not isinstance(factor, int):
-                continue
-            if atom.kind is (Kind.MIN if factor > 0 else Kind.MAX):
+        for atom, coefficient in lone_atoms(dim):
+            if atom.kind is (Kind.MIN if coefficient > 0 else Kind.MAX):
                 for arg in atom.args:
-                    self.learn((at_least(factor * arg + rest, 0),))
-                return
-            if atom.kind is Kind.FLOOR_DIV and isinstance(rest, int) and isinstance(divisor := atom.args[1], int):
-                rounding = 0 if factor > 0 else divisor - 1
-                self.learn((at_least(factor * atom.args[0] + divisor * rest + rounding, 0),))
+                    self.learn((at_least(dim + coefficient * (arg - atom.dim), 0),))
                 return
         parts = factors(dim + 1)
         if len(parts) > 1 and all(self.at_least(part, 0) for part in parts):
@@ -153,33 +147,41 @@ class Table(Prover):
     def _atom_to_replace(self, dim: Expr) -> Atom | None:
         """The atom that loses in `dim == 0`: first wins, but a sum is preferred to a difference."""
         occurrences = all_atoms(dim)
-        candidates = []
-        for atom in dim.atoms:
+
+        def eagerness(atom: Atom) -> tuple[Any, ...]:
             factor, rest = split(dim, atom)
-            if factor in (1, -1) and occurrences.count(atom) == 1 and self.source(atom.dim) == self.source(dim):
-                is_sum = self.bounds(-factor * rest)[0] >= 0
-                latest = max(self.ranks[name] for name in atom.symbols)
-                is_fresh_name = not atom.args and latest[0] > Source.INPUT
-                candidates.append(
-                    ((atom.kind > Kind.FLOOR_DIV, is_fresh_name, not atom.args, is_sum, latest, atom.key), atom)
-                )
-        return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+            latest = max(self.ranks[name] for name in atom.symbols)
+            is_extreme = atom.kind > Kind.FLOOR_DIV
+            is_fresh_name = not atom.args and latest[0] > Source.INPUT
+            is_sum = self.bounds(-factor * rest)[0] >= 0
+            return is_extreme, is_fresh_name, not atom.args, is_sum, latest, atom.key
+
+        solvable = [atom for atom in dim.atoms if occurrences.count(atom) == 1 and split(dim, atom)[0] in (1, -1)]
+        return max(
+            (atom for atom in solvable if self.source(atom.dim) == self.source(dim)), key=eagerness, default=None
+        )
 
     def _replace(self, atom: Atom, dim: Dim) -> None:
         """Replace `atom` everywhere, and restate for `dim` what was known about it."""
-        restated: list[Condition] = []
-        if not atom.args:
-            domain = self.domain(atom)
-            restated += [(at_least(dim, int(domain.low)),)] if domain.low > -math.inf else []
-            restated += [(at_least(int(domain.high), dim),)] if domain.high < math.inf else []
-            restated += self._narrowings.pop(atom, ())
-            for old in [old for old in self.replacements if atom in old.symbols]:
-                restated.append((equals(old.dim, self.replacements.pop(old)),))
-            restated += [(at_least(Expr(t, 0), k),) for t, k in self.floors.items() if atom in Expr(t, 0).symbols]
+        restated = [] if atom.args else self._known_about(atom)
+        for stale in [old for old in self.replacements if atom in old.symbols]:
+            restated.append((equals(stale.dim, self.replacements.pop(stale)),))
         self.replacements[atom] = dim
         self._changed()
         for condition in restated:
             self.learn(condition)
+
+    def _known_about(self, name: Atom) -> list[Condition]:
+        """Its range, its gaps, and the inequalities that mention it."""
+        domain = self.domain(name)
+        known: list[Condition] = []
+        if domain.low > -math.inf:
+            known.append((at_least(name.dim, int(domain.low)),))
+        if domain.high < math.inf:
+            known.append((at_least(int(domain.high), name.dim),))
+        known += self._narrowings.get(name, ())
+        sums = (terms for atom, related in self.floors_by_atom.items() if name in atom.symbols for terms in related)
+        return known + [(at_least(Expr(terms, 0), self.floors[terms]),) for terms in dict.fromkeys(sums)]
 
     def _rule_out_cases(self, condition: Condition) -> None:
         """Where no alternative survives `a < b` for the operands of a Min or Max, learn `a >= b`."""

@@ -23,6 +23,7 @@ INTEGER_RANGES: dict[DataType | None, tuple[int, int]] = {
 }
 INTEGER_RANGES[DataType.BOOL] = (0, 1)
 TRACKED_FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
+_ONLY_INT = frozenset([int])
 
 
 class UnknownRank(Exception):
@@ -57,6 +58,7 @@ class Tensor(NamedTuple):
     elements: tuple[Element, ...] | None = None  # in row-major order, if the tensor is small
     extremes: Extremes | None = None  # the least and greatest element, unless the tensor is empty
     columns: tuple[Extremes | None, ...] | None = None  # the same, for each position of the last axis
+    numel: Dim | None = None  # the number of elements, where even the rank is unknown
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -65,17 +67,22 @@ class Tensor(NamedTuple):
         return self.shape
 
     @property
+    def open_dims(self) -> tuple[Dim | Unknown, ...]:
+        """The dims of a rule's answer, or of a sequence's `common`, which may still be Unknown."""
+        return self.dims
+
+    @property
     def rank(self) -> int:
         return len(self.dims)
 
     @property
     def size(self) -> Dim:
-        return product(self.dims)
+        return product(self.dims) if self.numel is None else self.numel
 
     @property
     def static(self) -> tuple[int, ...] | None:
         """The dims, if all are numbers."""
-        is_static = self.shape is not None and all(type(dim) is int for dim in self.shape)
+        is_static = self.shape is not None and _ONLY_INT.issuperset(map(type, self.shape))
         return self.shape if is_static else None  # type: ignore[return-value]
 
     @property
@@ -106,7 +113,7 @@ class Tensor(NamedTuple):
     @property
     def ints(self) -> tuple[int, ...] | None:
         """The elements, if all are constant integers."""
-        is_constant = self.elements is not None and all(type(element) is int for element in self.elements)
+        is_constant = self.elements is not None and _ONLY_INT.issuperset(map(type, self.elements))
         return self.elements if is_constant else None  # type: ignore[return-value]
 
     @property
@@ -127,13 +134,9 @@ class Tensor(NamedTuple):
     def rearranged(self, dims: Iterable[Dim | Unknown]) -> Tensor:
         """The same elements in the same order, under other dims."""
         result = self.with_dims(dims)
-        if (
-            self.elements is not None
-            and (static := result.static) is not None
-            and math.prod(static) == len(self.elements)
-        ):
-            return Tensor(self.dtype, static, self.elements)
-        return result._replace(extremes=self.span)
+        if self.elements is not None and result.static is not None and result.size == len(self.elements):
+            return Tensor(self.dtype, result.shape, self.elements)
+        return Tensor(self.dtype, result.shape, None, self.span)
 
     def part(self, dims: Iterable[Dim | Unknown]) -> Tensor:
         """Some of the elements, under other dims."""
@@ -161,7 +164,7 @@ class Sequence(NamedTuple):
 Info: TypeAlias = "Tensor | Sequence"
 
 UNKNOWN = Tensor(None)
-VARIES = Unknown()  # marks an axis on which the tensors of a sequence differ
+VARIES = Unknown()  # marks an axis on which the tensors of a sequence, or the turns of a loop, differ
 
 
 def element_limit(dtype: DataType | None) -> int:

@@ -13,7 +13,13 @@ FUNCTIONS = {"Min": min, "Max": max}
 
 def seeded(examples):
     scale = int(os.environ.get("SYMDIMS_EXAMPLES_SCALE", "1"))
-    return settings(max_examples=examples * scale, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    return settings(
+        max_examples=examples * scale,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 def random_formula(rng, names=NAMES, depth=3, linear=False):

@@ -14,7 +14,20 @@ from symdims.algebra.printer import show
 from tests.algebra.formulas import grid, python_values, random_condition, random_formula, randoms, seeded
 
 POINTS = grid((-5, 0, 1, 2, 11))[::3]
-TOKENS = [*"ab0129+-*%(),<> .?é", "//", "**", "==", "!=", " or ", "Min(", "Max(", "Mod(", "FloorDiv(", "(a+b+c+1)", "9" * 18]
+TOKENS = [
+    *"ab0129+-*%(),<> .?é",
+    "//",
+    "**",
+    "==",
+    "!=",
+    " or ",
+    "Min(",
+    "Max(",
+    "Mod(",
+    "FloorDiv(",
+    "(a+b+c+1)",
+    "9" * 18,
+]
 
 
 @seeded(150)
@@ -50,7 +63,9 @@ def test_conditions_keep_their_truth_when_reduced_and_printed(rng):
 
 
 @seeded(300)
-@given(st.text() | st.lists(st.sampled_from(TOKENS), max_size=40).map("".join), st.lists(st.text(max_size=3), max_size=2))
+@given(
+    st.text() | st.lists(st.sampled_from(TOKENS), max_size=40).map("".join), st.lists(st.text(max_size=3), max_size=2)
+)
 def test_any_text_is_read_or_refused(text, names):
     for read in (parse, parse_conditions):
         with contextlib.suppress(ParseError):
@@ -81,7 +96,7 @@ def test_awkward_names_are_read_whole():
         "h % 7",
         "b*(p + s)",
         "(h//2)*(w//2)",
-        "n + m*Min(Max(s - 8, 0), 1)",
+        "m*Min(Max(s - 8, 0), 1) + n",
     ],
 )
 def test_readable_spellings_are_kept(text):

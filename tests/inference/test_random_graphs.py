@@ -63,7 +63,10 @@ def claims(info, actual):
     if isinstance(actual, list):
         return
     if info.dtype is not None:
-        yield info.dtype.numpy().num, actual.dtype.type(0).dtype.num if info.dtype.numpy() != actual.dtype else info.dtype.numpy().num
+        yield (
+            info.dtype.numpy().num,
+            actual.dtype.type(0).dtype.num if info.dtype.numpy() != actual.dtype else info.dtype.numpy().num,
+        )
     if info.shape is not None:
         yield len(info.shape), actual.ndim
         yield from zip(info.shape, actual.shape)
@@ -95,7 +98,9 @@ def admitted_runs(shapes, runs):
         for _, claim, actual in found:
             if isinstance(claim, Expr) and claim.atom and not claim.atom.args:
                 sizes.setdefault(claim.atom.name, int(actual))
-        if all(evaluate(fact.condition, sizes) is not False for fact in shapes.facts if fact.basis is not Basis.DEMANDED):
+        if all(
+            evaluate(fact.condition, sizes) is not False for fact in shapes.facts if fact.basis is not Basis.DEMANDED
+        ):
             yield sizes, feed, found
 
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from symdims.algebra.condition import Relation
-from symdims.algebra.expr import MAX_SIZE, Dim, Expr, all_terms, ceil_div, indicator, size
+from symdims.algebra.expr import MAX_SIZE, Dim, Expr, ceil_div, indicator, size
 from symdims.inference.rules import Op
 from symdims.inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType, Element, Real, is_plain_float
 
 FLOAT32_EXACT = 2**24  # every integer up to here is a float32
+_MODEST_FACTOR = 2**24
+_DOUBLE_EXACT = 2**53
 _SHORT_FRACTION = 2**12  # a constant with a longer numerator, such as 0.7, makes products inexact
 
 
@@ -23,8 +26,8 @@ def wrapped(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
     low, high = INTEGER_RANGES[dtype]
     if isinstance(value, int):
         return (value - low) % (high - low + 1) + low
-    if dtype is DataType.INT64:  # sizes are far below the limit, so only a huge constant can overflow
-        return value if all(abs(c) < 2**62 for _, c in all_terms(value)) else None
+    if dtype is DataType.INT64 and _is_modest(value):
+        return value
     least, most = op.table.bounds(value)
     if low <= least and most <= high:
         return value
@@ -32,7 +35,12 @@ def wrapped(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
         reduced = value - value.constant + (value.constant - low) % (high - low + 1) + low
         if (low < 0 or op.table.at_least(reduced, 0)) and op.fits(reduced, min(high, 2**63 - 1)):
             return reduced
-    return (value - low) % (high - low + 1) + low
+    return (value - low) % (high - low + 1) + low if high < 2**32 else None
+
+
+def _is_modest(value: Expr) -> bool:
+    """Sizes are far below the limit of int64, so only a huge number in the formula can make it overflow."""
+    return abs(value.constant) < 2**62 and all(abs(c) <= _MODEST_FACTOR for _, c in value.terms)
 
 
 def truncated_div(op: Op, a: Dim, b: Dim) -> Dim | None:
@@ -53,7 +61,7 @@ def truth(op: Op, relation: Relation) -> Dim:
 
 
 def _integer_mod(op: Op, a: Dim, b: Dim) -> Dim | None:
-    if b == 0:
+    if b == 0 or any(isinstance(value, int) and abs(value) > _DOUBLE_EXACT for value in (a, b)):  # fmod uses double
         return None
     quotient = truncated_div(op, a, b) if op.attr("fmod", 0) else a // b
     return None if quotient is None else a - b * quotient
@@ -63,7 +71,19 @@ def _integer_pow(op: Op, base: Dim, exponent: Any) -> Dim | None:
     if exponent not in (0, 1, 2, 3):
         return None
     result = math.prod([base] * int(exponent))
-    return result if isinstance(result, Expr) or abs(result) < 2**53 else None  # larger ones pass through double
+    return (
+        result if isinstance(result, Expr) or abs(result) < _DOUBLE_EXACT else None
+    )  # larger ones pass through double
+
+
+def _exact_power(base: Any, exponent: Any) -> Any:
+    """NaN unless the power needs no rounding, since libraries round it differently."""
+    if not 0 < base < math.inf or not (exponent == 0.5 or exponent in range(-8, 9)):
+        return math.nan
+    result = np.sqrt(base) if exponent == 0.5 else base**exponent
+    numerator, denominator = float(exponent).as_integer_ratio()
+    is_exact = math.isfinite(result) and Fraction(float(result)) ** denominator == Fraction(float(base)) ** numerator
+    return result if is_exact else math.nan
 
 
 _INTEGER: dict[str, Callable[..., Dim | None]] = {
@@ -97,6 +117,8 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": operator.truediv,
+    "Pow": _exact_power,
+    "Sqrt": np.sqrt,
     "Neg": operator.neg,
     "Abs": abs,
     "Floor": np.floor,
@@ -111,7 +133,6 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "LessOrEqual": operator.le,
 }
 COMPARISONS = tuple(_RELATIONS)
-COMPUTED = frozenset([*_INTEGER, *_FLOAT])
 
 
 def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element | None:
@@ -119,11 +140,13 @@ def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element 
     if dtype in INTEGER_RANGES:
         if name in _RELATIONS:
             return truth(op, _RELATIONS[name](values[0] - values[1]))
+        if name == "Min" and len(values) == 2 and INTEGER_RANGES[dtype][1] in values:  # how exporters say "no limit"
+            values = (values[values[0] == INTEGER_RANGES[dtype][1]],)
         result = _INTEGER[name](op, *values) if name in _INTEGER else None
         return result if result is None or dtype is DataType.BOOL else wrapped(op, result, dtype)
     if dtype not in (DataType.FLOAT, DataType.DOUBLE) or name not in _FLOAT:  # ONNX Runtime widens float16
         return None
-    if all(type(value) is float for value in values):
+    if all(isinstance(value, int | float) for value in values):  # an exponent may be an integer
         with np.errstate(all="ignore"):
             number = _FLOAT[name](*map(dtype.numpy().type, values))
         return int(number) if name in _RELATIONS else float(number) if is_plain_float(number) else None
@@ -138,10 +161,9 @@ def as_real(value: Element) -> Real | None:
     if not isinstance(value, float) or not math.isfinite(value):
         return None
     numerator, denominator = value.as_integer_ratio()
-    is_short = (denominator == 1 or abs(numerator) <= _SHORT_FRACTION) and max(
-        abs(numerator), denominator
-    ) <= FLOAT32_EXACT
-    return Real(numerator, denominator, ()) if is_short else None
+    if max(abs(numerator), denominator) > FLOAT32_EXACT or (denominator > 1 and abs(numerator) > _SHORT_FRACTION):
+        return None
+    return Real(numerator, denominator, ())
 
 
 def _compute_real(op: Op, name: str, a: Real, *others: Real) -> Real | None:
@@ -184,6 +206,8 @@ def cast(op: Op, value: Element, source: DataType | None, target: DataType | Non
         if isinstance(value, Real):
             whole = to_integer(op, value)
             return whole if whole is not None and wrapped(op, whole, target) == whole else None
+        if source is DataType.UINT64 and isinstance(value, Expr) and not op.fits(value, 2**63 - 1):
+            return None
         return wrapped(op, value, target)
     if target not in TRACKED_FLOATS:
         return None

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symdims.algebra.expr import Dim, ceil_div
+from symdims.algebra.expr import Dim, Expr, ceil_div
 from symdims.inference.ops import arithmetic
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.tensor import (
-    INTEGER_RANGES,
     MAX_INTEGER_ELEMENTS,
     DataType,
-    Real,
+    Element,
     Tensor,
     Unknown,
     UnknownRank,
@@ -36,8 +35,8 @@ def sizes_in(shape: Tensor) -> Sequence[Dim | Unknown]:
 
 @rule("Constant")
 def constant(op: Op) -> Tensor:
-    if (value := op.attr("value")) is not None:
-        return value  # type: ignore[no-any-return]
+    if isinstance(value := op.attr("value"), Tensor):
+        return value
     for kind, dtype in (("int", DataType.INT64), ("float", DataType.FLOAT), ("string", DataType.STRING)):
         single, several = op.attr(f"value_{kind}"), op.attr(f"value_{kind}s")
         if single is not None or several is not None:
@@ -58,7 +57,7 @@ def shape(op: Op, x: Tensor) -> Tensor:
 
 @rule("Size")
 def size(op: Op, x: Tensor) -> Tensor:
-    return Tensor(DataType.INT64, (), None if x.shape is None else (x.size,))
+    return Tensor(DataType.INT64, (), None if x.shape is None and x.numel is None else (x.size,))
 
 
 @rule("ConstantOfShape")
@@ -77,13 +76,8 @@ def range_(op: Op, *inputs: Tensor) -> Tensor:
         return first.with_dims([Unknown()])
     if step == 0:
         raise Invalid("its step is 0")
-    if first.dtype not in INTEGER_RANGES:
+    if not (isinstance(start, int | Expr) and isinstance(limit, int | Expr) and isinstance(step, int | Expr)):
         return first.with_dims([_float_range_length(op, start, limit, step)])
-    assert (
-        not isinstance(start, float | Real)
-        and not isinstance(limit, float | Real)
-        and not isinstance(step, float | Real)
-    )
     sign = 1 if op.table.at_least(step, 1) else -1 if op.table.at_least(-1, step) else 0
     if not sign:
         return first.with_dims([Unknown()])
@@ -94,21 +88,20 @@ def range_(op: Op, *inputs: Tensor) -> Tensor:
     return Tensor(first.dtype, (length,), extremes=(start, last) if sign > 0 else (last, start))
 
 
-def _float_range_length(op: Op, *values: object) -> Dim | Unknown:
+def _float_range_length(op: Op, *values: Element) -> Dim | Unknown:
     """ONNX Runtime counts in double: ceil((limit - start)/step)."""
     match values:
         case (float() as first, float() as last, float() as delta) if math.isfinite((last - first) / delta):
             return max(math.ceil((last - first) / delta), 0)
-    reals = [arithmetic.as_real(value) for value in values if isinstance(value, float | Real)]
+    reals = [real for real in map(arithmetic.as_real, values) if real and not real.rounded]
+    if len(reals) < 3 or not isinstance(reals[2].numerator, int) or not reals[2].numerator:
+        return Unknown()
+    if not all(op.fits(peak, arithmetic.FLOAT32_EXACT) for real in reals for peak in real.peaks):
+        return Unknown()
     start, limit, step = reals
-    if start is None or limit is None or step is None or start.rounded or limit.rounded or step.rounded:
-        return Unknown(key=("Range", *values))
-    exact = all(op.fits(peak, arithmetic.FLOAT32_EXACT) for real in (start, limit, step) for peak in real.peaks)
-    if not exact or not isinstance(step.numerator, int):
-        return Unknown(key=("Range", *values))
     distance = (limit.numerator * start.denominator - start.numerator * limit.denominator) * step.denominator
     unit = step.numerator * start.denominator * limit.denominator
-    sign = 1 if step.numerator > 0 else -1
+    sign = 1 if op.table.at_least(step.numerator, 0) else -1
     return op.max(ceil_div(sign * distance, sign * unit), 0)
 
 

@@ -16,7 +16,8 @@ from symdims.inference.tensor import Tensor, Unknown, UnknownRank, from_array
 def constant_axes(op: Op, axes: Tensor | None) -> Sequence[int] | None:
     """The axes from the input, or before it became one, from the attribute. None if there are none."""
     if axes is None:
-        return op.attr("axes")  # type: ignore[no-any-return]
+        stated: Sequence[int] | None = op.attr("axes")
+        return stated
     if axes.ints is None:
         raise UnknownRank
     return axes.ints
@@ -53,7 +54,7 @@ def squeeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
     else:
         dropped = [axis for axis, dim in enumerate(x.dims) if not op.table.differ(dim, 1)]
         if not all(op.table.equal(x.dims[axis], 1) for axis in dropped):
-            raise UnknownRank
+            return Tensor(x.dtype, numel=x.size)
     return x.rearranged(dim for axis, dim in enumerate(x.dims) if axis not in dropped)
 
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 
 from symdims.algebra.condition import equals
-from symdims.algebra.expr import MAX_SIZE, Dim, Expr, exact_quotient, factors, product, size, symbols
+from symdims.algebra.expr import MAX_SIZE, Atom, Dim, Expr, exact_quotient, factors, product, size, symbols
 from symdims.inference.ops.creation import sizes_in
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.tensor import Tensor, Unknown
+
+_MAX_BLOCK = 64
 
 
 @rule("Reshape")
@@ -18,11 +22,12 @@ def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
         raise Invalid("its target has more than one -1")
     dims = [_entry(op, x, axis, entry, -1 in target) for axis, entry in enumerate(target)]
     known = [dim for dim in dims if not isinstance(dim, Unknown)]
-    if x.shape is not None and sum(map(size, (*known, *x.shape))) <= 2 * MAX_SIZE:
+    old = x.shape if x.numel is None else (x.numel,)
+    if old is not None and sum(map(size, (*known, *old))) <= 2 * MAX_SIZE:
         if len(known) == len(dims):
-            _require_same_count(op, *_cancelled(x.shape, known))
-        elif len(known) == len(dims) - 1:
-            rest = _remaining(op, x.shape, known, is_minus_one=-1 in target)
+            _require_same_count(op, *_cancelled(old, known))
+        elif len(known) == len(dims) - 1 and _count_decides(op, x, known, is_minus_one=-1 in target):
+            rest = _remaining(op, old, known)
             dims = [rest if isinstance(dim, Unknown) else dim for dim in dims]
     return x.rearranged(dims)
 
@@ -64,17 +69,23 @@ def _cancelled(old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[
     return left, right, shared
 
 
-def _remaining(op: Op, old: Sequence[Dim], known: Sequence[Dim], *, is_minus_one: bool) -> Dim | Unknown:
-    """The one dim that the element count decides."""
-    left, right, shared = _cancelled(old, known)
-    dividend, divisor = product(left), product(right)
+def _count_decides(op: Op, x: Tensor, known: Sequence[Dim], *, is_minus_one: bool) -> bool:
+    """Whether the one open dim is the quotient of the element counts, as it is when no other dim is 0."""
     if is_minus_one and not op.attr("allowzero", 0):
         for dim in known:
             op.require_at_least(dim, 1)
-    elif not (is_minus_one and isinstance(divisor, int) and divisor and op.table.at_least(dividend, 1)):
-        # With allowzero, ONNX Runtime fills in -1 beside a 0 from the non-zero dims alone.
-        if not all(op.nonempty(dim) for dim in known):
-            return Unknown()
+        return True
+    if is_minus_one and x.shape is not None:
+        # Beside a 0, ONNX Runtime fills in -1 from the non-zero dims alone.
+        old, new = (Counter(dim for dim in dims if not op.table.at_least(dim, 1)) for dims in (x.dims, known))
+        if old == new:
+            return True
+    return all(op.nonempty(dim) for dim in known)
+
+
+def _remaining(op: Op, old: Sequence[Dim], known: Sequence[Dim]) -> Dim:
+    left, right, shared = _cancelled(old, known)
+    dividend, divisor = product(left), product(right)
     if divisor == 0:
         raise Invalid("its target has -1 beside 0")
     quotient = exact_quotient(dividend, divisor)
@@ -105,19 +116,21 @@ def _require_each_axis(op: Op, left: list[Dim], right: list[Dim]) -> bool:
     groups = list(dict.fromkeys(symbols(part) for part in left + right if isinstance(part, Expr)))
     if len(groups) < 2 or any(len(group) > 1 for group in groups):
         return False
-    for small, large in ((left, right), (right, left)):
-        numbers = [product(part for part in side if isinstance(part, int)) for side in (small, large)]
-        partners = []
-        for group in groups:
-            a, b = (product(part for part in side if symbols(part) == group) for side in (small, large))
-            times = next((k for k in range(64, 0, -1) if numbers[0] % k == 0 and op.table.at_least(b, k * a)), 1)
-            if not op.table.at_least(b, times * a) or not op.table.at_least(b, 1):
-                break
-            partners.append((times * a, b))
-            numbers[1] *= times
-        else:
-            if numbers[0] == numbers[1]:
-                for a, b in partners:
-                    op.equal(b, a)
-                return True
-    return False
+    partners = _partners(op, left, right, groups) or _partners(op, right, left, groups)
+    for smaller, larger in partners:
+        op.equal(larger, smaller)
+    return bool(partners)
+
+
+def _partners(op: Op, small: list[Dim], large: list[Dim], groups: list[frozenset[Atom]]) -> list[tuple[Dim, Dim]]:
+    """For each name, its share of both products, with the numbers dealt out so that `small` never has the larger."""
+    spare, needed = (math.prod(part for part in side if isinstance(part, int)) for side in (small, large))
+    partners = []
+    for group in groups:
+        a, b = (product(part for part in side if symbols(part) == group) for side in (small, large))
+        times = next((k for k in range(_MAX_BLOCK, 0, -1) if spare % k == 0 and op.table.at_least(b, k * a)), None)
+        if times is None or not op.table.at_least(b, 1):
+            return []
+        partners.append((times * a, b))
+        needed *= times
+    return partners if spare == needed else []

@@ -14,23 +14,23 @@ _MAX_ITEMS = 256
 
 
 def merged(tensors: Iterable[Tensor | None], same: Callable[[Dim, Dim], bool]) -> Tensor | None:
-    """What `tensors` have in common."""
+    """What `tensors` have in common. None stands for no tensor at all."""
     present = [tensor for tensor in tensors if tensor is not None]
     if not present:
         return None
     if any(tensor.shape is None or len(tensor.shape) != present[0].rank for tensor in present):
         return Tensor(present[0].dtype)
-    columns: Iterable[tuple[Dim | Unknown, ...]] = zip(*(tensor.dims for tensor in present))
-    return present[0].with_dims(
-        first if VARIES not in (first, *rest) and all(same(first, other) for other in rest) else VARIES  # type: ignore[arg-type]
-        for first, *rest in columns
-    )
+
+    def common(column: tuple[Dim, ...]) -> Dim | Unknown:
+        is_fixed = not any(isinstance(dim, Unknown) for dim in column)
+        return column[0] if is_fixed and all(same(column[0], other) for other in column[1:]) else VARIES
+
+    return present[0].with_dims(map(common, zip(*(tensor.dims for tensor in present))))
 
 
 def _of_items(op: Op, dtype: DataType | None, items: list[Tensor]) -> Sequence:
-    return Sequence(
-        dtype, len(items), merged(items, op.table.equal), tuple(items) if len(items) <= _MAX_ITEMS else None
-    )
+    listed = tuple(items) if len(items) <= _MAX_ITEMS else None
+    return Sequence(dtype, len(items), merged(items, op.table.equal), listed)
 
 
 def _as_sequence(info: Info) -> Sequence:
@@ -39,8 +39,9 @@ def _as_sequence(info: Info) -> Sequence:
 
 def _any_item(sequence: Sequence) -> Tensor:
     common = sequence.common or Tensor(sequence.dtype)
-    dims: Iterable[Dim | Unknown] | None = common.shape
-    return common if dims is None else common.with_dims(Unknown() if dim is VARIES else dim for dim in dims)
+    if common.shape is None:
+        return common
+    return common.with_dims(Unknown() if dim is VARIES else dim for dim in common.open_dims)
 
 
 def _position(sequence: Sequence, position: Tensor | None, default: int) -> int | None:
@@ -109,10 +110,14 @@ def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> Sequence:
     before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
     if split is None:
         return Sequence(x.dtype, length, x.with_dims(before + (1,) * op.attr("keepdims", 1) + after))
+    if not split.rank and not op.attr("keepdims", 1):  # ONNX Runtime drops the axis then; the spec keeps it
+        return Sequence(x.dtype, None, Tensor(x.dtype))
     varying = x.with_dims([*before, VARIES, *after])
     if split.sizes is None:
         return Sequence(x.dtype, split.dims[0] if split.rank else None, varying)
     if split.rank:
+        for size in split.sizes:
+            op.require_at_least(size, 0)
         op.equal(length, total(split.sizes))
         return _of_items(op, x.dtype, [x.with_dims([*before, size, *after]) for size in split.sizes])
     (chunk,) = split.sizes

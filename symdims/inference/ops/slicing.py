@@ -19,21 +19,19 @@ _INT32_MAX = 2**31 - 1
 def slice_bounds(op: Op, length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
     """The first index and the number of elements, clamped as ONNX Runtime does."""
     if step > 0:
-        first = _clamped(op, length, start, 0, length)
-        distance = (length if end == _INT32_MAX else _clamped(op, length, end, 0, length)) - first
-    else:
-        first = _clamped(op, length, start, 0, length - 1)
-        # ONNX Runtime reads the largest integer as "to the end", backward too.
-        distance = first - (-1 if end in (_INT32_MAX, 2**63 - 1) else _clamped(op, length, end, -1, length - 1))
-    return first, ceil_div(op.max(distance, 0), abs(step))
+        first = op.max(_from_front(op, length, start), 0)
+        last = length if end == _INT32_MAX else op.min(_from_front(op, length, end), length)
+        return op.min(first, length), ceil_div(op.max(last - first, 0), step)
+    first = op.min(op.max(_from_front(op, length, start), 0), length - 1)
+    # ONNX Runtime reads the largest integer as "to the end", backward too.
+    last = -1 if end in (_INT32_MAX, 2**63 - 1) else op.max(_from_front(op, length, end), -1)
+    return first, ceil_div(op.max(first - last, 0), -step)
 
 
-def _clamped(op: Op, length: Dim, index: Dim, low: int, high: Dim) -> Dim:
+def _from_front(op: Op, length: Dim, index: Dim) -> Dim:
     if isinstance(index, int) and abs(index) >= _FAR:
-        return high if index > 0 else op.min(low, high)
-    if not op.table.at_least(index, 0):
-        index = index + length * op.table.simplify(indicator(-1 - index))
-    return op.min(op.max(index, low), high)
+        return length if index > 0 else -1
+    return index if op.table.at_least(index, 0) else index + length * op.table.simplify(indicator(-1 - index))
 
 
 @rule("Slice")

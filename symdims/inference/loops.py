@@ -1,0 +1,144 @@
+"""Loop and Scan."""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from symdims.algebra.condition import at_least
+from symdims.algebra.expr import Dim, Expr, minimum
+from symdims.inference.nesting import Nest
+from symdims.inference.ops.sequences import merged
+from symdims.inference.rules import Invalid, Op
+from symdims.inference.scope import Scope
+from symdims.inference.tensor import VARIES, DataType, Info, Sequence, Tensor, Unknown
+
+
+def loop(op: Op, nest: Nest, limit: Tensor | None = None, go: Tensor | None = None, *initial: Info) -> list[Info]:
+    body: ir.Graph = op.attr("body")
+    if len(body.inputs) != 2 + len(initial):
+        raise Invalid("its body takes another number of inputs than it is given")
+    most = op.max(limit.fill, 0) if limit is not None and isinstance(limit.fill, int | Expr) else None
+    turn = _Turn(nest, body, most, initial)
+    starts = go is None or go.fill == 1
+    turns = most if most is not None and starts and turn.always_goes_on else Unknown(0, most)
+    results = turn.finals(initial, turns)
+    if not turn.scanned:
+        return results
+    runs = starts and (limit is None or (most is not None and op.nonempty(most)))
+    declared = body.outputs[1 + len(initial) :]
+    if not runs and any(value.shape is None for value in declared):
+        # After no turn at all, ONNX Runtime takes the rank from the body's annotations, and 1 if there are none.
+        nest.leave_alone(body)
+        return results + [_stacked(nest, y, turns, runs) if _is_scalar(y) else Tensor(y.dtype) for y in turn.scanned]
+    return results + [_stacked(nest, y, turns, runs) for y in turn.scanned]
+
+
+class _Turn:
+    """What holds in any turn of a loop.
+
+    Induction finds the carried dims that never change. Each other one gets a name for its size on entry;
+    if a turn adds a fixed amount to that, it has a formula after the loop.
+    """
+
+    def __init__(self, nest: Nest, body: ir.Graph, most: Dim | None, initial: tuple[Info, ...]) -> None:
+        self._nest = nest
+        general = [_counter(body.inputs[1], DataType.BOOL), *map(_without_elements, initial)]
+        while True:
+            inner = nest.scope.branch()
+            number = nest.name(body.inputs[0], 0, inner)
+            if most is not None:
+                inner.table.learn((at_least(most, number + 1),))
+            go, *entry = (nest.named(value, info, inner) for value, info in zip(body.inputs[1:], general))
+            assert isinstance(go, Tensor)
+            counter = _counter(body.inputs[0], DataType.INT64).filled(number)
+            outputs = nest.walk(body, inner, [counter, go.filled(1), *entry])
+            wider = [self._widened(*each, inner) for each in zip(general, outputs[: len(general)], strict=True)]
+            if wider == general:
+                break
+            general = wider
+        self._table = inner.table
+        self._carried = list(zip(general[1:], entry, outputs[1:]))
+        self.scanned = outputs[len(general) :]
+        self.always_goes_on = isinstance(outputs[0], Tensor) and outputs[0].fill == 1
+
+    def _widened(self, general: Info, result: Info, inner: Scope) -> Info:
+        if isinstance(general, Sequence):
+            later = result.common if isinstance(result, Sequence) else Tensor(general.dtype)
+            items = [general.common, later and self._nest.outer_part(later)]
+            return general._replace(common=merged(items, inner.table.equal))
+        if isinstance(result, Sequence):
+            return Tensor(general.dtype)
+        return merged([general, result], inner.table.equal) or general
+
+    def finals(self, initial: tuple[Info, ...], turns: Dim | Unknown) -> list[Info]:
+        """The carried values after the last turn."""
+        finals: list[Info] = []
+        for first, (general, entry, result) in zip(initial, self._carried):
+            match general, first, entry, result:
+                case Sequence() as sequence, Sequence(length=a), Sequence(length=b), Sequence(length=c):
+                    length = self._final(a, b, c, turns)
+                    finals.append(sequence._replace(length=None if isinstance(length, Unknown) else length))
+                case Tensor(shape=tuple()) as tensor, Tensor() as x, Tensor() as y, Tensor() as z:
+                    columns = zip(tensor.open_dims, x.dims, y.dims, z.dims)
+                    dims = [self._final(a, b, c, turns) if dim is VARIES else dim for dim, a, b, c in columns]
+                    finals.append(tensor.with_dims(dims))
+                case _:
+                    finals.append(general)
+        return finals
+
+    def _final(self, first: Dim | None, entry: Dim | None, result: Dim | None, turns: Dim | Unknown) -> Dim | Unknown:
+        if first is None or entry is None or result is None or isinstance(turns, Unknown):
+            return Unknown()
+        growth = self._table.simplify(result - entry)
+        if self._nest.is_outer(growth):
+            return first + turns * growth
+        if self._nest.is_outer(result):
+            return first + self._nest.scope.table.simplify(minimum(turns, 1)) * (result - first)
+        return Unknown()
+
+
+def _counter(value: ir.Value, dtype: DataType) -> Tensor:
+    """ONNX Runtime passes the turn's number and the first condition as vectors if the body declares them so."""
+    return Tensor(dtype, (1,) if value.shape is not None and len(value.shape) else ())
+
+
+def _without_elements(info: Info) -> Info:
+    return info.like() if isinstance(info, Tensor) else Sequence(info.dtype, None, info.common)
+
+
+def _is_scalar(info: Info) -> bool:
+    return isinstance(info, Tensor) and info.shape == ()
+
+
+def _stacked(nest: Nest, output: Info, turns: Dim | Unknown, runs: bool, axis: int = 0) -> Tensor:
+    """One output of every turn. With no turn at all, ONNX Runtime guesses its other dims."""
+    if isinstance(output, Sequence) or output.shape is None:
+        return Tensor(output.dtype)
+    dims: list[Dim | Unknown] = [dim if runs and nest.is_outer(dim) else Unknown() for dim in output.dims]
+    dims.insert(axis % (len(dims) + 1), turns)
+    return output.with_dims(dims)
+
+
+def scan(op: Op, nest: Nest, *inputs: Tensor) -> list[Info]:
+    if op.version >= 9:
+        return [*_scan(op, nest, list(inputs))]
+    # The first version has sequence lengths, and a batch axis on everything.
+    batch = inputs[1].dims[0]
+    results = _scan(op, nest, [x.with_dims(x.dims[1:]) for x in inputs[1:]])
+    return [y if y.shape is None else y.with_dims([batch, *y.dims]) for y in results]
+
+
+def _scan(op: Op, nest: Nest, inputs: list[Tensor]) -> list[Tensor]:
+    """Unlike a loop's, these states must keep their shapes."""
+    body: ir.Graph = op.attr("body")
+    count = len(inputs) - op.attr("num_scan_inputs")
+    states, scanned = [x.like() for x in inputs[:count]], inputs[count:]
+    axes = [op.axes([axis], x)[0] for x, axis in zip(scanned, op.attr("scan_input_axes", [0] * len(scanned)))]
+    turns = op.equal(*(x.dims[axis] for x, axis in zip(scanned, axes)))
+    slices = [x.with_dims(x.dims[:axis] + x.dims[axis + 1 :]) for x, axis in zip(scanned, axes)]
+    inner = nest.scope.branch()
+    entry = [nest.named(value, x, inner) for value, x in zip(body.inputs, states + slices)]
+    outputs = nest.walk(body, inner, entry)[count:]
+    runs = bool(outputs) and op.nonempty(turns)
+    output_axes = op.attr("scan_output_axes", [0] * len(outputs))
+    return states + [_stacked(nest, y, turns, runs, axis) for y, axis in zip(outputs, output_axes)]
