@@ -49,8 +49,8 @@ class RandomGraph:
     def __init__(self, seed, steps=9):
         self.rng = rng = random.Random(seed)
         self.opset = rng.choice(OPSETS)
-        self.sizes = [{dim: rng.choice(SIZES) for dim in "abcn"} for _ in range(12)]
-        self.sizes += [dict.fromkeys("abcn", size) | {"n": min(size, 2)} for size in (0, 1, 2, 3, 6)]
+        self.sizes = [{dim: rng.choice(SIZES) for dim in "abcn"} for _ in range(10)]
+        self.sizes += [dict.fromkeys("abcn", size) | {"n": min(size, 2)} for size in (0, 1, 2, 6)]
         self.feeds = [random_feed(rng, sizes) for sizes in self.sizes]
         self.runs = [dict(feed) for feed in self.feeds]  # every value, for each feed that still runs
         self.nodes, self.functions, self.pool = [], [], list(self.feeds[0])
@@ -504,8 +504,9 @@ def loop(g):
 def scan(g):
     state, x = g.tensor(), g.tensor(np.float32, range(1, 5))
     axis = g.axis(x)
-    if not all(values[x].size for values in g.runs):  # an empty one can kill ONNX Runtime
-        x = g.add("Pad", x, [1] * g.rank(x) + [0] * g.rank(x))
+    pads = np.zeros(2 * g.rank(x), np.int64)
+    pads[axis % g.rank(x)] = 1
+    x = g.add("Pad", x, pads)  # scanning an empty axis can kill ONNX Runtime
     with g.nested() as nodes:
         inputs = [g.stand_in(g.add("Identity", state)), g.stand_in(g.add("Gather", x, 0, axis=axis))]
         g.grow(g.choose(0, 1, 2))

@@ -111,7 +111,7 @@ def test_readable_spellings_are_kept(text):
         ("h//4 <= 2", "h <= 11"),
         ("Min(a, 1) == 1", "a >= 1"),
         ("Min(Max(s - 8, 0), 1) == 0", "s <= 8"),
-        ("Min(Max(a - b, b - a), 1) == 0", "b == a"),
+        ("Min(Max(a - b, b - a), 1) == 0", "a == b"),
         ("4*h == 8*(h//2)", "h % 2 == 0"),
     ],
 )

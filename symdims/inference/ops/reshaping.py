@@ -78,7 +78,7 @@ def _count_decides(op: Op, x: Tensor, known: Sequence[Dim], *, is_minus_one: boo
     if is_minus_one and x.shape is not None:
         # Beside a 0, ONNX Runtime fills in -1 from the non-zero dims alone.
         old, new = (Counter(dim for dim in dims if not op.table.at_least(dim, 1)) for dims in (x.dims, known))
-        if old == new:
+        if old == new and 0 not in new:
             return True
     return all(op.nonempty(dim) for dim in known)
 
