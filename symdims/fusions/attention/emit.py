@@ -10,13 +10,12 @@ import onnx_ir as ir
 
 from symdims.fusions.attention.block import Block
 from symdims.fusions.attention.draft import Draft, Operand, Planned
-from symdims.fusions.attention.layout import Layout, View, composed, dense, divided, is_in_order, size_of
+from symdims.fusions.attention.layout import Layout, View, composed, dense, divided, heads_swapped, is_in_order, is_packed, size_of
 from symdims.fusions.attention.masks import Masks, scalar, spread
+from symdims.fusions.attention.projections import Projection
 from symdims.fusions.fusion import MICROSOFT, Declined
 from symdims.rewriting.editor import is_used
-from symdims.rewriting.site import operand, producer
 
-_MAX_BIAS_ELEMENTS = 1 << 16
 
 
 class Form(NamedTuple):
@@ -36,19 +35,14 @@ def multi_head(draft: Draft, block: Block, masks: Masks) -> Form:
     """It has no grouped heads, so the heads of a group become further queries of their one key head."""
     query = _folded(_query(draft, block, masks), block.group)
     key, value = _new_keys_and_values(draft, block)
-    projection_bias = None
     if block.caches or _fewer_transposes_packed(key, value):
-        inputs = [_packed(each) for each in (query, key, value)]
-        if not block.caches:
-            inputs, projection_bias = _without_projection_bias(draft, block, inputs)
-    else:
-        inputs = [_packed(query), key, value]
+        key, value = _packed(key), _packed(value)
     bias = None if masks.bias is None else spread(draft, block, masks.bias, block.group)
     batch, _, queries, width = block.output_dims
     output = draft.op(
         "MultiHeadAttention",
-        *(draft.arranged(*each) for each in inputs),
-        projection_bias,
+        *(draft.arranged(*each) for each in (_packed(query), key, value)),
+        None,  # the projections' biases, which the CPU kernel adds more slowly than Add does
         None,
         bias,
         *(cache.past for cache in block.caches or ()),
@@ -62,6 +56,33 @@ def multi_head(draft: Draft, block: Block, masks: Masks) -> Form:
     return Form(output, (batches, heads + members, rows, columns), takes_cache=True)
 
 
+def projecting(draft: Draft, block: Block, masks: Masks, layers: list[Projection]) -> Form:
+    """ONNX Runtime's Attention, which applies the three linear layers itself.
+
+    The weights are joined by a node, which the runtime folds as it loads the model: here they stay unread.
+    """
+    widths = [layer.width for layer in layers]
+    rows = draft.dims(layers[0].weight)[0]
+    weights = draft.op("Concat", *(layer.weight for layer in layers), dims=(rows, sum(widths)), axis=1)
+    biases = [layer.bias or np.zeros(layer.width, block.dtype.numpy()) for layer in layers]
+    batch, heads, queries, width = block.output_dims
+    output = draft.op(
+        "Attention",
+        layers[0].input,
+        weights,
+        draft.op("Concat", *biases, dims=[sum(widths)], axis=0),
+        None,
+        None,
+        None if masks.bias is None else spread(draft, block, masks.bias, 1),
+        dims=(batch, queries, heads * width),
+        domain=MICROSOFT,
+        num_heads=heads,
+        qkv_hidden_sizes=widths,
+        scale=block.scale,
+    )
+    return Form(output, heads_swapped(dense((batch, queries, heads, width))))
+
+
 def standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, Any]) -> Form:
     """The Attention of opset 23. It takes `masks.bias` as it is."""
     inputs = [_query(draft, block, masks), *_new_keys_and_values(draft, block)]
@@ -70,7 +91,7 @@ def standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, 
     if _fewer_transposes_packed(*inputs):
         inputs = [_packed(each) for each in inputs]
         attributes = {**attributes, "q_num_heads": heads, "kv_num_heads": block.kv_heads}
-        dims, axes = (batch, queries, heads * width), _heads_first(dense((batch, queries, heads, width)))
+        dims, axes = (batch, queries, heads * width), heads_swapped(dense((batch, queries, heads, width)))
     arranged = [draft.arranged(*each) for each in inputs]
     pasts = [cache.past for cache in block.caches or ()]
     output = draft.op("Attention", *arranged, masks.bias, *pasts, dims=dims, outputs=1 + len(pasts), **attributes)
@@ -119,18 +140,8 @@ def install(draft: Draft, block: Block, form: Form, keeps_guard: bool) -> ir.Nod
     return fused
 
 
-def is_packed(view: View | Input) -> bool:
-    """Whether it is stored as [batch, length, heads * size]."""
-    return is_in_order(_heads_first(view.axes))
-
-
 def _fewer_transposes_packed(*inputs: Input) -> bool:
-    return sum(map(is_packed, inputs)) >= sum(is_in_order(each.axes) for each in inputs)
-
-
-def _heads_first(axes: Layout) -> Layout:
-    """Swap heads and length."""
-    return axes[0], axes[2], axes[1], axes[3]
+    return sum(is_packed(each.axes) for each in inputs) >= sum(is_in_order(each.axes) for each in inputs)
 
 
 def _packed(given: Input) -> Input:
@@ -163,33 +174,3 @@ def _query(draft: Draft, block: Block, masks: Masks) -> Input:
 def _new_keys_and_values(draft: Draft, block: Block) -> list[Input]:
     views = [cache.new for cache in block.caches] if block.caches else [block.key, block.value]
     return [_widened(draft, block, view) for view in views]
-
-
-def _without_projection_bias(draft: Draft, block: Block, inputs: list[Input]) -> tuple[list[Input], Operand | None]:
-    """The kernel adds these biases while it splits the heads, which saves a pass over each input."""
-    found = [_projection(draft, each) for each in inputs]
-    widths = [size_of(each.axes[2]) for each in inputs]
-    if not any(found) or not all(isinstance(width, int) for width in widths):
-        return inputs, None
-    parts = [
-        np.zeros(np.array(width), block.dtype.numpy()) if pair is None else pair[1]
-        for pair, width in zip(found, widths)
-    ]
-    bare = [each if pair is None else each._replace(source=pair[0]) for pair, each in zip(found, inputs)]
-    return bare, np.concatenate(parts)
-
-
-def _projection(draft: Draft, given: Input) -> tuple[ir.Value, Any] | None:
-    """The MatMul's output and the constant, if `given` is their sum. A quantized product fuses with its bias."""
-    if not isinstance(given.source, ir.Value) or not is_in_order(given.axes):
-        return None
-    node = producer(given.source, "Add")
-    if node is None or sum(user.op_type != "Shape" for user in given.source.consumers()) != 1:
-        return None
-    site, width = draft.site, size_of(given.axes[2])
-    for index in (0, 1):
-        projected, bias = operand(node, index), operand(node, 1 - index)
-        if producer(projected, "MatMul") and site[bias].shape == (width,) == (site[projected].shape or ())[-1:]:
-            array = site.editor.array(bias, _MAX_BIAS_ELEMENTS)
-            return None if array is None else (projected, array)
-    return None

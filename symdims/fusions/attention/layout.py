@@ -84,6 +84,16 @@ def is_in_order(axes: Layout) -> bool:
     return not whole or (len(whole) == 1 and whole[0].stride == 1)
 
 
+def heads_swapped(axes: Layout) -> Layout:
+    """Between [batch, heads, length, size] and [batch, length, heads, size]."""
+    return axes[0], axes[2], axes[1], axes[3]
+
+
+def is_packed(axes: Layout) -> bool:
+    """Whether [batch, heads, length, size] is stored as [batch, length, heads * size]."""
+    return is_in_order(heads_swapped(axes))
+
+
 def composed(outer: Layout, inner: Layout) -> Layout | None:
     """`outer` views a tensor that is itself the view `inner` of a source. Returns it as a view of that source."""
     whole = joined(inner)

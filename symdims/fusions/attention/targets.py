@@ -8,8 +8,9 @@ from symdims.fusions.attention import emit, operands
 from symdims.fusions.attention.block import Block, Result
 from symdims.fusions.attention.bounds import UNBOUNDED
 from symdims.fusions.attention.draft import Draft
-from symdims.fusions.attention.layout import View, dense, dims_of, size_of
+from symdims.fusions.attention.layout import View, dense, dims_of, is_packed, size_of
 from symdims.fusions.attention.masks import Masks, gather_masks, lifted, spread
+from symdims.fusions.attention.projections import shared_projections
 from symdims.fusions.fusion import Declined, FusionSite
 from symdims.rewriting.site import operand, producer
 
@@ -32,7 +33,9 @@ def fuse(site: FusionSite, block: Block) -> ir.Node | None:
         masks = masks._replace(bias=None if bias is None else spread(draft, block, bias, 1))
         return emit.install(draft, block, emit.standard(draft, block, masks, {"scale": block.scale}), keeps_guard)
     if site.target != "onnx":
-        return emit.install(draft, block, emit.multi_head(draft, block, masks), keeps_guard)
+        layers = None if masks.row_scales else shared_projections(site, block)
+        form = emit.projecting(draft, block, masks, layers) if layers else emit.multi_head(draft, block, masks)
+        return emit.install(draft, block, form, keeps_guard)
     if block.group > 1 or block.has_guard:
         emit.install(draft, block, emit.plain(draft, block, masks), keeps_guard)
         return None  # cheaper, but not fused
@@ -53,7 +56,7 @@ def refit(site: FusionSite) -> ir.Node | None:
     queries, keys, values = (operands.origin(site, View(value, dense(dims_of(site, value)))) for value in given)
     key, value = operands.ungrouped(keys.view, values.view)
     is_repeated = size_of(key.axes[1]) != shapes[1][1]
-    if not is_repeated and not all(map(emit.is_packed, (queries.view, key, value))):
+    if not is_repeated and not all(is_packed(view.axes) for view in (queries.view, key, value)):
         return None
     attributes = {name: each.value for name, each in node.attributes.items() if not name.endswith("num_heads")}
     # A past would move the causal diagonal.
