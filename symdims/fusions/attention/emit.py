@@ -10,12 +10,21 @@ import onnx_ir as ir
 
 from symdims.fusions.attention.block import Block
 from symdims.fusions.attention.draft import Draft, Operand, Planned
-from symdims.fusions.attention.layout import Layout, View, composed, dense, divided, heads_swapped, is_in_order, is_packed, size_of
+from symdims.fusions.attention.layout import (
+    Layout,
+    View,
+    composed,
+    dense,
+    divided,
+    heads_swapped,
+    is_in_order,
+    is_packed,
+    size_of,
+)
 from symdims.fusions.attention.masks import Masks, scalar, spread
 from symdims.fusions.attention.projections import Projection
 from symdims.fusions.fusion import MICROSOFT, Declined
 from symdims.rewriting.editor import is_used
-
 
 
 class Form(NamedTuple):
