@@ -14,6 +14,7 @@ from symdims.rewriting.site import Site
 
 Target: TypeAlias = Literal["ort", "cpu", "onnx"]
 MICROSOFT = "com.microsoft"
+KERNEL_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 
 
 class Declined(Exception):
@@ -38,7 +39,7 @@ class FusionSite(Site):
 
     def require_float(self, value: ir.Value) -> None:
         """The fused kernels compute in float32, which would cost a float64 model its accuracy."""
-        if self[value].dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+        if self[value].dtype not in KERNEL_FLOATS:
             raise Declined("the element type is not float32 or float16")
 
     def require_dims(self, value: ir.Value) -> tuple[Dim, ...]:

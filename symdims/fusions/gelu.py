@@ -125,8 +125,9 @@ def _is_close(site: FusionSite, found: Polynomial, wanted: Polynomial) -> bool:
 
 
 def _fuse_bias(site: FusionSite) -> ir.Node | None:
+    """Not for `cpu`: ONNX Runtime does it at load, unless it can give the bias to a quantized MatMul instead."""
     gelu = site.node
-    if site.target == "onnx" or gelu.domain not in ("", MICROSOFT) or optional(gelu, 1) is not None:
+    if site.target != "ort" or gelu.domain not in ("", MICROSOFT) or optional(gelu, 1) is not None:
         return None
     x = operand(gelu, 0)
     if sole_user(x) is not gelu or (biased := without_bias(site, x)) is None:

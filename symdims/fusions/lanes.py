@@ -16,6 +16,7 @@ RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity")
 _MOVES = (*RESHAPES, "Neg", "Concat", "Slice", "Split", "Gather", "Expand", "Tile")
 _MAX_LANES = 4096
 _MAX_DEPTH = 12
+_MAX_DEPTH_BEHIND_WIDE_CONCAT = 3
 
 
 class Lanes(NamedTuple):
@@ -93,6 +94,8 @@ def _joined(site: Site, node: ir.Node, rank: int, depth: int) -> Lanes | None:
     axis = axis_from_back(site, node)
     if axis is None or axis < -rank:
         return None
+    if len(node.inputs) > 2:  # nested wide Concats would take exponential time
+        depth = min(depth, _MAX_DEPTH_BEHIND_WIDE_CONCAT)
     parts: list[Lanes] = []
     for index in range(len(node.inputs)):
         part = trace(site, operand(node, index), rank, depth)

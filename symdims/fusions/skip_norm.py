@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims.algebra.expr import Dim
-from symdims.fusions.fusion import MICROSOFT, Declined, Fusion, FusionSite
+from symdims.fusions.fusion import KERNEL_FLOATS, MICROSOFT, Declined, Fusion, FusionSite
 from symdims.fusions.matching import has_dims, optional, without_bias
 from symdims.fusions.norm import DEFAULT_EPSILON, add_norm
 from symdims.rewriting.editor import is_used
@@ -15,6 +15,7 @@ from symdims.rewriting.site import operand, producer, sole_user
 
 SKIP_LAYER_NORM, SKIP_RMS_NORM = "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"
 _SUM_OUTPUT = 3
+_SUM_BROADCASTS_OPSET = 8
 _DEFAULT_SKIP_EPSILON = 1e-12
 
 
@@ -117,12 +118,11 @@ def _addends(site: FusionSite, residual: ir.Node, bias: ir.Value | None, dims: t
 
 
 def _keep_apart(site: FusionSite, add: ir.Node) -> ir.Node | None:
-    """ONNX Runtime fuses an Add into the norm at load, which is slower on CPU. It leaves a Sum alone."""
-    total = site[add.outputs[0]]
-    ranks = [len(site[operand(add, index)].shape or ()) for index in (0, 1)]
-    if total.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16) or min(ranks) < 2 or max(ranks) > 3:
+    """At load, ONNX Runtime fuses an Add of rank 3 into a LayerNormalization. It leaves a Sum alone."""
+    if site.node.op_type != "LayerNormalization" or site.editor.opset < _SUM_BROADCASTS_OPSET:
         return None
-    if site.editor.opset < 8:  # Sum does not broadcast yet
+    addends = [site[operand(add, index)] for index in (0, 1)]
+    if any(addend.dtype not in KERNEL_FLOATS or len(addend.shape or ()) != 3 for addend in addends):
         return None
     node = site.at(add).add_node("Sum", *add.inputs)
     site.editor.replace(add.outputs[0], node.outputs[0])
@@ -132,7 +132,7 @@ def _keep_apart(site: FusionSite, add: ir.Node) -> ir.Node | None:
 def _take_apart(site: FusionSite) -> ir.Node | None:
     """A fused node that the model arrived with becomes a Sum and a plain norm."""
     node = site.node
-    if any(map(is_used, node.outputs[1:_SUM_OUTPUT])) or site.editor.opset < 8:
+    if any(map(is_used, node.outputs[1:_SUM_OUTPUT])) or site.editor.opset < _SUM_BROADCASTS_OPSET:
         return None
     is_centered = node.op_type == SKIP_LAYER_NORM
     full, skip, scale = (operand(node, index) for index in range(3))

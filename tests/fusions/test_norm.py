@@ -1,0 +1,152 @@
+import numpy as np
+import onnx
+import pytest
+
+import symdims
+from tests.fusions.support import SIZES, reasons
+from tests.support import check_optimization, op_counts, parse
+
+CENTER = "m = ReduceMean(x, axes) d = Sub(x, m)"
+ROOT = "q = Pow(d, two) v = ReduceMean(q, axes) e = Add(v, eps) r = Sqrt(e)"
+VARIANCE = "q = Mul(d, d) v = ReduceMean(q, axes) e = Add(eps, v)"
+SPELLINGS = [
+    f"{ROOT} y = Div(d, r)",
+    f"{ROOT} n = Div(d, r) y = Mul(g, n)",
+    f"{ROOT} i = Reciprocal(r) n = Mul(i, d) y = Mul(n, g)",
+    f"{ROOT} i = Div(one, r) k = Mul(i, g) y = Mul(d, k)",
+    f"{ROOT} n = Mul(g, d) y = Div(n, r)",
+    f"{VARIANCE} i = Pow(e, minus_half) n = Mul(d, i) y = Mul(n, padded)",
+    f"{VARIANCE} r = Pow(e, half) y = Div(d, r)",
+]
+AFFINE = f"{CENTER} {ROOT} n = Div(d, r) w = Mul(n, g) y = Add(w, beta)"
+
+
+def model(body, opset=21, dtype="float", x="b,s,4", outputs="y", axes=(-1,), **changed):
+    rng = np.random.default_rng(0)
+    numbers = {"one": 1, "two": 2, "half": 0.5, "minus_half": -0.5, "eps": 0.01}
+    numbers |= {"g": rng.normal(size=4), "beta": rng.normal(size=4), "padded": rng.normal(size=(1, 1, 4))} | changed
+    kind = {"float": "f", "float16": "e", "double": "d"}[dtype]
+    weights = {name: np.asarray(number, kind) for name, number in numbers.items()}
+    if opset < 18:
+        body = body.replace("ReduceMean", f"ReduceMean<axes={list(axes)}>").replace(", axes)", ")")
+    results = ", ".join(f"{dtype}[{','.join('?' for _ in x.split(','))}] {name}" for name in outputs.split())
+    text = f"m ({dtype}[{x}] x) => ({results}) {{ {body} }}"
+    return parse(text, opset, axes=list(axes), two32=np.float32(2), eps32=np.float32(0.01), **weights)
+
+
+def uncentered(body):
+    return body.replace("(d,", "(x,").replace(" d)", " x)")
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("opset", [12, 21])
+def test_layer_norm(spelling, opset):
+    assert op_counts(check_optimization(model(f"{CENTER} {spelling}", opset), *SIZES)) == {"LayerNormalization": 1}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize(("opset", "fused"), [(14, "SimplifiedLayerNormalization"), (23, "RMSNormalization")])
+def test_rms_norm(spelling, opset, fused):
+    assert op_counts(check_optimization(model(uncentered(spelling), opset), *SIZES)) == {fused: 1}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        AFFINE,
+        f"{CENTER} {ROOT} n = Div(d, r) y = Add(beta, n)",
+        f"{CENTER} {ROOT} again = Sub(x, m) y = Div(again, r)",
+        f"{CENTER} {ROOT} i = Reciprocal(r) k = Mul(i, g) a = Mul(x, k) c = Mul(m, k) o = Sub(beta, c) y = Add(a, o)",
+    ],
+)
+def test_layer_norm_with_a_shift_or_a_repeated_difference(body):
+    assert op_counts(check_optimization(model(body), *SIZES)) == {"LayerNormalization": 1}
+
+
+def test_means_as_pooling():
+    body = AFFINE.replace("ReduceMean", "GlobalAveragePool").replace(", axes)", ")")
+    assert op_counts(check_optimization(model(body), *SIZES[:3])) == {"LayerNormalization": 1}
+
+
+def test_two_axes():
+    original = model(AFFINE, x="b,3,4", axes=(2, 1), g=np.arange(12).reshape(3, 4))
+    assert op_counts(check_optimization(original, *SIZES)) == {"LayerNormalization": 1, "Add": 1}
+
+
+@pytest.mark.parametrize(
+    ("start", "fused"),
+    [
+        ("d = Cast<to=1>(x)", "SimplifiedLayerNormalization"),
+        ("f = Cast<to=1>(x) m = ReduceMean(f, axes) d = Sub(f, m)", "LayerNormalization"),
+    ],
+)
+def test_casts_around_float16(start, fused):
+    root = ROOT.replace("two", "two32").replace("eps", "eps32")
+    original = model(f"{start} {root} n = Div(d, r) h = Cast<to=10>(n) y = Mul(g, h)", dtype="float16")
+    assert op_counts(check_optimization(original, *SIZES, tolerance=1e-2)) == {fused: 1}
+
+
+def test_a_cast_that_does_not_return_to_the_input_type_stays():
+    original = model(f"{CENTER} {ROOT} n = Div(d, r) h = Cast<to=6>(n) y = Cast<to=1>(h)")
+    assert op_counts(check_optimization(original, SIZES[0])) == {"LayerNormalization": 1, "Cast": 2}
+
+
+@pytest.mark.parametrize("changed", [{"outputs": "y n"}, {"g": np.arange(3).reshape(3, 1)}, {"g": np.ones((2, 3, 4))}])
+def test_a_scale_that_cannot_be_taken_in_stays_outside(changed):
+    counts = op_counts(check_optimization(model(AFFINE, x="b,3,4", **changed), SIZES[0], SIZES[1]))
+    assert counts["LayerNormalization"] == 1
+    assert "Sqrt" not in counts
+
+
+@pytest.mark.parametrize(
+    ("twin", "reason"),
+    [
+        (model(AFFINE, x="b,4,4", axes=(1,)), "the normalized axes are not the last ones"),
+        (model(AFFINE, dtype="double"), "the element type is not float32 or float16"),
+        (model(f"{CENTER} {SPELLINGS[0]}", x="b,s"), "a normalized axis may be empty"),
+        (
+            model(f"{CENTER} {SPELLINGS[4]}", x="b,4,4", g=np.ones((4, 1))),
+            "the scale or the shift does not match the normalized axes",
+        ),
+    ],
+)
+def test_near_misses(twin, reason):
+    assert reasons(twin) == [reason]
+
+
+@pytest.mark.parametrize(
+    "twin",
+    [
+        model(AFFINE, two=4),
+        model(AFFINE, eps=[0.1, 0.2, 0.3, 0.4]),
+        model(AFFINE, eps=[[[[0.1]]]]),
+        model(AFFINE.replace("Div(d, r)", "Div(x, r)")),
+        model(AFFINE.replace("Div(d, r)", "Div(r, d)")),
+        model(AFFINE.replace("ReduceMean(q", "ReduceMean<keepdims=0>(q"), x="4,4"),
+        model(f"{CENTER} {SPELLINGS[3]}", one=2),
+        model(f"{CENTER} {VARIANCE} r = Sqrt(v) t = Add(r, eps) y = Div(d, t)"),
+        model(f"{CENTER} {ROOT} i = Reciprocal(r) a = Mul(x, i) c = Mul(m, g) o = Sub(beta, c) y = Add(a, o)"),
+    ],
+)
+def test_other_arithmetic_is_left_alone(twin):
+    assert reasons(twin) == []
+
+
+def test_a_mean_over_another_axis_is_no_centering():
+    original = model(f"m = ReduceMean(x, other) d = Sub(x, m) {SPELLINGS[1]}")
+    original.graph.initializer.append(onnx.numpy_helper.from_array(np.array([1]), "other"))
+    counts = op_counts(check_optimization(original, *SIZES[:3]))
+    assert counts == {"ReduceMean": 1, "Sub": 1, "SimplifiedLayerNormalization": 1}
+
+
+@pytest.mark.parametrize(("body", "opset"), [(AFFINE, 17), (uncentered(SPELLINGS[1]), 23)])
+def test_onnx_needs_the_opset(body, opset):
+    assert reasons(model(body, opset - 1), "onnx") == []
+    result = check_optimization(model(body, opset), *SIZES, target="onnx")
+    assert len(result.graph.node) == 1
+    onnx.checker.check_model(result, full_check=True)
+
+
+def test_skipping():
+    assert "Sqrt" in op_counts(symdims.optimize(model(AFFINE), skip=["layer_norm"]))
+    assert "Sqrt" in op_counts(symdims.optimize(model(uncentered(SPELLINGS[1])), skip=["rms_norm"]))
