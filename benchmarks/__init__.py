@@ -1,0 +1,1 @@
+"""Compare symdims with its peers: `python -m benchmarks`. docs/benchmarks.md has the method and the results."""

@@ -1,0 +1,64 @@
+import os
+import time
+
+import pytest
+
+from benchmarks.isolation import Failure, isolated
+from benchmarks.judge import judge_claims, judge_rewrite
+from benchmarks.runtime import real_outputs, real_shapes
+from tests.support import feed, parse
+
+SIZES = [{"a": 2, "b": 2}, {"a": 3, "b": 1}, {"a": 0, "b": 4}]
+
+
+def joined(dims="?", first="x", second="y"):
+    return parse(f"g (float[a] x, float[b] y) => (float[{dims}] z) {{ z = Concat<axis=0>({first}, {second}) }}")
+
+
+@pytest.mark.parametrize(
+    ("dims", "exact", "false"),
+    [
+        ("a + b", True, False),
+        ("unk__0", False, False),
+        ("2*a", False, True),  # true on the first feed
+        ("a", False, True),
+    ],
+)
+def test_claims_are_held_against_real_shapes(dims, exact, false):
+    model = joined(f'"{dims}"')
+    feeds = [feed(model, **sizes) for sizes in SIZES]
+    verdict = judge_claims(model, feeds, real_shapes(model, feeds))
+    assert ("z" in verdict.exact, "z" in verdict.false) == (exact, false)
+
+
+def test_a_made_up_name_must_mean_one_size():
+    model = parse("g (float[a] x) => (float[n] y, float[n] z) { y = Neg(x) z = Concat<axis=0>(x, x) }")
+    feeds = [feed(model, a=3)]
+    assert list(judge_claims(model, feeds, real_shapes(model, feeds)).false) == ["z"]
+
+
+def test_a_broken_rewrite_is_caught():
+    feeds = [feed(joined(), **sizes) for sizes in SIZES]
+    expected = real_outputs(joined(), feeds)
+
+    def fault(model):
+        return judge_rewrite(model, feeds, expected, quantized=False)
+
+    assert fault(joined()) == ""
+    assert fault(joined(first="y", second="x")) == "z differs"
+    assert "missing" in fault(joined(first="missing"))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the benchmark forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("job", "limit", "reason"),
+    [
+        (lambda: 1 // 0, None, "ZeroDivisionError"),
+        (lambda: os._exit(1), None, "died"),
+        (lambda: time.sleep(60), 0.01, "no answer"),
+    ],
+)
+def test_a_tool_that_raises_dies_or_hangs_is_a_failure(job, limit, reason):
+    with pytest.raises(Failure, match=reason):
+        isolated(job, limit)
