@@ -112,17 +112,19 @@ class Domain:
         return int(step) * blocks + int(offsets[0]) if offsets.size == 1 else None
 
     def as_quotient(self, dim: Expr) -> Dim | None:
-        """`dim` as a single division, if it is one: `n - (n + 1)//2` is `n//2`."""
+        """`dim` as a multiple of a single division, if it is one: `n - (n + 1)//2` is `n//2`."""
         growth = _growth(dim)
         if growth is None or not growth.slope:
             return None
+        common = math.gcd(*(c for _, c in dim.terms))
+        slope = growth.slope / common
         (name,) = dim.symbols
-        line, divisor = growth.slope.numerator * name.dim, growth.slope.denominator
-        error = divisor * dim - line
+        line, divisor = slope.numerator * name.dim, slope.denominator
+        error = divisor * (dim // common) - line
         extremes = self.extremes(error) if isinstance(error, Expr) else None
         if extremes is None or extremes[1] - extremes[0] >= divisor:
             return None
-        return (line + int(extremes[1])) // divisor
+        return common * ((line + int(extremes[1])) // divisor) + dim.constant % common
 
     def _allows(self, points: NDArray[np.int64]) -> NDArray[np.bool_]:
         indices = np.where(points < self.start, points, self.start + (points - self.start) % self.period)

@@ -43,7 +43,7 @@ class Scope:
 
     def demand(self, condition: Condition, node: ir.Node, unchecked_if_empty: tuple[Dim, ...] = ()) -> bool:
         """Note that `node` only runs if `condition` holds. False if it cannot hold."""
-        undecided = self.table.open_relations(condition)
+        undecided = self.table.tightened(condition)
         if undecided is None:
             return True
         outcome = self.table.learn(undecided)

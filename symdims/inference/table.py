@@ -33,7 +33,7 @@ class Table(Prover):
         self.ranks: dict[Atom, tuple[Source, int]] = {}  # shared with forks
         self.version = 0  # grows with each fact that can change an answer
         self._narrowings: dict[Atom, tuple[Condition, ...]] = {}
-        self._alternatives: set[Condition] = set()
+        self._alternatives: set[frozenset[Relation]] = set()
 
     def fork(self) -> Table:
         """A table for a branch or a hypothesis: it starts from these facts, and its own stay with it."""
@@ -71,10 +71,24 @@ class Table(Prover):
                 undecided.append(relation)
         return tuple(dict.fromkeys(undecided))
 
+    def tightened(self, condition: Condition) -> Condition | None:
+        """Like `open_relations`, but the other alternatives are simplified for when an inequality among them fails."""
+        undecided = self.open_relations(condition)
+        if not undecided or len(undecided) == 1 or self._is_known_choice(undecided):
+            return undecided
+        for inequality in [relation for relation in undecided if not relation.exact]:
+            if inequality in undecided and len(undecided) > 1:
+                otherwise = self.given(at_least(-1, inequality.dim))
+                others = otherwise and otherwise.open_relations(tuple(r for r in undecided if r != inequality))
+                if others is None:
+                    return None
+                undecided = (inequality, *others)
+        return undecided
+
     def learn(self, condition: Condition) -> Outcome:
         """Take `condition` as true from now on, unless it is provably false."""
         undecided = self.open_relations(condition)
-        if undecided is None or undecided in self._alternatives:
+        if undecided is None or self._is_known_choice(undecided):
             return Outcome.KNOWN
         if not undecided:
             return Outcome.FALSE
@@ -82,13 +96,17 @@ class Table(Prover):
         if len(names) == 1 and (outcome := self._narrow(next(iter(names)), undecided)):
             return outcome
         if len(undecided) > 1:
-            self._alternatives.add(undecided)
-            self._rule_out_cases(undecided)
+            self._alternatives.add(frozenset(undecided))
         else:
             ((dim, exact),) = undecided
             assert isinstance(dim, Expr)
             (self._learn_zero if exact else self._learn_nonnegative)(dim)
         return Outcome.NEW
+
+    def _is_known_choice(self, condition: Condition) -> bool:
+        """Whether one of these alternatives, or one of all but one of them, is known to hold."""
+        relations = frozenset(condition)
+        return not self._alternatives.isdisjoint([relations, *(relations - {relation} for relation in condition)])
 
     def _changed(self) -> None:
         self.version += 1
@@ -182,15 +200,6 @@ class Table(Prover):
         known += self._narrowings.get(name, ())
         sums = (terms for atom, related in self.floors_by_atom.items() if name in atom.symbols for terms in related)
         return known + [(at_least(Expr(terms, 0), self.floors[terms]),) for terms in dict.fromkeys(sums)]
-
-    def _rule_out_cases(self, condition: Condition) -> None:
-        """Where no alternative survives `a < b` for the operands of a Min or Max, learn `a >= b`."""
-        for atom in dict.fromkeys(atom for relation in condition for atom in all_atoms(relation.dim)):
-            if atom.kind in (Kind.MIN, Kind.MAX) and len(atom.args) == 2:
-                for a, b in (atom.args, atom.args[::-1]):
-                    case = self.given(at_least(b, a + 1))
-                    if case is not None and case.open_relations(condition) == ():
-                        self.learn((at_least(a, b),))
 
 
 def _interval(domain: Domain, condition: Condition) -> Domain | None:

@@ -19,7 +19,7 @@ def table_of(*conditions, names="a b c"):
     for name in names.split():
         table.register(symbol(name), Source.INPUT)
     for text in conditions:
-        table.learn(*parse_conditions(text))
+        table.learn(table.tightened(*parse_conditions(text)))
     return table
 
 
@@ -42,7 +42,8 @@ def test_answers_are_sound(rng):
     formulas = [random_formula(rng, names, rng.randint(2, 4)) for _ in range(4)]
     points = defined_points(conditions + formulas, WITH_NEGATIVES if signed else SIZES)
     for text in conditions:
-        outcome = table.learn(*parse_conditions(text))
+        condition = table.tightened(*parse_conditions(text))
+        outcome = Outcome.KNOWN if condition is None else table.learn(condition)
         satisfying = [point for point, holds in zip(points, python_values(text, points)) if holds]
         assert outcome is not Outcome.FALSE or not satisfying, conditions
         assert outcome is not Outcome.KNOWN or satisfying == points, conditions
