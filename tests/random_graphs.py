@@ -500,17 +500,23 @@ def loop(g):
     return g.add("Loop", limit, start, x, items, body=body_graph(g, nodes, inputs, outputs), outputs=len(outputs) - 1)
 
 
+def nonempty(g, x):
+    """An empty tensor can make Scan kill the process."""
+    return g.add("Pad", x, [1] * g.rank(x) + [0] * g.rank(x))
+
+
 @recipe()
 def scan(g):
     state, x = g.tensor(), g.tensor(np.float32, range(1, 5))
     axis = g.axis(x)
-    pads = np.zeros(2 * g.rank(x), np.int64)
-    pads[axis % g.rank(x)] = 1
-    x = g.add("Pad", x, pads)  # scanning an empty axis can kill ONNX Runtime
+    x, output_axis = nonempty(g, x), g.choose(0, -1)
     with g.nested() as nodes:
         inputs = [g.stand_in(g.add("Identity", state)), g.stand_in(g.add("Gather", x, 0, axis=axis))]
         g.grow(g.choose(0, 1, 2))
-        outputs = [g.result(g.like(inputs[0].name)), g.result(g.tensor())]
+        outputs = [g.result(g.like(inputs[0].name))]
+        each = nonempty(g, g.tensor(ranks=range(1, 5)))
+        g.keep(each)
+        outputs.append(g.result(each))
     body = body_graph(g, nodes, inputs, outputs)
     return g.add(
         "Scan",
@@ -519,7 +525,7 @@ def scan(g):
         body=body,
         num_scan_inputs=1,
         scan_input_axes=[axis],
-        scan_output_axes=[g.choose(0, -1)],
+        scan_output_axes=[output_axis],
         outputs=2,
     )
 

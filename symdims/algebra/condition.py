@@ -85,6 +85,17 @@ def at_least(a: Dim, b: Dim) -> Relation:
     return Relation(a - b, False)
 
 
+def without_broadcast(relation: Relation) -> Condition:
+    """That two sizes broadcast to one of them says that the other is equal to it, or 1."""
+    if relation.exact and isinstance(relation.dim, Expr):
+        for atom, sign in lone_atoms(relation.dim):
+            result = atom.dim - sign * relation.dim
+            if atom.kind is Kind.BROADCAST and abs(sign) == 1 and len(atom.args) == 2 and result in atom.args:
+                other = sum(atom.args) - result
+                return equals(other, result), equals(other, 1)
+    return (relation,)
+
+
 def condition_symbols(condition: Condition) -> frozenset[Atom]:
     return frozenset().union(*(symbols(relation.dim) for relation in condition))
 

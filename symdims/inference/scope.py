@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from symdims.algebra.condition import Condition, at_least, equals, show_condition
+from symdims.algebra.condition import Condition, at_least, equals, show_condition, without_broadcast
 from symdims.algebra.expr import Dim, Expr, substitute
 from symdims.inference.facts import Basis, Conflict, Fact
 from symdims.inference.table import Outcome, Source, Table
@@ -46,9 +46,12 @@ class Scope:
         undecided = self.table.tightened(condition)
         if undecided is None:
             return True
+        readable = undecided
+        if len(undecided) == 1 and len(cases := without_broadcast(undecided[0])) > 1:
+            readable = self.table.tightened(cases) or undecided
         outcome = self.table.learn(undecided)
         if outcome is Outcome.NEW:
-            self.record(Fact(Basis.DEMANDED, undecided, node, unchecked_if_empty))
+            self.record(Fact(Basis.DEMANDED, readable, node, unchecked_if_empty))
         elif outcome is Outcome.FALSE:
             self.conflict(node, f"it needs {show_condition(condition)}, which cannot hold")
         return outcome is not Outcome.FALSE

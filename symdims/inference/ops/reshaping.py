@@ -91,9 +91,14 @@ def _remaining(op: Op, old: Sequence[Dim], known: Sequence[Dim]) -> Dim:
     quotient = exact_quotient(dividend, divisor)
     if quotient is None and isinstance(divisor, Expr):
         quotient = exact_quotient(op.table.canonical(dividend), op.table.canonical(divisor))
-    if quotient is None:
+    if quotient is not None:
+        return quotient
+    quotient = op.table.simplify(dividend // divisor)
+    if isinstance(quotient, int):
+        _require_same_count(op, left, [*right, quotient], shared)
+    else:
         op.require(equals(dividend % divisor, 0), *(equals(part, 0) for part in shared))
-    return dividend // divisor if quotient is None else quotient
+    return quotient
 
 
 def _require_same_count(op: Op, left: list[Dim], right: list[Dim], shared: list[Dim]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from symdims.algebra.condition import at_least, equals
 from symdims.algebra.expr import Dim, ceil_div, indicator, total
 from symdims.inference.ops.creation import sizes_in
 from symdims.inference.rules import Invalid, Op, rule
@@ -104,21 +105,22 @@ def pad(op: Op, x: Tensor, pads: Tensor | None, value: Tensor | None, axes: Tens
             widths[axis] = before, after
             dims[axis] = length = x.dims[axis] + before + after
             op.require_at_least(length, 0)
-            if op.attr("mode") == "reflect":
-                _require_room_to_reflect(op, x, axis, before, after)
     result = x.with_dims(dims)
+    if op.attr("mode") == "reflect" and len(widths) == len(padded):
+        _require_room_to_reflect(op, x, widths, result)
     fill = 0 if value is None else value.fill
     if x.sizes is None or fill is None or op.attr("mode", "constant") != "constant":
         return result
     return _padded_elements(x, widths, result.filled(fill)) or result
 
 
-def _require_room_to_reflect(op: Op, x: Tensor, axis: int, *amounts: Dim) -> None:
-    """An empty tensor is not checked."""
-    if all(op.table.at_least(dim, 1) for dim in (*x.dims[:axis], *x.dims[axis + 1 :])):
+def _require_room_to_reflect(op: Op, x: Tensor, widths: Mapping[int, tuple[Dim, Dim]], result: Tensor) -> None:
+    """An empty result is not checked."""
+    empty = [equals(dim, 0) for dim in result.dims]
+    for axis, amounts in widths.items():
         for amount in amounts:
             if op.table.at_least(amount, 1):
-                op.require_at_least(x.dims[axis], amount + 1)
+                op.require(at_least(x.dims[axis], amount + 1), *empty)
 
 
 def _padded_elements(x: Tensor, widths: Mapping[int, tuple[Dim, Dim]], background: Tensor) -> Tensor | None:
