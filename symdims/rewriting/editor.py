@@ -12,10 +12,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims.inference.declared import constant_of
-from symdims.inference.names import defined_values, subgraphs
+from symdims.inference.names import subgraphs
 from symdims.inference.shapes import Shapes
 from symdims.inference.tensor import Tensor
-from symdims.rewriting.tensors import read, renamed, sharing_key
+from symdims.rewriting.tensors import from_array, read, renamed, sharing_key
+
+_NUMBERS = frozenset([int, float])
 
 
 class Editor:
@@ -48,7 +50,7 @@ class Editor:
         tensor = self[value]
         if tensor.dtype is None or tensor.static is None or math.prod(tensor.static) > limit:
             return None
-        if tensor.elements is not None and all(type(element) in (int, float) for element in tensor.elements):
+        if tensor.elements is not None and _NUMBERS.issuperset(map(type, tensor.elements)):
             return np.array(tensor.elements, tensor.dtype.numpy()).reshape(tensor.static)
         stored = self.stored(value)
         return None if stored is None else read(stored)
@@ -57,17 +59,29 @@ class Editor:
         """The tensor that the model holds for `value`, unless a caller may override it."""
         if (node := value.producer()) is None:
             return constant_of(value, self.model.ir_version)
-        return node.attributes.get_tensor("value") if node.op_type == "Constant" and not node.domain else None
+        attribute = node.attributes.get("value") if node.op_type == "Constant" and not node.domain else None
+        return None if attribute is None else attribute.value  # `as_tensor` checks a protocol, which is slow
 
     def constant(self, array: NDArray[Any]) -> ir.Value:
         """An initializer of the main graph that holds `array`. Small ones are shared."""
         key = sharing_key(array)
         value = self._constants.get(key)
         if value is None or not value.is_initializer():
-            value = self._register(ir.tensor(array, name=self.fresh_name("const")))
+            value = self._register(from_array(array, self.fresh_name("const")))
             if key is not None:
                 self._constants[key] = value
         return value
+
+    def known(self, value: ir.Value) -> ir.Value | None:
+        """An initializer of the main graph that equals `value`, if inference has computed all its elements."""
+        tensor = self[value]
+        if tensor.elements is None or tensor.dtype is None or not _NUMBERS.issuperset(map(type, tensor.elements)):
+            return None
+        found = self._constants.get(tensor)
+        if found is None or not found.is_initializer():
+            array = np.array(tensor.elements, tensor.dtype.numpy()).reshape(tensor.static)
+            found = self._constants[tensor] = self.constant(array)
+        return found
 
     def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
         """An initializer of the main graph with the contents of `tensor`, which stays unread."""
@@ -105,8 +119,8 @@ class Editor:
     def move(self, anchor: ir.Node, node: ir.Node) -> None:
         """Take `node` out of a subgraph and put it before `anchor`. What is known of its outputs must hold there."""
         assert anchor.graph is not None and node.graph is not None
-        node.graph.remove(node)
         names = self._name_counts()
+        node.graph.remove(node)
         if node.name and names[node.name] > 1:
             node.name = self.fresh_name(node.op_type)
         for output in node.outputs:
@@ -176,13 +190,22 @@ class Editor:
 
     def _name_counts(self) -> Counter[str | None]:
         if self._names is None:
-            self._names = Counter(value.name for value in defined_values(self.model.graph))
-            self._names.update(node.name for node in self.model.graph.all_nodes())
+            self._names = Counter(_names_in(self.model.graph))
         return self._names
 
 
 def is_used(value: ir.Value) -> bool:
     return bool(value.uses()) or value.is_graph_output()
+
+
+def _names_in(graph: ir.Graph) -> Iterator[str | None]:
+    yield from {value.name for value in graph.inputs}.union(graph.initializers)
+    for node in graph:
+        yield node.name
+        for output in node.outputs:
+            yield output.name
+        for subgraph in subgraphs(node):
+            yield from _names_in(subgraph)
 
 
 def _detach(node: ir.Node) -> list[ir.Value | None]:

@@ -51,7 +51,16 @@ class Site:
 
     def same_dims(self, a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> bool:
         """Whether two shapes are known and proved equal."""
-        return a is not None and b is not None and len(a) == len(b) and all(map(self.table.equal, a, b))
+        return a is not None and b is not None and len(a) == len(b) and all(map(self.same_dim, a, b))
+
+    def same_dim(self, a: Dim, b: Dim) -> bool:
+        """`table.equal`, remembered: each sweep asks the same questions again."""
+        if a == b or type(a) is type(b) is int:
+            return a == b
+        memo, key = self.scope.memo, ("equal", a, b)
+        if key not in memo:
+            memo[key] = self.table.equal(a, b)
+        return bool(memo[key])
 
 
 def producer(value: ir.Value | None, *op_types: str, domain: str = "") -> ir.Node | None:

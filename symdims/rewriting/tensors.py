@@ -21,6 +21,10 @@ def read(tensor: ir.TensorProtocol) -> NDArray[Any]:
     return tensor.numpy()
 
 
+def from_array(array: NDArray[Any], name: str) -> ir.TensorProtocol:
+    return ir.Tensor(array, name=name) if array.dtype.kind in "biuf" else ir.tensor(array, name=name)
+
+
 def sharing_key(array: NDArray[Any]) -> Hashable:
     """Equal for arrays that are the same bit for bit; None for one that is not worth comparing."""
     if array.nbytes > MAX_SHARED_BYTES or array.dtype.kind in "OSU":

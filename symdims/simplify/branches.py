@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from symdims.rewriting.editor import is_used
+import onnx_ir as ir
+
+from symdims.inference.names import subgraphs
+from symdims.rewriting.editor import Editor, is_used
 from symdims.rewriting.site import Site, operand
 from symdims.simplify.constants import as_initializer
 from symdims.simplify.registry import rewrite
 
 
+def live_subgraphs(editor: Editor, node: ir.Node) -> list[ir.Graph]:
+    """Those that inference has walked, and that may run."""
+    if node.op_type == "If" and (branch := _taken_branch(editor, node)) is not None:
+        return [branch]
+    return [graph for graph in subgraphs(node) if editor.shapes.has_walked(graph)]
+
+
+def _taken_branch(editor: Editor, node: ir.Node) -> ir.Graph | None:
+    flag = None if node.domain else editor[operand(node, 0)].fill
+    return node.attributes["then_branch" if flag else "else_branch"].as_graph() if isinstance(flag, int) else None
+
+
 @rewrite("If")
 def inline_decided_branch(site: Site) -> None:
     editor, node = site.editor, site.node
-    flag = site[operand(node, 0)].fill
-    if not isinstance(flag, int):
+    if (branch := _taken_branch(editor, node)) is None:
         return
-    branch = node.attributes["then_branch" if flag else "else_branch"].as_graph()
     results = list(branch.outputs)
     branch.outputs.clear()
     for value in list(branch.initializers.values()):

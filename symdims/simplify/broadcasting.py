@@ -28,7 +28,7 @@ def make_target_constant(site: Site) -> None:
     before, after = site[operand(node, 0)].shape, site[node.outputs[0]].shape
     if before is None or after is None or site[operand(node, 1)].ints is not None:
         return
-    target = [1 if site.table.equal(old, new) else new for old, new in zip(padded(before, len(after)), after)]
+    target = [1 if site.same_dim(old, new) else new for old, new in zip(padded(before, len(after)), after)]
     if len(numbers := [dim for dim in target if isinstance(dim, int)]) == len(target):
         site.editor.set_input(node, 1, site.ints(numbers))
 
@@ -59,4 +59,4 @@ def _gives_same_shape(site: Site, index: int, smaller: Sequence[Dim] | None) -> 
     if max(map(len, shapes)) != len(result):
         return False
     columns = zip(result, *(padded(shape, len(result)) for shape in shapes))
-    return all(any(site.table.equal(dim, wanted) for dim in dims) for wanted, *dims in columns)
+    return all(any(site.same_dim(dim, wanted) for dim in dims) for wanted, *dims in columns)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from symdims.inference.tensor import MAX_INTEGER_ELEMENTS
 from symdims.rewriting.editor import Editor, is_used
 from symdims.rewriting.tensors import MAX_SHARED_BYTES, read
 
@@ -28,18 +27,16 @@ def replace_known(editor: Editor, node: ir.Node) -> bool:
     if node.op_type == "Identity":  # it only stays where it makes a graph output
         return False
     for output in node.outputs:
-        if node.op_type == "Constant" or editor[output].elements is not None:
-            if is_used(output) and (constant := as_initializer(editor, output)) is not None:
+        if node.op_type == "Constant" or (editor[output].elements is not None and is_used(output)):
+            if (constant := as_initializer(editor, output)) is not None:
                 editor.replace(output, constant)
     return node.graph is None
 
 
 def as_initializer(editor: Editor, value: ir.Value) -> ir.Value | None:
-    """An initializer of the main graph that equals `value`, if that is known."""
-    stored = editor.stored(value)
-    if stored is None:
-        array = editor.array(value, MAX_INTEGER_ELEMENTS)
-        return None if array is None else editor.constant(array)
+    """An initializer of the main graph that equals `value`, if that is stored or known."""
+    if (known := editor.known(value)) is not None or (stored := editor.stored(value)) is None:
+        return known
     return editor.constant(read(stored)) if _is_small(stored) else editor.initializer(stored)
 
 

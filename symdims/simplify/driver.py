@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
 
-from symdims.inference.names import subgraphs
 from symdims.rewriting.editor import Editor, is_used
 from symdims.rewriting.site import Site
 from symdims.simplify import (  # noqa: F401 (they register their rewrites)
@@ -17,6 +16,7 @@ from symdims.simplify import (  # noqa: F401 (they register their rewrites)
     indexing,
     matrices,
     reshapes,
+    sequences,
     slices,
     transposes,
 )
@@ -54,9 +54,8 @@ def _sweep(editor: Editor, graph: ir.Graph, computed: Computed) -> None:
         if not any(map(is_used, node.outputs)):
             editor.prune(*node.outputs)
             continue
-        for subgraph in subgraphs(node):
-            if editor.shapes.has_walked(subgraph):
-                _sweep(editor, subgraph, computed.new_child())
+        for subgraph in branches.live_subgraphs(editor, node):
+            _sweep(editor, subgraph, computed.new_child())
         if not node.domain:
             _simplify_node(editor, node, computed)
 

@@ -1,4 +1,4 @@
-"""Gathers and scatters whose indices name every element in order, as exports of `x[:, :] = y` and `x[i, j]` do."""
+"""Gathers and scatters that are needless, mostly because their indices name every element in order."""
 
 from __future__ import annotations
 
@@ -43,6 +43,15 @@ def take_updates(site: Site) -> ir.Value | None:
     return updates if same_shape and _lists_all_in_order(site) else None
 
 
+@rewrite("ScatterND")
+def skip_overwritten_scatter(site: Site) -> None:
+    """TorchScript writes `x[i] /= y` as the same assignment twice."""
+    node, earlier = site.node, producer(site.node.inputs[0], "ScatterND")
+    if earlier is not None and earlier.inputs[1] is node.inputs[1]:
+        if node.attributes.get_string("reduction", "none") == "none":
+            site.editor.set_input(node, 0, earlier.inputs[0])
+
+
 def _lists_all_in_order(site: Site) -> bool:
     """Whether the node's index tuples run once through the leading axes of its data."""
     indices = operand(site.node, 1)
@@ -71,7 +80,7 @@ def _counts_as(site: Site, value: ir.Value, dims: tuple[Dim, ...], axis: int, st
     if own is None or dims[axis] == 1:
         return dims[axis] == 1 and site[value].fill == 0
     return any(
-        site.table.equal(dim, dims[axis])
+        site.same_dim(dim, dims[axis])
         and same_count(site, own[:index], dims[:axis])
         and _counts_along(site, value, index, steps)
         for index, dim in enumerate(own)
@@ -90,7 +99,7 @@ def _counts_along(site: Site, value: ir.Value, axis: int, steps: int = MAX_CHAIN
     if node.op_type == "Expand":
         source, from_end = operand(node, 0), axis - tensor.rank
         before = site[source].shape
-        if before is None or len(before) < -from_end or not site.table.equal(before[from_end], tensor.dims[axis]):
+        if before is None or len(before) < -from_end or not site.same_dim(before[from_end], tensor.dims[axis]):
             return False
         return _counts_along(site, source, len(before) + from_end, steps - 1)
     return keeps_order(site, node) and _counts_as(site, operand(node, 0), tensor.dims, axis, steps - 1)

@@ -43,4 +43,4 @@ def padded(shape: Sequence[Dim], rank: int) -> tuple[Dim, ...]:
 
 def same_count(site: Site, a: Sequence[Dim], b: Sequence[Dim]) -> bool:
     """Whether the products of two lists of dims are proved equal."""
-    return a == b or (sum(map(size, (*a, *b))) <= MAX_SIZE and site.table.equal(product(a), product(b)))
+    return a == b or (sum(map(size, (*a, *b))) <= MAX_SIZE and site.same_dim(product(a), product(b)))

@@ -58,7 +58,7 @@ def _added_ones(site: Site, short: Sequence[Dim], long: Sequence[Dim]) -> list[i
     axes: list[int] = []
     for axis, dim in enumerate(long):
         matched = axis - len(axes)
-        if matched == len(short) or not site.table.equal(dim, short[matched]):
+        if matched == len(short) or not site.same_dim(dim, short[matched]):
             if dim != 1:
                 return None
             axes.append(axis)
@@ -72,7 +72,7 @@ def _constant_target(site: Site, before: Sequence[Dim], dims: Sequence[Dim]) -> 
         if isinstance(dim, int) and dim > 0:
             target.append(dim)
         else:
-            target.append(0 if axis < len(before) and site.table.equal(dim, before[axis]) else -1)
+            target.append(0 if axis < len(before) and site.same_dim(dim, before[axis]) else -1)
     if -1 not in target:
         return target
     others_filled = all(entry or site.table.at_least(dim, 1) for entry, dim in zip(target, dims))

@@ -99,4 +99,7 @@ def _constant_bound(site: Site, bound: Dim, length: Dim) -> int | None:
     if site.table.at_least(bound, length):
         return _END
     from_end = site.table.simplify(bound - length)
-    return from_end if isinstance(from_end, int) and site.table.at_least(bound, 0) else None
+    if not isinstance(from_end, int):
+        return None
+    # A negative bound counts from the end. One below the length is only negative where there is nothing to cut.
+    return from_end if from_end == -1 or site.table.at_least(bound, 0) else None

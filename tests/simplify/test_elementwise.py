@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from tests.simplify.support import ops_left
+
+
+@pytest.mark.parametrize(
+    ("source", "middle", "left"),
+    [
+        ("float", 1, "Sin"),
+        ("float", 11, "Sin"),
+        ("float", 10, "Cast Cast Sin"),
+        ("float", 7, "Cast Cast Sin"),
+        ("float16", 11, "Cast Sin"),
+        ("int32", 7, "Cast Sin"),
+        ("int32", 2, "Cast Cast Sin"),
+        ("bool", 7, "Cast Sin"),
+    ],
+)
+def test_only_a_cast_that_loses_nothing_is_skipped(source, middle, left):
+    text = f"g ({source}[a,b] x) => (float[a,b] y) {{ m = Cast<to={middle}>(x)  r = Cast<to=1>(m)  y = Sin(r) }}"
+    assert ops_left(text) == left
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        ("r = Identity(x)", "Sin"),
+        ("r = Dropout(x)", "Sin"),
+        ("r = CastLike(x, one)", "Sin"),
+        ("r = Mul(one, x)", "Sin"),
+        ("r = Div(one, x)", "Div Sin"),
+        ("r = Sub(zero, x)", "Sin Sub"),
+        ("r = Mul(x, gain)", "Mul Sin"),
+        ("r = Sum(x, x)", "Sin Sum"),
+        ("n = Neg(x)  r = Neg(n)", "Sin"),
+        ("r = Where(yes, x, one)", "Sin"),
+        ("r = Where(yes, one, x)", "Sin Where"),
+        ("c = Less(x, zero)  n = Not(c)  r = Where(n, x, one)", "Less Sin Where"),
+    ],
+)
+def test_operators_that_change_nothing(body, left):
+    text = f"g (float[a,2] x) => (float[a,2] y) {{ {body}  y = Sin(r) }}"
+    assert ops_left(text, zero=np.float32(0), one=np.float32(1), gain=np.ones(2, np.float32), yes=True) == left
+
+
+def test_an_input_that_is_passed_through_keeps_both_names():
+    assert (
+        ops_left("g (float[a] x) => (float[a] y, float[a] z) { y = Cast<to=1>(x)  z = Identity(y) }")
+        == "Identity Identity"
+    )
