@@ -13,6 +13,7 @@ from symdims._errors import SymdimsError
 from symdims.algebra.expr import Dim
 from symdims.fusions import FUSIONS
 from symdims.fusions.fusion import Declined, FusionSite, Target
+from symdims.fusions.skip_norm import prevent_wrong_fusion
 from symdims.rewriting.editor import Editor
 
 TARGETS: tuple[Target, ...] = get_args(Target)
@@ -53,6 +54,9 @@ class Fuser:
                             self._fused[fused] = fusion.name
                     except Declined as declined:
                         self._misses.append(Miss(fusion.name, node, declined.reason, declined.unequal))
+        for node in nodes:
+            if node.op_type == "LayerNormalization" and node.graph is not None:
+                prevent_wrong_fusion(FusionSite(editor, node, self.target))
 
     def counts(self, model: ir.Model) -> Counter[tuple[str, str]]:
         """By fusion and operator, the fused nodes that are still in `model`: one fusion may absorb another's."""

@@ -29,10 +29,18 @@ def _apply(site: FusionSite) -> ir.Node | None:
     norm = site.node
     if norm.op_type in (SKIP_LAYER_NORM, SKIP_RMS_NORM):
         return _take_apart(site) if site.target == "cpu" and norm.domain == MICROSOFT else None
-    add = producer(norm.inputs[0], "Add")
-    if norm.domain or add is None or add.graph is not norm.graph or site.target == "onnx":
+    if site.target != "ort":
+        return _keep_apart(site) if site.target == "cpu" else None
+    add = producer(norm.inputs[0], "Add", "Sum")
+    if norm.domain or add is None or add.graph is not norm.graph or len(add.inputs) != 2:
         return None
-    return _fuse(site, add) if site.target == "ort" else _keep_apart(site, add)
+    return _fuse(site, add)
+
+
+def prevent_wrong_fusion(site: FusionSite) -> None:
+    """ONNX Runtime's fusion at load ignores `axis`, and dims that now have equal names would set it off."""
+    if site.node.attributes.get_int("axis", -1) not in (-1, 2):
+        _keep_apart(site)
 
 
 def _fuse(site: FusionSite, add: ir.Node) -> ir.Node | None:
@@ -117,9 +125,12 @@ def _addends(site: FusionSite, residual: ir.Node, bias: ir.Value | None, dims: t
     return Addends(full, skip, bias)
 
 
-def _keep_apart(site: FusionSite, add: ir.Node) -> ir.Node | None:
+def _keep_apart(site: FusionSite) -> ir.Node | None:
     """At load, ONNX Runtime fuses an Add of rank 3 into a LayerNormalization. It leaves a Sum alone."""
-    if site.node.op_type != "LayerNormalization" or site.editor.opset < _SUM_BROADCASTS_OPSET:
+    norm = site.node
+    if norm.op_type != "LayerNormalization" or norm.domain or site.editor.opset < _SUM_BROADCASTS_OPSET:
+        return None
+    if (add := producer(norm.inputs[0], "Add")) is None:
         return None
     addends = [site[operand(add, index)] for index in (0, 1)]
     if any(addend.dtype not in KERNEL_FLOATS or len(addend.shape or ()) != 3 for addend in addends):

@@ -29,6 +29,7 @@ def model(body=PLAIN, x="b,s,4", k="b,s,4", outputs="y", dtype="float"):
     "total",
     [
         "t = Add(x, k)",
+        "t = Sum(x, k)",
         "u = Add(x, bias) t = Add(u, k)",
         "u = Add(bias, k) t = Add(x, u)",
         "u = Add(x, k) t = Add(u, bias)",
@@ -78,7 +79,7 @@ def test_inside_a_branch():
         ({"x": "s,4", "k": "1,4"}, "an addend may be broadcast"),
         ({"x": "b,2,s,4", "k": "b,2,s,4"}, "the rank is not 2 or 3"),
         ({"dtype": "double"}, "the element type is not float32 or float16"),
-        ({"body": "t = Add(x, k) y = LayerNormalization<axis=1>(t, g)"}, "it normalizes more than the last axis"),
+        ({"body": "t = Sum(x, k) y = LayerNormalization<axis=1>(t, g)"}, "it normalizes more than the last axis"),
         ({"body": "t = Add(x, k) y = LayerNormalization(t, k)"}, "the scale or the shift is not a vector"),
         (
             {"body": "t = Add(x, k) y, mean = LayerNormalization(t, g)", "outputs": "y mean"},
@@ -95,6 +96,13 @@ def test_a_miss_names_the_dims_and_an_assumption_unlocks_it():
     (miss,) = misses(original)
     assert [tuple(map(str, pair)) for pair in miss.unequal] == [("s", "n")]
     assert op_counts(symdims.optimize(original, assume=["s == n"])) == {LAYER: 1}
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "onnx"}, {"skip": ["skip_layer_norm"]}])
+def test_onnx_runtime_is_kept_from_fusing_over_the_wrong_axis(options, tmp_path):
+    original = model("t = Add(x, k) y = LayerNormalization<axis=1>(t, g)")
+    assert LAYER in ops_after_loading(original, tmp_path)
+    assert op_counts(check_optimization(original, *SIZES[:3], **options)) == {"Sum": 1, "LayerNormalization": 1}
 
 
 def test_a_bias_alone_is_no_residual():
