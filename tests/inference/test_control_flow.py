@@ -1,0 +1,109 @@
+import pytest
+
+import symdims
+from tests.support import check_inference, feed, parse, session, shapes
+
+SIZES = [{"n": n, "m": m} for n, m in ((1, 1), (1, 4), (3, 2), (9, 5))]
+WITH_EMPTY = [*SIZES, {"n": 0, "m": 3}, {"n": 2, "m": 0}]
+
+
+def branching(condition, then_body, else_body):
+    return parse(f"""g (float[n] x, float[m] w, bool flag) => (float[?] y) {{
+        n = Size(x) m = Size(w) {condition}
+        y = If(c) <then_branch = a () => (float[?] p) {{ {then_body} }},
+                   else_branch = b () => (float[?] q) {{ {else_body} }}> }}""")
+
+
+def looping(body, scanned="", declared="[?]"):
+    """Runs `n` turns, carrying `acc` from `w` on."""
+    extra = (", float[?,?] all", ", all", f", float{declared} each") if scanned else ("", "", "")
+    if scanned and not declared:
+        extra = (*extra[:2], ", float[] each")
+    return parse(f"""g (float[n] x, float[m] w) => (float[?] y{extra[0]}) {{
+        n = Size(x)
+        y{extra[1]} = Loop(n, , w) <body = b (int64 i, bool go, float[?] acc) => (bool on, float[?] next{extra[2]}) {{
+            on = Identity(go) {body} {scanned} }}> }}""")
+
+
+def test_a_comparison_of_sizes_gives_a_formula():
+    model = branching("c = Less(n, m)", "p = Identity(x)", "q = Identity(w)")
+    check_inference(model, *WITH_EMPTY)
+
+
+def test_a_branch_knows_its_condition():
+    model = branching("c = Equal(n, m)", "p = Identity(w)", "q = Identity(x)")
+    assert check_inference(model, *WITH_EMPTY)["y"] == ["n"]
+
+
+def test_what_a_branch_demands_stays_in_it():
+    model = branching("c = Identity(flag)", "p = PRelu(x, x) s = MatMul(x, w)", "q = Identity(w)")
+    dims = check_inference(model, {"n": 2, "m": 3, "flag": False}, {"n": 2, "m": 2, "flag": True})
+    assert dims["y"] == ["m"]
+    assert dims["x"] == ["n"]
+
+
+def test_a_broadcast_in_one_branch_says_nothing_of_the_other():
+    two = "two = Constant<value = int64 {2}>() c = Less(n, two)"
+    model = branching(two, "p = Add(x, w)", "q = Identity(x)")
+    check_inference(model, {"n": 1, "m": 4}, {"n": 2, "m": 5}, {"n": 0, "m": 1}, exact=False)
+
+
+def test_a_branch_that_never_runs_adds_no_assumption():
+    risky = "s = Shape(w) p = Reshape(x, s)"
+    model = branching("c = Less(n, n)", risky, "q = Identity(x)")
+    assert not symdims.infer(model).metadata_props
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("next = Relu(acc)", "m"),
+        ("next = Concat<axis = 0>(acc, w)", "m*(n + 1)"),
+        ("next = Identity(x)", None),
+    ],
+)
+def test_carried_sizes(body, expected):
+    dims = check_inference(looping(body), *WITH_EMPTY, allow_empty=True)
+    assert expected is None or dims["y"] == [expected]
+
+
+def test_a_size_that_doubles_gets_a_name():
+    dims = check_inference(looping("next = Concat<axis = 0>(acc, acc)"), *WITH_EMPTY, exact=False)
+    assert dims["y"] == ["loop_0"]
+
+
+def test_scanned_outputs_assume_a_turn():
+    assert check_inference(looping("next = Relu(acc)", "each = Neg(acc)"), *SIZES)["all"] == ["n", "m"]
+
+
+def test_without_a_turn_the_rank_of_a_scanned_output_is_what_the_body_declares():
+    model = looping("next = Relu(acc)", "s = Squeeze(acc) each = Neg(s)", declared="")
+    inputs = feed(model, n=0, m=3)
+    assert session(model).run(["all"], inputs)[0].shape == (0,)
+    inferred = symdims.infer(model, allow_empty=True)
+    assert session(inferred).run(["all"], inputs)[0].shape == (0,)
+    assert not any(shapes(inferred)["all"])
+
+
+def scanning(state):
+    return parse(f"""g (float[n,m] x, float[k] w) => (float[?] y, float[?,?] all) {{
+        y, all = Scan(w, x) <num_scan_inputs = 1, body = b (float[?] acc, float[?] row) => (float[?] next, float[?] each) {{
+            next = {state} each = Neg(row) }}> }}""")
+
+
+def test_the_state_of_a_scan_keeps_its_shape():
+    model = scanning("Add(acc, row)")
+    dims = check_inference(model, {"n": 2, "m": 1, "k": 3}, {"n": 1, "m": 4, "k": 4})
+    assert (dims["y"], dims["all"]) == (["k"], ["n", "m"])
+    for turns in (1, 2):
+        with pytest.raises(Exception, match="(?i)shape"):
+            session(model).run(None, feed(model, n=turns, m=3, k=1))
+
+
+def test_each_item_of_a_mapped_sequence_has_its_own_size():
+    model = parse("""g (float[n] x, float[m] w) => (float[?] y, int64 count) {
+        items = SequenceConstruct(x, w)
+        mapped = SequenceMap(items) <body = b (float[?] item) => (float[?] out) { out = Relu(item) }>
+        y = ConcatFromSequence<axis = 0>(mapped)
+        count = SequenceLength(mapped) }""")
+    assert check_inference(model, *WITH_EMPTY, exact=False)["y"] == ["concatfromsequence_0"]
