@@ -14,7 +14,7 @@ from symdims.fusions.attention.layout import Layout, View, size_of
 class Term(NamedTuple):
     """One change to the scores. `value` broadcasts to `dims`, the dims that the scores have there."""
 
-    op_type: str  # Add, Sub, Mul, Div or Where
+    op_type: str  # Add, Sub, Mul, Div, Max or Where
     value: ir.Value  # of a Where, the condition
     dims: tuple[Dim, ...]
     number: float | None = None  # the constant of a Mul or Div, or what a Where fills in

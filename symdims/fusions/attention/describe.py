@@ -72,9 +72,6 @@ def _matrices(site: FusionSite, match: Match) -> tuple[list[View], Result]:
     labels = (*leading, row, *own)
     stored = dict(zip(mixing.result.labels, dims_of(site, mixing.result.value)))
     axes = dict(zip(labels, dense([stored[label] for label in labels])))
-    site.require_equal(
-        "the values may have a larger batch than the weights", *zip(lead, (stored[label] for label in leading))
-    )
     return views, Result(mixing.result.value, tuple(axes[label] for label in mixing.result.labels))
 
 
@@ -111,6 +108,8 @@ def _with_heads(view: View, heads: int) -> View:
 
 def _term(site: FusionSite, step: Step) -> Term:
     node, index = step
+    if node.op_type == "Max" and len(node.inputs) != 2:
+        raise Declined("the scores are capped or clipped")
     dims = dims_of(site, node.outputs[0])
     other = operand(node, 0 if node.op_type == "Where" else 1 - index)
     if site[other].shape is None:

@@ -65,9 +65,7 @@ class Draft:
     def reduce_max(self, x: Operand) -> Planned:
         """Over the last axis, which is kept."""
         dims = (*self.dims(x)[:-1], 1)
-        if self.site.editor.opset >= 18:
-            return self.op("ReduceMax", x, _ints([len(dims) - 1]), dims=dims)
-        return self.op("ReduceMax", x, dims=dims, axes=[len(dims) - 1])
+        return self._with_axes("ReduceMax", x, [len(dims) - 1], dims, as_input_from=18)
 
     def arranged(self, source: Operand, axes: Layout) -> Operand:
         """The tensor that this view of `source` stands for."""
@@ -95,13 +93,21 @@ class Draft:
             return self.reshape(x.inputs[0], dims)
         target = [0 if not isinstance(dim, int) and own[i : i + 1] == (dim,) else dim for i, dim in enumerate(dims)]
         computed = [i for i, dim in enumerate(target) if not isinstance(dim, int)]
+        if computed and (axes := _inserted_ones(own, dims)):
+            return self._with_axes("Unsqueeze", x, axes, dims, as_input_from=13)
         if len(computed) == 1 and all(table.at_least(dim, 1) for i, dim in enumerate(dims) if i not in computed):
             target[computed[0]] = -1
-        elif not all(table.at_least(dims[i], 1) for i in computed):
+        elif not all(table.at_least(dims[i], 1) for i in computed):  # a computed 0 would copy the input's dim
             if self.site.editor.opset >= _ALLOWZERO_OPSET:
                 return self.op("Reshape", x, self._vector(dims), dims=dims, allowzero=1)
-            raise Declined("a size may be 0, which Reshape cannot express before opset 14")
+            if not all(self.site.scope.nonempty(dims[i], self.site.node) for i in computed):
+                raise Declined("a size may be 0, which Reshape cannot express before opset 14")
         return self.op("Reshape", x, self._vector(target), dims=dims)
+
+    def _with_axes(self, op_type: str, x: Operand, axes: list[int], dims: Sequence[Dim], as_input_from: int) -> Planned:
+        if self.site.editor.opset >= as_input_from:
+            return self.op(op_type, x, _ints(axes), dims=dims)
+        return self.op(op_type, x, dims=dims, axes=axes)
 
     def _vector(self, dims: Sequence[Dim]) -> Operand:
         if all(isinstance(dim, int) for dim in dims):
@@ -133,6 +139,19 @@ class Draft:
 
 def _ints(numbers: Sequence[Dim]) -> NDArray[np.int64]:
     return np.array(numbers, np.int64)
+
+
+def _inserted_ones(before: Sequence[Dim], after: Sequence[Dim]) -> list[int] | None:
+    """The new axes, if `after` is `before` with further dims of 1."""
+    pending, axes = list(before), []
+    for axis, dim in enumerate(after):
+        if pending[:1] == [dim]:
+            del pending[0]
+        elif dim == 1:
+            axes.append(axis)
+        else:
+            return None
+    return None if pending else axes
 
 
 def _in_stored_order(factors: list[Factor]) -> list[Factor]:

@@ -44,7 +44,8 @@ def multi_head(draft: Draft, block: Block, masks: Masks) -> Form:
     """It has no grouped heads, so the heads of a group become further queries of their one key head."""
     query = _folded(_query(draft, block, masks), block.group)
     key, value = _new_keys_and_values(draft, block)
-    if block.caches or _fewer_transposes_packed(key, value):
+    is_same_size = size_of(key.axes[3]) == size_of(value.axes[3])  # which the kernel demands of 4-D inputs
+    if block.caches or not is_same_size or _fewer_transposes_packed(key, value):
         key, value = _packed(key), _packed(value)
     bias = None if masks.bias is None else spread(draft, block, masks.bias, block.group)
     batch, _, queries, width = block.output_dims

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims.fusions.attention.block import Block, Term
-from symdims.fusions.attention.bounds import Bounds, bounds, uniform_condition
+from symdims.fusions.attention.bounds import Bounds, bounds, uniform, uniform_condition
 from symdims.fusions.attention.draft import Draft, Operand
 from symdims.fusions.attention.layout import (
     Layout,
@@ -44,6 +44,8 @@ def gather_masks(draft: Draft, block: Block) -> Masks:
             masks = _filled(draft, block, masks, term, is_last=term is terms[-1])
         elif term.op_type in ("Add", "Sub"):
             masks = _added(draft, block, masks, term)
+        elif term.op_type == "Max":
+            masks = _floored(draft, block, masks, term)
         else:
             masks = _scaled(draft, block, masks, term)
     return masks
@@ -75,6 +77,14 @@ def _scaled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     times = term.number if term.op_type == "Mul" else 1 / term.number
     bias = draft.op(term.op_type, masks.bias, scalar(block, term.number))
     return masks._replace(bias=bias, bounds=masks.bounds.combined("Mul", Bounds(times, times), block.dtype))
+
+
+def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
+    """`Max(scores, lowest)`, which keeps a sum of masks from overflowing, only ever changes the bias."""
+    floor = uniform(draft.site, term.value)
+    if floor is None or floor > _ABSORBING:
+        raise Declined("the scores are capped or clipped")
+    return masks if masks.bias is None else masks._replace(bias=draft.op("Max", masks.bias, scalar(block, floor)))
 
 
 def _filled(draft: Draft, block: Block, masks: Masks, term: Term, is_last: bool) -> Masks:

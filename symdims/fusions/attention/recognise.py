@@ -14,12 +14,12 @@ from symdims.fusions.attention.bounds import uniform
 from symdims.fusions.attention.layout import MAX_STEPS, RESHAPES
 from symdims.fusions.attention.products import Labelled, Product, as_product
 from symdims.fusions.fusion import Declined, FusionSite
-from symdims.rewriting.site import operand, producer
+from symdims.rewriting.site import operand, optional_operand, producer
 
 _NEUTRAL = (*RESHAPES, "Cast")
 # The inputs through which scores may pass. The search also crosses operators that cannot fuse, to report them.
-_SCORE_INPUTS = {"Add": (0, 1), "Mul": (0, 1), "Where": (1, 2), "Sub": (0,), "Div": (0,)}
-_OBSTACLES = ("Tanh", "Clip", "Max", "Min")
+_SCORE_INPUTS = {"Add": (0, 1), "Mul": (0, 1), "Where": (1, 2), "Max": (0, 1), "Sub": (0,), "Div": (0,)}
+_OBSTACLES = ("Tanh", "Clip", "Min")
 
 
 class Step(NamedTuple):
@@ -54,14 +54,18 @@ def recognise(site: FusionSite) -> Match | None:
     path = [scoring.result.value, *(node.outputs[0] for node in nodes)]
     guards = [test for step in after if (test := _nan_test(site, step))]
     is_transposed = _check_weights(site, after[:-1])
-    _require_private(path + [test.outputs[0] for test in guards], {*nodes, *guards, mixing.node})
+    steps = [step for step in before if step.node.op_type not in _NEUTRAL]
+    helpers = list(guards)
+    if steps and (peak := _row_maximum(site, steps[-1].node)):
+        helpers.append(peak)
+        steps.pop()
+    _require_private(path + [node.outputs[0] for node in helpers], {*nodes, *helpers, mixing.node})
     _require_same_matrices(site, path)
     weights = mixing.operands[after[-1].port]
     if is_transposed:
         weights = weights._replace(labels=(*weights.labels[:-2], weights.labels[-1], weights.labels[-2]))
     if weights.labels[-1] != mixing.summed:
         raise Declined("the weights are not summed over the keys")
-    steps = [step for step in before if step.node.op_type not in _NEUTRAL]
     return Match(scoring, steps, mixing, weights, bool(guards), path)
 
 
@@ -85,7 +89,8 @@ def _products_above(site: FusionSite) -> Iterator[tuple[Product, list[Step]]]:
             if not any(_is_weight_matrix(site, each.value) for each in found.operands):
                 yield found, steps
         elif node.op_type in (*_SCORE_INPUTS, *_NEUTRAL, *_OBSTACLES):
-            pending += [(operand(node, i), [Step(node, i), *steps]) for i in _SCORE_INPUTS.get(node.op_type, (0,))]
+            ports = _SCORE_INPUTS.get(node.op_type, (0,))[: len(node.inputs)]
+            pending += [(operand(node, i), [Step(node, i), *steps]) for i in ports]
 
 
 def _is_weight_matrix(site: FusionSite, value: ir.Value) -> bool:
@@ -114,6 +119,16 @@ def _find_mixing(site: FusionSite) -> tuple[Product, list[Step]] | None:
     return None
 
 
+def _row_maximum(site: FusionSite, node: ir.Node) -> ir.Node | None:
+    """The ReduceMax of `x - ReduceMax(x)`, which the Softmax does anyway."""
+    peak = producer(node.inputs[1], "ReduceMax") if node.op_type == "Sub" else None
+    if peak is None or peak.inputs[0] is not node.inputs[0] or not peak.attributes.get_int("keepdims", 1):
+        return None
+    given = optional_operand(peak, 1)
+    axes = peak.attributes.get_ints("axes") if given is None else site[given].ints
+    return peak if list(axes or ()) in ([-1], [site[node.outputs[0]].rank - 1]) else None
+
+
 def _nan_test(site: FusionSite, step: Step) -> ir.Node | None:
     """The IsNaN of `Where(IsNaN(p), 0, p)`."""
     node = step.node
@@ -139,7 +154,7 @@ def _check_weights(site: FusionSite, steps: list[Step]) -> bool:
 
 
 def _is_idle_dropout(site: FusionSite, node: ir.Node) -> bool:
-    training = node.inputs[2] if len(node.inputs) > 2 else None
+    training = optional_operand(node, 2)
     return node.op_type == "Dropout" and (training is None or site[training].fill == 0)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from symdims.algebra.condition import at_least
 from symdims.fusions.attention import emit, operands
 from symdims.fusions.attention.block import Block, Result
 from symdims.fusions.attention.bounds import UNBOUNDED
@@ -12,7 +13,7 @@ from symdims.fusions.attention.layout import View, dense, dims_of, is_packed, si
 from symdims.fusions.attention.masks import Masks, gather_masks, lifted, spread
 from symdims.fusions.attention.projections import shared_projections
 from symdims.fusions.fusion import Declined, FusionSite
-from symdims.rewriting.site import operand, producer
+from symdims.rewriting.site import operand, optional_operand, producer
 
 _ATTENTION_OPSET = 23
 _OLDEST_OPSET = 9  # of Where, IsNaN and broadcasting as they are today
@@ -68,7 +69,7 @@ def refit(site: FusionSite) -> ir.Node | None:
     caches = operands.caches(site, key, value) if can_cache else None
     block = Block(queries.view, key, value, caches, operands.results(site, output), dtype)
     draft = _draft(site, block)
-    masks = Masks(node.inputs[3] if len(node.inputs) > 3 else None, UNBOUNDED, [])
+    masks = Masks(optional_operand(node, 3), UNBOUNDED, [])
     return emit.install(draft, block, emit.standard(draft, block, masks, attributes), keeps_guard=False)
 
 
@@ -80,8 +81,11 @@ def _draft(site: FusionSite, block: Block) -> Draft:
 
 
 def _is_nonempty(site: FusionSite, block: Block) -> bool:
+    """The length of the keys is not assumed where it may be that of a cache, for which 0 is ordinary."""
     batch, _, queries, keys = block.score_dims
-    if not all(site.scope.nonempty(dim, site.node) for dim in (batch, queries)):
-        return False
-    may_be_cache = block.key.source.producer() is None or producer(block.key.source, "Concat") is not None
-    return site.table.at_least(keys, 1) if may_be_cache else site.scope.nonempty(keys, site.node)
+    source = block.key.source
+    if producer(source, "Concat") or (source.producer() is None and site[source].rank > 3):
+        with_queries = site.table.given(at_least(queries, 1))
+        if with_queries is None or not with_queries.at_least(keys, 1):
+            return False
+    return all(site.scope.nonempty(dim, site.node) for dim in (batch, queries, keys))

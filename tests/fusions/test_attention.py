@@ -1,0 +1,298 @@
+"""The spellings of attention that fuse, and their near misses."""
+
+import numpy as np
+import onnx
+import pytest
+
+import symdims
+from tests.fusions.attention_models import EMPTY, GUARD, SIZES, block, cached, fused, masked, misses
+from tests.support import assert_same_outputs, check_optimization, feed, load, op_counts, parse, stored_feeds
+
+DECODING = [{"b": 2, "s": 3, "p": 0}, {"b": 1, "s": 1, "p": 4}, {"b": 2, "s": 2, "p": 3}, {"b": 3, "s": 1, "p": 1}]
+FLAT = {
+    "query": "q4 = Reshape(q, heads) qt = Transpose<perm=[0,2,1,3]>(q4) qh = Reshape(qt, flat_s)",
+    "key": "k4 = Reshape(k, heads) kb = Transpose<perm=[0,2,3,1]>(k4) kt = Reshape(kb, flat_k)",
+    "value": "v4 = Reshape(v, heads) vt = Transpose<perm=[0,2,1,3]>(v4) vh = Reshape(vt, flat_t)",
+    "merge": "m4 = Reshape(mixed, apart) back = Transpose<perm=[0,2,1,3]>(m4) y = Reshape(back, merged)",
+    "before": """
+        s1 = Shape<start=1,end=2>(q) t1 = Shape<start=1,end=2>(k)
+        flat_s = Concat<axis=0>(rest, s1, four) flat_t = Concat<axis=0>(rest, t1, four)
+        flat_k = Concat<axis=0>(rest, four, t1) apart = Concat<axis=0>(rest, two, s1, four)""",
+    "rest": [-1],
+    "two": [2],
+    "four": [4],
+}
+SPELLINGS = {
+    "eager": {},
+    "no scale": {"scores": "scores = Identity(dots)"},
+    "divided": {"scores": "scores = Div(dots, half)"},
+    "scale on both": {"product": "a = Mul(half, qh) c = Div(kt, half) dots = MatMul(a, c)"},
+    "scale before the split": {"query": "a = Mul(q, half) q4 = Reshape(a, heads) qh = Transpose<perm=[0,2,1,3]>(q4)"},
+    "key in two transposes": {
+        "key": "k4 = Reshape(k, heads) kh = Transpose<perm=[0,2,1,3]>(k4) kt = Transpose<perm=[0,1,3,2]>(kh)"
+    },
+    "guard": {"softmax": GUARD},
+    "dropout": {"softmax": "raw = Softmax(scores) p = Dropout(raw)"},
+    "einsum": {
+        "query": "qh = Reshape(q, heads)",
+        "key": "kt = Reshape(k, heads)",
+        "value": "vh = Reshape(v, heads)",
+        "product": 'dots = Einsum<equation="bjhd,bihd->bhij">(kt, qh)',
+        "mix": 'back = Einsum<equation="...hij, ...jhd -> ...ihd">(p, vh)',
+        "merge": "y = Reshape(back, merged)",
+    },
+    "values first": {
+        "value": "v4 = Reshape(v, heads) vh = Transpose<perm=[0,2,3,1]>(v4)",
+        "mix": "pt = Transpose<perm=[0,1,3,2]>(p) mixed = MatMul(vh, pt)",
+        "merge": "back = Transpose<perm=[0,3,1,2]>(mixed) y = Reshape(back, merged)",
+    },
+    "heads in the batch": FLAT,
+    "one head": {
+        "query": "qh = Identity(q)",
+        "key": "kt = Transpose<perm=[0,2,1]>(k)",
+        "value": "vh = Identity(v)",
+        "merge": "y = Identity(mixed)",
+    },
+    "wider values": {
+        "inputs": "float[b,s,8] q, float[b,t,8] k, float[b,t,12] v",
+        "value": "v4 = Reshape(v, wide) vh = Transpose<perm=[0,2,1,3]>(v4)",
+        "wide": [0, 0, 2, 6],
+        "merged": [0, 0, 12],
+    },
+}
+STORED = {
+    "inputs": "float[b,2,s,4] qh, float[b,2,4,t] keys, float[b,2,t,6] vh",
+    "before": "kt = Identity(keys)",
+    "query": "",
+    "key": "",
+    "value": "",
+    "merged": [0, 0, 12],
+}
+LAYOUTS = {
+    "interleaved heads": {
+        "query": "q4 = Reshape(q, other) qh = Transpose<perm=[0,3,1,2]>(q4)",
+        "other": [0, 0, 4, 2],
+    },
+    "heads not merged back": {"merge": "y = Identity(mixed)", "outputs": "float[?,?,?,?] y"},
+    "heads merged otherwise": {"merge": "back = Transpose<perm=[0,2,3,1]>(mixed) y = Reshape(back, merged)"},
+    "shared queries": {"inputs": "float[1,s,8] q, float[b,t,8] k, float[b,t,8] v"},
+    "shared keys": {"inputs": "float[b,s,8] q, float[1,t,8] k, float[1,t,8] v"},
+    "stored by head": STORED | {"before": "kt = Neg(keys)"},
+    "no batch": {
+        "inputs": "float[s,4] qh, float[4,t] kt, float[t,4] vh",
+        "outputs": "float[?,?] mixed",
+        "query": "",
+        "key": "",
+        "value": "",
+        "merge": "",
+    },
+    "windows": {
+        "inputs": "float[b,t,2,s,4] qh, float[b,t,2,4,s] kt, float[b,t,2,s,4] vh, float[t,1,s,s] m",
+        "outputs": "float[?,?,?,?,?] mixed",
+        "query": "",
+        "key": "",
+        "value": "",
+        "scores": "scores = Add(dots, m)",
+        "merge": "",
+    },
+    "scale for each head": {"also": "float[2,1,1] gain", "scores": "scores = Mul(dots, gain)"},
+    "negative scale": {"half": -0.5},
+    "shape of the output read": {
+        "outputs": "float[?,?,?] y, int64[4] size",
+        "mix": "mixed = MatMul(p, vh) size = Shape(mixed)",
+    },
+}
+TARGETS = [("ort", 21), ("onnx", 23)]
+
+
+@pytest.mark.parametrize(("target", "opset"), TARGETS)
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_spelling_becomes_one_operator(name, target, opset):
+    counts = fused(block(opset, **SPELLINGS[name]), target=target)
+    assert sum(counts.values()) == 1
+
+
+@pytest.mark.parametrize(("target", "opset"), TARGETS)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_an_unusual_layout_is_kept(name, target, opset):
+    fused(block(opset, **LAYOUTS[name]), target=target)
+
+
+@pytest.mark.parametrize("name", ["eager", "interleaved heads", "stored by head", "shared keys"])
+def test_empty_inputs(name):
+    model = block(23, **(SPELLINGS | LAYOUTS)[name])
+    assert fused(model, SIZES + EMPTY[:2], target="cpu", allow_empty=True)["MultiHeadAttention"] == 1
+
+
+@pytest.mark.parametrize(("target", "opset"), TARGETS)
+@pytest.mark.parametrize(
+    "heads", [(2, 1, "Expand"), (2, 3, "Expand"), (1, 4, "Expand"), (3, 2, "Tile")], ids=lambda x: str(x)
+)
+def test_the_cache_is_taken_over_and_never_repeated(heads, target, opset):
+    counts = fused(cached(*heads, opset=opset), DECODING, target=target)
+    assert counts["Expand"] == counts["Tile"] == 0
+    result = symdims.optimize(cached(*heads, opset=opset), target=target)
+    (attention,) = (node for node in result.graph.node if "Attention" in node.op_type)
+    assert attention.output[1:] == ["all_k", "all_v"]
+
+
+@pytest.mark.parametrize(("target", "opset"), TARGETS)
+@pytest.mark.parametrize("mask", ['b,1,s,"p+s"', 'b,6,s,"p+s"', '6,1,"p+s"', 's,"p+s"'])
+def test_grouped_heads_get_their_own_mask(mask, target, opset):
+    fused(cached(also=f"float[{mask}] m", scores="scores = Add(dots, m)", opset=opset), DECODING, target=target)
+
+
+def test_heads_repeated_in_turn_are_not_taken_for_groups():
+    fused(cached(two=[1], copies=[1, 3, 1, 1, 1]), DECODING)
+
+
+def test_a_cache_that_is_read_elsewhere_stays():
+    outputs = "float[?,?,?] y, float[?,?,?,?] all_k, float[?,?,?,?] all_v, float[?,?,?,?] z"
+    assert fused(cached(outputs=outputs, product="z = Neg(all_k) dots = MatMul(qh, kt)"), DECODING)["Concat"] >= 2
+
+
+def test_one_key_head_that_matmul_broadcasts():
+    inputs = "float[b,s,8] q, float[b,1,4,t] kt, float[b,1,t,4] vh"
+    assert fused(block(inputs=inputs, key="", value=""))["Expand"] == 0
+
+
+@pytest.mark.parametrize("key_bias", ["k = Add(bk, k0)", "k = Identity(k0)"])
+def test_projections_of_one_input_move_into_the_operator(key_bias):
+    layers = f"q0 = MatMul(x0, wq) q = Add(q0, bq) k0 = MatMul(x0, wk) {key_bias} v0 = MatMul(x0, wv) v = Add(v0, bv)"
+    weights = {"wq": (5, 8), "wk": (5, 8), "wv": (5, 12), "bq": (8,), "bk": (8,), "bv": (12,)}
+    changes = SPELLINGS["wider values"] | {"inputs": "float[b,s,5] x0", "before": layers}
+    model = masked("scores = Add(x, m)", "float[b,1,1,s] m", **changes, **weights)
+    counts = fused(model, SIZES + EMPTY[:2], allow_empty=True)
+    assert (counts["Attention"], counts["MatMul"]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "key"), [("float[b,s,5] x, float[b,s,5] z", "z, wk"), ("float[b,s,5] x, float[5,8] w", "x, w")]
+)
+def test_other_projections_stay(inputs, key):
+    layers = f"q = MatMul(x, wq) k = MatMul({key}) v = MatMul(x, wv)"
+    assert fused(block(inputs=inputs, before=layers, wq=(5, 8), wk=(5, 8), wv=(5, 8)))["MatMul"] == 3
+
+
+def test_inside_a_branch():
+    inner = onnx.printer.to_text(block().graph).split("{", 1)[1]
+    inner = "\n".join(line for line in inner.splitlines() if "(" in line)
+    text = f"""g (float[b,s,8] q, float[b,t,8] k, float[b,t,8] v, bool c) => (float[?,?,?] z) {{
+        z = If(c) <then_branch = a () => (float[?,?,?] y) {{ {inner} }},
+                   else_branch = e () => (float[?,?,?] n) {{ n = Neg(q) }}> }}"""
+    model = parse(text, heads=[0, 0, 2, 4], merged=[0, 0, 8], half=np.float32(0.5))
+    fused(model, [sizes | {"c": c} for sizes in SIZES for c in (True, False)])
+
+
+@pytest.mark.parametrize(("target", "opset"), TARGETS)
+def test_float16_with_a_wider_softmax(target, opset):
+    softmax = "wide = Cast<to=1>(scores) raw = Softmax(wide) p = Cast<to=10>(raw)"
+    assert fused(block(opset, dtype="float16", softmax=softmax), tolerance=5e-3, target=target)["Cast"] == 0
+
+
+def test_float16_with_a_wider_mask():
+    scores = "wide = Cast<to=1>(dots) scores = Add(wide, m)"
+    softmax = "raw = Softmax(scores) p = Cast<to=10>(raw)"
+    model = block(dtype="float16", also="float [b,1,1,t] m", scores=scores, softmax=softmax)
+    fused(model, [*SIZES, SIZES[0] | {"m": np.full((2, 1, 1, 5), -1e38)}], tolerance=5e-3)
+
+
+@pytest.mark.parametrize("dims", ["b,1,1,t", "s,t"])
+def test_old_opsets(dims):
+    fused(masked("scores = Add(x, m)", f"float[{dims}] m", opset=11, softmax="p = Softmax<axis=3>(scores)"))
+
+
+@pytest.mark.parametrize("changes", [{}, {"softmax": GUARD}])
+def test_the_onnx_target_stops_repeating_heads_below_opset_23(changes):
+    model = cached(also='float[b,1,s,"p+s"] m', scores="scores = Add(dots, m)", **changes)
+    dead = DECODING[0] | {"m": np.full((2, 1, 3, 3), -np.inf)}
+    result = check_optimization(model, *DECODING, dead, target="onnx")
+    onnx.checker.check_model(result, full_check=True)
+    assert [entry.domain for entry in result.opset_import] == [""]
+    assert not {"all_k", "all_v"} & {node.input[0] for node in result.graph.node if node.op_type == "Unsqueeze"}
+
+
+@pytest.mark.parametrize("attributes", ["scale=0.3", "is_causal=1", "softcap=0.7"])
+def test_a_standard_attention_groups_the_heads_itself(attributes):
+    attention = f"mixed = Attention<{attributes}>(qh, kh, vh, m)"
+    model = cached(opset=23, also='bool[b,1,s,"p+s"] m', product="", scores="", softmax="", mix=attention)
+    (unused,) = (node for node in model.graph.node if node.output == ["kt"])
+    model.graph.node.remove(unused)
+    assert fused(model, DECODING, target="onnx")["Expand"] == 0
+
+
+NEAR_MISSES = {
+    "not over the last axis": block(softmax="p = Softmax<axis=2>(scores)"),
+    "Softmax is not over": block(12, softmax="p = Softmax(scores)"),
+    "used elsewhere": block(outputs="float[?,?,?] y, float[?,?,?,?] p"),
+    "used elsewhere too": block(
+        outputs="float[?,?,?] y, float[?,?,?,?] z", scores="scores=Mul(dots, half) z=Neg(dots)"
+    ),
+    "capped": block(scores="scores = Tanh(dots)"),
+    "clipped": block(scores="scores = Max(dots, zero)"),
+    "weights are used": block(scores="top = ReduceMax(dots, axes) scores = Sub(dots, top)", axes=[2]),
+    "changed after": block(softmax="raw = Softmax(scores) p = Mul(raw, half)"),
+    "changed after the Softmax": block(softmax=GUARD.replace("zero", "half")),
+    "weights are changed": block(also="bool on", softmax="raw = Softmax(scores) p = Dropout(raw, half, on)"),
+    "not summed over the keys": block(
+        inputs="float[b,s,8] q, float[b,s,8] k, float[b,s,8] v",
+        mix="pt = Transpose<perm=[0,1,3,2]>(p) mixed = MatMul(pt, vh)",
+    ),
+    "multiplied by a tensor": masked("scores = Mul(x, m)"),
+    "not filled with a constant": masked("scores = Where(c, x, m)", "bool[b,1,s,t] c, float[b,1,s,t] m"),
+    "not low enough": masked("scores = Where(m, x, low)", "bool[b,1,s,t] m", low=-1e4),
+    "not low enough to": masked("w = Where(c, x, low) scores = Add(w, m)", "bool[s,t] c, float[s,t] m", low=-1e9),
+    "larger than the scores": masked("scores = Add(x, m)", "float[other,1,s,t] m"),
+    "differ in batch": block(inputs="float[b,s,8] q, float[other,t,8] k, float[other,t,8] v"),
+    "may differ in batch": block(inputs="float[b,s,8] q, float[b,t,8] k, float[other,t,8] v"),
+    "only float32 and float16": block(dtype="double"),
+    "narrower": block(scores="low = Cast<to=10>(dots) scores = Cast<to=1>(low)"),
+    "regroups": block(
+        inputs="float[b,2,8] q, float[b,6,8] k, float[b,3,8] v",
+        scores="scores = Reshape(dots, other)",
+        other=[0, 2, 4, 3],
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", NEAR_MISSES)
+def test_a_near_miss_says_why(reason):
+    (miss,) = misses(NEAR_MISSES[reason])
+    assert reason in miss.reason
+
+
+def test_a_near_miss_names_the_dims():
+    (miss,) = misses(NEAR_MISSES["differ in batch"])
+    assert str(miss.unequal[0][0]) == "b"
+
+
+def test_the_onnx_target_needs_opset_23():
+    (miss,) = misses(block(), "onnx")
+    assert "opset 23" in miss.reason
+
+
+def test_the_standard_operator_is_not_used_where_a_cache_may_be_empty():
+    model = block(23, **STORED)
+    result = symdims.optimize(model, target="cpu")
+    assert_same_outputs(model, result, [feed(model, **sizes) for sizes in (SIZES[0], EMPTY[2])])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x = MatMul(q, w) p = Softmax(x) y = MatMul(p, w)",
+        "kt = Transpose<perm=[0,2,1]>(q) x = MatMul(q, kt) y = Softmax(x)",
+        "p = Softmax(q) y = MatMul(p, w)",
+    ],
+)
+def test_another_softmax_is_no_miss(body):
+    assert misses(parse(f"g (float[b,s,8] q) => (float[?,?,?] y) {{ {body} }}", w=(8, 8))) == []
+
+
+@pytest.mark.parametrize("name", ["bert-int8.ts", "bert.dynamo", "gpt2.ts", "llama.dynamo", "torch_encoder.ts"])
+def test_every_block_of_an_export_fuses(name):
+    model = load(f"corpus/{name}")
+    result = symdims.optimize(model)
+    counts = op_counts(result)
+    assert (counts["Softmax"], counts["Attention"] + counts["MultiHeadAttention"]) == (0, 2)
+    assert_same_outputs(model, result, stored_feeds(f"corpus/{name}"), 3e-2 if "int8" in name else 1e-3)

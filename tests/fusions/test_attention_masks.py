@@ -1,0 +1,107 @@
+"""Masks keep their meaning on every row, and the kernels behave as the fusion expects."""
+
+import numpy as np
+import pytest
+
+from tests.fusions.attention_models import GUARD, LOWEST, SIZES, fused, masked
+from tests.support import feed, parse, session
+
+TARGETS = [("ort", 21), ("onnx", 23)]
+ABOVE_LOWEST = float(np.nextafter(np.float32(LOWEST), np.float32(0)))
+ROWS = [
+    [0, 0, 0],
+    [LOWEST, 0, 0],
+    [LOWEST, LOWEST, LOWEST],
+    [LOWEST, -np.inf, LOWEST],
+    [LOWEST, ABOVE_LOWEST, -np.inf],
+    [-np.inf, -np.inf, -np.inf],
+    [-np.inf, 1, -2],
+    [-100, -100, -100],
+    [np.inf, 0, 0],
+    [0, np.nan, 0],
+]
+AWKWARD = {"b": 1, "s": len(ROWS), "t": 3, "m": [[ROWS]]}
+KEPT = {"b": 1, "s": 4, "t": 3, "m": [[[[1, 1, 1], [0, 1, 1], [0, 0, 0], [1, 0, 0]]]]}
+
+
+@pytest.fixture(params=TARGETS, ids=lambda pair: pair[0])
+def check(request):
+    target, opset = request.param
+
+    def run(how, mask, *feeds, tolerance=1e-4, **changes):
+        return fused(masked(how, mask, opset=opset, **changes), [*SIZES, *feeds], tolerance, target=target)
+
+    return run
+
+
+@pytest.mark.parametrize("dims", ["b,1,1,t", "b,2,s,t", "1,2,s,t", "s,t", "t", "2,1,t", "b,1,s,1"])
+def test_any_broadcast(check, dims):
+    check("scores = Add(m, x)", f"float[{dims}] m")
+
+
+def test_a_mask_whose_dims_may_be_one():
+    model = masked("scores = Add(x, m)", "float[n,1,u,w] m", inputs="float[2,3,8] q, float[2,5,8] k, float[2,5,8] v")
+    fused(model, [{"n": n, "u": u, "w": w} for n in (1, 2) for u in (1, 3) for w in (1, 5)])
+
+
+@pytest.mark.parametrize("changes", [{}, {"softmax": GUARD}], ids=["bare", "guarded"])
+def test_any_numbers_in_an_additive_mask(check, changes):
+    check("scores = Add(x, m)", "float[b,1,s,t] m", AWKWARD, **changes)
+
+
+@pytest.mark.parametrize("changes", [{}, {"softmax": GUARD}], ids=["bare", "guarded"])
+@pytest.mark.parametrize("fill", [LOWEST, -np.inf, -1e9, -1e5])
+@pytest.mark.parametrize("where", ["scores = Where(m, x, fill)", "n = Not(m) scores = Where(n, fill, x)"])
+def test_a_boolean_mask_with_a_fully_masked_row(check, where, fill, changes):
+    check(where, "bool[b,1,s,t] m", KEPT, fill=fill, **changes)
+
+
+@pytest.mark.parametrize("how", ["scores = Where(m, x, low)", "w = Where(m, zero, ninf) scores = Add(x, w)"])
+def test_float16_masks(check, how):
+    check(how, "bool[b,1,s,t] m", KEPT, tolerance=1e-2, dtype="float16", low=-65504.0, softmax=GUARD)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "a = Add(x, r) scores = Add(a, m)",
+        "a = Where(c, x, lowest) scores = Add(a, m)",
+        "a = Add(x, m) scores = Where(c, a, lowest)",
+        "a = Sub(x, r) d = Div(a, half) e = Where(c, ninf, d) scores = Add(e, m)",
+        "a = Where(c, x, lowest) d = Add(a, m) scores = Max(d, lowest)",
+        "a = Add(x, m) top = ReduceMax(a, last) scores = Sub(a, top)",
+        "a = Where(c, x, lowest) d = Mul(a, half) scores = Add(d, r)",
+    ],
+)
+def test_several_masks_in_a_row(check, how):
+    check(how, "float[b,1,s,t] m, float[2,s,t] r, bool[s,t] c", AWKWARD, last=[-1])
+
+
+@pytest.mark.parametrize(("fill", "guards"), [(LOWEST, 0), (-np.inf, 1)])
+def test_the_guard_stays_only_where_a_row_can_be_nan(check, fill, guards):
+    how = "w = Where(m, zero, fill) scores = Add(x, w)"
+    assert check(how, "bool[b,1,s,t] m", KEPT, fill=fill, softmax=GUARD)["IsNaN"] == guards
+
+
+def test_the_guard_stays_where_an_integer_mask_can_overflow(check):
+    how = "f = Cast<to=1>(m) n = Sub(one, f) w = Mul(n, lowest) scores = Add(x, w)"
+    check(how, "int64[b,1,s,t] m", KEPT | {"m": -np.array(KEPT["m"])}, one=1.0, softmax=GUARD)
+
+
+def attend(operator, row, **sizes):
+    text = f"g (float[b,s,4] q, float[b,t,4] k, float[b,t,4] v, float[b,1,s,t] m) => (float[?,?,?] y) {{ {operator} }}"
+    model = parse(text, 23)
+    inputs = feed(model, **{"b": 1, "s": 1, "t": 2, "m": [[[row]]]} | sizes)
+    return session(model).run(None, inputs)[0], inputs["v"].mean(1, keepdims=True)
+
+
+def test_the_kernels_differ_on_a_row_of_the_lowest_number():
+    contrib, mean = attend("y = com.microsoft.MultiHeadAttention<num_heads=1>(q, k, v, , , m)", [LOWEST, LOWEST])
+    np.testing.assert_allclose(contrib, mean, rtol=1e-6)
+    standard, _ = attend("y = Attention<q_num_heads=1, kv_num_heads=1>(q, k, v, m)", [LOWEST, LOWEST])
+    assert not standard.any()
+
+
+def test_the_standard_kernel_refuses_an_empty_batch():
+    with pytest.raises(Exception, match="Attention"):
+        attend("y = Attention<q_num_heads=1, kv_num_heads=1>(q, k, v, m)", [], b=0, m=np.zeros((0, 1, 1, 2)))
