@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims import _files, _validation
+from symdims._conversion import to_ir
 from symdims._errors import SymdimsError
 from symdims._verify.claims import Claims
 from symdims._verify.copies import Copies
@@ -59,10 +60,8 @@ def verify(
 
 
 def _as_model(source: ModelSource) -> ir.Model:
-    if isinstance(source, ir.Model):
-        return source
-    if isinstance(source, onnx.ModelProto):
-        return _validation.from_proto(source)
+    if isinstance(source, ir.Model | onnx.ModelProto):
+        return to_ir(source)
     if isinstance(source, str | os.PathLike):
         return _files.load(source)
     raise SymdimsError(f"a model must be an ir.Model, a ModelProto or a path, not {type(source).__name__}")

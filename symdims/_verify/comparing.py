@@ -14,11 +14,20 @@ from symdims.inference.names import defined_values
 from symdims.inference.shapes import Shapes
 
 _TOLERANCES = {ir.DataType.BFLOAT16: 5e-2, ir.DataType.FLOAT16: 5e-3, ir.DataType.FLOAT: 1e-4, ir.DataType.DOUBLE: 1e-6}
+_SAMPLE_SIZE = 2**15
 _FILL = 1e4  # Magnitudes from here on may be a mask's fill, which says nothing about the size of the rest.
 
 
+class Levels(NamedTuple):
+    """Of the elements' errors. Noise often moves a few elements far; a fault that moves all a little still shows."""
+
+    median: float = 0.0
+    average: float = 0.0
+    largest: float = 0.0
+
+
 class Difference(NamedTuple):
-    relative: float = 0.0  # For floats, against the element plus a typical one; otherwise the share that differs.
+    relative: Levels = Levels()  # For floats, against the element plus a typical one; else the share that differs.
     absolute: float = 0.0
     text: str = ""
     is_rounding: bool = True  # Whether a float tolerance applies.
@@ -49,7 +58,8 @@ def difference(expected: Any, actual: Any) -> Difference:
     if expected.dtype.kind == "f":
         return _float_difference(expected.ravel(), actual.ravel())
     if count := int(np.count_nonzero(expected != actual)):
-        return Difference(count / expected.size, 0.0, f"differs in {count} of {expected.size} elements", False)
+        share = count / expected.size
+        return Difference(Levels(0.0, share, share), 0.0, f"differs in {count} of {expected.size} elements", False)
     return Difference()
 
 
@@ -63,32 +73,38 @@ def has_content(output: Any) -> bool:
 
 
 def _float_difference(expected: NDArray[Any], actual: NDArray[Any]) -> Difference:
-    differs = (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
-    if not differs.any():
+    finite = np.isfinite(expected) & np.isfinite(actual)
+    if not finite.all():
+        wrong = ~finite & (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
+        if wrong.any():
+            return _unlike(f"has {actual[wrong][0]:.3g} instead of {expected[wrong][0]:.3g}")
+        expected, actual = expected[finite], actual[finite]
+    if np.array_equal(expected, actual):
         return Difference()
-    old, new = expected[differs].astype(np.float64), actual[differs].astype(np.float64)
-    if (special := ~(np.isfinite(old) & np.isfinite(new))).any():
-        return _unlike(f"has {new[special][0]:.3g} instead of {old[special][0]:.3g}")
+    magnitudes = np.abs(expected, dtype=np.float64)
     with np.errstate(over="ignore"):
-        gaps = np.abs(new - old)
-        relative = gaps / (np.abs(old) + _typical(expected))
-    return Difference(float(relative.max()), float(gaps.max()), f"differs by up to {gaps.max():.2g}")
+        gaps = np.abs(np.subtract(actual, expected, dtype=np.float64))
+        relative = gaps / (magnitudes + _typical(magnitudes))
+        levels = Levels(float(np.median(_sample(relative))), float(relative.mean()), float(relative.max()))
+    return Difference(levels, float(gaps.max()), f"differs by up to {gaps.max():.2g}")
 
 
-def _typical(array: NDArray[Any]) -> float:
-    """The root mean square. A sum that cancels to nearly 0 is only as exact as its terms, of about this size."""
-    magnitudes = np.abs(array[np.isfinite(array) & (array != 0)]).astype(np.float64)
-    ordinary = magnitudes[magnitudes < _FILL]
-    if not magnitudes.size:
+def _typical(magnitudes: NDArray[Any]) -> float:
+    """A sum that cancels to nearly 0 is only as exact as its terms, which are of about this size."""
+    nonzero = _sample(magnitudes[magnitudes > 0])
+    if not nonzero.size:
         return 1.0
-    if not ordinary.size:
-        return float(np.median(magnitudes))
-    return max(float(np.sqrt(np.mean(ordinary**2))), float(np.finfo(array.dtype).tiny))
+    ordinary = nonzero[nonzero < _FILL]
+    return float(ordinary.mean() if ordinary.size else np.median(nonzero))
+
+
+def _sample(array: NDArray[Any]) -> NDArray[Any]:
+    return array[:: array.size // _SAMPLE_SIZE | 1]  # An odd step, since rows tend to be of even length.
 
 
 def _unlike(text: str) -> Difference:
-    return Difference(math.inf, 0.0, text, False)
+    return Difference(Levels(math.inf, math.inf, math.inf), 0.0, text, False)
 
 
 def _worst(differences: Iterable[Difference]) -> Difference:
-    return max(differences, key=lambda each: (not each.is_rounding, each.relative), default=Difference())
+    return max(differences, key=lambda each: (not each.is_rounding, each.relative.largest), default=Difference())

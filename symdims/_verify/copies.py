@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,21 +11,20 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from symdims._errors import SymdimsError
-from symdims._files import runnable_copy
+from symdims._files.writing import Writer
+from symdims._verify.memory import weight_bytes
 from symdims._verify.probing import Probe
 from symdims._verify.protos import nodes, strip_shapes
-from symdims._verify.result import Unverifiable
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_MAX_INLINE_BYTES = 2**24  # More weights go in a data file, which is written once and not with every edit.
 
 
 class Copies:
     def __init__(self, model: ir.Model, folder: Path) -> None:
-        try:
-            self.whole = runnable_copy(model, folder)
-        except SymdimsError as error:  # Such as a full disk, which says nothing about the model.
-            raise Unverifiable(str(error)) from error
+        self.whole = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
+        # Data is copied: ONNX Runtime refuses a symlink to it, and onnx a file that has a hard link.
+        Writer(model).write(self.whole, "model.onnx.data", external=weight_bytes(model) > _MAX_INLINE_BYTES)
         graphs = [model.graph, *(function.graph for function in model.functions.values())]
         self.random = {  # The operator of each random node, by the name of its output.
             node.outputs[0].name: node.op_type

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from symdims._verify.comparing import Difference, difference, tolerance_for
+from symdims._verify.comparing import Difference, Levels, difference, tolerance_for
 from symdims._verify.copies import Copies
-from symdims._verify.noise import disturbed_outputs
+from symdims._verify.noise import disturbed_rounds
 from symdims._verify.runtime import Runtime
 from symdims._verify.trials import Trial
 from symdims.inference.shapes import Shapes
 
 NOISE_MARGIN = 3
-_MAX_NOISE = 0.25  # An output that moves by more than this, relatively, cannot tell a fault from rounding.
+_MAX_NOISE = 0.25  # An output that moves by more than this on average cannot tell a fault from rounding.
+_NEGLIGIBLE = 1e-6  # Except in absolute terms: a saturated sigmoid is all rounding, and still right.
 
 
 class Grade(IntEnum):
     SAME = 0
-    UNSTABLE = 1
-    WRONG = 2
+    WITHIN_NOISE = 1
+    UNSTABLE = 2
+    WRONG = 3
 
 
 class Finding(NamedTuple):
@@ -33,36 +34,38 @@ class Finding(NamedTuple):
 
 class Judge:
     def __init__(self, shapes: Shapes, original: Copies, runtime: Runtime, trials: Sequence[Trial]) -> None:
-        self._shapes, self._original, self._runtime, self._trials = shapes, original, runtime, trials
+        self._outputs, self._trials = shapes.model.graph.outputs, trials
         self._tolerance = tolerance_for(shapes)
+        self._rounds = disturbed_rounds(shapes, original, runtime, [trial.feed for trial in trials])
+        self._noise = [[Levels()] * len(self._outputs) for _ in trials]  # By trial and output, as measured so far.
 
     def finding(self, number: int, outputs: Sequence[Any]) -> Finding:
         """About the worst of `outputs` in one trial. It may load another model into the runtime."""
         findings = [Finding(Grade.SAME, error=0.0)]
-        for index, value in enumerate(self._shapes.model.graph.outputs):
+        for index, value in enumerate(self._outputs):
             gap = difference(self._trials[number].expected[index], outputs[index])
             error = gap.absolute if gap.is_rounding else None
             grade = self._grade(gap, number, index)
-            findings.append(Finding(grade, f"output {value.name!r} {gap.text}", error, gap.relative))
-        return max(findings, key=lambda each: (each.grade, each.error or 0.0))
+            findings.append(Finding(grade, f"output {value.name!r} {gap.text}", error, gap.relative.largest))
+        worst = max(findings, key=lambda each: (each.grade, each.relative))
+        return worst if worst.grade is Grade.WRONG else worst._replace(error=max(f.error or 0.0 for f in findings))
 
     def _grade(self, gap: Difference, number: int, index: int) -> Grade:
-        if gap.is_rounding and gap.relative <= self._tolerance:
+        tolerance = self._tolerance if gap.is_rounding else 0.0
+        if gap.relative.largest <= tolerance:
             return Grade.SAME
-        noise = self._noise[number][index]
-        if gap.relative > NOISE_MARGIN * noise:
-            return Grade.WRONG
-        return Grade.SAME if max(noise, gap.relative) <= _MAX_NOISE else Grade.UNSTABLE
+        noise = self._noise[number]
+        while any(own > max(tolerance, NOISE_MARGIN * level) for own, level in zip(gap.relative, noise[index])):
+            if not self._measure_more_noise():
+                return Grade.WRONG
+        if max(noise[index].average, gap.relative.average) <= _MAX_NOISE:
+            return Grade.WITHIN_NOISE
+        return Grade.WITHIN_NOISE if gap.is_rounding and gap.absolute <= _NEGLIGIBLE else Grade.UNSTABLE
 
-    @cached_property
-    def _noise(self) -> list[list[float]]:
-        """By trial and output. It is measured only when the tolerance is not enough."""
-        feeds = [trial.feed for trial in self._trials]
-        disturbed = disturbed_outputs(self._shapes, self._original, self._runtime, feeds)
-        return [
-            [
-                max((difference(expected, run[index]).relative for run in runs), default=0.0)
-                for index, expected in enumerate(trial.expected)
-            ]
-            for trial, runs in zip(self._trials, disturbed)
-        ]
+    def _measure_more_noise(self) -> bool:
+        runs = next(self._rounds, None)
+        for noise, trial, run in zip(self._noise, self._trials, runs or ()):
+            if isinstance(run, list):
+                for index, gap in enumerate(map(difference, trial.expected, run)):
+                    noise[index] = Levels(*map(max, noise[index], gap.relative))
+        return runs is not None

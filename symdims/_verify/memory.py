@@ -16,7 +16,7 @@ from symdims.algebra.expr import Dim
 from symdims.inference.names import subgraphs
 from symdims.inference.shapes import Shapes
 
-_MODEST_BYTES = 256 * 10**6
+_MODEST_BYTES = 400 * 10**6
 _PER_WEIGHT_BYTE = 4
 _ASSUMED_MACHINE_BYTES = 16 * 10**9
 
@@ -26,7 +26,7 @@ class Memory:
 
     def __init__(self, shapes: Shapes, *, modest: bool) -> None:
         self._shapes = shapes
-        weights = sum(slot.tensor.nbytes for slot in tensor_slots(shapes.model))
+        weights = weight_bytes(shapes.model)
         self._budget = _machine_bytes() // 2 - weights
         if self._budget <= 0:
             raise Unverifiable(f"the model is too large: its weights take {_amount(weights)}, over half the memory")
@@ -69,6 +69,10 @@ class _Estimate:
     def _least_size(self, dim: Dim) -> int:
         size = size_at(dim, self._sizes)
         return 1 if size is None else max(size, 0)
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(slot.tensor.nbytes for slot in tensor_slots(model))
 
 
 def _machine_bytes() -> int:

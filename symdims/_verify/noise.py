@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from symdims.inference.shapes import Shapes
 # Relative, and some tens of times what reordering a sum does to a float32: a value that a rewrite tips over
 # a rounding step or a tie is then tipped by one of two opposite disturbances too.
 _AMPLITUDES = {ir.DataType.FLOAT: 4e-6, ir.DataType.FLOAT16: 1e-3}
-_STRENGTHS = (1.0, -1.0, 0.5, -0.5)
+_STRENGTHS = (1.0, -1.0, 0.5, -0.5, 2.0, -2.0)
 _FREQUENCY = 54321.0
 _STRENGTH = f"{PREFIX}strength"
 _MIN_DATA_SIZE = 5  # A smaller input may hold a scale from which a size is computed.
@@ -30,23 +30,15 @@ _MIN_DATA_SIZE = 5  # A smaller input may hold a scale from which a size is comp
 _INEXACT = re.compile("MatMul$|Gemm|Conv|Einsum|Norm|Softmax|Attention|ReduceMean|Erf|Gelu|Tanh|Sigmoid|LSTM|GRU|RNN")
 
 
-def disturbed_outputs(shapes: Shapes, copies: Copies, runtime: Runtime, feeds: Sequence[Feed]) -> list[list[list[Any]]]:
-    """For each feed, the outputs of several disturbed runs."""
+def disturbed_rounds(
+    shapes: Shapes, copies: Copies, runtime: Runtime, feeds: Sequence[Feed]
+) -> Iterator[list[list[Any] | Failed]]:
+    """Each round runs all feeds under another disturbance."""
     path = _disturbed_copy(shapes, copies)
-    results: list[list[list[Any]]] = [[] for _ in feeds]
-    for number, strength in enumerate(_STRENGTHS):
-        try:
-            if number == 0 or copies.random:  # Loading resets the random generators.
-                runtime.open(path)
-        except Failed:
-            break
-        for runs, feed in zip(results, feeds):
-            disturbed = {name: _disturbed_input(array, strength) for name, array in feed.items()}
-            try:
-                runs.append(runtime.run({**disturbed, _STRENGTH: np.array(strength, np.float32)}))
-            except Failed:
-                continue
-    return results
+    for strength in _STRENGTHS:
+        setting = {_STRENGTH: np.array(strength, np.float32)}
+        disturbed = [{name: _disturbed_input(array, strength) for name, array in feed.items()} for feed in feeds]
+        yield runtime.run_all(path, [feed | setting for feed in disturbed])
 
 
 def _disturbed_input(array: Any, strength: float) -> Any:
@@ -64,13 +56,18 @@ def _disturbed_copy(shapes: Shapes, copies: Copies) -> Path:
     with copies.edited(path := copies.whole.with_name("disturbed.onnx")) as proto:
         strip_shapes(proto)
         proto.graph.input.append(onnx.helper.make_tensor_value_info(_STRENGTH, onnx.TensorProto.FLOAT, []))
-        for body in list(bodies(proto.graph)):
-            for node in list(body.node):
+        for body in reversed(list(bodies(proto.graph))):  # Inner ones first, since a node is copied with its subgraphs.
+            nodes = []
+            for node in body.node:
+                nodes.append(node)
                 dtype = dtypes.get(node.output[0]) if node.output else None
                 if dtype in _AMPLITUDES and _INEXACT.search(node.op_type):
                     count += 1
                     name, node.output[0] = node.output[0], f"{PREFIX}{count}"
-                    body.node.extend(_disturbance(node.output[0], name, dtype))  # ONNX Runtime sorts the nodes.
+                    nodes += _disturbance(node.output[0], name, dtype)
+            replaced = len(body.node)
+            body.node.extend(nodes)
+            del body.node[:replaced]
     return path
 
 

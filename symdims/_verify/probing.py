@@ -43,18 +43,23 @@ class Probe:
 
     def _instrument(self, graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.ValueInfoProto:
         nodes = list(graph.node)
-        parts = [self._constant(graph, [])]
+        empty = self._name()
+        graph.node.insert(0, _constant(empty, []))  # Before the Loops that read it.
+        parts = [empty]
         for info in [*inputs, *self._declared(graph)]:
             tensor = info.type.tensor_type
             if tensor.HasField("shape") and tensor.elem_type in _PLAIN_TYPES:
-                parts += [self._constant(graph, [~len(self._declarations)]), self._add(graph, "Shape", [info.name])]
+                parts += [marker := self._name(), shape := self._name()]
+                graph.node.append(_constant(marker, [~len(self._declarations)]))
+                graph.node.append(make_node("Shape", [info.name], [shape]))
                 self._declarations.append((info.name, _dims(tensor.shape)))
         for node in nodes:
             if node.op_type == "If" and not node.domain:
                 parts.append(self._through_if(node))
             elif node.op_type == "Loop" and not node.domain:
-                parts.append(self._through_loop(graph, node))
-        return make_tensor_value_info(self._add(graph, "Concat", parts, axis=0), _Type.INT64, None)
+                parts.append(self._through_loop(node, empty))
+        graph.node.append(make_node("Concat", parts, [report := self._name()], axis=0))
+        return make_tensor_value_info(report, _Type.INT64, None)
 
     def _declared(self, graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
         """A kernel need not produce an optional result that nothing reads."""
@@ -68,27 +73,24 @@ class Probe:
         node.output.append(report := self._name())
         return report
 
-    def _through_loop(self, graph: onnx.GraphProto, node: onnx.NodeProto) -> str:
+    def _through_loop(self, node: onnx.NodeProto, empty: str) -> str:
         """The list is a further carried value, and those come before the scan outputs."""
         (body,) = subgraphs(node)
         carried = len(body.input) - 2
         body.output.insert(1 + carried, self._instrument(body, body.input[2:]))
         body.input.append(make_tensor_value_info(self._name(), _Type.INT64, None))
-        node.input.extend([""] * (2 + carried - len(node.input)) + [self._constant(graph, [])])
+        node.input.extend([""] * (2 + carried - len(node.input)) + [empty])
         node.output.extend([""] * (carried - len(node.output)))
         node.output.insert(carried, report := self._name())
         return report
 
-    def _constant(self, graph: onnx.GraphProto, numbers: list[int]) -> str:
-        return self._add(graph, "Constant", [], value=onnx.numpy_helper.from_array(np.array(numbers, np.int64)))
-
-    def _add(self, graph: onnx.GraphProto, op_type: str, inputs: list[str], **attributes: Any) -> str:
-        graph.node.append(make_node(op_type, inputs, [name := self._name()], **attributes))
-        return name
-
     def _name(self) -> str:
         self._count += 1
         return f"{PREFIX}{self._count}"
+
+
+def _constant(name: str, numbers: list[int]) -> onnx.NodeProto:
+    return make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(np.array(numbers, np.int64)))
 
 
 def _dims(shape: onnx.TensorShapeProto) -> Declared:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 _MAX_SHOWN_DIMS = 6
+_MAX_SHOWN_RUNS = 6
+_MAX_NAME = 40
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,16 @@ class Unverifiable(Exception):
 def at_sizes(*sizes: Mapping[str, int]) -> str:
     """Such as "at batch=2, seq=5", or "at (batch, seq) = (2, 5), (1, 9)"."""
     names = list(sizes[0])[:_MAX_SHOWN_DIMS]
+    labels = [name if len(name) <= _MAX_NAME else name[:_MAX_NAME] + "..." for name in names]
     more = ["..."] * (len(sizes[0]) > len(names))
     rows = list(dict.fromkeys(tuple(each.get(name, "?") for name in names) for each in sizes))
     if not names:
         return "at the model's fixed sizes"
     if len(rows) == 1:
-        return "at " + ", ".join([*(f"{name}={size}" for name, size in zip(names, rows[0])), *more])
-    return f"at {_tuple([*names, *more])} = " + ", ".join(_tuple([*row, *more]) for row in rows)
+        return "at " + ", ".join([*(f"{name}={size}" for name, size in zip(labels, rows[0])), *more])
+    shown = ", ".join(_tuple([*row, *more]) for row in rows[:_MAX_SHOWN_RUNS])
+    rest = f" and {len(rows) - _MAX_SHOWN_RUNS} more" if len(rows) > _MAX_SHOWN_RUNS else ""
+    return f"at {_tuple([*labels, *more])} = {shown}{rest}"
 
 
 def _tuple(items: Sequence[object]) -> str:

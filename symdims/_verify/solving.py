@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 
 from symdims._verify.space import Sizes, size_at
 from symdims.algebra.condition import Condition, condition_symbols, evaluate
@@ -11,6 +12,7 @@ from symdims.algebra.expr import symbol, symbols
 from symdims.inference.table import Source, Table
 
 _MAX_DISTANCE = 2048
+_MAX_SQUARE = 1100
 _NEAREST = 12
 _MAX_STEPS = 3000
 _ROUND_STEPS = (2, 4, 8, 14, 16, 32, 64, 128)
@@ -26,6 +28,7 @@ class Solver:
         for condition in conditions:
             self._table.learn(condition)
         self._names = names
+        self._squares = cache(self._find_squares)
         self._formulas = {name: self._table.simplify(symbol(name)) for name in names}
         self._order = sorted(names, key=lambda name: self._formulas[name] != symbol(name))  # Free names come first.
         self._own: dict[str, list[Condition]] = {name: [] for name in names}
@@ -66,7 +69,9 @@ class Solver:
         formula = self._formulas[name]
         if all(atom.name in chosen for atom in symbols(formula)):
             size = size_at(formula, chosen)
-            return iter([size] if size is not None and size >= 0 and _hold(self._own[name], {name: size}) else [])
+            if size is not None and size >= 0 and _hold(self._own[name], {name: size}):
+                yield size
+            return
         wish = wishes[name]
         low, high = self._table.bounds(symbol(name))
         if wish > high:  # Not the bound itself, where a slice of a table is the whole table.
@@ -84,7 +89,19 @@ class Solver:
         nearest.sort(key=lambda size: size in taken)
         rounded = [step * (wish // step + 1) for step in _ROUND_STEPS]
         further = filter(allowed, [*chosen.values(), *rounded, *_related(chosen), 1])
-        return iter(dict.fromkeys([*nearest, *further]))
+        yield from dict.fromkeys([*nearest, *further])
+        yield from filter(allowed, self._squares(name))
+
+    def _find_squares(self, name: str) -> list[int]:
+        """Sizes that satisfy a joint condition if all of its names take them, as in `(h//14)*(w//14) == 1369`."""
+        joint = (condition for conditions in self._joint.values() for condition in conditions)
+        for condition in joint:
+            names = [atom.name for atom in condition_symbols(condition)]
+            if name in names and any(relation.exact for relation in condition):
+                sizes = {size for size in range(1, _MAX_SQUARE) if evaluate(condition, dict.fromkeys(names, size))}
+                if starts := sorted(size for size in sizes if size - 1 not in sizes and size > 1):
+                    return starts[:_NEAREST][::-1]  # The least may only hold because a dim of 1 broadcasts.
+        return []
 
 
 def _hold(conditions: Sequence[Condition], sizes: Sizes) -> bool:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import onnx_ir as ir
+
 from symdims._errors import SymdimsError
 from symdims._verify.copies import Copies
 from symdims._verify.feeds import Feed, bad_feed
@@ -31,6 +33,10 @@ class Trial(NamedTuple):
 
 
 def collect_trials(space: Space, original: Copies, runtime: Runtime, given: list[Feed] | None) -> list[Trial]:
+    graph = space.shapes.model.graph
+    for value in (*space.inputs, *graph.outputs):
+        if value.dtype is not None and value.dtype >= ir.DataType.BFLOAT16:  # The types that NumPy lacks.
+            raise Unverifiable(f"{value.name!r} is {value.dtype.numpy()}, which ONNX Runtime cannot pass to Python")
     memory = Memory(space.shapes, modest=given is None)
     path = original.bare()
     try:

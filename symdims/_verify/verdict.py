@@ -79,7 +79,7 @@ class Comparison:
         return None
 
     def _agreement(self, findings: Sequence[Finding]) -> Verification:
-        agreed = [(trial, finding) for trial, finding in zip(self._trials, findings) if finding.grade is Grade.SAME]
+        agreed = [(trial, finding) for trial, finding in zip(self._trials, findings) if finding.grade < Grade.UNSTABLE]
         if 2 * len(agreed) < len(findings):
             text = next(finding.text for finding in findings if finding.grade is Grade.UNSTABLE)
             raise Unverifiable(f"{text}, but rounding alone changes the original as much")
@@ -90,6 +90,8 @@ class Comparison:
         sizes = tuple({tuple(trial.sizes.items()): trial.sizes for trial, _ in agreed}.values())
         error = max(finding.error or 0.0 for _, finding in agreed)
         parts = [f"outputs match {at_sizes(*sizes)}", f"largest error {error:.2g}"]
+        if any(finding.grade is Grade.WITHIN_NOISE for _, finding in agreed):
+            parts[-1] += ", within the original's own rounding noise"
         if self._original.random:
             parts.append("random ops were given equal seeds")
         if blank:

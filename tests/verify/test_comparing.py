@@ -14,7 +14,7 @@ def floats(*numbers):
 
 
 def test_equal_special_values_agree():
-    assert difference(floats(np.nan, np.inf, -np.inf, 0), floats(np.nan, np.inf, -np.inf, -0.0)).relative == 0
+    assert difference(floats(np.nan, np.inf, -np.inf, 0), floats(np.nan, np.inf, -np.inf, -0.0)).relative.largest == 0
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_equal_special_values_agree():
 )
 def test_differences_that_no_tolerance_covers(expected, actual, text):
     gap = difference(expected, actual)
-    assert (gap.relative, gap.text) == (math.inf, text)
+    assert (gap.relative.largest, gap.text) == (math.inf, text)
 
 
 def test_one_wrong_integer_among_many_is_not_rounding():
@@ -42,12 +42,12 @@ def test_one_wrong_integer_among_many_is_not_rounding():
 
 
 def test_errors_are_relative_to_the_output():
-    assert difference(floats(1e-9, 2e-9), floats(2e-9, 2e-9)).relative > 0.1
-    assert difference(floats(1e6, 0), floats(1e6, 1)).relative < 1e-5
+    assert difference(floats(1e-9, 2e-9), floats(2e-9, 2e-9)).relative.largest > 0.1
+    assert difference(floats(1e6, 0), floats(1e6, 1)).relative.largest < 1e-5
 
 
 def test_a_masks_fill_hides_no_error():
-    assert difference(floats(-3e38, -3e38, 1), floats(-3e38, -3e38, 1.1)).relative > 0.01
+    assert difference(floats(-3e38, -3e38, 1), floats(-3e38, -3e38, 1.1)).relative.largest > 0.01
 
 
 def test_the_coarsest_computed_type_sets_the_tolerance():

@@ -69,6 +69,8 @@ def test_the_solver_keeps_to_the_conditions():
     assert solve("n <= 16", n=34)["n"] < 16
     found = solve("(h//16)*(w//16) == 24", batch=2, h=67, w=83)
     assert found["batch"] == 2 and (found["h"] // 16) * (found["w"] // 16) == 24
+    assert solve("(h//14)*(w//14) == 1369", h=67, w=83) == {"h": 518, "w": 518}
+    assert solve("(h//16)*(w//16) == 196 or (h//16)*(w//16) == 1", h=67, w=83) == {"h": 224, "w": 224}
     assert solve("a*a == 2*b*b + 1", "a <= 2", "b >= 1", a=1, b=1) is None
 
 
@@ -105,6 +107,7 @@ def test_sequences_strings_and_optionals():
     [
         ("g (float[] x) => (float[] y) { y = Neg(x) }", "input 'x' has no declared shape"),
         ("g (float[6] x, int64[2] s) => (float[?,?] y) { t = Mul(s, k) y = Reshape(x, t) }", "no input was found"),
+        ("g (float[n] x) => (bfloat16[n] y) { y = Cast<to=16>(x) }", "'y' is bfloat16"),
     ],
 )
 def test_without_an_input_that_runs_the_reason_is_given(text, words):

@@ -111,6 +111,18 @@ def test_dims_inside_subgraphs(body):
     assert_mismatch(verify(unary(body), claiming(["seq", "batch", 8])), "'h' is declared as")
 
 
+def test_noise_is_measured_inside_nested_subgraphs():
+    text = """g (float[batch,seq,64] x) => (float[?,?,?] y) {{ yes = Constant<value=bool {{1}}>() y = If(yes) <
+        else_branch = e () => (float[?,?,?] no) {{ no = Neg(x) }},
+        then_branch = t () => (float[?,?,?] last) {{ n = Constant<value=int64 {{1}}>() last = Loop(n, "", x) <
+            body = b (int64 i, bool c, float[?,?,?] v) => (bool d, float[?,?,?] w) {{ d = Identity(c) {}
+                q, scale, zero = DynamicQuantizeLinear(h) w = DequantizeLinear(q, scale, zero) }}> }}> }}"""
+    starts = "p = MatMul(counts, a) h = MatMul(p, b)", "p = MatMul(a, b) h = MatMul(counts, p)"
+    weights = {"counts": (1, 64, 64), "a": (64, 64), "b": (64, 4096)}
+    result = verify(*(parse(text.format(start), **weights) for start in starts))
+    assert result and "rounding noise" in result.message
+
+
 def test_stale_annotations_of_the_original_are_no_mismatch():
     stale = unary("h = Relu(x) s = Shape(h) y = Expand(one, s)", "float[batch,batch,8]", one=np.float32(1))
     declaring(stale, "h", [1, 7, 8])
@@ -160,6 +172,12 @@ def test_rounding_steps_of_dynamic_quantization_are_noise():
     result = verify(original, rewritten)
     assert result and result.max_error > 1e-3
     wrong = reordered(tail.replace("y = ", "f = ") + " y = Add(f, f)", "float[?,?,?]")[1]
+    assert_mismatch(verify(original, wrong))
+
+
+def test_a_small_fault_shows_beside_large_steps_of_noise():
+    original, _ = reordered("y = Round(h)", "float[?,?,?]")
+    _, wrong = reordered("r = Round(h) y = Mul(r, k)", "float[?,?,?]", k=np.float32(1.002))
     assert_mismatch(verify(original, wrong))
 
 
