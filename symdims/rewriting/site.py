@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from symdims._errors import SymdimsError
 from symdims.algebra.expr import Dim
 from symdims.inference.tensor import Tensor
 from symdims.rewriting.editor import Editor
@@ -77,8 +78,9 @@ def sole_user(value: ir.Value) -> ir.Node | None:
 
 def operand(node: ir.Node, index: int) -> ir.Value:
     """An input that the operator requires."""
-    value = node.inputs[index]
-    assert value is not None
+    value = optional_operand(node, index)
+    if value is None:
+        raise SymdimsError(f"{node.op_type} {node.name or node.outputs[0].name!r} lacks input {index}, which it needs")
     return value
 
 

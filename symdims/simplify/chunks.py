@@ -88,7 +88,7 @@ def drop_empty_chunks(site: Site) -> None:
     node, editor, data = site.node, site.editor, operand(site.node, 0)
     axis = node.attributes.get_int("axis", 0)
     kept = [index for index, chunk in enumerate(node.outputs) if not _is_empty(site, chunk, axis)]
-    if len(kept) == len(node.outputs) > 1:
+    if len(kept) == len(node.outputs) > 1 or any(site[value].shape is None for value in (data, *node.outputs)):
         return
     chunks = [data] if len(kept) < 2 else _split_into(site, kept, axis)
     if chunks is None:

@@ -15,7 +15,7 @@ from symdims.rewriting.site import Site
 from symdims.simplify.size_recipes import Operand, Places, Recipe, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
-_MAY_GIVE_OPTIONAL = ("Identity", "If", "Loop", "Optional")
+_PASSING_ON = ("Identity", "If", "Loop")
 
 
 def holds_sizes(tensor: Tensor) -> bool:
@@ -35,6 +35,7 @@ class _Walk:
         self._table = editor.shapes.table(graph)
         self._places: Places = Places(self._table, editor.opset, outer._places if outer else None)
         self._made: ChainMap[Sizes, ir.Value] = ChainMap() if outer is None else outer._made.new_child()
+        self._optionals: list[ir.Value] = [] if outer is None else outer._optionals
         self._noted: dict[tuple[Dim, ...], ir.Value] = {}
 
     def run(self) -> None:
@@ -53,12 +54,12 @@ class _Walk:
                     self._note(output, tensor)
 
     def _note(self, value: ir.Value, tensor: Tensor) -> None:
-        if tensor.shape is None:
+        if self._may_be_optional(value) or tensor.shape is None:
             return
         first = self._noted.get(tensor.shape)
         if tensor.elements is None and first is not None and is_present(first):
             return
-        if not _is_readable(value):
+        if value.producer() is not None and not is_used(value):  # the node may leave it out
             return
         if tensor.elements is None:
             self._noted[tensor.shape] = value
@@ -68,6 +69,14 @@ class _Walk:
             if self._find(sizes) is None:
                 self._made[sizes] = value
             self._places.note(value, sizes, is_dim=False)
+
+    def _may_be_optional(self, value: ir.Value) -> bool:
+        """Inference describes an optional by its content, and the model need not declare its type."""
+        node = value.producer()
+        if type(value.type) is ir.OptionalType or (node is not None and node.op_type == "Optional"):
+            self._optionals.append(value)
+            return True
+        return bool(self._optionals) and (node is None or node.op_type in _PASSING_ON)
 
     def _sizes(self, tensor: Tensor) -> Sizes:
         return Sizes(tuple(map(self._table.simplify, tensor.sizes or ())), tensor.static or ())
@@ -102,13 +111,3 @@ class _Walk:
         inputs = [self._make(site, each) for each in recipe.operands]
         value = self._made[operand] = site.add(recipe.op_type, *inputs, **recipe.attributes)
         return value
-
-
-def _is_readable(value: ir.Value) -> bool:
-    """Inference describes an optional by its content, and also the outputs that a node leaves out."""
-    node = value.producer()
-    if node is not None and not is_used(value):
-        return False
-    if value.type is not None:
-        return isinstance(value.type, ir.TensorType)
-    return node is not None and node.op_type not in _MAY_GIVE_OPTIONAL
