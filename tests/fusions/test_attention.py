@@ -78,6 +78,13 @@ LAYOUTS = {
     "shared queries": {"inputs": "float[1,s,8] q, float[b,t,8] k, float[b,t,8] v"},
     "shared keys": {"inputs": "float[b,s,8] q, float[1,t,8] k, float[1,t,8] v"},
     "stored by head": STORED | {"before": "kt = Neg(keys)"},
+    "head size 1": {
+        "inputs": "float[b,s,1] qh, float[b,1,t] kt, float[b,t,1] vh",
+        "query": "",
+        "key": "",
+        "value": "",
+        "merge": "y = Neg(mixed)",
+    },
     "no batch": {
         "inputs": "float[s,4] qh, float[4,t] kt, float[t,4] vh",
         "outputs": "float[?,?] mixed",

@@ -50,8 +50,10 @@ def test_any_numbers_in_an_additive_mask(check, changes):
 
 
 @pytest.mark.parametrize("changes", [{}, {"softmax": GUARD}], ids=["bare", "guarded"])
-@pytest.mark.parametrize("fill", [LOWEST, -np.inf, -1e9, -1e5])
-@pytest.mark.parametrize("where", ["scores = Where(m, x, fill)", "n = Not(m) scores = Where(n, fill, x)"])
+@pytest.mark.parametrize("fill", [LOWEST, -np.inf, -1e9, -2e5])
+@pytest.mark.parametrize(
+    "where", ["scores = Where(m, x, fill)", "n = Not(m) w = Where(n, fill, x) scores = Mul(w, half)"]
+)
 def test_a_boolean_mask_with_a_fully_masked_row(check, where, fill, changes):
     check(where, "bool[b,1,s,t] m", KEPT, fill=fill, **changes)
 

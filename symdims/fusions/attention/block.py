@@ -20,6 +20,13 @@ class Term(NamedTuple):
     number: float | None = None  # the constant of a Mul or Div, or what a Where fills in
     fills_if: bool = True
 
+    @property
+    def multiplier(self) -> float | None:
+        """If the term only scales by a constant."""
+        if self.number is None or self.op_type == "Where":
+            return None
+        return self.number if self.op_type == "Mul" else 1 / self.number
+
 
 class Cache(NamedTuple):
     """`present = Concat(past, new)` along the keys."""

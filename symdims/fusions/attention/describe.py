@@ -40,7 +40,7 @@ def describe(site: FusionSite, match: Match) -> Block:
     values = operands.origin(site, value)
     key, value = operands.ungrouped(keys.view, values.view)
     terms = tuple(_term(site, step) for step in match.steps)
-    scale = queries.scale * keys.scale * math.prod(map(_multiplier, terms))
+    scale = queries.scale * keys.scale * math.prod(term.multiplier or 1 for term in terms)
     if not _SCALES[0] < scale < _SCALES[1]:
         raise Declined("the scale is too large or too small")
     dtype = _working_type(site, match)
@@ -89,10 +89,10 @@ def _matrix(site: FusionSite, given: Labelled, labels: Labels, lead: Sequence[Di
 def _head_count(site: FusionSite, match: Match, matrices: list[View]) -> int:
     """Any division of the leading axes is correct. The model's own saves the transposes."""
     lead = dims_of(site, match.scoring.result.value)[:-2]
-    candidates = [lead[1]] if len(lead) == 2 else []
+    candidates: list[Dim | None] = [lead[1]] if len(lead) == 2 else []
     for view in matrices:
         source = operands.origin(site, view, through_scales=True).view.source
-        candidates += [exact_quotient(width, size_of(view.axes[2])) or 1 for width in dims_of(site, source)[-1:]]
+        candidates += [exact_quotient(width, size_of(view.axes[2])) for width in dims_of(site, source)[-1:]]
     candidates += [product(lead[1:]), *lead[-1:]]
     for count in candidates:
         if isinstance(count, int) and count > 1 and all(divided(view.axes[0], count) for view in matrices):
@@ -120,12 +120,6 @@ def _term(site: FusionSite, step: Step) -> Term:
         return Term("Where", other, dims, fill, fills_if=index == 2)
     number = uniform(site, other) if node.op_type in ("Mul", "Div") else None
     return Term(node.op_type, other, dims, number if number is not None and 0 < number < math.inf else None)
-
-
-def _multiplier(term: Term) -> float:
-    if term.number is None or term.op_type == "Where":
-        return 1.0
-    return term.number if term.op_type == "Mul" else 1 / term.number
 
 
 def _working_type(site: FusionSite, match: Match) -> ir.DataType:

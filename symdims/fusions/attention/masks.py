@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,9 +40,9 @@ class Masks(NamedTuple):
 def gather_masks(draft: Draft, block: Block) -> Masks:
     masks = Masks(None, Bounds(0, 0), [])
     terms = [term for term in block.terms if not _is_idle(draft, term)]
-    for term in terms:
+    for position, term in enumerate(terms):
         if term.op_type == "Where":
-            masks = _filled(draft, block, masks, term, is_last=term is terms[-1])
+            masks = _filled(draft, block, masks, term, terms[position + 1 :])
         elif term.op_type in ("Add", "Sub"):
             masks = _added(draft, block, masks, term)
         elif term.op_type == "Max":
@@ -67,15 +68,14 @@ def _added(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
 
 def _scaled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     """The block's scale has the constants already, but only for the product."""
-    if term.number is None:
+    if (times := term.multiplier) is None:
         factor = _aligned(draft, block, term)
         if masks.bias is not None or draft.dims(factor)[-1] != 1:
             raise Declined("the scores are multiplied by a tensor")
         return masks._replace(row_scales=[*masks.row_scales, (term.op_type, factor)])
     if masks.bias is None:
         return masks
-    times = term.number if term.op_type == "Mul" else 1 / term.number
-    bias = draft.op(term.op_type, masks.bias, scalar(block, term.number))
+    bias = draft.op("Mul", masks.bias, scalar(block, times))
     return masks._replace(bias=bias, bounds=masks.bounds.combined("Mul", Bounds(times, times), block.dtype))
 
 
@@ -87,7 +87,7 @@ def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     return masks if masks.bias is None else masks._replace(bias=draft.op("Max", masks.bias, scalar(block, floor)))
 
 
-def _filled(draft: Draft, block: Block, masks: Masks, term: Term, is_last: bool) -> Masks:
+def _filled(draft: Draft, block: Block, masks: Masks, term: Term, later: list[Term]) -> Masks:
     """A Where replaces a score, while a bias is added to it. The two agree if the fill is low enough."""
     assert term.number is not None
     condition = _aligned(draft, block, term)
@@ -96,8 +96,10 @@ def _filled(draft: Draft, block: Block, masks: Masks, term: Term, is_last: bool)
         return draft.op("Where", condition, *((masked, kept) if term.fills_if else (kept, masked)))
 
     row_scales = masks.row_scales
-    if term.number > _ABSORBING:
-        if term.number > _OUTWEIGHING or not is_last or max(map(abs, masks.bounds)) > _MODEST:
+    fill = term.number * min(1, math.prod(each.multiplier or 1 for each in later))
+    if fill > _ABSORBING:
+        is_last_mask = all(each.multiplier for each in later)
+        if fill > _OUTWEIGHING or not is_last_mask or max(map(abs, masks.bounds)) > _MODEST:
             raise Declined("masked scores are filled with a number that is not low enough to hide them")
         # The scores would show through in a fully masked row, so its query becomes 0.
         row_scales = [*row_scales, ("Mul", draft.reduce_max(choose(scalar(block, 0), scalar(block, 1))))]
