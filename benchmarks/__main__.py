@@ -16,7 +16,7 @@ from benchmarks.results import Results, Score
 @dataclass(frozen=True)
 class Part:
     loaders: Mapping[str, tools.Loader]
-    models: Collection[str]
+    names: Collection[str]  # of its models
     score: Callable[[models.Model, Mapping[str, tools.Tool]], Iterator[Score]]
     render: Callable[[Results], str]
 
@@ -59,7 +59,7 @@ def measure(part: Part, wanted: Collection[str], cache: Path) -> Results:
             loaded[name] = load()
         except ModuleNotFoundError as error:
             skip(name, f"needs {error.name}")
-    for model in list(models.collect(set(wanted) & set(part.models), cache / "models", skip)):
+    for model in list(models.collect(set(wanted) & set(part.names), cache / "models", skip)):
         try:
             for score in part.score(model, loaded):
                 results.scores.append(score)

@@ -34,7 +34,7 @@ def test_onnxscripts_own_fusion_no_longer_takes_two_unknowns_for_equal(ours):
     assert_same_outputs(load(HIDDEN_BROADCAST), fused_by_onnxscript(HIDDEN_BROADCAST, ours()), feeds)
 
 
-@pytest.mark.parametrize("name", ["corpus/bert.ts", "corpus/llama.dynamo", "cases/function_called_with_two_shapes"])
+@pytest.mark.parametrize("name", ["corpus/bert.ts", "corpus/llama.ts", "cases/function_called_with_two_shapes"])
 def test_optimize_runs_onnxscript_between_our_inferences(name):
     model, feeds = load(name), stored_feeds(name)
     result = symdims.plugin.optimize(model, num_iterations=1)

@@ -30,7 +30,8 @@ class Nest:
 
     def leave_alone(self, graph: ir.Graph) -> None:
         """Have `graph` neither annotated nor rewritten."""
-        self._engine.scopes.pop(graph, None)
+        for each in (graph, *graph.subgraphs()):
+            self._engine.scopes.pop(each, None)
 
     def name(self, value: ir.Value, index: int, inner: Scope) -> Expr:
         """For a size that a subgraph's input has in the current turn."""

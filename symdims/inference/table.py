@@ -79,7 +79,8 @@ class Table(Prover):
         for inequality in [relation for relation in undecided if not relation.exact]:
             if inequality in undecided and len(undecided) > 1:
                 otherwise = self.given(at_least(-1, inequality.dim))
-                others = otherwise and otherwise.open_relations(tuple(r for r in undecided if r != inequality))
+                rest = tuple(relation for relation in undecided if relation != inequality)
+                others = None if otherwise is None else otherwise.open_relations(rest)
                 if others is None:
                     return None
                 undecided = (inequality, *others)

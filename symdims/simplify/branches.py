@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from symdims.inference.control_flow import CONTROL_FLOW
 from symdims.inference.names import subgraphs
 from symdims.rewriting.editor import Editor, is_used
 from symdims.rewriting.site import Site, operand
@@ -13,13 +14,15 @@ from symdims.simplify.registry import rewrite
 
 def live_subgraphs(editor: Editor, node: ir.Node) -> list[ir.Graph]:
     """Those that inference has walked, and that may run."""
+    if (node.domain, node.op_type) not in CONTROL_FLOW:
+        return []
     if node.op_type == "If" and (branch := _taken_branch(editor, node)) is not None:
         return [branch]
     return [graph for graph in subgraphs(node) if editor.shapes.has_walked(graph)]
 
 
 def _taken_branch(editor: Editor, node: ir.Node) -> ir.Graph | None:
-    flag = None if node.domain else editor[operand(node, 0)].fill
+    flag = editor[operand(node, 0)].fill
     return node.attributes["then_branch" if flag else "else_branch"].as_graph() if isinstance(flag, int) else None
 
 

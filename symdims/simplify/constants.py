@@ -10,16 +10,14 @@ from symdims.rewriting.tensors import MAX_SHARED_BYTES, read
 
 def share_initializers(editor: Editor) -> None:
     """Drop the unused ones, and keep the first of small ones that are equal."""
-    for graph in editor.model.graphs():
-        for value in list(graph.initializers.values()):
-            stored = editor.stored(value)
-            if stored is None or value.is_graph_output():
-                continue
-            if not value.uses():
-                editor.prune(value)
-            elif graph is editor.model.graph and _is_small(stored):
-                if (first := editor.shared(value, read(stored))) is not value:
-                    editor.replace(value, first)
+    for value in list(editor.model.graph.initializers.values()):
+        stored = editor.stored(value)
+        if stored is None or value.is_graph_output():
+            continue
+        if not value.uses():
+            editor.prune(value)
+        elif _is_small(stored) and (first := editor.shared(value, read(stored))) is not value:
+            editor.replace(value, first)
 
 
 def replace_known(editor: Editor, node: ir.Node) -> bool:

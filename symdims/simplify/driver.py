@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from weakref import WeakKeyDictionary
 
 import onnx_ir as ir
@@ -38,12 +39,16 @@ def simplify(editor: Editor) -> None:
         return
     if editor not in _settled_at:
         share_initializers(editor)
+    sizes_settled_at = None
     for _ in range(_MAX_SWEEPS):
-        edits = editor.edits
-        _sweep(editor, editor.model.graph, Computed())
-        share_sizes(editor)
-        if editor.edits == edits:
+        before = editor.edits
+        _sweep(editor, editor.model.graph, {})
+        swept = editor.edits
+        if swept != sizes_settled_at:
+            share_sizes(editor)
+        if editor.edits == before:
             break
+        sizes_settled_at = swept
     _settled_at[editor] = editor.edits
 
 
@@ -55,7 +60,8 @@ def _sweep(editor: Editor, graph: ir.Graph, computed: Computed) -> None:
             editor.prune(*node.outputs)
             continue
         for subgraph in branches.live_subgraphs(editor, node):
-            _sweep(editor, subgraph, computed.new_child())
+            _sweep(editor, subgraph, ChainMap({}, computed))
+            editor.prune(*subgraph.initializers.values())
         if not node.domain:
             _simplify_node(editor, node, computed)
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Hashable
+from collections.abc import Hashable, MutableMapping
 
 import onnx_ir as ir
 
 from symdims.rewriting.editor import Editor, is_used
 from symdims.rewriting.tensors import read, sharing_key
 
-Computed = ChainMap[Hashable, ir.Node]  # the nodes so far, of a graph and of those around it
+Computed = MutableMapping[Hashable, ir.Node]  # the nodes so far, of a graph and of those around it
 
 _RANDOM = "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 # Runtimes match a quantized operator together with its own DequantizeLinear. An Identity is there for its name.
@@ -23,15 +22,22 @@ def merge_duplicate(editor: Editor, node: ir.Node, computed: Computed) -> None:
     if node.op_type in _NEVER_MERGED:
         return
     inputs = frozenset(node.inputs) if node.op_type in _COMMUTATIVE else node.inputs
-    attributes = frozenset(map(_attribute_key, node.attributes.values()))
-    key = (node.op_type, inputs, attributes, *[bool(output.name) for output in node.outputs])
-    first = computed.get(key)
-    if first is None or first.graph is None:
+    first = computed.setdefault((node.op_type, inputs), node)
+    if first is node:  # most nodes end here, without a look at their attributes
+        return
+    computed.setdefault((node.op_type, inputs, _details(first)), first)
+    key = (node.op_type, inputs, _details(node))
+    first = computed.get(key, node)
+    if first is node or first.graph is None:
         computed[key] = node
         return
     for old, new in zip(node.outputs, first.outputs):
         if is_used(old):
             editor.replace(old, new)
+
+
+def _details(node: ir.Node) -> Hashable:
+    return frozenset(map(_attribute_key, node.attributes.values())), *[bool(output.name) for output in node.outputs]
 
 
 def _attribute_key(attribute: ir.Attr) -> Hashable:

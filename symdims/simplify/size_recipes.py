@@ -6,7 +6,7 @@ A recipe depends only on the values before it, so a graph that follows its recip
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
@@ -55,7 +55,7 @@ class Places:
 
     def __init__(self, table: Table, opset: int, outer: Places | None) -> None:
         self._table, self._opset = table, opset
-        self._places: ChainMap[Dim, Place] = ChainMap() if outer is None else outer._places.new_child()
+        self._places: MutableMapping[Dim, Place] = {} if outer is None else ChainMap({}, outer._places)
 
     def note(self, value: ir.Value, sizes: Sizes, *, is_dim: bool) -> None:
         for position, size in enumerate(sizes.elements):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import ChainMap
+from collections.abc import MutableMapping
 
 import numpy as np
 import onnx_ir as ir
 
 from symdims.algebra.expr import Dim
-from symdims.inference.names import subgraphs
 from symdims.inference.tensor import DataType, Tensor
 from symdims.rewriting.editor import Editor, is_used
 from symdims.rewriting.site import Site
+from symdims.simplify.branches import live_subgraphs
 from symdims.simplify.size_recipes import Operand, Places, Recipe, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
@@ -34,7 +35,7 @@ class _Walk:
         self._editor, self._graph = editor, graph
         self._table = editor.shapes.table(graph)
         self._places: Places = Places(self._table, editor.opset, outer._places if outer else None)
-        self._made: ChainMap[Sizes, ir.Value] = ChainMap() if outer is None else outer._made.new_child()
+        self._made: MutableMapping[Sizes, ir.Value] = {} if outer is None else ChainMap({}, outer._made)
         self._optionals: list[ir.Value] = [] if outer is None else outer._optionals
         self._noted: dict[tuple[Dim, ...], ir.Value] = {}
 
@@ -45,9 +46,8 @@ class _Walk:
         for node in list(self._graph):
             if node.graph is None:
                 continue
-            for subgraph in subgraphs(node):
-                if editor.shapes.has_walked(subgraph):
-                    _Walk(editor, subgraph, self).run()
+            for subgraph in live_subgraphs(editor, node):
+                _Walk(editor, subgraph, self).run()
             for output in node.outputs:
                 tensor = editor[output]
                 if not (holds_sizes(tensor) and is_used(output) and self._replace(node, output, tensor)):

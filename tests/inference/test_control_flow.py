@@ -87,7 +87,8 @@ def test_without_a_turn_the_rank_of_a_scanned_output_is_what_the_body_declares()
 
 def scanning(state):
     return parse(f"""g (float[n,m] x, float[k] w) => (float[?] y, float[?,?] all) {{
-        y, all = Scan(w, x) <num_scan_inputs = 1, body = b (float[?] acc, float[?] row) => (float[?] next, float[?] each) {{
+        y, all = Scan(w, x) <num_scan_inputs = 1,
+            body = b (float[?] acc, float[?] row) => (float[?] next, float[?] each) {{
             next = {state} each = Neg(row) }}> }}""")
 
 
@@ -96,7 +97,7 @@ def test_the_state_of_a_scan_keeps_its_shape():
     dims = check_inference(model, {"n": 2, "m": 1, "k": 3}, {"n": 1, "m": 4, "k": 4})
     assert (dims["y"], dims["all"]) == (["k"], ["n", "m"])
     for turns in (1, 2):
-        with pytest.raises(Exception, match="(?i)shape"):
+        with pytest.raises(Exception, match=r"(?i)shape"):
             session(model).run(None, feed(model, n=turns, m=3, k=1))
 
 

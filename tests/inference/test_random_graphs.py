@@ -122,6 +122,18 @@ def test_every_claim_holds(seed, allow_empty):
     assert_claims_hold(symdims.infer(model, allow_empty=allow_empty), feeds)
 
 
+def is_well_defined(model, run, feed, values):
+    """Not if ONNX Runtime guesses the shape of a loop's empty output, or its own optimizer changes the result."""
+    if any(not len(values[name]) for node in model.graph.node if node.op_type == "Loop" for name in node.output[2:]):
+        return False
+    try:
+        for output, result in zip(model.graph.output, run(None, feed)):
+            np.testing.assert_equal(result, values[output.name])
+    except Exception:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_optimizing_keeps_the_outputs(seed):
     model, runs = example(seed)
@@ -129,10 +141,13 @@ def test_optimizing_keeps_the_outputs(seed):
     shapes = Shapes(ir.from_proto(model), Premises(allow_empty=allow_empty))
     optimized = symdims.optimize(model, allow_empty=allow_empty)
     stored = Shapes(ir.from_proto(optimized), Premises(allow_empty=allow_empty)).facts
+    run = session(model, optimized=True).run
+    sound = [(sizes, feed, values) for sizes, feed, values in runs if is_well_defined(model, run, feed, values)]
+    assumed = [fact.condition for fact in stored if fact.basis is not Basis.DEMANDED]
     feeds = [
         feed
-        for sizes, feed, _ in admitted_runs(shapes, runs)
-        if all(evaluate(fact.condition, sizes) is not False for fact in stored if fact.basis is not Basis.DEMANDED)
+        for sizes, feed, _ in admitted_runs(shapes, sound)
+        if all(evaluate(condition, sizes) is not False for condition in assumed)
     ]
     if feeds:
         assert_same_outputs(model, optimized, feeds)

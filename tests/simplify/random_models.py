@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-SIZES = [dict(a=2, b=3), dict(a=1, b=1), dict(a=5, b=1), dict(a=4, b=4), dict(a=0, b=2), dict(a=3, b=0)]
+SIZES = [{"a": 2, "b": 3}, {"a": 1, "b": 1}, {"a": 5, "b": 1}, {"a": 4, "b": 4}, {"a": 0, "b": 2}, {"a": 3, "b": 0}]
 
 
 class Builder:

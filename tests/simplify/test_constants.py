@@ -65,7 +65,7 @@ def test_a_fold_may_add_only_so_much(length, left):
 def test_compressed_weights_stay_compressed():
     text = """g (float[a,100] x) => (float[a,100] y) {
         d = DequantizeLinear(q, scale)  c = Cast<to=1>(half)  m = Add(c, d)  y = MatMul(x, m) }"""
-    weights = dict(q=np.ones((100, 100), np.int8), scale=np.float32(0.01), half=np.eye(100, dtype=np.float16))
+    weights = {"q": np.ones((100, 100), np.int8), "scale": np.float32(0.01), "half": np.eye(100, dtype=np.float16)}
     assert ops_left(text, **weights) == "Add Cast DequantizeLinear MatMul"
 
 

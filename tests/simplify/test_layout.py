@@ -98,7 +98,7 @@ def test_expansions(body, left):
         ("r = Slice(x, one, b, one)", "Sin Slice"),
         ("n = Sub(b, one)  r = Slice(x, zero, n, one)", "Sin Slice"),
         ("n = Sub(b, three)  r = Slice(x, zero, n, one)", "Shape Sin Slice Sub"),
-        ("c = Concat<axis=1>(x, x, x)  p = Pad(c, tail)  n = Mul(b, three)  r = Slice(p, zero, n, one)", "Concat Pad Sin Slice"),
+        ("c = Concat<axis=1>(x,x,x) p = Pad(c,tail) n = Mul(b,three) r = Slice(p,zero,n,one)", "Concat Pad Sin Slice"),
         ("s = Slice(x, one, last, zero)  r = Slice(s, one, last, one)", "Sin Slice"),
         ("s = Slice(x, one, last, one)  r = Slice(s, one, last, one)", "Sin Slice Slice"),
         ("r = Pad(x, none)", "Sin"),
@@ -111,9 +111,11 @@ def test_expansions(body, left):
     ],
 )  # fmt: skip
 def test_slices_pads_and_concats(body, left):
-    numbers = dict(zero=[0], one=[1], three=[3], nine=[9], last=[-1], least=[-(2**63)])
-    pads = dict(none=[0] * 6, shift=[0, 0, 1, 0, 0, -1], tail=[0, 0, 0, 0, 2, 0])
-    assert ops_left(graph(body, 3), FILLED if "tail" in body else FILLED + (dict(a=2, b=0),), **numbers, **pads) == left
+    numbers = {"zero": [0], "one": [1], "three": [3], "nine": [9], "last": [-1], "least": [-(2**63)]}
+    pads = {"none": [0] * 6, "shift": [0, 0, 1, 0, 0, -1], "tail": [0, 0, 0, 0, 2, 0]}
+    assert (
+        ops_left(graph(body, 3), FILLED if "tail" in body else (*FILLED, {"a": 2, "b": 0}), **numbers, **pads) == left
+    )
 
 
 @pytest.mark.parametrize(("opset", "split"), [(11, "Split<axis=1, split=[2,0,4]>(x)"), (13, "Split<axis=1>(x, sizes)")])

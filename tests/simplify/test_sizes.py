@@ -30,7 +30,7 @@ def test_a_size_that_depends_on_data_is_read_where_it_arises():
 def test_truncating_division_and_broadcast_sizes_keep_their_values():
     text = """g (float[a] x, float[b] z) => (int64[1] y, int64[1] wide) {
         s = Shape(x)  d = Sub(s, three)  y = Div(d, two)  m = Add(x, z)  n = Sin(m)  wide = Shape(n) }"""
-    sizes = [dict(a=0, b=1), dict(a=1, b=0), dict(a=2, b=2), dict(a=1, b=4), dict(a=6, b=1)]
+    sizes = [{"a": 0, "b": 1}, {"a": 1, "b": 0}, {"a": 2, "b": 2}, {"a": 1, "b": 4}, {"a": 6, "b": 1}]
     assert op_counts(simplified(parse(text, two=[2], three=[3]), sizes))["Sin"] == 0
 
 
@@ -60,7 +60,8 @@ def test_a_decided_if_is_inlined():
 
 
 def test_inlined_names_do_not_collide():
-    branch = "If(yes) <then_branch = p () => (float[?] o) {{ t = {}(x)  o = Tanh(t) }}, else_branch = q () => (float[?] o) {{ o = Neg(x) }}>"
+    branch = """If(yes) <then_branch = p () => (float[?] o) {{ t = {}(x)  o = Tanh(t) }},
+        else_branch = q () => (float[?] o) {{ o = Neg(x) }}>"""
     text = f"g (float[a] x) => (float[a] y) {{ l = {branch.format('Sin')}  r = {branch.format('Cos')}  y = Add(l, r) }}"
     assert ops_left(text, yes=True) == "Add Cos Sin Tanh Tanh"
 

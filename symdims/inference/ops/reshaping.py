@@ -129,13 +129,18 @@ def _require_each_axis(op: Op, left: list[Dim], right: list[Dim]) -> bool:
 
 def _partners(op: Op, small: list[Dim], large: list[Dim], groups: list[frozenset[Atom]]) -> list[tuple[Dim, Dim]]:
     """For each name, its share of both products, with the numbers dealt out so that `small` never has the larger."""
-    spare, needed = (math.prod(part for part in side if isinstance(part, int)) for side in (small, large))
+    ours, theirs = (math.prod(part for part in side if isinstance(part, int)) for side in (small, large))
     partners = []
     for group in groups:
         a, b = (product(part for part in side if symbols(part) == group) for side in (small, large))
-        times = next((k for k in range(_MAX_BLOCK, 0, -1) if spare % k == 0 and op.table.at_least(b, k * a)), None)
-        if times is None or not op.table.at_least(b, 1):
+        shares = [(k, 1) for k in reversed(_divisors(ours))] + [(1, k) for k in _divisors(theirs)]
+        share = next(((p, q) for p, q in shares if op.table.at_least(q * b, p * a)), None)
+        if share is None or not op.table.at_least(b, 1) or not op.table.at_least(a, 0):
             return []
-        partners.append((times * a, b))
-        needed *= times
-    return partners if spare == needed else []
+        partners.append((share[0] * a, share[1] * b))
+        ours, theirs = ours // share[0], theirs // share[1]
+    return partners if ours == theirs > 0 else []
+
+
+def _divisors(number: int) -> list[int]:
+    return [k for k in range(1, _MAX_BLOCK + 1) if number % k == 0]
