@@ -14,6 +14,7 @@ from symdims.rewriting.editor import is_used
 from symdims.rewriting.site import operand, producer, sole_user
 
 SKIP_LAYER_NORM, SKIP_RMS_NORM = "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"
+_DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
 _SUM_OUTPUT = 3
 _SUM_BROADCASTS_OPSET = 8
 _DEFAULT_SKIP_EPSILON = 1e-12
@@ -38,9 +39,14 @@ def _apply(site: FusionSite) -> ir.Node | None:
 
 
 def prevent_wrong_fusion(site: FusionSite) -> None:
-    """ONNX Runtime's fusion at load ignores `axis`, and dims that now have equal names would set it off."""
-    if site.node.attributes.get_int("axis", -1) not in (-1, 2):
+    """Dims that now have equal names set off ONNX Runtime's fusion at load, which checks neither of these."""
+    if site.node.attributes.get_int("axis", -1) not in (-1, 2) or _is_quantized(site.node):
         _keep_apart(site)
+
+
+def _is_quantized(norm: ir.Node) -> bool:
+    """The fused kernel rounds differently, and a dynamic quantizer can turn the last bit into a whole step."""
+    return any(user.op_type in _DYNAMIC_QUANTIZERS for user in norm.outputs[0].consumers())
 
 
 def _fuse(site: FusionSite, add: ir.Node) -> ir.Node | None:
@@ -99,6 +105,8 @@ def _check_norm(site: FusionSite) -> tuple[Dim, ...]:
         raise Declined("it normalizes more than the last axis")
     if any(map(is_used, norm.outputs[1:])):
         raise Declined("the mean or the deviation is used elsewhere")
+    if _is_quantized(norm):
+        raise Declined("the result is quantized, which would magnify the kernel's rounding")
     for weight in weights:
         if len(site.require_dims(weight)) != 1:
             raise Declined("the scale or the shift is not a vector")

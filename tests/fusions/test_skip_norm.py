@@ -105,6 +105,15 @@ def test_onnx_runtime_is_kept_from_fusing_over_the_wrong_axis(options, tmp_path)
     assert op_counts(check_optimization(original, *SIZES[:3], **options)) == {"Sum": 1, "LayerNormalization": 1}
 
 
+def test_a_norm_before_a_dynamic_quantizer_stays_unfused(tmp_path):
+    quantized = "n = LayerNormalization(t, g) q, y, zero = DynamicQuantizeLinear(n)"
+    assert reasons(model(f"t = Sum(x, k) {quantized}")) == [
+        "the result is quantized, which would magnify the kernel's rounding"
+    ]
+    result = check_optimization(model(f"t = Add(x, k) {quantized}"), *SIZES[:3], tolerance=0)
+    assert LAYER not in ops_after_loading(result, tmp_path)
+
+
 def test_a_bias_alone_is_no_residual():
     assert reasons(model("t = Add(x, bias) y = LayerNormalization(t, g)")) == []
 
