@@ -16,6 +16,7 @@ from symdims.inference.table import Source, Table
 from symdims.inference.tensor import VARIES, DataType, Info, Sequence, Tensor
 
 _FORMULA_SIGN = re.compile(r"[()+*%,]|//| [-/] |[-/]\d+$")
+_ONE_NEW_TOKEN = re.compile(r"past_(\w+) \+ 1")
 
 
 def declared_dims(value: ir.Value) -> list[int | str | None] | None:
@@ -74,7 +75,7 @@ class InputDims:
                 elif isinstance(dim, int):
                     dims.append(dim)
                 else:
-                    text = dim or pool.fresh(f"{value.name}_dim")
+                    text = dim if dim and not _is_misnamed_mask(dim, texts) else pool.fresh(f"{value.name}_dim")
                     if text not in self.meanings:
                         formula = read_formula(formulas.get(text, text), plain)
                         self.meanings[text] = formula if isinstance(formula, Expr) else symbol(text)
@@ -84,3 +85,9 @@ class InputDims:
         for text, meaning in self.meanings.items():
             if meaning == symbol(text):
                 table.register(symbol(text), Source.INPUT)
+
+
+def _is_misnamed_mask(text: str, input_names: Collection[str]) -> bool:
+    """Optimum names a mask's length `past_sequence_length + 1`, however many tokens `sequence_length` counts."""
+    match = _ONE_NEW_TOKEN.fullmatch(text)
+    return match is not None and match[1] in input_names

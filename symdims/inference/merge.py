@@ -77,12 +77,14 @@ class Merged:
         info, declared = self.inferred.info(value), declared_dims(value)
         if isinstance(info, Tensor) and info.shape is not None and declared is not None:
             self.shapes[value] = tuple(map(self._input_dim, declared, info.shape))
+            if any(isinstance(dim, str) and dim not in self.inferred.input_dims for dim in declared):
+                self.mismatches.append(Mismatch(value, tuple(declared), self.shapes[value]))
 
     def _input_dim(self, declared: int | str | None, dim: Dim) -> int | str:
         pins = self.inferred.premises.dims
         if isinstance(dim, int):
             return dim
-        text = declared if isinstance(declared, str) else show(dim)
+        text = declared if isinstance(declared, str) and declared in self.inferred.input_dims else show(dim)
         pinned = pins.get(text, substitute(dim, pins))
         return pinned if isinstance(pinned, int) else self.spelling.of_input(text) if pinned == dim else show(pinned)
 

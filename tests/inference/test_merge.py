@@ -5,7 +5,7 @@ import json
 import pytest
 
 import symdims
-from tests.support import check_inference, parse, shapes
+from tests.support import check_inference, check_optimization, parse, shapes
 
 
 def test_a_losing_name_is_replaced_inside_formulas_too_but_stays_on_its_input():
@@ -95,3 +95,27 @@ def test_plain_names_keep_their_formulas_in_the_metadata_and_can_be_undone():
     assert json.loads(plain.metadata_props[0].value)["formulas"] == {"dim_0": "p + s", "dim_1": "p + 2*s"}
     assert symdims.infer(plain, plain_names=True) == plain
     assert symdims.infer(plain) == symdims.infer(model)
+
+
+def optimum_decoder(new_tokens):
+    model = parse(f"""g (float[past_sequence_length] cache, float[{new_tokens}] x, float[total] mask) => (float[?] y) {{
+        all = Concat<axis=0>(cache, x)
+        y = Add(all, mask) }}""")
+    model.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "past_sequence_length + 1"
+    return model
+
+
+def test_the_false_length_that_optimum_gives_a_mask_is_replaced():
+    model = optimum_decoder("sequence_length")
+    prompt = {"past_sequence_length": 2, "sequence_length": 3, "mask": [0.0] * 5}
+    dims = check_inference(model, prompt)
+    assert dims["mask"] == ["mask_dim_0"]
+    analysis = symdims.analyze(model)
+    assert analysis.violations({"past_sequence_length": 2, "sequence_length": 3, "mask_dim_0": 5}) == []
+    assert [correction.value for correction in analysis.report.corrections] == ["mask"]
+    check_optimization(model, prompt)
+
+
+def test_that_length_is_kept_where_there_is_one_new_token():
+    dims = check_inference(optimum_decoder(1), {"past_sequence_length": 2})
+    assert dims["mask"] == dims["y"] == ["past_sequence_length + 1"]
