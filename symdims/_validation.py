@@ -1,10 +1,9 @@
 """Refuse malformed models up front, so that the rest of the package can trust a graph's structure."""
 
-import functools
 import graphlib
+import itertools
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -16,6 +15,7 @@ MAX_NESTING = 24
 TOO_DEEP = f"subgraphs and function calls are nested more than {MAX_NESTING} levels deep"
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+_DEFAULT_DOMAIN = {"", "ai.onnx"}
 
 
 def from_proto(proto: onnx.ModelProto) -> ir.Model:
@@ -73,6 +73,22 @@ def check(model: ir.Model) -> bool:
     return main.is_sorted and all(body.is_sorted for body in functions.values())
 
 
+def check_complete(node: ir.Node, opset: int) -> None:
+    """Refuse a standard node without a required input or attribute.
+
+    Not part of `check`, because loading onnx's schemas takes as long as inferring a small model.
+    """
+    if node.domain or not onnx.defs.has(node.op_type, opset):
+        return
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    for formal, value in itertools.zip_longest(schema.inputs, node.inputs[: len(schema.inputs)]):
+        if value is None and formal.min_arity and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+            raise SymdimsError(f"{_describe(node)} lacks its input {formal.name!r}")
+    for name, attribute in schema.attributes.items():
+        if attribute.required and name not in node.attributes:
+            raise SymdimsError(f"{_describe(node)} lacks its attribute {name!r}")
+
+
 class _Body:
     """One checked walk over the main graph or a function, subgraphs included."""
 
@@ -81,8 +97,7 @@ class _Body:
         self.depth = 0
         self.calls: dict[ir.OperatorIdentifier, tuple[int, ir.Node]] = {}  # Each callee's deepest call.
         self._functions = model.functions
-        imports = {**model.opset_imports, **graph.opset_imports}
-        self._opset = imports.get("", imports.get("ai.onnx"))
+        self._lacks_default_opset = _DEFAULT_DOMAIN.isdisjoint([*graph.opset_imports, *model.opset_imports])
         for value, node in self._walk(graph, 0).items():
             raise SymdimsError(f"input {value.name!r} of {_describe(node)} is not defined")
 
@@ -111,8 +126,8 @@ class _Body:
             if self._functions and (callee := node.op_identifier()) in self._functions:
                 if callee not in self.calls or self.calls[callee][0] < depth:
                     self.calls[callee] = depth, node
-            elif not node.domain:
-                _check_complete(node, self._opset)
+            elif self._lacks_default_opset and not node.domain:
+                raise SymdimsError(f"the model imports no opset for the default domain, which {_describe(node)} uses")
         for value in graph.outputs:
             if value not in defined:
                 raise SymdimsError(f"graph output {value.name!r} is not defined in its graph")
@@ -131,37 +146,6 @@ def _subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
         elif attribute.type is _GRAPHS and not attribute.is_ref():
             found.extend(attribute.value)
     return found
-
-
-def _check_complete(node: ir.Node, opset: int | None) -> None:
-    if opset is None:
-        raise SymdimsError(f"the model imports no opset for the default domain, which {_describe(node)} uses")
-    required = _requirements(node.op_type, opset)
-    inputs = node.inputs
-    for index, name in required.inputs:
-        if index >= len(inputs) or inputs[index] is None:
-            raise SymdimsError(f"{_describe(node)} lacks its input {name!r}")
-    for name in required.attributes:
-        if name not in node.attributes.data:
-            raise SymdimsError(f"{_describe(node)} lacks its attribute {name!r}")
-
-
-class _Requirements(NamedTuple):
-    inputs: list[tuple[int, str]]
-    attributes: list[str]
-
-
-@functools.lru_cache(maxsize=1024)
-def _requirements(op_type: str, opset: int) -> _Requirements:
-    try:
-        schema = onnx.defs.get_schema(op_type, opset)
-    except (onnx.defs.SchemaError, TypeError):  # an operator of ONNX Runtime's own, or an opset beyond int32
-        return _Requirements([], [])
-    optional = onnx.defs.OpSchema.FormalParameterOption.Optional
-    return _Requirements(
-        [(index, each.name) for index, each in enumerate(schema.inputs) if each.option != optional and each.min_arity],
-        [name for name, attribute in schema.attributes.items() if attribute.required],
-    )
 
 
 def _check_input_names(graph: ir.Graph) -> None:

@@ -2,6 +2,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+import symdims
 from symdims._errors import SymdimsError
 from symdims._validation import MAX_NESTING, check, from_proto
 
@@ -64,10 +65,6 @@ def test_valid(proto, is_sorted):
         (parse("y = Add(x, ghost)"), "input 'ghost' of Add"),
         (parse(branch("y", "b = Neg(ghost)", "b")), "input 'ghost' of Neg"),
         (parse(branch("a", "b = Neg(x)", "b") + " y = Relu(b)"), "input 'b' of Relu"),
-        (parse("y = Reshape(x)"), "Reshape .* lacks its input 'shape'"),
-        (parse('y = Add("", x)'), "Add .* lacks its input 'A'"),
-        (parse("y = Concat<axis=0>()"), "Concat .* lacks its input 'inputs'"),
-        (parse("y = If(c)"), "If .* lacks its attribute '...._branch'"),
         (parse("a = Neg(x)"), "output 'y' is not defined"),
         (parse("y = Neg(x) y = Neg(x)"), "'y' is redeclared"),
         (parse("y = Neg(x)", function("F", "a = Neg(x)")), "function output 'y'"),
@@ -100,6 +97,24 @@ def test_what_onnx_ir_cannot_hold(change, cause):
     change(proto)
     with pytest.raises(SymdimsError, match=cause):
         check(from_proto(proto))
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y = Reshape(a)", "Reshape .* lacks its input 'shape'"),
+        ("y = Slice(a)", "Slice .* lacks its input 'starts'"),
+        ('y = Add("", a)', "Add .* lacks its input 'A'"),
+        ("y = If(c)", "If .* lacks its attribute '...._branch'"),
+        (branch("y", "b = Expand(a)", "b"), "Expand .* lacks its input 'shape'"),
+    ],
+)
+def test_an_incomplete_node_is_refused_before_any_change(body, cause):
+    model = from_proto(parse("a = Identity(x) " + body))
+    before = ir.to_proto(model)
+    with pytest.raises(SymdimsError, match=cause):
+        symdims.optimize(model)
+    assert ir.to_proto(model) == before
 
 
 def test_the_default_domain_has_one_spelling():

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
+from symdims import _validation
 from symdims._errors import SymdimsError
 from symdims.algebra.expr import Atom, Dim
 from symdims.inference.engine import Engine
@@ -28,6 +29,7 @@ class Shapes:
         self._engine = Engine(model, self.pool, self.premises.allow_empty)
         establish(self.premises, self.stored, self.input_dims, self._engine.scope)
         self._engine.run()
+        self._refuse_incomplete_nodes()
         self._refuse_contradiction()
 
     @property
@@ -79,6 +81,13 @@ class Shapes:
         for node in nodes:
             frame.steps.pop(node, None)
             self._engine.visit(node, frame, self.scope(node.graph))
+
+    def _refuse_incomplete_nodes(self) -> None:
+        """They trip their rules, and would trip a rewrite halfway."""
+        for scope in self._engine.scopes.values():
+            for value in scope.conflicts:
+                if (node := value.producer()) and (step := self._engine.frame.steps.get(node)):
+                    _validation.check_complete(node, step.version)
 
     def _refuse_contradiction(self) -> None:
         """A conflict that only the user's premises cause is the user's to resolve."""
