@@ -303,3 +303,35 @@ def test_every_block_of_an_export_fuses(name):
     counts = op_counts(result)
     assert (counts["Softmax"], counts["Attention"] + counts["MultiHeadAttention"]) == (0, 2)
     assert_same_outputs(model, result, stored_feeds(f"corpus/{name}"), 3e-2 if "int8" in name else 1e-3)
+
+
+@pytest.mark.parametrize("is_fused_already", [False, True])
+def test_the_standard_operator_takes_no_cache_where_no_key_may_be_new(is_fused_already):
+    standard = {"product": "", "scores": "", "softmax": "", "mix": "mixed = Attention(qh, kh, vh)"}
+    inputs = "float[b,s,24] q, float[b,t,8] k, float[b,t,8] v, float[b,2,2,4] past_k, float[b,2,2,4] past_v"
+    model = cached(opset=23, inputs=inputs, **(standard if is_fused_already else {}))
+    assert op_counts(check_optimization(model, SIZES[0], EMPTY[2], target="onnx"))["Attention"] == 1
+
+
+def test_a_head_size_that_may_be_0_is_a_miss():
+    model = parse("""g (float[b,2,s,d] q, float[b,2,d,t] k, float[b,2,t,e] v) => (float[?,?,?,?] y) {
+        x = MatMul(q, k) p = Softmax<axis=-1>(x) y = MatMul(p, v) }""")
+    assert op_counts(symdims.optimize(model, allow_empty=True))["Softmax"] == 1
+    result = check_optimization(model, SIZES[0] | {"d": 2, "e": 3})
+    assert op_counts(result)["Softmax"] == 0
+    assert "e >= 1" in result.metadata_props[0].value
+
+
+@pytest.mark.parametrize(
+    "inputs", ["float[b,s,1] q, float[b,t,4] k, float[b,t,4] v", "float[b,s,4] q, float[b,t,4] k, float[b,1,4] v"]
+)
+def test_an_einsum_that_broadcasts_what_it_sums_over_is_a_miss(inputs):
+    model = parse(f"""g ({inputs}) => (float[?,?,?] y) {{
+        x = Einsum<equation="bsd,btd->bst">(q, k) p = Softmax<axis=-1>(x)
+        y = Einsum<equation="bst,btd->bsd">(p, v) }}""")
+    assert [miss.reason for miss in misses(model)] == ["an Einsum may broadcast what it sums over"]
+
+
+def test_scores_that_are_their_own_bias_are_a_miss():
+    (miss,) = misses(cached(group=1, scores="scores = Add(dots, dots)"))
+    assert "used elsewhere" in miss.reason

@@ -69,6 +69,7 @@ def test_float16_masks(check, how):
         "a = Add(x, r) scores = Add(a, m)",
         "a = Where(c, x, lowest) scores = Add(a, m)",
         "a = Add(x, m) scores = Where(c, a, lowest)",
+        "a = Sum(r, x) scores = Sum(a, m)",
         "a = Sub(x, r) d = Div(a, half) e = Where(c, ninf, d) scores = Add(e, m)",
         "a = Where(c, x, lowest) d = Add(a, m) scores = Max(d, lowest)",
         "a = Add(x, m) top = ReduceMax(a, last) scores = Sub(a, top)",
@@ -77,6 +78,22 @@ def test_float16_masks(check, how):
 )
 def test_several_masks_in_a_row(check, how):
     check(how, "float[b,1,s,t] m, float[2,s,t] r, bool[s,t] c", AWKWARD, last=[-1])
+
+
+@pytest.mark.parametrize(("first", "second"), [(-1e9, -1e9), (LOWEST, -1e9), (-1e9, -np.inf), (-2e5, -1e9)])
+def test_two_fills_that_mask_a_row_between_them(check, first, second):
+    how = "a = Where(m, x, first) scores = Where(c, second, a)"
+    check(how, "bool[b,1,s,t] m, bool[b,1,1,t] c", KEPT | {"c": [[[[1, 0, 0]]]]}, first=first, second=second)
+
+
+def test_a_low_row_keeps_its_scores_in_float16(check):
+    rows = {"b": 1, "s": 2, "t": 3, "m": [[[[-1e4] * 3, [0, -1e4, 0]]]]}
+    check("scores = Add(x, m)", "float[b,1,s,t] m", rows, tolerance=1e-2, dtype="float16")
+
+
+def test_the_guard_stays_where_a_row_can_be_divided_by_0(check):
+    rows = {"b": 1, "s": 2, "t": 3, "m": [[[[0], [2]]]]}
+    check("scores = Div(x, m)", "float[b,1,s,1] m", rows, softmax=GUARD)
 
 
 @pytest.mark.parametrize(("fill", "guards"), [(LOWEST, 0), (-np.inf, 1)])

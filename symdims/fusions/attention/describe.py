@@ -34,12 +34,16 @@ def describe(site: FusionSite, match: Match) -> Block:
     matrices, output = _matrices(site, match)
     if any(size_of(axis) == 0 for view in matrices for axis in view.axes):
         raise Declined("a tensor of the block is always empty")
+    (_, _, query_size), (_, key_length, key_size), (_, value_length, _) = (map(size_of, view.axes) for view in matrices)
+    site.require_equal("an Einsum may broadcast what it sums over", (query_size, key_size), (key_length, value_length))
     heads = _head_count(site, match, matrices)
     query, key, value = (_with_heads(view, heads) for view in matrices)
     queries, keys = (operands.origin(site, view, through_scales=True) for view in (query, key))
     values = operands.origin(site, value)
     key, value = operands.ungrouped(keys.view, values.view)
     terms = tuple(_term(site, step) for step in match.steps)
+    if any(term.value in match.path for term in terms):
+        raise Declined("the attention scores or weights are used elsewhere too")
     scale = queries.scale * keys.scale * math.prod(term.multiplier or 1 for term in terms)
     if not _SCALES[0] < scale < _SCALES[1]:
         raise Declined("the scale is too large or too small")
@@ -110,6 +114,8 @@ def _term(site: FusionSite, step: Step) -> Term:
     node, index = step
     if node.op_type == "Max" and len(node.inputs) != 2:
         raise Declined("the scores are capped or clipped")
+    if node.op_type == "Sum" and len(node.inputs) != 2:
+        raise Declined("the scores are one of several addends of a Sum")
     dims = dims_of(site, node.outputs[0])
     other = operand(node, 0 if node.op_type == "Where" else 1 - index)
     if site[other].shape is None:
@@ -119,7 +125,8 @@ def _term(site: FusionSite, step: Step) -> Term:
             raise Declined("masked scores are not filled with a constant")
         return Term("Where", other, dims, fill, fills_if=index == 2)
     number = uniform(site, other) if node.op_type in ("Mul", "Div") else None
-    return Term(node.op_type, other, dims, number if number is not None and 0 < number < math.inf else None)
+    op_type = "Add" if node.op_type == "Sum" else node.op_type
+    return Term(op_type, other, dims, number if number is not None and 0 < number < math.inf else None)
 
 
 def _working_type(site: FusionSite, match: Match) -> ir.DataType:

@@ -27,6 +27,7 @@ from symdims.fusions.fusion import Declined
 _ABSORBING = -1e30  # adding a score to this float32 leaves it as it is
 _OUTWEIGHING = -6e4  # next to any unmasked score, this gets no weight
 _MODEST = 1e3  # a bias that leaves the above true
+_HARMLESS_IN_FLOAT16 = -8  # a bias that rounds a score no more than its own size does
 
 
 class Masks(NamedTuple):
@@ -40,9 +41,13 @@ class Masks(NamedTuple):
 def gather_masks(draft: Draft, block: Block) -> Masks:
     masks = Masks(None, Bounds(0, 0), [])
     terms = [term for term in block.terms if not _is_idle(draft, term)]
+    first_fill = next((position for position, term in enumerate(terms) if term.op_type == "Where"), None)
     for position, term in enumerate(terms):
+        if position == first_fill:
+            open_rows = _open_rows(draft, block, masks.bounds, terms[position:])
+            masks = masks._replace(row_scales=masks.row_scales + open_rows)
         if term.op_type == "Where":
-            masks = _filled(draft, block, masks, term, terms[position + 1 :])
+            masks = _filled(draft, block, masks, term)
         elif term.op_type in ("Add", "Sub"):
             masks = _added(draft, block, masks, term)
         elif term.op_type == "Max":
@@ -87,24 +92,37 @@ def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     return masks if masks.bias is None else masks._replace(bias=draft.op("Max", masks.bias, scalar(block, floor)))
 
 
-def _filled(draft: Draft, block: Block, masks: Masks, term: Term, later: list[Term]) -> Masks:
-    """A Where replaces a score, while a bias is added to it. The two agree if the fill is low enough."""
+def _filled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     assert term.number is not None
-    condition = _aligned(draft, block, term)
+    bias = _chosen(draft, block, term, scalar(block, term.number), _or_zero(block, masks))
+    return masks._replace(bias=bias, bounds=masks.bounds.union(Bounds(term.number, term.number)))
 
-    def choose(masked: Operand, kept: Operand) -> Operand:
-        return draft.op("Where", condition, *((masked, kept) if term.fills_if else (kept, masked)))
 
-    row_scales = masks.row_scales
-    fill = term.number * min(1, math.prod(each.multiplier or 1 for each in later))
-    if fill > _ABSORBING:
-        is_last_mask = all(each.multiplier for each in later)
-        if fill > _OUTWEIGHING or not is_last_mask or max(map(abs, masks.bounds)) > _MODEST:
-            raise Declined("masked scores are filled with a number that is not low enough to hide them")
-        # The scores would show through in a fully masked row, so its query becomes 0.
-        row_scales = [*row_scales, ("Mul", draft.reduce_max(choose(scalar(block, 0), scalar(block, 1))))]
-    bias = choose(scalar(block, term.number), _or_zero(block, masks))
-    return Masks(bias, masks.bounds.union(Bounds(term.number, term.number)), row_scales)
+def _open_rows(draft: Draft, block: Block, earlier: Bounds, terms: list[Term]) -> list[tuple[str, Operand]]:
+    """A Where replaces a score, while a bias is added to it. The two agree if the fill is low enough.
+
+    `terms` start at the first Where. Unless every fill absorbs its score, the scores would show through in a fully
+    masked row, so this returns a factor that makes the query of such a row 0.
+    """
+    fills = [
+        term.number * min(1, math.prod(later.multiplier or 1 for later in terms[position:]))
+        for position, term in enumerate(terms)
+        if term.op_type == "Where" and term.number is not None
+    ]
+    if all(fill <= _ABSORBING for fill in fills):
+        return []
+    only_fills = all(term.multiplier or term.op_type == "Where" for term in terms)
+    if not (all(fill <= _OUTWEIGHING for fill in fills) and only_fills and max(map(abs, earlier)) <= _MODEST):
+        raise Declined("masked scores are filled with a number that is not low enough to hide them")
+    is_kept: Operand = scalar(block, 1)
+    for term in terms:
+        if term.op_type == "Where":
+            is_kept = _chosen(draft, block, term, scalar(block, 0), is_kept)
+    return [("Mul", draft.reduce_max(is_kept))]
+
+
+def _chosen(draft: Draft, block: Block, where: Term, masked: Operand, kept: Operand) -> Operand:
+    return draft.op("Where", _aligned(draft, block, where), *((masked, kept) if where.fills_if else (kept, masked)))
 
 
 def _or_zero(block: Block, masks: Masks) -> Operand:
@@ -149,10 +167,12 @@ def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
     Such a row is moved up. One of -inf alone turns into NaN, as it does in a Softmax.
     """
     lowest = float(np.finfo(block.dtype.numpy()).min)
-    if masks.bias is None or masks.bounds.low > lowest:
+    is_half = block.dtype == ir.DataType.FLOAT16
+    if masks.bias is None or masks.bounds.low > (_HARMLESS_IN_FLOAT16 if is_half else lowest):
         return masks.bias
     peak = draft.reduce_max(masks.bias)
-    # In float32 the row must go on absorbing its scores; in float16 it never did.
-    shift = draft.op("Mul", peak, scalar(block, 0.5)) if block.dtype == ir.DataType.FLOAT else peak
+    if is_half:  # this kernel adds in float16, where a low row would lose the scores that the original keeps
+        return draft.op("Sub", masks.bias, peak)
+    shift = draft.op("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
     is_above = draft.op("Greater", peak, scalar(block, lowest))
     return draft.op("Sub", masks.bias, draft.op("Where", is_above, scalar(block, 0), shift))

@@ -18,7 +18,7 @@ from symdims.rewriting.site import operand, optional_operand, producer
 
 _NEUTRAL = (*RESHAPES, "Cast")
 # The inputs through which scores may pass. The search also crosses operators that cannot fuse, to report them.
-_SCORE_INPUTS = {"Add": (0, 1), "Mul": (0, 1), "Where": (1, 2), "Max": (0, 1), "Sub": (0,), "Div": (0,)}
+_SCORE_INPUTS = {"Add": (0, 1), "Sum": (0, 1), "Mul": (0, 1), "Where": (1, 2), "Max": (0, 1), "Sub": (0,), "Div": (0,)}
 _OBSTACLES = ("Tanh", "Clip", "Min")
 
 

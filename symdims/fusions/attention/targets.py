@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
 import onnx_ir as ir
 
 from symdims.algebra.condition import at_least
+from symdims.algebra.expr import Dim
 from symdims.fusions.attention import emit, operands
 from symdims.fusions.attention.block import Block, Result
 from symdims.fusions.attention.bounds import UNBOUNDED
@@ -27,12 +32,16 @@ def fuse(site: FusionSite, block: Block) -> ir.Node | None:
     masks = gather_masks(draft, block)
     # In float16 even a finite mask can overflow to -inf once a score is added.
     may_give_nan = not masks.bounds.is_finite or (masks.bias is not None and block.dtype == ir.DataType.FLOAT16)
-    keeps_guard = block.has_guard and may_give_nan
+    is_scaled_by_tensor = any(term.op_type in ("Mul", "Div") and term.number is None for term in block.terms)
+    keeps_guard = block.has_guard and (may_give_nan or is_scaled_by_tensor)
+    head_sizes = (size_of(block.query.axes[3]), size_of(block.value.axes[3]))
+    if not all(site.scope.nonempty(size, site.node) for size in head_sizes):  # 0 kills the kernels' process
+        raise Declined("the head size may be 0")
     has_standard = site.editor.opset >= _ATTENTION_OPSET
     if site.target != "ort" and has_standard and _is_nonempty(site, block):
         bias = lifted(draft, block, masks)
         masks = masks._replace(bias=None if bias is None else spread(draft, block, bias, 1))
-        return emit.install(draft, block, emit.standard(draft, block, masks, {"scale": block.scale}), keeps_guard)
+        return _install_standard(draft, block, masks, {"scale": block.scale}, keeps_guard)
     if site.target != "onnx":
         layers = None if masks.row_scales else shared_projections(site, block)
         form = emit.projecting(draft, block, masks, layers) if layers else emit.multi_head(draft, block, masks)
@@ -70,7 +79,16 @@ def refit(site: FusionSite) -> ir.Node | None:
     block = Block(queries.view, key, value, caches, operands.results(site, output), dtype)
     draft = _draft(site, block)
     masks = Masks(optional_operand(node, 3), UNBOUNDED, [])
-    return emit.install(draft, block, emit.standard(draft, block, masks, attributes), keeps_guard=False)
+    return _install_standard(draft, block, masks, attributes, keeps_guard=False)
+
+
+def _install_standard(
+    draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, Any], keeps_guard: bool
+) -> ir.Node:
+    """The kernel fails if no key is new, so it may have to do without the cache."""
+    if block.caches and not _comes_with_queries(draft.site, block, size_of(block.caches[0].new.axes[2])):
+        block = dataclasses.replace(block, caches=None)
+    return emit.install(draft, block, emit.standard(draft, block, masks, attributes), keeps_guard)
 
 
 def _draft(site: FusionSite, block: Block) -> Draft:
@@ -84,8 +102,13 @@ def _is_nonempty(site: FusionSite, block: Block) -> bool:
     """The length of the keys is not assumed where it may be that of a cache, for which 0 is ordinary."""
     batch, _, queries, keys = block.score_dims
     source = block.key.source
-    if producer(source, "Concat") or (source.producer() is None and site[source].rank > 3):
-        with_queries = site.table.given(at_least(queries, 1))
-        if with_queries is None or not with_queries.at_least(keys, 1):
-            return False
+    may_be_cache = producer(source, "Concat") or (source.producer() is None and site[source].rank > 3)
+    if may_be_cache and not _comes_with_queries(site, block, keys):
+        return False
     return all(site.scope.nonempty(dim, site.node) for dim in (batch, queries, keys))
+
+
+def _comes_with_queries(site: FusionSite, block: Block, length: Dim) -> bool:
+    """Whether `length` is at least 1 whenever there is a query."""
+    with_queries = site.table.given(at_least(block.score_dims[2], 1))
+    return with_queries is not None and with_queries.at_least(length, 1)
