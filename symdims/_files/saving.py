@@ -3,7 +3,6 @@
 import itertools
 import os
 import re
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -42,16 +41,6 @@ def save_text(text: str, path: Path) -> None:
     """Write a text file atomically."""
     with reporting("write", path), staged(path, set()) as draft:
         draft.write_text(text, encoding="utf-8")
-
-
-def runnable_copy(model: ir.Model, folder: str | os.PathLike[str]) -> Path:
-    """Write the model under a new name in a scratch folder, for ONNX Runtime to load. The caller removes the folder."""
-    # External data has to be copied. ONNX Runtime refuses a symlink to it, and a hard link makes onnx and onnx_ir
-    # refuse the user's own file for as long as the link exists, which after a crash is for good.
-    with reporting("write to", Path(folder)):
-        path = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
-        Writer(model).write(path, "model.onnx.data")
-    return path
 
 
 def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:

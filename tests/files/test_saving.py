@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from symdims._errors import SymdimsError
-from symdims._files import check_target, load, runnable_copy, save, writing
+from symdims._files import check_target, load, save, writing
 
 
 def contents(folder):
@@ -77,7 +77,6 @@ def test_in_place(tmp_path, write_model, run):
     assert run(convert(path, path)) == 1112
     assert set(contents(tmp_path)) == {"m.onnx", "m.onnx.data", "m.onnx.1.data"}
     assert contents(tmp_path)["m.onnx.data"] == data
-    assert run(runnable_copy(model, tmp_path)) == 1112
 
 
 def test_hub_cache(tmp_path, hub_model, run):
@@ -159,13 +158,6 @@ def test_check_target(tmp_path):
         with pytest.raises(SymdimsError, match=cause):
             check_target(tmp_path / name)
     assert set(contents(tmp_path)) == {"file"}
-
-
-def test_runnable_copies_share_a_folder_and_leave_the_source_readable(tmp_path, hub_model, write_model, run):
-    first = runnable_copy(load(hub_model), tmp_path)
-    second = runnable_copy(load(write_model(tmp_path / "m.onnx", scale=2)), tmp_path)
-    assert (run(first), run(second)) == (1111, 2222)
-    assert load(hub_model).graph.initializers["top"].const_value.numpy().sum() == 256
 
 
 @pytest.mark.parametrize("ir_version", [3, 10])
