@@ -45,10 +45,13 @@ def verify(
     space = Space(read_only_shapes(old, Premises()), new)
     given = None if feeds is None else checked_feeds(old.graph, feeds)
     given_sizes(space, given or [])
-    if change := _interface_change(old.graph, new.graph):
+    if change := _interface_change(old, new):
         return Verification("mismatch", change)
     try:
-        with tempfile.TemporaryDirectory(prefix="symdims-") as name, contextlib.closing(Runtime(Path(name))) as runtime:
+        with (
+            tempfile.TemporaryDirectory(prefix="symdims-") as name,
+            contextlib.closing(Runtime(Path(name), modest=given is None)) as runtime,
+        ):
             copies = Copies(old, Path(name))
             trials = collect_trials(space, copies, runtime, given)
             comparison = Comparison(space.shapes, copies, Copies(new, Path(name)), runtime, trials)
@@ -67,10 +70,16 @@ def _as_model(source: ModelSource) -> ir.Model:
     raise SymdimsError(f"a model must be an ir.Model, a ModelProto or a path, not {type(source).__name__}")
 
 
-def _interface_change(old: ir.Graph, new: ir.Graph) -> str | None:
-    pairs = {"inputs": (required_inputs(old), required_inputs(new)), "outputs": (list(old.outputs), list(new.outputs))}
+def _interface_change(old: ir.Model, new: ir.Model) -> str | None:
+    pairs = {
+        "inputs": (required_inputs(old.graph), required_inputs(new.graph)),
+        "outputs": (list(old.graph.outputs), list(new.graph.outputs)),
+    }
     for kind, (before, after) in pairs.items():
         expected, actual = [value.name for value in before], [value.name for value in after]
         if expected != actual:
             return f"the rewritten model's {kind} are {actual} instead of {expected}"
+    kept = {value.name for value in new.graph.inputs}
+    if old.ir_version > 3 and (lost := [value.name for value in old.graph.inputs if value.name not in kept]):
+        return f"the rewritten model lacks the input {lost[0]!r}, whose default a caller may override"
     return None

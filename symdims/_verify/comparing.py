@@ -72,6 +72,11 @@ def has_content(output: Any) -> bool:
     return bool(output)
 
 
+def is_zero(output: Any) -> bool:
+    """As behind a Relu or a threshold that made-up inputs never pass."""
+    return isinstance(output, np.ndarray) and output.dtype.kind in "fiub" and not output.any()
+
+
 def _float_difference(expected: NDArray[Any], actual: NDArray[Any]) -> Difference:
     finite = np.isfinite(expected) & np.isfinite(actual)
     if not finite.all():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from symdims._verify.comparing import Difference, Levels, difference, tolerance_for
 from symdims._verify.copies import Copies
 from symdims._verify.noise import disturbed_rounds
-from symdims._verify.runtime import Runtime
+from symdims._verify.runtime import OutOfTime, Runtime
 from symdims._verify.trials import Trial
 from symdims.inference.shapes import Shapes
 
@@ -63,7 +63,10 @@ class Judge:
         return Grade.WITHIN_NOISE if gap.is_rounding and gap.absolute <= _NEGLIGIBLE else Grade.UNSTABLE
 
     def _measure_more_noise(self) -> bool:
-        runs = next(self._rounds, None)
+        try:
+            runs = next(self._rounds, None)
+        except OutOfTime:  # A difference that nothing has excused must not pass as merely unverified.
+            return False
         for noise, trial, run in zip(self._noise, self._trials, runs or ()):
             if isinstance(run, list):
                 for index, gap in enumerate(map(difference, trial.expected, run)):

@@ -20,7 +20,7 @@ class Plan(NamedTuple):
     cache: tuple[int, ...]
     pixels: tuple[int, ...]
     padding: Literal["left", "right", None]
-    scale: float = 1.0  # Small activations show a wrong epsilon.
+    scale: float = 1.0  # Small activations show a wrong epsilon, and large ones a lost clamp.
     positive: bool = False  # For the models that take a root or a logarithm of an input.
     spare: int = 0  # By how much a mask is longer than it needs to be.
 
@@ -29,8 +29,8 @@ PLANS = (
     Plan((2, 4), (5, 11, 13, 17), (7, 9), (67, 83, 45, 39), "right"),
     Plan((3, 2), (19, 9, 7, 4), (6, 5), (131, 97, 71, 59), "left", scale=0.01),
     Plan((1,), (1,), (12,), (64, 96, 32, 48), None, positive=True),
-    Plan((5, 3), (3, 2, 4, 6), (0,), (48, 32, 40, 56), "left"),
-    Plan((1, 3), (34, 1, 21, 8), (0,), (160, 128, 80, 64), "right", scale=0.01),
+    Plan((5, 3), (3, 2, 4, 6), (0,), (48, 32, 40, 56), "left", scale=4.0),
+    Plan((1, 3), (134, 1, 21, 8), (0,), (160, 128, 80, 64), "right", scale=0.01),  # Longer than a local window.
     Plan((2, 1), (1, 6, 10, 3), (3, 1), (33, 57, 65, 41), "left", positive=True, spare=2),
 )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import re
@@ -20,6 +21,7 @@ from symdims._verify.result import Unverifiable
 
 LOAD_SECONDS = 600.0
 RUN_SECONDS = 60.0
+TOTAL_SECONDS = 300.0
 _MAX_SLOWDOWN = 20  # A run may always take this many times as long as the slowest so far.
 _MAX_MESSAGE = 240
 _OUT_OF_MEMORY = re.compile("bad_alloc|bad allocation|Failed to allocate memory|MemoryError")
@@ -38,11 +40,17 @@ class TimedOut(Failed):
     pass
 
 
-class Runtime:
-    """Holds one model at a time."""
+class OutOfTime(Unverifiable):
+    def __init__(self) -> None:
+        super().__init__(f"the check was stopped after {TOTAL_SECONDS:.0f} s; with your own inputs it has no limit")
 
-    def __init__(self, folder: Path) -> None:
+
+class Runtime:
+    """Holds one model at a time. If `modest`, all of its work together has a time limit."""
+
+    def __init__(self, folder: Path, *, modest: bool = False) -> None:
         self._folder = folder
+        self._end = time.monotonic() + (TOTAL_SECONDS if modest else math.inf)
         self._process: subprocess.Popen[bytes] | None = None
         self._model: tuple[str, bool] | None = None
         self._slowest = 0.0
@@ -98,10 +106,12 @@ class Runtime:
         return process
 
     def _ask(self, request: tuple[Any, ...], seconds: float) -> Any:
+        if time.monotonic() >= self._end:
+            raise OutOfTime
         process = self._process = self._process or self._start()
         assert process.stdin is not None and process.stdout is not None
-        deadline = time.monotonic() + seconds
-        watchdog = threading.Timer(seconds, process.kill)
+        deadline = min(time.monotonic() + seconds, self._end)
+        watchdog = threading.Timer(deadline - time.monotonic(), process.kill)
         watchdog.start()
         try:
             pickle.dump(request, process.stdin)
@@ -110,6 +120,8 @@ class Runtime:
         except (OSError, EOFError, pickle.UnpicklingError):
             code = process.wait()
             self.close()
+            if time.monotonic() >= self._end:
+                raise OutOfTime from None
             if time.monotonic() >= deadline:
                 raise TimedOut(f"it was stopped after {seconds:.0f} s") from None
             if code == -_SIGKILL:

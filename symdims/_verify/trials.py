@@ -21,7 +21,7 @@ from symdims._verify.solving import Solver
 from symdims._verify.space import Sizes, Space
 from symdims._verify.values import Values
 
-_MIN_PLANS = 3
+_MAX_FRUITLESS_PLANS = 3
 _ENOUGH_SECONDS = 30  # A slower model only gets the first plans.
 _CUSTOM_OP = re.compile(r"(\S+?)\(-?\d+\) is not a registered function/op")
 
@@ -96,7 +96,7 @@ class _Search:
         trials: list[Trial] = []
         deadline = time.monotonic() + _ENOUGH_SECONDS
         for number, plan in enumerate(PLANS):
-            if number >= _MIN_PLANS and (not trials or time.monotonic() > deadline):
+            if (trials and time.monotonic() > deadline) or (not trials and number >= _MAX_FRUITLESS_PLANS):
                 break
             try:
                 if trial := self._first_that_runs(plan, runtime):

@@ -31,6 +31,7 @@ class Values:
         self._space, self._kinds = space, kinds
         self._roles = {value: role_of(value) for value in space.inputs}
         self._tables = {value: tables_indexed_by(value, space.shapes) for value in space.inputs}
+        self._masks = [value for value, role in self._roles.items() if role in (Role.MASK, Role.BIAS)]
         self._flags = [value for value in space.inputs if value.dtype is ir.DataType.BOOL]
 
     def feed(self, sizes: Sizes, plan: Plan, integers: int | None) -> Feed:
@@ -59,8 +60,9 @@ class Values:
         role, turn = self._roles[value], PLANS.index(plan)
         if value.dtype is ir.DataType.STRING:
             return rng.choice(["a", "b", "the cat"], shape)
-        if role in (Role.MASK, Role.BIAS) and shape:
-            return _mask(shape, plan) if role is Role.MASK else np.where(_mask(shape, plan), 0, _MASKED)
+        if value in self._masks and shape:
+            mask = _mask(shape, plan, self._masks.index(value))
+            return mask if role is Role.MASK else np.where(mask, 0, _MASKED)
         if value.dtype is ir.DataType.BOOL:
             is_flag = math.prod(shape) == 1
             return (turn >> self._flags.index(value) % 3) % 2 == 0 if is_flag else rng.random(shape) < 0.7
@@ -95,14 +97,14 @@ class Values:
 
 
 def _floats(shape: tuple[int, ...], plan: Plan, rng: np.random.Generator, is_fixed: bool) -> NDArray[Any]:
-    if is_fixed and math.prod(shape) <= _MAX_SETTINGS and plan.scale == 1:
+    if is_fixed and math.prod(shape) <= _MAX_SETTINGS and plan.scale >= 1:
         return rng.uniform(0.5, 1.5, shape)
     return rng.random(shape, np.float32) if plan.positive else rng.standard_normal(shape, np.float32) * plan.scale
 
 
-def _mask(shape: tuple[int, ...], plan: Plan) -> NDArray[np.bool_]:
-    """True where a token counts. Rows are padded by different amounts, and each keeps a token."""
+def _mask(shape: tuple[int, ...], plan: Plan, number: int) -> NDArray[np.bool_]:
+    """True where a token counts. Rows and masks are padded by different amounts, and each row keeps a token."""
     width, rows = shape[-1], math.prod(shape[:-1])
-    padded = (np.arange(rows) + 1) % 3 * max(width // 4, 1) if plan.padding else np.zeros(rows, int)
+    padded = (np.arange(rows) + number + 1) % 3 * max(width // 4, 1) if plan.padding else np.zeros(rows, int)
     mask = np.arange(width) < np.maximum(width - padded, 1)[:, None]
     return (mask[:, ::-1] if plan.padding == "left" else mask).reshape(shape)

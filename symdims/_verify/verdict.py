@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from symdims._verify.claims import Claims
-from symdims._verify.comparing import has_content
+from symdims._verify.comparing import has_content, is_zero
 from symdims._verify.copies import Copies
 from symdims._verify.judging import NOISE_MARGIN, Finding, Grade, Judge
 from symdims._verify.result import Unverifiable, Verification, at_sizes
@@ -83,9 +83,9 @@ class Comparison:
         if 2 * len(agreed) < len(findings):
             text = next(finding.text for finding in findings if finding.grade is Grade.UNSTABLE)
             raise Unverifiable(f"{text}, but rounding alone changes the original as much")
-        columns = zip(*(trial.expected for trial, _ in agreed))
-        blank = [name for name, results in zip(self._outputs, columns) if not any(map(has_content, results))]
-        if len(blank) == len(self._outputs):
+        columns = dict(zip(self._outputs, zip(*(trial.expected for trial, _ in agreed))))
+        blank = [name for name, results in columns.items() if not any(map(has_content, results))]
+        if len(blank) == len(columns):
             raise Unverifiable("the original's outputs are empty or NaN on every input that was tried")
         sizes = tuple({tuple(trial.sizes.items()): trial.sizes for trial, _ in agreed}.values())
         error = max(finding.error or 0.0 for _, finding in agreed)
@@ -96,6 +96,8 @@ class Comparison:
             parts.append("random ops were given equal seeds")
         if blank:
             parts.append(f"output {blank[0]!r} was always empty or NaN")
+        elif zero := [name for name, results in columns.items() if all(map(is_zero, results))]:
+            parts.append(f"output {zero[0]!r} was always 0")
         if unstable := len(findings) - len(agreed):
             parts.append(f"{unstable} of {len(findings)} runs are left out, as rounding alone changes them")
         return Verification("verified", "; ".join(parts), sizes, error)

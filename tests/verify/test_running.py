@@ -52,16 +52,30 @@ def test_a_crash_is_reported_and_the_next_run_works(tmp_path):
         np.testing.assert_equal(child.run(feed), expected)
 
 
+PLAIN = "g (float[n] x) => (float[n] y) { y = Identity(x) }"
+ENDLESS = """g (float[n] x) => (float[n] y) <int64 turns = {4611686018427387904}> {
+    y = Loop(turns, "", x) <body = b (int64 i, bool c, float[n] v) => (bool d, float[n] w) {
+        d = Identity(c) w = Neg(v) }> }"""
+
+
 def test_a_run_that_hangs_is_stopped(monkeypatch):
     monkeypatch.setattr(runtime, "RUN_SECONDS", 1.0)
-    head = "g (float[n] x) => (float[n] y)"
-    endless = parse(
-        head
-        + """{ y = Loop(turns, "", x) <body = b (int64 i, bool c, float[n] v) => (bool d, float[n] w) {
-            d = Identity(c) w = Neg(v) }> }""",
-        turns=np.int64(2**62),
-    )
-    plain = parse(head + "{ y = Identity(x) }")
-    assert str(verify(endless, plain)).startswith("not verified: the original does not finish")
-    result = verify(plain, endless)
+    assert str(verify(parse(ENDLESS), parse(PLAIN))).startswith("not verified: the original does not finish")
+    result = verify(parse(PLAIN), parse(ENDLESS))
     assert result.status == "mismatch" and "stopped after" in result.message
+
+
+def test_the_whole_check_has_a_time_limit_unless_the_inputs_are_given(monkeypatch):
+    monkeypatch.setattr(runtime, "TOTAL_SECONDS", 2.0)
+    assert str(verify(parse(ENDLESS), parse(PLAIN))).startswith("not verified: the check was stopped after 2 s")
+    monkeypatch.setattr(runtime, "TOTAL_SECONDS", 0.0)
+    assert verify(parse(PLAIN), parse(PLAIN), {"x": np.ones(3, np.float32)})
+
+
+def test_a_difference_stays_a_mismatch_when_time_runs_out(monkeypatch):
+    def late_rounds(shapes, copies, child, feeds):
+        child._end = 0.0
+        yield child.run_all(copies.whole, feeds)
+
+    monkeypatch.setattr("symdims._verify.judging.disturbed_rounds", late_rounds)
+    assert verify(parse(PLAIN), parse(PLAIN.replace("Identity", "Neg"))).status == "mismatch"

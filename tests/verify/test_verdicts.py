@@ -58,6 +58,35 @@ def test_a_dropped_mask():
     assert_mismatch(verify(right, wrong), "differs")
 
 
+def test_one_mask_taken_for_another():
+    text = """g (float[b,s] x, int64[b,s] mask, int64[b,s] word_mask) => (float[?,?] y) {{
+        m = Cast<to=1>({}) y = Mul(x, m) }}"""
+    assert_mismatch(verify(parse(text.format("mask")), parse(text.format("word_mask"))), "differs")
+
+
+def test_a_lost_clamp():
+    assert_mismatch(verify(unary("y = Clip(x, lo, hi)", lo=np.float32(0), hi=np.float32(6)), unary("y = Relu(x)")))
+
+
+def test_a_lost_window():
+    windowed = unary("y = Slice(x, start, end, axes)", start=[-128], end=[2**62], axes=[1])
+    assert_mismatch(verify(windowed, unary("y = Identity(x)")), "has shape")
+
+
+def test_a_lost_overridable_input():
+    original, frozen = (
+        parse(f"g (float[n] x{k}) => (float[n] y) {{ y = Mul(x, k) }}", k=(1,)) for k in (", float[1] k", "")
+    )
+    assert "lacks the input 'k'" in verify(original, frozen).message
+    original.ir_version = 3  # Its initializers are constants.
+    assert verify(original, frozen)
+
+
+def test_an_output_that_is_always_zero_is_pointed_out():
+    model = unary("a = Sub(x, k) y = Relu(a)", k=np.float32(100))
+    assert "output 'y' was always 0" in verify(model, model).message
+
+
 def test_a_rewrite_that_is_right_only_at_batch_1():
     right, wrong = (unary("m = ReduceMean(x, axes) y = Sub(x, m)", axes=axes) for axes in ([1], [0, 1]))
     result = verify(right, wrong)
