@@ -56,8 +56,8 @@ class Analysis:
         return self._inferred.table().equal(self._dim(a), self._dim(b))
 
     def explain(self, name: str) -> str:
-        """The chain of nodes that gave a value or a dim its size, as text for people."""
-        return explain(name, self._merged)
+        """The chain of nodes that gave a value, a dim or a node its sizes, as text for people."""
+        return explain(name, self._merged, self._demands_of(self._inferred.facts))
 
     def violations(self, sizes: Mapping[str, int]) -> list[Constraint]:
         """The constraints, the user's assumptions and the pins that these sizes of input dims break.

@@ -37,10 +37,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
     if args.output is None:
-        for flag in ("plain_names", "inputs"):
+        for flag in ("infer_only", "plain_names", "inputs"):
             if getattr(args, flag):
                 parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
-    elif args.explain:
+    elif args.explain is not None:
         parser.error("--explain writes no model: leave out OUTPUT")
     if args.inputs and args.no_verify:
         parser.error("--inputs is for the check that --no-verify skips")
@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("output", metavar="OUTPUT", type=Path, nargs="?", help="where to write the result")
     parser.add_argument("--version", action="version", version=f"symdims {__version__}")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors and a missing verification")
-    parser.add_argument("--explain", metavar="NAME", help="show the nodes that give a value or dim its size")
+    parser.add_argument("--explain", metavar="NAME", help="show where a value, dim or node gets its sizes")
     parser.add_argument("--report", metavar="FILE", type=Path, help="write all findings as JSON")
 
     add = parser.add_argument_group("what the inputs will be").add_argument

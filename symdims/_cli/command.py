@@ -49,9 +49,13 @@ def _check_paths(args: argparse.Namespace) -> None:
     for path in (args.output, args.report):
         if path is not None:
             _files.check_target(path)
-    models = [os.path.realpath(path) for path in (args.model, args.output, args.inputs) if path is not None]
-    if args.report is not None and os.path.realpath(args.report) in models:
-        raise SymdimsError(f"--report would overwrite {args.report}")
+    if args.report is not None:
+        models = [path for path in (args.model, args.output) if path is not None]
+        kept = [*models, *(data for path in models for data in _files.data_paths(path))]
+        kept += [args.inputs] if args.inputs else []
+        kept += [f"{args.output}.data"] if args.output else []
+        if os.path.realpath(args.report) in map(os.path.realpath, kept):
+            raise SymdimsError(f"--report would overwrite {args.report}")
 
 
 def _inspect(args: argparse.Namespace, terminal: Terminal) -> int:
@@ -59,7 +63,7 @@ def _inspect(args: argparse.Namespace, terminal: Terminal) -> int:
         model = _files.load(args.model)
         options = {"assume": args.assume, "dims": args.dim, "allow_empty": args.allow_empty}
         analysis = analyze(model, target=args.target, skip=args.skip, **options)
-        explanation = analysis.explain(args.explain) if args.explain else None
+        explanation = analysis.explain(args.explain) if args.explain is not None else None
         report = analysis.report if explanation is None or args.report else None
     if report is not None and args.report:
         _save_report(args.report, report, None)
@@ -90,12 +94,14 @@ def _write(args: argparse.Namespace, terminal: Terminal) -> int:
             _files.save(model, args.output, source=args.model)
     if args.report:
         _save_report(args.report, report, verification)
-    terminal.show(screens.summary(args.model.name, report, verification, args.output if matches else None))
     if not matches:
-        terminal.complain(f"symdims: {verification} Nothing was written.")
-    elif verification is not None and not verification and terminal.quiet:
+        terminal.show(screens.summary(args.model.name, report))
+        terminal.complain(f"symdims: {verification}; no model was written")
+        return MISMATCH
+    terminal.show([*screens.summary(args.model.name, report), *screens.outcome(verification, args.output)])
+    if verification is not None and not verification and terminal.quiet:
         terminal.complain(f"symdims: {verification}")
-    return DONE if matches else MISMATCH
+    return DONE
 
 
 def _save_report(path: Path, report: Report, verification: Verification | None) -> None:

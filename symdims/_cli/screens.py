@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rich.console import Group, RenderableType
-from rich.table import Table
-
-from symdims._cli.terminal import Row, Rows, literal
+from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._verify import Verification
 from symdims.fusions import SLOWER_ON_CPU
 from symdims.reporting.records import FreshDim, NearMiss, NodeRef, Port, Report, Shape
@@ -17,62 +16,73 @@ from symdims.reporting.records import FreshDim, NearMiss, NodeRef, Port, Report,
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3
 _MAX_NAME = 44
-_STATUS_STYLES = {"verified": "green", "not verified": "yellow", "mismatch": "bold red"}
+_BROADCAST = re.compile(r"Max\((.+)\)\*Min\(\1, 1\)")
+_BROADCAST_LEGEND = "(Max(a, b)*Min(a, b, 1) is a broadcast with b: whichever of them is not 1)"
+_KEPT_APART = "Sum"  # Emitted to prevent a fusion.
 
 
-def inspection(name: str, report: Report) -> RenderableType:
+def inspection(name: str, report: Report) -> Screen:
     fusing = f"Fusions with --target {report.target} ({report.nodes} nodes would become {report.nodes_after})"
-    sections = [
-        _section("Inputs", _ports(report.inputs)),
-        _section("Outputs", _ports(report.outputs)),
-        _section("The model only runs if", _constraints(report) or [["(no constraint on its sizes was found)"]]),
-        _section("Nodes that cannot run", [[_node(c.node), c.message] for c in report.conflicts]),
-        _section("Assumed", list(_assumptions(report))),
-        _section("Names found to be equal", list(_equivalences(report)), _MAX_EXAMPLES + 1),
-        _section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
-        _section("Sizes without a formula", [_fresh_dim(dim) for dim in report.fresh_dims], _MAX_EXAMPLES + 1),
-        _section("Not derived", list(_not_derived(report))),
-        _section(fusing, [[_fusions(report)]]),
-        _section("Near misses", list(_near_misses(report)), limit=None),
+    return [
+        _heading(name, "bold"),
+        *_section("Inputs", _ports(report.inputs)),
+        *_section("Outputs", _ports(report.outputs)),
+        Rows([[_BROADCAST_LEGEND]] if any(_BROADCAST.search(_shape(port.shape)) for port in report.outputs) else []),
+        *_section("The model only runs if", _constraints(report) or [["(no constraint on its sizes was found)"]]),
+        *_section("Nodes that cannot run", [[_node(c.node), c.message] for c in report.conflicts]),
+        *_section("Assumed", list(_assumptions(report))),
+        *_section("Names found to be equal", list(_equivalences(report)), _MAX_EXAMPLES + 1),
+        *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
+        *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
+        *_section("Not derived", list(_not_derived(report))),
+        *_section(fusing, [[text] for text in (_fusions(report), *_notes(report))]),
+        *_section("Near misses", list(_near_misses(report)), limit=None),
     ]
-    return Group(literal(name, "bold"), *(part for section in sections for part in section))
 
 
-def summary(name: str, report: Report, verification: Verification | None, written: Path | None) -> RenderableType:
+def summary(name: str, report: Report) -> Screen:
     after = "unchanged" if report.nodes_after is None else f"now {report.nodes_after}"
-    named = f"{report.dims_named} named, {_count(len(report.equivalences), 'equivalence')}"
-    if report.corrections:
-        named += f", {_count(len(report.corrections), 'declared shape')} replaced"
-    rows = [("Model", f"{name}: {report.nodes} nodes, {after}"), ("Dims", named)]
-    rows += [("Conflict", f"{c.value} ({c.node.op_type}): {c.message}") for c in report.conflicts[:_MAX_EXAMPLES]]
+    fields = [Field("Model", f"{name}: {report.nodes} nodes, {after}"), Field("Dims", _dims(report))]
+    fields += [Field("Conflict", f"{_node(c.node)}: {c.message}") for c in report.conflicts[:_MAX_EXAMPLES]]
+    if report.constraints:
+        fields.append(Field("Needs", _some([c.condition for c in report.constraints], _MAX_ROWS, "; ")))
     if assumed := [a.condition for a in report.assumptions if a.basis != "fits"]:
-        rows.append(("Assumed", _some(assumed, _MAX_ROWS)))
+        fields.append(Field("Assumed", _some(assumed, _MAX_ROWS, "; ")))
     if report.target is not None:
-        rows.append(("Fusions", _fusions(report)))
-    if report.near_misses:
-        rows.append(("Declined", f"{len(report.near_misses)}; run without the output path to see why"))
-    if report.target == "ort" and (slower := [f.op_type for f in report.fusions if f.op_type in SLOWER_ON_CPU]):
-        rows.append(("Note", f"{slower[0]} is slower on CPU: use --target cpu"))
-    table = Table.grid(padding=(0, 1))
-    table.add_column(no_wrap=True)
-    for label, text in rows:
-        table.add_row(literal(label, "bold"), literal(text))
-    if verification is not None:
-        table.add_row(literal("Check", "bold"), literal(str(verification), _STATUS_STYLES[verification.status]))
-    if written is not None:
-        table.add_row(literal("Wrote", "bold"), literal(str(written)))
-    return table
+        fields.append(Field("Fusions", _fusions(report)))
+    if declined := Counter(miss.fusion for miss in report.near_misses):
+        counts = ", ".join(_times(count, fusion) for fusion, count in declined.items())
+        fields.append(Field("Declined", f"{counts}; run without the output path to see why"))
+    return [*fields, *(Field("Note", note) for note in _notes(report))]
 
 
-def explanation(text: str) -> RenderableType:
-    lines = text.split("\n")
-    return Group(literal(lines[0], "bold"), Rows([[line.strip()] for line in lines[1:]]))
+def outcome(verification: Verification | None, written: Path) -> Screen:
+    check = [] if verification is None else [Field("Check", str(verification), "green" if verification else "yellow")]
+    return [*check, Field("Wrote", str(written))]
 
 
-def _section(title: str, rows: Sequence[Row], limit: int | None = _MAX_ROWS) -> list[RenderableType]:
+def explanation(text: str) -> Screen:
+    heading, *lines = text.split("\n")
+    return [_heading(heading, "bold"), Rows([[line] for line in lines], indent=0)]
+
+
+def _heading(text: str, style: str) -> Rows:
+    return Rows([[text]], indent=0, style=style)
+
+
+def _section(title: str, rows: Sequence[Row], limit: int | None = _MAX_ROWS) -> list[Rows]:
     if limit is not None and len(rows) > limit + 1:
         rows = [*rows[:limit], [f"... and {len(rows) - limit} more"]]
-    return [literal(title, "bold cyan"), Rows(rows)] if rows else []
+    return [_heading(title, "bold cyan"), Rows(rows)] if rows else []
+
+
+def _dims(report: Report) -> str:
+    parts = [f"{_count(report.dims_named, 'unknown dim')} named"]
+    if report.equivalences:
+        parts.append(f"{_count(len(report.equivalences), 'redundant name')} merged")
+    if report.corrections:
+        parts.append(f"{_count(len(report.corrections), 'declared shape')} replaced")
+    return ", ".join(parts)
 
 
 def _ports(ports: Iterable[Port]) -> list[Row]:
@@ -88,12 +98,10 @@ def _ports(ports: Iterable[Port]) -> list[Row]:
 
 
 def _constraints(report: Report) -> list[Row]:
-    rows: list[Row] = []
-    for constraint in report.constraints:
-        rows.append([constraint.condition, f"at {_node(constraint.node)}"])
-        if constraint.examples:
-            rows.append([f"  (that is {constraint.examples})"])
-    return rows
+    return [
+        [each.condition, f"at {_node(each.node)}", *([f"it accepts {each.examples}"] if each.examples else [])]
+        for each in report.constraints
+    ]
 
 
 def _assumptions(report: Report) -> Iterator[Row]:
@@ -103,7 +111,7 @@ def _assumptions(report: Report) -> Iterator[Row]:
         elif assumption.basis == "nonempty":
             yield assumption.condition, "--allow-empty turns this off"
     if any(assumption.basis == "fits" for assumption in report.assumptions):
-        yield ["sizes that the model casts to float32 or int32 fit there (16 million does)"]
+        yield ["sizes stay exact where the model casts them (in float32, up to 16 million)"]
 
 
 def _equivalences(report: Report) -> Iterator[Row]:
@@ -121,6 +129,12 @@ def _corrections(report: Report) -> list[Row]:
     return [[f"{_some(names, 1)}: {_shape(old)} -> {_shape(new)}"] for (old, new), names in groups.items()]
 
 
+def _fresh_dims(report: Report) -> list[Row]:
+    """Those that reach an output come first."""
+    in_outputs = {word for port in report.outputs for word in re.findall(r"\w+", _shape(port.shape))}
+    return [_fresh_dim(dim) for dim in sorted(report.fresh_dims, key=lambda dim: dim.name not in in_outputs)]
+
+
 def _fresh_dim(dim: FreshDim) -> Row:
     bounds = f"{dim.low} or more" if dim.high is None else f"{dim.low} to {dim.high}"
     return f"{_short(dim.name)}: {bounds}", f"from {_node(dim.node) if dim.node else _short(dim.value)}"
@@ -133,7 +147,14 @@ def _not_derived(report: Report) -> Iterator[Row]:
 
 
 def _fusions(report: Report) -> str:
-    return ", ".join(_times(fused.count, fused.op_type) for fused in report.fusions) or "none"
+    return ", ".join(_times(f.count, f.op_type) for f in report.fusions if f.op_type != _KEPT_APART) or "none"
+
+
+def _notes(report: Report) -> Iterator[str]:
+    if slower := [fused.op_type for fused in report.fusions if fused.op_type in SLOWER_ON_CPU]:
+        yield f"{slower[0]} is slow on a CPU: use --target cpu"
+    if count := sum(fused.count for fused in report.fusions if fused.op_type == _KEPT_APART):
+        yield f"Sum replaces {_count(count, 'Add')} that ONNX Runtime would fuse into a slower norm"
 
 
 def _near_misses(report: Report) -> Iterator[Row]:
@@ -146,8 +167,8 @@ def _near_misses(report: Report) -> Iterator[Row]:
         yield [f"  at {_some([_node(miss.node) for miss in (first, *(m for m in misses if m is not first))], 1)}"]
         for a, b in first.unequal[:_MAX_EXAMPLES]:
             yield [f"  {a} is not proved equal to {b}"]
-        if first.assume:
-            yield ["  if it is: " + " ".join(f"--assume {shlex.quote(condition)}" for condition in first.assume)]
+        for number, condition in enumerate(first.assume):
+            yield [f"  {'and' if number else 'if you know so, add'} --assume {shlex.quote(condition)}"]
 
 
 def _shape(shape: Shape | None) -> str:
@@ -166,8 +187,8 @@ def _short(name: str, limit: int = _MAX_NAME) -> str:
     return f"...{tail[max(tail.find('/'), 0) :]}"
 
 
-def _some(items: Sequence[str], limit: int) -> str:
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+def _some(items: Sequence[str], limit: int, separator: str = ", ") -> str:
+    return separator.join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
 def _times(count: int, what: str) -> str:

@@ -7,42 +7,60 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console
 from rich.text import Text
+
+from symdims._cli.wrapping import wrapped
 
 Row = Sequence[str]
 
 _INDENT = 2
+_LABEL_WIDTH = 9
 
 
-def literal(text: str, style: str = "") -> Text:
+def printable(text: str) -> str:
     """`text` with whatever a terminal would act on, or could not encode, spelled out."""
-    printable = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    spelled = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
-    return Text(printable.encode(encoding, "backslashreplace").decode(encoding), style, overflow="fold")
+    return spelled.encode(encoding, "backslashreplace").decode(encoding)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Indented lines, each with an optional remark: beside it if the screen is wide enough, else below it."""
+    """Indented lines, each with optional remarks: the first beside it if the screen is wide enough, else below it."""
 
     rows: Sequence[Row]
+    indent: int = _INDENT
+    style: str = ""
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        rows = [[literal(cell) for cell in row] for row in self.rows]
-        column = max((first.cell_len for first, *remark in rows if remark), default=0) + _INDENT
-        fits = all(
-            _INDENT + column + remark.cell_len <= options.max_width for _, *remarks in rows for remark in remarks
-        )
+    def lines(self, width: int) -> Iterator[Text]:
+        rows = [[printable(cell) for cell in row] for row in self.rows]
+        width -= self.indent
+        column = max((cell_len(first) for first, *remarks in rows if remarks), default=0) + _INDENT
+        fits = all(column + cell_len(remarks[0]) <= width for _, *remarks in rows if remarks)
         for first, *remarks in rows:
             if remarks and fits:
-                first, remarks = Text.assemble(first, " " * (column - first.cell_len), *remarks), []
-            for indent, text in ((_INDENT, first), *((2 * _INDENT, remark) for remark in remarks)):
-                width = max(options.max_width - indent - 2 * _INDENT, 10)
-                lines = [text] if indent + text.cell_len <= options.max_width else list(text.wrap(console, width))
-                for number, line in enumerate(lines):
-                    line.rstrip()
-                    yield Text.assemble(" " * (indent + (2 * _INDENT if number else 0)), line)
+                first = set_cell_size(first, column) + remarks.pop(0)
+            for text in (first, *(" " * _INDENT + remark for remark in remarks)):
+                for line in wrapped(text, width, hang=2 * _INDENT):
+                    yield Text(" " * self.indent + line, self.style)
+
+
+@dataclass(frozen=True)
+class Field:
+    """A label, and a text in a column beside it."""
+
+    label: str
+    text: str
+    style: str = ""
+
+    def lines(self, width: int) -> Iterator[Text]:
+        for number, line in enumerate(wrapped(printable(self.text), width - _LABEL_WIDTH)):
+            yield Text.assemble((("" if number else self.label).ljust(_LABEL_WIDTH), "bold"), (line, self.style))
+
+
+Screen = Sequence[Rows | Field]
 
 
 class Terminal:
@@ -51,17 +69,15 @@ class Terminal:
         self._out = Console(highlight=False)
         self._err = Console(highlight=False, stderr=True)
 
-    def show(self, renderable: RenderableType) -> None:
-        if self.quiet:
-            return
-        for line in self._out.render_lines(renderable, pad=False):
-            text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-            text.rstrip()  # tables pad their last column
-            self._out.print(text, soft_wrap=True)
+    def show(self, screen: Screen) -> None:
+        if not self.quiet:
+            for part in screen:
+                for line in part.lines(self._out.width):
+                    self._out.print(line, soft_wrap=True)
 
     def complain(self, message: str) -> None:
         """Always on one line, however narrow the terminal."""
-        self._err.print(literal(message), soft_wrap=True)
+        self._err.print(Text(printable(message)), soft_wrap=True)
 
     @contextmanager
     def working(self, activity: str) -> Iterator[None]:

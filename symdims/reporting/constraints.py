@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from symdims.algebra.condition import Condition, at_least, condition_symbols, equals, evaluate, show_condition
+from symdims.algebra.condition import Condition, Relation, at_least, condition_symbols, equals, evaluate, show_condition
 from symdims.algebra.domain import Domain
 from symdims.algebra.expr import Atom, Dim, Expr, size
-from symdims.algebra.parser import parse_conditions
+from symdims.algebra.parser import ParseError, parse_conditions
 from symdims.algebra.printer import show
 from symdims.inference.facts import Basis, Fact
 from symdims.inference.table import Outcome, Source, Table
@@ -54,6 +54,20 @@ def simplest_demands(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> li
     return demands + _not_implied(joint, alone)
 
 
+def proves(constraints: Iterable[Constraint], text: str, input_dims: Mapping[str, Dim]) -> bool:
+    """Whether the condition `text` follows from `constraints`."""
+    try:
+        premises = [each for constraint in constraints for each in parse_conditions(constraint.condition, input_dims)]
+        conclusions = parse_conditions(text, input_dims)
+    except ParseError:
+        return False
+    names = {name for condition in (*premises, *conclusions) for name in condition_symbols(condition)}
+    table = _input_table(sorted(names, key=lambda name: name.key))
+    for premise in premises:
+        table.learn(premise)
+    return all(table.open_relations(conclusion) is None for conclusion in conclusions)
+
+
 def _input_table(names: Iterable[Atom]) -> Table:
     table = Table()
     for name in names:
@@ -82,6 +96,8 @@ def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[
 
     demands: list[Demand] = []
     for condition in sorted(candidates, key=length):
+        if table.open_relations(tuple(Relation(table.canonical(dim), exact) for dim, exact in condition)) is None:
+            continue  # it follows from the remainders that each dim may have
         shortest = _without_needless_options(table.open_relations(condition) or (), table)
         if shortest and not any(_implies(demand.conditions[0], shortest, table) for demand in demands):
             if table.learn(shortest) is Outcome.NEW:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
@@ -20,7 +20,7 @@ from symdims.inference.shapes import Shapes
 from symdims.inference.table import Source, Table
 from symdims.inference.tensor import Tensor
 from symdims.reporting import records
-from symdims.reporting.constraints import simplest_demands
+from symdims.reporting.constraints import proves, simplest_demands
 from symdims.reporting.nodes import node_ref
 from symdims.reporting.records import Report
 
@@ -40,7 +40,7 @@ def describe(merged: Merged) -> Report:
         ),
         outputs=tuple(_port(value, merged) for value in graph.outputs),
         constraints=constraints,
-        assumptions=_distinct(_assumptions(merged)),
+        assumptions=_distinct(_assumptions(merged), constraints, merged),
         equivalences=dict(merged.aliases),
         corrections=tuple(records.Correction(m.value.name or "", m.declared, m.derived) for m in merged.mismatches),
         conflicts=tuple(_conflicts(inferred)),
@@ -59,7 +59,7 @@ def describe(merged: Merged) -> Report:
 def with_rewrites(report: Report, after: Merged, fuser: Fuser | None) -> Report:
     """`report`, completed from the rewritten model."""
     model = after.inferred.model
-    assumptions = _distinct([*report.assumptions, *_assumptions(after)])
+    assumptions = _distinct([*report.assumptions, *_assumptions(after)], report.constraints, after)
     report = dataclasses.replace(report, assumptions=assumptions, nodes_after=_count_nodes(model))
     if fuser is None:
         return report
@@ -89,11 +89,15 @@ def _assumptions(merged: Merged) -> Iterator[records.Assumption]:
         yield records.Assumption(text, basis.value, None)
 
 
-def _distinct(assumptions: Iterable[records.Assumption]) -> tuple[records.Assumption, ...]:
+def _distinct(
+    assumptions: Iterable[records.Assumption], constraints: Sequence[records.Constraint], merged: Merged
+) -> tuple[records.Assumption, ...]:
+    """What the model demands anyway is not worth calling an assumption, unless the user made it."""
     first: dict[str, records.Assumption] = {}
     for assumption in assumptions:
         first.setdefault(assumption.condition, assumption)
-    return tuple(first.values())
+    names = merged.inferred.input_dims
+    return tuple(a for a in first.values() if a.basis == "user" or not proves(constraints, a.condition, names))
 
 
 def _conflicts(inferred: Shapes) -> Iterator[records.Conflict]:

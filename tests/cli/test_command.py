@@ -32,6 +32,7 @@ def test_optimizes_verifies_and_writes(run):
     assert "verified" in out
     assert "not verified" not in out
     assert "--target cpu" in out
+    assert "seq <= 64" in out
     assert op_counts(onnx.load("out.onnx"))["SkipLayerNormalization"] >= 4
 
 
@@ -48,7 +49,21 @@ def test_inspection_is_one_plain_screen_and_writes_nothing(run, tmp_path):
 def test_a_near_miss_names_its_dims_and_the_assumption_that_unlocks_it(run):
     _, out, _ = run(TESTDATA / "cases/skipln_unnamed_dims_hide_broadcast.onnxtxt")
     assert "is not proved equal to" in out
-    assert "--assume 'skip_dim_1 == x_dim_1'" in " ".join(out.split())
+    assert "--assume 'skip_dim_1 == x_dim_1'" in out
+    assert "is a broadcast with b" in out
+
+
+def test_the_sums_of_the_cpu_target_are_explained_and_not_listed_as_fusions(run):
+    _, out, _ = run(BERT, "--target", "cpu")
+    assert "Sum replaces 5 Adds" in out
+    assert "Sum x" not in out
+
+
+def test_the_report_cannot_replace_the_weights(run, tmp_path):
+    model = parse("g (float[n,32] x) => (float[n,32] y) { y = MatMul(x, w) }", w=(32, 32))
+    onnx.save(model, "in.onnx", save_as_external_data=True, location="weights")
+    assert run("in.onnx", "--report", "weights")[0] == 2
+    assert (tmp_path / "weights").stat().st_size == 32 * 32 * 4
 
 
 def test_a_mismatch_writes_nothing_and_exits_with_1(run, tmp_path, monkeypatch):
@@ -124,7 +139,9 @@ def test_names_are_never_markup_or_terminal_codes(run):
         ([BERT, "out.onnx", "--inputs", "missing.npz"], "missing.npz"),
         ([BERT, "out.onnx", "--report", "out.onnx"], "would overwrite"),
         ([BERT, "out.onnx", "--explain", "seq"], "leave out OUTPUT"),
-        ([BERT, "--explain", "nothing"], "no value or dim"),
+        ([BERT, "--explain", "nothing"], "no value, dim or node"),
+        ([BERT, "--infer-only"], "needs an OUTPUT"),
+        ([BERT, "out.onnx", "--report", "out.onnx.data"], "would overwrite"),
         ([BERT, "--frobnicate"], "unrecognized"),
     ],
 )
