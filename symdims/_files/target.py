@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
 
 from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
+
+_DESCRIPTOR_FOLDER = re.compile("/dev/fd|/proc/.+/fd")
+_MAX_LINKS = 40
 
 
 def check_target(path: str | os.PathLike[str]) -> None:
@@ -21,6 +25,8 @@ def check_target(path: str | os.PathLike[str]) -> None:
             raise SymdimsError("it is a directory")
         if path.suffix.lower() == ".ort":
             raise SymdimsError("ONNX Runtime would take it for its own .ort format; use .onnx")
+        if _names_a_descriptor(path):
+            raise SymdimsError("it is a stream, not a regular file")
         with contextlib.suppress(FileNotFoundError):
             mode = path.lstat().st_mode
             if not stat.S_ISREG(mode) and (not stat.S_ISLNK(mode) or (path.exists() and not path.is_file())):
@@ -28,6 +34,17 @@ def check_target(path: str | os.PathLike[str]) -> None:
             if stat.S_ISREG(mode) and not os.access(path, os.W_OK):
                 raise SymdimsError("the file is read-only")
         tempfile.TemporaryFile(dir=folder).close()
+
+
+def _names_a_descriptor(path: Path) -> bool:
+    """When output is redirected, /dev/stdout looks like any link to a file, and root could replace it."""
+    for _ in range(_MAX_LINKS):
+        if _DESCRIPTOR_FOLDER.fullmatch(os.path.realpath(path.parent)):
+            return True
+        if not os.path.islink(path):
+            break
+        path = path.parent / path.readlink()
+    return False
 
 
 def nearest_existing_parent(path: Path) -> Path:

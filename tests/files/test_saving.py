@@ -150,6 +150,16 @@ def test_permissions_follow_the_umask(tmp_path, write_model):
     assert {file.stat().st_mode & 0o777 for file in (tmp_path / "out").iterdir()} == {0o640}
 
 
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs links to file descriptors")
+def test_a_link_to_a_redirected_stream_is_not_replaced(tmp_path):
+    with (tmp_path / "log").open("w") as file:
+        (tmp_path / "stdout").symlink_to(f"/dev/fd/{file.fileno()}")
+        with pytest.raises(SymdimsError, match="a stream"):
+            check_target(tmp_path / "stdout")
+    (tmp_path / "link").symlink_to("log")
+    check_target(tmp_path / "link")
+
+
 def test_check_target(tmp_path):
     (tmp_path / "file").touch()
     check_target(tmp_path / "file")
