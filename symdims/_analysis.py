@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
+from numbers import Integral
 
 import onnx_ir as ir
 
@@ -11,7 +12,6 @@ from symdims._errors import SymdimsError
 from symdims.algebra.condition import equals, evaluate, show_condition
 from symdims.algebra.expr import Dim
 from symdims.fusions.driver import Fuser
-from symdims.inference.declared import read_formula
 from symdims.inference.facts import Basis, Fact
 from symdims.inference.merge import Merged
 from symdims.inference.names import defined_values
@@ -20,7 +20,7 @@ from symdims.inference.shapes import Shapes
 from symdims.passes._pipeline import all_steps, rewrite
 from symdims.reporting.constraints import Demand, simplest_demands
 from symdims.reporting.describe import describe, with_rewrites
-from symdims.reporting.explain import explain
+from symdims.reporting.explain import explain, read_dim
 from symdims.reporting.records import Constraint, Report
 
 
@@ -113,7 +113,7 @@ class Analysis:
         return checked_sizes(sizes)
 
     def _dim(self, dim: int | str) -> Dim:
-        meaning = read_formula(dim, self._merged.spelling.meanings) if isinstance(dim, str) else int(dim)
+        meaning = read_dim(str(dim), self._merged) if isinstance(dim, str | Integral) else None
         if meaning is None:
             raise SymdimsError(
                 f"{dim!r} is neither a dim nor a formula of dims; {list_dims(self._inferred.input_dims)}"

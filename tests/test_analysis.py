@@ -115,6 +115,15 @@ def test_shape_and_equal():
         analysis.shape("dog")
     with pytest.raises(symdims.SymdimsError, match="neither a dim nor a formula"):
         analysis.equal("n", "__import__('os')")
+    with pytest.raises(symdims.SymdimsError, match="neither a dim nor a formula"):
+        analysis.equal(1.5, 1)
+    assert analysis.equal(2, "2")
+
+
+def test_a_plain_name_stands_for_its_formula():
+    analysis = symdims.analyze(symdims.infer(load("cases/core_skipln_batch_from_minus_one"), plain_names=True))
+    assert analysis.equal("dim_0", "batch*seq")
+    assert analysis.explain("dim_0").startswith("dim_0 is the same as batch*seq")
 
 
 def test_explain_lists_only_the_nodes_that_change_a_size():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -42,6 +43,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
                 parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
     elif args.explain is not None:
         parser.error("--explain writes no model: leave out OUTPUT")
+    if args.infer_only and (args.skip or args.target != parser.get_default("target")):
+        parser.error("--infer-only changes no node: leave out --target and --skip")
     if args.inputs and args.no_verify:
         parser.error("--inputs is for the check that --no-verify skips")
     pins = args.dim
@@ -61,11 +64,11 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,  # or every new flag could break a script
     )
     parser.add_argument("model", metavar="MODEL", type=Path, help="an ONNX model, binary or text")
-    parser.add_argument("output", metavar="OUTPUT", type=Path, nargs="?", help="where to write the result")
+    parser.add_argument("output", metavar="OUTPUT", type=_file, nargs="?", help="where to write the result")
     parser.add_argument("--version", action="version", version=f"symdims {__version__}")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors and a missing verification")
     parser.add_argument("--explain", metavar="NAME", help="show where a value, dim or node gets its sizes")
-    parser.add_argument("--report", metavar="FILE", type=Path, help="write all findings as JSON")
+    parser.add_argument("--report", metavar="FILE", type=_file, help="write all findings as JSON")
 
     add = parser.add_argument_group("what the inputs will be").add_argument
     add("--dim", metavar="NAME=SIZE", type=_pin, action="append", default=[], help="pin an input dim (repeatable)")
@@ -94,6 +97,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--inputs", metavar="FILE.npz", type=Path, help="check with these inputs instead of made-up ones")
     add("--no-verify", action="store_true", help="skip the check")
     return parser
+
+
+def _file(text: str) -> Path:
+    if text.endswith(("/", os.sep)):  # Path would drop the slash.
+        raise argparse.ArgumentTypeError(f"expected a file, not the folder {text!r}")
+    return Path(text)
 
 
 def _pin(text: str) -> tuple[str, int]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from rich.cells import cell_len
 
 # The best first: after a clause; then after an item, or before an alternative or a shape.
-_GOOD_BREAKS = [re.compile(pattern) for pattern in ("(?<=;) ", r"(?<=[,:]) | (?=or |-> |= \(|is \[)")]
+_GOOD_BREAKS = [re.compile(pattern) for pattern in ("(?<=;) ", r"(?<=[,:]) | (?=or \S+ [-+%=<>!]|-> |= \(|is \[)")]
 _BAD_BREAK = re.compile(r"(?<=[-+%=<>]) | (?=[-+%=<>]|x\d)")  # Beside an operator, or before a count.
 
 

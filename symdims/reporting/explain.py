@@ -31,11 +31,16 @@ def explain(name: str, merged: Merged, demands: Sequence[Demand]) -> str:
         return _joined(tracer.explain_value(values[name]))
     if name in nodes and name not in merged.spelling.meanings:
         return _joined(tracer.explain_node(nodes[name]))
-    if (dim := read_formula(name, merged.spelling.meanings)) is not None:
+    if (dim := read_dim(name, merged)) is not None and not name.isdigit():
         return _joined(tracer.explain_dim(name, dim))
     close = difflib.get_close_matches(name, {*merged.spelling.meanings, *values, *nodes}, 3)
     hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
     raise SymdimsError(f"the model has no value, dim or node named {name!r}{hint}")
+
+
+def read_dim(text: str, merged: Merged) -> Dim | None:
+    """A name or a formula, or an identifier that `--plain-names` wrote for one."""
+    return read_formula(merged.inferred.stored.formulas.get(text, text), merged.spelling.meanings)
 
 
 def _joined(lines: Iterator[str]) -> str:

@@ -141,6 +141,8 @@ def test_names_are_never_markup_or_terminal_codes(run):
         ([BERT, "out.onnx", "--explain", "seq"], "leave out OUTPUT"),
         ([BERT, "--explain", "nothing"], "no value, dim or node"),
         ([BERT, "--infer-only"], "needs an OUTPUT"),
+        ([BERT, "out.onnx", "--infer-only", "--target", "cpu"], "changes no node"),
+        ([BERT, "folder/"], "not the folder"),
         ([BERT, "out.onnx", "--report", "out.onnx.data"], "would overwrite"),
         ([BERT, "--frobnicate"], "unrecognized"),
     ],
