@@ -16,6 +16,8 @@ from symdims.inference.shapes import Shapes
 NOISE_MARGIN = 3
 _MAX_NOISE = 0.25  # An output that moves by more than this on average cannot tell a fault from rounding.
 _NEGLIGIBLE = 1e-6  # Except in absolute terms: a saturated sigmoid is all rounding, and still right.
+# Three times the noise of a quantized model can hide a lost mask, so a large difference has to stay closer to it.
+_COARSE, _COARSE_MARGIN = 0.01, 1.25
 
 
 class Grade(IntEnum):
@@ -58,9 +60,12 @@ class Judge:
         while any(own > max(tolerance, NOISE_MARGIN * level) for own, level in zip(gap.relative, noise[index])):
             if not self._measure_more_noise():
                 return Grade.WRONG
-        if max(noise[index].average, gap.relative.average) <= _MAX_NOISE:
+        if gap.is_rounding and gap.absolute <= _NEGLIGIBLE:
             return Grade.WITHIN_NOISE
-        return Grade.WITHIN_NOISE if gap.is_rounding and gap.absolute <= _NEGLIGIBLE else Grade.UNSTABLE
+        while gap.relative.average > max(_COARSE, _COARSE_MARGIN * noise[index].average):
+            if not self._measure_more_noise():
+                return Grade.UNSTABLE
+        return Grade.WITHIN_NOISE if max(noise[index].average, gap.relative.average) <= _MAX_NOISE else Grade.UNSTABLE
 
     def _measure_more_noise(self) -> bool:
         try:

@@ -82,7 +82,7 @@ class Comparison:
         agreed = [(trial, finding) for trial, finding in zip(self._trials, findings) if finding.grade < Grade.UNSTABLE]
         if 2 * len(agreed) < len(findings):
             text = next(finding.text for finding in findings if finding.grade is Grade.UNSTABLE)
-            raise Unverifiable(f"{text}, but rounding alone changes the original as much")
+            raise Unverifiable(f"{text}, and rounding alone changes the original too much to tell why")
         columns = dict(zip(self._outputs, zip(*(trial.expected for trial, _ in agreed))))
         blank = [name for name, results in columns.items() if not any(map(has_content, results))]
         if len(blank) == len(columns):
@@ -99,5 +99,5 @@ class Comparison:
         elif zero := [name for name, results in columns.items() if all(map(is_zero, results))]:
             parts.append(f"output {zero[0]!r} was always 0")
         if unstable := len(findings) - len(agreed):
-            parts.append(f"{unstable} of {len(findings)} runs are left out, as rounding alone changes them")
+            parts.append(f"{unstable} of {len(findings)} runs are left out, as rounding alone changes them too much")
         return Verification("verified", "; ".join(parts), sizes, error)

@@ -210,6 +210,16 @@ def test_a_small_fault_shows_beside_large_steps_of_noise():
     assert_mismatch(verify(original, wrong))
 
 
+def test_a_large_difference_that_noise_nearly_explains_is_not_verified():
+    def shaken(amount):
+        tail = "f = Mul(h, k) s = Sin(f) n = Mul(s, amount) y = Add(n, one)"
+        return reordered(tail, "float[?,?,?]", k=np.float32(1e9), amount=np.float32(amount), one=np.float32(1))
+
+    original, rewritten = shaken(0.1)
+    assert verify(original, rewritten)
+    assert verify(original, shaken(0.25)[1]).status == "not verified"
+
+
 def test_near_ties_of_topk_are_no_mismatch():
     result = verify(*reordered("v, y = TopK(h, k)", "int64[?,?,?]", k=[4096]))
     assert result, result
