@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from rich.cells import cell_len, set_cell_size
@@ -63,10 +63,17 @@ class Field:
 Screen = Sequence[Rows | Field]
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """After `| head`, rich would exit with 1, which means a mismatch."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 class Terminal:
     def __init__(self) -> None:
         self.quiet = False
-        self._out = Console(highlight=False)
+        self._out = _Console(highlight=False)
         self._err = Console(highlight=False, stderr=True)
 
     def show(self, screen: Screen) -> None:

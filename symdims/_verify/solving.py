@@ -74,8 +74,8 @@ class Solver:
             return
         wish = wishes[name]
         low, high = self._table.bounds(symbol(name))
-        if wish > high:  # Not the bound itself, where a slice of a table is the whole table.
-            wish = int(low + wish % max(high - low, 1))
+        if wish > high:  # Large, but not the bound itself, where a slice of a table is the whole table.
+            wish = int(max(high - 1 - wish % max((high - low) // 2, 1), low))
         elif wish < low:
             wish = int(min(low + wish * (wish > 1), high))
 

@@ -155,6 +155,13 @@ def test_a_refusal_is_one_line_with_status_2(run, tmp_path, arguments, cause):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_reader_that_stops_early_does_not_change_the_status():
+    command = [sys.executable, "-m", "symdims", SMALL]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=TESTDATA.parent) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+
+
 @pytest.mark.parametrize(("flag", "expected"), [("--help", "examples:"), ("--version", symdims.__version__)])
 def test_help_and_version_import_neither_onnxscript_nor_onnxruntime(flag, expected):
     command = [sys.executable, "-X", "importtime", "-m", "symdims", flag]

@@ -73,6 +73,11 @@ def test_a_lost_window():
     assert_mismatch(verify(windowed, unary("y = Identity(x)")), "has shape")
 
 
+def test_a_bounded_length_is_tried_near_its_bound():
+    model = load("corpus/bert.ts")
+    assert 32 <= max(sizes["seq"] for sizes in verify(model, model).sizes) < 64
+
+
 def test_a_lost_overridable_input():
     original, frozen = (
         parse(f"g (float[n] x{k}) => (float[n] y) {{ y = Mul(x, k) }}", k=(1,)) for k in (", float[1] k", "")
