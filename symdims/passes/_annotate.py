@@ -10,12 +10,11 @@ from symdims.algebra.condition import Relation, condition_symbols, show_conditio
 from symdims.algebra.expr import substitute
 from symdims.inference.facts import Basis
 from symdims.inference.merge import Merged, Spelled
-from symdims.inference.names import defined_values, subgraphs
+from symdims.inference.names import defined_values
 from symdims.inference.premises import Stored
 from symdims.inference.shapes import Shapes
 from symdims.inference.tensor import Tensor
-
-_PASS_OPTIONALS_ON = ("Identity", "If", "Loop")
+from symdims.rewriting.optionals import optionals_in
 
 
 def annotate(merged: Merged) -> bool:
@@ -23,7 +22,7 @@ def annotate(merged: Merged) -> bool:
     inferred, model = merged.inferred, merged.inferred.model
     changed = record_assumptions(inferred, merged.spelling.formulas)
     built: dict[Spelled, ir.Shape] = {}
-    optionals = _optionals(model.graph)
+    optionals = optionals_in(model.graph)  # they must not be declared tensors
     for value in defined_values(model.graph):
         if not value.name or (value.const_value is not None and not value.is_graph_input()):
             continue
@@ -76,28 +75,6 @@ def _withdraw_claim(value: ir.Value, *, keep_rank: bool) -> bool:
         return False
     value.shape = with_dims(value.shape, (None,) * len(value.shape)) if keep_rank else None
     return True
-
-
-def _optionals(graph: ir.Graph) -> set[ir.Value | None]:
-    """Inference describes an optional by its content, so these must not be declared tensors."""
-    found: set[ir.Value | None] = set()
-
-    def visit(graph: ir.Graph) -> None:
-        found.update(value for value in graph.inputs if isinstance(value.type, ir.OptionalType))
-        for node in graph:
-            if node.op_type == "Optional":
-                found.update(node.outputs)
-            elif node.op_type in _PASS_OPTIONALS_ON:
-                sources = [node.inputs] if node.op_type == "Identity" else []
-                for subgraph in subgraphs(node):
-                    visit(subgraph)
-                    sources.append(subgraph.outputs[node.op_type == "Loop" :])
-                found.update(
-                    output for each in sources for output, source in zip(node.outputs, each) if source in found
-                )
-
-    visit(graph)
-    return found
 
 
 def record_assumptions(inferred: Shapes, formulas: dict[str, str]) -> bool:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from symdims.inference.declared import constant_of
 from symdims.inference.names import subgraphs
 from symdims.inference.shapes import Shapes
-from symdims.inference.tensor import Tensor
+from symdims.inference.tensor import UNKNOWN, Tensor
+from symdims.rewriting.optionals import optionals_in
 from symdims.rewriting.tensors import from_array, read, renamed, sharing_key
 
 _NUMBERS = frozenset([int, float])
@@ -31,9 +32,11 @@ class Editor:
         self._constants: dict[Hashable, ir.Value] = {}
         self._names: Counter[str | None] | None = None
         self._serial = 0
+        self._optionals = optionals_in(self.model.graph)
 
     def __getitem__(self, value: ir.Value) -> Tensor:
-        return self.shapes[value]
+        """What is known of `value` as a tensor. No tensor can stand in for an optional, so nothing of one."""
+        return UNKNOWN if value in self._optionals else self.shapes[value]
 
     def nodes(self, graph: ir.Graph | None = None) -> Iterator[ir.Node]:
         """The nodes of every inferred graph, in order. It is safe to edit meanwhile; new nodes are not visited."""
@@ -153,6 +156,8 @@ class Editor:
                     return self.edits != edits
                 self.insert(producer, copy := ir.Node("", "Identity", [new]))
                 new = copy.outputs[0]
+                if old in self._optionals:
+                    self._optionals.add(new)
             name, old.name = old.name, self.fresh_name("replaced")
             new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
             new.metadata_props.update(old.metadata_props)

@@ -22,7 +22,7 @@ class Site:
         self.table = self.scope.table
 
     def __getitem__(self, value: ir.Value) -> Tensor:
-        return self.editor.shapes[value]
+        return self.editor[value]
 
     def add(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
         """Insert a node with one output before this site's node."""

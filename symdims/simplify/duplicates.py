@@ -31,6 +31,8 @@ def merge_duplicate(editor: Editor, node: ir.Node, computed: Computed) -> None:
     if first is node or first.graph is None:
         computed[key] = node
         return
+    if any(output.is_graph_output() and editor[output].dtype is None for output in node.outputs):
+        return  # it would take an Identity, which older opsets have for tensors alone
     for old, new in zip(node.outputs, first.outputs):
         if is_used(old):
             editor.replace(old, new)

@@ -16,7 +16,6 @@ from symdims.simplify.branches import live_subgraphs
 from symdims.simplify.size_recipes import Operand, Places, Recipe, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
-_PASSING_ON = ("Identity", "If", "Loop")
 
 
 def holds_sizes(tensor: Tensor) -> bool:
@@ -36,7 +35,6 @@ class _Walk:
         self._table = editor.shapes.table(graph)
         self._places: Places = Places(self._table, editor.opset, outer._places if outer else None)
         self._made: MutableMapping[Sizes, ir.Value] = {} if outer is None else ChainMap({}, outer._made)
-        self._optionals: list[ir.Value] = [] if outer is None else outer._optionals
         self._noted: dict[tuple[Dim, ...], ir.Value] = {}
 
     def run(self) -> None:
@@ -54,7 +52,7 @@ class _Walk:
                     self._note(output, tensor)
 
     def _note(self, value: ir.Value, tensor: Tensor) -> None:
-        if self._may_be_optional(value) or tensor.shape is None:
+        if tensor.shape is None:
             return
         first = self._noted.get(tensor.shape)
         if tensor.elements is None and first is not None and is_present(first):
@@ -69,14 +67,6 @@ class _Walk:
             if self._find(sizes) is None:
                 self._made[sizes] = value
             self._places.note(value, sizes, is_dim=False)
-
-    def _may_be_optional(self, value: ir.Value) -> bool:
-        """Inference describes an optional by its content, and the model need not declare its type."""
-        node = value.producer()
-        if type(value.type) is ir.OptionalType or (node is not None and node.op_type == "Optional"):
-            self._optionals.append(value)
-            return True
-        return bool(self._optionals) and (node is None or node.op_type in _PASSING_ON)
 
     def _sizes(self, tensor: Tensor) -> Sizes:
         return Sizes(tuple(map(self._table.simplify, tensor.sizes or ())), tensor.static or ())
