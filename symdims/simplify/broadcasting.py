@@ -38,6 +38,8 @@ def drop_needless_expansion(site: Site) -> None:
     node = site.node
     for index in range(1 if node.op_type == "Expand" else len(node.inputs)):
         value = operand(node, index)
+        if node.op_type in ("Div", "Mod") and index == 1 and site[value].fill == 0:
+            continue  # it may be empty, but ONNX Runtime refuses to load a constant divisor of 0
         if (expand := producer(value, "Expand")) is not None:
             if _gives_same_shape(site, index, site[operand(expand, 0)].shape):
                 site.editor.set_input(node, index, expand.inputs[0])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 
 import onnx_ir as ir
 
@@ -13,6 +14,12 @@ from symdims.simplify.evaluation import EVALUATED, Array, evaluate
 MAX_ELEMENTS = 2**20  # of each input and result
 MAX_EXTERNAL_ELEMENTS = 2**14  # larger weights stay on disk
 MAX_GROWTH = 2**14  # bytes that one fold may add to the model
+
+_APPROXIMATED = frozenset(
+    ["Cos", "Exp", "Log", "MatMul", "Sigmoid", "Sin", "Tanh"]
+)  # the last bit is each runtime's own
+_STEPS = frozenset(["Ceil", "Floor", "Mod", "Round", "Sign"])
+_MAX_READERS = 32
 
 
 def fold(editor: Editor, node: ir.Node) -> bool:
@@ -29,6 +36,8 @@ def fold(editor: Editor, node: ir.Node) -> bool:
     if not all(map(_is_plain, [*expected, *(editor[value] for value in stored)])):
         return False
     if not _is_affordable(node, stored, expected):
+        return False
+    if node.op_type in _APPROXIMATED and _meets_step(editor, node):
         return False
     inputs = [value and editor.array(value, MAX_ELEMENTS) for value in node.inputs]
     results = evaluate(node, inputs, expected[0].static or (), editor.opset)
@@ -51,6 +60,19 @@ def _is_affordable(node: ir.Node, stored: dict[ir.Value, ir.TensorProtocol], res
     added = sum(math.prod(result.static or ()) * result.dtype.itemsize for result in results if result.dtype)
     freed = sum(t.nbytes for value, t in stored.items() if all(use.node is node for use in value.uses()))
     return added <= freed + MAX_GROWTH
+
+
+def _meets_step(editor: Editor, node: ir.Node) -> bool:
+    """Whether the result is soon rounded or compared, as in `floor(log(n) / log(2))`, where the last bit decides."""
+    pending = deque(node.outputs[0].consumers())
+    for _ in range(_MAX_READERS):
+        if not pending:
+            break
+        if (reader := pending.popleft()).op_type in EVALUATED:
+            if reader.op_type in _STEPS or editor[reader.outputs[0]].dtype in INTEGER_RANGES:
+                return True
+            pending += (user for output in reader.outputs for user in output.consumers())
+    return False
 
 
 def _fits(array: Array, expected: Tensor) -> bool:

@@ -97,3 +97,17 @@ def test_common_subexpressions_and_dead_code():
 )
 def test_near_duplicates_stay(pair, left):
     assert ops_left(f"g (float[a,b] x, float[a,b] z) => (float[a,b] y) {{ {pair}  y = Add(p, q) }}") == left
+
+
+@pytest.mark.parametrize("step", ["r = Floor(q)", "n = Cast<to=7>(q)  r = Cast<to=1>(n)"])
+@pytest.mark.parametrize(
+    ("curve", "numbers"),
+    [
+        ("l = Log(numbers)  q = Div(l, ln2)", 2.0 ** np.arange(-15, 15)),
+        ("l = Log(numbers)  d = Log(two)  q = Div(l, d)", 2.0 ** np.arange(16)),
+        ("q = Exp(numbers)", np.log(np.arange(1, 200))),
+    ],
+)
+def test_an_approximation_is_not_folded_before_it_is_rounded(curve, numbers, step):
+    text = f"g (float x) => (float[?] y) {{ {curve}  {step}  y = Add(r, x) }}"
+    simplified(parse(text, numbers=np.float32(numbers), ln2=np.float32(np.log(2)), two=np.float32(2)), [{}])

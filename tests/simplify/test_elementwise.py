@@ -49,3 +49,10 @@ def test_an_input_that_is_passed_through_keeps_both_names():
         ops_left("g (float[a] x) => (float[a] y, float[a] z) { y = Cast<to=1>(x)  z = Identity(y) }")
         == "Identity Identity"
     )
+
+
+@pytest.mark.parametrize("op_type", ["Div", "Mod"])
+@pytest.mark.parametrize("zeros", ["ConstantOfShape<value=int64[1] {0}>(s)", "Expand(zero, s)"])
+def test_a_divisor_of_zeros_does_not_become_a_constant(op_type, zeros):
+    text = f"g (int64[a] x) => (int64[?] y) {{ s = Shape(x)  z = {zeros}  y = {op_type}(x, z) }}"
+    assert "Shape" in ops_left(text, [{"a": 0}], zero=0)
