@@ -55,6 +55,8 @@ def _fuse_activation(site: FusionSite) -> ir.Node | None:
 def _add_gelu(site: FusionSite, x: ir.Value, is_tanh: bool) -> ir.Node:
     if site.editor.opset >= _GELU_OPSET:
         return site.add_node("Gelu", x, approximate="tanh" if is_tanh else None)
+    if is_tanh and not site.require_dims(x):
+        raise Declined("FastGelu takes no scalar")
     return site.add_node("FastGelu" if is_tanh else "Gelu", x, domain=MICROSOFT)
 
 

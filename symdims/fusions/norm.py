@@ -83,20 +83,17 @@ def _emit(site: FusionSite, found: Normalized, sizes: list[int]) -> ir.Node:
     assert last is not None and dtype is not None
     site, rank = site.at(last), len(found.axes)
     scale = found.scale or site.editor.constant(np.ones(sizes, dtype.numpy()))
-    shift = found.shift and _trimmed(site, found.shift, rank)
-    scale = _trimmed(site, scale, rank)
+    shift = found.shift and trimmed(site, found.shift, rank)
+    scale = trimmed(site, scale, rank)
     node = add_norm(site, found.x, scale, shift, centered=found.centered, axis=-rank, epsilon=found.epsilon)
     site.editor.replace(found.result, node.outputs[0])
     return node
 
 
-def _trimmed(site: FusionSite, weight: ir.Value, rank: int) -> ir.Value:
+def trimmed(site: FusionSite, weight: ir.Value, rank: int) -> ir.Value:
     """`weight` without its leading axes of size 1."""
-    if not (axes := list(range(site[weight].rank - rank))):
-        return weight
-    if site.editor.opset < 13:
-        return site.add("Squeeze", weight, axes=axes)
-    return site.add("Squeeze", weight, site.ints(axes))
+    axes = range(site[weight].rank - rank)
+    return site.add_with_axes("Squeeze", weight, axes) if axes else weight
 
 
 LAYER_FUSION = Fusion("layer_norm", ("Div", "Mul", "Add"), partial(_apply, centered=True))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from symdims.algebra.expr import Dim
 from symdims.fusions.fusion import KERNEL_FLOATS, MICROSOFT, Declined, Fusion, FusionSite
 from symdims.fusions.matching import has_dims, optional, without_bias
-from symdims.fusions.norm import DEFAULT_EPSILON, add_norm
+from symdims.fusions.norm import DEFAULT_EPSILON, add_norm, trimmed
 from symdims.rewriting.editor import is_used
 from symdims.rewriting.site import operand, producer, sole_user
 
@@ -39,8 +39,12 @@ def _apply(site: FusionSite) -> ir.Node | None:
 
 
 def prevent_wrong_fusion(site: FusionSite) -> None:
-    """Dims that now have equal names set off ONNX Runtime's fusion at load, which checks neither of these."""
-    if site.node.attributes.get_int("axis", -1) not in (-1, 2) or _is_quantized(site.node):
+    """Dims that now have equal names set off ONNX Runtime's fusion at load, which checks none of these."""
+    norm = site.node
+    width = (site[operand(norm, 0)].shape or ())[-1:]
+    vectors = [weight for weight in norm.inputs[1:] if weight is not None and len(site[weight].shape or ()) == 1]
+    may_broadcast = not all(has_dims(site, vector, width) for vector in vectors)
+    if norm.attributes.get_int("axis", -1) not in (-1, 2) or may_broadcast or _is_quantized(norm):
         _keep_apart(site)
 
 
@@ -61,11 +65,12 @@ def _fuse(site: FusionSite, add: ir.Node) -> ir.Node | None:
     # Other readers of the sum may come before the norm, so the fused node can serve them only from the Add's place.
     # A computed weight may not exist there yet; then the Add stays for them.
     gives_sum = sole_user(total) is not norm and not any(weight and weight.producer() for weight in weights)
-    fused = site.at(add if gives_sum else norm).add_node(
+    site = site.at(add if gives_sum else norm)
+    fused = site.add_node(
         SKIP_LAYER_NORM if is_centered else SKIP_RMS_NORM,
         addends.full,
         addends.skip,
-        *weights,
+        *(weight and trimmed(site, weight, 1) for weight in weights),
         addends.bias,
         domain=MICROSOFT,
         outputs=_SUM_OUTPUT + 1 if gives_sum else 1,
@@ -108,9 +113,10 @@ def _check_norm(site: FusionSite) -> tuple[Dim, ...]:
     if _is_quantized(norm):
         raise Declined("the result is quantized, which would magnify the kernel's rounding")
     for weight in weights:
-        if len(site.require_dims(weight)) != 1:
+        own = site.require_dims(weight)
+        if not own or any(dim != 1 for dim in own[:-1]):
             raise Declined("the scale or the shift is not a vector")
-        site.require_equal("the scale or the shift may be broadcast", (site[weight].dims[0], dims[-1]))
+        site.require_equal("the scale or the shift may be broadcast", (own[-1], dims[-1]))
     return dims
 
 

@@ -115,3 +115,12 @@ def test_onnx_needs_the_opset(body, opset, fused):
 
 def test_skipping():
     assert "Erf" in op_counts(symdims.optimize(model(GELU), skip=["gelu"]))
+
+
+@pytest.mark.parametrize("opset", [17, 20])
+@pytest.mark.parametrize("curve", [ERF, TANH])
+def test_a_scalar(curve, opset):
+    original = model(f"{curve} {ENDINGS[0]}", opset)
+    for info in (*original.graph.input, *original.graph.output):
+        del info.type.tensor_type.shape.dim[:]
+    assert (len(check_optimization(original, {}).graph.node) == 1) == (curve == ERF or opset == 20)

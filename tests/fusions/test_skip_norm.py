@@ -105,6 +105,19 @@ def test_onnx_runtime_is_kept_from_fusing_over_the_wrong_axis(options, tmp_path)
     assert op_counts(check_optimization(original, *SIZES[:3], **options)) == {"Sum": 1, "LayerNormalization": 1}
 
 
+@pytest.mark.parametrize("target", ["ort", "cpu", "onnx"])
+@pytest.mark.parametrize("weights", [{"g": (1,), "beta": (4,)}, {"g": (4,), "beta": (1,)}])
+def test_onnx_runtime_is_kept_from_fusing_a_broadcast_weight(weights, target):
+    original = parse(f"m (float[b,s,4] x, float[b,s,4] k) => (float[] y) {{ {PLAIN} }}", **weights)
+    assert op_counts(check_optimization(original, *SIZES, target=target)) == {"Sum": 1, "LayerNormalization": 1}
+
+
+@pytest.mark.parametrize("outputs", ["float[] y", "float[] y, float[] t"])
+def test_weights_with_leading_ones(outputs):
+    original = parse(f"m (float[b,s,4] x, float[b,s,4] k) => ({outputs}) {{ {PLAIN} }}", g=(1, 1, 4), beta=(1, 4))
+    assert op_counts(check_optimization(original, *SIZES)) == {LAYER: 1}
+
+
 def test_a_norm_before_a_dynamic_quantizer_stays_unfused(tmp_path):
     quantized = "n = LayerNormalization(t, g) q, y, zero = DynamicQuantizeLinear(n)"
     assert reasons(model(f"t = Sum(x, k) {quantized}")) == [
