@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims.fusions.matching import both_orders, optional, scalar
+from symdims.algebra.expr import product
+from symdims.fusions.matching import both_orders, has_dims, optional, scalar
 from symdims.rewriting.site import Site, operand, producer
+
+_MAX_STEPS = 3
+_FLOAT32_ROUNDING = 1e-6
 
 
 class Normalized(NamedTuple):
@@ -53,10 +58,10 @@ def recognize(site: Site) -> Normalized | None:
 
 def _distributed(site: Site) -> Normalized | None:
     """TensorFlow's `x*k + (shift - mean*k)`, where `k` is the scale over the deviation."""
-    for product, offset in both_orders(site.node):
+    for scaled, offset in both_orders(site.node):
         if (difference := producer(offset, "Sub")) is None:
             continue
-        for x, factor in both_orders(producer(product, "Mul")):
+        for x, factor in both_orders(producer(scaled, "Mul")):
             subtracted = both_orders(producer(difference.inputs[1], "Mul"))
             means = [_mean(site, mean) for mean, other in subtracted if other is factor]
             for deviation, scale in _factors(site, factor):
@@ -111,9 +116,9 @@ def _deviation(site: Site, variance: ir.Value) -> Deviation | None:
             break
     if (mean := _mean(site, variance)) is None:
         return None
-    product = producer(mean.of, "Mul")
-    if product is not None and _is_same(site, operand(product, 0), operand(product, 1)):
-        return Deviation(operand(product, 0), mean.axes, epsilon)
+    square = producer(mean.of, "Mul")
+    if square is not None and _is_same(site, operand(square, 0), operand(square, 1)):
+        return Deviation(operand(square, 0), mean.axes, epsilon)
     base = _base(site, mean.of, 2)
     return None if base is None else Deviation(base, mean.axes, epsilon)
 
@@ -124,15 +129,37 @@ def _base(site: Site, value: ir.Value, exponent: float) -> ir.Value | None:
 
 
 def _mean(site: Site, value: ir.Value) -> Mean | None:
-    """A mean over constant axes that are kept."""
-    node = producer(value, "ReduceMean", "GlobalAveragePool")
-    if node is None or not (dims := site[operand(node, 0)].shape) or not node.attributes.get_int("keepdims", 1):
+    """A mean over constant axes that have size 1 in `value`."""
+    reduced, factor = _unscaled(site, value)
+    node = producer(reduced, "ReduceMean", "ReduceSum", "GlobalAveragePool")
+    if node is None or not (dims := site[operand(node, 0)].shape):
         return None
-    if node.op_type == "GlobalAveragePool":
-        return Mean(operand(node, 0), tuple(range(2, len(dims))))
     given = optional(node, 1)
-    axes = node.attributes.get_ints("axes") if given is None else site[given].ints
-    return Mean(operand(node, 0), tuple(sorted({axis % len(dims) for axis in axes}))) if axes else None
+    named = node.attributes.get_ints("axes") if given is None else site[given].ints
+    if node.op_type == "GlobalAveragePool":
+        named = range(2, len(dims))
+    axes = tuple(sorted({axis % len(dims) for axis in named or ()}))
+    count = product(dims[axis] for axis in axes) if node.op_type == "ReduceSum" else 1
+    if not axes or not isinstance(count, int) or not math.isclose(factor * count, 1, rel_tol=_FLOAT32_ROUNDING):
+        return None
+    kept = [1 if axis in axes else dim for axis, dim in enumerate(dims)]
+    return Mean(operand(node, 0), axes) if has_dims(site, value, kept) else None
+
+
+def _unscaled(site: Site, value: ir.Value) -> tuple[ir.Value, float]:
+    """`value` as the elements of another, in their order, times a constant."""
+    factor = 1.0
+    for _ in range(_MAX_STEPS):
+        if (node := producer(value, "Mul", "Div", "Reshape", "Unsqueeze")) is None:
+            break
+        if node.op_type in ("Reshape", "Unsqueeze"):
+            value = operand(node, 0)
+            continue
+        for rest, constant in both_orders(node)[: 2 if node.op_type == "Mul" else 1]:
+            if number := scalar(site, constant, rest):
+                value, factor = rest, factor * number if node.op_type == "Mul" else factor / number
+                break
+    return value, factor
 
 
 def _centered(site: Site, value: ir.Value, axes: tuple[int, ...]) -> ir.Value | None:

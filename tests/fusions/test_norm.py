@@ -68,6 +68,41 @@ def test_means_as_pooling():
     assert op_counts(check_optimization(model(body), *SIZES[:3])) == {"LayerNormalization": 1}
 
 
+def with_means(spelling):
+    """`spelling` computes `{0}`, the mean of `{1}`."""
+    body = AFFINE.replace("m = ReduceMean(x, axes)", spelling.format("m", "x"))
+    return body.replace("v = ReduceMean(q, axes)", spelling.format("v", "q"))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "{0}1 = ReduceSum({1}, axes) {0} = Div({0}1, three)",
+        "{0}1 = ReduceSum({1}, axes) {0} = Mul(third, {0}1)",
+        "{0}1 = ReduceMean<keepdims=0>({1}, axes) {0} = Unsqueeze({0}1, axes)",
+        "{0}1 = ReduceSum<keepdims=0>({1}, axes) {0}2 = Div({0}1, three) {0} = Unsqueeze({0}2, axes)",
+    ],
+)
+def test_other_spellings_of_the_mean(spelling):
+    original = model(with_means(spelling), x="b,s,3", three=3, third=1 / 3, g=[1, 2, 3], beta=[3, 0, 1])
+    assert op_counts(check_optimization(original, *SIZES[:3])) == {"LayerNormalization": 1}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "{0} = ReduceSum({1}, axes)",
+        "{0}1 = ReduceSum({1}, axes) {0} = Div({0}1, three)",
+        "{0}1 = ReduceSum({1}, axes) {0} = Div(four, {0}1)",
+        "{0}1 = ReduceMean({1}, axes) {0} = Div({0}1, four)",
+        "{0} = ReduceMean<keepdims=0>({1}, axes)",
+    ],
+)
+def test_what_is_no_mean(spelling):
+    original = model(with_means(spelling), x="4,4", three=3, four=4)
+    assert reasons(original) == []
+
+
 def test_two_axes():
     original = model(AFFINE, x="b,3,4", axes=(2, 1), g=np.arange(12).reshape(3, 4))
     assert op_counts(check_optimization(original, *SIZES)) == {"LayerNormalization": 1, "Add": 1}
