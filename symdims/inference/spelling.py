@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 from symdims.algebra.expr import Atom, Dim, Expr, size, substitute, symbol
@@ -28,6 +29,7 @@ class Spelling:
         self._shapes, self._plain = shapes, plain
         self._final_names: dict[str, Dim] = {}  # by provisional name
         self._texts: dict[Dim, str] = {}  # by the first member of a class
+        self._inner_texts: defaultdict[Table, dict[Dim, str]] = defaultdict(dict)
         self._classes: dict[tuple[Table, Hashable], list[list[Dim]]] = {}
         self._class_by_member: dict[tuple[Table, Dim], list[Dim]] = {}
         self._identifiers: dict[str, str] = {}
@@ -41,19 +43,23 @@ class Spelling:
 
     def text(self, dim: Dim, table: Table | None = None, declared: int | str | None = None) -> int | str:
         """How `dim` is written. A size that has no name yet adopts the `declared` one, if that is free."""
-        members = self._class_of(dim, table or self._shapes.table())
+        table = table or self._shapes.table()
+        members = self._class_of(dim, table)
         first = members[0]
         if isinstance(first, int):
             return first
-        if first not in self._texts:
+        # What a subgraph proves equal may differ outside it, so its choices are kept apart.
+        is_shared = table is self._shapes.table() or first in self._texts
+        texts = self._texts if is_shared and first not in self._inner_texts[table] else self._inner_texts[table]
+        if first not in texts:
             best = min(members, key=size)
             assert isinstance(best, Expr)
             if unnamed := [name for name in best.symbols if self._is_unnamed(name)]:
-                self._texts[first] = self._name(best, min(unnamed, key=lambda name: name.key), declared)
+                texts[first] = self._name(best, min(unnamed, key=lambda name: name.key), declared)
             else:
-                self._texts[first] = self._identifier(show(self.renamed(best)))
-                self.meanings.setdefault(self._texts[first], best)
-        return self._texts[first]
+                texts[first] = self._identifier(show(self.renamed(best)))
+                self.meanings.setdefault(texts[first], best)
+        return texts[first]
 
     def of_input(self, text: str) -> str:
         """An input keeps its names, even one that lost: callers and free dimension overrides use them."""

@@ -108,3 +108,16 @@ def test_each_item_of_a_mapped_sequence_has_its_own_size():
         y = ConcatFromSequence<axis = 0>(mapped)
         count = SequenceLength(mapped) }""")
     assert check_inference(model, *WITH_EMPTY, exact=False)["y"] == ["concatfromsequence_0"]
+
+
+def test_a_spelling_that_holds_in_a_branch_stays_in_it():
+    model = parse(
+        """g (float[n] x, bool flag) => (float[?] y, float[?] z) {
+        s = Shape(x) half = Div(s, two) even = Mul(half, two)
+        z = If(flag) <then_branch = a () => (float[?] p) { e = ConstantOfShape(even) r = Reshape(x, pairs) p = Neg(x) },
+                      else_branch = b () => (float[?] q) { q = Neg(x) }>
+        y = ConstantOfShape(even) }""",
+        two=[2],
+        pairs=[-1, 2],
+    )
+    assert check_inference(model, {"n": 3, "flag": False}, {"n": 4, "flag": True})["y"] == ["2*(n//2)"]
