@@ -7,7 +7,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from symdims.algebra.condition import equals
-from symdims.algebra.expr import Dim, Expr, Kind, all_atoms
+from symdims.algebra.expr import Dim, Expr, Kind, all_atoms, maximum, minimum
 from symdims.inference.loops import loop, scan
 from symdims.inference.nesting import Nest
 from symdims.inference.ops.sequences import merged
@@ -31,9 +31,12 @@ def _if(op: Op, nest: Nest, condition: Tensor) -> list[Info]:
         for kept, other, elsewhere in ((a, b, if_false), (b, a, if_true)):
             if nest.is_outer(kept) and (a == b or not _broadcasts(kept)) and elsewhere.table.equal(kept, other):
                 return kept
-        if flag is not None and nest.is_outer(a) and nest.is_outer(b):
-            return b + flag * (a - b)
-        return None
+        if flag is None or not nest.is_outer(a) or not nest.is_outer(b):
+            return None
+        for pick, sign in () if _broadcasts(a) or _broadcasts(b) else ((maximum, 1), (minimum, -1)):
+            if if_true.table.at_least(sign * a, sign * b) and if_false.table.at_least(sign * b, sign * a):
+                return pick(a, b)
+        return b + flag * (a - b)
 
     return [_join(a, b, either) for a, b in zip(*results)]
 
@@ -54,12 +57,14 @@ def _join(a: Info, b: Info, either: Callable[[Dim, Dim], Dim | None]) -> Info:
     if isinstance(a, Sequence) or isinstance(b, Sequence):
         return Sequence(dtype, None, Tensor(dtype))
     if a.shape is None or b.shape is None or a.rank != b.rank:
-        return Tensor(dtype)
+        return Tensor(dtype, numel=either(a.size, b.size) if a.has_size and b.has_size else None)
     result = Tensor(dtype).with_dims(Unknown() if dim is None else dim for dim in map(either, a.dims, b.dims))
     if a.sizes is not None and b.sizes is not None and a.shape == b.shape:
         elements = tuple(element for element in map(either, a.sizes, b.sizes) if element is not None)
         if len(elements) == len(a.sizes):
             return result._replace(elements=elements)
+    if isinstance(a.fill, int | Expr) and isinstance(b.fill, int | Expr):
+        return result.filled(either(a.fill, b.fill))
     return result
 
 

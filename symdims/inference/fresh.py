@@ -91,14 +91,18 @@ class Settler:
 
     def tensor(self, tensor: Tensor, value: ir.Value, shape_key: Hashable, element_key: Hashable) -> Tensor:
         """Tensors with equal keys are known to have the same shape, or the same elements."""
+        if tensor.numel is not None and size(tensor.numel) > MAX_SIZE:
+            tensor = tensor._replace(numel=None)
         if tensor.shape is None:
-            return tensor if tensor.numel is None or size(tensor.numel) <= MAX_SIZE else Tensor(tensor.dtype)
+            return tensor
         dims = tuple([self._dim(dim, shape_key, value, axis) for axis, dim in enumerate(tensor.open_dims)])
         if tensor.elements is not None and all(map(_is_short, tensor.elements)):
             elements = [self._table.simplify(x) if isinstance(x, Expr) else x for x in tensor.elements]
             return Tensor(tensor.dtype, dims, tuple(elements))
         extremes = tensor.extremes if tensor.extremes and all(map(_is_short, tensor.extremes)) else None
-        result = Tensor(tensor.dtype, dims, None, extremes, tensor.columns)
+        result = Tensor(
+            tensor.dtype, dims, None, extremes, tensor.columns, tensor.numel, tensor.ramp if extremes else None
+        )
         result = result.filled(result.fill)
         named = self._names.with_elements(result, element_key, value, self._table)
         self.has_named = self.has_named or named is not result

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
-from symdims.algebra.condition import at_least
-from symdims.algebra.expr import Dim, Expr, minimum
+from symdims.algebra.condition import at_least, equals
+from symdims.algebra.expr import Dim, Expr, maximum, minimum, split, substitute
 from symdims.inference.nesting import Nest
+from symdims.inference.ops.arithmetic import is_modest
 from symdims.inference.ops.sequences import merged
 from symdims.inference.rules import Invalid, Op
 from symdims.inference.scope import Scope
-from symdims.inference.tensor import VARIES, DataType, Info, Sequence, Tensor, Unknown
+from symdims.inference.tensor import VARIES, DataType, Element, Info, Sequence, Tensor, Unknown
+
+_NO_LIMIT = 2**62  # exporters give a while loop the largest integer as its limit
+_MAX_COUNT = 2**31
 
 
 def loop(op: Op, nest: Nest, limit: Tensor | None = None, go: Tensor | None = None, *initial: Info) -> list[Info]:
@@ -20,11 +26,12 @@ def loop(op: Op, nest: Nest, limit: Tensor | None = None, go: Tensor | None = No
     most = op.max(limit.fill, 0) if limit is not None and isinstance(limit.fill, int | Expr) else None
     turn = _Turn(nest, body, most, initial)
     starts = go is None or go.fill == 1
-    turns = most if most is not None and starts and turn.always_goes_on else Unknown(0, most)
+    turns = turn.count(1 if go is None else go.fill, most, is_limited=limit is not None)
     results = turn.finals(initial, turns)
     if not turn.scanned:
         return results
     runs = starts and (limit is None or (most is not None and op.nonempty(most)))
+    runs = runs or (not isinstance(turns, Unknown) and op.nonempty(turns))
     declared = body.outputs[1 + len(initial) :]
     if not runs and any(value.shape is None for value in declared):
         # After no turn at all, ONNX Runtime takes the rank from the body's annotations, and 1 if there are none.
@@ -57,9 +64,49 @@ class _Turn:
                 break
             general = wider
         self._table = inner.table
+        self._number, self._initial = number, initial
         self._carried = list(zip(general[1:], entry, outputs[1:]))
         self.scanned = outputs[len(general) :]
-        self.always_goes_on = isinstance(outputs[0], Tensor) and outputs[0].fill == 1
+        self._goes_on = outputs[0].fill if isinstance(outputs[0], Tensor) else None
+
+    def count(self, starts: Element | None, most: Dim | None, *, is_limited: bool) -> Dim | Unknown:
+        """The number of turns, where `most` or a comparison with a counter ends the loop."""
+        if not isinstance(starts, int | Expr) or (is_limited and most is None):
+            return Unknown(0, most)
+        if self._goes_on == 1 and most is not None:
+            return starts * most
+        if (last := self._last_to_go_on()) is None:
+            return Unknown(0, most)
+        table = self._nest.scope.table
+        turns, shorter = starts * maximum(last + 2, 1), maximum(last + 2, 0)
+        skipped, entered = table.given(equals(starts, 0)), table.given(equals(starts, 1))
+        if (skipped is None or skipped.equal(shorter, 0)) and (entered is None or entered.at_least(last, -1)):
+            turns = shorter  # the same test comes before the first turn
+        return table.simplify(turns if most is None or table.at_least(most, _NO_LIMIT) else minimum(turns, most))
+
+    def _last_to_go_on(self) -> Dim | None:
+        """The `n` for which the body's condition is `number <= n`."""
+        if not isinstance(self._goes_on, Expr) or self._number.atom is None:
+            return None
+        counters: dict[str, Dim] = {}
+        for first, entry, result in self._quantities():
+            growth = self._table.simplify(result - entry)
+            if isinstance(entry, Expr) and entry.atom and not entry.atom.args and not self._nest.is_outer(entry):
+                if self._nest.is_outer(growth):
+                    counters[entry.atom.name] = first + self._number * growth
+        slack, exact = at_least(substitute(self._goes_on, counters), 1).reduced()
+        if exact or isinstance(slack, int):
+            return None
+        factor, rest = split(slack, self._number.atom)
+        return rest // -factor if isinstance(factor, int) and factor < 0 and self._nest.is_outer(rest) else None
+
+    def _quantities(self) -> Iterator[tuple[Dim, Dim, Dim]]:
+        """Each carried size or number: before the loop, on entry to a turn, and after that turn."""
+        for first, (general, entry, result) in zip(self._initial, self._carried):
+            if isinstance(first, Tensor) and isinstance(entry, Tensor) and isinstance(result, Tensor):
+                if isinstance(general, Tensor) and general.shape is not None:
+                    yield from zip(first.dims, entry.dims, result.dims)
+                    yield from _numbers(first, entry, result)
 
     def _widened(self, general: Info, result: Info, inner: Scope) -> Info:
         if isinstance(general, Sequence):
@@ -81,20 +128,33 @@ class _Turn:
                 case Tensor(shape=tuple()) as tensor, Tensor() as x, Tensor() as y, Tensor() as z:
                     columns = zip(tensor.open_dims, x.dims, y.dims, z.dims)
                     dims = [self._final(a, b, c, turns) if dim is VARIES else dim for dim, a, b, c in columns]
-                    finals.append(tensor.with_dims(dims))
+                    numbers = tuple(self._final(*each, turns) for each in _numbers(x, y, z))
+                    is_known = numbers and not any(isinstance(number, Unknown) for number in numbers)
+                    finals.append(tensor.with_dims(dims)._replace(elements=numbers if is_known else None))  # type: ignore[arg-type]
                 case _:
                     finals.append(general)
         return finals
 
     def _final(self, first: Dim | None, entry: Dim | None, result: Dim | None, turns: Dim | Unknown) -> Dim | Unknown:
-        if first is None or entry is None or result is None or isinstance(turns, Unknown):
+        if first is None or entry is None or result is None:
             return Unknown()
         growth = self._table.simplify(result - entry)
+        if isinstance(turns, Unknown):
+            return first if growth == 0 else Unknown()
         if self._nest.is_outer(growth):
             return first + turns * growth
         if self._nest.is_outer(result):
             return first + self._nest.scope.table.simplify(minimum(turns, 1)) * (result - first)
         return Unknown()
+
+
+def _numbers(first: Tensor, entry: Tensor, result: Tensor) -> list[tuple[Dim, Dim, Dim]]:
+    """The elements of a carried tensor, if they are known and too far from the limits of int64 to wrap."""
+    if first.dtype is not DataType.INT64 or not (first.sizes and entry.sizes and result.sizes):
+        return []
+    if not all(is_modest(number, _MAX_COUNT) for number in (*first.sizes, *result.sizes)):
+        return []
+    return list(zip(first.sizes, entry.sizes, result.sizes))
 
 
 def _counter(value: ir.Value, dtype: DataType) -> Tensor:

@@ -58,7 +58,8 @@ class Tensor(NamedTuple):
     elements: tuple[Element, ...] | None = None  # in row-major order, if the tensor is small
     extremes: Extremes | None = None  # the least and greatest element, unless the tensor is empty
     columns: tuple[Extremes | None, ...] | None = None  # the same, for each position of the last axis
-    numel: Dim | None = None  # the number of elements, where even the rank is unknown
+    numel: Dim | None = None  # the number of elements, where that is better known than the dims
+    ramp: tuple[Dim, Dim] | None = None  # the first element and the step, of a vector that counts up or down
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -78,6 +79,10 @@ class Tensor(NamedTuple):
     @property
     def size(self) -> Dim:
         return product(self.dims) if self.numel is None else self.numel
+
+    @property
+    def has_size(self) -> bool:
+        return self.shape is not None or self.numel is not None
 
     @property
     def static(self) -> tuple[int, ...] | None:
@@ -129,7 +134,7 @@ class Tensor(NamedTuple):
 
     def like(self, dtype: DataType | None = None) -> Tensor:
         """A tensor of the same shape, with nothing known about its elements."""
-        return Tensor(self.dtype if dtype is None else dtype, self.shape)
+        return Tensor(self.dtype if dtype is None else dtype, self.shape, numel=self.numel)
 
     def rearranged(self, dims: Iterable[Dim | Unknown]) -> Tensor:
         """The same elements in the same order, under other dims."""
@@ -169,6 +174,14 @@ VARIES = Unknown()  # marks an axis on which the tensors of a sequence, or the t
 
 def element_limit(dtype: DataType | None) -> int:
     return MAX_INTEGER_ELEMENTS if dtype in INTEGER_RANGES else MAX_FLOAT_ELEMENTS if dtype in TRACKED_FLOATS else -1
+
+
+def ramp_of(dtype: DataType | None, first: Dim, step: Dim, length: Dim, rises: bool) -> Tensor:
+    """A vector of integers that are `step` apart."""
+    if isinstance(length, int) and length <= MAX_INTEGER_ELEMENTS:
+        return Tensor(dtype, (length,), tuple(first + index * step for index in range(length)))
+    last = first + (length - 1) * step
+    return Tensor(dtype, (length,), extremes=(first, last) if rises else (last, first), ramp=(first, step))
 
 
 def from_array(dtype: DataType | None, array: Any) -> Tensor:

@@ -98,6 +98,8 @@ def admitted_runs(shapes, runs):
         for _, claim, actual in found:
             if isinstance(claim, Expr) and claim.atom and not claim.atom.args:
                 sizes.setdefault(claim.atom.name, int(actual))
+        if any(abs(size) >= 2**62 for size in sizes.values()):  # int64 arithmetic is assumed not to overflow
+            continue
         if all(
             evaluate(fact.condition, sizes) is not False for fact in shapes.facts if fact.basis is not Basis.DEMANDED
         ):

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from symdims.algebra.condition import Relation
-from symdims.algebra.expr import MAX_SIZE, Dim, Expr, ceil_div, indicator, size
+from symdims.algebra.expr import MAX_SIZE, Dim, Expr, all_terms, ceil_div, indicator, size
 from symdims.inference.rules import Op
 from symdims.inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType, Element, Real, is_plain_float
 
 FLOAT32_EXACT = 2**24  # every integer up to here is a float32
 _MODEST_FACTOR = 2**24
 _DOUBLE_EXACT = 2**53
+_SMALL_POWERS = (0, 1, 2, 3)
 _SHORT_FRACTION = 2**12  # a constant with a longer numerator, such as 0.7, makes products inexact
 
 
@@ -26,7 +27,7 @@ def wrapped(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
     low, high = INTEGER_RANGES[dtype]
     if isinstance(value, int):
         return (value - low) % (high - low + 1) + low
-    if dtype is DataType.INT64 and _is_modest(value):
+    if dtype is DataType.INT64 and is_modest(value):
         return value
     least, most = op.table.bounds(value)
     if low <= least and most <= high:
@@ -38,9 +39,14 @@ def wrapped(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
     return (value - low) % (high - low + 1) + low if high < 2**32 else None
 
 
-def _is_modest(value: Expr) -> bool:
+def is_modest(value: Dim, limit: int = 2**62) -> bool:
     """Sizes are far below the limit of int64, so only a huge number in the formula can make it overflow."""
-    return abs(value.constant) < 2**62 and all(abs(c) <= _MODEST_FACTOR for _, c in value.terms)
+    return all(abs(c) <= _MODEST_FACTOR if monomial else abs(c) < limit for monomial, c in all_terms(value))
+
+
+def through_double(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
+    """`value`, unless a kernel that works in double would round it, or saturate where others wrap."""
+    return value if is_modest(value, _DOUBLE_EXACT // 2) and wrapped(op, value, dtype) == value else None
 
 
 def truncated_div(op: Op, a: Dim, b: Dim) -> Dim | None:
@@ -68,12 +74,26 @@ def _integer_mod(op: Op, a: Dim, b: Dim) -> Dim | None:
 
 
 def _integer_pow(op: Op, base: Dim, exponent: Any) -> Dim | None:
-    if exponent not in (0, 1, 2, 3):
+    return math.prod([base] * int(exponent)) if exponent in _SMALL_POWERS else None
+
+
+def _bitwise_and(op: Op, a: Dim, b: Dim) -> Dim | None:
+    """With a mask of the low bits, or of all the others."""
+    if isinstance(a, int):
+        a, b = b, a
+    if not isinstance(b, int):
         return None
-    result = math.prod([base] * int(exponent))
-    return (
-        result if isinstance(result, Expr) or abs(result) < _DOUBLE_EXACT else None
-    )  # larger ones pass through double
+    if isinstance(a, int):
+        return a & b
+    if b >= 0:
+        return a % (b + 1) if (b + 1).bit_count() == 1 else None
+    return a - a % -b if b.bit_count() == 1 else None
+
+
+def _bit_shift(op: Op, a: Dim, bits: Dim) -> Dim | None:
+    if not isinstance(bits, int) or not 0 <= bits < 8:  # a longer shift may pass the width of the dtype
+        return None
+    return a // (1 << bits) if op.attr("direction") == "RIGHT" else a * (1 << bits)
 
 
 def _exact_power(base: Any, exponent: Any) -> Any:
@@ -93,6 +113,8 @@ _INTEGER: dict[str, Callable[..., Dim | None]] = {
     "Div": truncated_div,
     "Mod": _integer_mod,
     "Pow": _integer_pow,
+    "BitwiseAnd": _bitwise_and,
+    "BitShift": _bit_shift,
     "Neg": lambda op, a: -a,
     "Abs": lambda op, a: op.max(a, -a),
     "Sign": lambda op, a: op.min(op.max(a, -1), 1),
@@ -143,7 +165,11 @@ def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element 
         if name == "Min" and len(values) == 2 and INTEGER_RANGES[dtype][1] in values:  # how exporters say "no limit"
             values = (values[values[0] == INTEGER_RANGES[dtype][1]],)
         result = _INTEGER[name](op, *values) if name in _INTEGER else None
-        return result if result is None or dtype is DataType.BOOL else wrapped(op, result, dtype)
+        if result is None or dtype is DataType.BOOL:
+            return result
+        return (through_double if name == "Pow" else wrapped)(op, result, dtype)
+    if name == "Relu":
+        name, values = "Max", (*values, 0.0)
     if dtype not in (DataType.FLOAT, DataType.DOUBLE) or name not in _FLOAT:  # ONNX Runtime widens float16
         return None
     if all(isinstance(value, int | float) for value in values):  # an exponent may be an integer
@@ -151,7 +177,11 @@ def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element 
             number = _FLOAT[name](*map(dtype.numpy().type, values))
         return int(number) if name in _RELATIONS else float(number) if is_plain_float(number) else None
     reals = [real for value in values if (real := as_real(value))]
-    real = _compute_real(op, name, *reals) if len(reals) == len(values) else None
+    if len(reals) < len(values):
+        return None
+    if name in _RELATIONS:
+        return _compare_reals(op, name, *reals)
+    real = _compute_real(op, name, *reals)
     return real if real is None or size(real.numerator) + size(real.denominator) + len(real.peaks) <= MAX_SIZE else None
 
 
@@ -173,13 +203,23 @@ def _compute_real(op: Op, name: str, a: Real, *others: Real) -> Real | None:
         return Real((operator.floordiv if name == "Floor" else ceil_div)(a.numerator, a.denominator), 1, peaks)
     if name == "Neg":
         return a._replace(numerator=-a.numerator)
-    if len(others) != 1 or a.rounded or others[0].rounded:
+    if name == "Abs":
+        return a._replace(numerator=op.max(a.numerator, -a.numerator))
+    if name == "Round":
+        return _nearest(a)
+    if len(others) != 1:
         return None
     (b,) = others
+    if a.rounded or b.rounded:
+        return _beside_whole(op, name, a, b, peaks)
+    if name == "Pow":
+        return _compute_real(op, "Mul", a, a) if b[:2] == (2, 1) else None
     assert isinstance(a.denominator, int) and isinstance(b.denominator, int)
     denominator = math.lcm(a.denominator, b.denominator)
     x, y = a.numerator * (denominator // a.denominator), b.numerator * (denominator // b.denominator)
     if name == "Div":
+        if isinstance(y, int) and y < 0:
+            x, y = -x, -y
         if not op.table.at_least(y, 1):
             return None
         return Real(x, y, (*peaks, x), rounded=not (isinstance(y, int) and y.bit_count() == 1))
@@ -192,12 +232,43 @@ def _compute_real(op: Op, name: str, a: Real, *others: Real) -> Real | None:
     return Real(numerator, denominator, (*peaks, numerator)) if denominator <= FLOAT32_EXACT else None
 
 
+def _nearest(a: Real) -> Real | None:
+    """A tie goes to the even number. Telling a tie from a near miss takes one more bit."""
+    x, y = a.numerator, a.denominator
+    if not isinstance(y, int):
+        return None
+    peaks = tuple(2 * peak for peak in a.peaks) if a.rounded else a.peaks
+    return Real((x + y // 2 if y % 2 else x + y // 2 - 1 + x // y % 2) // y, 1, peaks)
+
+
+def _beside_whole(op: Op, name: str, a: Real, b: Real, peaks: tuple[Dim, ...]) -> Real | None:
+    """A rounded quotient and a whole number. A sum rounds again, which two spare bits keep from reaching an integer."""
+    quotient, whole = (a, b) if a.rounded else (b, a)
+    if name not in ("Add", "Sub", "Min", "Max") or whole.rounded or whole.denominator != 1:
+        return None
+    x, y = (real.numerator * (1 if real.rounded else quotient.denominator) for real in (a, b))
+    numerator = _INTEGER[name](op, x, y)
+    assert numerator is not None
+    peaks = (*peaks, numerator)
+    if name in ("Add", "Sub"):
+        peaks = tuple(4 * peak for peak in peaks)
+    return Real(numerator, quotient.denominator, peaks, rounded=True)
+
+
+def _compare_reals(op: Op, name: str, a: Real, b: Real) -> Dim | None:
+    difference = _compute_real(op, "Sub", a, b)
+    if difference is None or not all(op.fits(peak, FLOAT32_EXACT) for peak in difference.peaks):
+        return None
+    return truth(op, _RELATIONS[name](difference.numerator))
+
+
 def cast(op: Op, value: Element, source: DataType | None, target: DataType | None) -> Element | None:
     if source == target:
         return value
     if target is DataType.BOOL:
         if isinstance(value, Real):
-            return None
+            is_zero = _compare_reals(op, "Equal", value, Real(0, 1, ()))
+            return None if is_zero is None else 1 - is_zero
         return int(value != 0) if isinstance(value, float) else 1 - truth(op, Relation(value, True))
     if target in INTEGER_RANGES:
         if isinstance(value, float):

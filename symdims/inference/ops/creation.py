@@ -11,7 +11,6 @@ from symdims.algebra.expr import Dim, Expr, ceil_div
 from symdims.inference.ops import arithmetic
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.tensor import (
-    MAX_INTEGER_ELEMENTS,
     DataType,
     Element,
     Tensor,
@@ -19,6 +18,7 @@ from symdims.inference.tensor import (
     UnknownRank,
     element_limit,
     is_plain_float,
+    ramp_of,
 )
 
 _MAX_RANK = 64
@@ -57,7 +57,7 @@ def shape(op: Op, x: Tensor) -> Tensor:
 
 @rule("Size")
 def size(op: Op, x: Tensor) -> Tensor:
-    return Tensor(DataType.INT64, (), None if x.shape is None and x.numel is None else (x.size,))
+    return Tensor(DataType.INT64, (), (x.size,) if x.has_size else None)
 
 
 @rule("ConstantOfShape")
@@ -78,14 +78,18 @@ def range_(op: Op, *inputs: Tensor) -> Tensor:
         raise Invalid("its step is 0")
     if not (isinstance(start, int | Expr) and isinstance(limit, int | Expr) and isinstance(step, int | Expr)):
         return first.with_dims([_float_range_length(op, start, limit, step)])
-    sign = 1 if op.table.at_least(step, 1) else -1 if op.table.at_least(-1, step) else 0
-    if not sign:
+    if not (sign := sign_of_step(op, step)):
         return first.with_dims([Unknown()])
-    length = op.max(ceil_div(sign * (limit - start), sign * step), 0)
-    if isinstance(length, int) and length <= MAX_INTEGER_ELEMENTS:
-        return Tensor(first.dtype, (length,), tuple(start + index * step for index in range(length)))
-    last = start + (length - 1) * step
-    return Tensor(first.dtype, (length,), extremes=(start, last) if sign > 0 else (last, start))
+    return ramp_of(first.dtype, start, step, op.max(ceil_div(sign * (limit - start), sign * step), 0), sign > 0)
+
+
+def sign_of_step(op: Op, step: Dim) -> int:
+    """1 or -1, or 0 if that is not known. No node runs with a step of 0."""
+    for sign in (1, -1):
+        if op.table.at_least(sign * step, 0):
+            op.require_at_least(sign * step, 1)
+            return sign
+    return 0
 
 
 def _float_range_length(op: Op, *values: Element) -> Dim | Unknown:

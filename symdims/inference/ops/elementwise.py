@@ -23,7 +23,8 @@ _BROADCASTING = "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean M
 def mapped(op: Op, dtype: DataType | None, function: Callable[..., Element | None], *inputs: Tensor) -> Tensor:
     """The broadcast of `inputs`, with `function` applied to their elements where those are known."""
     if any(x.shape is None for x in inputs):
-        return Tensor(dtype)
+        shaping = [x for x in inputs if x.shape is None or x.size != 1]
+        return Tensor(dtype, numel=shaping[0].numel if len(shaping) == 1 else None)
     result = Tensor(dtype, op.broadcast(*[x.dims for x in inputs]))
     if any(x.elements is None and x.extremes is None for x in inputs):
         return result
@@ -55,22 +56,30 @@ def compute(op: Op, *inputs: Tensor) -> Tensor:
         lambda *values: arithmetic.compute(op, op.type, dtype, *values),
         *inputs,
     )
-    if op.type in ("Add", "Sub") and dtype is DataType.INT64 and result.span is None and result.elements is None:
-        return _shifted(op, result, *inputs)
+    is_open = result.span is None and result.elements is None
+    if op.type in ("Add", "Sub", "Mul") and dtype is DataType.INT64 and is_open:
+        return _moved(op, result, *inputs)
     return result
 
 
-def _shifted(op: Op, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A range plus one number is still a range."""
-    if op.type == "Add" and a.fill is not None:
+def _moved(op: Op, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A range plus one number, or times a positive one, is still a range."""
+    if op.type != "Sub" and a.fill is not None:
         a, b = b, a
-    if a.span is None or b.fill is None:
+    number = b.fill
+    if a.span is None or not isinstance(number, int | Expr):
         return result
-    low, high = (arithmetic.compute(op, op.type, a.dtype, end, b.fill) for end in a.span)
-    exact = all(
-        isinstance(end, Expr) or (isinstance(end, int) and abs(end) < 2**62) for end in (low, high, *a.span, b.fill)
-    )
-    return result._replace(extremes=(low, high)) if exact and low is not None and high is not None else result
+    if op.type == "Mul" and not (isinstance(number, int) and 0 < number < 2**24):
+        return result
+    low, high = (arithmetic.compute(op, op.type, a.dtype, end, number) for end in a.span)
+    limit = 2**32 if op.type == "Mul" else 2**62  # so that nothing has wrapped
+    if not all(isinstance(e, int | Expr) and arithmetic.is_modest(e, limit) for e in (low, high, *a.span, number)):
+        return result
+    if a.ramp and result.shape == a.shape:
+        first, step = a.ramp
+        shift = number if op.type == "Add" else -number
+        result = result._replace(ramp=(first * number, step * number) if op.type == "Mul" else (first + shift, step))
+    return result._replace(extremes=(low, high))  # type: ignore[arg-type]
 
 
 @rule("IsNaN", "IsInf", "RegexFullMatch")
@@ -98,9 +107,11 @@ def where(op: Op, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 @rule("Clip")
 def clip(op: Op, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
     if op.version < 11:
-        return x.like()
+        low, high = (None if op.attr(end) is None else x.with_dims(()).filled(op.attr(end)) for end in ("min", "max"))
 
     def clipped(value: Element | None) -> Element | None:
+        if value in (math.inf, -math.inf):  # a limit that is left out is the largest finite number
+            return None
         for name, limit in (("Max", low), ("Min", high)):
             if limit is not None:
                 known = value is not None and limit.fill is not None

@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from symdims.algebra.condition import at_least, equals
-from symdims.algebra.expr import Dim, Expr
+from symdims.algebra.expr import Dim, Expr, indicator
+from symdims.inference.ops import arithmetic
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.tensor import DataType, Extremes, Tensor, Unknown, from_array
 
@@ -29,6 +30,10 @@ def gather(op: Op, data: Tensor, indices: Tensor) -> Tensor:
         if not all(-array.shape[axis] <= index < array.shape[axis] for index in chosen):
             return result
         return from_array(data.dtype, array.take(list(chosen), axis).reshape(result.static))
+    if data.ramp and indices.sizes:
+        first, step = data.ramp
+        positions = [index + data.dims[0] * op.table.simplify(indicator(-1 - index)) for index in indices.sizes]
+        return result._replace(elements=tuple(first + position * step for position in positions))
     return result
 
 
@@ -39,7 +44,34 @@ def gather_elements(op: Op, data: Tensor, indices: Tensor) -> Tensor:
     result = data.part(indices.dims)
     if data.shape is not None:
         _require_in_range(op, indices.span, data.dims[op.axis(data)], result)
+    if (array := data.array) is not None and (places := _places(op, array.shape, indices)):
+        return result._replace(elements=tuple(array[place] for place in places))
     return result
+
+
+def _places(op: Op, shape: tuple[int, ...], indices: Tensor) -> list[tuple[int, ...]]:
+    """Where each index of GatherElements or ScatterElements points; nothing, unless all are known and valid."""
+    if not indices.ints or indices.rank != len(shape):
+        return []
+    axis = op.axis(indices)
+    places = [
+        (*own[:axis], index + shape[axis] * (index < 0), *own[axis + 1 :])
+        for own, index in zip(np.ndindex(*indices.static or ()), indices.ints)
+    ]
+    return places if all(0 <= i < length for place in places for i, length in zip(place, shape)) else []
+
+
+@rule("Scatter", "ScatterElements")
+def scatter_elements(op: Op, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    array = data.array
+    if array is None or updates.elements is None or op.attr("reduction", "none") != "none":
+        return data.like()
+    places = _places(op, array.shape, indices)
+    if len(set(places)) != len(updates.elements) or indices.shape != updates.shape:
+        return data.like()
+    for place, update in zip(places, updates.elements):
+        array[place] = update
+    return from_array(data.dtype, array)
 
 
 @rule("GatherND")
@@ -83,7 +115,7 @@ def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor
     return from_array(data.dtype, array)
 
 
-@rule("Scatter", "ScatterElements", "TensorScatter", "Trilu", "ReverseSequence")
+@rule("TensorScatter", "Trilu", "ReverseSequence")
 def overwrite(op: Op, data: Tensor) -> Tensor:
     return data.like()
 
@@ -96,8 +128,8 @@ def non_zero(op: Op, x: Tensor) -> Tensor:
         return indices.with_dims([Unknown(), Unknown()])
     if x.rank and x.ints is not None and (array := x.array) is not None:
         return from_array(DataType.INT64, np.array(array.nonzero()).astype(object))
-    is_full = isinstance(x.fill, int | float) and x.fill != 0
-    return indices.with_dims([max(x.rank, 1), x.size if is_full else Unknown(0, x.size)])
+    flag = arithmetic.cast(op, x.fill, x.dtype, DataType.BOOL) if isinstance(x.fill, int | float | Expr) else None
+    return indices.with_dims([max(x.rank, 1), x.size * flag if isinstance(flag, int | Expr) else Unknown(0, x.size)])
 
 
 @rule("TopK")

@@ -35,6 +35,8 @@ def transpose(op: Op, x: Tensor) -> Tensor:
 
 @rule("Unsqueeze")
 def unsqueeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
+    if x.shape is None:
+        return x.like()
     if axes is not None and axes.ints is None:
         return x.rearranged(Unknown() for _ in (*x.dims, *sizes_in(axes)))
     added = constant_axes(op, axes) or ()
@@ -46,8 +48,11 @@ def unsqueeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
 
 @rule("Squeeze")
 def squeeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
+    if x.shape is None:
+        return x.like()
     if axes is not None and axes.ints is None and (count := len(sizes_in(axes))):
-        return x.rearranged(Unknown() for _ in x.dims[count:])
+        # ONNX Runtime lets an axis be listed twice.
+        return x.rearranged(Unknown() for _ in x.dims[1:]) if count == 1 else Tensor(x.dtype, numel=x.size)
     if given := constant_axes(op, axes):
         dropped = op.axes(given, x)
         op.equal(1, *(x.dims[axis] for axis in dropped))
@@ -60,9 +65,9 @@ def squeeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
 
 @rule("Flatten")
 def flatten(op: Op, x: Tensor) -> Tensor:
-    if x.shape is None:
-        return x.rearranged([Unknown(), Unknown()])
     axis = op.attr("axis", 1)
+    if x.shape is None:
+        return x.rearranged([Unknown(), Unknown()] if axis else [1, x.size if x.has_size else Unknown()])
     return x.rearranged([product(x.dims[:axis]), product(x.dims[axis:])])
 
 

@@ -10,16 +10,24 @@ from symdims.algebra.condition import equals
 from symdims.algebra.expr import MAX_SIZE, Atom, Dim, Expr, exact_quotient, factors, product, size, symbols
 from symdims.inference.ops.creation import sizes_in
 from symdims.inference.rules import Invalid, Op, rule
-from symdims.inference.tensor import Tensor, Unknown
+from symdims.inference.table import Source
+from symdims.inference.tensor import Tensor, Unknown, UnknownRank
 
 _MAX_BLOCK = 64
 
 
 @rule("Reshape")
 def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
-    target: Sequence[Dim | Unknown] = op.attr("shape") if shape is None else sizes_in(shape)
+    try:
+        target: Sequence[Dim | Unknown] = op.attr("shape") if shape is None else sizes_in(shape)
+    except UnknownRank:
+        return Tensor(x.dtype, numel=x.size if x.has_size else None)
     if target.count(-1) > 1:
         raise Invalid("its target has more than one -1")
+    doubtful = [entry for entry in target if isinstance(entry, Expr) and not op.table.at_least(entry, 0)]
+    if len(doubtful) > 1 and -1 not in target:  # the element count can only settle one that may be -1
+        for entry in doubtful:
+            op.nonempty(entry + 1)
     dims = [_entry(op, x, axis, entry, -1 in target) for axis, entry in enumerate(target)]
     known = [dim for dim in dims if not isinstance(dim, Unknown)]
     old = x.shape if x.numel is None else (x.numel,)
@@ -29,7 +37,9 @@ def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
         elif len(known) == len(dims) - 1 and _count_decides(op, x, known, is_minus_one=-1 in target):
             rest = _remaining(op, old, known)
             dims = [rest if isinstance(dim, Unknown) else dim for dim in dims]
-    return x.rearranged(dims)
+    result = x.rearranged(dims)
+    is_open = any(isinstance(dim, Unknown) or op.table.source(dim) is Source.ELEMENT for dim in dims)
+    return result._replace(numel=x.size) if is_open and x.has_size else result
 
 
 def _entry(op: Op, x: Tensor, axis: int, entry: Dim | Unknown, beside_minus_one: bool) -> Dim | Unknown:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from symdims.algebra.expr import Dim
+from symdims.algebra.expr import Dim, Expr
 from symdims.inference.ops import arithmetic
 from symdims.inference.rules import Op, rule
 from symdims.inference.tensor import DataType, Real, Tensor, Unknown
@@ -21,6 +21,8 @@ def compress(op: Op, x: Tensor, condition: Tensor) -> Tensor:
         count = sum(flags[:length])
     elif flags is not None:
         count = sum(op.min(op.max(length - index, 0), 1) for index, flag in enumerate(flags) if flag)
+    elif isinstance(condition.fill, int | Expr):
+        count = condition.fill * op.min(length, condition.size)
     return x.with_dims([*dims[:axis], count, *dims[axis + 1 :]])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from symdims.algebra.condition import at_least
 from symdims.algebra.expr import Dim, Expr, ceil_div, total
 from symdims.inference.ops import layout
+from symdims.inference.ops.slicing import pieces
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.tensor import UNKNOWN, VARIES, DataType, Info, Sequence, Tensor, Unknown
 
@@ -109,7 +110,10 @@ def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> Sequence:
     axis = op.axis(x)
     before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
     if split is None:
-        return Sequence(x.dtype, length, x.with_dims(before + (1,) * op.attr("keepdims", 1) + after))
+        dims = before + (1,) * op.attr("keepdims", 1) + after
+        if x.elements and isinstance(length, int):
+            return _of_items(op, x.dtype, [item.rearranged(dims) for item in pieces(x, axis, [1] * length)])
+        return Sequence(x.dtype, length, x.with_dims(dims))
     if not split.rank and not op.attr("keepdims", 1):  # ONNX Runtime drops the axis then; the spec keeps it
         return Sequence(x.dtype, None, Tensor(x.dtype))
     varying = x.with_dims([*before, VARIES, *after])
@@ -119,13 +123,13 @@ def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> Sequence:
         for size in split.sizes:
             op.require_at_least(size, 0)
         op.equal(length, total(split.sizes))
-        return _of_items(op, x.dtype, [x.with_dims([*before, size, *after]) for size in split.sizes])
+        return _of_items(op, x.dtype, pieces(x, axis, split.sizes))
     (chunk,) = split.sizes
     op.require_at_least(chunk, 1)
     count = op.table.simplify(ceil_div(length, chunk))
     if isinstance(count, int) and count <= _MAX_ITEMS:
         sizes = [op.min(chunk, length - index * chunk) for index in range(count)]
-        return _of_items(op, x.dtype, [x.with_dims([*before, size, *after]) for size in sizes])
+        return _of_items(op, x.dtype, pieces(x, axis, sizes))
     even = op.table.equal(length % chunk, 0)
     return Sequence(
         x.dtype, count, x.with_dims([*before, chunk, *after]) if even else varying, chunks=(axis, chunk, length)
@@ -140,6 +144,9 @@ def concat_from_sequence(op: Op, info: Info) -> Tensor:
     stacks = op.attr("new_axis", 0)
     if sequence.items and not stacks:
         return layout.concat(op, *sequence.items)
+    if sequence.items and all(item.shape is not None for item in sequence.items):
+        axis = op.axis(sequence.items[0].rank + 1)
+        return layout.concat(op, *(x.rearranged([*x.dims[:axis], 1, *x.dims[axis:]]) for x in sequence.items))
     dims: list[Dim | Unknown] = list(_any_item(sequence).dims)
     axis = op.axis(len(dims) + stacks)
     each = 1 if stacks else dims.pop(axis)

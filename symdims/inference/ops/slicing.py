@@ -9,17 +9,17 @@ import numpy as np
 
 from symdims.algebra.condition import at_least, equals
 from symdims.algebra.expr import Dim, ceil_div, indicator, total
-from symdims.inference.ops.creation import sizes_in
+from symdims.inference.ops.creation import sign_of_step, sizes_in
 from symdims.inference.rules import Invalid, Op, rule
-from symdims.inference.tensor import Tensor, Unknown, from_array
+from symdims.inference.tensor import Tensor, Unknown, from_array, ramp_of
 
 _FAR = 2**62  # no size comes near
 _INT32_MAX = 2**31 - 1
 
 
-def slice_bounds(op: Op, length: Dim, start: Dim, end: Dim, step: int) -> tuple[Dim, Dim]:
+def slice_bounds(op: Op, length: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
     """The first index and the number of elements, clamped as ONNX Runtime does."""
-    if step > 0:
+    if op.table.at_least(step, 1):
         first = op.max(_from_front(op, length, start), 0)
         last = length if end == _INT32_MAX else op.min(_from_front(op, length, end), length)
         return op.min(first, length), ceil_div(op.max(last - first, 0), step)
@@ -55,13 +55,16 @@ def slice_(op: Op, x: Tensor, *bounds: Tensor | None) -> Tensor:
     array = x.array
     for position, axis in enumerate(op.axes(axes, x)):
         step = None if steps is None else steps[position]
-        if starts is None or ends is None or not isinstance(step, int):
-            dims[axis], array = Unknown(0, x.dims[axis]), None
-            continue
         if step == 0:
             raise Invalid("its step is 0")
+        if starts is None or ends is None or step is None or not sign_of_step(op, step):
+            dims[axis], array = Unknown(0, x.dims[axis]), None
+            continue
         first, dims[axis] = first, count = slice_bounds(op, x.dims[axis], starts[position], ends[position], step)
-        if array is not None and isinstance(first, int) and isinstance(count, int):
+        origin, unit = x.ramp or (0, None)
+        if isinstance(unit, int) and isinstance(step, int):
+            return ramp_of(x.dtype, origin + first * unit, step * unit, op.table.simplify(count), step * unit > 0)
+        if array is not None and isinstance(first, int) and isinstance(count, int) and isinstance(step, int):
             array = array.take([first + index * step for index in range(count)], axis)
         else:
             array = None
@@ -81,8 +84,12 @@ def split(op: Op, x: Tensor, split: Tensor | None) -> list[Tensor]:
     for size in sizes:
         op.require_at_least(size, 0)
     op.equal(length, total(sizes))
+    return pieces(x, axis, sizes)
+
+
+def pieces(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
     numbers = [size for size in sizes if isinstance(size, int)]
-    if (array := x.array) is not None and len(numbers) == len(sizes):
+    if (array := x.array) is not None and numbers and len(numbers) == len(sizes):
         cuts = list(itertools.accumulate(numbers[:-1]))
         return [from_array(x.dtype, part) for part in np.split(array, cuts, axis)]
     return [x.part([*x.dims[:axis], size, *x.dims[axis + 1 :]]) for size in sizes]

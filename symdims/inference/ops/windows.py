@@ -75,12 +75,9 @@ def pool_dims(op: Op, x: Tensor) -> list[Dim | Unknown]:
     dims: list[Dim | Unknown] = list(x.dims[:2])
     for length, size, (extent, stride, before, after) in zip(_spatial(x, kernel), kernel, _windows(op, kernel)):
         if _pads_to_same(op):
-            plain = extent == size and size >= stride
-            dims.append(
-                ceil_div(length, stride)
-                if plain
-                else Unknown(key=(op.type, length, size, extent, stride, op.attr("ceil_mode"), op.attr("auto_pad")))
-            )
+            # ONNX Runtime pads as if there were no dilation, and the spec does not.
+            key = (op.type, length, size, extent, stride, op.attr("ceil_mode"), op.attr("auto_pad"))
+            dims.append(ceil_div(length, stride) if extent == size else Unknown(key=key))
             continue
         room = length + before + after - extent
         if op.attr("ceil_mode", 0):  # a last window that starts past the data is dropped
