@@ -15,6 +15,7 @@ from symdims.inference.shapes import Shapes
 from symdims.inference.spelling import Spelling
 from symdims.inference.table import Table
 from symdims.inference.tensor import Tensor
+from symdims.inference.veiling import veiled_numbers
 
 Spelled = tuple[int | str, ...]
 
@@ -37,6 +38,7 @@ class Merged:
         self.aliases: dict[str, int | str] = {}  # each name that lost, with its representative
         self.mismatches: list[Mismatch] = []
         self._spelled: dict[tuple[Table, tuple[Dim, ...]], Spelled] = {}
+        self._veiled = veiled_numbers(inferred)
 
         graph = inferred.model.graph
         computed = list(self._computed(graph))
@@ -103,6 +105,8 @@ class Merged:
         if spelled is None:
             offered = same_rank or [None] * len(dims)
             spelled = self._spelled[table, dims] = tuple(self.spelling.text(d, table, o) for d, o in zip(dims, offered))
+        if numbers := self._veiled.get(value):
+            spelled = tuple(self.spelling.identifier(str(dim)) if dim in numbers else dim for dim in spelled)
         self.shapes[value] = spelled
         if declared is None or tuple(declared) == spelled:
             return
@@ -117,10 +121,10 @@ class Merged:
 
     def _agrees(self, stated: int | str | None, dim: Dim, own: int | str, table: Table) -> bool:
         """Whether a declared dim is consistent with the inferred one. A new name becomes its alias."""
-        if stated is None or stated == own:
+        if stated is None or str(stated) == str(own):
             return True
         if isinstance(stated, int):
-            return False
+            return table.simplify(dim) == stated
         if self.spelling.is_free(stated):
             self.spelling.meanings[stated], self.aliases[stated] = dim, own
             return True

@@ -57,7 +57,7 @@ class Spelling:
             if unnamed := [name for name in best.symbols if self._is_unnamed(name)]:
                 texts[first] = self._name(best, min(unnamed, key=lambda name: name.key), declared)
             else:
-                texts[first] = self._identifier(show(self.renamed(best)))
+                texts[first] = self.identifier(show(self.renamed(best)))
                 self.meanings.setdefault(texts[first], best)
         return texts[first]
 
@@ -67,7 +67,7 @@ class Spelling:
         if meaning == symbol(text):
             return text
         formula = self._shapes.stored.formulas.get(text, text)
-        return self._identifier(formula)
+        return self.identifier(formula)
 
     def renamed(self, dim: Dim) -> Dim:
         """`dim` in the names that users see."""
@@ -107,7 +107,7 @@ class Spelling:
         self.fresh[name] = self.meanings[name] = dim
         return name
 
-    def _identifier(self, formula: str) -> str:
+    def identifier(self, formula: str) -> str:
         if not self._plain or PLAIN_NAME.fullmatch(formula) or formula in self.fresh:
             return formula
         if formula not in self._identifiers:

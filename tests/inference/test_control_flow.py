@@ -121,3 +121,22 @@ def test_a_spelling_that_holds_in_a_branch_stays_in_it():
         pairs=[-1, 2],
     )
     assert check_inference(model, {"n": 3, "flag": False}, {"n": 4, "flag": True})["y"] == ["2*(n//2)"]
+
+
+@pytest.mark.parametrize("condition", ["Equal(width, one)", "Identity(flag)"])
+@pytest.mark.parametrize("node", ["Squeeze(b, one)", "MatMul(b, square)"])
+def test_a_branch_that_cannot_run_does_not_keep_the_model_from_loading(condition, node):
+    model = parse(
+        f"""g (float[n,8] x, bool flag) => (float[] y) {{
+        s = Shape<end = 1>(x) rows = Add(s, s) target = Concat<axis = 0>(rows, last) a = Reshape(x, target)
+        b = Concat<axis = 1>(a, a) width = Shape<start = 1>(b) c = {condition}
+        y = If(c) <then_branch = t () => (float[] p) {{ p = {node} }},
+                   else_branch = e () => (float[] q) {{ q = Identity(b) }}> }}""",
+        one=[1],
+        last=[-1],
+        square=(3, 3),
+    )
+    inferred = symdims.infer(model)
+    assert session(inferred).run(None, feed(model, n=3, flag=False))[0].shape == (6, 8)
+    assert shapes(inferred)["b"] == ["2*n", "8"]
+    assert symdims.infer(inferred) == inferred

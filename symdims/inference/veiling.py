@@ -1,0 +1,48 @@
+"""The numbers that must not be declared as numbers.
+
+A subgraph that never runs may hold a node that could not, as in `Squeeze(x) if x.shape[1] == 1 else x`. ONNX Runtime
+refuses to load the model if it can tell. So the sizes that would tell it are written as text, which it does not read.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import onnx_ir as ir
+
+from symdims.inference.names import subgraphs
+from symdims.inference.shapes import Shapes
+
+
+def veiled_numbers(shapes: Shapes) -> dict[ir.Value, set[int]]:
+    """Those of each such node's inputs, and those that ONNX Runtime could derive them from."""
+    veiled: defaultdict[ir.Value, set[int]] = defaultdict(set)
+    pending = [
+        (value, _numbers(shapes, value)) for node in _failing(shapes, shapes.model.graph) for value in node.inputs
+    ]
+    while pending:
+        value, numbers = pending.pop()
+        if value is None or not (numbers := numbers - veiled[value]):
+            continue
+        veiled[value] |= numbers
+        if (node := value.producer()) is not None:
+            sources = [*node.inputs, *(output for graph in subgraphs(node) for output in graph.outputs)]
+            found = [_numbers(shapes, source) for source in sources]
+            is_passed_on = numbers <= set().union(*found)
+            pending += [(source, own & numbers if is_passed_on else own) for source, own in zip(sources, found)]
+    return veiled
+
+
+def _failing(shapes: Shapes, graph: ir.Graph) -> list[ir.Node]:
+    nodes = []
+    for inner in (inner for node in graph for inner in subgraphs(node) if shapes.has_walked(inner)):
+        if (scope := shapes.scope(inner)) is not shapes.scope(graph):
+            nodes += [node for value in scope.conflicts if (node := value.producer()) is not None]
+        nodes += _failing(shapes, inner)
+    return nodes
+
+
+def _numbers(shapes: Shapes, value: ir.Value | None) -> set[int]:
+    if value is None:
+        return set()
+    return {dim for dim in map(shapes.table(value.graph).simplify, shapes[value].shape or ()) if isinstance(dim, int)}
