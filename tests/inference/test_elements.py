@@ -62,6 +62,7 @@ def test_kernels_that_round_or_saturate(body):
         "a = Sub(f, fthree) r = Relu(a)",
         "a = Sub(f, fthree) r = Cast<to = 9>(a)",
         "r = Pow(f, ftwo)",
+        "a = Cast<to = 1>(t) c = Less(f, a) r = Where(c, f, fthree)",
         "a = Cast<to = 1>(t) b = Concat<axis = 0>(f, a) r = ReduceProd(b)",
         "a = ConstantOfShape<value = float[1] {1}>(s) r = ReduceSum(a)",
         "a = Slice(s, zero, zero) r = ReduceProd(a)",
@@ -160,3 +161,14 @@ def counting(head, step):
 )
 def test_loops_that_count(body, expected):
     assert size_of(body, WITH_EMPTY) == [expected]
+
+
+def test_a_reshape_to_sizes_from_data_keeps_both_its_names_and_its_count():
+    model = parse(
+        """g (float[n,6] x, int64[2] target) => (float[] y, float[] z) {
+        a = Reshape(x, target) y = Reshape(a, last) z = Reshape(a, rows) }""",
+        last=[-1],
+        rows=[0, -1],
+    )
+    dims = check_inference(model, {"n": 2, "target": [3, 4]}, {"n": 1, "target": [-1, 2]}, exact=False)
+    assert (dims["y"], dims["z"]) == (["6*n"], dims["a"])

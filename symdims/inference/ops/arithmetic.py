@@ -257,9 +257,19 @@ def _beside_whole(op: Op, name: str, a: Real, b: Real, peaks: tuple[Dim, ...]) -
 
 def _compare_reals(op: Op, name: str, a: Real, b: Real) -> Dim | None:
     difference = _compute_real(op, "Sub", a, b)
-    if difference is None or not all(op.fits(peak, FLOAT32_EXACT) for peak in difference.peaks):
+    if difference is None or not all(op.fits(peak, FLOAT32_EXACT) for peak in (*a.peaks, *b.peaks)):
         return None
     return truth(op, _RELATIONS[name](difference.numerator))
+
+
+def select(flag: Dim, a: Element, b: Element) -> Element | None:
+    """`a` where `flag` is 1, and `b` where it is 0."""
+    if isinstance(a, int | Expr) and isinstance(b, int | Expr):
+        return b + flag * (a - b)
+    x, y = as_real(a), as_real(b)
+    if x is None or y is None or not x.denominator == y.denominator == 1:
+        return None
+    return Real(y.numerator + flag * (x.numerator - y.numerator), 1, (*x.peaks, *y.peaks))
 
 
 def cast(op: Op, value: Element, source: DataType | None, target: DataType | None) -> Element | None:

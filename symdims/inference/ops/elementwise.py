@@ -12,7 +12,7 @@ import numpy as np
 from symdims.algebra.expr import Expr
 from symdims.inference.ops import arithmetic
 from symdims.inference.rules import Op, rule
-from symdims.inference.tensor import INTEGER_RANGES, DataType, Element, Info, Tensor, element_limit
+from symdims.inference.tensor import DataType, Element, Info, Tensor, element_limit
 
 _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
     HardSwish LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
@@ -99,7 +99,7 @@ def where(op: Op, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     def choose(flag: Any, a: Any, b: Any) -> Element | None:
         if isinstance(flag, int) or a == b:
             return a if flag == 1 else b  # type: ignore[no-any-return]
-        return b + flag * (a - b) if dtype in INTEGER_RANGES else None
+        return None if dtype is DataType.FLOAT16 else arithmetic.select(flag, a, b)
 
     return mapped(op, dtype, choose, condition, x, y)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from symdims.algebra.expr import Dim, Expr, product, total
+from symdims.algebra.expr import MAX_SIZE, Dim, Expr, product, size, total
 from symdims.inference.ops import arithmetic
 from symdims.inference.ops.layout import constant_axes
 from symdims.inference.rules import Op, rule
@@ -57,25 +57,33 @@ def reduce(op: Op, x: Tensor, axes_input: Tensor | None) -> Tensor:
 
 def _combined(op: Op, dtype: DataType | None, row: list[Element]) -> Element | None:
     if op.type in ("ReduceSum", "ReduceProd"):
-        return _accumulated(op, total if op.type == "ReduceSum" else product, dtype, row)
+        return _accumulated(op, total if op.type == "ReduceSum" else _short_product, dtype, row)
     return _running(op, _COMBINE[op.type], dtype, row)[-1] if row else None
 
 
+def _short_product(dims: list[Dim]) -> Dim | None:
+    result: Dim = 1
+    for dim in dims:
+        if size(result := result * dim) > MAX_SIZE:
+            return None
+    return result
+
+
 def _accumulated(
-    op: Op, combine: Callable[[list[Dim]], Dim], dtype: DataType | None, values: list[Element]
+    op: Op, combine: Callable[[list[Dim]], Dim | None], dtype: DataType | None, values: list[Element]
 ) -> Element | None:
     """A sum or product that is the same in any order. ONNX Runtime accumulates integers in double."""
     if dtype in INTEGER_RANGES:
         sizes = [value for value in values if isinstance(value, int | Expr)]
-        if any(arithmetic.through_double(op, size, DataType.INT64) is None for size in sizes):
+        if any(arithmetic.through_double(op, each, DataType.INT64) is None for each in sizes):
             return None
-        return arithmetic.through_double(op, combine(sizes), dtype)
+        return None if (number := combine(sizes)) is None else arithmetic.through_double(op, number, dtype)
     reals = [Real(v, 1, ()) if isinstance(v, int | Expr) else arithmetic.as_real(v) for v in values]
     whole = [real for real in reals if real and real.denominator == 1 and op.table.at_least(real.numerator, 0)]
     if len(whole) < len(values) or dtype is DataType.FLOAT16:
         return None
     number = combine([real.numerator for real in whole])
-    return Real(number, 1, (*(peak for real in whole for peak in real.peaks), number))
+    return None if number is None else Real(number, 1, (*(peak for real in whole for peak in real.peaks), number))
 
 
 def _running(op: Op, name: str, dtype: DataType | None, values: Iterable[Any]) -> list[Any]:

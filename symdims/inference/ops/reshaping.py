@@ -30,7 +30,8 @@ def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
             op.nonempty(entry + 1)
     dims = [_entry(op, x, axis, entry, -1 in target) for axis, entry in enumerate(target)]
     known = [dim for dim in dims if not isinstance(dim, Unknown)]
-    old = x.shape if x.numel is None else (x.numel,)
+    has_fresh_names = x.shape is not None and any(op.table.source(dim) is not Source.INPUT for dim in known)
+    old = x.shape if x.numel is None or has_fresh_names else (x.numel,)  # such names cancel against the dims
     if old is not None and sum(map(size, (*known, *old))) <= 2 * MAX_SIZE:
         if len(known) == len(dims):
             _require_same_count(op, *_cancelled(old, known))
