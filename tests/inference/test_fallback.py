@@ -45,6 +45,6 @@ def test_a_rule_that_fails_leaves_the_dtype():
     assert output_of(model_of("float[2] x", "y = ArgMax<axis=3>(x)"))[:2] == (ir.DataType.INT64, None)
 
 
-@pytest.mark.parametrize("node", ["y = local.Mystery(x)", "y = Cast(x)"])
+@pytest.mark.parametrize("node", ["y = local.Mystery(x)", "y = Cast<to=99>(x)"])
 def test_nothing_is_known_if_onnx_has_no_answer(node):
     assert output_of(model_of("float[2] x", node))[:2] == (None, None)
