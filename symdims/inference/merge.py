@@ -52,6 +52,9 @@ class Merged:
             self._merge_input(value)
         for value in graph.outputs:  # their names were collected before those inside, so they come first
             self._offer_names(value)
+        if inferred.origins:
+            for value, table, dims in computed:  # named first, they can appear in the formulas of earlier values
+                self._name_unknowns(value, table, dims)
         for value, table, dims in computed:
             self._merge(value, table, dims)
 
@@ -97,6 +100,12 @@ class Merged:
                 is_name = isinstance(dim, Expr) and dim.atom is not None and not dim.atom.args
                 if is_name and isinstance(stated, str) and self.spelling.is_free(stated):
                     self.spelling.text(dim, declared=stated)
+
+    def _name_unknowns(self, value: ir.Value, table: Table, dims: tuple[Dim, ...]) -> None:
+        for axis, dim in enumerate(dims):
+            if isinstance(dim, Expr) and dim.atom in self.inferred.origins:
+                declared = declared_dims(value) or ()
+                self.spelling.text(dim, table, declared[axis] if len(declared) == len(dims) else None)
 
     def _merge(self, value: ir.Value, table: Table, dims: tuple[Dim, ...]) -> None:
         declared = declared_dims(value)

@@ -119,3 +119,12 @@ def test_the_false_length_that_optimum_gives_a_mask_is_replaced():
 def test_that_length_is_kept_where_there_is_one_new_token():
     dims = check_inference(optimum_decoder(1), {"past_sequence_length": 2})
     assert dims["mask"] == dims["y"] == ["past_sequence_length + 1"]
+
+
+def test_a_name_from_a_later_value_appears_in_earlier_formulas_on_the_first_run():
+    model = parse(
+        "g (float[1] x, int64[1] k) => (float[?] y, float[?] z) { y = Slice(x, zero, k) z = ConstantOfShape(k) }",
+        zero=[0],
+    )
+    assert check_inference(model, {"k": [0]}, {"k": [3]}, exact=False)["y"] == ["Min(constantofshape_0, 1)"]
+    assert symdims.infer(inferred := symdims.infer(model)) == inferred
