@@ -40,6 +40,8 @@ class Engine:
         frame, graph = self.frame, self.model.graph
         for value, info in self.inputs.infos.items():
             if isinstance(info, Tensor):
+                if info.shape is not None:  # a pinned dim is a number from the start
+                    info = info._replace(shape=tuple(map(self.scope.table.simplify, info.shape)))
                 info = self.fresh.with_elements(info, value, value, self.scope.table)
                 if info.shape is None:
                     frame.blind.add(value)

@@ -102,6 +102,8 @@ class Draft:
                 return self.op("Reshape", x, self._vector(dims), dims=dims, allowzero=1)
             if not all(self.site.scope.nonempty(dims[i], self.site.node) for i in computed):
                 raise Declined("a size may be 0, which Reshape cannot express before opset 14")
+        if computed and -1 not in target:  # ONNX Runtime would turn a lone computed entry into -1, even beside a 0
+            target = list(dims)
         return self.op("Reshape", x, self._vector(target), dims=dims)
 
     def _with_axes(self, op_type: str, x: Operand, axes: list[int], dims: Sequence[Dim], as_input_from: int) -> Planned:
