@@ -29,6 +29,10 @@ def _formula(dim: Dim) -> tuple[str, int]:
     (first, *others), coefficient = dim.terms[0]
     if len(dim.terms) == 1 and not others and coefficient == 1 and (not dim.constant or _absorbs(first, dim.constant)):
         return _atom(first, dim.constant)
+    if len(dim.terms) == 1 and not others and coefficient == -1 and first.kind is Kind.MIN:
+        turned = [_formula(dim.constant - arg)[0] for arg in first.args]
+        if not any(text.startswith("-") for text in turned):  # `Max(total - past, 0)`
+            return f"Max({', '.join(turned)})", _UNIT
     parts = factors(dim)
     if sum(isinstance(part, Expr) for part in parts) > 1 and len(all_terms(dim)) > 1:
         number = parts.pop(0) if isinstance(parts[0], int) else 1

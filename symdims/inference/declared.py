@@ -39,7 +39,7 @@ def constant_of(value: ir.Value, ir_version: int) -> ir.TensorProtocol | None:
 
 def is_own_name(text: str, input_names: Collection[str]) -> bool:
     """Whether `text` names a dim in its own right: it is neither an input dim nor a formula."""
-    if text in input_names:
+    if text in input_names or text.isdecimal():
         return False
     if PLAIN_NAME.fullmatch(text):
         return True

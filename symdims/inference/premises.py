@@ -38,6 +38,8 @@ class Premises:
 
 
 def checked_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
+    if not isinstance(sizes, Mapping):
+        raise SymdimsError(f'sizes are a mapping such as {{"batch": 1}}, not {type(sizes).__name__}')
     for name, size in sizes.items():
         if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
             raise SymdimsError(f"{name!r} cannot be {size!r}: a size is a whole number, 0 or more")

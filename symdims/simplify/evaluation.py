@@ -17,7 +17,7 @@ Array: TypeAlias = NDArray[Any]
 _MOVE = "Concat ConstantOfShape Expand Gather GatherND ScatterND Slice Split Tile Transpose Where"
 _TAKE_FLOATS = "Ceil Cos Exp Floor Log MatMul Pow Reciprocal Round Sigmoid Sin Sqrt Tanh"
 _TAKE_NUMBERS = """Abs Add And Cast Clip CumSum Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg
-    Not Or Range ReduceMax ReduceMin Relu Sign Sub Trilu Xor"""
+    Not Or Range ReduceMax ReduceMin ReduceSum Relu Sign Sub Trilu Xor"""
 _MOVING, _ON_FLOATS = frozenset([*RESHAPES, *_MOVE.split()]), frozenset(_TAKE_FLOATS.split())
 EVALUATED = _MOVING | _ON_FLOATS | frozenset(_TAKE_NUMBERS.split())
 
@@ -87,14 +87,15 @@ def _is_well_defined(node: ir.Node, inputs: list[Any]) -> bool:
     op_type, first = node.op_type, inputs[0]
     if op_type == "ScatterND":  # which of two updates wins is left open
         places = (inputs[1] % first.shape[: inputs[1].shape[-1]]).reshape(-1, inputs[1].shape[-1])
-        return node.attributes.get_string("reduction", "none") == "none" and len(np.unique(places, axis=0)) == len(
-            places
-        )
+        are_distinct = len(np.unique(places, axis=0)) == len(places)
+        return are_distinct and node.attributes.get_string("reduction", "none") == "none"
     if op_type == "Slice":  # backward, numpy clamps the bounds in another way
         return len(inputs) < 5 or inputs[4] is None or bool((inputs[4] > 0).all())
     if op_type in _MOVING:
         return True
     if op_type in ("Div", "Mod") and not inputs[1].all():
+        return False
+    if op_type == "ReduceSum" and (first.itemsize < 4 or abs(first.astype(float)).sum() > _EXACT_IN_INT32):
         return False
     given = [array for array in inputs if array is not None]
     if first.dtype.kind != "f":

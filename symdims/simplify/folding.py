@@ -15,9 +15,8 @@ MAX_ELEMENTS = 2**20  # of each input and result
 MAX_EXTERNAL_ELEMENTS = 2**14  # larger weights stay on disk
 MAX_GROWTH = 2**14  # bytes that one fold may add to the model
 
-_APPROXIMATED = frozenset(
-    ["Cos", "Exp", "Log", "MatMul", "Sigmoid", "Sin", "Tanh"]
-)  # the last bit is each runtime's own
+# The last bit of these is each runtime's own.
+_APPROXIMATED = frozenset(["Cos", "Exp", "Log", "MatMul", "ReduceSum", "Sigmoid", "Sin", "Tanh"])
 _STEPS = frozenset(["Ceil", "Floor", "Mod", "Round", "Sign"])
 _MAX_READERS = 32
 
@@ -37,7 +36,7 @@ def fold(editor: Editor, node: ir.Node) -> bool:
         return False
     if not _is_affordable(node, stored, expected):
         return False
-    if node.op_type in _APPROXIMATED and _meets_step(editor, node):
+    if node.op_type in _APPROXIMATED and expected[0].dtype in TRACKED_FLOATS and _meets_step(editor, node):
         return False
     inputs = [value and editor.array(value, MAX_ELEMENTS) for value in node.inputs]
     results = evaluate(node, inputs, expected[0].static or (), editor.opset)

@@ -93,6 +93,7 @@ def test_awkward_names_are_read_whole():
         "(h - 1)//2",
         "Min(seq, 512)",
         "Max(n - 3, 0)",
+        "Max(total - past, 0)",
         "h % 7",
         "b*(p + s)",
         "(h//2)*(w//2)",

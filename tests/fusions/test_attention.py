@@ -335,3 +335,17 @@ def test_an_einsum_that_broadcasts_what_it_sums_over_is_a_miss(inputs):
 def test_scores_that_are_their_own_bias_are_a_miss():
     (miss,) = misses(cached(group=1, scores="scores = Add(dots, dots)"))
     assert "used elsewhere" in miss.reason
+
+
+@pytest.mark.parametrize(("opset", "assume"), [(13, []), (18, ["s >= 1"])])
+def test_grouped_heads_take_an_empty_batch_after_onnx_runtime_rewrites_their_reshapes(opset, assume):
+    model = block(
+        opset,
+        inputs="float[b,s,16] q, float[b,t,4] k, float[b,t,4] v",
+        key="k4 = Reshape(k, one) kt = Transpose<perm=[0,2,3,1]>(k4)",
+        value="v4 = Reshape(v, one) vh = Transpose<perm=[0,2,1,3]>(v4)",
+        heads=[0, 0, 4, 4],
+        merged=[0, 0, 16],
+        one=[0, 0, 1, 4],
+    )
+    assert op_counts(check_optimization(model, SIZES[0], EMPTY[0], assume=assume))["Softmax"] == 0

@@ -93,10 +93,20 @@ def test_a_scalar_split_without_keepdims_drops_the_axis_in_onnx_runtime():
         ("s = Shape(x) t = Slice(table, zero, s) y = Add(x, t)", "float[n] x", "n <= 5"),
         ('y = Pad<mode = "reflect">(x, pads)', "float[n] x", "n >= 3"),
         ("t = Concat<axis = 0>(last, two) y = Reshape(x, t)", "float[n] x", "n % 2 == 0"),
+        (
+            "s = Size(x) r = Range(start, s, step) all = Slice(r, zero, far) y = Gather(table, all)",
+            "float[n] x",
+            "n <= 5",
+        ),
+        (
+            "y, m = com.microsoft.EmbedLayerNormalization(x, , rows, rows, , table, table)",
+            "int32[2,n] x",
+            "n <= 5",
+        ),
     ],
 )
 def test_demands_are_exactly_what_onnx_runtime_enforces(body, inputs, text):
-    model = model_of(body, inputs, table=(5,), pads=[2, 0])
+    model = model_of(body, inputs, table=(5,), rows=(5, 5), pads=[2, 0], start=0, step=1, far=[2**62])
     (fact,) = known(model).facts
     assert show_condition(fact.condition) == text
     for n in range(1, 10):

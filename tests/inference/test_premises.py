@@ -66,6 +66,7 @@ def test_an_assumption_unlocks_a_fusion():
     [
         ("bert.ts", {"assume": ["seq > 64"]}, "'seq > 64' contradicts the model.*the input dims are 'batch', 'seq'"),
         ("bert.ts", {"dims": {"seq": 100}}, "'seq=100' contradicts the model.*seq <= 64"),
+        ("bert.ts", {"dims": ["seq"]}, "sizes are a mapping"),
         ("bert.ts", {"assume": ["seq > 9", "seq < 3"]}, "no sizes satisfy it"),
         ("bert.ts", {"assume": ["seq > 9"], "dims": {"seq": 4}}, "no sizes satisfy it"),
         ("torch_encoder.ts", {"dims": {"seq": 8}}, "contradicts the model"),
@@ -92,3 +93,9 @@ def test_our_own_assumption_is_recorded_and_dropped_with_allow_empty():
     assert shapes(result)["y"] == ["m", "n"]
     assert json.loads(result.metadata_props[0].value)["assumptions"] == [{"basis": "nonempty", "condition": "m >= 1"}]
     assert not symdims.infer(model, allow_empty=True).metadata_props
+
+
+def test_a_pinned_dim_is_a_number_for_the_nodes_that_read_an_input():
+    model = parse("""g (float[a,b,2] x) => (float[?,?,?] y) { t = Transpose<perm=[1,0,2]>(x) y = Sin(t) }""")
+    pins = {"a": 1, "b": 1}
+    assert op_counts(check_optimization(model, pins, dims=pins)) == {"Sin": 1}

@@ -52,9 +52,11 @@ FOLDED = """Abs(i) Add(f,g) Add(i,j) And(p,q) Cast<to=7>(f) Cast<to=9>(f) Cast<t
     Or(p,q) Pow(positive,low) Pow(f,one) Range(zero,many,one) Range(low,high,unit) Reciprocal(f) ReduceMax(f,at)
     ReduceMin<keepdims=0>(f,at) Relu(f) Reshape(f,flat) Round(halves) ScatterND(f,rows,lines) Sigmoid(f) Sign(f) Sin(f)
     Slice(f,at,to) Split<num_outputs=1>(f) Sqrt(positive) Squeeze(f) Sub(f,g) Tanh(f) Tile(f,twice) Transpose(f)
-    Trilu<upper=0>(f,one) Unsqueeze(f,back) Where(p,f,g) Xor(p,q)"""
+    Trilu<upper=0>(f,one) Unsqueeze(f,back) Where(p,f,g) Xor(p,q)
+    ReduceSum(i,at) ReduceSum<keepdims=0>(positive,back)"""
 DECLINED = """Cast<to=6>(huge) Cast<to=10>(huge) Log(f) Max(nan,f) Mul(half,half) Pow(i,j) Range(low,high,step)
-    ScatterND(f,repeated,lines) ScatterND<reduction="add">(f,rows,lines) Slice(f,far,far,at,back) Max(wide,j)"""
+    ScatterND(f,repeated,lines) ScatterND<reduction="add">(f,rows,lines) Slice(f,far,far,at,back) Max(wide,j)
+    ReduceSum(wide,at)"""
 
 
 def model_of(call):

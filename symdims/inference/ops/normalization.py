@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from symdims.algebra.condition import at_least, equals
 from symdims.inference.ops.contrib import contrib
 from symdims.inference.rules import Op, rule
 from symdims.inference.tensor import DataType, Tensor
@@ -46,7 +47,13 @@ def skip_layer_normalization(op: Op, x: Tensor) -> list[Tensor]:
 
 
 @contrib("EmbedLayerNormalization", dtypes=(2, DataType.INT32, 2))
-def embed_layer_normalization(op: Op, ids: Tensor, segments: Tensor | None, words: Tensor) -> list[Tensor]:
+def embed_layer_normalization(
+    op: Op, ids: Tensor, segments: Tensor | None, words: Tensor, places: Tensor, *rest: Tensor | None
+) -> list[Tensor]:
+    has_position_ids = any(rest[4:])
+    if not has_position_ids and places.shape:
+        batch, length = ids.dims
+        op.require(at_least(places.dims[0], length), equals(batch, 0))
     y = words.with_dims([*ids.dims, words.dims[1]])
     return [y, ids.with_dims(ids.dims[:1], DataType.INT32), y]
 

@@ -68,6 +68,8 @@ def slice_(op: Op, x: Tensor, *bounds: Tensor | None) -> Tensor:
             array = array.take([first + index * step for index in range(count)], axis)
         else:
             array = None
+    if tuple(dims) == x.dims and all(step == 1 for step in steps or ()):
+        return x
     return x.part(dims) if array is None else from_array(x.dtype, array)
 
 
