@@ -182,3 +182,24 @@ def test_explain_gives_the_cause(case, name, phrase):
 def test_explain_suggests_a_name():
     with pytest.raises(symdims.SymdimsError, match="did you mean 'batch'"):
         symdims.analyze(load("corpus/bert.ts")).explain("bacth")
+
+
+def positions_from_mask(rest):
+    text = f"""g (float[past] cache, float[total,4] mask, float[seq,4] x) => (float[?,?] y) {{
+        p = Shape(cache) new = Slice(mask, p, far) h = Add(x, new) {rest} }}"""
+    return parse(text, far=[2**62], last=[-1], w=(4, 4), g=(4,))
+
+
+def test_an_equality_replaces_the_constraints_that_it_implies():
+    rest = """all = Shape<end=1>(x) sum = Add(all, p) at = Sub(sum, one) row = Gather(mask, at)
+        t = Concat<axis=0>(all, last) r = Reshape(h, t) m = MatMul(r, w) y = Add(m, row)"""
+    model = positions_from_mask("one = Constant<value_ints=[1]>() " + rest)
+    joint = [each.condition for each in symdims.analyze(model).constraints if "total" in each.condition]
+    assert joint == ["total == past + seq"]
+    assert runs(session(model), model, past=2, seq=3, total=5)
+    assert not runs(session(model), model, past=2, seq=1, total=5)
+
+
+def test_the_suggested_assumption_is_the_plain_one():
+    (miss,) = symdims.analyze(positions_from_mask("y = LayerNormalization(h, g)")).report.near_misses
+    assert miss.assume == ("total == past + seq",)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_terms, lone_atoms, polynomial, substitute, symbols
@@ -16,7 +16,7 @@ class Relation(NamedTuple):
     dim: Dim
     exact: bool
 
-    def reduced(self) -> Relation:
+    def reduced(self, is_positive: Callable[[Expr], bool] = lambda _: False) -> Relation:
         """The same statement with the smallest coefficients, and without an operation that it can do without."""
         dim = self.dim
         if isinstance(dim, int):
@@ -27,8 +27,8 @@ class Relation(NamedTuple):
         dim = dim // (-common if self.exact and dim.terms[0][1] < 0 else common)
         assert isinstance(dim, Expr)
         for atom, sign in lone_atoms(dim):
-            if abs(sign) == 1 and (plainer := _unwrapped(atom, sign, dim - sign * atom.dim, self.exact)):
-                return plainer.reduced()
+            if abs(sign) == 1 and (plainer := _unwrapped(atom, sign, dim - sign * atom.dim, self.exact, is_positive)):
+                return plainer.reduced(is_positive)
         return Relation(dim, self.exact)
 
     def __str__(self) -> str:
@@ -46,7 +46,7 @@ class Relation(NamedTuple):
         return f"{show(left)} {'==' if self.exact else '>='} {show(right)}"
 
 
-def _unwrapped(atom: Atom, sign: int, rest: Dim, exact: bool) -> Relation | None:
+def _unwrapped(atom: Atom, sign: int, rest: Dim, exact: bool, is_positive: Callable[[Expr], bool]) -> Relation | None:
     """A relation on `sign*atom + rest` as one on the operands of `atom`, if a single one says the same."""
     if atom.kind is Kind.FLOOR_DIV:
         dividend, divisor = atom.args
@@ -58,13 +58,16 @@ def _unwrapped(atom: Atom, sign: int, rest: Dim, exact: bool) -> Relation | None
     cases = [sign * arg + rest for arg in atom.args]
     is_minimum = (atom.kind is Kind.MIN) == (sign > 0)
     if exact:
-        return _least_is_zero(cases if is_minimum else [-case for case in cases])
+        cases = cases if is_minimum else [-case for case in cases]
+        return _least_is_zero(
+            [case for case in cases if (case <= 0 if isinstance(case, int) else not is_positive(case))]
+        )
     deciding = [case for case in cases if isinstance(case, Expr) or (case >= 0) != is_minimum]
     return Relation(deciding[0], False) if len(deciding) == 1 else None
 
 
 def _least_is_zero(cases: list[Dim]) -> Relation | None:
-    match [case for case in cases if isinstance(case, Expr) or case <= 0]:
+    match cases:
         case [only]:
             return Relation(only, True)
         case [0, other] | [other, 0]:

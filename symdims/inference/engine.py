@@ -55,6 +55,7 @@ class Engine:
             outputs = self.walk(graph, frame, scope)
             if scope.table.version == version:
                 break
+            scope.table.solve_again()
         return outputs
 
     def walk(self, graph: ir.Graph, frame: Frame, scope: Scope) -> list[Info]:

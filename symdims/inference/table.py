@@ -34,6 +34,7 @@ class Table(Prover):
         self.version = 0  # grows with each fact that can change an answer
         self._narrowings: dict[Atom, tuple[Condition, ...]] = {}
         self._alternatives: set[frozenset[Relation]] = set()
+        self._unsolved: list[Expr] = []  # known to be 0, but with no name to replace
 
     def fork(self) -> Table:
         """A table for a branch or a hypothesis: it starts from these facts, and its own stay with it."""
@@ -63,7 +64,7 @@ class Table(Prover):
         """The relations of `condition` that are undecided; None if one of them is proved."""
         undecided = []
         for dim, exact in condition:
-            relation = Relation(self.simplify(dim), exact).reduced()
+            relation = Relation(self.simplify(dim), exact).reduced(lambda case: self.at_least(case, 1))
             verdict = self.decide(relation)
             if verdict:
                 return None
@@ -103,6 +104,13 @@ class Table(Prover):
             assert isinstance(dim, Expr)
             (self._learn_zero if exact else self._learn_nonnegative)(dim)
         return Outcome.NEW
+
+    def solve_again(self) -> None:
+        """Later facts may have made an equality plain enough to replace a name."""
+        for known in self._unsolved[:]:
+            dim, exact = Relation(self.simplify(known), True).reduced()
+            if exact and isinstance(dim, Expr) and (atom := self._atom_to_replace(dim)) and not atom.args:
+                self._learn_zero(dim)
 
     def _is_known_choice(self, condition: Condition) -> bool:
         """Whether one of these alternatives, or one of all but one of them, is known to hold."""
@@ -157,6 +165,7 @@ class Table(Prover):
             return
         atom = self._atom_to_replace(dim)
         if atom is None or atom.args:
+            self._unsolved.append(dim)
             self.learn((at_least(dim, 0),))
             self.learn((at_least(0, dim),))
         if atom is not None and self.simplify(atom.dim) == atom.dim:

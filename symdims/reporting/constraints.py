@@ -51,7 +51,7 @@ def simplest_demands(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> li
             alone.learn(fact.condition)
             causes.update({key: fact.node for name in used for key in _changes(name, before[name], alone.domain(name))})
     demands = [d for name in names for d in _of_one_dim(name, alone.domain(name), causes, input_dims)]
-    return demands + _not_implied(joint, alone)
+    return demands + _beyond_equalities(_not_implied(joint, alone.fork()), alone)
 
 
 def proves(constraints: Iterable[Constraint], text: str, input_dims: Mapping[str, Dim]) -> bool:
@@ -104,6 +104,17 @@ def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[
                 demands.append(
                     Demand(Constraint(show_condition(shortest), node_ref(candidates[condition])), [shortest])
                 )
+    return demands
+
+
+def _beyond_equalities(demands: list[Demand], table: Table) -> list[Demand]:
+    """An equality may only come to light after the conditions that it makes needless."""
+    for demand in reversed(demands[:]):
+        (condition,) = demand.conditions
+        if table.open_relations(condition) is None:
+            demands.remove(demand)
+        elif len(condition) == 1 and condition[0].exact:
+            table.learn(condition)
     return demands
 
 

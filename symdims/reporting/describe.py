@@ -149,6 +149,9 @@ def _unlocking(pairs: list[tuple[Dim, Dim]], table: Table) -> tuple[str, ...]:
             continue
         if not undecided or trial.source(undecided[0].dim) is not Source.INPUT or len(symbols(undecided[0].dim)) < 2:
             return ()
+        plainer = undecided[0].reduced(lambda case: case.atom is not None and not case.atom.args)  # if no dim is 0
+        if (case := trial.given(plainer)) is not None and case.open_relations(undecided) is None:
+            undecided = (plainer,)
         trial.learn(undecided)
         needed.append(show_condition(undecided))
     return tuple(needed)

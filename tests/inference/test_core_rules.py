@@ -120,3 +120,20 @@ def test_demands_are_exactly_what_onnx_runtime_enforces(body, inputs, text):
 def test_a_late_demand_refines_earlier_values():
     model = model_of("a = Concat<axis = 0>(x, w) y = MatMul(x, w)", "float[n] x, float[m] w")
     assert check_inference(model, {"n": 2, "m": 2})["a"] == ["2*n"]
+
+
+POSITIONS_FROM_MASK = """g (float[past] cache, float[total] mask, float[seq,4] x) => (float[?,?] y) {{
+    p = Shape(cache) new = Slice(mask, p, far) column = Unsqueeze(new, one) h = Add(x, column) {} }}"""
+
+
+def test_an_equality_is_solved_once_later_facts_have_made_it_plain():
+    rest = "n = Shape<end = 1>(x) t = Concat<axis = 0>(n, last) r = Reshape(h, t) y = MatMul(r, w)"
+    model = parse(POSITIONS_FROM_MASK.format(rest), far=NUMBERS["far"], one=[1], last=[-1], w=(4, 4))
+    dims = check_inference(model, {"past": 2, "seq": 3, "total": 5}, assume=["total >= past + seq"])
+    assert dims["new"] == ["seq"]
+
+
+def test_a_demand_drops_the_case_that_cannot_hold():
+    model = parse(POSITIONS_FROM_MASK.format("y = Neg(h)"), far=NUMBERS["far"], one=[1])
+    demand = known(model, assume=("seq >= 1",)).facts[-1]
+    assert show_condition(demand.condition).startswith("total == past + seq or")
