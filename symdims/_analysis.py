@@ -9,12 +9,12 @@ from numbers import Integral
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
+from symdims._graphs import defined_values
 from symdims.algebra.condition import equals, evaluate, show_condition
 from symdims.algebra.expr import Dim
 from symdims.fusions.driver import Fuser
 from symdims.inference.facts import Basis, Fact
 from symdims.inference.merge import Merged
-from symdims.inference.names import defined_values
 from symdims.inference.premises import Premises, checked_sizes, list_dims
 from symdims.inference.shapes import Shapes
 from symdims.passes._pipeline import all_steps, rewrite

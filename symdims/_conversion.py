@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import onnx
@@ -27,6 +29,19 @@ def to_ir(model: ir.Model | onnx.ModelProto) -> ir.Model:
     return _validation.from_proto(model)
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A graph is many small objects that stay alive, and searching them for garbage takes an eighth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def changed(model: Model, change: Callable[[ir.Model], object]) -> Model:
     """An `ir.Model` is changed in place and returned; a proto gives a new proto."""
     converted = to_ir(model)

@@ -3,18 +3,17 @@
 import graphlib
 import itertools
 import logging
-from collections.abc import Sequence
 
 import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
+from symdims._graphs import subgraphs
 
 # Subgraphs and function calls, counted together. Protobuf cannot read a model with 32 nested subgraphs.
 MAX_NESTING = 24
 TOO_DEEP = f"subgraphs and function calls are nested more than {MAX_NESTING} levels deep"
 
-_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 _DEFAULT_DOMAIN = {"", "ai.onnx"}
 
 
@@ -116,7 +115,7 @@ class _Body:
             for value in node.inputs:
                 if value is not None and value not in defined:
                     not_yet_defined.setdefault(value, node)
-            for subgraph in _subgraphs(node):
+            for subgraph in subgraphs(node):
                 self.reach(depth + 1, node)
                 for value, user in self._walk(subgraph, depth + 1).items():
                     captures.setdefault(node, []).append(value)
@@ -136,16 +135,6 @@ class _Body:
             self.is_sorted = False
             _check_acyclic(graph, captures)
         return outer
-
-
-def _subgraphs(node: ir.Node) -> Sequence[ir.Graph]:
-    found: list[ir.Graph] = []
-    for attribute in node.attributes.data.values():  # The plain dict is several times faster than its wrapper.
-        if attribute.type is _GRAPH and not attribute.is_ref():
-            found.append(attribute.value)
-        elif attribute.type is _GRAPHS and not attribute.is_ref():
-            found.extend(attribute.value)
-    return found
 
 
 def _check_input_names(graph: ir.Graph) -> None:

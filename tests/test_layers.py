@@ -9,7 +9,7 @@ import symdims
 
 PACKAGE = Path(symdims.__file__).parent
 LAYERS = [
-    {"_errors", "_version"},
+    {"_errors", "_graphs", "_version"},
     {"algebra", "_validation"},
     {"inference", "_files"},
     {"rewriting", "_conversion"},

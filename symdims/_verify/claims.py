@@ -9,12 +9,12 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from symdims._graphs import defined_values
 from symdims._verify.feeds import Feed
 from symdims._verify.space import Sizes, size_at
 from symdims.algebra.expr import Dim
 from symdims.algebra.parser import ParseError, parse
 from symdims.inference.declared import declared_dims, is_own_name
-from symdims.inference.names import defined_values
 from symdims.inference.premises import Stored
 
 Declared: TypeAlias = tuple[int | str | None, ...]

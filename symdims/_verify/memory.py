@@ -10,10 +10,10 @@ from functools import cache
 import onnx_ir as ir
 
 from symdims._files.tensor_slots import tensor_slots
+from symdims._graphs import subgraphs
 from symdims._verify.result import Unverifiable
 from symdims._verify.space import Sizes, size_at
 from symdims.algebra.expr import Dim
-from symdims.inference.names import subgraphs
 from symdims.inference.shapes import Shapes
 
 _MODEST_BYTES = 400 * 10**6

@@ -12,11 +12,11 @@ import onnx
 import onnx_ir as ir
 from onnx.helper import make_node
 
+from symdims._graphs import defined_values
 from symdims._verify.copies import Copies
 from symdims._verify.feeds import Feed
 from symdims._verify.protos import PREFIX, bodies, strip_shapes
 from symdims._verify.runtime import Failed, Runtime
-from symdims.inference.names import defined_values
 from symdims.inference.shapes import Shapes
 
 # Relative, and some tens of times what reordering a sum does to a float32: a value that a rewrite tips over

@@ -108,8 +108,8 @@ class Domain:
         blocks = (name.dim + period - 1 - last) // period
         if step.denominator != 1:
             return None
-        offsets = np.unique(_values(atom.dim - int(step) * blocks, self.members(sum(span))))
-        return int(step) * blocks + int(offsets[0]) if offsets.size == 1 else None
+        offsets = set(np.ravel(_values(atom.dim - int(step) * blocks, self.members(sum(span)))).tolist())
+        return int(step) * blocks + int(offsets.pop()) if len(offsets) == 1 else None
 
     def as_quotient(self, dim: Expr) -> Dim | None:
         """`dim` as a multiple of a single division, if it is one: `n - (n + 1)//2` is `n//2`."""

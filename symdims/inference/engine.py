@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
+from symdims._graphs import subgraphs
 from symdims.algebra.expr import TooLarge
 from symdims.inference import ops  # noqa: F401 (registers the rules)
 from symdims.inference.control_flow import CONTROL_FLOW
@@ -13,7 +14,7 @@ from symdims.inference.declared import InputDims, constant_of, declared_dtype, i
 from symdims.inference.fallback import infer_with_onnx
 from symdims.inference.fresh import FreshNames, Settler
 from symdims.inference.gaps import Gaps
-from symdims.inference.names import NamePool, subgraphs
+from symdims.inference.names import NamePool
 from symdims.inference.nesting import Nest
 from symdims.inference.rules import RULES, Invalid, Op
 from symdims.inference.scope import Scope

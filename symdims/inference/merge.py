@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from symdims._graphs import subgraphs
 from symdims.algebra.expr import Dim, Expr, substitute
 from symdims.algebra.printer import show
 from symdims.inference.declared import declared_dims, is_own_name, read_formula
-from symdims.inference.names import subgraphs
 from symdims.inference.shapes import Shapes
 from symdims.inference.spelling import Spelling
 from symdims.inference.table import Table

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
+from symdims._graphs import defined_values
+
 _PLACEHOLDERS = frozenset([None, "", "?", "None", "-1"])
 _WORD = re.compile(r"\w+")
 
@@ -17,27 +19,6 @@ def declared_dim(dim: int | ir.SymbolicDim) -> int | str | None:
     if isinstance(dim, int):
         return dim if dim >= 0 else None
     return None if dim.value in _PLACEHOLDERS else dim.value
-
-
-def defined_values(graph: ir.Graph | ir.Function) -> Iterator[ir.Value]:
-    """Every value that `graph` or one of its subgraphs defines."""
-    yield from graph.inputs
-    if isinstance(graph, ir.Graph):
-        yield from (value for value in graph.initializers.values() if not value.is_graph_input())
-    for node in graph:
-        yield from node.outputs
-        for subgraph in subgraphs(node):
-            yield from defined_values(subgraph)
-
-
-def subgraphs(node: ir.Node) -> list[ir.Graph]:
-    found: list[ir.Graph] = []
-    for attribute in node.attributes.values():
-        if attribute.type is ir.AttributeType.GRAPH and not attribute.is_ref():
-            found.append(attribute.as_graph())
-        elif attribute.type is ir.AttributeType.GRAPHS and not attribute.is_ref():
-            found.extend(attribute.as_graphs())
-    return found
 
 
 class NamePool:

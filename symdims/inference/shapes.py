@@ -48,6 +48,12 @@ class Shapes:
         return list(self._engine.scope.conflicts.values())
 
     @property
+    def failing_in_branches(self) -> list[ir.Node]:
+        """The nodes that cannot run, among those that need not."""
+        scopes = [scope for scope in self._engine.scopes.values() if scope is not self._engine.scope]
+        return [node for scope in scopes for value in scope.conflicts if (node := value.producer()) is not None]
+
+    @property
     def origins(self) -> Mapping[Atom, Origin]:
         return self._engine.fresh.origins
 

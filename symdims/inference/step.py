@@ -46,7 +46,7 @@ class Step:
         self.version = frame.opsets.get(self.domain) or frame.opsets.get("ai.onnx", 1)
         self.raw_attributes: list[ir.Attr] = []
         self.attributes: dict[str, Any] = {}
-        for name, attribute in node.attributes.items():
+        for name, attribute in node.attributes.data.items():
             if (reference := attribute.ref_attr_name) is not None:
                 if (argument := frame.arguments.get(reference)) is None:
                     continue

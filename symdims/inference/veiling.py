@@ -10,16 +10,14 @@ from collections import defaultdict
 
 import onnx_ir as ir
 
-from symdims.inference.names import subgraphs
+from symdims._graphs import subgraphs
 from symdims.inference.shapes import Shapes
 
 
 def veiled_numbers(shapes: Shapes) -> dict[ir.Value, set[int]]:
     """Those of each such node's inputs, and those that ONNX Runtime could derive them from."""
     veiled: defaultdict[ir.Value, set[int]] = defaultdict(set)
-    pending = [
-        (value, _numbers(shapes, value)) for node in _failing(shapes, shapes.model.graph) for value in node.inputs
-    ]
+    pending = [(value, _numbers(shapes, value)) for node in shapes.failing_in_branches for value in node.inputs]
     while pending:
         value, numbers = pending.pop()
         if value is None or not (numbers := numbers - veiled[value]):
@@ -31,15 +29,6 @@ def veiled_numbers(shapes: Shapes) -> dict[ir.Value, set[int]]:
             is_passed_on = numbers <= set().union(*found)
             pending += [(source, own & numbers if is_passed_on else own) for source, own in zip(sources, found)]
     return veiled
-
-
-def _failing(shapes: Shapes, graph: ir.Graph) -> list[ir.Node]:
-    nodes = []
-    for inner in (inner for node in graph for inner in subgraphs(node) if shapes.has_walked(inner)):
-        if (scope := shapes.scope(inner)) is not shapes.scope(graph):
-            nodes += [node for value in scope.conflicts if (node := value.producer()) is not None]
-        nodes += _failing(shapes, inner)
-    return nodes
 
 
 def _numbers(shapes: Shapes, value: ir.Value | None) -> set[int]:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from symdims._graphs import defined_values
 from symdims.algebra.condition import Relation, condition_symbols, show_condition
 from symdims.algebra.expr import substitute
 from symdims.inference.facts import Basis
 from symdims.inference.merge import Merged, Spelled
-from symdims.inference.names import defined_values
 from symdims.inference.premises import Stored
 from symdims.inference.shapes import Shapes
 from symdims.inference.tensor import Tensor

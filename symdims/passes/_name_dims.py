@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from symdims._graphs import defined_values
 from symdims.inference.declared import is_sequence
-from symdims.inference.names import NamePool, declared_dim, defined_values
+from symdims.inference.names import NamePool, declared_dim
 from symdims.passes._annotate import with_dims
 from symdims.passes._result import PassResult, ReportingPass
 from symdims.reporting.records import Report

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
+from symdims._graphs import defined_values, subgraphs
 from symdims.algebra.condition import condition_symbols
 from symdims.algebra.expr import Dim, Expr, symbols
 from symdims.inference.declared import declared_dims, read_formula
 from symdims.inference.merge import Merged
-from symdims.inference.names import defined_values, subgraphs
 from symdims.inference.tensor import Real
 from symdims.reporting.constraints import Demand
 from symdims.reporting.nodes import node_ref

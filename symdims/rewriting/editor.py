@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from symdims._graphs import subgraphs
 from symdims.inference.declared import constant_of
-from symdims.inference.names import subgraphs
 from symdims.inference.shapes import Shapes
 from symdims.inference.tensor import UNKNOWN, Tensor
 from symdims.rewriting.optionals import optionals_in
@@ -41,7 +41,7 @@ class Editor:
     def nodes(self, graph: ir.Graph | None = None) -> Iterator[ir.Node]:
         """The nodes of every inferred graph, in order. It is safe to edit meanwhile; new nodes are not visited."""
         for node in list(self.model.graph if graph is None else graph):
-            if node.graph is not None and node.attributes:
+            if node.graph is not None:
                 for subgraph in subgraphs(node):
                     if self.shapes.has_walked(subgraph):
                         yield from self.nodes(subgraph)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from symdims.inference.names import subgraphs
+from symdims._graphs import subgraphs
 
 
 def optionals_in(graph: ir.Graph) -> set[ir.Value | None]:
@@ -15,7 +15,7 @@ def optionals_in(graph: ir.Graph) -> set[ir.Value | None]:
         for node in graph:
             if node.op_type == "Optional" or (node.op_type == "Identity" and not found.isdisjoint(node.inputs)):
                 found.update(node.outputs)
-            for subgraph in subgraphs(node) if node.attributes else ():
+            for subgraph in subgraphs(node):
                 is_loop = node.op_type == "Loop"
                 if is_loop:
                     found.update(inner for inner, outer in zip(subgraph.inputs, node.inputs) if outer in found)

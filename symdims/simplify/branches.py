@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from symdims._graphs import subgraphs
 from symdims.inference.control_flow import CONTROL_FLOW
-from symdims.inference.names import subgraphs
 from symdims.rewriting.editor import Editor, is_used
 from symdims.rewriting.site import Site, operand
 from symdims.simplify.constants import as_initializer

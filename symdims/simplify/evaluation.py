@@ -87,7 +87,7 @@ def _is_well_defined(node: ir.Node, inputs: list[Any]) -> bool:
     op_type, first = node.op_type, inputs[0]
     if op_type == "ScatterND":  # which of two updates wins is left open
         places = (inputs[1] % first.shape[: inputs[1].shape[-1]]).reshape(-1, inputs[1].shape[-1])
-        are_distinct = len(np.unique(places, axis=0)) == len(places)
+        are_distinct = len(set(map(tuple, places.tolist()))) == len(places)
         return are_distinct and node.attributes.get_string("reduction", "none") == "none"
     if op_type == "Slice":  # backward, numpy clamps the bounds in another way
         return len(inputs) < 5 or inputs[4] is None or bool((inputs[4] > 0).all())

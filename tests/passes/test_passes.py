@@ -1,3 +1,5 @@
+import gc
+
 import onnx
 import onnx_ir as ir
 import pytest
@@ -130,3 +132,14 @@ def test_the_subgraph_of_a_custom_op_keeps_its_declarations():
         model.graph.node[0].attribute[0].g.input,
         model.graph.node[0].attribute[0].g.output,
     )
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_cycle_collector_is_left_as_it_was_even_after_an_error(was_enabled):
+    try:
+        (gc.enable if was_enabled else gc.disable)()
+        with pytest.raises(symdims.SymdimsError):
+            symdims.infer(parse("g (float[n] x) => (float[?] y) { y = Neg(ghost) }"))
+        assert gc.isenabled() is was_enabled
+    finally:
+        gc.enable()

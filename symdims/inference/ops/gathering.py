@@ -109,7 +109,7 @@ def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor
     rows, limits = np.reshape(indices.ints, (-1, depth)), np.array(array.shape[:depth])
     if not ((rows < limits) & (-rows <= limits)).all() or new.size != len(rows) * math.prod(array.shape[depth:]):
         return data.like()
-    if len(np.unique(rows % limits, axis=0)) < len(rows):  # which update wins is undefined
+    if len(set(map(tuple, rows % limits))) < len(rows):  # which update wins is undefined
         return data.like()
     array[tuple(rows.T)] = new.reshape(len(rows), *array.shape[depth:])
     return from_array(data.dtype, array)

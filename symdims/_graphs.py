@@ -1,0 +1,31 @@
+"""Walk nested graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+_GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    found: list[ir.Graph] = []
+    for attribute in node.attributes.data.values():  # the plain dict is several times faster than its wrapper
+        kind = attribute.type
+        if kind is _GRAPH and not attribute.is_ref():
+            found.append(attribute.value)
+        elif kind is _GRAPHS and not attribute.is_ref():
+            found.extend(attribute.value)
+    return found
+
+
+def defined_values(graph: ir.Graph | ir.Function) -> Iterator[ir.Value]:
+    """Every value that `graph` or one of its subgraphs defines."""
+    yield from graph.inputs
+    if isinstance(graph, ir.Graph):
+        yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+    for node in graph:
+        yield from node.outputs
+        for subgraph in subgraphs(node):
+            yield from defined_values(subgraph)
