@@ -13,8 +13,8 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from symdims.fusions.fusion import MICROSOFT, Declined, Fusion, FusionSite
-from symdims.fusions.matching import next_node, optional, scalar, without_bias
-from symdims.rewriting.site import operand, producer, sole_user
+from symdims.fusions.matching import next_node, scalar, without_bias
+from symdims.rewriting.site import operand, optional_operand, producer, sole_user
 
 # Coefficients by the powers of the input `x` and of the Erf, Tanh or Sigmoid.
 Polynomial: TypeAlias = dict[tuple[int, int], float]
@@ -129,7 +129,7 @@ def _is_close(site: FusionSite, found: Polynomial, wanted: Polynomial) -> bool:
 def _fuse_bias(site: FusionSite) -> ir.Node | None:
     """Not for `cpu`: ONNX Runtime does it at load, unless it can give the bias to a quantized MatMul instead."""
     gelu = site.node
-    if site.target != "ort" or gelu.domain not in ("", MICROSOFT) or optional(gelu, 1) is not None:
+    if site.target != "ort" or gelu.domain not in ("", MICROSOFT) or optional_operand(gelu, 1) is not None:
         return None
     x = operand(gelu, 0)
     if sole_user(x) is not gelu or (biased := without_bias(site, x)) is None:

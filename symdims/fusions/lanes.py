@@ -9,10 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims.fusions.matching import has_dims, optional
-from symdims.rewriting.site import Site, operand, producer
+from symdims.fusions.matching import RESHAPES, has_dims
+from symdims.rewriting.site import Site, operand, optional_operand, producer
 
-RESHAPES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Identity")
 _MOVES = (*RESHAPES, "Neg", "Concat", "Slice", "Split", "Gather", "Expand", "Tile")
 _MAX_LANES = 4096
 _MAX_DEPTH = 12
@@ -49,7 +48,7 @@ def trace(site: Site, value: ir.Value, rank: int = 1, depth: int = _MAX_DEPTH) -
 
 def sliced_axes(site: Site, node: ir.Node) -> list[int] | None:
     """The axes that a Slice cuts, counted from the back."""
-    starts, given = optional(node, 1), optional(node, 3)
+    starts, given = optional_operand(node, 1), optional_operand(node, 3)
     dims = site[operand(node, 0)].shape
     if starts is None or not dims or (count := site[starts].static) is None:
         return None
@@ -148,7 +147,7 @@ def _split_indices(site: Site, value: ir.Value, node: ir.Node, axis: int) -> NDA
 def _sliced(site: Site, node: ir.Node, picks: NDArray[np.int64]) -> NDArray[np.int64] | None:
     if (axes := sliced_axes(site, node)) is None:
         return None
-    starts, ends, given = site[operand(node, 1)].ints, site[operand(node, 2)].ints, optional(node, 4)
+    starts, ends, given = site[operand(node, 1)].ints, site[operand(node, 2)].ints, optional_operand(node, 4)
     steps = (1,) * len(axes) if given is None else site[given].ints
     if starts is None or ends is None or steps is None:
         return None

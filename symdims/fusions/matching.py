@@ -9,6 +9,8 @@ import onnx_ir as ir
 from symdims.algebra.expr import Dim
 from symdims.rewriting.site import Site, operand, producer, sole_user
 
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
+
 
 def both_orders(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
     """The operands of a commutative node, both ways round; nothing if there is no node."""
@@ -16,10 +18,6 @@ def both_orders(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
         return []
     first, second = operand(node, 0), operand(node, 1)
     return [(first, second), (second, first)]
-
-
-def optional(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
 
 
 def next_node(value: ir.Value, *op_types: str) -> ir.Node | None:
@@ -37,8 +35,7 @@ def scalar(site: Site, value: ir.Value, beside: ir.Value) -> float | None:
 
 
 def has_dims(site: Site, value: ir.Value, dims: Sequence[Dim]) -> bool:
-    own = site[value].shape
-    return own is not None and len(own) == len(dims) and all(map(site.table.equal, own, dims))
+    return site.same_dims(site[value].shape, dims)
 
 
 def without_bias(site: Site, value: ir.Value) -> tuple[ir.Value, ir.Value] | None:

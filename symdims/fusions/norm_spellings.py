@@ -9,8 +9,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims.algebra.expr import product
-from symdims.fusions.matching import both_orders, has_dims, optional, scalar
-from symdims.rewriting.site import Site, operand, producer
+from symdims.fusions.matching import both_orders, has_dims, scalar
+from symdims.rewriting.site import Site, operand, optional_operand, producer
 
 _MAX_STEPS = 3
 _FLOAT32_ROUNDING = 1e-6
@@ -134,7 +134,7 @@ def _mean(site: Site, value: ir.Value) -> Mean | None:
     node = producer(reduced, "ReduceMean", "ReduceSum", "GlobalAveragePool")
     if node is None or not (dims := site[operand(node, 0)].shape):
         return None
-    given = optional(node, 1)
+    given = optional_operand(node, 1)
     named = node.attributes.get_ints("axes") if given is None else site[given].ints
     if node.op_type == "GlobalAveragePool":
         named = range(2, len(dims))

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims.fusions.lanes import RESHAPES, Lanes, axis_from_back, sliced_axes, trace
-from symdims.fusions.matching import both_orders, has_dims, next_node
+from symdims.fusions.lanes import Lanes, axis_from_back, sliced_axes, trace
+from symdims.fusions.matching import RESHAPES, both_orders, has_dims, next_node
 from symdims.rewriting.site import Site, operand, producer
 
 _MAX_STEPS = 8

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from symdims.algebra.expr import Dim
 from symdims.fusions.fusion import KERNEL_FLOATS, MICROSOFT, Declined, Fusion, FusionSite
-from symdims.fusions.matching import has_dims, optional, without_bias
+from symdims.fusions.matching import has_dims, without_bias
 from symdims.fusions.norm import DEFAULT_EPSILON, add_norm, trimmed
 from symdims.rewriting.editor import is_used
-from symdims.rewriting.site import operand, producer, sole_user
+from symdims.rewriting.site import operand, optional_operand, producer, sole_user
 
 SKIP_LAYER_NORM, SKIP_RMS_NORM = "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"
 _DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "DynamicQuantizeMatMul")
@@ -61,7 +61,7 @@ def _fuse(site: FusionSite, add: ir.Node) -> ir.Node | None:
     dims = _check_norm(site)
     addends = _addends(site, residual, bias, dims)
     is_centered = norm.op_type == "LayerNormalization"
-    weights = [norm.inputs[1], optional(norm, 2)] if is_centered else [norm.inputs[1]]
+    weights = [norm.inputs[1], optional_operand(norm, 2)] if is_centered else [norm.inputs[1]]
     # Other readers of the sum may come before the norm, so the fused node can serve them only from the Add's place.
     # A computed weight may not exist there yet; then the Add stays for them.
     gives_sum = sole_user(total) is not norm and not any(weight and weight.producer() for weight in weights)
@@ -161,7 +161,9 @@ def _take_apart(site: FusionSite) -> ir.Node | None:
         return None
     is_centered = node.op_type == SKIP_LAYER_NORM
     full, skip, scale = (operand(node, index) for index in range(3))
-    shift, bias = (optional(node, 3), optional(node, 4)) if is_centered else (None, optional(node, 3))
+    shift, bias = (
+        (optional_operand(node, 3), optional_operand(node, 4)) if is_centered else (None, optional_operand(node, 3))
+    )
     dims, skip_dims = site[full].shape, site[skip].shape
     if dims is None or skip_dims is None or not _broadcasts_to(site, skip_dims, dims):
         return None

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from symdims.algebra.condition import at_least, equals
 from symdims.algebra.expr import Dim, Expr, maximum, minimum, split, substitute
 from symdims.inference.nesting import Nest
-from symdims.inference.ops.arithmetic import is_modest
+from symdims.inference.ops.integers import is_modest
 from symdims.inference.ops.sequences import merged
 from symdims.inference.rules import Invalid, Op
 from symdims.inference.scope import Scope

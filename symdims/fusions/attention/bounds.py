@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from symdims.fusions.attention.layout import RESHAPES
+from symdims.fusions.matching import RESHAPES
 from symdims.rewriting.site import Site, operand
 
 _MAX_DEPTH = 8

@@ -8,9 +8,9 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from symdims.algebra.expr import Dim, exact_quotient, product
+from symdims.fusions.matching import RESHAPES
 from symdims.rewriting.site import Site, operand
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 MAX_STEPS = 16  # of any walk along a chain, so that the work for one block is bounded
 
 

@@ -12,7 +12,6 @@ from symdims.fusions.attention.block import Cache, Result
 from symdims.fusions.attention.bounds import uniform
 from symdims.fusions.attention.layout import (
     MAX_STEPS,
-    RESHAPES,
     Layout,
     View,
     composed,
@@ -24,6 +23,7 @@ from symdims.fusions.attention.layout import (
     step_back,
     traced,
 )
+from symdims.fusions.matching import RESHAPES
 from symdims.rewriting.site import Site, operand, producer, sole_user
 
 

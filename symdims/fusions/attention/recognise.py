@@ -11,9 +11,10 @@ import onnx_ir as ir
 
 from symdims.algebra.expr import product
 from symdims.fusions.attention.bounds import uniform
-from symdims.fusions.attention.layout import MAX_STEPS, RESHAPES
+from symdims.fusions.attention.layout import MAX_STEPS
 from symdims.fusions.attention.products import Labelled, Product, as_product
 from symdims.fusions.fusion import Declined, FusionSite
+from symdims.fusions.matching import RESHAPES
 from symdims.rewriting.site import operand, optional_operand, producer
 
 _NEUTRAL = (*RESHAPES, "Cast")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from symdims.algebra.expr import Dim, Expr, ceil_div
-from symdims.inference.ops import arithmetic
+from symdims.inference.ops import reals
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.tensor import (
     DataType,
@@ -97,12 +97,12 @@ def _float_range_length(op: Op, *values: Element) -> Dim | Unknown:
     match values:
         case (float() as first, float() as last, float() as delta) if math.isfinite((last - first) / delta):
             return max(math.ceil((last - first) / delta), 0)
-    reals = [real for real in map(arithmetic.as_real, values) if real and not real.rounded]
-    if len(reals) < 3 or not isinstance(reals[2].numerator, int) or not reals[2].numerator:
+    exact = [real for real in map(reals.as_real, values) if real and not real.rounded]
+    if len(exact) < 3 or not isinstance(exact[2].numerator, int) or not exact[2].numerator:
         return Unknown()
-    if not all(op.fits(peak, arithmetic.FLOAT32_EXACT) for real in reals for peak in real.peaks):
+    if not all(op.fits(peak, reals.FLOAT32_EXACT) for real in exact for peak in real.peaks):
         return Unknown()
-    start, limit, step = reals
+    start, limit, step = exact
     distance = (limit.numerator * start.denominator - start.numerator * limit.denominator) * step.denominator
     unit = step.numerator * start.denominator * limit.denominator
     sign = 1 if op.table.at_least(step.numerator, 0) else -1

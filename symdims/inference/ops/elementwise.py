@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from symdims.algebra.expr import Expr
-from symdims.inference.ops import arithmetic
+from symdims.inference.ops import arithmetic, integers
 from symdims.inference.rules import Op, rule
 from symdims.inference.tensor import DataType, Element, Info, Tensor, element_limit
 
@@ -73,7 +73,7 @@ def _moved(op: Op, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return result
     low, high = (arithmetic.compute(op, op.type, a.dtype, end, number) for end in a.span)
     limit = 2**32 if op.type == "Mul" else 2**62  # so that nothing has wrapped
-    if not all(isinstance(e, int | Expr) and arithmetic.is_modest(e, limit) for e in (low, high, *a.span, number)):
+    if not all(isinstance(e, int | Expr) and integers.is_modest(e, limit) for e in (low, high, *a.span, number)):
         return result
     if a.ramp and result.shape == a.shape:
         first, step = a.ramp

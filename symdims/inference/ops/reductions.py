@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from symdims.algebra.expr import MAX_SIZE, Dim, Expr, product, size, total
-from symdims.inference.ops import arithmetic
+from symdims.inference.ops import arithmetic, integers, reals
 from symdims.inference.ops.layout import constant_axes
 from symdims.inference.rules import Op, rule
 from symdims.inference.tensor import INTEGER_RANGES, DataType, Element, Real, Tensor, Unknown, ramp_of
@@ -75,11 +75,11 @@ def _accumulated(
     """A sum or product that is the same in any order. ONNX Runtime accumulates integers in double."""
     if dtype in INTEGER_RANGES:
         sizes = [value for value in values if isinstance(value, int | Expr)]
-        if any(arithmetic.through_double(op, each, DataType.INT64) is None for each in sizes):
+        if any(integers.through_double(op, each, DataType.INT64) is None for each in sizes):
             return None
-        return None if (number := combine(sizes)) is None else arithmetic.through_double(op, number, dtype)
-    reals = [Real(v, 1, ()) if isinstance(v, int | Expr) else arithmetic.as_real(v) for v in values]
-    whole = [real for real in reals if real and real.denominator == 1 and op.table.at_least(real.numerator, 0)]
+        return None if (number := combine(sizes)) is None else integers.through_double(op, number, dtype)
+    exact = [Real(v, 1, ()) if isinstance(v, int | Expr) else reals.as_real(v) for v in values]
+    whole = [real for real in exact if real and real.denominator == 1 and op.table.at_least(real.numerator, 0)]
     if len(whole) < len(values) or dtype is DataType.FLOAT16:
         return None
     number = combine([real.numerator for real in whole])
@@ -101,7 +101,7 @@ def arg_extreme(op: Op, x: Tensor) -> Tensor:
 def cumulative(op: Op, x: Tensor, axis: Tensor) -> Tensor:
     step = x.fill if op.type == "CumSum" and x.dtype is DataType.INT64 and x.elements is None else None
     if isinstance(step, int | Expr) and x.rank == 1 and not op.attr("reverse", 0):
-        if arithmetic.is_modest(step, _MAX_STEP) and op.table.at_least(step, 0):
+        if integers.is_modest(step, _MAX_STEP) and op.table.at_least(step, 0):
             return ramp_of(x.dtype, 0 if op.attr("exclusive", 0) else step, step, x.dims[0], rises=True)
     if x.sizes is None or not x.sizes or not axis.ints or (array := x.array) is None:
         return x.like()

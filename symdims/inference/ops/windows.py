@@ -8,7 +8,7 @@ import numpy as np
 
 from symdims.algebra.condition import at_least, equals
 from symdims.algebra.expr import Dim, ceil_div
-from symdims.inference.ops import arithmetic
+from symdims.inference.ops import arithmetic, reals
 from symdims.inference.ops.creation import sizes_in
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.tensor import DataType, Element, Real, Tensor, Unknown
@@ -130,5 +130,5 @@ def _scaled(op: Op, length: Dim, factor: Element) -> Dim | Unknown:
     if isinstance(length, int) and isinstance(factor, float):
         return int(np.float32(length) * np.float32(factor))
     exact = arithmetic.compute(op, "Mul", DataType.FLOAT, Real(length, 1, ()), factor)
-    result = arithmetic.to_integer(op, exact) if isinstance(exact, Real) else None
+    result = reals.to_integer(op, exact) if isinstance(exact, Real) else None
     return Unknown(key=("Resize", length, factor)) if result is None else result
