@@ -28,8 +28,9 @@ WORKLOADS = {
     },
 }
 
-_FEWEST_ROUNDS = 9
-_SECONDS = 8  # a quick workload goes on with more rounds for this long
+_LOADS = 5
+_FEWEST_ROUNDS = 5
+_SECONDS = 6  # a quick workload goes on with more rounds for this long
 _ORIGINAL = ""
 
 
@@ -44,13 +45,17 @@ def score_latency(model: Model, tools: Mapping[str, Tool]) -> Iterator[Score]:
             for name, tool in tools.items()
         }
         sound = {name: path for name, path in paths.items() if not faults[name]}
-        speedups = isolated(partial(_speedups, model, sound))
+        # The model that a process loads first runs up to 8% slower, so each process starts with another.
+        order = [(_ORIGINAL, model.path), *sound.items()]
+        loads = [isolated(partial(_speedups, model, dict(order[i:] + order[:i]))) for i in range(_LOADS)]
     for name in tools:
-        yield Score(name, model.name, model.group, speedups.get(name, {}), faults[name])
+        workloads = loads[0].get(name, {})
+        speedups = {workload: statistics.median(load[name][workload] for load in loads) for workload in workloads}
+        yield Score(name, model.name, model.group, speedups, faults[name])
 
 
 def _speedups(model: Model, paths: Mapping[str, Path]) -> dict[str, dict[str, float]]:
-    sessions = {name: runtime.session(path, optimized=True) for name, path in {_ORIGINAL: model.path, **paths}.items()}
+    sessions = {name: runtime.session(path, optimized=True) for name, path in paths.items()}
     shuffler = random.Random(0)
 
     def one_round(feed: feeds.Feed) -> dict[str, float]:
