@@ -7,7 +7,7 @@ A remainder is stored as `a - b*(a//b)`, which lets it cancel against the divisi
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -19,7 +19,7 @@ Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
 MAX_SIZE = 80  # names and operations in a formula that is worth keeping
 _MAX_PRODUCT_TERMS = MAX_SIZE * MAX_SIZE
-_REMEMBERED = 4096  # results of each costly operation: a model repeats the same few formulas
+REMEMBERED = 4096  # results of each costly operation: a model repeats the same few formulas
 
 
 class TooLarge(ArithmeticError):
@@ -132,7 +132,7 @@ class Expr:
         return show(self)
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(REMEMBERED)
 def _add(a: Expr, b: Expr) -> Dim:
     terms = dict(a.terms)
     for monomial, coefficient in b.terms:
@@ -140,7 +140,7 @@ def _add(a: Expr, b: Expr) -> Dim:
     return polynomial(terms, a.constant + b.constant)
 
 
-@lru_cache(_REMEMBERED, typed=True)
+@lru_cache(REMEMBERED, typed=True)
 def _multiply(a: Expr, b: Dim) -> Dim:
     if isinstance(b, int):
         return Expr(tuple([(m, c * b) for m, c in a.terms]), a.constant * b) if b else 0
@@ -220,7 +220,7 @@ def without(monomial: Monomial, atom: Atom) -> Monomial:
     return monomial[:index] + monomial[index + 1 :]
 
 
-@lru_cache(_REMEMBERED)
+@lru_cache(REMEMBERED)
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     """The polynomial `q` with `dividend == q*divisor`, if there is one."""
     if divisor == 0:
@@ -240,7 +240,7 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient
 
 
-@lru_cache(_REMEMBERED, typed=True)
+@lru_cache(REMEMBERED, typed=True)
 def floor_div(dividend: Dim, divisor: Dim) -> Dim:
     if isinstance(divisor, Expr):
         if (quotient := exact_quotient(dividend, divisor)) is not None:
@@ -371,35 +371,6 @@ def all_atoms(dim: Dim) -> list[Atom]:
     """The atoms of `dim` at any depth, each before those inside it."""
     outer = [] if isinstance(dim, int) else dim.atoms
     return [found for atom in outer for found in (atom, *(a for arg in atom.args for a in all_atoms(arg)))]
-
-
-def factors(dim: Dim) -> list[Dim]:
-    """Factors of `dim`: a number, shared atoms, then parts that have no name in common."""
-    return [dim] if isinstance(dim, int) else list(_factors(dim))
-
-
-@lru_cache(_REMEMBERED)
-def _factors(dim: Expr) -> Sequence[Dim]:
-    terms = all_terms(dim)
-    number = math.gcd(*(c for _, c in terms)) * (1 if terms[0][1] > 0 else -1)
-    if number != 1:
-        return [number, *factors(dim // number)]
-    if dim.atom or len(terms[0][0]) == 1:
-        return [dim]
-    candidates: list[Dim] = [atom.dim for atom in terms[0][0]]
-    names = terms[0][0][0].symbols
-    others = tuple(atom for atom in terms[0][0] if not atom.symbols <= names)
-    own = {
-        tuple(atom for atom in m if atom.symbols <= names): c
-        for m, c in terms
-        if tuple(atom for atom in m if not atom.symbols <= names) == others
-    }
-    common = math.gcd(*own.values())
-    candidates.append(polynomial(own, own.pop((), 0)) // common)
-    for candidate in candidates:
-        if isinstance(quotient := exact_quotient(dim, candidate), Expr):
-            return [*factors(candidate), *factors(quotient)]
-    return [dim]
 
 
 def _atom_key(atom: Atom) -> tuple[Any, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from typing import TypeAlias
 
-from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_atoms, all_terms, exact_quotient, factors, size, split
+from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_atoms, all_terms, exact_quotient, size, split
+from symdims.algebra.factoring import factors
 
 PLAIN_NAME = re.compile(r"[^\W\d][\w.]*")
 

@@ -18,7 +18,6 @@ from symdims.algebra.expr import (
     Kind,
     Monomial,
     Terms,
-    factors,
     lone_atoms,
     map_atoms,
     opposite,
@@ -28,6 +27,7 @@ from symdims.algebra.expr import (
     split,
     total,
 )
+from symdims.algebra.factoring import factors
 
 Bounds: TypeAlias = tuple[float, float]  # integers, or infinite
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from symdims.algebra.condition import Condition, Relation, at_least, condition_symbols, equals
 from symdims.algebra.domain import Domain
-from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_atoms, factors, lone_atoms, product, split, symbols
+from symdims.algebra.expr import Atom, Dim, Expr, Kind, all_atoms, lone_atoms, product, split, symbols
+from symdims.algebra.factoring import factors
 from symdims.algebra.prover import Prover
 
 

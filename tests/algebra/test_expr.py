@@ -1,7 +1,8 @@
 import pytest
 from hypothesis import given
 
-from symdims.algebra.expr import broadcast, exact_quotient, factors, product, substitute, symbol
+from symdims.algebra.expr import broadcast, exact_quotient, product, substitute, symbol
+from symdims.algebra.factoring import factors
 from symdims.algebra.parser import ParseError, parse
 from tests.algebra.formulas import grid, python_values, random_formula, randoms, seeded
 

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from symdims.algebra.condition import equals
-from symdims.algebra.expr import MAX_SIZE, Atom, Dim, Expr, exact_quotient, factors, product, size, symbols
+from symdims.algebra.expr import MAX_SIZE, Atom, Dim, Expr, exact_quotient, product, size, symbols
+from symdims.algebra.factoring import factors
 from symdims.inference.ops.creation import sizes_in
 from symdims.inference.rules import Invalid, Op, rule
 from symdims.inference.table import Source
