@@ -27,7 +27,7 @@ def loop(op: Op, nest: Nest, limit: Tensor | None = None, go: Tensor | None = No
     turn = _Turn(nest, body, most, initial)
     starts = go is None or go.fill == 1
     turns = turn.count(1 if go is None else go.fill, most, is_limited=limit is not None)
-    results = turn.finals(initial, turns)
+    results = turn.finals(turns)
     if not turn.scanned:
         return results
     runs = starts and (limit is None or (most is not None and op.nonempty(most)))
@@ -64,8 +64,8 @@ class _Turn:
                 break
             general = wider
         self._table = inner.table
-        self._number, self._initial = number, initial
-        self._carried = list(zip(general[1:], entry, outputs[1:]))
+        self._number = number
+        self._carried = list(zip(general[1:], initial, entry, outputs[1:]))
         self.scanned = outputs[len(general) :]
         self._goes_on = outputs[0].fill if isinstance(outputs[0], Tensor) else None
 
@@ -102,7 +102,7 @@ class _Turn:
 
     def _quantities(self) -> Iterator[tuple[Dim, Dim, Dim]]:
         """Each carried size or number: before the loop, on entry to a turn, and after that turn."""
-        for first, (general, entry, result) in zip(self._initial, self._carried):
+        for general, first, entry, result in self._carried:
             if isinstance(first, Tensor) and isinstance(entry, Tensor) and isinstance(result, Tensor):
                 if isinstance(general, Tensor) and general.shape is not None:
                     yield from zip(first.dims, entry.dims, result.dims)
@@ -117,10 +117,10 @@ class _Turn:
             return Tensor(general.dtype)
         return merged([general, result], inner.table.equal) or general
 
-    def finals(self, initial: tuple[Info, ...], turns: Dim | Unknown) -> list[Info]:
+    def finals(self, turns: Dim | Unknown) -> list[Info]:
         """The carried values after the last turn."""
         finals: list[Info] = []
-        for first, (general, entry, result) in zip(initial, self._carried):
+        for general, first, entry, result in self._carried:
             match general, first, entry, result:
                 case Sequence() as sequence, Sequence(length=a), Sequence(length=b), Sequence(length=c):
                     length = self._final(a, b, c, turns)
