@@ -53,8 +53,9 @@ def _check_paths(args: argparse.Namespace) -> None:
         models = [path for path in (args.model, args.output) if path is not None]
         kept = [*models, *(data for path in models for data in _files.data_paths(path))]
         kept += [args.inputs] if args.inputs else []
-        kept += [f"{args.output}.data"] if args.output else []
-        if os.path.realpath(args.report) in map(os.path.realpath, kept):
+        report = Path(os.path.realpath(args.report))
+        may_be_data = args.output and any(_files.is_data_name(name, args.output) for name in (args.report, report))
+        if may_be_data or str(report) in map(os.path.realpath, kept):
             raise SymdimsError(f"--report would overwrite {args.report}")
 
 

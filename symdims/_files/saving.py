@@ -43,6 +43,12 @@ def save_text(text: str, path: Path) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
+def is_data_name(file: Path, model: Path) -> bool:
+    """Whether `save` may choose `file` for the external data of a model at `model`."""
+    is_named_after = re.fullmatch(re.escape(model.name) + r"(\.\d+)?\.data", file.name)
+    return bool(is_named_after) and os.path.realpath(file.parent) == os.path.realpath(model.parent)
+
+
 def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
     """Identify files in a way that sees through links and case-insensitive names."""
     statuses = [path.stat() for path in paths if os.path.exists(path)]
@@ -57,8 +63,7 @@ def _earlier_data(path: Path) -> set[Path]:
     """Return the data files that the model now at `path` uses and that are named after it. Others may be shared."""
     if not path.is_file():
         return set()
-    own_name = re.compile(re.escape(path.name) + r"(\.\d+)?\.data")
-    candidates = {file for file in path.parent.iterdir() if own_name.fullmatch(file.name) and file.is_file()}
+    candidates = {file for file in path.parent.iterdir() if is_data_name(file, path) and file.is_file()}
     return candidates and candidates & data_paths(path)
 
 

@@ -144,6 +144,7 @@ def test_names_are_never_markup_or_terminal_codes(run):
         ([BERT, "out.onnx", "--infer-only", "--target", "cpu"], "changes no node"),
         ([BERT, "folder/"], "not the folder"),
         ([BERT, "out.onnx", "--report", "out.onnx.data"], "would overwrite"),
+        ([BERT, "out.onnx", "--report", "out.onnx.1.data"], "would overwrite"),
         ([BERT, "--frobnicate"], "unrecognized"),
     ],
 )
