@@ -10,9 +10,9 @@ from symdims import passes
 from symdims._analysis import Analysis
 from symdims._api import analyze, infer, optimize, register_op
 from symdims._errors import SymdimsError
+from symdims._reporting.records import Report
 from symdims._verify import Verification, verify
 from symdims._version import __version__
-from symdims.reporting.records import Report
 
 __all__ = [
     "Analysis",

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from symdims._analysis import Analysis
 from symdims._conversion import Model, changed, to_ir
-from symdims.fusions.driver import Fuser
-from symdims.inference.merge import Merged
-from symdims.inference.premises import Premises
-from symdims.inference.rules import Function, rule
+from symdims._inference.annotations import Annotations
+from symdims._inference.premises import Premises
+from symdims._inference.rules import Function, rule
+from symdims.fusions._driver import Fuser
 from symdims.passes._annotate import annotate
 from symdims.passes._pipeline import all_steps, infer_for_writing, rewrite, snapshot
 
@@ -38,7 +38,7 @@ def infer(
         SymdimsError: The model is malformed, or an argument does not fit it. The model is left as it was.
     """
     premises = Premises.of(assume, dims, allow_empty)
-    return changed(model, lambda m: annotate(Merged(infer_for_writing(m, premises)[0], plain=plain_names)))
+    return changed(model, lambda m: annotate(Annotations(infer_for_writing(m, premises)[0], plain=plain_names)))
 
 
 def optimize(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from symdims._cli import main
-from symdims.inference.rules import RULES
+from symdims._inference.rules import RULES
 from tests.support import TESTDATA
 
 ROOT = TESTDATA.parent

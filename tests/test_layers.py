@@ -10,11 +10,11 @@ import symdims
 PACKAGE = Path(symdims.__file__).parent
 LAYERS = [
     {"_errors", "_graphs", "_version"},
-    {"algebra", "_validation"},
-    {"inference", "_files"},
-    {"rewriting", "_conversion"},
-    {"simplify", "fusions"},
-    {"reporting"},
+    {"_algebra", "_validation"},
+    {"_inference", "_files"},
+    {"_rewriting", "_conversion"},
+    {"_simplify", "fusions"},
+    {"_reporting"},
     {"passes"},
     {"_analysis", "_verify"},
     {"_api"},
@@ -43,7 +43,7 @@ def test_imports_point_one_way():
 
 
 def test_the_algebra_knows_nothing_of_onnx():
-    used = {path[0] for module in MODULES if module.parts[0] == "algebra" for path in imports(module)}
+    used = {path[0] for module in MODULES if module.parts[0] == "_algebra" for path in imports(module)}
     assert "symdims" in used
     assert not any(name.startswith("onnx") for name in used)
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 from symdims._errors import SymdimsError
 from symdims._version import __version__
 from symdims.fusions import FUSIONS
-from symdims.fusions.driver import TARGETS
+from symdims.fusions._driver import TARGETS
 
 _DESCRIPTION = """\
 Give every dim of an ONNX model a true name, then use the names to optimize it.

@@ -18,9 +18,9 @@ from symdims._cli import screens
 from symdims._cli.arguments import parse_arguments
 from symdims._cli.terminal import Terminal
 from symdims._errors import SymdimsError
+from symdims._reporting.records import Check, Report
 from symdims._verify import Verification, read_feeds, verify
 from symdims.passes import InferShapesPass, OptimizePass
-from symdims.reporting.records import Check, Report
 
 DONE, MISMATCH, REFUSED, INTERRUPTED = 0, 1, 2, 130
 

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
+from symdims._reporting.records import FreshDim, NearMiss, NodeRef, Port, Report, Shape
 from symdims._verify import Verification
 from symdims.fusions import SLOWER_ON_CPU
-from symdims.reporting.records import FreshDim, NearMiss, NodeRef, Port, Report, Shape
 
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3

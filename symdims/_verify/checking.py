@@ -15,6 +15,7 @@ import onnx_ir as ir
 from symdims import _files, _validation
 from symdims._conversion import to_ir
 from symdims._errors import SymdimsError
+from symdims._inference.premises import Premises
 from symdims._verify.claims import Claims
 from symdims._verify.copies import Copies
 from symdims._verify.feeds import checked_feeds, required_inputs
@@ -23,7 +24,6 @@ from symdims._verify.runtime import Runtime
 from symdims._verify.space import Space
 from symdims._verify.trials import collect_trials, given_sizes
 from symdims._verify.verdict import Comparison
-from symdims.inference.premises import Premises
 from symdims.passes._pipeline import read_only_shapes
 
 ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | str | os.PathLike[str]"

@@ -9,13 +9,13 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from symdims._algebra.expr import Dim
+from symdims._algebra.parser import ParseError, parse
 from symdims._graphs import defined_values
+from symdims._inference.declared import declared_dims, is_own_name
+from symdims._inference.premises import Metadata
 from symdims._verify.feeds import Feed
 from symdims._verify.space import Sizes, size_at
-from symdims.algebra.expr import Dim
-from symdims.algebra.parser import ParseError, parse
-from symdims.inference.declared import declared_dims, is_own_name
-from symdims.inference.premises import Stored
 
 Declared: TypeAlias = tuple[int | str | None, ...]
 Sighting: TypeAlias = tuple[str, Declared, tuple[int, ...]]  # A value's name, its declared dims and its real ones.
@@ -33,7 +33,7 @@ class Claims:
         for value in defined_values(original.graph):
             if (dims := declared_dims(value)) is not None:
                 self._inherited.setdefault((value.name, len(dims)), set()).update(enumerate(dims))
-        self._plain_names = Stored.read(rewritten).formulas
+        self._plain_names = Metadata.read(rewritten).formulas
         self._formula = cache(self._read_formula)
 
     def first_false(self, feed: Feed, computed: Sequence[Sighting]) -> str | None:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._errors import SymdimsError
-from symdims.inference.declared import declared_dims, is_sequence
+from symdims._inference.declared import declared_dims, is_sequence
 
 Feed: TypeAlias = dict[str, Any]  # An array for each input; a list of arrays for a sequence.
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from symdims._inference.result import Inference
 from symdims._verify.comparing import Difference, Levels, difference, tolerance_for
 from symdims._verify.copies import Copies
 from symdims._verify.noise import disturbed_rounds
 from symdims._verify.runtime import OutOfTime, Runtime
 from symdims._verify.trials import Trial
-from symdims.inference.shapes import Shapes
 
 NOISE_MARGIN = 3
 _MAX_NOISE = 0.25  # An output that moves by more than this on average cannot tell a fault from rounding.
@@ -35,7 +35,7 @@ class Finding(NamedTuple):
 
 
 class Judge:
-    def __init__(self, shapes: Shapes, original: Copies, runtime: Runtime, trials: Sequence[Trial]) -> None:
+    def __init__(self, shapes: Inference, original: Copies, runtime: Runtime, trials: Sequence[Trial]) -> None:
         self._outputs, self._trials = shapes.model.graph.outputs, trials
         self._tolerance = tolerance_for(shapes)
         self._rounds = disturbed_rounds(shapes, original, runtime, [trial.feed for trial in trials])

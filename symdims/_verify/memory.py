@@ -9,12 +9,12 @@ from functools import cache
 
 import onnx_ir as ir
 
+from symdims._algebra.expr import Dim
 from symdims._files.tensor_slots import tensor_slots
 from symdims._graphs import subgraphs
+from symdims._inference.result import Inference
 from symdims._verify.result import Unverifiable
 from symdims._verify.space import Sizes, size_at
-from symdims.algebra.expr import Dim
-from symdims.inference.shapes import Shapes
 
 _MODEST_BYTES = 400 * 10**6
 _PER_WEIGHT_BYTE = 4
@@ -24,7 +24,7 @@ _ASSUMED_MACHINE_BYTES = 16 * 10**9
 class Memory:
     """A check that nobody asked for stays in proportion to the model. A user's inputs may take half the machine."""
 
-    def __init__(self, shapes: Shapes, *, modest: bool) -> None:
+    def __init__(self, shapes: Inference, *, modest: bool) -> None:
         self._shapes = shapes
         weights = weight_bytes(shapes.model)
         self._budget = _machine_bytes() // 2 - weights
@@ -41,7 +41,7 @@ class Memory:
 
 
 class _Estimate:
-    def __init__(self, shapes: Shapes, sizes: Sizes) -> None:
+    def __init__(self, shapes: Inference, sizes: Sizes) -> None:
         self._shapes, self._sizes = shapes, sizes
         self._size = cache(self._least_size)
 

@@ -13,11 +13,11 @@ import onnx_ir as ir
 from onnx.helper import make_node
 
 from symdims._graphs import defined_values
+from symdims._inference.result import Inference
 from symdims._verify.copies import Copies
 from symdims._verify.feeds import Feed
 from symdims._verify.protos import PREFIX, bodies, strip_shapes
 from symdims._verify.runtime import Failed, Runtime
-from symdims.inference.shapes import Shapes
 
 # Relative, and some tens of times what reordering a sum does to a float32: a value that a rewrite tips over
 # a rounding step or a tie is then tipped by one of two opposite disturbances too.
@@ -31,7 +31,7 @@ _INEXACT = re.compile("MatMul$|Gemm|Conv|Einsum|Norm|Softmax|Attention|ReduceMea
 
 
 def disturbed_rounds(
-    shapes: Shapes, copies: Copies, runtime: Runtime, feeds: Sequence[Feed]
+    shapes: Inference, copies: Copies, runtime: Runtime, feeds: Sequence[Feed]
 ) -> Iterator[list[list[Any] | Failed]]:
     """Each round runs all feeds under another disturbance."""
     path = _disturbed_copy(shapes, copies)
@@ -50,7 +50,7 @@ def _disturbed_input(array: Any, strength: float) -> Any:
     return (array * (1 + amplitude * np.random.default_rng(0).uniform(-1, 1, array.shape))).astype(array.dtype)
 
 
-def _disturbed_copy(shapes: Shapes, copies: Copies) -> Path:
+def _disturbed_copy(shapes: Inference, copies: Copies) -> Path:
     dtypes = {value.name: shapes[value].dtype for value in defined_values(shapes.model.graph)}
     count = 0
     with copies.edited(path := copies.whole.with_name("disturbed.onnx")) as proto:

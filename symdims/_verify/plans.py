@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Literal, NamedTuple
 
+from symdims._algebra.expr import symbol
 from symdims._verify.roles import Axis
 from symdims._verify.space import Sizes, Space
-from symdims.algebra.expr import symbol
 
 
 class Plan(NamedTuple):

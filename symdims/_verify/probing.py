@@ -11,9 +11,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx.helper import make_node, make_tensor_value_info
 
+from symdims._inference.names import declared_dim
 from symdims._verify.claims import Declared, Sighting
 from symdims._verify.protos import PREFIX, bodies, subgraphs
-from symdims.inference.names import declared_dim
 
 _Type = onnx.TensorProto
 # Shape has a kernel for these in every opset.

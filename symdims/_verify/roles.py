@@ -8,9 +8,9 @@ from enum import Enum, auto
 
 import onnx_ir as ir
 
+from symdims._algebra.expr import Expr
+from symdims._inference.result import Inference
 from symdims._verify.space import Space
-from symdims.algebra.expr import Expr
-from symdims.inference.shapes import Shapes
 
 
 class Axis(Enum):
@@ -105,7 +105,7 @@ def role_of(value: ir.Value) -> Role:
     return next(by_use, None) or next(by_name, Role.DATA)
 
 
-def tables_indexed_by(value: ir.Value, shapes: Shapes) -> list[int | Expr]:
+def tables_indexed_by(value: ir.Value, shapes: Inference) -> list[int | Expr]:
     """The length of each table in which the elements of `value` are looked up."""
     lengths = []
     for node, index in _uses(value, _MIX_VALUES):

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
+from symdims._algebra.condition import Condition, condition_symbols, evaluate
+from symdims._algebra.expr import symbol, symbols
+from symdims._inference.table import Source, Table
 from symdims._verify.space import Sizes, size_at
-from symdims.algebra.condition import Condition, condition_symbols, evaluate
-from symdims.algebra.expr import symbol, symbols
-from symdims.inference.table import Source, Table
 
 _MAX_DISTANCE = 2048
 _MAX_SQUARE = 1100

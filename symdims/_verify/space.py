@@ -8,16 +8,16 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from symdims._algebra.condition import Condition, Relation, condition_symbols, equals, evaluate, show_condition
+from symdims._algebra.expr import Dim, Expr, substitute, symbol
+from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._errors import SymdimsError
+from symdims._inference.declared import declared_dims
+from symdims._inference.facts import Basis
+from symdims._inference.premises import Metadata
+from symdims._inference.result import Inference
+from symdims._inference.tensor import Sequence
 from symdims._verify.feeds import Feed, required_inputs
-from symdims.algebra.condition import Condition, Relation, condition_symbols, equals, evaluate, show_condition
-from symdims.algebra.expr import Dim, Expr, substitute, symbol
-from symdims.algebra.parser import ParseError, parse_conditions
-from symdims.inference.declared import declared_dims
-from symdims.inference.facts import Basis
-from symdims.inference.premises import Stored
-from symdims.inference.shapes import Shapes
-from symdims.inference.tensor import Sequence
 
 Sizes: TypeAlias = dict[str, int]
 
@@ -25,7 +25,7 @@ Sizes: TypeAlias = dict[str, int]
 class Space:
     """Everything here is in the original's dim names."""
 
-    def __init__(self, shapes: Shapes, rewritten: ir.Model) -> None:
+    def __init__(self, shapes: Inference, rewritten: ir.Model) -> None:
         self.shapes = shapes
         self.names = [name for name, meaning in shapes.input_dims.items() if meaning == symbol(name)]
         self.inputs = {value: _input_dims(shapes, value) for value in required_inputs(shapes.model.graph)}
@@ -66,7 +66,7 @@ class Space:
                     yield (equals(dim, new),)
                 elif isinstance(new, str):
                     meanings.setdefault(new, dim)
-        for _, text in Stored.read(rewritten).assumptions:
+        for _, text in Metadata.read(rewritten).assumptions:
             yield from _conditions(text, meanings)
 
 
@@ -78,7 +78,7 @@ def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def _input_dims(shapes: Shapes, value: ir.Value) -> tuple[Dim, ...] | None:
+def _input_dims(shapes: Inference, value: ir.Value) -> tuple[Dim, ...] | None:
     info = shapes.info(value)
     tensor = info.common if isinstance(info, Sequence) else info
     if tensor is None or tensor.shape is None:

@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from symdims._inference.declared import is_sequence
 from symdims._verify.feeds import Feed
 from symdims._verify.plans import PLANS, Plan
 from symdims._verify.result import Unverifiable
 from symdims._verify.roles import Axis, Role, role_of, tables_indexed_by
 from symdims._verify.space import Sizes, Space, size_at
-from symdims.inference.declared import is_sequence
 
 _MAX_SETTINGS = 4  # A float input of so few elements is a setting, such as a temperature, and not data.
 _MASKED = -1e4

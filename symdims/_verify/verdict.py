@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from symdims._inference.result import Inference
 from symdims._verify.claims import Claims
 from symdims._verify.comparing import has_content, is_zero
 from symdims._verify.copies import Copies
@@ -13,12 +14,11 @@ from symdims._verify.judging import NOISE_MARGIN, Finding, Grade, Judge
 from symdims._verify.result import Unverifiable, Verification, at_sizes
 from symdims._verify.runtime import Failed, Runtime
 from symdims._verify.trials import Trial
-from symdims.inference.shapes import Shapes
 
 
 class Comparison:
     def __init__(
-        self, shapes: Shapes, original: Copies, rewritten: Copies, runtime: Runtime, trials: Sequence[Trial]
+        self, shapes: Inference, original: Copies, rewritten: Copies, runtime: Runtime, trials: Sequence[Trial]
     ) -> None:
         self._original, self._rewritten = original, rewritten
         self._runtime, self._trials = runtime, trials

@@ -6,21 +6,21 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+from symdims._algebra.condition import Relation, condition_symbols, show_condition
+from symdims._algebra.expr import substitute
 from symdims._graphs import defined_values
-from symdims.algebra.condition import Relation, condition_symbols, show_condition
-from symdims.algebra.expr import substitute
-from symdims.inference.facts import Basis
-from symdims.inference.merge import Merged, Spelled
-from symdims.inference.premises import Stored
-from symdims.inference.shapes import Shapes
-from symdims.inference.tensor import Tensor
-from symdims.rewriting.optionals import optionals_in
+from symdims._inference.annotations import Annotations, Spelled
+from symdims._inference.facts import Basis
+from symdims._inference.premises import Metadata
+from symdims._inference.result import Inference
+from symdims._inference.tensor import Tensor
+from symdims._rewriting.optionals import optionals_in
 
 
-def annotate(merged: Merged) -> bool:
+def annotate(annotated: Annotations) -> bool:
     """Returns whether the model changed."""
-    inferred, model = merged.inferred, merged.inferred.model
-    changed = record_assumptions(inferred, merged.spelling.formulas)
+    inferred, model = annotated.inferred, annotated.inferred.model
+    changed = record_assumptions(inferred, annotated.spelling.formulas)
     built: dict[Spelled, ir.Shape] = {}
     optionals = optionals_in(model.graph)  # they must not be declared tensors
     for value in defined_values(model.graph):
@@ -32,7 +32,7 @@ def annotate(merged: Merged) -> bool:
         is_tensor = isinstance(info, Tensor) and isinstance(value.type, ir.TensorType | None) and value not in optionals
         if is_tensor and info.dtype is not None and value.dtype != info.dtype:
             value.type, changed = ir.TensorType(info.dtype), True
-        dims = merged.shapes.get(value) if is_tensor else None
+        dims = annotated.shapes.get(value) if is_tensor else None
         if dims is None or value.type is None:  # a shape cannot be saved without a type
             is_main = value.graph is model.graph
             if not (is_main and value.is_graph_input()):
@@ -77,15 +77,15 @@ def _withdraw_claim(value: ir.Value, *, keep_rank: bool) -> bool:
     return True
 
 
-def record_assumptions(inferred: Shapes, formulas: dict[str, str]) -> bool:
+def record_assumptions(inferred: Inference, formulas: dict[str, str]) -> bool:
     """Add this run's assumptions to those in the model's metadata. Returns whether that changed it."""
-    return Stored(list(dict.fromkeys(_assumptions(inferred))), formulas).write(inferred.model)
+    return Metadata(list(dict.fromkeys(_assumptions(inferred))), formulas).write(inferred.model)
 
 
-def _assumptions(inferred: Shapes) -> Iterator[tuple[Basis, str]]:
+def _assumptions(inferred: Inference) -> Iterator[tuple[Basis, str]]:
     pins = inferred.premises.dims
     if not pins:  # a model may still rest on an assumption after the node that needed it is gone
-        yield from inferred.stored.assumptions
+        yield from inferred.metadata.assumptions
     for fact in inferred.facts:
         if fact.basis is not Basis.DEMANDED:
             condition = tuple(Relation(substitute(dim, pins), exact) for dim, exact in fact.condition)

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from symdims.inference.merge import Merged
-from symdims.inference.premises import Premises
+from symdims._inference.annotations import Annotations
+from symdims._inference.premises import Premises
+from symdims._reporting.describe import describe
 from symdims.passes._annotate import annotate
 from symdims.passes._pipeline import infer_for_writing
 from symdims.passes._result import PassResult, ReportingPass
-from symdims.reporting.describe import describe
 
 
 class InferShapesPass(ReportingPass):
@@ -29,6 +29,6 @@ class InferShapesPass(ReportingPass):
 
     def call(self, model: ir.Model) -> PassResult:
         shapes, reordered = infer_for_writing(model, self._premises)
-        merged = Merged(shapes, plain=self._plain_names)
-        report = describe(merged)
-        return PassResult(model, annotate(merged) or reordered, report)
+        annotated = Annotations(shapes, plain=self._plain_names)
+        report = describe(annotated)
+        return PassResult(model, annotate(annotated) or reordered, report)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from symdims._graphs import defined_values
-from symdims.inference.declared import is_sequence
-from symdims.inference.names import NamePool, declared_dim
+from symdims._inference.declared import is_sequence
+from symdims._inference.names import NamePool, declared_dim
+from symdims._reporting.records import Report
 from symdims.passes._annotate import with_dims
 from symdims.passes._result import PassResult, ReportingPass
-from symdims.reporting.records import Report
 
 
 class NameDimsPass(ReportingPass):

@@ -8,13 +8,13 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from symdims import _validation
-from symdims.fusions.driver import Fuser
-from symdims.inference.merge import Merged
-from symdims.inference.premises import Premises
-from symdims.inference.shapes import Shapes
+from symdims._inference.annotations import Annotations
+from symdims._inference.premises import Premises
+from symdims._inference.result import Inference
+from symdims._rewriting.editor import Editor
+from symdims._simplify import simplify
+from symdims.fusions._driver import Fuser
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
-from symdims.rewriting.editor import Editor
-from symdims.simplify import simplify
 
 Steps = Sequence[Callable[[Editor], None]]
 
@@ -30,16 +30,16 @@ def snapshot(model: ir.Model) -> ir.Model:
         _restore(old_order)
 
 
-def read_only_shapes(model: ir.Model, premises: Premises) -> Shapes:
+def read_only_shapes(model: ir.Model, premises: Premises) -> Inference:
     """Of `model` itself, or of a sorted copy if its nodes are out of order."""
-    return Shapes(model if _validation.check(model) else snapshot(model), premises)
+    return Inference(model if _validation.check(model) else snapshot(model), premises)
 
 
-def infer_for_writing(model: ir.Model, premises: Premises) -> tuple[Shapes, bool]:
+def infer_for_writing(model: ir.Model, premises: Premises) -> tuple[Inference, bool]:
     """Whatever symdims refuses, it refuses here, before any change. Also tells whether nodes had to be sorted."""
     old_order = _sort(model)
     try:
-        return Shapes(model, premises), bool(old_order)
+        return Inference(model, premises), bool(old_order)
     except BaseException:
         _restore(old_order)
         raise
@@ -49,25 +49,25 @@ def all_steps(fuser: Fuser) -> Steps:
     return simplify, fuser.run, simplify
 
 
-def rewrite(before: Shapes, steps: Steps) -> tuple[Merged, bool]:
+def rewrite(before: Inference, steps: Steps) -> tuple[Annotations, bool]:
     """Run `steps` until a fresh inference gives them nothing more to do, so that a second run changes nothing.
 
     Then annotate the model. Also tells whether it changed.
     """
     model, shapes = before.model, before
     # A declaration may use an alias whose value is about to go.
-    modified = bool(before.from_declaration) and annotate(Merged(before))
+    modified = bool(before.from_declaration) and annotate(Annotations(before))
     if _prepare(model):
-        shapes, modified = Shapes(model, before.premises), True
+        shapes, modified = Inference(model, before.premises), True
     for _ in range(_MAX_ROUNDS):
         editor = Editor(shapes)
         for step in steps:
             step(editor)
         if not editor.edits:
             break
-        record_assumptions(shapes, shapes.stored.formulas)
-        shapes, modified = Shapes(model, before.premises), True
-    after = Merged(shapes)
+        record_assumptions(shapes, shapes.metadata.formulas)
+        shapes, modified = Inference(model, before.premises), True
+    after = Annotations(shapes)
     return after, annotate(after) or modified
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 
 import onnx_ir as ir
 
-from symdims.fusions.driver import Fuser
-from symdims.inference.merge import Merged
-from symdims.inference.premises import Premises
+from symdims._inference.annotations import Annotations
+from symdims._inference.premises import Premises
+from symdims._reporting.describe import describe, with_rewrites
+from symdims._simplify import simplify
+from symdims.fusions._driver import Fuser
 from symdims.passes._pipeline import Steps, all_steps, infer_for_writing, rewrite
 from symdims.passes._result import PassResult, ReportingPass
-from symdims.reporting.describe import describe, with_rewrites
-from symdims.simplify import simplify
 
 
 class SimplifyShapesPass(ReportingPass):
@@ -62,6 +62,6 @@ class OptimizePass(FusePass):
 
 def _run(model: ir.Model, premises: Premises, steps: Steps, fuser: Fuser | None) -> PassResult:
     shapes, reordered = infer_for_writing(model, premises)
-    report = describe(Merged(shapes))
+    report = describe(Annotations(shapes))
     after, modified = rewrite(shapes, steps)
     return PassResult(model, modified or reordered, with_rewrites(report, after, fuser))

@@ -4,9 +4,9 @@ import math
 
 from hypothesis import given
 
-from symdims.algebra.domain import Domain
-from symdims.algebra.expr import Expr
-from symdims.algebra.parser import parse, parse_conditions
+from symdims._algebra.domain import Domain
+from symdims._algebra.expr import Expr
+from symdims._algebra.parser import parse, parse_conditions
 from tests.algebra.formulas import grid, python_values, random_condition, random_formula, randoms, seeded
 
 END = 700

@@ -1,9 +1,9 @@
 import pytest
 from hypothesis import given
 
-from symdims.algebra.expr import broadcast, exact_quotient, product, substitute, symbol
-from symdims.algebra.factoring import factors
-from symdims.algebra.parser import ParseError, parse
+from symdims._algebra.expr import broadcast, exact_quotient, product, substitute, symbol
+from symdims._algebra.factoring import factors
+from symdims._algebra.parser import ParseError, parse
 from tests.algebra.formulas import grid, python_values, random_formula, randoms, seeded
 
 POINTS = grid((-7, -1, 0, 1, 2, 12))[::5]

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from symdims.algebra.condition import evaluate, show_condition
-from symdims.algebra.expr import substitute, symbol
-from symdims.algebra.parser import ParseError, parse, parse_conditions
-from symdims.algebra.printer import show
+from symdims._algebra.condition import evaluate, show_condition
+from symdims._algebra.expr import substitute, symbol
+from symdims._algebra.parser import ParseError, parse, parse_conditions
+from symdims._algebra.printer import show
 from tests.algebra.formulas import grid, python_values, random_condition, random_formula, randoms, seeded
 
 POINTS = grid((-5, 0, 1, 2, 11))[::3]

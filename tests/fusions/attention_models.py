@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from symdims.fusions.driver import Fuser
-from symdims.inference.shapes import Shapes
+from symdims._inference.result import Inference
+from symdims._rewriting.editor import Editor
+from symdims.fusions._driver import Fuser
 from symdims.passes import FusePass
-from symdims.rewriting.editor import Editor
 from tests.support import assert_claims_hold, assert_same_outputs, check_optimization, feed, op_counts, parse
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -91,7 +91,7 @@ def misses(model, target="ort"):
     """Why the block does not fuse. Trying must leave the model as it was."""
     graph = ir.from_proto(model)
     before = ir.to_proto(graph)
-    fuser, editor = Fuser(target, ()), Editor(Shapes(graph))
+    fuser, editor = Fuser(target, ()), Editor(Inference(graph))
     fuser.run(editor)
     assert editor.edits == 0
     assert ir.to_proto(graph) == before

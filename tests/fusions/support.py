@@ -4,9 +4,9 @@ import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from symdims.fusions.driver import Fuser
-from symdims.inference.shapes import Shapes
-from symdims.rewriting.editor import Editor
+from symdims._inference.result import Inference
+from symdims._rewriting.editor import Editor
+from symdims.fusions._driver import Fuser
 from tests.support import op_counts
 
 SIZES = [{"b": 2, "s": 3}, {"b": 1, "s": 1}, {"b": 3, "s": 1}, {"b": 0, "s": 3}, {"b": 2, "s": 0}]
@@ -17,7 +17,7 @@ def misses(model, target="ort"):
     loaded = ir.from_proto(model)
     before = ir.to_proto(loaded)
     fuser = Fuser(target, ())
-    fuser.run(Editor(Shapes(loaded)))
+    fuser.run(Editor(Inference(loaded)))
     assert ir.to_proto(loaded) == before
     return fuser.misses
 

@@ -7,9 +7,9 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims.algebra.condition import evaluate
-from symdims.inference.premises import Premises
-from symdims.inference.shapes import Shapes
+from symdims._algebra.condition import evaluate
+from symdims._inference.premises import Premises
+from symdims._inference.result import Inference
 from tests.support import assert_claims_hold, feed, parse, session, shapes
 
 _MARKED = {"@": "com.microsoft.", "%": "ai.onnx.ml."}
@@ -54,7 +54,7 @@ class Case:
         return feed(self.model, **sizes, **values)
 
     def check(self):
-        runner, known = session(self.model), Shapes(ir.from_proto(self.model))
+        runner, known = session(self.model), Inference(ir.from_proto(self.model))
         assert not known.conflicts
         accepted = []
         for sizes in self.sizes():
@@ -78,7 +78,7 @@ def assert_demands_hold(known, sizes):
 
 def assert_within_bounds(model, sizes, results):
     """With numbers for the input dims, the bounds of a size that depends on data are numbers too."""
-    known = Shapes(ir.from_proto(model), Premises(dims=sizes, allow_empty=True))
+    known = Inference(ir.from_proto(model), Premises(dims=sizes, allow_empty=True))
     for value, result in zip(known.model.graph.outputs, results):
         for dim, size in zip(known[value].dims, np.shape(result), strict=True):
             low, high = known.table().bounds(dim)

@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from symdims.algebra.condition import evaluate, show_condition
-from symdims.inference.premises import Premises
-from symdims.inference.shapes import Shapes
+from symdims._algebra.condition import evaluate, show_condition
+from symdims._inference.premises import Premises
+from symdims._inference.result import Inference
 from tests.support import check_inference, feed, parse, session
 
 NUMBERS = {"zero": [0], "one": [1], "two": [2], "last": [-1], "far": [2**63 - 1], "three": [3]}
@@ -19,7 +19,7 @@ def model_of(body, inputs="float[n] x", **weights):
 
 
 def known(model, **options):
-    return Shapes(ir.from_proto(model), Premises(**options))
+    return Inference(ir.from_proto(model), Premises(**options))
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,15 @@
 import onnx_ir as ir
 import pytest
 
-from symdims.inference.rules import RULES
-from symdims.inference.shapes import Shapes
-from symdims.inference.tensor import Sequence
+from symdims._inference.result import Inference
+from symdims._inference.rules import RULES
+from symdims._inference.tensor import Sequence
 from tests.inference.operator_cases import model_of
 from tests.support import check_inference
 
 
 def output_of(model):
-    known = Shapes(ir.from_proto(model))
+    known = Inference(ir.from_proto(model))
     return known.info(known.model.graph.outputs[0])
 
 

@@ -11,9 +11,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import symdims
-from symdims.inference.control_flow import CONTROL_FLOW
-from symdims.inference.rules import RULES
-from symdims.inference.shapes import Shapes
+from symdims._inference.control_flow import CONTROL_FLOW
+from symdims._inference.result import Inference
+from symdims._inference.rules import RULES
 from tests.inference.operator_cases import model_of
 from tests.support import assert_claims_hold, evaluate, feed, parse, shapes, stripped
 
@@ -132,7 +132,7 @@ def test_a_model_saved_by_onnx_runtime_has_blocked_channels(tmp_path):
     ],
 )
 def test_dtypes_need_no_rank(node, dtypes):
-    known = Shapes(ir.from_proto(model_of("float16[] x, uint8[] q, int32[] ids", node, 23)))
+    known = Inference(ir.from_proto(model_of("float16[] x, uint8[] q, int32[] ids", node, 23)))
     assert not known.conflicts
     assert [known[value].dtype.name for value in known.model.graph.outputs] == dtypes
 
@@ -142,7 +142,7 @@ def test_dtypes_need_no_rank(node, dtypes):
     [("float[n,m] x", "y = DFT<axis=0>(x)"), ("float[n,2,3] x", 'y = Einsum<equation="ij->i">(x)')],
 )
 def test_an_input_of_the_wrong_rank_gives_a_dtype_alone(inputs, node):
-    known = Shapes(ir.from_proto(model_of(inputs, node, 17)))
+    known = Inference(ir.from_proto(model_of(inputs, node, 17)))
     assert known[known.model.graph.outputs[0]][:2] == (ir.DataType.FLOAT, None)
 
 

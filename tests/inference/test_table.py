@@ -3,11 +3,11 @@
 import pytest
 from hypothesis import given
 
-from symdims.algebra.condition import Relation
-from symdims.algebra.expr import symbol
-from symdims.algebra.parser import parse, parse_conditions
-from symdims.algebra.printer import show
-from symdims.inference.table import Outcome, Source, Table
+from symdims._algebra.condition import Relation
+from symdims._algebra.expr import symbol
+from symdims._algebra.parser import parse, parse_conditions
+from symdims._algebra.printer import show
+from symdims._inference.table import Outcome, Source, Table
 from tests.algebra.formulas import NAMES, grid, python_values, random_condition, random_formula, randoms, seeded
 
 SIZES = grid((0, 1, 2, 3, 4, 5, 8, 9))

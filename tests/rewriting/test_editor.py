@@ -2,14 +2,14 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from symdims.inference.shapes import Shapes
-from symdims.rewriting.editor import Editor
-from symdims.rewriting.site import Site
+from symdims._inference.result import Inference
+from symdims._rewriting.editor import Editor
+from symdims._rewriting.site import Site
 from tests.support import parse
 
 
 def editor_of(text, **weights):
-    editor = Editor(Shapes(ir.from_proto(parse(text, **weights))))
+    editor = Editor(Inference(ir.from_proto(parse(text, **weights))))
     return editor, {node.outputs[0].name: node for node in editor.nodes()}
 
 

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims.simplify.folding import MAX_EXTERNAL_ELEMENTS, MAX_GROWTH
+from symdims._simplify.folding import MAX_EXTERNAL_ELEMENTS, MAX_GROWTH
 from tests.simplify.support import NO_FUSIONS, ops_left, simplified
 from tests.support import op_counts, parse
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import symdims
-from symdims.simplify.evaluation import EVALUATED
+from symdims._simplify.evaluation import EVALUATED
 from tests.simplify.support import NO_FUSIONS
 from tests.support import assert_same_outputs, op_counts, parse
 

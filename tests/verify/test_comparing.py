@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
+from symdims._inference.result import Inference
 from symdims._validation import from_proto
 from symdims._verify.comparing import difference, tolerance_for
-from symdims.inference.shapes import Shapes
 from tests.support import parse
 
 
@@ -52,7 +52,7 @@ def test_a_masks_fill_hides_no_error():
 
 def test_the_coarsest_computed_type_sets_the_tolerance():
     def tolerance(body, dtype="float"):
-        return tolerance_for(Shapes(from_proto(parse(f"g ({dtype}[n] x) => ({dtype}[n] y) {{ {body} }}"))))
+        return tolerance_for(Inference(from_proto(parse(f"g ({dtype}[n] x) => ({dtype}[n] y) {{ {body} }}"))))
 
     half = tolerance("h = Cast<to=10>(x) y = Cast<to=1>(h)")
     assert tolerance("y = Neg(x)", "double") < tolerance("y = Neg(x)") < half

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import symdims
+from symdims._algebra.parser import parse_conditions
+from symdims._inference.result import Inference
 from symdims._validation import from_proto
 from symdims._verify import verify
 from symdims._verify.plans import PLANS, Fallback, wished_sizes
@@ -11,13 +13,11 @@ from symdims._verify.roles import axis_kinds
 from symdims._verify.solving import Solver
 from symdims._verify.space import Space
 from symdims._verify.values import Values
-from symdims.algebra.parser import parse_conditions
-from symdims.inference.shapes import Shapes
 from tests.support import load, parse
 
 
 def made_up(model):
-    space = Space(Shapes(from_proto(model)), from_proto(model))
+    space = Space(Inference(from_proto(model)), from_proto(model))
     kinds = axis_kinds(space)
     solver, values = Solver(space.names, space.demanded), Values(space, kinds)
     for plan in PLANS:

@@ -1,0 +1,236 @@
+"""The values that one name may take, and exact answers about formulas of that name alone.
+
+Built from sums, division by numbers, Min and Max, such a formula is linear plus periodic beyond some point.
+Evaluating it up to that point and through one period therefore settles it for every size.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import lru_cache, reduce
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from symdims._algebra.condition import Condition
+from symdims._algebra.expr import Atom, Dim, Expr, Kind
+
+_MAX_POINTS = 1 << 14
+_MAX_NUMBER = 1 << 24  # with the limit above, int64 arithmetic cannot overflow
+
+
+@dataclass(frozen=True)
+class Domain:
+    """The integers from `low` to `high` that `pattern` allows.
+
+    Entry `n` of `pattern` speaks for the integer `n`; its last `period` entries repeat for ever.
+    """
+
+    low: float = 0
+    high: float = math.inf
+    pattern: bytes = b"\1"
+    period: int = 1
+
+    @property
+    def start(self) -> int:
+        """Where the pattern begins to repeat."""
+        return len(self.pattern) - self.period
+
+    @property
+    def has_gaps(self) -> bool:
+        return 0 in self.pattern
+
+    @property
+    def residues(self) -> list[int]:
+        """The remainders by `period` that are allowed from `start` on."""
+        return sorted(n % self.period for n in range(self.start, len(self.pattern)) if self.pattern[n])
+
+    def members(self, end: int) -> NDArray[np.int64]:
+        """The members below `end`."""
+        points = np.arange(int(self.low), int(min(end, self.high + 1)), dtype=np.int64)
+        return points[self._allows(points)] if self.has_gaps else points
+
+    def extremes(self, dim: Expr) -> tuple[float, float] | None:
+        """Bounds of `dim`, or None if they are out of reach."""
+        if (growth := _growth(dim)) is None or (span := self._span(growth.start, growth.period)) is None:
+            return None
+        end = sum(span)
+        values = _values(dim, self.members(end))
+        if not values.size:
+            return None
+        low, high = int(values.min()), int(values.max())
+        if end > self.high or not growth.slope:
+            return low, high
+        if self.high == math.inf:
+            return (low, math.inf) if growth.slope > 0 else (-math.inf, high)
+        far = growth.slope * int(self.high)
+        if growth.slope > 0:
+            return low, max(high, math.floor(far + growth.high))
+        return min(low, math.ceil(far + growth.low)), high
+
+    def restricted(self, condition: Condition) -> Domain | None:
+        """The members at which `condition` holds (`low > high` if none), or None if that is out of reach."""
+        start, period = 0, 1
+        for relation in condition:
+            if (growth := _growth(relation.dim)) is None:
+                return None
+            settled = max(abs(growth.low), abs(growth.high)) // abs(growth.slope) + 1 if growth.slope else 0
+            start, period = max(start, growth.start, settled), math.lcm(period, growth.period)
+        if (span := self._span(start, period)) is None:
+            return None
+        start, period = span
+        points = np.arange(start + period, dtype=np.int64)
+        before = self._allows(points) & (points >= self.low)
+        truths = [(_values(dim, points) == 0) if exact else (_values(dim, points) >= 0) for dim, exact in condition]
+        allowed = before & reduce(np.logical_or, truths)
+        members = np.flatnonzero(allowed & (points <= self.high))
+        if not members.size:
+            return Domain(1, 0)
+        low, high = int(members[0]), self.high
+        if not allowed[start:].any() or start + period > high:
+            high = int(members[-1])
+        if not (before & ~allowed & (points >= min(low, start)) & (points <= high)).any():
+            return replace(self, low=low, high=high)
+        return _shortest(allowed, period, low, high)
+
+    def in_blocks(self, atom: Atom) -> Dim | None:
+        """`atom` as a multiple of a block count such as `(n + 31)//32`, where the gaps make it one."""
+        residues, period = self.residues, self.period
+        last = next((r for r in residues if (r + 1) % period not in residues), None)
+        growth = _growth(atom.dim)
+        if last is None or growth is None or (span := self._span(growth.start, growth.period)) is None:
+            return None
+        (name,) = atom.symbols
+        step = growth.slope * period
+        blocks = (name.dim + period - 1 - last) // period
+        if step.denominator != 1:
+            return None
+        offsets = set(np.ravel(_values(atom.dim - int(step) * blocks, self.members(sum(span)))).tolist())
+        return int(step) * blocks + int(offsets.pop()) if len(offsets) == 1 else None
+
+    def as_quotient(self, dim: Expr) -> Dim | None:
+        """`dim` as a multiple of a single division, if it is one: `n - (n + 1)//2` is `n//2`."""
+        growth = _growth(dim)
+        if growth is None or not growth.slope:
+            return None
+        common = math.gcd(*(c for _, c in dim.terms))
+        slope = growth.slope / common
+        (name,) = dim.symbols
+        line, divisor = slope.numerator * name.dim, slope.denominator
+        error = divisor * (dim // common) - line
+        extremes = self.extremes(error) if isinstance(error, Expr) else None
+        if extremes is None or extremes[1] - extremes[0] >= divisor:
+            return None
+        return common * ((line + int(extremes[1])) // divisor) + dim.constant % common
+
+    def _allows(self, points: NDArray[np.int64]) -> NDArray[np.bool_]:
+        indices = np.where(points < self.start, points, self.start + (points - self.start) % self.period)
+        return np.frombuffer(self.pattern, np.bool_)[indices]
+
+    def _span(self, start: int, period: int) -> tuple[int, int] | None:
+        """Where both this domain and something else repeat, and how often."""
+        if self.low < 0:
+            return None
+        start, period = max(start, self.start, int(self.low)), math.lcm(period, self.period)
+        return (start, period) if start + period <= _MAX_POINTS else None
+
+
+def _shortest(allowed: NDArray[np.bool_], period: int, low: int, high: float) -> Domain:
+    start = len(allowed) - period
+    cycle = allowed[start:]
+    period = next(p for p in range(1, period + 1) if period % p == 0 and np.array_equal(cycle, np.roll(cycle, p)))
+    repeated = cycle[(np.arange(start + period) - start) % period]
+    exceptions = np.flatnonzero(allowed[low:start] != repeated[low:start])
+    start = low + int(exceptions[-1]) + 1 if exceptions.size else 0
+    return Domain(low, high, np.concatenate([allowed[:start], repeated[start : start + period]]).tobytes(), period)
+
+
+class _Growth(NamedTuple):
+    """From `start` on, `f(n) - slope*n` repeats with `period` and lies between `low` and `high`."""
+
+    slope: Fraction
+    low: Fraction
+    high: Fraction
+    period: int = 1
+    start: int = 0
+
+
+@lru_cache(maxsize=4096)
+def _growth(dim: Dim) -> _Growth | None:
+    constant = dim if isinstance(dim, int) else dim.constant
+    slope, low, high, period, start = _Growth(Fraction(0), Fraction(constant), Fraction(constant))
+    for monomial, coefficient in () if isinstance(dim, int) else dim.terms:
+        part = _atom_growth(monomial[0])
+        for atom in monomial[1:]:
+            part = _product_growth(part, _atom_growth(atom))
+        if part is None:
+            return None
+        ends = (coefficient * part.low, coefficient * part.high)
+        slope, low, high = slope + coefficient * part.slope, low + min(ends), high + max(ends)
+        period, start = math.lcm(period, part.period), max(start, part.start)
+        if abs(coefficient) > _MAX_NUMBER:
+            return None
+    if max(abs(slope), -low, high) > _MAX_NUMBER or start > _MAX_NUMBER:
+        return None
+    return _Growth(slope, low, high, period, start)
+
+
+def _product_growth(a: _Growth | None, b: _Growth | None) -> _Growth | None:
+    if a is None or b is None:
+        return None
+    if a.slope:
+        a, b = b, a
+    if a.slope or (b.slope and a.low != a.high):
+        return None
+    ends = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+    return _Growth(a.low * b.slope, min(ends), max(ends), math.lcm(a.period, b.period), max(a.start, b.start))
+
+
+@lru_cache(maxsize=4096)
+def _atom_growth(atom: Atom) -> _Growth | None:
+    if not atom.args:
+        return _Growth(Fraction(1), Fraction(0), Fraction(0))
+    parts = [growth for arg in atom.args if (growth := _growth(arg))]
+    if len(parts) < len(atom.args):
+        return None
+    if atom.kind is Kind.FLOOR_DIV:
+        inner, divisor = parts[0], atom.args[1]
+        if not isinstance(divisor, int):
+            return None
+        slope = inner.slope / divisor
+        period = math.lcm(inner.period, slope.denominator)
+        return _Growth(slope, (inner.low - divisor + 1) / divisor, inner.high / divisor, period, inner.start)
+    start = max(part.start for part in parts)
+    if atom.kind is Kind.BROADCAST:  # a maximum, once no operand can be 0
+        if any(part.slope <= 0 and (part.slope or part.low < 1) for part in parts):
+            return None
+        start = max(start, *((1 - part.low) // part.slope + 1 for part in parts if part.slope))
+    pick = min if atom.kind is Kind.MIN else max
+    slope = pick(part.slope for part in parts)
+    winners = [part for part in parts if part.slope == slope]
+    low, high = pick(part.low for part in winners), pick(part.high for part in winners)
+    for part in parts:
+        if part.slope != slope:
+            start = max(start, max(abs(high - part.low), abs(part.high - low)) // abs(part.slope - slope) + 1)
+    return _Growth(slope, low, high, math.lcm(*(part.period for part in winners)), start)
+
+
+def _values(dim: Dim, points: NDArray[np.int64]) -> NDArray[np.int64]:
+    values = np.full_like(points, dim if isinstance(dim, int) else dim.constant)
+    for monomial, coefficient in () if isinstance(dim, int) else dim.terms:
+        values += coefficient * reduce(np.multiply, [_atom_values(atom, points) for atom in monomial])
+    return values
+
+
+def _atom_values(atom: Atom, points: NDArray[np.int64]) -> NDArray[np.int64]:
+    if not atom.args:
+        return points
+    args = [_values(arg, points) for arg in atom.args]
+    if atom.kind is Kind.FLOOR_DIV:
+        return args[0] // args[1]
+    if atom.kind is Kind.BROADCAST:
+        return reduce(np.maximum, args) * np.minimum(reduce(np.minimum, args), 1)
+    return reduce(np.minimum if atom.kind is Kind.MIN else np.maximum, args)

@@ -1,0 +1,87 @@
+"""If and SequenceMap, and the registry of the operators whose rules walk subgraphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from symdims._algebra.condition import equals
+from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, maximum, minimum
+from symdims._inference.loops import loop, scan
+from symdims._inference.ops.sequences import merged
+from symdims._inference.rules import Op
+from symdims._inference.subgraph_walker import SubgraphWalker
+from symdims._inference.tensor import Info, Sequence, Tensor, Unknown
+
+
+def _if(op: Op, walker: SubgraphWalker, condition: Tensor) -> list[Info]:
+    branches = op.attr("else_branch"), op.attr("then_branch")
+    flag = op.table.simplify(condition.fill) if isinstance(condition.fill, int | Expr) else None
+    if isinstance(flag, int):
+        walker.walk(branches[1 - flag], walker.scope.dead_branch())
+        return walker.walk(branches[flag], walker.scope)
+    if_false, if_true = walker.scope.branch(), walker.scope.branch()
+    if flag is not None:
+        if_false.table.learn((equals(flag, 0),))
+        if_true.table.learn((equals(flag, 1),))
+    results = walker.walk(branches[1], if_true), walker.walk(branches[0], if_false)
+
+    def either(a: Dim, b: Dim) -> Dim | None:
+        for kept, other, elsewhere in ((a, b, if_false), (b, a, if_true)):
+            if walker.is_outer(kept) and (a == b or not _broadcasts(kept)) and elsewhere.table.equal(kept, other):
+                return kept
+        if flag is None or not walker.is_outer(a) or not walker.is_outer(b):
+            return None
+        for pick, sign in () if _broadcasts(a) or _broadcasts(b) else ((maximum, 1), (minimum, -1)):
+            if if_true.table.at_least(sign * a, sign * b) and if_false.table.at_least(sign * b, sign * a):
+                return pick(a, b)
+        return b + flag * (a - b)
+
+    return [_join(a, b, either) for a, b in zip(*results)]
+
+
+def _broadcasts(dim: Dim) -> bool:
+    """The table takes the operands of a broadcast to be compatible, which only holds in its own branch."""
+    return any(atom.kind is Kind.BROADCAST for atom in all_atoms(dim))
+
+
+def _join(a: Info, b: Info, either: Callable[[Dim, Dim], Dim | None]) -> Info:
+    """What holds of a value that is one of `a` and `b`."""
+    dtype = b.dtype if a.dtype is None else a.dtype
+    if isinstance(a, Sequence) and isinstance(b, Sequence):
+        length = None if a.length is None or b.length is None else either(a.length, b.length)
+        # Each is listed twice, so that its dims are checked even where the other sequence is empty.
+        common = merged([a.common, b.common] * 2, lambda x, y: x == y and either(x, y) == x)
+        return Sequence(dtype, length, common)
+    if isinstance(a, Sequence) or isinstance(b, Sequence):
+        return Sequence(dtype, None, Tensor(dtype))
+    if a.shape is None or b.shape is None or a.rank != b.rank:
+        return Tensor(dtype, numel=either(a.size, b.size) if a.has_size and b.has_size else None)
+    result = Tensor(dtype).with_dims(Unknown() if dim is None else dim for dim in map(either, a.dims, b.dims))
+    if a.symbolic_ints is not None and b.symbolic_ints is not None and a.shape == b.shape:
+        elements = tuple(element for element in map(either, a.symbolic_ints, b.symbolic_ints) if element is not None)
+        if len(elements) == len(a.symbolic_ints):
+            return result._replace(elements=elements)
+    if isinstance(a.fill, int | Expr) and isinstance(b.fill, int | Expr):
+        return result.filled(either(a.fill, b.fill))
+    return result
+
+
+def _sequence_map(op: Op, walker: SubgraphWalker, first: Sequence, *others: Info) -> list[Info]:
+    body: ir.Graph = op.attr("body")
+    inner = walker.scope.branch()
+    items = [
+        walker.named(value, info.common or Tensor(info.dtype), inner) if isinstance(info, Sequence) else info
+        for value, info in zip(body.inputs, (first, *others))
+    ]
+    length = first.length if isinstance(first, Sequence) else None
+    return [Sequence(y.dtype, length, walker.outer_part(y)) for y in walker.walk(body, inner, items)]
+
+
+CONTROL_FLOW: dict[tuple[str, str], Callable[..., list[Info]]] = {
+    ("", "If"): _if,
+    ("", "Loop"): loop,
+    ("", "Scan"): scan,
+    ("", "SequenceMap"): _sequence_map,
+}

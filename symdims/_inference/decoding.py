@@ -1,0 +1,73 @@
+"""A node, decoded once for all the times that it is inferred."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from symdims._inference.tensor import Info, Tensor, from_constant
+
+_Type = ir.AttributeType
+_LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
+_FLOATS = (_Type.FLOAT, _Type.FLOATS)
+_SCALARS = (_Type.INT, _Type.FLOAT, _Type.STRING)
+
+
+@dataclass(eq=False)
+class Frame:
+    """The main graph, or one call of a function, with its subgraphs."""
+
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # for attribute references
+    infos: dict[ir.Value, Info | None] = field(default_factory=dict)  # None: an input that the call leaves out
+    decoded: dict[ir.Node, DecodedNode] = field(default_factory=dict)
+    calls: dict[ir.Node, Frame] = field(default_factory=dict)
+    blind: set[ir.Value] = field(default_factory=set)  # of unknown rank for want of a rule or an input's shape
+
+    def call(self, decoded: DecodedNode, function: ir.Function) -> Frame:
+        """The frame in which the node of `decoded` runs `function`."""
+        if decoded.node not in self.calls:
+            defaults = [attribute for attribute in function.attributes.values() if attribute.value is not None]
+            arguments = {attribute.name: attribute for attribute in (*defaults, *decoded.raw_attributes)}
+            self.calls[decoded.node] = Frame({**self.opsets, **function.opset_imports}, arguments)
+        return self.calls[decoded.node]
+
+
+class DecodedNode:
+    __slots__ = ("attributes", "domain", "key", "node", "raw_attributes", "signature", "version")
+
+    def __init__(self, node: ir.Node, frame: Frame) -> None:
+        self.node = node
+        self.domain = node.domain
+        self.key = (self.domain, node.op_type)
+        self.version = frame.opsets.get(self.domain) or frame.opsets.get("ai.onnx", 1)
+        self.raw_attributes: list[ir.Attr] = []
+        self.attributes: dict[str, Any] = {}
+        for name, attribute in node.attributes.data.items():
+            if (reference := attribute.ref_attr_name) is not None:
+                if (argument := frame.arguments.get(reference)) is None:
+                    continue
+                attribute = ir.Attr(name, argument.type, argument.value)
+            self.raw_attributes.append(attribute)
+            self.attributes[name] = _plain(attribute)
+        # As text, floats keep the sign of a zero.
+        stated = [
+            (a.name, repr(a.value) if a.type in _FLOATS else self.attributes[a.name]) for a in self.raw_attributes
+        ]
+        self.signature: Hashable = (self.key, self.version, len(node.outputs), *stated)
+
+
+def _plain(attribute: ir.Attr) -> Any:
+    kind, value = attribute.type, attribute.value
+    if kind in _SCALARS or kind is _Type.GRAPH:
+        return value
+    if kind in _LISTS:
+        return tuple(value)
+    if kind is _Type.TENSOR:
+        return from_constant(value)
+    if kind is _Type.TYPE_PROTO and isinstance(value.type, ir.TensorType):
+        return Tensor(value.type.dtype)
+    return attribute

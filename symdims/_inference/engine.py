@@ -1,0 +1,158 @@
+"""Walk a model's graphs and apply the rules, until the table learns nothing more."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import TooLarge
+from symdims._graphs import subgraphs
+from symdims._inference import ops  # noqa: F401 (registers the rules)
+from symdims._inference.control_flow import CONTROL_FLOW
+from symdims._inference.declared import InputDims, constant_of, declared_dtype, is_sequence
+from symdims._inference.declared_fallback import DeclaredFallback
+from symdims._inference.decoding import DecodedNode, Frame
+from symdims._inference.fallback import infer_with_onnx
+from symdims._inference.fresh import FreshNames, OutputNamer
+from symdims._inference.names import NamePool
+from symdims._inference.rules import RULES, Invalid, Op
+from symdims._inference.scope import Scope
+from symdims._inference.subgraph_walker import SubgraphWalker
+from symdims._inference.table import Table
+from symdims._inference.tensor import UNKNOWN, Info, Sequence, Tensor, UnknownRank, from_constant
+
+_MAX_ROUNDS = 6
+_MAX_REPEATED_DEPTH = 3  # deeper subgraphs get one round, or nesting would cost exponential time
+_STANDARD_DOMAINS = ("", "ai.onnx.ml")
+
+
+class Engine:
+    def __init__(self, model: ir.Model, pool: NamePool, allow_empty: bool) -> None:
+        self.model = model
+        self.scope = Scope(Table(), allow_empty)
+        self.inputs = InputDims(model, pool, self.scope.table)
+        self.frame = Frame(model.opset_imports)
+        self.fresh = FreshNames()
+        self.scopes: dict[ir.Graph, Scope] = {}
+        self.declared = DeclaredFallback(self.inputs.meanings)
+
+    def run(self) -> None:
+        frame, graph = self.frame, self.model.graph
+        for value, info in self.inputs.infos.items():
+            if isinstance(info, Tensor):
+                if info.shape is not None:  # a pinned dim is a number from the start
+                    info = info._replace(shape=tuple(map(self.scope.table.simplify, info.shape)))
+                info = self.fresh.with_elements(info, value, value, self.scope.table)
+                if info.shape is None:
+                    frame.blind.add(value)
+            frame.infos[value] = info
+        self.walk_until_stable(graph, frame, self.scope)
+
+    def walk_until_stable(self, graph: ir.Graph, frame: Frame, scope: Scope) -> list[Info]:
+        """What a late node demands also refines the values before it, so walk again while the table grows."""
+        for _ in range(_MAX_ROUNDS if scope.depth < _MAX_REPEATED_DEPTH else 1):
+            version = scope.table.version
+            outputs = self.walk(graph, frame, scope)
+            if scope.table.version == version:
+                break
+            scope.table.solve_again()
+        return outputs
+
+    def walk(self, graph: ir.Graph, frame: Frame, scope: Scope) -> list[Info]:
+        self.scopes[graph] = scope
+        if graph is self.model.graph:
+            self.declared.start_round()
+        for node in graph:
+            self.visit(node, frame, scope)
+        return [self.info(value, frame) or UNKNOWN for value in graph.outputs]
+
+    def info(self, value: ir.Value, frame: Frame) -> Info | None:
+        if value not in frame.infos:
+            constant = constant_of(value, self.model.ir_version)
+            frame.infos[value] = UNKNOWN if constant is None else from_constant(constant)
+        return frame.infos[value]
+
+    def visit(self, node: ir.Node, frame: Frame, scope: Scope) -> None:
+        decoded = frame.decoded.get(node)
+        if decoded is None:
+            decoded = frame.decoded[node] = DecodedNode(node, frame)
+        infos = frame.infos
+        inputs = [None if value is None else infos.get(value) or self.info(value, frame) for value in node.inputs]
+        key = (decoded.signature, *inputs)
+        memo = scope.memo  # an answer is dropped with this dict if finding it teaches the table something
+        outputs = memo.get(key)
+        if outputs is None:
+            outputs, reusable = self._infer(decoded, inputs, frame, scope)
+            if reusable:
+                memo[key] = outputs
+        for value, output in zip(node.outputs, outputs):
+            infos[value] = output
+            if value.shape is not None and frame is self.frame:
+                self.declared.note_aliases(value, output)
+
+    def _infer(
+        self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope
+    ) -> tuple[list[Info], bool]:
+        """The outputs, and whether they hold for any node with these attributes and inputs."""
+        node = decoded.node
+        answers, blind = self._answer(decoded, inputs, frame, scope)
+        blind = blind or not frame.blind.isdisjoint(node.inputs)
+        answers += [UNKNOWN] * (len(node.outputs) - len(answers))
+        is_pure = decoded.key in RULES or (decoded.domain in _STANDARD_DOMAINS and not subgraphs(node))
+        # No standard operator draws a size at random, so twins on the same values share their unknowns.
+        twins: Hashable = (decoded.signature, *node.inputs) if is_pure and not decoded.domain else node
+        namer = OutputNamer(self.fresh, scope.table, declarable=blind)
+        outputs: list[Info] = []
+        for index, (value, output) in enumerate(zip(node.outputs, answers)):
+            if blind:
+                output = self._filled_in(value, output, frame)
+            if output.dtype is None and not is_sequence(value.type):
+                output, is_pure = output._replace(dtype=declared_dtype(value)), False
+            if isinstance(output, Tensor):
+                output = namer.tensor(output, value, (frame, twins, index), (frame, value))
+            outputs.append(output)
+        return outputs, is_pure and not blind and not namer.has_named
+
+    def _answer(
+        self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope
+    ) -> tuple[list[Info], bool]:
+        """The raw outputs, and whether what is unknown in them may be so for want of a rule."""
+        node = decoded.node
+        if decoded.key in RULES:
+            return self._apply(decoded, inputs, frame, scope), False
+        if decoded.key in CONTROL_FLOW:
+            outputs = self._apply(decoded, inputs, frame, scope)
+            return outputs, any(value in frame.blind for graph in subgraphs(node) for value in graph.outputs)
+        if (function := self.model.functions.get(node.op_identifier())) is not None:
+            called = frame.call(decoded, function)
+            called.infos.update(dict.fromkeys(function.inputs))
+            called.infos.update(zip(function.inputs, inputs))
+            return self.walk(function.graph, called, scope), bool(called.blind)
+        outputs = infer_with_onnx(node, decoded.raw_attributes, decoded.version, inputs, shapes=True)
+        return outputs, decoded.domain not in _STANDARD_DOMAINS
+
+    def _apply(self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope) -> list[Info]:
+        """No node makes inference give up: where its rule fails, only the dtypes are derived."""
+        op = Op(decoded.node, decoded.attributes, decoded.version, scope)
+        try:
+            if decoded.key in RULES:
+                return RULES[decoded.key].apply(op, inputs)
+            return CONTROL_FLOW[decoded.key](op, SubgraphWalker(self, frame, scope), *inputs)
+        except (UnknownRank, TooLarge):
+            pass
+        except Invalid as error:
+            scope.conflict(decoded.node, str(error))
+        except Exception as error:  # a malformed node can trip a rule in any way, and users write rules too
+            scope.conflict(decoded.node, f"its shape rule failed ({type(error).__name__}: {error})")
+        return infer_with_onnx(decoded.node, decoded.raw_attributes, decoded.version, inputs, shapes=False)
+
+    def _filled_in(self, value: ir.Value, output: Info, frame: Frame) -> Info:
+        if is_sequence(value.type) and output.dtype is None:
+            return Sequence(declared_dtype(value), None, Tensor(declared_dtype(value)))
+        if isinstance(output, Tensor):
+            if frame is self.frame:  # a function's declarations do not speak of this call
+                output = self.declared.fill(value, output)
+            if output.shape is None:
+                frame.blind.add(value)
+        return output

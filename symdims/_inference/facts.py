@@ -1,0 +1,47 @@
+"""What inference found out besides the dims themselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+import onnx_ir as ir
+
+from symdims._algebra.condition import Condition
+from symdims._algebra.expr import Dim
+
+
+class Basis(Enum):
+    """Why a condition is taken to hold."""
+
+    DEMANDED = "demanded"  # the model cannot run otherwise
+    USER = "user"  # the user said so
+    NONEMPTY = "nonempty"  # assumed: a rule is exact only for a non-empty tensor
+    FITS = "fits"  # assumed: a size passes through int32 or float32 unharmed
+
+
+@dataclass(frozen=True)
+class Fact:
+    """Facts are kept in the order found, and each may rest on the assumptions before it."""
+
+    basis: Basis
+    condition: Condition
+    node: ir.Node | None = None  # None for the user's facts, and for those read from the model's metadata
+    unchecked_if_empty: tuple[Dim, ...] = ()  # ONNX Runtime does not enforce it when one of these is 0
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """A node that cannot run as written, or that its rule could not handle."""
+
+    value: ir.Value
+    message: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a name that is no input dim first appears."""
+
+    value: ir.Value
+    index: int  # the axis, or for a name of an element, its position
+    declarable: bool  # unknown for want of a rule, not because it depends on data

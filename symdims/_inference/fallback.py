@@ -1,0 +1,66 @@
+"""Ask onnx's own inference about one node, for operators without a rule and for rules that fail."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from symdims._inference import tensor as abstract
+from symdims._inference.tensor import UNKNOWN, DataType, Info, Tensor, Unknown
+
+
+def infer_with_onnx(
+    node: ir.Node, attributes: Sequence[ir.Attr], version: int, inputs: Sequence[Info | None], *, shapes: bool
+) -> list[Info]:
+    """Dtypes. With `shapes` also ranks, and the dims too if every input dim is a number.
+
+    What onnx derives from a dim that it does not know is no proof: it takes some of them for 0.
+    """
+    given = {f"i{index}": info for index, info in enumerate(inputs) if info is not None}
+    input_names = ["" if info is None else f"i{index}" for index, info in enumerate(inputs)]
+    output_names = [f"o{index}" for index in range(len(node.outputs))]
+    try:
+        schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+        proto = onnx.helper.make_node(node.op_type, input_names, output_names, domain=node.domain)
+        proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in attributes)
+        types = {name: _type_of(info, shapes) for name, info in given.items()}
+        data = {name: value for name, info in given.items() if shapes and (value := _value_of(info)) is not None}
+        opsets = [onnx.helper.make_opsetid(node.domain, version)]
+        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+    except Exception:  # no schema, or onnx objects to the node: either way it tells us nothing
+        found = {}
+    static = all(isinstance(info, Tensor) and info.static is not None for info in given.values())
+    return [_read(found[name], shapes, static) if name in found else UNKNOWN for name in output_names]
+
+
+def _type_of(info: Info, shapes: bool) -> onnx.TypeProto:
+    if info.dtype is None:
+        return onnx.TypeProto()
+    if not isinstance(info, Tensor):
+        return onnx.helper.make_sequence_type_proto(onnx.helper.make_tensor_type_proto(info.dtype, None))
+    if not shapes or info.shape is None:
+        return onnx.helper.make_tensor_type_proto(info.dtype, None)
+    return onnx.helper.make_tensor_type_proto(info.dtype, [dim if isinstance(dim, int) else None for dim in info.shape])
+
+
+def _value_of(info: Info) -> onnx.TensorProto | None:
+    if not isinstance(info, Tensor) or info.dtype is None or info.elements is None:
+        return None
+    if not all(isinstance(element, int | float) for element in info.elements):
+        return None
+    return onnx.numpy_helper.from_array(np.array(info.elements, info.dtype.numpy()).reshape(info.static))
+
+
+def _read(found: onnx.TypeProto, shapes: bool, static: bool) -> Info:
+    if element := found.sequence_type.elem_type.tensor_type.elem_type:
+        return abstract.Sequence(DataType(element), None, Tensor(DataType(element)))
+    if not found.tensor_type.elem_type:
+        return UNKNOWN
+    tensor = Tensor(DataType(found.tensor_type.elem_type))
+    if not shapes or not found.tensor_type.HasField("shape"):
+        return tensor
+    dims = found.tensor_type.shape.dim
+    return tensor.with_dims(dim.dim_value if static and dim.HasField("dim_value") else Unknown() for dim in dims)

@@ -1,0 +1,37 @@
+"""The numbers that must not be declared as numbers.
+
+A subgraph that never runs may hold a node that could not, as in `Squeeze(x) if x.shape[1] == 1 else x`. ONNX Runtime
+refuses to load the model if it can tell. So the sizes that would tell it are written as text, which it does not read.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+import onnx_ir as ir
+
+from symdims._graphs import subgraphs
+from symdims._inference.result import Inference
+
+
+def numbers_as_text(shapes: Inference) -> dict[ir.Value, set[int]]:
+    """Those of each such node's inputs, and those that ONNX Runtime could derive them from."""
+    as_text: defaultdict[ir.Value, set[int]] = defaultdict(set)
+    pending = [(value, _numbers(shapes, value)) for node in shapes.failing_in_branches for value in node.inputs]
+    while pending:
+        value, numbers = pending.pop()
+        if value is None or not (numbers := numbers - as_text[value]):
+            continue
+        as_text[value] |= numbers
+        if (node := value.producer()) is not None:
+            sources = [*node.inputs, *(output for graph in subgraphs(node) for output in graph.outputs)]
+            found = [_numbers(shapes, source) for source in sources]
+            is_passed_on = numbers <= set().union(*found)
+            pending += [(source, own & numbers if is_passed_on else own) for source, own in zip(sources, found)]
+    return as_text
+
+
+def _numbers(shapes: Inference, value: ir.Value | None) -> set[int]:
+    if value is None:
+        return set()
+    return {dim for dim in map(shapes.table(value.graph).simplify, shapes[value].shape or ()) if isinstance(dim, int)}

@@ -1,0 +1,27 @@
+"""Shape rules, by family. Importing this package registers them."""
+
+from symdims._inference.ops import (  # noqa: F401
+    activations,
+    attention,
+    classical,
+    creation,
+    einsum,
+    elementwise,
+    gathering,
+    images,
+    layout,
+    linear,
+    normalization,
+    quantized,
+    recurrent,
+    reductions,
+    reshaping,
+    selection,
+    sequences,
+    signal,
+    slicing,
+    strings,
+    training,
+    window_variants,
+    windows,
+)

@@ -1,0 +1,143 @@
+"""Operators that work element by element."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from symdims._algebra.expr import Expr
+from symdims._inference.ops import arithmetic, integers
+from symdims._inference.rules import Op, rule
+from symdims._inference.tensor import DataType, Element, Info, Tensor, element_limit
+
+_UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
+    HardSwish LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
+    Swish Tan Tanh ThresholdedRelu"""
+_BROADCASTING = "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Xor"
+
+
+def mapped(op: Op, dtype: DataType | None, function: Callable[..., Element | None], *inputs: Tensor) -> Tensor:
+    """The broadcast of `inputs`, with `function` applied to their elements where those are known."""
+    if any(x.shape is None for x in inputs):
+        shaping = [x for x in inputs if x.shape is None or x.size != 1]
+        return Tensor(dtype, numel=shaping[0].numel if len(shaping) == 1 else None)
+    result = Tensor(dtype, op.broadcast(*[x.dims for x in inputs]))
+    if any(x.elements is None and x.extremes is None for x in inputs):
+        return result
+    static = result.static
+    if static is not None and math.prod(static) <= element_limit(dtype) and all(x.elements is not None for x in inputs):
+        elements = tuple(itertools.starmap(function, zip(*[_spread(x, static) for x in inputs])))
+        return result if None in elements else result._replace(elements=elements)  # type: ignore[arg-type]
+    fills = [x.fill for x in inputs]
+    return result if None in fills else result.filled(function(*fills))
+
+
+def _spread(x: Tensor, shape: tuple[int, ...]) -> Iterable[Any]:
+    assert x.elements is not None
+    count = math.prod(shape)
+    if len(x.elements) in (1, count):
+        return x.elements if len(x.elements) == count else x.elements * count
+    return np.broadcast_to(x.array, shape).flat  # type: ignore[arg-type]
+
+
+@rule(*_UNARY.split(), *_BROADCASTING.split(), *arithmetic.COMPARISONS)
+def compute(op: Op, *inputs: Tensor) -> Tensor:
+    typed = inputs[:1] if op.type == "Pow" else inputs
+    dtype = next((x.dtype for x in typed if x.dtype is not None), None)
+    if op.version < 7 and op.attr("broadcast"):  # the second operand stretches to the first
+        return inputs[0].like(DataType.BOOL if op.type in arithmetic.COMPARISONS else dtype)
+    result = mapped(
+        op,
+        DataType.BOOL if op.type in arithmetic.COMPARISONS else dtype,
+        lambda *values: arithmetic.compute(op, op.type, dtype, *values),
+        *inputs,
+    )
+    is_open = result.span is None and result.elements is None
+    if op.type in ("Add", "Sub", "Mul") and dtype is DataType.INT64 and is_open:
+        return _moved(op, result, *inputs)
+    return result
+
+
+def _moved(op: Op, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A range plus one number, or times a positive one, is still a range."""
+    if op.type != "Sub" and a.fill is not None:
+        a, b = b, a
+    number = b.fill
+    if a.span is None or not isinstance(number, int | Expr):
+        return result
+    if op.type == "Mul" and not (isinstance(number, int) and 0 < number < 2**24):
+        return result
+    low, high = (arithmetic.compute(op, op.type, a.dtype, end, number) for end in a.span)
+    limit = 2**32 if op.type == "Mul" else 2**62  # so that nothing has wrapped
+    if not all(isinstance(e, int | Expr) and integers.is_modest(e, limit) for e in (low, high, *a.span, number)):
+        return result
+    if a.ramp and result.shape == a.shape:
+        first, step = a.ramp
+        shift = number if op.type == "Add" else -number
+        result = result._replace(ramp=(first * number, step * number) if op.type == "Mul" else (first + shift, step))
+    return result._replace(extremes=(low, high))  # type: ignore[arg-type]
+
+
+@rule("IsNaN", "IsInf", "RegexFullMatch")
+def predicate(op: Op, x: Tensor) -> Tensor:
+    return x.like(DataType.BOOL)
+
+
+@rule("Identity")
+def identity(op: Op, x: Info) -> Info:
+    return x
+
+
+@rule("Where")
+def where(op: Op, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    dtype = y.dtype if x.dtype is None else x.dtype
+
+    def choose(flag: Any, a: Any, b: Any) -> Element | None:
+        if isinstance(flag, int) or a == b:
+            return a if flag == 1 else b  # type: ignore[no-any-return]
+        return None if dtype is DataType.FLOAT16 else arithmetic.select(flag, a, b)
+
+    return mapped(op, dtype, choose, condition, x, y)
+
+
+@rule("Clip")
+def clip(op: Op, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    if op.version < 11:
+        low, high = (None if op.attr(end) is None else x.with_dims(()).filled(op.attr(end)) for end in ("min", "max"))
+
+    def clipped(value: Element | None) -> Element | None:
+        if value in (math.inf, -math.inf):  # a limit that is left out is the largest finite number
+            return None
+        for name, limit in (("Max", low), ("Min", high)):
+            if limit is not None:
+                known = value is not None and limit.fill is not None
+                value = arithmetic.compute(op, name, x.dtype, value, limit.fill) if known else None
+        return value
+
+    return mapped(op, x.dtype, clipped, x)
+
+
+@rule("Cast", "CastLike")
+def cast(op: Op, x: Tensor, like: Tensor | None) -> Tensor:
+    dtype = DataType(op.attr("to")) if like is None else like.dtype
+    if dtype == x.dtype:
+        return x
+    result = mapped(op, dtype, lambda value: arithmetic.cast(op, value, x.dtype, dtype), x)
+    if x.extremes and result.span is None and x.dtype is DataType.INT32 and dtype is DataType.INT64:
+        return result._replace(extremes=x.extremes)
+    return result
+
+
+@rule("PRelu")
+def prelu(op: Op, x: Tensor, slope: Tensor) -> Tensor:
+    """ONNX Runtime lets the slope widen the result."""
+    return x.like() if op.version < 7 else x.with_dims(op.broadcast(x.dims, slope.dims))
+
+
+@rule("Dropout")
+def dropout(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
+    return x.like(), x.like(DataType.BOOL if op.version >= 10 else None)

@@ -1,0 +1,76 @@
+"""Operators that sample, crop or rebuild images."""
+
+from __future__ import annotations
+
+import math
+
+from symdims._inference.ops.contrib import contrib
+from symdims._inference.ops.creation import sizes_in
+from symdims._inference.rules import Op, rule
+from symdims._inference.tensor import DataType, Tensor, Unknown
+
+
+@rule("GridSample")
+@contrib("GridSample")
+def grid_sample(op: Op, x: Tensor, grid: Tensor) -> Tensor:
+    return x.with_dims([op.equal(x.dims[0], grid.dims[0]), x.dims[1], *grid.dims[1:-1]])
+
+
+@rule("AffineGrid")
+def affine_grid(op: Op, theta: Tensor, size: Tensor) -> Tensor:
+    batch, _, *spatial = sizes_in(size)
+    return theta.with_dims([batch, *spatial, len(spatial)])
+
+
+@rule("RoiAlign")
+def roi_align(op: Op, x: Tensor, rois: Tensor, batch_indices: Tensor) -> Tensor:
+    count = op.equal(rois.dims[0], batch_indices.dims[0])
+    return x.with_dims([count, x.dims[1], op.attr("output_height", 1), op.attr("output_width", 1)])
+
+
+@rule("MaxRoiPool")
+def max_roi_pool(op: Op, x: Tensor, rois: Tensor) -> Tensor:
+    return x.with_dims([rois.dims[0], x.dims[1], *op.attr("pooled_shape")])
+
+
+@contrib("CropAndResize")
+def crop_and_resize(op: Op, x: Tensor, rois: Tensor, batch_indices: Tensor, size: Tensor) -> Tensor:
+    return x.with_dims([rois.dims[0], x.dims[1], *sizes_in(size)])
+
+
+@rule("Col2Im")
+def col2im(op: Op, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
+    channels = x.dims[1] // math.prod(block.ints) if block.ints else Unknown(0, x.dims[1])
+    return x.with_dims([x.dims[0], channels, *sizes_in(image)])
+
+
+@rule("DeformConv")
+def deform_conv(op: Op, x: Tensor, weight: Tensor, offset: Tensor) -> Tensor:
+    """There is one offset for each position of the result."""
+    return x.with_dims([x.dims[0], weight.dims[0], *offset.dims[2:]])
+
+
+@rule("MaxUnpool")
+def max_unpool(op: Op, x: Tensor, indices: Tensor, shape: Tensor | None) -> Tensor:
+    if shape is not None:
+        return x.with_dims(sizes_in(shape))
+    kernel = op.attr("kernel_shape")
+    count = len(kernel)
+    strides, pads = op.attr("strides") or [1] * count, op.attr("pads") or [0] * 2 * count
+    dims = list(x.dims[:2])
+    for length, size, stride, before, after in zip(x.dims[2:], kernel, strides, pads, pads[count:]):
+        dims.append((length - 1) * stride + size - before - after)
+    return x.with_dims(dims)
+
+
+@rule("CenterCropPad")
+def center_crop_pad(op: Op, x: Tensor, shape: Tensor) -> Tensor:
+    axes = op.axes(op.attr("axes") or range(x.rank), x)
+    changed = dict(zip(axes, shape.symbolic_ints or [Unknown() for _ in axes], strict=True))
+    return x.with_dims(changed.get(axis, dim) for axis, dim in enumerate(x.dims))
+
+
+@rule("ImageDecoder")
+def image_decoder(op: Op) -> Tensor:
+    channels = 1 if op.attr("pixel_format") == "Grayscale" else 3
+    return Tensor(DataType.UINT8).with_dims([Unknown(), Unknown(), channels])

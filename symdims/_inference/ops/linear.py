@@ -1,0 +1,74 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from symdims._algebra.expr import Dim
+from symdims._inference.ops.contrib import contrib
+from symdims._inference.rules import Invalid, Op, rule
+from symdims._inference.tensor import Tensor, Unknown
+
+
+def matmul_dims(op: Op, a: tuple[Dim, ...], b: tuple[Dim, ...]) -> tuple[Dim, ...]:
+    if not a or not b:
+        raise Invalid("it multiplies a scalar")
+    op.equal(a[-1], b[-2] if len(b) > 1 else b[0])
+    return op.broadcast(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+def _transposed(dims: tuple[Dim, ...], matrix: int, batch: int = 0) -> tuple[Dim, ...]:
+    if len(dims) < 2:
+        return dims
+    if batch:  # the first axis moves behind the batch axes
+        dims = (*dims[1:-1], dims[0], dims[-1])
+    return (*dims[:-2], dims[-1], dims[-2]) if matrix else dims
+
+
+@rule("MatMul")
+def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return a.with_dims(matmul_dims(op, a.dims, b.dims), b.dtype)
+
+
+@rule("Gemm")
+def gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+    if a.shape is None and op.version < 29:
+        return a.with_dims([Unknown(), b.dims[0 if op.attr("transB", 0) else 1]], b.dtype)
+    if b.rank != 2 or (op.version < 29 and a.rank not in (1, 2)):
+        raise Invalid("its operands are not matrices")
+    left = a.dims if op.version >= 29 else (1, *a.dims)[-2:]  # ONNX Runtime takes a vector for one row
+    dims = matmul_dims(op, _transposed(left, op.attr("transA", 0)), _transposed(b.dims, op.attr("transB", 0)))
+    if c is not None and c.shape is not None:
+        op.broadcast_to(c.shape, dims)
+    return a.with_dims(dims, b.dtype)
+
+
+@contrib("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul")
+def fused_matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    left = _transposed(a.dims, op.attr("transA", 0), op.attr("transBatchA", 0))
+    right = _transposed(b.dims, op.attr("transB", 0), op.attr("transBatchB", 0))
+    return a.with_dims(matmul_dims(op, left, right), b.dtype)
+
+
+@contrib("FusedGemm")
+def fused_gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
+    return gemm(op, a, b, c)
+
+
+@contrib("GemmFastGelu")
+def gemm_gelu(op: Op, x: Tensor, weight: Tensor) -> Tensor:
+    return matmul(op, x, weight)
+
+
+@rule("GroupedMatMul")
+def grouped_matmul(op: Op, x: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
+    return x.with_dims([x.dims[0], groups.dims[1], weights.dims[1 if op.attr("transB", 0) else 2]])
+
+
+@contrib("CDist")
+def distances(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return a.with_dims([a.dims[0], b.dims[0]])
+
+
+@rule("Det")
+def determinant(op: Op, x: Tensor) -> Tensor:
+    op.equal(x.dims[-2], x.dims[-1])
+    return x.with_dims(x.dims[:-2])

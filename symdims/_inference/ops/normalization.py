@@ -1,0 +1,63 @@
+"""Normalizations and Softmax."""
+
+from __future__ import annotations
+
+from symdims._algebra.condition import at_least, equals
+from symdims._inference.ops.contrib import contrib
+from symdims._inference.rules import Op, rule
+from symdims._inference.tensor import DataType, Tensor
+
+
+@rule("Softmax", "LogSoftmax", "Hardmax", "LRN", "LpNormalization", "MeanVarianceNormalization", "GroupNormalization")
+def same_shape(op: Op, x: Tensor) -> Tensor:
+    return x.like()
+
+
+@rule("InstanceNormalization")
+def instance_normalization(op: Op, x: Tensor, scale: Tensor) -> Tensor:
+    if x.shape is not None and scale.shape is not None:
+        op.equal(x.dims[1], scale.dims[0])
+    return x.like()
+
+
+@rule("BatchNormalization")
+def batch_normalization(op: Op, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor) -> list[Tensor]:
+    if x.shape is not None and x.rank > 1 and scale.shape is not None:
+        op.equal(x.dims[1], scale.dims[0])
+    return [x.like(), *[mean.like()] * 4]
+
+
+@rule("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def layer_normalization(op: Op, x: Tensor, scale: Tensor) -> list[Tensor]:
+    y = x.like(None if op.type == "LayerNormalization" else scale.dtype)
+    statistics = Tensor(DataType(op.attr("stash_type", DataType.FLOAT)))
+    if x.shape is not None:
+        axis = op.axis(x, -1)
+        statistics = statistics.with_dims(x.dims[:axis] + (1,) * (x.rank - axis))
+        if axis == x.rank - 1 and scale.shape is not None and scale.rank == 1 and op.table.at_least(scale.size, 2):
+            op.equal(x.dims[-1], scale.size)
+    return [y, statistics, statistics]
+
+
+@contrib("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def skip_layer_normalization(op: Op, x: Tensor) -> list[Tensor]:
+    """The result has the first operand's shape, even where the second is larger."""
+    statistics = Tensor(DataType.FLOAT, None if x.shape is None else (*x.shape[:-1], 1))
+    return [x.like(), statistics, statistics, x.like()]
+
+
+@contrib("EmbedLayerNormalization", dtypes=(2, DataType.INT32, 2))
+def embed_layer_normalization(
+    op: Op, ids: Tensor, segments: Tensor | None, words: Tensor, places: Tensor, *rest: Tensor | None
+) -> list[Tensor]:
+    has_position_ids = any(rest[4:])
+    if not has_position_ids and places.shape:
+        batch, length = ids.dims
+        op.require(at_least(places.dims[0], length), equals(batch, 0))
+    y = words.with_dims([*ids.dims, words.dims[1]])
+    return [y, ids.with_dims(ids.dims[:1], DataType.INT32), y]
+
+
+@contrib("BranchwiseRMSNorm", "GatedRMSNorm", "GroupNorm", "SkipGroupNorm")
+def contrib_normalization(op: Op, x: Tensor) -> list[Tensor]:
+    return [x.like(), x.like()]

@@ -1,0 +1,123 @@
+"""Quantization, and operators on quantized tensors."""
+
+from __future__ import annotations
+
+from symdims._algebra.expr import ceil_div
+from symdims._inference.ops.contrib import contrib
+from symdims._inference.ops.creation import sizes_in
+from symdims._inference.ops.layout import concat
+from symdims._inference.ops.linear import gemm, matmul_dims
+from symdims._inference.rules import Invalid, Op, rule
+from symdims._inference.tensor import DataType, Tensor, Unknown
+
+
+def _output_dtype(op: Op, default: DataType | None) -> DataType | None:
+    return DataType(op.attr("output_dtype")) if op.attr("output_dtype") else default
+
+
+@rule("QuantizeLinear")
+@contrib("QuantizeLinear")
+def quantize(op: Op, x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+    return Tensor(_output_dtype(op, DataType.UINT8 if zero is None else zero.dtype), x.shape)
+
+
+@rule("DequantizeLinear")
+@contrib("DequantizeLinear")
+def dequantize(op: Op, x: Tensor, scale: Tensor) -> Tensor:
+    return Tensor(_output_dtype(op, scale.dtype), x.shape)
+
+
+@rule("DynamicQuantizeLinear")
+def dynamic_quantize(op: Op, x: Tensor) -> list[Tensor]:
+    return [x.like(DataType.UINT8), Tensor(DataType.FLOAT, ()), Tensor(DataType.UINT8, ())]
+
+
+@rule("DequantizePacked")
+def dequantize_packed(op: Op) -> Tensor:
+    return Tensor(_output_dtype(op, DataType.FLOAT), op.attr("shape"))
+
+
+@rule("Pack")
+def pack(op: Op, x: Tensor) -> Tensor:
+    dtype, axis = DataType(op.attr("output_type", DataType.UINT8)), op.axis(x, -1)
+    group = op.attr("group_size", 1)
+    if not 1 <= group < 64:
+        raise Invalid(f"a group of {group} codes does not fit 64 bits")
+    bits = op.attr("bits") or (op.attr("radix") ** group - 1).bit_length()
+    words = ceil_div(ceil_div(x.dims[axis], group) * bits, dtype.bitwidth)
+    return x.with_dims([*x.dims[:axis], words, *x.dims[axis + 1 :]], dtype)
+
+
+@rule("Unpack")
+def unpack(op: Op, x: Tensor, count: Tensor) -> Tensor:
+    axis = op.axis(x, -1)
+    return x.with_dims([*x.dims[:axis], *sizes_in(count), *x.dims[axis + 1 :]], DataType.UINT8)
+
+
+def _product(op: Op, a: Tensor, b: Tensor, dtype: DataType | None) -> Tensor:
+    return Tensor(dtype, None if a.shape is None or b.shape is None else matmul_dims(op, a.dims, b.dims))
+
+
+@rule("MatMulInteger")
+@contrib("MatMulInteger16")
+def matmul_integer(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    return _product(op, a, b, DataType.UINT32 if a.dtype is b.dtype is DataType.UINT16 else DataType.INT32)
+
+
+@rule("QLinearMatMul")
+def qlinear_matmul(op: Op, *inputs: Tensor) -> Tensor:
+    return _product(op, inputs[0], inputs[3], inputs[7].dtype)
+
+
+@contrib("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
+def matmul_to_float(op: Op, a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
+    return _product(op, a, b, scale.dtype)
+
+
+@contrib("MatMulNBits", "MatMulBnb4")
+def matmul_packed(op: Op, a: Tensor) -> Tensor:
+    weight = (op.attr("K"), op.attr("N"))
+    return a.with_dims(matmul_dims(op, a.dims, weight if op.attr("transB", 1) else weight[::-1]))
+
+
+@contrib("QGemm")
+def quantized_gemm(op: Op, *inputs: Tensor) -> Tensor:
+    a, b, zero = inputs[0], inputs[3], inputs[8] if len(inputs) > 8 else None
+    dims = None if a.shape is None or b.shape is None else gemm(op, a, b, None).shape
+    return Tensor(DataType.FLOAT if zero is None else zero.dtype, dims)
+
+
+@contrib("GatherBlockQuantized", dtypes=(2,))
+def gather_quantized(op: Op, data: Tensor, indices: Tensor, scales: Tensor) -> Tensor:
+    (axis,) = op.axes([op.attr("gather_axis", 0)], data)
+    dims = [*data.dims[:axis], *indices.dims, *data.dims[axis + 1 :]]
+    if data.dtype is None:
+        return scales.with_dims([*dims[:-1], Unknown()])
+    if data.dtype is DataType.UINT8:  # each byte holds several numbers
+        dims[-1] *= 8 // op.attr("bits", 4)
+    return scales.with_dims(dims)
+
+
+@contrib("QLinearAdd", "QLinearMul")
+def qlinear_binary(op: Op, a: Tensor, a_scale: Tensor, a_zero: Tensor | None, b: Tensor) -> Tensor:
+    return a.with_dims(op.broadcast(a.dims, b.dims))
+
+
+@contrib("QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax")
+def qlinear_unary(op: Op, x: Tensor) -> Tensor:
+    return x.like()
+
+
+@contrib("QLinearWhere", dtypes=(1,))
+def qlinear_where(op: Op, condition: Tensor, x: Tensor, x_scale: Tensor, x_zero: Tensor, y: Tensor) -> Tensor:
+    return x.with_dims(op.broadcast(condition.dims, x.dims, y.dims))
+
+
+@contrib("QLinearConcat", dtypes=(1,))
+def qlinear_concat(op: Op, scale: Tensor, zero: Tensor, *triples: Tensor) -> Tensor:
+    return concat(op, *(part.like() for part in triples[::3]))
+
+
+@contrib("QEmbedLayerNormalization", dtypes=(DataType.FLOAT, DataType.INT32))
+def quantized_embedding(op: Op, ids: Tensor, segments: Tensor | None, words: Tensor) -> list[Tensor]:
+    return [ids.with_dims([*ids.dims, words.dims[1]], DataType.FLOAT), ids.with_dims(ids.dims[:1], DataType.INT32)]

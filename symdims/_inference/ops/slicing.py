@@ -1,0 +1,146 @@
+"""Operators that cut a tensor or extend it at its ends."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from symdims._algebra.condition import at_least, equals
+from symdims._algebra.expr import Dim, ceil_div, indicator, total
+from symdims._inference.ops.creation import sign_of_step, sizes_in
+from symdims._inference.rules import Invalid, Op, rule
+from symdims._inference.tensor import Tensor, Unknown, from_array, ramp_of
+
+_FAR = 2**62  # no size comes near
+_INT32_MAX = 2**31 - 1
+
+
+def slice_bounds(op: Op, length: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
+    """The first index and the number of elements, clamped as ONNX Runtime does."""
+    if op.table.at_least(step, 1):
+        first = op.max(_from_front(op, length, start), 0)
+        last = length if end == _INT32_MAX else op.min(_from_front(op, length, end), length)
+        return op.min(first, length), ceil_div(op.max(last - first, 0), step)
+    first = op.min(op.max(_from_front(op, length, start), 0), length - 1)
+    # ONNX Runtime reads the largest integer as "to the end", backward too.
+    last = -1 if end in (_INT32_MAX, 2**63 - 1) else op.max(_from_front(op, length, end), -1)
+    return first, ceil_div(op.max(first - last, 0), -step)
+
+
+def _from_front(op: Op, length: Dim, index: Dim) -> Dim:
+    if isinstance(index, int) and abs(index) >= _FAR:
+        return length if index > 0 else -1
+    return index if op.table.at_least(index, 0) else index + length * op.table.simplify(indicator(-1 - index))
+
+
+@rule("Slice")
+def slice_(op: Op, x: Tensor, *bounds: Tensor | None) -> Tensor:
+    starts: Sequence[Dim] | None
+    ends: Sequence[Dim] | None
+    steps: Sequence[Dim] | None
+    if op.version < 10:
+        starts, ends = op.attr("starts"), op.attr("ends")
+        axes, steps = op.attr("axes", range(len(op.attr("starts")))), [1] * len(op.attr("starts"))
+    else:
+        starts_input, ends_input, axes_input, steps_input = (*bounds, None, None)[:4]
+        assert starts_input is not None and ends_input is not None
+        starts, ends, count = starts_input.symbolic_ints, ends_input.symbolic_ints, starts_input.size
+        axes = axes_input.ints if axes_input else range(count) if isinstance(count, int) else None
+        steps = steps_input.symbolic_ints if steps_input else [1] * len(axes or ())
+    if axes is None:
+        return x.part(Unknown(0, dim) for dim in x.dims)
+    dims: list[Dim | Unknown] = list(x.dims)
+    array = x.array
+    for position, axis in enumerate(op.axes(axes, x)):
+        step = None if steps is None else steps[position]
+        if step == 0:
+            raise Invalid("its step is 0")
+        if starts is None or ends is None or step is None or not sign_of_step(op, step):
+            dims[axis], array = Unknown(0, x.dims[axis]), None
+            continue
+        first, dims[axis] = first, count = slice_bounds(op, x.dims[axis], starts[position], ends[position], step)
+        origin, unit = x.ramp or (0, None)
+        if isinstance(unit, int) and isinstance(step, int):
+            return ramp_of(x.dtype, origin + first * unit, step * unit, op.table.simplify(count), step * unit > 0)
+        if array is not None and isinstance(first, int) and isinstance(count, int) and isinstance(step, int):
+            array = array.take([first + index * step for index in range(count)], axis)
+        else:
+            array = None
+    if tuple(dims) == x.dims and all(step == 1 for step in steps or ()):
+        return x
+    return x.part(dims) if array is None else from_array(x.dtype, array)
+
+
+@rule("Split")
+def split(op: Op, x: Tensor, split: Tensor | None) -> list[Tensor]:
+    axis, count = op.axis(x), op.output_count
+    length = x.dims[axis]
+    sizes: Sequence[Dim] | None = op.attr("split") if split is None or split.shape == (0,) else split.symbolic_ints
+    if split is not None and split.shape != (0,) and sizes is None:
+        return [x.part([*x.dims[:axis], Unknown(0, length), *x.dims[axis + 1 :]]) for _ in range(count)]
+    if sizes is None:
+        chunk = ceil_div(length, count) if op.attr("num_outputs") else length // count
+        sizes = [chunk] * (count - 1) + [length - chunk * (count - 1) if op.attr("num_outputs") else chunk]
+    for size in sizes:
+        op.require_at_least(size, 0)
+    op.equal(length, total(sizes))
+    return pieces(x, axis, sizes)
+
+
+def pieces(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
+    numbers = [size for size in sizes if isinstance(size, int)]
+    if (array := x.array) is not None and numbers and len(numbers) == len(sizes):
+        cuts = list(itertools.accumulate(numbers[:-1]))
+        return [from_array(x.dtype, part) for part in np.split(array, cuts, axis)]
+    return [x.part([*x.dims[:axis], size, *x.dims[axis + 1 :]]) for size in sizes]
+
+
+@rule("Pad")
+def pad(op: Op, x: Tensor, pads: Tensor | None, value: Tensor | None, axes: Tensor | None) -> Tensor:
+    if axes is not None and axes.ints is None:
+        return x.with_dims(Unknown() for _ in x.dims)
+    padded = range(x.rank) if axes is None else op.axes(axes.ints or (), x)
+    amounts: Sequence[Dim | Unknown] = op.attr("pads") if pads is None else sizes_in(pads)
+    if len(amounts) != 2 * len(padded):
+        raise Invalid(f"it has {len(amounts)} pads for {len(padded)} axes")
+    dims: list[Dim | Unknown] = list(x.dims)
+    widths: dict[int, tuple[Dim, Dim]] = {}
+    for axis, before, after in zip(padded, amounts, amounts[len(padded) :]):
+        if isinstance(before, Unknown) or isinstance(after, Unknown):
+            dims[axis] = Unknown()
+        else:
+            widths[axis] = before, after
+            dims[axis] = length = x.dims[axis] + before + after
+            op.require_at_least(length, 0)
+    result = x.with_dims(dims)
+    if op.attr("mode") == "reflect" and len(widths) == len(padded):
+        _require_room_to_reflect(op, x, widths, result)
+    fill = 0 if value is None else value.fill
+    if x.symbolic_ints is None or fill is None or op.attr("mode", "constant") != "constant":
+        return result
+    return _padded_elements(x, widths, result.filled(fill)) or result
+
+
+def _require_room_to_reflect(op: Op, x: Tensor, widths: Mapping[int, tuple[Dim, Dim]], result: Tensor) -> None:
+    """An empty result is not checked."""
+    empty = [equals(dim, 0) for dim in result.dims]
+    for axis, amounts in widths.items():
+        for amount in amounts:
+            if op.table.at_least(amount, 1):
+                op.require(at_least(x.dims[axis], amount + 1), *empty)
+
+
+def _padded_elements(x: Tensor, widths: Mapping[int, tuple[Dim, Dim]], background: Tensor) -> Tensor | None:
+    inner, outer = x.array, background.array
+    if inner is None or outer is None or not x.rank:
+        return None
+    window = []
+    for axis, length in enumerate(inner.shape):
+        before, after = widths.get(axis, (0, 0))
+        if not isinstance(before, int) or not isinstance(after, int) or min(before, after) < 0:
+            return None
+        window.append(slice(before, before + length))
+    outer[tuple(window)] = inner
+    return from_array(x.dtype, outer)

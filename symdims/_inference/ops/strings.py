@@ -1,0 +1,28 @@
+"""Operators on text."""
+
+from __future__ import annotations
+
+from symdims._inference.rules import Op, rule
+from symdims._inference.tensor import DataType, Tensor, Unknown
+
+
+@rule("StringConcat")
+def string_concat(op: Op, x: Tensor, y: Tensor) -> Tensor:
+    return x.with_dims(op.broadcast(x.dims, y.dims))
+
+
+@rule("StringSplit")
+def string_split(op: Op, x: Tensor) -> list[Tensor]:
+    return [x.with_dims([*x.dims, Unknown()]), x.like(DataType.INT64)]
+
+
+@rule("StringNormalizer")
+def string_normalizer(op: Op, x: Tensor) -> Tensor:
+    """One empty string stands in if no word is left."""
+    most = op.max(x.dims[-1], 1)
+    return x.with_dims([*x.dims[:-1], Unknown(1, most) if op.attr("stopwords") else most])
+
+
+@rule("TfIdfVectorizer")
+def tf_idf(op: Op, x: Tensor) -> Tensor:
+    return x.with_dims([*x.dims[:-1], max(op.attr("ngram_indexes")) + 1], DataType.FLOAT)

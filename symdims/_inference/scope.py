@@ -1,0 +1,123 @@
+"""One graph's table, with the means to add facts to it on behalf of a node."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import onnx_ir as ir
+
+from symdims._algebra.condition import Condition, at_least, equals, show_condition, without_broadcast
+from symdims._algebra.expr import Dim, Expr, substitute
+from symdims._inference.facts import Basis, Conflict, Fact
+from symdims._inference.table import Outcome, Source, Table
+
+_ORDINARY_SIZE, _HEADROOM = 16, 256
+
+
+class Scope:
+    def __init__(self, table: Table, allow_empty: bool, parent: Scope | None = None, depth: int = 0) -> None:
+        self.table = table
+        self.allow_empty = allow_empty
+        self.parent = parent
+        self.depth = depth
+        self.facts: dict[tuple[Basis, Condition], Fact] = {}
+        self.conflicts: dict[ir.Value, Conflict] = {}
+        self._memo: dict[Hashable, Any] = {}
+        self._memo_version = table.version
+
+    def branch(self) -> Scope:
+        """The scope of a subgraph that may not run. Its facts stay inside it."""
+        return Scope(self.table.fork(), self.allow_empty, self, self.depth + 1)
+
+    def dead_branch(self) -> Scope:
+        """The scope of a subgraph that never runs, and so is worth no assumption."""
+        return Scope(self.table.fork(), allow_empty=True, depth=self.depth + 1)
+
+    @property
+    def memo(self) -> dict[Hashable, Any]:
+        """Answers that hold until the table learns something."""
+        if self._memo_version != self.table.version:
+            self._memo, self._memo_version = {}, self.table.version
+        return self._memo
+
+    def demand(self, condition: Condition, node: ir.Node, unchecked_if_empty: tuple[Dim, ...] = ()) -> bool:
+        """Note that `node` only runs if `condition` holds. False if it cannot hold."""
+        undecided = self.table.tightened(condition)
+        if undecided is None:
+            return True
+        readable = undecided
+        if len(undecided) == 1 and len(cases := without_broadcast(undecided[0])) > 1:
+            readable = self.table.tightened(cases) or undecided
+        outcome = self.table.learn(undecided)
+        if outcome is Outcome.NEW:
+            self.record(Fact(Basis.DEMANDED, readable, node, unchecked_if_empty))
+        elif outcome is Outcome.FALSE:
+            self.conflict(node, f"it needs {show_condition(condition)}, which cannot hold")
+        return outcome is not Outcome.FALSE
+
+    def conflict(self, node: ir.Node, message: str) -> None:
+        for value in node.outputs[:1]:
+            self.conflicts.setdefault(value, Conflict(value, message))
+
+    def record(self, fact: Fact) -> None:
+        """Assumptions, unlike demands, concern the user even when they are made inside a branch."""
+        self.facts.setdefault((fact.basis, fact.condition), fact)
+        if self.parent is not None and fact.basis is not Basis.DEMANDED:
+            self.parent.record(fact)
+
+    def nonempty(self, dim: Dim, node: ir.Node) -> bool:
+        """Whether `dim >= 1`: proved, or now assumed because only an empty input could break it."""
+        if self.table.at_least(dim, 1):
+            return True
+        dim = self.table.simplify(dim)
+        if self.allow_empty or isinstance(dim, int) or self.table.source(dim) is not Source.INPUT:
+            return False
+        # An assumption binds the whole model, so it must be harmless outside this branch too.
+        tables = [scope.table for scope in self._chain()]
+        filled = tables[-1].given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
+        if filled is None or not filled.at_least(dim, 1):
+            return False
+        condition = (at_least(dim, 1).reduced(),)
+        if any(table.learn(condition) is Outcome.FALSE for table in tables):
+            return False
+        self.record(Fact(Basis.NONEMPTY, condition, node))
+        return True
+
+    def _chain(self) -> list[Scope]:
+        """From this scope out to that of the main graph."""
+        return [self] if self.parent is None else [self, *self.parent._chain()]
+
+    def fits(self, dim: Dim, limit: int, node: ir.Node) -> bool:
+        """Whether `abs(dim) <= limit`: proved, or now assumed because ordinary sizes stay far below it."""
+        dim = self.table.simplify(dim)
+        low, high = self.table.bounds(dim)
+        if -limit <= low and high <= limit:
+            return True
+        if isinstance(dim, int) or self.table.source(dim) is Source.ELEMENT or not _stays_small(dim, limit):
+            return False
+        for bounded, end in ((dim, high), (-dim, -low)):
+            if end > limit:
+                self.record(Fact(Basis.FITS, (at_least(limit, bounded),), node))
+        return True
+
+    def implies(self, a: Dim, value: int, b: Dim) -> bool:
+        """Whether `a == value` forces `b == value`."""
+        key = ("implies", a, value, b)
+        if key not in self.memo:
+            case = self.table.given(equals(a, value))
+            self.memo[key] = case is None or case.equal(b, value)
+        return bool(self.memo[key])
+
+
+def _stays_small(dim: Expr, limit: int) -> bool:
+    """Each name in turn is the larger one, so that terms cannot cancel by luck."""
+    names = [name.name for name in dim.symbols]
+    for larger in names:
+        try:
+            value = substitute(dim, {name: _ORDINARY_SIZE * (1 + (name == larger)) for name in names})
+        except ZeroDivisionError:
+            return False
+        if not isinstance(value, int) or abs(value) * _HEADROOM > limit:
+            return False
+    return True

@@ -1,0 +1,60 @@
+"""What the rule of an operator with subgraphs is handed: the means to walk them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
+from symdims._inference.decoding import Frame
+from symdims._inference.facts import Origin
+from symdims._inference.scope import Scope
+from symdims._inference.tensor import VARIES, Info, Sequence, Tensor, Unknown
+
+if TYPE_CHECKING:
+    from symdims._inference.engine import Engine
+
+
+class SubgraphWalker:
+    def __init__(self, engine: Engine, frame: Frame, scope: Scope) -> None:
+        self.scope = scope  # that of the node itself
+        self._engine, self._frame = engine, frame
+
+    def walk(self, graph: ir.Graph, inner: Scope, inputs: Iterable[Info] = ()) -> list[Info]:
+        self._frame.infos.update(zip(graph.inputs, inputs, strict=True))
+        if inner is self.scope:
+            return self._engine.walk(graph, self._frame, inner)
+        return self._engine.walk_until_stable(graph, self._frame, inner)
+
+    def leave_alone(self, graph: ir.Graph) -> None:
+        """Have `graph` neither annotated nor rewritten."""
+        for each in (graph, *graph.subgraphs()):
+            self._engine.scopes.pop(each, None)
+
+    def name(self, value: ir.Value, index: int, inner: Scope) -> Expr:
+        """For a size that a subgraph's input has in the current turn."""
+        return self._engine.fresh.size((self._frame, value, index), Origin(value, index, False), inner.table)
+
+    def named(self, value: ir.Value, info: Info, inner: Scope) -> Info:
+        """`info` for one turn: what differs between turns gets a name that only `inner` knows."""
+        if isinstance(info, Sequence):
+            return info._replace(length=self.name(value, -1, inner))
+        if info.shape is None:
+            return info
+        dims = (self.name(value, axis, inner) if dim is VARIES else dim for axis, dim in enumerate(info.open_dims))
+        return self._engine.fresh.with_elements(info.with_dims(dims), (self._frame, value), value, inner.table)
+
+    def is_outer(self, dim: Dim | Unknown) -> bool:
+        """Whether `dim` has a value outside the subgraphs, whether or not they run."""
+        if isinstance(dim, Unknown) or not all(name in self.scope.table.domains for name in symbols(dim)):
+            return False
+        divisors = [atom.args[1] for atom in all_atoms(dim) if atom.kind is Kind.FLOOR_DIV]
+        return all(self.scope.table.differ(divisor, 0) for divisor in divisors)
+
+    def outer_part(self, info: Info) -> Tensor:
+        """The shape that a tensor of a subgraph has in every turn."""
+        if isinstance(info, Sequence) or info.shape is None:
+            return Tensor(info.dtype)
+        return info.with_dims(dim if self.is_outer(dim) else VARIES for dim in info.dims)

@@ -1,0 +1,208 @@
+"""What is known about a value without running the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims._algebra.expr import Dim, Expr, product
+
+DataType = ir.DataType
+
+MAX_INTEGER_ELEMENTS = 128  # larger tensors are data, not sizes
+MAX_FLOAT_ELEMENTS = 16
+INTEGER_RANGES: dict[DataType | None, tuple[int, int]] = {
+    DataType.from_numpy(np.dtype(name)): (int(np.iinfo(name).min), int(np.iinfo(name).max))
+    for name in ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+}
+INTEGER_RANGES[DataType.BOOL] = (0, 1)
+TRACKED_FLOATS = (DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16)
+_ONLY_INT = frozenset([int])
+
+
+class UnknownRank(Exception):
+    """A rule needs the rank of a tensor that has none. The engine falls back."""
+
+
+class Real(NamedTuple):
+    """A float that came from a size: `numerator/denominator`, provided that each of `peaks` fits the mantissa."""
+
+    numerator: Dim
+    denominator: Dim
+    peaks: tuple[Dim, ...]
+    rounded: bool = False  # then only its floor and ceiling are known
+
+
+@dataclass(frozen=True, eq=False)
+class Unknown:
+    """A size that depends on data. The engine names it; equal `key`s, and one object used twice, share the name."""
+
+    low: Dim = 0
+    high: Dim | None = None
+    key: Hashable = None
+
+
+Element: TypeAlias = "int | Expr | float | Real"  # a bool is 0 or 1
+Extremes: TypeAlias = "tuple[Element, Element]"
+
+
+class Tensor(NamedTuple):
+    dtype: DataType | None
+    shape: tuple[Dim, ...] | None = None
+    elements: tuple[Element, ...] | None = None  # in row-major order, if the tensor is small
+    extremes: Extremes | None = None  # the least and greatest element, unless the tensor is empty
+    columns: tuple[Extremes | None, ...] | None = None  # the same, for each position of the last axis
+    numel: Dim | None = None  # the number of elements, where that is better known than the dims
+    ramp: tuple[Dim, Dim] | None = None  # the first element and the step, of a vector that counts up or down
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        if self.shape is None:
+            raise UnknownRank
+        return self.shape
+
+    @property
+    def open_dims(self) -> tuple[Dim | Unknown, ...]:
+        """The dims of a rule's answer, or of a sequence's `common`, which may still be Unknown."""
+        return self.dims
+
+    @property
+    def rank(self) -> int:
+        return len(self.dims)
+
+    @property
+    def size(self) -> Dim:
+        return product(self.dims) if self.numel is None else self.numel
+
+    @property
+    def has_size(self) -> bool:
+        return self.shape is not None or self.numel is not None
+
+    @property
+    def static(self) -> tuple[int, ...] | None:
+        """The dims, if all are numbers."""
+        is_static = self.shape is not None and _ONLY_INT.issuperset(map(type, self.shape))
+        return self.shape if is_static else None  # type: ignore[return-value]
+
+    @property
+    def is_small(self) -> bool:
+        """Whether the elements would be few enough to track one by one."""
+        static = self.static
+        return static is not None and 0 <= math.prod(static) <= element_limit(self.dtype)
+
+    @property
+    def fill(self) -> Element | None:
+        """The one value that every element has."""
+        if self.elements:
+            return self.elements[0] if self.elements.count(self.elements[0]) == len(self.elements) else None
+        return self.extremes[0] if self.extremes and self.extremes[0] == self.extremes[1] else None
+
+    @property
+    def span(self) -> Extremes | None:
+        """The least and greatest element."""
+        if self.elements and (numbers := self.ints):
+            return min(numbers), max(numbers)
+        return self.extremes or (None if (fill := self.fill) is None else (fill, fill))
+
+    @property
+    def symbolic_ints(self) -> tuple[Dim, ...] | None:
+        """The elements of an integer tensor, as numbers or formulas."""
+        return self.elements if self.dtype in INTEGER_RANGES else None  # type: ignore[return-value]
+
+    @property
+    def ints(self) -> tuple[int, ...] | None:
+        """The elements, if all are constant integers."""
+        is_constant = self.elements is not None and _ONLY_INT.issuperset(map(type, self.elements))
+        return self.elements if is_constant else None  # type: ignore[return-value]
+
+    @property
+    def array(self) -> NDArray[Any] | None:
+        """The elements as an array of Python objects."""
+        if self.elements is None:
+            return None
+        return np.fromiter(self.elements, object, len(self.elements)).reshape(self.static)
+
+    def with_dims(self, dims: Iterable[Dim | Unknown], dtype: DataType | None = None) -> Tensor:
+        """A tensor of the same dtype unless another is given, with nothing known about its elements."""
+        return Tensor(self.dtype if dtype is None else dtype, tuple(dims))  # type: ignore[arg-type]
+
+    def like(self, dtype: DataType | None = None) -> Tensor:
+        """A tensor of the same shape, with nothing known about its elements."""
+        return Tensor(self.dtype if dtype is None else dtype, self.shape, numel=self.numel)
+
+    def rearranged(self, dims: Iterable[Dim | Unknown]) -> Tensor:
+        """The same elements in the same order, under other dims."""
+        result = self.with_dims(dims)
+        if self.elements is not None and result.static is not None and result.size == len(self.elements):
+            return Tensor(self.dtype, result.shape, self.elements)
+        return Tensor(self.dtype, result.shape, None, self.span)
+
+    def part(self, dims: Iterable[Dim | Unknown]) -> Tensor:
+        """Some of the elements, under other dims."""
+        return self.with_dims(dims).filled(self.fill)
+
+    def filled(self, fill: Element | None) -> Tensor:
+        if fill is None:
+            return self
+        if (static := self.static) is not None and 0 <= (count := math.prod(static)) <= element_limit(self.dtype):
+            return Tensor(self.dtype, self.shape, (fill,) * count)
+        return Tensor(self.dtype, self.shape, None, (fill, fill))
+
+
+class Sequence(NamedTuple):
+    """A sequence of tensors. `common` has an `Unknown` where they differ; it is None while there is none."""
+
+    dtype: DataType | None
+    length: Dim | None
+    common: Tensor | None
+    items: tuple[Tensor, ...] | None = None
+    chunks: tuple[int, Dim, Dim] | None = None  # if cut from one tensor: the axis, the chunk size, the whole size
+
+
+# An optional is described by its content. A map or an opaque type is a Tensor of which nothing is known.
+Info: TypeAlias = "Tensor | Sequence"
+
+UNKNOWN = Tensor(None)
+VARIES = Unknown()  # marks an axis on which the tensors of a sequence, or the turns of a loop, differ
+
+
+def element_limit(dtype: DataType | None) -> int:
+    return MAX_INTEGER_ELEMENTS if dtype in INTEGER_RANGES else MAX_FLOAT_ELEMENTS if dtype in TRACKED_FLOATS else -1
+
+
+def ramp_of(dtype: DataType | None, first: Dim, step: Dim, length: Dim, rises: bool) -> Tensor:
+    """A vector of integers that are `step` apart."""
+    if isinstance(length, int) and length <= MAX_INTEGER_ELEMENTS:
+        return Tensor(dtype, (length,), tuple(first + index * step for index in range(length)))
+    last = first + (length - 1) * step
+    return Tensor(dtype, (length,), extremes=(first, last) if rises else (last, first), ramp=(first, step))
+
+
+def from_array(dtype: DataType | None, array: Any) -> Tensor:
+    """A tensor from an object array of elements."""
+    if not isinstance(array, np.ndarray):
+        return Tensor(dtype, (), (array,))
+    return Tensor(dtype, array.shape, tuple(array.flat) if array.size <= element_limit(dtype) else None)
+
+
+def from_constant(constant: ir.TensorProtocol) -> Tensor:
+    dtype, shape = constant.dtype, tuple(constant.shape.numpy())
+    if math.prod(shape) > element_limit(dtype):
+        return Tensor(dtype, shape)
+    elements = constant.numpy().ravel().tolist()
+    if dtype is DataType.BOOL:
+        elements = map(int, elements)
+    elif dtype in TRACKED_FLOATS and not all(map(is_plain_float, elements)):
+        return Tensor(dtype, shape)
+    return Tensor(dtype, shape, tuple(elements))
+
+
+def is_plain_float(number: float) -> bool:
+    """NaN and -0.0 are left out, because `==` misjudges them."""
+    return number == number and (number != 0 or math.copysign(1, number) > 0)

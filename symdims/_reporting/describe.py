@@ -1,0 +1,166 @@
+"""Build the report."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+import onnx_ir as ir
+
+from symdims._algebra.condition import Relation, equals, show_condition
+from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
+from symdims._algebra.printer import show
+from symdims._inference.annotations import Annotations, Spelled
+from symdims._inference.declared import declared_dims, is_sequence
+from symdims._inference.facts import Basis
+from symdims._inference.result import Inference
+from symdims._inference.table import Source, Table
+from symdims._inference.tensor import Tensor
+from symdims._reporting import records
+from symdims._reporting.constraints import proves, simplest_demands
+from symdims._reporting.nodes import node_ref
+from symdims._reporting.records import Report
+from symdims.fusions._driver import Fuser, Miss
+
+_PROVISIONAL_NAME = re.compile("\udc80\\d+")
+
+
+def describe(annotated: Annotations) -> Report:
+    """Call this before the model is annotated or rewritten."""
+    inferred, graph = annotated.inferred, annotated.inferred.model.graph
+    constraints = tuple(demand.constraint for demand in simplest_demands(inferred.facts, inferred.input_dims))
+    outputs = [value for node in graph.all_nodes() for value in node.outputs if value.name]
+    return Report(
+        inputs=tuple(
+            _port(value, annotated)
+            for value in graph.inputs
+            if not value.is_initializer() or inferred.model.ir_version > 3
+        ),
+        outputs=tuple(_port(value, annotated) for value in graph.outputs),
+        constraints=constraints,
+        assumptions=_distinct(_assumptions(annotated), constraints, annotated),
+        equivalences=dict(annotated.aliases),
+        corrections=tuple(records.Correction(m.value.name or "", m.declared, m.derived) for m in annotated.mismatches),
+        conflicts=tuple(_conflicts(inferred)),
+        fresh_dims=tuple(_fresh_dim(name, dim, annotated) for name, dim in annotated.spelling.fresh.items()),
+        declared_only=tuple(value.name or "" for value in inferred.from_declaration),
+        unknown_rank=tuple(
+            value.name or ""
+            for value in outputs
+            if value not in annotated.shapes and isinstance(inferred.info(value), Tensor)
+        ),
+        dims_named=sum(_newly_named(value, dims) for value, dims in annotated.shapes.items()),
+        nodes=_count_nodes(inferred.model),
+    )
+
+
+def with_rewrites(report: Report, after: Annotations, fuser: Fuser | None) -> Report:
+    """`report`, completed from the rewritten model."""
+    model = after.inferred.model
+    assumptions = _distinct([*report.assumptions, *_assumptions(after)], report.constraints, after)
+    report = dataclasses.replace(report, assumptions=assumptions, nodes_after=_count_nodes(model))
+    if fuser is None:
+        return report
+    return dataclasses.replace(
+        report,
+        target=fuser.target,
+        fusions=tuple(records.Fused(*key, count) for key, count in fuser.counts(model).items()),
+        near_misses=tuple(_near_miss(miss, after) for miss in fuser.misses),
+    )
+
+
+def _port(value: ir.Value, annotated: Annotations) -> records.Port:
+    info = annotated.inferred.info(value)
+    dtype = None if info.dtype is None else info.dtype.name.lower()
+    if is_sequence(value.type) or not isinstance(info, Tensor):
+        return records.Port(value.name or "", f"sequence of {dtype or 'tensors'}", None)
+    return records.Port(value.name or "", dtype, annotated.formulas(value))
+
+
+def _assumptions(annotated: Annotations) -> Iterator[records.Assumption]:
+    for fact in annotated.inferred.facts:
+        if fact.basis is not Basis.DEMANDED:
+            condition = tuple(Relation(annotated.spelling.renamed(dim), exact) for dim, exact in fact.condition)
+            text = _PROVISIONAL_NAME.sub("?", show_condition(condition))
+            yield records.Assumption(text, fact.basis.value, None if fact.node is None else node_ref(fact.node))
+    for basis, text in annotated.inferred.metadata.assumptions:
+        yield records.Assumption(text, basis.value, None)
+
+
+def _distinct(
+    assumptions: Iterable[records.Assumption], constraints: Sequence[records.Constraint], annotated: Annotations
+) -> tuple[records.Assumption, ...]:
+    """What the model demands anyway is not worth calling an assumption, unless the user made it."""
+    first: dict[str, records.Assumption] = {}
+    for assumption in assumptions:
+        first.setdefault(assumption.condition, assumption)
+    names = annotated.inferred.input_dims
+    return tuple(a for a in first.values() if a.basis == "user" or not proves(constraints, a.condition, names))
+
+
+def _conflicts(inferred: Inference) -> Iterator[records.Conflict]:
+    for conflict in inferred.conflicts:
+        node = conflict.value.producer()
+        assert node is not None
+        yield records.Conflict(conflict.value.name or "", node_ref(node), _PROVISIONAL_NAME.sub("?", conflict.message))
+
+
+def _fresh_dim(name: str, dim: Dim, annotated: Annotations) -> records.FreshDim:
+    inferred = annotated.inferred
+    origin = inferred.origins[min(symbols(dim) & inferred.origins.keys(), key=lambda atom: atom.key)]
+    node = origin.value.producer()
+    table = inferred.table(origin.value.graph)
+    low, high = table.bounds(table.simplify(dim))
+    limit = int(high) if high < math.inf else _symbolic_limit(dim, table, annotated)
+    return records.FreshDim(
+        name, origin.value.name or "", None if node is None else node_ref(node), int(max(low, 0)), limit
+    )
+
+
+def _symbolic_limit(dim: Dim, table: Table, annotated: Annotations) -> int | str | None:
+    """A formula of input dims that `dim` is known not to exceed."""
+    for terms in table.floors_by_atom.get(dim.atom, ()) if isinstance(dim, Expr) and dim.atom else ():
+        limit = Expr(terms, -table.floors[terms]) + dim
+        if table.source(limit) is Source.INPUT:
+            return show(limit)
+    return None
+
+
+def _near_miss(miss: Miss, after: Annotations) -> records.NearMiss:
+    table = after.inferred.table(miss.node.graph)
+    pairs = list(dict.fromkeys((table.simplify(a), table.simplify(b)) for a, b in miss.unequal))
+    unequal = tuple(tuple(after.spelling.text(dim, table) for dim in pair) for pair in pairs)
+    return records.NearMiss(miss.fusion, node_ref(miss.node), miss.reason, unequal, _unlocking(pairs, table))
+
+
+def _unlocking(pairs: list[tuple[Dim, Dim]], table: Table) -> tuple[str, ...]:
+    """Equalities of input dims under which all `pairs` are equal. None, if one would fix a dynamic dim."""
+    wanted = []
+    for a, b in pairs:
+        broadcasts = [atom for atom in all_atoms(a - b) if atom.kind is Kind.BROADCAST]
+        wanted += [equals(atom.args[0], other) for atom in reversed(broadcasts) for other in atom.args[1:]]
+        wanted.append(equals(a, b))
+    trial, needed = table.fork(), []
+    for relation in wanted:
+        undecided = trial.open_relations((relation,))
+        if undecided is None:
+            continue
+        if not undecided or trial.source(undecided[0].dim) is not Source.INPUT or len(symbols(undecided[0].dim)) < 2:
+            return ()
+        plainer = undecided[0].reduced(lambda case: case.atom is not None and not case.atom.args)  # if no dim is 0
+        if (case := trial.given(plainer)) is not None and case.open_relations(undecided) is None:
+            undecided = (plainer,)
+        trial.learn(undecided)
+        needed.append(show_condition(undecided))
+    return tuple(needed)
+
+
+def _newly_named(value: ir.Value, dims: Spelled) -> int:
+    declared = declared_dims(value) or [None] * len(dims)
+    return sum(old is None and isinstance(new, str) for old, new in zip(declared, dims))
+
+
+def _count_nodes(model: ir.Model) -> int:
+    return sum(node.op_type != "Constant" for node in model.graph.all_nodes())

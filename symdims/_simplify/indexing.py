@@ -1,0 +1,105 @@
+"""Gathers and scatters that are needless, mostly because their indices name every element in order."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim
+from symdims._rewriting.site import Site, operand, producer
+from symdims._simplify.order import MAX_CHAIN, keeps_order, same_count
+from symdims._simplify.registry import rewrite
+from symdims._simplify.reshapes import reshaped_by_constants
+
+_MAX_INDICES = 2**16  # of a constant that is worth comparing
+
+
+@rewrite("Gather")
+def drop_whole_gather(site: Site) -> ir.Value | None:
+    data, indices = operand(site.node, 0), operand(site.node, 1)
+    shape = site[indices].shape
+    if shape is None or len(shape) != 1 or not site.same_dims(site[data].shape, site[site.node.outputs[0]].shape):
+        return None
+    return data if _counts_along(site, indices, 0) else None
+
+
+@rewrite("GatherND")
+def reshape_instead_of_gathering(site: Site) -> ir.Value | None:
+    node = site.node
+    result = site[node.outputs[0]].shape
+    if result is None or node.attributes.get_int("batch_dims") or not _lists_all_in_order(site):
+        return None
+    data = operand(node, 0)
+    return data if site.same_dims(site[data].shape, result) else reshaped_by_constants(site, data, result)
+
+
+@rewrite("ScatterND")
+def take_updates(site: Site) -> ir.Value | None:
+    node = site.node
+    if node.attributes.get_string("reduction", "none") != "none":
+        return None
+    updates = operand(node, 2)
+    same_shape = site.same_dims(site[updates].shape, site[operand(node, 0)].shape)
+    return updates if same_shape and _lists_all_in_order(site) else None
+
+
+@rewrite("ScatterND")
+def skip_overwritten_scatter(site: Site) -> None:
+    """TorchScript writes `x[i] /= y` as the same assignment twice."""
+    node, earlier = site.node, producer(site.node.inputs[0], "ScatterND")
+    if earlier is not None and earlier.inputs[1] is node.inputs[1]:
+        if node.attributes.get_string("reduction", "none") == "none":
+            site.editor.set_input(node, 0, earlier.inputs[0])
+
+
+def _lists_all_in_order(site: Site) -> bool:
+    """Whether the node's index tuples run once through the leading axes of its data."""
+    indices = operand(site.node, 1)
+    data, shape = site[operand(site.node, 0)].shape, site[indices].shape
+    if data is None or not shape or not isinstance(depth := shape[-1], int) or not 0 < depth <= len(data):
+        return False
+    if not same_count(site, shape[:-1], data[:depth]):
+        return False
+    if (array := site.editor.array(indices, _MAX_INDICES)) is not None:
+        lengths = [dim for dim in data[:depth] if isinstance(dim, int)]
+        return len(lengths) == depth and np.array_equal(
+            array.reshape(-1, depth).T, np.indices(lengths).reshape(depth, -1)
+        )
+    concat = producer(indices, "Concat")
+    if concat is None and depth > 1:
+        return False
+    columns = [indices] if depth == 1 or concat is None else [operand(concat, i) for i in range(len(concat.inputs))]
+    if len(columns) != depth or not all(site.same_dims(site[column].shape, (*shape[:-1], 1)) for column in columns):
+        return False
+    return all(_counts_as(site, column, site[operand(site.node, 0)].dims, axis) for axis, column in enumerate(columns))
+
+
+def _counts_as(site: Site, value: ir.Value, dims: tuple[Dim, ...], axis: int, steps: int = MAX_CHAIN) -> bool:
+    """Whether `value`, read in order as a tensor of `dims`, holds each element's own index along `axis`."""
+    own = site[value].shape
+    if own is None or dims[axis] == 1:
+        return dims[axis] == 1 and site[value].fill == 0
+    return any(
+        site.same_dim(dim, dims[axis])
+        and same_count(site, own[:index], dims[:axis])
+        and _counts_along(site, value, index, steps)
+        for index, dim in enumerate(own)
+    )
+
+
+def _counts_along(site: Site, value: ir.Value, axis: int, steps: int = MAX_CHAIN) -> bool:
+    """Whether each element of `value` is its own index along `axis`."""
+    tensor, node = site[value], value.producer()
+    if (array := site.editor.array(value, _MAX_INDICES)) is not None:
+        return bool((np.moveaxis(array, axis, -1) == np.arange(array.shape[axis])).all())
+    if node is None or node.domain or not steps:
+        return False
+    if node.op_type == "Range":
+        return site[operand(node, 0)].fill == 0 and site[operand(node, 2)].fill == 1
+    if node.op_type == "Expand":
+        source, from_end = operand(node, 0), axis - tensor.rank
+        before = site[source].shape
+        if before is None or len(before) < -from_end or not site.same_dim(before[from_end], tensor.dims[axis]):
+            return False
+        return _counts_along(site, source, len(before) + from_end, steps - 1)
+    return keeps_order(site, node) and _counts_as(site, operand(node, 0), tensor.dims, axis, steps - 1)

@@ -1,0 +1,124 @@
+"""Where each size is first found, and the one node that makes a scalar or vector of sizes from there.
+
+A recipe depends only on the values before it, so a graph that follows its recipes is left alone.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, Expr, all_terms
+from symdims._inference.table import Source, Table
+
+
+class Sizes(NamedTuple):
+    """The contents of an int64 tensor."""
+
+    elements: tuple[Dim, ...]
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def vector(elements: Sequence[Dim]) -> Sizes:
+        return Sizes(tuple(elements), (len(elements),))
+
+    @property
+    def constants(self) -> list[int] | None:
+        numbers = [element for element in self.elements if isinstance(element, int)]
+        return numbers if len(numbers) == len(self.elements) else None
+
+
+class Place(NamedTuple):
+    """`sizes[position]` of `value`: one of its dims, or one of its elements."""
+
+    value: ir.Value
+    sizes: Sizes
+    position: int
+    is_dim: bool
+
+
+Ingredient: TypeAlias = "ir.Value | Sizes"
+
+
+class Recipe(NamedTuple):
+    op_type: str
+    operands: tuple[Ingredient, ...]
+    attributes: Mapping[str, Any] = {}
+
+
+class Places:
+    """The earliest place of each size, in one graph and those around it."""
+
+    def __init__(self, table: Table, opset: int, outer: Places | None) -> None:
+        self._table, self._opset = table, opset
+        self._places: MutableMapping[Dim, Place] = {} if outer is None else ChainMap({}, outer._places)
+
+    def note(self, value: ir.Value, sizes: Sizes, *, is_dim: bool) -> None:
+        for position, size in enumerate(sizes.elements):
+            if isinstance(size, Expr) and self._place(size) is None:
+                # Arithmetic is as cheap as reading a computed tensor, and keeps nothing from being fused.
+                if value.producer() is None or self._arithmetic(size, ()) is None:
+                    self._places[size] = Place(value, sizes, position, is_dim)
+
+    def recipe(self, wanted: Sizes) -> Recipe | None:
+        """None if one of the sizes is nowhere to be had."""
+        elements = wanted.elements
+        if len(elements) == 1 and len(wanted.shape) < 2 and self._place(elements[0]) is None:
+            return self._arithmetic(elements[0], wanted.shape)
+        if not all(isinstance(size, int) or self._place(size) or self._arithmetic(size, ()) for size in elements):
+            return None
+        if len(wanted.shape) > 1:
+            return Recipe("Reshape", (Sizes.vector(elements), Sizes.vector(wanted.shape)))
+        for offset, size in enumerate(elements):
+            if (place := self._place(size)) is not None and (start := place.position - offset) >= 0:
+                if place.sizes.elements[start : start + len(elements)] == elements:
+                    return self._excerpt(place, start, wanted)
+        parts: list[Sizes] = []
+        for is_constant, group in groupby(elements, lambda size: isinstance(size, int)):
+            run = list(group)
+            parts += [Sizes.vector(run)] if is_constant else [Sizes.vector([size]) for size in run]
+        return Recipe("Concat", tuple(parts), {"axis": 0})
+
+    def _place(self, size: Dim) -> Place | None:
+        place = self._places.get(size)
+        return place if place is not None and is_present(place.value) else None
+
+    def _excerpt(self, place: Place, start: int, wanted: Sizes) -> Recipe:
+        end = start + len(wanted.elements)
+        if not place.sizes.shape:
+            return Recipe("Reshape", (place.value, Sizes.vector([1])))
+        if place.is_dim and wanted == place.sizes:
+            return Recipe("Shape", (place.value,))
+        if place.is_dim and self._opset >= 15:
+            if wanted.shape:
+                return Recipe("Shape", (place.value,), {"start": start, "end": end})
+            return Recipe("Squeeze", (Sizes.vector(wanted.elements),))
+        indices = Sizes(tuple(range(start, end)), wanted.shape)
+        return Recipe("Gather", (place.sizes if place.is_dim else place.value, indices))
+
+    def _arithmetic(self, size: Dim, shape: tuple[int, ...]) -> Recipe | None:
+        """A single sum or product of input dims and numbers."""
+        terms = all_terms(size)
+        operands: list[Dim]
+        if len(terms) == 1:
+            ((atoms, number),) = terms
+            op_type, operands = "Mul", [atom.dim for atom in atoms] + [number] * (number != 1)
+        elif all(not atoms or (len(atoms), number) == (1, 1) for atoms, number in terms):
+            op_type, operands = "Add", [atoms[0].dim if atoms else number for atoms, number in terms]
+        else:
+            return None
+        if len(operands) != 2 or self._table.source(size) is not Source.INPUT:
+            return None
+        for operand in operands:
+            if isinstance(operand, Expr) and (operand.atom is None or operand.atom.args or not self._place(operand)):
+                return None
+        return Recipe(op_type, tuple(Sizes((operand,), shape) for operand in operands))
+
+
+def is_present(value: ir.Value) -> bool:
+    node = value.producer()
+    return node is None or node.graph is not None

@@ -1,0 +1,103 @@
+"""Compute each distinct size and shape vector once, from the earliest value that has it."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import MutableMapping
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim
+from symdims._inference.tensor import DataType, Tensor
+from symdims._rewriting.editor import Editor, is_used
+from symdims._rewriting.site import Site
+from symdims._simplify.branches import live_subgraphs
+from symdims._simplify.size_recipes import Ingredient, Places, Recipe, Sizes, is_present
+
+_SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
+
+
+def holds_sizes(tensor: Tensor) -> bool:
+    """Whether it is of int64 with known elements, some of which are not constant."""
+    return tensor.elements is not None and tensor.dtype is DataType.INT64 and tensor.ints is None
+
+
+def share_sizes(editor: Editor) -> None:
+    _Walk(editor, editor.model.graph, None).run()
+
+
+class _Walk:
+    """Of one graph. It may use the values of the graphs around it, and leaves nothing of its own to them."""
+
+    def __init__(self, editor: Editor, graph: ir.Graph, outer: _Walk | None) -> None:
+        self._editor, self._graph = editor, graph
+        self._table = editor.shapes.table(graph)
+        self._places: Places = Places(self._table, editor.opset, outer._places if outer else None)
+        self._made: MutableMapping[Sizes, ir.Value] = {} if outer is None else ChainMap({}, outer._made)
+        self._noted: dict[tuple[Dim, ...], ir.Value] = {}
+
+    def run(self) -> None:
+        editor = self._editor
+        for value in self._graph.inputs:
+            self._note(value, editor[value])
+        for node in list(self._graph):
+            if node.graph is None:
+                continue
+            for subgraph in live_subgraphs(editor, node):
+                _Walk(editor, subgraph, self).run()
+            for output in node.outputs:
+                tensor = editor[output]
+                if not (holds_sizes(tensor) and is_used(output) and self._replace(node, output, tensor)):
+                    self._note(output, tensor)
+
+    def _note(self, value: ir.Value, tensor: Tensor) -> None:
+        if tensor.shape is None:
+            return
+        first = self._noted.get(tensor.shape)
+        if tensor.elements is None and first is not None and is_present(first):
+            return
+        if value.producer() is not None and not is_used(value):  # the node may leave it out
+            return
+        if tensor.elements is None:
+            self._noted[tensor.shape] = value
+            self._places.note(value, Sizes.vector([self._table.simplify(dim) for dim in tensor.shape]), is_dim=True)
+        elif holds_sizes(tensor) and tensor.rank < 2:
+            sizes = self._sizes(tensor)
+            if self._find(sizes) is None:
+                self._made[sizes] = value
+            self._places.note(value, sizes, is_dim=False)
+
+    def _sizes(self, tensor: Tensor) -> Sizes:
+        return Sizes(tuple(map(self._table.simplify, tensor.symbolic_ints or ())), tensor.static or ())
+
+    def _replace(self, node: ir.Node, output: ir.Value, tensor: Tensor) -> bool:
+        if node.op_type == "Identity" or (tensor.rank > 1 and node.op_type not in _SCATTERS):
+            return False
+        sizes = self._sizes(tensor)
+        if self._find(sizes) is None and sizes.constants is None:
+            recipe = self._places.recipe(sizes)
+            if recipe is None or (node.op_type not in _SCATTERS and self._follows(node, recipe)):
+                return False
+        return self._editor.replace(output, self._make(Site(self._editor, node), sizes))
+
+    def _find(self, operand: Ingredient) -> ir.Value | None:
+        value = self._made.get(operand) if isinstance(operand, Sizes) else operand
+        return value if value is not None and is_present(value) else None
+
+    def _follows(self, node: ir.Node, recipe: Recipe) -> bool:
+        """A node that reads the same values as the recipe is as good, however it is spelled."""
+        needed = {self._find(each) for each in recipe.operands if isinstance(each, ir.Value) or each.constants is None}
+        return needed == {value for value in node.inputs if value is not None and self._editor.stored(value) is None}
+
+    def _make(self, site: Site, operand: Ingredient) -> ir.Value:
+        if (found := self._find(operand)) is not None:
+            return found
+        assert isinstance(operand, Sizes)
+        if (numbers := operand.constants) is not None:
+            return self._editor.constant(np.array(numbers, np.int64).reshape(operand.shape))
+        recipe = self._places.recipe(operand)
+        assert recipe is not None
+        inputs = [self._make(site, each) for each in recipe.operands]
+        value = self._made[operand] = site.add(recipe.op_type, *inputs, **recipe.attributes)
+        return value

@@ -1,0 +1,165 @@
+"""Follow a tensor back through layout operators, holding each axis as (size, stride) factors of the source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, exact_quotient, product
+from symdims._rewriting.site import Site, operand
+from symdims.fusions._matching import RESHAPES
+
+MAX_STEPS = 16  # of any walk along a chain, so that the work for one block is bounded
+
+
+class Factor(NamedTuple):
+    size: Dim
+    stride: Dim  # in elements of the source; 0 where the source is repeated
+
+
+Axis: TypeAlias = tuple[Factor, ...]  # outermost first; an axis of size 1 has none
+Layout: TypeAlias = tuple[Axis, ...]
+
+
+class View(NamedTuple):
+    """Every element of `source`, under other axes."""
+
+    source: ir.Value
+    axes: Layout
+
+
+def dims_of(site: Site, value: ir.Value) -> tuple[Dim, ...]:
+    return tuple(map(site.table.simplify, site[value].dims))
+
+
+def dense(dims: Sequence[Dim]) -> Layout:
+    """The layout of a tensor as it is stored."""
+    return tuple(() if dim == 1 else (Factor(dim, product(dims[i + 1 :])),) for i, dim in enumerate(dims))
+
+
+def repeated(size: Dim) -> Axis:
+    return () if size == 1 else (Factor(size, 0),)
+
+
+def size_of(axis: Axis) -> Dim:
+    return product(factor.size for factor in axis)
+
+
+def is_repeated(axis: Axis) -> bool:
+    return all(factor.stride == 0 for factor in axis)
+
+
+def joined(axes: Iterable[Axis]) -> Axis:
+    """These axes as one, in as few factors as possible."""
+    result: list[Factor] = []
+    for factor in (factor for axis in axes for factor in axis):
+        if result and result[-1].stride == factor.size * factor.stride:
+            factor = Factor(result.pop().size * factor.size, factor.stride)
+        result.append(factor)
+    return tuple(result)
+
+
+def divided(axis: Axis, inner_size: Dim) -> tuple[Axis, Axis] | None:
+    """`axis` as two, of which the second has `inner_size`."""
+    outer, inner = list(joined([axis])), list[Factor]()
+    while inner_size != 1:
+        if not outer:
+            return None
+        size, stride = outer.pop()
+        if (missing := exact_quotient(inner_size, size)) is not None:
+            inner.insert(0, Factor(size, stride))
+            inner_size = missing
+        elif (spare := exact_quotient(size, inner_size)) is not None:
+            return (*outer, Factor(spare, stride * inner_size)), (Factor(inner_size, stride), *inner)
+        else:
+            return None
+    return tuple(outer), tuple(inner)
+
+
+def is_in_order(axes: Layout) -> bool:
+    """Whether a Reshape of the source is enough to give these axes."""
+    whole = joined(axes)
+    return not whole or (len(whole) == 1 and whole[0].stride == 1)
+
+
+def heads_swapped(axes: Layout) -> Layout:
+    """Between [batch, heads, length, size] and [batch, length, heads, size]."""
+    return axes[0], axes[2], axes[1], axes[3]
+
+
+def is_packed(axes: Layout) -> bool:
+    """Whether [batch, heads, length, size] is stored as [batch, length, heads * size]."""
+    return is_in_order(heads_swapped(axes))
+
+
+def composed(outer: Layout, inner: Layout) -> Layout | None:
+    """`outer` views a tensor that is itself the view `inner` of a source. Returns it as a view of that source."""
+    whole = joined(inner)
+    axes = []
+    for axis in outer:
+        parts = [_part_of(whole, factor) for factor in joined([axis])]
+        if None in parts:
+            return None
+        axes.append(joined(part for part in parts if part is not None))
+    return tuple(axes)
+
+
+def _part_of(whole: Axis, factor: Factor) -> Axis | None:
+    if factor.stride == 0:
+        return (factor,)
+    above = divided(whole, factor.stride)
+    own = None if above is None else divided(above[0], factor.size)
+    return None if own is None else own[1]
+
+
+def traced(site: Site, view: View) -> Iterator[View]:
+    """`view`, then the same elements as a view of each earlier value."""
+    yield view
+    for _ in range(MAX_STEPS):
+        if (earlier := step_back(site, view)) is None:
+            return
+        yield (view := earlier)
+
+
+def step_back(site: Site, view: View) -> View | None:
+    node = view.source.producer()
+    if node is None or node.domain or not node.inputs or node.inputs[0] is None:
+        return None
+    source = operand(node, 0)
+    if site[source].shape is None or 0 in dims_of(site, source):
+        return None
+    if node.op_type in RESHAPES or (node.op_type == "Cast" and site[source].dtype == site[view.source].dtype):
+        return View(source, view.axes)
+    inner = _output_layout(site, node)
+    axes = None if inner is None else composed(view.axes, inner)
+    return None if axes is None else View(source, axes)
+
+
+def _output_layout(site: Site, node: ir.Node) -> Layout | None:
+    """The output of a node that moves or repeats elements, as a view of its input."""
+    if node.op_type not in ("Transpose", "Expand", "Tile") or site[node.outputs[0]].shape is None:
+        return None
+    before, after = dims_of(site, operand(node, 0)), dims_of(site, node.outputs[0])
+    if node.op_type == "Transpose":
+        order = node.attributes.get_ints("perm") or range(len(before))[::-1]
+        return tuple(dense(before)[axis] for axis in order)
+    if node.op_type == "Expand":
+        return None if unproved_broadcast(site, before, after) else broadcast_layout(before, after)
+    repeats = site[operand(node, 1)].symbolic_ints
+    if repeats is None or len(repeats) != len(before):
+        return None
+    return tuple(repeated(site.table.simplify(times)) + axis for times, axis in zip(repeats, dense(before)))
+
+
+def unproved_broadcast(site: Site, dims: Sequence[Dim], target: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+    """The dims that are neither 1 nor proved equal to their counterpart."""
+    pairs = zip(reversed(dims), reversed(target))
+    return [(own, wanted) for own, wanted in pairs if own != 1 and not site.table.equal(own, wanted)]
+
+
+def broadcast_layout(dims: Sequence[Dim], target: Sequence[Dim]) -> Layout:
+    """Each of `dims` must be 1 or equal to its counterpart."""
+    padded = ((),) * (len(target) - len(dims)) + dense(dims)
+    return tuple(axis or repeated(wanted) for axis, wanted in zip(padded, target))

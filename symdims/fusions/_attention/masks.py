@@ -1,0 +1,178 @@
+"""Gather everything that happens to the scores into one additive bias."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims.fusions._attention.block import Block, Term
+from symdims.fusions._attention.bounds import ValueRange, bounds, uniform, uniform_condition
+from symdims.fusions._attention.draft import Draft, Operand
+from symdims.fusions._attention.layout import (
+    Layout,
+    View,
+    broadcast_layout,
+    divided,
+    is_repeated,
+    joined,
+    traced,
+    unproved_broadcast,
+)
+from symdims.fusions._fusion import Declined
+
+_ABSORBING = -1e30  # adding a score to this float32 leaves it as it is
+_OUTWEIGHING = -6e4  # next to any unmasked score, this gets no weight
+_MODEST = 1e3  # a bias that leaves the above true
+_HARMLESS_IN_FLOAT16 = -8  # a bias that rounds a score no more than its own size does
+
+
+class Masks(NamedTuple):
+    """Each operand has the scores' four axes, or 1 in their place."""
+
+    bias: Operand | None
+    bounds: ValueRange
+    row_scales: list[tuple[str, Operand]]  # Mul or Div, to apply to the query
+
+
+def gather_masks(draft: Draft, block: Block) -> Masks:
+    masks = Masks(None, ValueRange(0, 0), [])
+    terms = [term for term in block.terms if not _is_idle(draft, term)]
+    first_fill = next((position for position, term in enumerate(terms) if term.op_type == "Where"), None)
+    for position, term in enumerate(terms):
+        if position == first_fill:
+            open_rows = _open_rows(draft, block, masks.bounds, terms[position:])
+            masks = masks._replace(row_scales=masks.row_scales + open_rows)
+        if term.op_type == "Where":
+            masks = _filled(draft, block, masks, term)
+        elif term.op_type in ("Add", "Sub"):
+            masks = _added(draft, block, masks, term)
+        elif term.op_type == "Max":
+            masks = _floored(draft, block, masks, term)
+        else:
+            masks = _scaled(draft, block, masks, term)
+    return masks
+
+
+def _is_idle(draft: Draft, term: Term) -> bool:
+    if term.op_type == "Where":
+        return uniform_condition(draft.site, term.value) == (not term.fills_if)
+    return term.op_type in ("Add", "Sub") and bounds(draft.site, term.value) == (0, 0)
+
+
+def _added(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
+    addend, own = _aligned(draft, block, term), bounds(draft.site, term.value)
+    if masks.bias is None and term.op_type == "Add":
+        return masks._replace(bias=addend, bounds=own)
+    bias = draft.op(term.op_type, _or_zero(block, masks), addend)
+    return masks._replace(bias=bias, bounds=masks.bounds.combined(term.op_type, own, block.dtype))
+
+
+def _scaled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
+    """The block's scale has the constants already, but only for the product."""
+    if (times := term.multiplier) is None:
+        factor = _aligned(draft, block, term)
+        if masks.bias is not None or draft.dims(factor)[-1] != 1:
+            raise Declined("the scores are multiplied by a tensor")
+        return masks._replace(row_scales=[*masks.row_scales, (term.op_type, factor)])
+    if masks.bias is None:
+        return masks
+    bias = draft.op("Mul", masks.bias, scalar(block, times))
+    return masks._replace(bias=bias, bounds=masks.bounds.combined("Mul", ValueRange(times, times), block.dtype))
+
+
+def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
+    """`Max(scores, lowest)`, which keeps a sum of masks from overflowing, only ever changes the bias."""
+    floor = uniform(draft.site, term.value)
+    if floor is None or floor > _ABSORBING:
+        raise Declined("the scores are capped or clipped")
+    return masks if masks.bias is None else masks._replace(bias=draft.op("Max", masks.bias, scalar(block, floor)))
+
+
+def _filled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
+    assert term.number is not None
+    bias = _chosen(draft, block, term, scalar(block, term.number), _or_zero(block, masks))
+    return masks._replace(bias=bias, bounds=masks.bounds.union(ValueRange(term.number, term.number)))
+
+
+def _open_rows(draft: Draft, block: Block, earlier: ValueRange, terms: list[Term]) -> list[tuple[str, Operand]]:
+    """A Where replaces a score, while a bias is added to it. The two agree if the fill is low enough.
+
+    `terms` start at the first Where. Unless every fill absorbs its score, the scores would show through in a fully
+    masked row, so this returns a factor that makes the query of such a row 0.
+    """
+    fills = [
+        term.number * min(1, math.prod(later.multiplier or 1 for later in terms[position:]))
+        for position, term in enumerate(terms)
+        if term.op_type == "Where" and term.number is not None
+    ]
+    if all(fill <= _ABSORBING for fill in fills):
+        return []
+    only_fills = all(term.multiplier or term.op_type == "Where" for term in terms)
+    if not (all(fill <= _OUTWEIGHING for fill in fills) and only_fills and max(map(abs, earlier)) <= _MODEST):
+        raise Declined("masked scores are filled with a number that is not low enough to hide them")
+    is_kept: Operand = scalar(block, 1)
+    for term in terms:
+        if term.op_type == "Where":
+            is_kept = _chosen(draft, block, term, scalar(block, 0), is_kept)
+    return [("Mul", draft.reduce_max(is_kept))]
+
+
+def _chosen(draft: Draft, block: Block, where: Term, masked: Operand, kept: Operand) -> Operand:
+    return draft.op("Where", _aligned(draft, block, where), *((masked, kept) if where.fills_if else (kept, masked)))
+
+
+def _or_zero(block: Block, masks: Masks) -> Operand:
+    return scalar(block, 0) if masks.bias is None else masks.bias
+
+
+def scalar(block: Block, number: float) -> NDArray[Any]:
+    return np.array(number, block.dtype.numpy())
+
+
+def _aligned(draft: Draft, block: Block, term: Term) -> Operand:
+    """The term's value with four axes, in the block's type."""
+    site = draft.site
+    source: Operand = term.value
+    own = draft.dims(source)
+    if unproved_broadcast(site, own, term.dims):  # it may be 1 or the full size, so make it the full size
+        source = draft.expand(source, [1 if a == 1 else b for a, b in zip(own, term.dims[-len(own) :])])
+    *leading, queries, keys = broadcast_layout(draft.dims(source), term.dims)
+    if (split := divided(joined(leading), block.heads)) is None:
+        raise Declined("a mask does not divide into batch and heads")
+    axes: Layout = (*split, queries, keys)
+    if isinstance(source, ir.Value):
+        source, axes = max(traced(site, View(source, axes)), key=lambda view: sum(map(is_repeated, view.axes)))
+    aligned = draft.arranged(source, tuple(() if is_repeated(axis) else axis for axis in axes))
+    if site[term.value].dtype in (block.dtype, ir.DataType.BOOL):
+        return aligned
+    return draft.op("Cast", aligned, to=block.dtype.value)
+
+
+def spread(draft: Draft, block: Block, bias: Operand, group: int) -> Operand:
+    """`bias` as the kernels want it: with all queries and keys, and each `group` of heads among the queries."""
+    batch, heads, queries, keys = broadcast_layout(draft.dims(bias), block.score_dims)
+    split = divided(heads, group)
+    assert split is not None
+    leading = [() if is_repeated(axis) else axis for axis in (batch, split[0])]
+    return draft.arranged(bias, (*leading, split[1] + queries, keys))
+
+
+def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
+    """The bias for the standard operator, which gives zeros for a row that is nowhere above the lowest number.
+
+    Such a row is moved up. One of -inf alone turns into NaN, as it does in a Softmax.
+    """
+    lowest = float(np.finfo(block.dtype.numpy()).min)
+    is_half = block.dtype == ir.DataType.FLOAT16
+    if masks.bias is None or masks.bounds.low > (_HARMLESS_IN_FLOAT16 if is_half else lowest):
+        return masks.bias
+    peak = draft.reduce_max(masks.bias)
+    if is_half:  # this kernel adds in float16, where a low row would lose the scores that the original keeps
+        return draft.op("Sub", masks.bias, peak)
+    shift = draft.op("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
+    is_above = draft.op("Greater", peak, scalar(block, lowest))
+    return draft.op("Sub", masks.bias, draft.op("Where", is_above, scalar(block, 0), shift))

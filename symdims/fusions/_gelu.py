@@ -1,0 +1,145 @@
+"""Gelu in its erf, tanh and quick spellings, and the bias before it.
+
+The arithmetic around the Erf, Tanh or Sigmoid is multiplied out, so the order of its factors does not matter.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from symdims._rewriting.site import operand, optional_operand, producer, sole_user
+from symdims.fusions._fusion import MICROSOFT, Declined, Fusion, FusionSite
+from symdims.fusions._matching import next_node, scalar, without_bias
+
+# Coefficients by the powers of the input `x` and of the Erf, Tanh or Sigmoid.
+Polynomial: TypeAlias = dict[tuple[int, int], float]
+
+_ONE, _X, _X_CUBED, _CURVE, _X_CURVE = (0, 0), (1, 0), (3, 0), (0, 1), (1, 1)
+_TANH_SLOPE = math.sqrt(2 / math.pi)
+_ARGUMENTS = {"Erf": {_X: math.sqrt(0.5)}, "Tanh": {_X: _TANH_SLOPE, _X_CUBED: 0.044715 * _TANH_SLOPE}}
+_GELU, _QUICK_GELU = {_X: 0.5, _X_CURVE: 0.5}, {_X_CURVE: 1.0}
+_ARITHMETIC = ("Add", "Mul", "Div", "Pow")
+_MAX_DEPTH = 6
+_GELU_OPSET, _SWISH_OPSET = 20, 24
+
+
+def _fuse_activation(site: FusionSite) -> ir.Node | None:
+    curve = site.node
+    is_quick = curve.op_type == "Sigmoid"
+    if curve.domain or (site.target == "onnx" and site.editor.opset < (_SWISH_OPSET if is_quick else _GELU_OPSET)):
+        return None
+    declined = None
+    for x in _ancestors(operand(curve, 0)):
+        argument = _expand(site, operand(curve, 0), x)
+        if argument is None or argument.keys() != _ARGUMENTS.get(curve.op_type, {_X: 1.0}).keys():
+            continue
+        if (last := _last_node(site, x, _QUICK_GELU if is_quick else _GELU)) is None:
+            continue
+        if not is_quick and not _is_close(site, argument, _ARGUMENTS[curve.op_type]):
+            declined = Declined("the constants are not those of Gelu")
+            continue
+        site.require_float(x)
+        fused = _add_quick(site, x, argument[_X]) if is_quick else _add_gelu(site, x, curve.op_type == "Tanh")
+        site.editor.replace(last.outputs[0], fused.outputs[0])
+        return fused
+    if declined:
+        raise declined
+    return None
+
+
+def _add_gelu(site: FusionSite, x: ir.Value, is_tanh: bool) -> ir.Node:
+    if site.editor.opset >= _GELU_OPSET:
+        return site.add_node("Gelu", x, approximate="tanh" if is_tanh else None)
+    if is_tanh and not site.require_dims(x):
+        raise Declined("FastGelu takes no scalar")
+    return site.add_node("FastGelu" if is_tanh else "Gelu", x, domain=MICROSOFT)
+
+
+def _add_quick(site: FusionSite, x: ir.Value, alpha: float) -> ir.Node:
+    if site.target == "onnx":
+        return site.add_node("Swish", x, alpha=alpha)
+    return site.add_node("QuickGelu", x, domain=MICROSOFT, alpha=alpha)
+
+
+def _ancestors(value: ir.Value) -> Iterator[ir.Value]:
+    """`value` and what arithmetic computes it from, nearest first."""
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        yield from level
+        nodes = [node for each in level if (node := producer(each, *_ARITHMETIC))]
+        level = list(dict.fromkeys(operand(node, index) for node in nodes for index in (0, 1)))
+
+
+def _last_node(site: FusionSite, x: ir.Value, wanted: Polynomial) -> ir.Node | None:
+    """The node after the curve that computes `wanted`."""
+    value = site.node.outputs[0]
+    for _ in range(_MAX_DEPTH):
+        if (node := next_node(value, *_ARITHMETIC)) is None:
+            return None
+        value = node.outputs[0]
+        if (found := _expand(site, value, x)) is not None and _is_close(site, found, wanted):
+            return node
+    return None
+
+
+def _expand(site: FusionSite, value: ir.Value, x: ir.Value, depth: int = _MAX_DEPTH) -> Polynomial | None:
+    """`value` as a polynomial of `x` and the site's curve, if it is one."""
+    if value is x or value is site.node.outputs[0]:
+        return {_X if value is x else _CURVE: 1.0}
+    if (number := scalar(site, value, x)) is not None:
+        return {_ONE: number}
+    if not depth or (node := producer(value, *_ARITHMETIC)) is None:
+        return None
+    a, b = (_expand(site, operand(node, index), x, depth - 1) for index in (0, 1))
+    return None if a is None or b is None else _combine(node.op_type, a, b)
+
+
+def _combine(op_type: str, a: Polynomial, b: Polynomial) -> Polynomial | None:
+    if op_type == "Add":
+        return {powers: a.get(powers, 0) + b.get(powers, 0) for powers in a | b}
+    if op_type == "Mul":
+        return _multiply(a, b)
+    number = b[_ONE] if b.keys() == {_ONE} else None
+    if op_type == "Div":
+        return _multiply(a, {_ONE: 1 / number}) if number else None
+    if len(a) > 1 or number not in (2, 3):
+        return None
+    return _multiply(a, a if number == 2 else _multiply(a, a))
+
+
+def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
+    product: Polynomial = defaultdict(float)
+    for (i, j), left in a.items():
+        for (k, m), right in b.items():
+            product[i + k, j + m] += left * right
+    return dict(product)
+
+
+def _is_close(site: FusionSite, found: Polynomial, wanted: Polynomial) -> bool:
+    """Up to the rounding of constants that are written with five digits, or stored in float16."""
+    tolerance = 1e-3 if site[site.node.outputs[0]].dtype == ir.DataType.FLOAT16 else 2e-5
+    return found.keys() == wanted.keys() and all(math.isclose(found[k], wanted[k], rel_tol=tolerance) for k in wanted)
+
+
+def _fuse_bias(site: FusionSite) -> ir.Node | None:
+    """Not for `cpu`: ONNX Runtime does it at load, unless it can give the bias to a quantized MatMul instead."""
+    gelu = site.node
+    if site.target != "ort" or gelu.domain not in ("", MICROSOFT) or optional_operand(gelu, 1) is not None:
+        return None
+    x = operand(gelu, 0)
+    if sole_user(x) is not gelu or (biased := without_bias(site, x)) is None:
+        return None
+    site.require_float(x)
+    is_tanh = gelu.op_type == "FastGelu" or gelu.attributes.get_string("approximate") == "tanh"
+    fused = site.add_node("FastGelu" if is_tanh else "BiasGelu", *biased, domain=MICROSOFT)
+    site.editor.replace(gelu.outputs[0], fused.outputs[0])
+    return fused
+
+
+FUSION = Fusion("gelu", ("Erf", "Tanh", "Sigmoid"), _fuse_activation)
+BIAS_FUSION = Fusion("gelu", ("Gelu", "FastGelu"), _fuse_bias)

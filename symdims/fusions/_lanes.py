@@ -1,0 +1,159 @@
+"""Follow the positions of a tensor's last axis, its lanes, back through the operators that only move them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims._rewriting.site import Site, operand, optional_operand, producer
+from symdims.fusions._matching import RESHAPES, has_dims
+
+_MOVES = (*RESHAPES, "Neg", "Concat", "Slice", "Split", "Gather", "Expand", "Tile")
+_MAX_LANES = 4096
+_MAX_DEPTH = 12
+_MAX_DEPTH_BEHIND_WIDE_CONCAT = 3
+
+
+class Lanes(NamedTuple):
+    """Each row of a value holds these lanes of the same row of `source`, whose rows are `width` long."""
+
+    source: ir.Value
+    width: int
+    picks: NDArray[np.int64]  # counted from 1, and negative where the lane is negated
+
+    def picking(self, picks: NDArray[np.int64]) -> Lanes:
+        return self._replace(picks=picks)
+
+    def shares_source(self, other: Lanes) -> bool:
+        return self.source is other.source and self.width == other.width
+
+    def matches(self, other: Lanes | None) -> bool:
+        return other is not None and self.shares_source(other) and np.array_equal(self.picks, other.picks)
+
+
+def trace(site: Site, value: ir.Value, rank: int = 1, depth: int = _MAX_DEPTH) -> Lanes | None:
+    """Where the lanes of `value` come from. A row is made of its last `rank` axes, whose sizes must be numbers."""
+    row = _row(site, value, rank)
+    if row is None:
+        return None
+    node = producer(value, *_MOVES)
+    if depth and node is not None and (lanes := _moved(site, value, node, row, depth - 1)) is not None:
+        return lanes
+    return Lanes(value, math.prod(row), np.arange(1, math.prod(row) + 1, dtype=np.int64).reshape(row))
+
+
+def sliced_axes(site: Site, node: ir.Node) -> list[int] | None:
+    """The axes that a Slice cuts, counted from the back."""
+    starts, given = optional_operand(node, 1), optional_operand(node, 3)
+    dims = site[operand(node, 0)].shape
+    if starts is None or not dims or (count := site[starts].static) is None:
+        return None
+    axes = range(math.prod(count)) if given is None else site[given].ints
+    return None if axes is None else [axis % len(dims) - len(dims) for axis in axes]
+
+
+def axis_from_back(site: Site, node: ir.Node) -> int | None:
+    dims = site[operand(node, 0)].shape
+    return node.attributes.get_int("axis", 0) % len(dims) - len(dims) if dims else None
+
+
+def _row(site: Site, value: ir.Value, rank: int) -> tuple[int, ...] | None:
+    dims = site[value].shape or ()
+    row = tuple(dim for dim in dims[-rank:] if isinstance(dim, int))
+    return row if len(row) == rank and 0 < math.prod(row) <= _MAX_LANES else None
+
+
+def _moved(site: Site, value: ir.Value, node: ir.Node, row: tuple[int, ...], depth: int) -> Lanes | None:
+    if node.op_type == "Concat":
+        return _joined(site, node, len(row), depth)
+    rank = _input_rank(site, node, row)
+    lanes = None if rank is None else trace(site, operand(node, 0), rank, depth)
+    if lanes is None or (picks := _picks(site, value, node, lanes.picks, row)) is None:
+        return None
+    return lanes.picking(picks) if picks.shape == row else None
+
+
+def _input_rank(site: Site, node: ir.Node, row: tuple[int, ...]) -> int | None:
+    """How many axes of the node's input make up the row that becomes `row`."""
+    data = operand(node, 0)
+    if node.op_type in RESHAPES:
+        ranks = range(1, len(site[data].shape or ()) + 1)
+        return next((rank for rank in ranks if math.prod(_row(site, data, rank) or (0,)) == math.prod(row)), None)
+    if node.op_type == "Gather":
+        indices = site[operand(node, 1)].shape
+        return None if indices is None or len(indices) > 1 else len(row) + 1 - len(indices)
+    return len(row)
+
+
+def _joined(site: Site, node: ir.Node, rank: int, depth: int) -> Lanes | None:
+    axis = axis_from_back(site, node)
+    if axis is None or axis < -rank:
+        return None
+    if len(node.inputs) > 2:  # nested wide Concats would take exponential time
+        depth = min(depth, _MAX_DEPTH_BEHIND_WIDE_CONCAT)
+    parts: list[Lanes] = []
+    for index in range(len(node.inputs)):
+        part = trace(site, operand(node, index), rank, depth)
+        if part is None or (parts and not part.shares_source(parts[0])):
+            return None
+        parts.append(part)
+    others = {tuple(np.delete(part.picks.shape, axis)) for part in parts}
+    return parts[0].picking(np.concatenate([part.picks for part in parts], axis)) if len(others) == 1 else None
+
+
+def _picks(
+    site: Site, value: ir.Value, node: ir.Node, picks: NDArray[np.int64], row: tuple[int, ...]
+) -> NDArray[np.int64] | None:
+    """What `node` makes of a row of its input, if it leaves the rows as they are."""
+    if node.op_type in RESHAPES:
+        return picks.reshape(row)
+    if node.op_type == "Neg":
+        return -picks
+    if node.op_type == "Slice":
+        return _sliced(site, node, picks)
+    if node.op_type in ("Expand", "Tile"):
+        same_rows = has_dims(site, operand(node, 0), site[value].dims[: -len(row)] + picks.shape)
+        return np.tile(picks, np.floor_divide(row, picks.shape)) if same_rows else None
+    axis = axis_from_back(site, node)
+    if axis is None or axis < -picks.ndim:
+        return None
+    indices = _split_indices(site, value, node, axis) if node.op_type == "Split" else _gather_indices(site, node)
+    size = picks.shape[axis]
+    return (
+        np.take(picks, indices, axis) if indices is not None and np.all((-size <= indices) & (indices < size)) else None
+    )
+
+
+def _gather_indices(site: Site, node: ir.Node) -> NDArray[np.int64] | None:
+    return site.editor.array(operand(node, 1), _MAX_LANES)
+
+
+def _split_indices(site: Site, value: ir.Value, node: ir.Node, axis: int) -> NDArray[np.int64] | None:
+    start = 0
+    for output in node.outputs:
+        dims = site[output].shape
+        if dims is None or not isinstance(size := dims[axis], int):
+            break
+        if output is value:
+            return np.arange(start, start + size)
+        start += size
+    return None
+
+
+def _sliced(site: Site, node: ir.Node, picks: NDArray[np.int64]) -> NDArray[np.int64] | None:
+    if (axes := sliced_axes(site, node)) is None:
+        return None
+    starts, ends, given = site[operand(node, 1)].ints, site[operand(node, 2)].ints, optional_operand(node, 4)
+    steps = (1,) * len(axes) if given is None else site[given].ints
+    if starts is None or ends is None or steps is None:
+        return None
+    index = [slice(None)] * picks.ndim
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        if axis < -picks.ndim or step < 1:
+            return None
+        index[axis] = slice(start, end, step)
+    return picks[tuple(index)]

@@ -1,0 +1,187 @@
+"""Recognize a rotation of pairs of lanes, and prove that a table holds one angle for each pair."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims._rewriting.site import Site, operand, producer
+from symdims.fusions._lanes import Lanes, axis_from_back, sliced_axes, trace
+from symdims.fusions._matching import RESHAPES, both_orders, has_dims, next_node
+
+_MAX_STEPS = 8
+_MAX_TABLE_NODES = 64
+_MAX_TABLE_ELEMENTS = 1 << 24
+
+
+class Rotation(NamedTuple):
+    x: ir.Value
+    cos: ir.Value
+    sin: ir.Value
+    result: ir.Value
+    width: int  # how many lanes of `x`, from the front, are rotated
+    interleaved: bool
+    doubled: bool  # the tables have a column for each lane, not for each pair
+
+
+def recognize(site: Site) -> Rotation | None:
+    """The rotation that the site's Add or Concat completes."""
+    if site.node.domain:
+        return None
+    return next(_with_turned_copy(site) if site.node.op_type == "Add" else _pair_by_pair(site), None)
+
+
+def _with_turned_copy(site: Site) -> Iterator[Rotation]:
+    """`x*cos + turned(x)*sin`, where `turned` makes `(-b, a)` of each pair `(a, b)`."""
+    result = site.node.outputs[0]
+    for (x, cos), (turned, sin) in _products(site.node):
+        lanes = trace(site, x)
+        if lanes is None or lanes.picks.size % 2 or not has_dims(site, turned, site[x].dims):
+            continue
+        for interleaved in (False, True):
+            a, b = _unpaired(lanes.picks, interleaved)
+            if lanes.picking(_paired(-b, a, interleaved)).matches(trace(site, turned)):
+                rotation = Rotation(x, cos, sin, result, lanes.picks.size, interleaved, doubled=True)
+                yield _widened(site, rotation, lanes) or rotation
+
+
+def _pair_by_pair(site: Site) -> Iterator[Rotation]:
+    """`a*cos - b*sin` and `b*cos + a*sin`, side by side or stacked and flattened."""
+    concat = site.node
+    if len(concat.inputs) not in (2, 3) or axis_from_back(site, concat) != -1:
+        return
+    first, second, result, interleaved = operand(concat, 0), operand(concat, 1), concat.outputs[0], False
+    if stack := _stack(site, concat):
+        (first, second, result), interleaved = stack, True
+    sums = list(_products(producer(second, "Add")))
+    for (a, cos), (b, sin) in _products(producer(first, "Sub")):
+        if ((b, cos), (a, sin)) not in sums or (lanes := _paired_lanes(site, a, b, interleaved)) is None:
+            continue
+        rotation = Rotation(a, cos, sin, result, lanes.picks.size, interleaved, doubled=False)
+        if len(concat.inputs) == 3:
+            whole = _with_rest(site, rotation, lanes, concat)
+        else:
+            x = _holder(site, a, lanes)
+            whole = _widened(site, rotation, lanes) or (rotation._replace(x=x) if x else None)
+        if whole:
+            yield whole
+
+
+def _stack(site: Site, concat: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value] | None:
+    """Two values that `concat` stacks on a new last axis, and the Reshape of that which interleaves their lanes."""
+    flatten = next_node(concat.outputs[0], "Reshape")
+    if flatten is None or len(concat.inputs) != 2:
+        return None
+    first, second = (_unstacked(site, operand(concat, index)) for index in (0, 1))
+    if first is None or second is None or not (dims := site[first].dims):
+        return None
+    result = flatten.outputs[0]
+    return (first, second, result) if has_dims(site, result, (*dims[:-1], 2 * dims[-1])) else None
+
+
+def _paired_lanes(site: Site, a: ir.Value, b: ir.Value, interleaved: bool) -> Lanes | None:
+    lanes, others = trace(site, a), trace(site, b)
+    if lanes is None or others is None or not lanes.shares_source(others) or not has_dims(site, b, site[a].dims):
+        return None
+    return lanes.picking(_paired(lanes.picks, others.picks, interleaved))
+
+
+def _products(node: ir.Node | None) -> Iterator[tuple[tuple[ir.Value, ir.Value], tuple[ir.Value, ir.Value]]]:
+    """Each way to read the operands of an Add or Sub as two products."""
+    orders = both_orders(node)
+    for left, right in orders if node and node.op_type == "Add" else orders[:1]:
+        yield from product(both_orders(producer(left, "Mul")), both_orders(producer(right, "Mul")))
+
+
+def _unstacked(site: Site, value: ir.Value) -> ir.Value | None:
+    """`value` without the last axis of size 1 that was just given to it."""
+    node = producer(value, *RESHAPES)
+    dims = None if node is None else site[operand(node, 0)].shape
+    return operand(node, 0) if node and dims is not None and has_dims(site, value, (*dims, 1)) else None
+
+
+def _widened(site: Site, rotation: Rotation, lanes: Lanes) -> Rotation | None:
+    """The partial rotation, if the lanes that were left out are put back behind the result."""
+    concat = next_node(rotation.result, "Concat")
+    if concat is None or len(concat.inputs) != 2 or concat.inputs[0] is not rotation.result:
+        return None
+    return _with_rest(site, rotation, lanes, concat) if axis_from_back(site, concat) == -1 else None
+
+
+def _with_rest(site: Site, rotation: Rotation, lanes: Lanes, concat: ir.Node) -> Rotation | None:
+    rest = trace(site, operand(concat, -1))
+    if rest is None or not rest.shares_source(lanes):
+        return None
+    x = _holder(site, rotation.x, lanes.picking(np.concatenate([lanes.picks, rest.picks])))
+    return None if x is None else rotation._replace(x=x, result=concat.outputs[0])
+
+
+def _holder(site: Site, part: ir.Value, lanes: Lanes) -> ir.Value | None:
+    """The value that `part` was cut from which has exactly these lanes."""
+    dims, value = (*site[part].dims[:-1], lanes.picks.size), part
+    for _ in range(_MAX_STEPS):
+        if value is lanes.source or (node := value.producer()) is None or not node.inputs:
+            return None
+        value = operand(node, 0)
+        if has_dims(site, value, dims) and lanes.matches(trace(site, value)):
+            return value
+    return None
+
+
+def _unpaired(array: NDArray[Any], interleaved: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+    half = array.shape[-1] // 2
+    return (array[..., 0::2], array[..., 1::2]) if interleaved else (array[..., :half], array[..., half:])
+
+
+def _paired(a: NDArray[np.int64], b: NDArray[np.int64], interleaved: bool) -> NDArray[np.int64]:
+    return np.stack([a, b], -1 if interleaved else 0).ravel()
+
+
+def has_equal_pairs(site: Site, table: ir.Value, interleaved: bool) -> bool:
+    """Whether both lanes of each pair are proved to hold the same number."""
+    pending, budget = [table], _MAX_TABLE_NODES
+    while pending:
+        value, budget = pending.pop(), budget - 1
+        if (dims := site[value].shape) is None or budget < 0:
+            return False
+        if not dims or dims[-1] == 1:
+            continue
+        lanes = trace(site, value)
+        if lanes is not None and np.array_equal(*_unpaired(lanes.picks, interleaved)):
+            continue
+        if (inputs := _lanewise_inputs(site, value)) is not None:
+            pending += inputs
+            continue
+        array = site.editor.array(value, _MAX_TABLE_ELEMENTS)
+        if array is None or not np.array_equal(*_unpaired(array, interleaved)):
+            return False
+    return True
+
+
+def _lanewise_inputs(site: Site, value: ir.Value) -> list[ir.Value] | None:
+    """The inputs of the node that computes `value`, if it treats all lanes alike and keeps each in its place."""
+    if node := producer(value, "Cos", "Sin", "Neg", "Cast", "Mul", "Div", "Add", "Sub", "Where"):
+        return [operand(node, index) for index in range(len(node.inputs))]
+    node = producer(value, *RESHAPES, "Expand", "Transpose", "Slice", "Gather", "GatherND")
+    dims = None if node is None else site[operand(node, 0)].shape
+    if node is None or not dims or dims[-1] != site[value].dims[-1]:
+        return None
+    return None if _touches_last_axis(site, node, len(dims)) else [operand(node, 0)]
+
+
+def _touches_last_axis(site: Site, node: ir.Node, rank: int) -> bool:
+    if node.op_type == "Transpose":
+        return node.attributes.get_ints("perm", (0,))[-1] != rank - 1
+    if node.op_type == "Slice":
+        return -1 in (sliced_axes(site, node) or [-1])
+    if node.op_type == "Gather":
+        return axis_from_back(site, node) == -1
+    if node.op_type == "GatherND":
+        indices = site[operand(node, 1)].shape
+        return not indices or not site.table.at_least(rank - 1, indices[-1] + node.attributes.get_int("batch_dims", 0))
+    return False
