@@ -14,23 +14,23 @@ from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations
 from symdims._inference.facts import Basis, Fact
-from symdims._inference.premises import Premises, checked_sizes, list_dims
+from symdims._inference.premises import checked_sizes, list_dims
 from symdims._inference.result import Inference
 from symdims._reporting.constraints import Demand, simplest_demands
 from symdims._reporting.describe import describe, with_rewrites
 from symdims._reporting.explain import explain, read_dim
 from symdims._reporting.records import Constraint, Report
-from symdims.fusions._driver import Fuser
-from symdims.passes._pipeline import all_steps, rewrite
+from symdims._rewriting.context import Context
+from symdims.passes._pipeline import ALL_STAGES, rewrite
 
 
 class Analysis:
     """The facts about a model as it was when `symdims.analyze` returned this."""
 
-    def __init__(self, model: ir.Model, premises: Premises, fuser: Fuser) -> None:
-        self._inferred = Inference(model, premises)
-        self._annotated = Annotations(self._inferred)
-        self._fuser = fuser
+    def __init__(self, model: ir.Model, context: Context) -> None:
+        self._inferred = Inference(model, context.premises)
+        self._annotations = Annotations(self._inferred)
+        self._context = context
         self._values = {value.name: value for value in defined_values(model.graph) if value.name}
         self._demands: dict[int, list[Demand]] = {}
 
@@ -38,7 +38,8 @@ class Analysis:
     def report(self) -> Report:
         """Everything that `--report` writes. For the fusions, first use optimizes a copy of the model."""
         copy = Inference(self._inferred.model.clone(), self._inferred.premises)
-        return with_rewrites(describe(self._annotated), rewrite(copy, all_steps(self._fuser))[0], self._fuser)
+        after, log, _ = rewrite(copy, self._context, ALL_STAGES)
+        return with_rewrites(describe(self._annotations), after, log, self._context.target.name)
 
     @property
     def constraints(self) -> tuple[Constraint, ...]:
@@ -49,7 +50,7 @@ class Analysis:
         """The dims of the value `name`; None if its rank is unknown or it is no tensor."""
         if name not in self._values:
             raise SymdimsError(f"the model has no value named {name!r}")
-        return self._annotated.formulas(self._values[name])
+        return self._annotations.formulas(self._values[name])
 
     def equal(self, a: int | str, b: int | str) -> bool:
         """Whether two dims (numbers, names or formulas) are proved equal. False does not mean that they differ."""
@@ -57,7 +58,7 @@ class Analysis:
 
     def explain(self, name: str) -> str:
         """The chain of nodes that gave a value, a dim or a node its sizes, as text for people."""
-        return explain(name, self._annotated, self._demands_of(self._inferred.facts))
+        return explain(name, self._annotations, self._demands_of(self._inferred.facts))
 
     def violations(self, sizes: Mapping[str, int]) -> list[Constraint]:
         """The constraints, the user's assumptions and the pins that these sizes of input dims break.
@@ -113,7 +114,7 @@ class Analysis:
         return checked_sizes(sizes)
 
     def _dim(self, dim: int | str) -> Dim:
-        meaning = read_dim(str(dim), self._annotated) if isinstance(dim, str | Integral) else None
+        meaning = read_dim(str(dim), self._annotations) if isinstance(dim, str | Integral) else None
         if meaning is None:
             raise SymdimsError(
                 f"{dim!r} is neither a dim nor a formula of dims; {list_dims(self._inferred.input_dims)}"

@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import onnx
 import onnx_ir as ir
 
 from symdims._analysis import Analysis
 from symdims._conversion import Model, changed, to_ir
-from symdims._inference.annotations import Annotations
-from symdims._inference.premises import Premises
 from symdims._inference.rules import Function, rule
-from symdims.fusions._driver import Fuser
 from symdims.passes._annotate import annotate
-from symdims.passes._pipeline import all_steps, infer_for_writing, rewrite, snapshot
+from symdims.passes._options import InferOptions, OptimizeOptions, context_of, takes
+from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_writing, rewrite, snapshot
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
-def infer(
-    model: Model,
-    *,
-    assume: Iterable[str] = (),
-    dims: Mapping[str, int] | None = None,
-    allow_empty: bool = False,
-    plain_names: bool = False,
-) -> Model:
+@takes(InferOptions)
+def infer(model: Model, **options: Unpack[InferOptions]) -> Model:
     """Write the dtype and dims of every value, and change no node.
 
     Args:
@@ -37,41 +33,27 @@ def infer(
     Raises:
         SymdimsError: The model is malformed, or an argument does not fit it. The model is left as it was.
     """
-    premises = Premises.of(assume, dims, allow_empty)
-    return changed(model, lambda m: annotate(Annotations(infer_for_writing(m, premises)[0], plain=plain_names)))
+    context = context_of(**options)
+    return changed(model, lambda m: annotate(annotations_of(infer_for_writing(m, context.premises)[0], context)))
 
 
-def optimize(
-    model: Model,
-    *,
-    target: str = "ort",
-    assume: Iterable[str] = (),
-    dims: Mapping[str, int] | None = None,
-    skip: Iterable[str] = (),
-    allow_empty: bool = False,
-) -> Model:
+@takes(OptimizeOptions)
+def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
     """Infer, remove shape arithmetic and fuse. The other arguments and the errors are those of `infer`.
 
     Args:
         target: "ort" for ONNX Runtime's fused operators, "cpu" for what is fastest on its CPU provider, or
             "onnx" for standard operators only.
-        skip: Names of fusions to turn off.
+        skip: Names of fusions and of families of simplifications to turn off.
     """
-    premises, steps = Premises.of(assume, dims, allow_empty), all_steps(Fuser(target, skip))
-    return changed(model, lambda m: rewrite(infer_for_writing(m, premises)[0], steps))
+    context = context_of(**options)
+    return changed(model, lambda m: rewrite(infer_for_writing(m, context.premises)[0], context, ALL_STAGES))
 
 
-def analyze(
-    model: ir.Model | onnx.ModelProto,
-    *,
-    target: str = "ort",
-    assume: Iterable[str] = (),
-    dims: Mapping[str, int] | None = None,
-    skip: Iterable[str] = (),
-    allow_empty: bool = False,
-) -> Analysis:
+@takes(OptimizeOptions)
+def analyze(model: ir.Model | onnx.ModelProto, **options: Unpack[OptimizeOptions]) -> Analysis:
     """Infer without changing `model`, and return the facts to query. The arguments are those of `optimize`."""
-    return Analysis(snapshot(to_ir(model)), Premises.of(assume, dims, allow_empty), Fuser(target, skip))
+    return Analysis(snapshot(to_ir(model)), context_of(**options))
 
 
 def register_op(domain: str, op_type: str) -> Callable[[Function], Function]:

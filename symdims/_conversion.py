@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Callable
+from contextlib import ContextDecorator
 from typing import TypeVar
 
 import onnx
@@ -29,19 +30,29 @@ def to_ir(model: ir.Model | onnx.ModelProto) -> ir.Model:
     return _validation.from_proto(model)
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A graph is many small objects that stay alive, and searching them for garbage takes an eighth of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+class _CollectorPause(ContextDecorator):
+    """A graph is many small objects that stay alive, and searching them for garbage takes an eighth of the time.
+
+    The collector belongs to the process, so the first of overlapping calls notes its state and the last restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._calls, self._was_enabled = threading.Lock(), 0, False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._was_enabled = self._was_enabled if self._calls else gc.isenabled()
+            self._calls += 1
+            gc.disable()
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            if self._was_enabled and not self._calls:
+                gc.enable()
 
 
-@_collector_paused()
+@_CollectorPause()
 def changed(model: Model, change: Callable[[ir.Model], object]) -> Model:
     """An `ir.Model` is changed in place and returned; a proto gives a new proto."""
     converted = to_ir(model)

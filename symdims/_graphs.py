@@ -1,4 +1,4 @@
-"""Walk nested graphs."""
+"""Small questions about nodes, and walks over nested graphs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,15 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+
+
+def op_name(node: ir.Node) -> str:
+    """The operator with its domain, as in "com.microsoft.Gelu". A standard one has none."""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

@@ -14,6 +14,7 @@ from symdims._api import infer
 from symdims._conversion import Model, changed, copied
 from symdims._errors import SymdimsError
 from symdims.passes import OptimizePass
+from symdims.passes._pipeline import guard
 
 __all__ = ["optimize", "rules"]
 
@@ -24,7 +25,7 @@ def optimize(model: Model, **onnxscript_options: Any) -> Model:
     def run(model: ir.Model) -> None:
         if onnxscript_options.get("inline", True) and model.functions:
             optimizer.inline(infer(model))  # so that the functions' values get dims too
-        infer(optimizer.optimize(infer(model), **onnxscript_options))
+        guard(optimizer.optimize(infer(model), **onnxscript_options))
 
     if isinstance(model, onnx.ModelProto):
         return changed(copied(model), run)  # onnxscript renames tensors, which the proto would share

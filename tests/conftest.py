@@ -2,6 +2,8 @@ import onnxruntime
 import pytest
 from packaging.version import Version
 
+from symdims._inference.engine import Engine
+
 # These hold symdims against operators and edge cases that older kernels lack, treat differently or crash on.
 NEED_CURRENT_KERNELS = [
     "inference/test_operator_coverage.py::test_rule_agrees_with_the_reference_implementation",
@@ -20,6 +22,20 @@ NEED_CURRENT_KERNELS = [
     "test_the_standard_operator_is_not_used_where_a_cache_may_be_empty",
     "test_violations_never_reject_a_size_that_runs",
 ]
+
+
+@pytest.fixture(autouse=True)
+def no_rule_has_a_bug(request, monkeypatch):
+    """Users get a report of a rule that fails. A test fails with it, unless it is marked `rule_bug`."""
+    run, failures = Engine.run, []
+
+    def watched(engine):
+        run(engine)
+        failures.extend(f"{node.op_type}: {message}" for node, message in engine.failures.items())
+
+    monkeypatch.setattr(Engine, "run", watched)
+    yield
+    assert bool(failures) == bool(request.node.get_closest_marker("rule_bug")), failures
 
 
 def pytest_collection_modifyitems(items):

@@ -7,6 +7,7 @@ A remainder is stored as `a - b*(a//b)`, which lets it cancel against the divisi
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
 from functools import lru_cache
@@ -19,6 +20,7 @@ Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
 MAX_SIZE = 80  # names and operations in a formula that is worth keeping
 _MAX_PRODUCT_TERMS = MAX_SIZE * MAX_SIZE
+_INTERNING = threading.RLock()
 REMEMBERED = 4096  # results of each costly operation: a model repeats the same few formulas
 
 
@@ -52,13 +54,15 @@ class Atom:
     def __new__(cls, kind: Kind, args: tuple[Dim, ...] = (), name: str = "") -> Atom:
         self = cls._interned.get((kind, args, name))
         if self is None:
-            self = cls._interned[kind, args, name] = object.__new__(cls)
+            self = object.__new__(cls)
             self.kind, self.args, self.name = kind, args, name
             self.symbols = frozenset().union(*map(symbols, args)) if args else frozenset([self])
             self.size = 1 + sum(map(size, args))
             first_name = min(symbol.name for symbol in self.symbols)
             self.key = (first_name, kind, tuple(map(sort_key, args)))
             self.dim = Expr((((self,), 1),), 0)
+            with _INTERNING:  # other threads see it only now that it is filled, and the first to get here wins
+                self = cls._interned.setdefault((kind, args, name), self)
         return self
 
 
@@ -77,13 +81,15 @@ class Expr:
     def __new__(cls, terms: Terms, constant: int) -> Expr:
         self = cls._interned.get((terms, constant))
         if self is None:
-            self = cls._interned[terms, constant] = object.__new__(cls)
+            self = object.__new__(cls)
             self.terms, self.constant = terms, constant
             atoms = [atom for monomial, _ in terms for atom in monomial]
             self.symbols = atoms[0].symbols.union(*[atom.symbols for atom in atoms[1:]])
             widest = max(abs(constant), *[abs(coefficient) for _, coefficient in terms])
             self.size = sum([atom.size for atom in atoms]) + size(widest)
             self.atom = atoms[0] if len(atoms) == terms[0][1] == 1 and not constant else None
+            with _INTERNING:
+                self = cls._interned.setdefault((terms, constant), self)
         return self
 
     @property

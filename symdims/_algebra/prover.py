@@ -37,6 +37,11 @@ _ANY_SIZE, _ANY_VALUE = Domain(), Domain(-math.inf)
 
 
 class Prover:
+    """Ranges of names, replacements and lower bounds of sums, and what follows from them.
+
+    Asking changes no fact. Answers are remembered, so whoever adds one calls `forget_answers`.
+    """
+
     def __init__(self) -> None:
         self.domains: dict[Atom, Domain] = {}
         self.replacements: dict[Atom, Dim] = {}
@@ -49,14 +54,19 @@ class Prover:
         self._bounds: dict[Expr, Bounds] = {}
         self._nonnegative: dict[tuple[Expr, int], bool] = {}
         self._canonical: dict[Atom, Dim] = {}
+        self._equal: dict[tuple[Dim, Dim], bool] = {}
 
     def domain(self, name: Atom) -> Domain:
         return self.domains.get(name) or (_ANY_SIZE if name.kind is Kind.SIZE else _ANY_VALUE)
 
     def equal(self, a: Dim, b: Dim) -> bool:
-        if a == b:
-            return True
-        difference = self.simplify(a - b)
+        if a == b or type(a) is type(b) is int:
+            return a == b
+        if (a, b) not in self._equal:
+            self._equal[a, b] = self._is_zero(self.simplify(a - b))
+        return self._equal[a, b]
+
+    def _is_zero(self, difference: Dim) -> bool:
         if isinstance(difference, int):
             return difference == 0
         low, high = self.bounds(difference)

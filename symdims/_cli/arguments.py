@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from symdims._errors import SymdimsError
+from symdims._rewriting.target import TARGETS
+from symdims._rewriting.worklist import names_in
 from symdims._version import __version__
-from symdims.fusions import FUSIONS
-from symdims.fusions._driver import TARGETS
+from symdims.passes._pipeline import ALL_STAGES
 
 _DESCRIPTION = """\
 Give every dim of an ONNX model a true name, then use the names to optimize it.
@@ -88,8 +89,8 @@ def _parser() -> argparse.ArgumentParser:
         default="ort",
         help="ONNX Runtime's fused operators (the default), what is fastest on its CPU provider, or standard ONNX only",
     )
-    names = ", ".join(dict.fromkeys(fusion.name for fusion in FUSIONS))
-    add("--skip", metavar="NAME", action="append", default=[], help=f"turn a fusion off (repeatable): {names}")
+    names = ", ".join(names_in(ALL_STAGES))
+    add("--skip", metavar="NAME", action="append", default=[], help=f"turn a rewrite off (repeatable): {names}")
     add("--infer-only", action="store_true", help="add shapes and change no node")
     add("--plain-names", action="store_true", help="write identifiers in place of formulas")
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._reporting.records import FreshDim, NearMiss, NodeRef, Port, Report, Shape
+from symdims._rewriting.target import CPU
 from symdims._verify import Verification
-from symdims.fusions import SLOWER_ON_CPU
 
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3
@@ -30,6 +30,9 @@ def inspection(name: str, report: Report) -> Screen:
         Rows([[_BROADCAST_LEGEND]] if any(_BROADCAST.search(_shape(port.shape)) for port in report.outputs) else []),
         *_section("The model only runs if", _constraints(report) or [["(no constraint on its sizes was found)"]]),
         *_section("Nodes that cannot run", [[_node(c.node), c.message] for c in report.conflicts]),
+        *_section(
+            "Bugs in shape rules (not the model's fault)", [[_node(c.node), c.message] for c in report.rule_failures]
+        ),
         *_section("Assumed", list(_assumptions(report))),
         *_section("Names found to be equal", list(_equivalences(report)), _MAX_EXAMPLES + 1),
         *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
@@ -44,6 +47,7 @@ def summary(name: str, report: Report) -> Screen:
     after = "unchanged" if report.nodes_after is None else f"now {report.nodes_after}"
     fields = [Field("Model", f"{name}: {report.nodes} nodes, {after}"), Field("Dims", _dims(report))]
     fields += [Field("Conflict", f"{_node(c.node)}: {c.message}") for c in report.conflicts[:_MAX_EXAMPLES]]
+    fields += [Field("Rule bug", f"{_node(c.node)}: {c.message}") for c in report.rule_failures[:_MAX_EXAMPLES]]
     if report.constraints:
         fields.append(Field("Needs", _some([c.condition for c in report.constraints], _MAX_ROWS, "; ")))
     if assumed := [a.condition for a in report.assumptions if a.basis != "fits"]:
@@ -151,7 +155,10 @@ def _fusions(report: Report) -> str:
 
 
 def _notes(report: Report) -> Iterator[str]:
-    if slower := [fused.op_type for fused in report.fusions if fused.op_type in SLOWER_ON_CPU]:
+    if report.withheld:
+        names = _some([_short(name) for name in report.withheld], _MAX_EXAMPLES)
+        yield f"the shape of {names} is withheld from ONNX Runtime, which would fuse the norm after it wrongly"
+    if slower := [fused.op_type for fused in report.fusions if f"com.microsoft.{fused.op_type}" in CPU.avoids]:
         yield f"{slower[0]} is slow on a CPU: use --target cpu"
     if count := sum(fused.count for fused in report.fusions if fused.op_type == _KEPT_APART):
         yield f"Sum replaces {_count(count, 'Add')} that ONNX Runtime would fuse into a slower norm"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -32,13 +32,14 @@ class Mismatch:
 class Annotations:
     """The shape to write for each value, with the declared names that lost and the declarations that were false."""
 
-    def __init__(self, inferred: Inference, *, plain: bool = False) -> None:
-        self.inferred = inferred
+    def __init__(self, inferred: Inference, *, plain: bool = False, withheld: Collection[ir.Value] = ()) -> None:
+        """The shapes of the `withheld` values are written so that ONNX Runtime finds them equal to no other."""
+        self.inferred, self.withheld = inferred, withheld
         self.shapes: dict[ir.Value, Spelled] = {}  # for every tensor of known rank, constants' initializers aside
         self.aliases: dict[str, int | str] = {}  # each name that lost, with its representative
         self.mismatches: list[Mismatch] = []
         self._spelled: dict[tuple[Table, tuple[Dim, ...]], Spelled] = {}
-        self._as_text = numbers_as_text(inferred)
+        self._as_text = numbers_as_text(inferred, [value for value in withheld if inferred[value].static])
 
         graph = inferred.model.graph
         computed = list(self._computed(graph))
@@ -116,6 +117,8 @@ class Annotations:
             spelled = self._spelled[table, dims] = tuple(self.spelling.text(d, table, o) for d, o in zip(dims, offered))
         if numbers := self._as_text.get(value):
             spelled = tuple(self.spelling.identifier(str(dim)) if dim in numbers else dim for dim in spelled)
+        elif value in self.withheld:  # a shape that is left out altogether, it would derive again
+            spelled = tuple(self.spelling.identifier(f"({dim})") if isinstance(dim, str) else dim for dim in spelled)
         self.shapes[value] = spelled
         if declared is None or tuple(declared) == spelled:
             return

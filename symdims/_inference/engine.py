@@ -13,7 +13,7 @@ from symdims._inference.control_flow import CONTROL_FLOW
 from symdims._inference.declared import InputDims, constant_of, declared_dtype, is_sequence
 from symdims._inference.declared_fallback import DeclaredFallback
 from symdims._inference.decoding import DecodedNode, Frame
-from symdims._inference.fallback import infer_with_onnx
+from symdims._inference.fallback import infer_with_onnx, is_malformed
 from symdims._inference.fresh import FreshNames, OutputNamer
 from symdims._inference.names import NamePool
 from symdims._inference.rules import RULES, Invalid, Op
@@ -28,10 +28,16 @@ _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
 class Engine:
-    def __init__(self, model: ir.Model, pool: NamePool, allow_empty: bool) -> None:
-        self.model = model
+    """One inference of one model, which it only reads. No node makes it give up.
+
+    A node in `failures`, whose rule has a bug, counts as having no rule. What that rule demanded before it failed is in
+    the table, so an engine that adds to `failures` must be discarded.
+    """
+
+    def __init__(self, model: ir.Model, allow_empty: bool, failures: dict[ir.Node, str]) -> None:
+        self.model, self.failures = model, failures
         self.scope = Scope(Table(), allow_empty)
-        self.inputs = InputDims(model, pool, self.scope.table)
+        self.inputs = InputDims(model, NamePool(model), self.scope.table)
         self.frame = Frame(model.opset_imports)
         self.fresh = FreshNames()
         self.scopes: dict[ir.Graph, Scope] = {}
@@ -119,21 +125,24 @@ class Engine:
     ) -> tuple[list[Info], bool]:
         """The raw outputs, and whether what is unknown in them may be so for want of a rule."""
         node = decoded.node
-        if decoded.key in RULES:
-            return self._apply(decoded, inputs, frame, scope), False
-        if decoded.key in CONTROL_FLOW:
-            outputs = self._apply(decoded, inputs, frame, scope)
-            return outputs, any(value in frame.blind for graph in subgraphs(node) for value in graph.outputs)
+        has_rule = decoded.key in RULES or decoded.key in CONTROL_FLOW
+        if (
+            has_rule
+            and node not in self.failures
+            and (outputs := self._apply(decoded, inputs, frame, scope)) is not None
+        ):
+            inner = () if decoded.key in RULES else subgraphs(node)
+            return outputs, any(value in frame.blind for graph in inner for value in graph.outputs)
         if (function := self.model.functions.get(node.op_identifier())) is not None:
             called = frame.call(decoded, function)
             called.infos.update(dict.fromkeys(function.inputs))
             called.infos.update(zip(function.inputs, inputs))
             return self.walk(function.graph, called, scope), bool(called.blind)
         outputs = infer_with_onnx(node, decoded.raw_attributes, decoded.version, inputs, shapes=True)
-        return outputs, decoded.domain not in _STANDARD_DOMAINS
+        return outputs, has_rule or decoded.domain not in _STANDARD_DOMAINS
 
-    def _apply(self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope) -> list[Info]:
-        """No node makes inference give up: where its rule fails, only the dtypes are derived."""
+    def _apply(self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope) -> list[Info] | None:
+        """Only the dtypes, if the node cannot run or its rule cannot tell. None if the rule has a bug."""
         op = Op(decoded.node, decoded.attributes, decoded.version, scope)
         try:
             if decoded.key in RULES:
@@ -144,7 +153,10 @@ class Engine:
         except Invalid as error:
             scope.conflict(decoded.node, str(error))
         except Exception as error:  # a malformed node can trip a rule in any way, and users write rules too
-            scope.conflict(decoded.node, f"its shape rule failed ({type(error).__name__}: {error})")
+            if not is_malformed(decoded.node, decoded.raw_attributes, decoded.version, inputs):
+                self.failures[decoded.node] = f"its shape rule failed ({type(error).__name__}: {error})"
+                return None
+            scope.conflict(decoded.node, "its inputs or attributes do not fit the operator")
         return infer_with_onnx(decoded.node, decoded.raw_attributes, decoded.version, inputs, shapes=False)
 
     def _filled_in(self, value: ir.Value, output: Info, frame: Frame) -> Info:

@@ -32,7 +32,7 @@ class Fact:
 
 @dataclass(frozen=True)
 class Conflict:
-    """A node that cannot run as written, or that its rule could not handle."""
+    """A node that cannot run as written."""
 
     value: ir.Value
     message: str

@@ -19,21 +19,39 @@ def infer_with_onnx(
 
     What onnx derives from a dim that it does not know is no proof: it takes some of them for 0.
     """
+    try:
+        found = _ask(node, attributes, version, inputs, shapes)
+    except Exception:  # no schema, or onnx objects to the node: either way it tells us nothing
+        found = {}
+    static = all(info is None or (isinstance(info, Tensor) and info.static is not None) for info in inputs)
+    names = [f"o{index}" for index in range(len(node.outputs))]
+    return [_read(found[name], shapes, static) if name in found else UNKNOWN for name in names]
+
+
+def is_malformed(node: ir.Node, attributes: Sequence[ir.Attr], version: int, inputs: Sequence[Info | None]) -> bool:
+    """Whether onnx knows the operator and objects to this node."""
+    if not onnx.defs.has(node.op_type, version, node.domain) or any(info and info.dtype is None for info in inputs):
+        return False
+    try:
+        _ask(node, attributes, version, inputs, shapes=True)
+    except Exception:  # it has several error types
+        return True
+    return False
+
+
+def _ask(
+    node: ir.Node, attributes: Sequence[ir.Attr], version: int, inputs: Sequence[Info | None], shapes: bool
+) -> dict[str, onnx.TypeProto]:
     given = {f"i{index}": info for index, info in enumerate(inputs) if info is not None}
     input_names = ["" if info is None else f"i{index}" for index, info in enumerate(inputs)]
     output_names = [f"o{index}" for index in range(len(node.outputs))]
-    try:
-        schema = onnx.defs.get_schema(node.op_type, version, node.domain)
-        proto = onnx.helper.make_node(node.op_type, input_names, output_names, domain=node.domain)
-        proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in attributes)
-        types = {name: _type_of(info, shapes) for name, info in given.items()}
-        data = {name: value for name, info in given.items() if shapes and (value := _value_of(info)) is not None}
-        opsets = [onnx.helper.make_opsetid(node.domain, version)]
-        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
-    except Exception:  # no schema, or onnx objects to the node: either way it tells us nothing
-        found = {}
-    static = all(isinstance(info, Tensor) and info.static is not None for info in given.values())
-    return [_read(found[name], shapes, static) if name in found else UNKNOWN for name in output_names]
+    schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+    proto = onnx.helper.make_node(node.op_type, input_names, output_names, domain=node.domain)
+    proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in attributes)
+    types = {name: _type_of(info, shapes) for name, info in given.items()}
+    data = {name: value for name, info in given.items() if shapes and (value := _value_of(info)) is not None}
+    opsets = [onnx.helper.make_opsetid(node.domain, version)]
+    return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
 
 
 def _type_of(info: Info, shapes: bool) -> onnx.TypeProto:

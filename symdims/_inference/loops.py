@@ -32,8 +32,8 @@ def loop(
     results = turn.finals(turns)
     if not turn.scanned:
         return results
-    runs = starts and (limit is None or (most is not None and op.nonempty(most)))
-    runs = runs or (not isinstance(turns, Unknown) and op.nonempty(turns))
+    runs = starts and (limit is None or (most is not None and op.assume_nonempty(most)))
+    runs = runs or (not isinstance(turns, Unknown) and op.assume_nonempty(turns))
     declared = body.outputs[1 + len(initial) :]
     if not runs and any(value.shape is None for value in declared):
         # After no turn at all, ONNX Runtime takes the rank from the body's annotations, and 1 if there are none.
@@ -201,6 +201,6 @@ def _scan(op: Op, walker: SubgraphWalker, inputs: list[Tensor]) -> list[Tensor]:
     inner = walker.scope.branch()
     entry = [walker.named(value, x, inner) for value, x in zip(body.inputs, states + slices)]
     outputs = walker.walk(body, inner, entry)[count:]
-    runs = bool(outputs) and op.nonempty(turns)
+    runs = bool(outputs) and op.assume_nonempty(turns)
     output_axes = op.attr("scan_output_axes", [0] * len(outputs))
     return states + [_stacked(walker, y, turns, runs, axis) for y, axis in zip(outputs, output_axes)]

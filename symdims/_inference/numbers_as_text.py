@@ -14,10 +14,11 @@ from symdims._graphs import subgraphs
 from symdims._inference.result import Inference
 
 
-def numbers_as_text(shapes: Inference) -> dict[ir.Value, set[int]]:
-    """Those of each such node's inputs, and those that ONNX Runtime could derive them from."""
+def numbers_as_text(inferred: Inference, withheld: list[ir.Value]) -> dict[ir.Value, set[int]]:
+    """Those of `withheld` and of each such node's inputs, and those that ONNX Runtime could derive them from."""
     as_text: defaultdict[ir.Value, set[int]] = defaultdict(set)
-    pending = [(value, _numbers(shapes, value)) for node in shapes.failing_in_branches for value in node.inputs]
+    read = [value for node in inferred.failing_in_branches for value in node.inputs]
+    pending = [(value, _numbers(inferred, value)) for value in (*read, *withheld)]
     while pending:
         value, numbers = pending.pop()
         if value is None or not (numbers := numbers - as_text[value]):
@@ -25,13 +26,15 @@ def numbers_as_text(shapes: Inference) -> dict[ir.Value, set[int]]:
         as_text[value] |= numbers
         if (node := value.producer()) is not None:
             sources = [*node.inputs, *(output for graph in subgraphs(node) for output in graph.outputs)]
-            found = [_numbers(shapes, source) for source in sources]
+            found = [_numbers(inferred, source) for source in sources]
             is_passed_on = numbers <= set().union(*found)
             pending += [(source, own & numbers if is_passed_on else own) for source, own in zip(sources, found)]
     return as_text
 
 
-def _numbers(shapes: Inference, value: ir.Value | None) -> set[int]:
+def _numbers(inferred: Inference, value: ir.Value | None) -> set[int]:
     if value is None:
         return set()
-    return {dim for dim in map(shapes.table(value.graph).simplify, shapes[value].shape or ()) if isinstance(dim, int)}
+    return {
+        dim for dim in map(inferred.table(value.graph).simplify, inferred[value].shape or ()) if isinstance(dim, int)
+    }

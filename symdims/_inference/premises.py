@@ -24,6 +24,8 @@ METADATA_FORMAT = 1
 
 @dataclass(frozen=True)
 class Premises:
+    """What the user says about the inputs. A run takes it as true, and refuses it if the model contradicts it."""
+
     assume: tuple[str, ...] = ()
     dims: Mapping[str, int] = field(default_factory=dict)
     allow_empty: bool = False

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from symdims import _validation
 from symdims._algebra.expr import Atom, Dim
 from symdims._errors import SymdimsError
+from symdims._graphs import op_name, subgraphs
+from symdims._inference.declared import constant_of
 from symdims._inference.engine import Engine
 from symdims._inference.facts import Basis, Conflict, Fact, Origin
-from symdims._inference.names import NamePool
 from symdims._inference.premises import Metadata, Premises, establish, list_dims
+from symdims._inference.rules import Op
 from symdims._inference.scope import Scope
 from symdims._inference.table import Table
 from symdims._inference.tensor import UNKNOWN, Info, Tensor
@@ -25,10 +27,12 @@ class Inference:
         self.model = model
         self.premises = premises or Premises()
         self.metadata = Metadata.read(model)
-        self.pool = NamePool(model)
-        self._engine = Engine(model, self.pool, self.premises.allow_empty)
-        establish(self.premises, self.metadata, self.input_dims, self._engine.scope)
-        self._engine.run()
+        self.rule_failures: dict[ir.Node, str] = {}  # the nodes on which a rule has a bug
+        known = -1
+        while known < (known := len(self.rule_failures)):
+            self._engine = Engine(model, self.premises.allow_empty, self.rule_failures)
+            establish(self.premises, self.metadata, self.input_dims, self._engine.scope)
+            self._engine.run()
         self._refuse_incomplete_nodes()
         self._refuse_contradiction()
 
@@ -81,25 +85,44 @@ class Inference:
         info = self._engine.info(value, self._engine.frame)
         return info if isinstance(info, Tensor) else UNKNOWN
 
-    def update(self, nodes: Iterable[ir.Node]) -> None:
-        """Infer nodes that a rewrite has added or changed. They must be in a graph, and in order."""
-        frame = self._engine.frame
-        for node in nodes:
-            frame.decoded.pop(node, None)
-            self._engine.visit(node, frame, self.scope(node.graph))
+    def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
+        """The tensor that the model holds for `value`, unless a caller may override it."""
+        if (node := value.producer()) is None:
+            return constant_of(value, self.model.ir_version)
+        attribute = node.attributes.get("value") if node.op_type == "Constant" and not node.domain else None
+        return None if attribute is None else attribute.value  # `as_tensor` checks a protocol, which is slow
+
+    def op(self, node: ir.Node) -> Op:
+        """`node` as its rule sees it."""
+        decoded = self._engine.frame.decoded[node]
+        return Op(node, decoded.attributes, decoded.version, self.scope(node.graph))
+
+    def taken_branch(self, node: ir.Node) -> ir.Graph | None:
+        """Of an If whose condition is decided."""
+        flag = self[node.inputs[0]].fill if op_name(node) == "If" and node.inputs[0] else None
+        return node.attributes["then_branch" if flag else "else_branch"].as_graph() if isinstance(flag, int) else None
+
+    def live_subgraphs(self, node: ir.Node) -> list[ir.Graph]:
+        """Those that are inferred, and that may run."""
+        walked = [graph for graph in subgraphs(node) if self.has_walked(graph)]
+        return [branch] if walked and (branch := self.taken_branch(node)) is not None else walked
+
+    def update(self, node: ir.Node) -> None:
+        """Infer a node that a rewrite has added."""
+        self._engine.visit(node, self._engine.frame, self.scope(node.graph))
 
     def _refuse_incomplete_nodes(self) -> None:
         """They trip their rules, and would trip a rewrite halfway."""
-        for scope in self._engine.scopes.values():
-            for value in scope.conflicts:
-                if (node := value.producer()) and (decoded := self._engine.frame.decoded.get(node)):
-                    _validation.check_complete(node, decoded.version)
+        tripped = [value.producer() for scope in self._engine.scopes.values() for value in scope.conflicts]
+        for node in (*tripped, *self.rule_failures):
+            if node is not None and (decoded := self._engine.frame.decoded.get(node)):
+                _validation.check_complete(node, decoded.version)
 
     def _refuse_contradiction(self) -> None:
         """A conflict that only the user's premises cause is the user's to resolve."""
         if not self.conflicts or not (self.premises.dims or any(fact.basis is Basis.USER for fact in self.facts)):
             return
-        unsteered = Engine(self.model, NamePool(self.model), allow_empty=True)
+        unsteered = Engine(self.model, True, dict(self.rule_failures))
         unsteered.run()
         for conflict in self.conflicts:
             if conflict.value not in unsteered.scope.conflicts:

@@ -147,10 +147,14 @@ class Op:
     def implies(self, a: Dim, value: int, b: Dim) -> bool:
         return self._scope.implies(a, value, b)
 
-    def nonempty(self, dim: Dim) -> bool:
-        """Whether `dim >= 1`. May assume so of input dims, and records that."""
-        return self._scope.nonempty(dim, self._node)
+    def assume_nonempty(self, dim: Dim) -> bool:
+        """Whether `dim >= 1`: proved, or now assumed and recorded, because only an empty input could break it."""
+        if self.table.at_least(dim, 1):
+            return True
+        if (condition := self._scope.nonempty_condition(dim)) is not None:
+            self._scope.assume(condition, self._node)
+        return condition is not None
 
-    def fits(self, dim: Dim, limit: int) -> bool:
-        """Whether `abs(dim) <= limit`. May assume so, and records that."""
-        return self._scope.fits(dim, limit, self._node)
+    def assume_fits(self, dim: Dim, limit: int) -> bool:
+        """Whether `abs(dim) <= limit`: proved, or now assumed and recorded."""
+        return self._scope.assume_fits(dim, limit, self._node)

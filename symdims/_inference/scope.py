@@ -16,6 +16,11 @@ _ORDINARY_SIZE, _HEADROOM = 16, 256
 
 
 class Scope:
+    """What holds whenever one graph runs: its table, each fact with its reason, and the nodes that cannot run.
+
+    Only `demand`, `conflict`, `record` and the `assume` methods change it.
+    """
+
     def __init__(self, table: Table, allow_empty: bool, parent: Scope | None = None, depth: int = 0) -> None:
         self.table = table
         self.allow_empty = allow_empty
@@ -66,29 +71,29 @@ class Scope:
         if self.parent is not None and fact.basis is not Basis.DEMANDED:
             self.parent.record(fact)
 
-    def nonempty(self, dim: Dim, node: ir.Node) -> bool:
-        """Whether `dim >= 1`: proved, or now assumed because only an empty input could break it."""
-        if self.table.at_least(dim, 1):
-            return True
+    def nonempty_condition(self, dim: Dim) -> Condition | None:
+        """`dim >= 1`, if that may be assumed because only an empty input could break it."""
         dim = self.table.simplify(dim)
         if self.allow_empty or isinstance(dim, int) or self.table.source(dim) is not Source.INPUT:
-            return False
+            return None
         # An assumption binds the whole model, so it must be harmless outside this branch too.
-        tables = [scope.table for scope in self._chain()]
+        tables, relation = [scope.table for scope in self._chain()], at_least(dim, 1).reduced()
         filled = tables[-1].given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
-        if filled is None or not filled.at_least(dim, 1):
-            return False
-        condition = (at_least(dim, 1).reduced(),)
-        if any(table.learn(condition) is Outcome.FALSE for table in tables):
-            return False
+        if filled is None or not filled.at_least(dim, 1) or any(table.given(relation) is None for table in tables):
+            return None
+        return (relation,)
+
+    def assume(self, condition: Condition, node: ir.Node) -> None:
+        """Take what `nonempty_condition` gave as true."""
+        for scope in self._chain():
+            scope.table.learn(condition)
         self.record(Fact(Basis.NONEMPTY, condition, node))
-        return True
 
     def _chain(self) -> list[Scope]:
         """From this scope out to that of the main graph."""
         return [self] if self.parent is None else [self, *self.parent._chain()]
 
-    def fits(self, dim: Dim, limit: int, node: ir.Node) -> bool:
+    def assume_fits(self, dim: Dim, limit: int, node: ir.Node) -> bool:
         """Whether `abs(dim) <= limit`: proved, or now assumed because ordinary sizes stay far below it."""
         dim = self.table.simplify(dim)
         low, high = self.table.bounds(dim)

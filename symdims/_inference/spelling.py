@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable
 from symdims._algebra.expr import Atom, Dim, Expr, size, substitute, symbol
 from symdims._algebra.printer import PLAIN_NAME, show
 from symdims._inference.declared import is_own_name
+from symdims._inference.names import NamePool
 from symdims._inference.result import Inference
 from symdims._inference.table import Source, Table
 
@@ -21,12 +22,13 @@ class Spelling:
     ONNX Runtime compares dims as text, so equal dims must be spelled alike.
     """
 
-    def __init__(self, shapes: Inference, dims: Iterable[tuple[Table, Dim]], *, plain: bool) -> None:
-        self.meanings: dict[str, Dim] = dict(shapes.input_dims)  # of every name in use, aliases included
+    def __init__(self, inferred: Inference, dims: Iterable[tuple[Table, Dim]], *, plain: bool) -> None:
+        self.meanings: dict[str, Dim] = dict(inferred.input_dims)  # of every name in use, aliases included
         self.fresh: dict[str, Dim] = {}  # the names that are no formula of input dims
         self.formulas: dict[str, str] = {}  # with `plain`: the formula that each identifier stands for
 
-        self._shapes, self._plain = shapes, plain
+        self._inferred, self._plain = inferred, plain
+        self._pool = NamePool(inferred.model, reserved=inferred.input_dims)
         self._final_names: dict[str, Dim] = {}  # by provisional name
         self._texts: dict[Dim, str] = {}  # by the first member of a class
         self._inner_texts: defaultdict[Table, dict[Dim, str]] = defaultdict(dict)
@@ -34,8 +36,8 @@ class Spelling:
         self._class_by_member: dict[tuple[Table, Dim], list[Dim]] = {}
         self._identifiers: dict[str, str] = {}
 
-        for text, meaning in shapes.input_dims.items():
-            first = self._class_of(meaning, shapes.table())[0]
+        for text, meaning in inferred.input_dims.items():
+            first = self._class_of(meaning, inferred.table())[0]
             if isinstance(first, Expr) and first not in self._texts:
                 self._texts[first] = self.of_input(text)
         for table, dim in dims:
@@ -43,13 +45,13 @@ class Spelling:
 
     def text(self, dim: Dim, table: Table | None = None, declared: int | str | None = None) -> int | str:
         """How `dim` is written. A size that has no name yet adopts the `declared` one, if that is free."""
-        table = table or self._shapes.table()
+        table = table or self._inferred.table()
         members = self._class_of(dim, table)
         first = members[0]
         if isinstance(first, int):
             return first
         # What a subgraph proves equal may differ outside it, so its choices are kept apart.
-        is_shared = table is self._shapes.table() or first in self._texts
+        is_shared = table is self._inferred.table() or first in self._texts
         texts = self._texts if is_shared and first not in self._inner_texts[table] else self._inner_texts[table]
         if first not in texts:
             best = min(members, key=size)
@@ -63,10 +65,10 @@ class Spelling:
 
     def of_input(self, text: str) -> str:
         """An input keeps its names, even one that lost: callers and free dimension overrides use them."""
-        meaning = self._shapes.input_dims[text]
+        meaning = self._inferred.input_dims[text]
         if meaning == symbol(text):
             return text
-        formula = self._shapes.metadata.formulas.get(text, text)
+        formula = self._inferred.metadata.formulas.get(text, text)
         return self.identifier(formula)
 
     def renamed(self, dim: Dim) -> Dim:
@@ -75,9 +77,9 @@ class Spelling:
 
     def is_free(self, declared: str) -> bool:
         """Whether `declared` is a name of its own that means nothing yet."""
-        if declared in self.meanings or declared in self._shapes.metadata.formulas:
+        if declared in self.meanings or declared in self._inferred.metadata.formulas:
             return False
-        return is_own_name(declared, self._shapes.input_dims)
+        return is_own_name(declared, self._inferred.input_dims)
 
     def _class_of(self, dim: Dim, table: Table) -> list[Dim]:
         """The dims seen so far that are proved equal to `dim`."""
@@ -94,14 +96,14 @@ class Spelling:
         return self._class_by_member[table, dim]
 
     def _is_unnamed(self, name: Atom) -> bool:
-        return self._shapes.table().source(name.dim) is not Source.INPUT and name.name not in self._final_names
+        return self._inferred.table().source(name.dim) is not Source.INPUT and name.name not in self._final_names
 
     def _name(self, dim: Expr, unnamed: Atom, declared: int | str | None) -> str:
         if isinstance(declared, str) and self.is_free(declared):
             name = declared
         else:
-            producer = self._shapes.origins[unnamed].value.producer()
-            name = self._shapes.pool.fresh("turn" if producer is None else producer.op_type.lower())
+            producer = self._inferred.origins[unnamed].value.producer()
+            name = self._pool.fresh("turn" if producer is None else producer.op_type.lower())
         if dim.atom is unnamed:
             self._final_names[unnamed.name] = symbol(name)
         self.fresh[name] = self.meanings[name] = dim
@@ -111,8 +113,8 @@ class Spelling:
         if not self._plain or PLAIN_NAME.fullmatch(formula) or formula in self.fresh:
             return formula
         if formula not in self._identifiers:
-            earlier = (name for name, text in self._shapes.metadata.formulas.items() if text == formula)
-            name = next(earlier, None) or self._shapes.pool.fresh("dim")
+            earlier = (name for name, text in self._inferred.metadata.formulas.items() if text == formula)
+            name = next(earlier, None) or self._pool.fresh("dim")
             self._identifiers[formula], self.formulas[name] = name, formula
         return self._identifiers[formula]
 

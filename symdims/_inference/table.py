@@ -29,6 +29,12 @@ class Outcome(Enum):
 
 
 class Table(Prover):
+    """The facts about the dims of one graph. They only grow, and only through `learn`.
+
+    Of two names that are equal, the one that was registered first stays: after `learn(total == past + seq)`,
+    `simplify(total)` is `past + seq`.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.ranks: dict[Atom, tuple[Source, int]] = {}  # shared with forks

@@ -53,6 +53,11 @@ Extremes: TypeAlias = "tuple[Element, Element]"
 
 
 class Tensor(NamedTuple):
+    """What holds of a tensor on every run. A field that is None claims nothing.
+
+    `Shape(x)` of `x: float[batch, 4]` is `Tensor(INT64, shape=(2,), elements=(batch, 4))`.
+    """
+
     dtype: DataType | None
     shape: tuple[Dim, ...] | None = None
     elements: tuple[Element, ...] | None = None  # in row-major order, if the tensor is small

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx_ir as ir
@@ -15,111 +16,113 @@ from symdims._algebra.printer import show
 from symdims._inference.annotations import Annotations, Spelled
 from symdims._inference.declared import declared_dims, is_sequence
 from symdims._inference.facts import Basis
-from symdims._inference.result import Inference
 from symdims._inference.table import Source, Table
 from symdims._inference.tensor import Tensor
 from symdims._reporting import records
 from symdims._reporting.constraints import proves, simplest_demands
 from symdims._reporting.nodes import node_ref
 from symdims._reporting.records import Report
-from symdims.fusions._driver import Fuser, Miss
+from symdims._rewriting.worklist import Log, Miss
 
 _PROVISIONAL_NAME = re.compile("\udc80\\d+")
 
 
-def describe(annotated: Annotations) -> Report:
+def describe(annotations: Annotations) -> Report:
     """Call this before the model is annotated or rewritten."""
-    inferred, graph = annotated.inferred, annotated.inferred.model.graph
+    inferred, graph = annotations.inferred, annotations.inferred.model.graph
     constraints = tuple(demand.constraint for demand in simplest_demands(inferred.facts, inferred.input_dims))
     outputs = [value for node in graph.all_nodes() for value in node.outputs if value.name]
     return Report(
         inputs=tuple(
-            _port(value, annotated)
+            _port(value, annotations)
             for value in graph.inputs
             if not value.is_initializer() or inferred.model.ir_version > 3
         ),
-        outputs=tuple(_port(value, annotated) for value in graph.outputs),
+        outputs=tuple(_port(value, annotations) for value in graph.outputs),
         constraints=constraints,
-        assumptions=_distinct(_assumptions(annotated), constraints, annotated),
-        equivalences=dict(annotated.aliases),
-        corrections=tuple(records.Correction(m.value.name or "", m.declared, m.derived) for m in annotated.mismatches),
-        conflicts=tuple(_conflicts(inferred)),
-        fresh_dims=tuple(_fresh_dim(name, dim, annotated) for name, dim in annotated.spelling.fresh.items()),
+        assumptions=_distinct(_assumptions(annotations), constraints, annotations),
+        equivalences=dict(annotations.aliases),
+        corrections=tuple(
+            records.Correction(m.value.name or "", m.declared, m.derived) for m in annotations.mismatches
+        ),
+        conflicts=tuple(_trouble(node, c.message) for c in inferred.conflicts if (node := c.value.producer())),
+        fresh_dims=tuple(_fresh_dim(name, dim, annotations) for name, dim in annotations.spelling.fresh.items()),
         declared_only=tuple(value.name or "" for value in inferred.from_declaration),
         unknown_rank=tuple(
             value.name or ""
             for value in outputs
-            if value not in annotated.shapes and isinstance(inferred.info(value), Tensor)
+            if value not in annotations.shapes and isinstance(inferred.info(value), Tensor)
         ),
-        dims_named=sum(_newly_named(value, dims) for value, dims in annotated.shapes.items()),
+        dims_named=sum(_newly_named(value, dims) for value, dims in annotations.shapes.items()),
         nodes=_count_nodes(inferred.model),
+        rule_failures=tuple(_trouble(node, message) for node, message in inferred.rule_failures.items()),
+        withheld=tuple(value.name or "" for value in annotations.withheld),
     )
 
 
-def with_rewrites(report: Report, after: Annotations, fuser: Fuser | None) -> Report:
+def with_rewrites(report: Report, after: Annotations, log: Log, target: str | None) -> Report:
     """`report`, completed from the rewritten model."""
     model = after.inferred.model
     assumptions = _distinct([*report.assumptions, *_assumptions(after)], report.constraints, after)
-    report = dataclasses.replace(report, assumptions=assumptions, nodes_after=_count_nodes(model))
-    if fuser is None:
-        return report
+    # One fusion may absorb another's node.
+    counts = Counter((log.fused[node], node.op_type) for node in model.graph.all_nodes() if node in log.fused)
     return dataclasses.replace(
         report,
-        target=fuser.target,
-        fusions=tuple(records.Fused(*key, count) for key, count in fuser.counts(model).items()),
-        near_misses=tuple(_near_miss(miss, after) for miss in fuser.misses),
+        assumptions=assumptions,
+        nodes_after=_count_nodes(model),
+        target=target,
+        fusions=tuple(records.Fused(*key, count) for key, count in counts.items()),
+        near_misses=tuple(_near_miss(miss, after) for miss in log.misses.values() if miss.node.graph is not None),
     )
 
 
-def _port(value: ir.Value, annotated: Annotations) -> records.Port:
-    info = annotated.inferred.info(value)
+def _port(value: ir.Value, annotations: Annotations) -> records.Port:
+    info = annotations.inferred.info(value)
     dtype = None if info.dtype is None else info.dtype.name.lower()
     if is_sequence(value.type) or not isinstance(info, Tensor):
         return records.Port(value.name or "", f"sequence of {dtype or 'tensors'}", None)
-    return records.Port(value.name or "", dtype, annotated.formulas(value))
+    return records.Port(value.name or "", dtype, annotations.formulas(value))
 
 
-def _assumptions(annotated: Annotations) -> Iterator[records.Assumption]:
-    for fact in annotated.inferred.facts:
+def _assumptions(annotations: Annotations) -> Iterator[records.Assumption]:
+    for fact in annotations.inferred.facts:
         if fact.basis is not Basis.DEMANDED:
-            condition = tuple(Relation(annotated.spelling.renamed(dim), exact) for dim, exact in fact.condition)
+            condition = tuple(Relation(annotations.spelling.renamed(dim), exact) for dim, exact in fact.condition)
             text = _PROVISIONAL_NAME.sub("?", show_condition(condition))
             yield records.Assumption(text, fact.basis.value, None if fact.node is None else node_ref(fact.node))
-    for basis, text in annotated.inferred.metadata.assumptions:
+    for basis, text in annotations.inferred.metadata.assumptions:
         yield records.Assumption(text, basis.value, None)
 
 
 def _distinct(
-    assumptions: Iterable[records.Assumption], constraints: Sequence[records.Constraint], annotated: Annotations
+    assumptions: Iterable[records.Assumption], constraints: Sequence[records.Constraint], annotations: Annotations
 ) -> tuple[records.Assumption, ...]:
     """What the model demands anyway is not worth calling an assumption, unless the user made it."""
     first: dict[str, records.Assumption] = {}
     for assumption in assumptions:
         first.setdefault(assumption.condition, assumption)
-    names = annotated.inferred.input_dims
+    names = annotations.inferred.input_dims
     return tuple(a for a in first.values() if a.basis == "user" or not proves(constraints, a.condition, names))
 
 
-def _conflicts(inferred: Inference) -> Iterator[records.Conflict]:
-    for conflict in inferred.conflicts:
-        node = conflict.value.producer()
-        assert node is not None
-        yield records.Conflict(conflict.value.name or "", node_ref(node), _PROVISIONAL_NAME.sub("?", conflict.message))
+def _trouble(node: ir.Node, message: str) -> records.Conflict:
+    value = node.outputs[0].name if node.outputs else None
+    return records.Conflict(value or "", node_ref(node), _PROVISIONAL_NAME.sub("?", message))
 
 
-def _fresh_dim(name: str, dim: Dim, annotated: Annotations) -> records.FreshDim:
-    inferred = annotated.inferred
+def _fresh_dim(name: str, dim: Dim, annotations: Annotations) -> records.FreshDim:
+    inferred = annotations.inferred
     origin = inferred.origins[min(symbols(dim) & inferred.origins.keys(), key=lambda atom: atom.key)]
     node = origin.value.producer()
     table = inferred.table(origin.value.graph)
     low, high = table.bounds(table.simplify(dim))
-    limit = int(high) if high < math.inf else _symbolic_limit(dim, table, annotated)
+    limit = int(high) if high < math.inf else _symbolic_limit(dim, table, annotations)
     return records.FreshDim(
         name, origin.value.name or "", None if node is None else node_ref(node), int(max(low, 0)), limit
     )
 
 
-def _symbolic_limit(dim: Dim, table: Table, annotated: Annotations) -> int | str | None:
+def _symbolic_limit(dim: Dim, table: Table, annotations: Annotations) -> int | str | None:
     """A formula of input dims that `dim` is known not to exceed."""
     for terms in table.floors_by_atom.get(dim.atom, ()) if isinstance(dim, Expr) and dim.atom else ():
         limit = Expr(terms, -table.floors[terms]) + dim
@@ -132,7 +135,7 @@ def _near_miss(miss: Miss, after: Annotations) -> records.NearMiss:
     table = after.inferred.table(miss.node.graph)
     pairs = list(dict.fromkeys((table.simplify(a), table.simplify(b)) for a, b in miss.unequal))
     unequal = tuple(tuple(after.spelling.text(dim, table) for dim in pair) for pair in pairs)
-    return records.NearMiss(miss.fusion, node_ref(miss.node), miss.reason, unequal, _unlocking(pairs, table))
+    return records.NearMiss(miss.rule, node_ref(miss.node), miss.reason, unequal, _unlocking(pairs, table))
 
 
 def _unlocking(pairs: list[tuple[Dim, Dim]], table: Table) -> tuple[str, ...]:

@@ -112,7 +112,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Report:
-    """What symdims found in a model as it came. The fields from `target` on describe the rewritten model."""
+    """What symdims found in a model as it came. From `target` to `verification`, it describes the result."""
 
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
@@ -131,6 +131,8 @@ class Report:
     fusions: tuple[Fused, ...] = ()
     near_misses: tuple[NearMiss, ...] = ()
     verification: Check | None = None
+    rule_failures: tuple[Conflict, ...] = ()  # a bug in a shape rule, and no fault of the model
+    withheld: tuple[str, ...] = ()  # values whose shape is kept from ONNX Runtime, which would fuse them wrongly
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

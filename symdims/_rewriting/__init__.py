@@ -1,1 +1,1 @@
-"""Change a graph while keeping its inferred shapes current. Internal; shared by simplifications and fusions."""
+"""Targets, plans and the editor that commits them: what simplifications and fusions share."""

@@ -1,223 +1,183 @@
-"""Read and edit a model whose shapes are known."""
+"""Commit plans to a model whose shapes are known."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from symdims._graphs import subgraphs
-from symdims._inference.declared import constant_of
+from symdims._graphs import is_used, subgraphs
 from symdims._inference.result import Inference
 from symdims._inference.tensor import UNKNOWN, Tensor
+from symdims._rewriting.constants import ConstantPool
+from symdims._rewriting.context import Context
+from symdims._rewriting.names import Names
 from symdims._rewriting.optionals import optionals_in
-from symdims._rewriting.tensors import from_array, read, renamed, sharing_key
+from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, ints, new
 
-_NUMBERS = frozenset([int, float])
+# The opset from which these attributes are inputs.
+_BECAME_INPUTS = {
+    "Slice": (10, ("starts", "ends", "axes", "steps")),
+    "Split": (13, ("split",)),
+    "Squeeze": (13, ("axes",)),
+    "Unsqueeze": (13, ("axes",)),
+    "ReduceMax": (18, ("axes",)),
+}
 
 
 class Editor:
-    """Every edit leaves the graphs sorted, free of the nodes it made dead, and inferred."""
+    """All that rules do to a model goes through `commit`, which leaves it sorted, inferred and free of what died."""
 
-    def __init__(self, shapes: Inference) -> None:
-        self.shapes = shapes
-        self.model = shapes.model
+    def __init__(self, inferred: Inference, context: Context) -> None:
+        self.inferred, self.context, self.model = inferred, context, inferred.model
         self.opset = self.model.opset_imports.get("") or self.model.opset_imports.get("ai.onnx", 1)
+        self._names = Names(self.model.graph)
+        self.constants = ConstantPool(self.model.graph, self._names)
         self.edits = 0
-        self._constants: dict[Hashable, ir.Value] = {}
-        self._names: Counter[str | None] | None = None
-        self._serial = 0
+        self.built: dict[Planned, ir.Node] = {}  # by the last commit
+        self.computed: dict[Hashable, ir.Node] = {}  # an index of the nodes seen so far, for finding duplicates
+        self.positions: dict[ir.Node, tuple[float, ...]] = {}  # of the nodes that may run; they sort in order
+        self.outer: dict[ir.Graph | None, ir.Graph | None] = {}  # the graph around each subgraph that may run
+        self._number(self.model.graph)
+        self.touched = list(self.positions)  # every node, then each one to which a commit may have given a new match
         self._optionals = optionals_in(self.model.graph)
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         """What is known of `value` as a tensor. No tensor can stand in for an optional, so nothing of one."""
-        return UNKNOWN if value in self._optionals else self.shapes[value]
+        return UNKNOWN if value in self._optionals else self.inferred[value]
 
-    def nodes(self, graph: ir.Graph | None = None) -> Iterator[ir.Node]:
-        """The nodes of every inferred graph, in order. It is safe to edit meanwhile; new nodes are not visited."""
-        for node in list(self.model.graph if graph is None else graph):
-            if node.graph is not None:
-                for subgraph in subgraphs(node):
-                    if self.shapes.has_walked(subgraph):
-                        yield from self.nodes(subgraph)
-            if node.graph is not None:
-                yield node
+    def _number(self, graph: ir.Graph) -> None:
+        for node in graph:
+            for subgraph in self.inferred.live_subgraphs(node):
+                self.outer[subgraph] = graph
+                self._number(subgraph)
+            self.positions[node] = (len(self.positions), math.inf)
 
-    def array(self, value: ir.Value, limit: int) -> NDArray[Any] | None:
-        """The contents of `value`, if it is a constant of at most `limit` elements."""
-        tensor = self[value]
-        if tensor.dtype is None or tensor.static is None or math.prod(tensor.static) > limit:
-            return None
-        if tensor.elements is not None and _NUMBERS.issuperset(map(type, tensor.elements)):
-            return np.array(tensor.elements, tensor.dtype.numpy()).reshape(tensor.static)
-        stored = self.stored(value)
-        return None if stored is None else read(stored)
+    def commit(self, plan: Plan, rule: str) -> None:
+        """New nodes are named after `rule`, and a new value takes the name of the one that it replaces."""
+        first = next(iter(plan.replacements))
+        anchor = first.node if isinstance(first, Input) else first.producer()
+        self.built = {}
+        if anchor is not None:
+            for condition in plan.assumptions:
+                self.inferred.scope(anchor.graph).assume(condition, anchor)
+            if plan.inlined is not None:
+                self._inline(plan.inlined, anchor)
+        values = {old: self._build(x, anchor, rule) for old, x in plan.replacements.items() if x is not None}
+        unnamed = {output for node in self.built.values() for output in node.outputs}
+        lost: list[ir.Value | None] = []
+        for old, value in values.items():
+            if isinstance(old, Input):
+                lost.append(old.node.inputs[old.position])
+                self._redirect([old], value)
+            else:
+                self._replace(old, value, rule, takes_name=value in unnamed)
+                unnamed.discard(value)
+        mentioned = [each for each in (*plan.replacements, *values.values()) if isinstance(each, ir.Value)]
+        self._prune(lost + [value for value in mentioned if not is_used(value)])
 
-    def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
-        """The tensor that the model holds for `value`, unless a caller may override it."""
-        if (node := value.producer()) is None:
-            return constant_of(value, self.model.ir_version)
-        attribute = node.attributes.get("value") if node.op_type == "Constant" and not node.domain else None
-        return None if attribute is None else attribute.value  # `as_tensor` checks a protocol, which is slow
+    def _build(self, x: Operand, anchor: ir.Node | None, rule: str) -> ir.Value:
+        if isinstance(x, ir.Value):
+            return x
+        if not isinstance(x, Planned | Output):
+            return self.constants.add(x)
+        planned, position = x if isinstance(x, Output) else (x, 0)
+        if planned not in self.built:
+            assert anchor is not None
+            operands, attributes = self._in_form_of_opset(planned)
+            inputs = [None if each is None else self._build(each, anchor, rule) for each in operands]
+            domain, _, op_type = planned.op.rpartition(".")
+            outputs = [ir.Value(name="") for _ in range(planned.output_count)]
+            name = self._names.fresh(f"symdims/{rule}/{op_type}")
+            node = self.built[planned] = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
+            if domain:
+                self.model.opset_imports.setdefault(domain, 1)
+            self._insert(node, anchor)
+            self.inferred.update(node)
+        output = self.built[planned].outputs[position]
+        output.name = output.name or self._names.fresh(self.built[planned].op_type.lower())
+        return output
 
-    def constant(self, array: NDArray[Any]) -> ir.Value:
-        """An initializer of the main graph that holds `array`. Small ones are shared."""
-        key = sharing_key(array)
-        value = self._constants.get(key)
-        if value is None or not value.is_initializer():
-            value = self._register(from_array(array, self.fresh_name("const")))
-            if key is not None:
-                self._constants[key] = value
-        return value
+    def _in_form_of_opset(self, planned: Planned) -> tuple[list[Operand | None], dict[str, Any]]:
+        operands, attributes = list(planned.inputs), dict(planned.attributes)
+        since, names = _BECAME_INPUTS.get(planned.op, (0, ()))
+        if self.opset >= since:
+            operands += [ints(attributes.pop(name)) for name in names if name in attributes]
+        while operands and operands[-1] is None:
+            operands.pop()
+        return operands, attributes
 
-    def known(self, value: ir.Value) -> ir.Value | None:
-        """An initializer of the main graph that equals `value`, if inference has computed all its elements."""
-        tensor = self[value]
-        if tensor.elements is None or tensor.dtype is None or not _NUMBERS.issuperset(map(type, tensor.elements)):
-            return None
-        found = self._constants.get(tensor)
-        if found is None or not found.is_initializer():
-            array = np.array(tensor.elements, tensor.dtype.numpy()).reshape(tensor.static)
-            found = self._constants[tensor] = self.constant(array)
-        return found
-
-    def initializer(self, tensor: ir.TensorProtocol) -> ir.Value:
-        """An initializer of the main graph with the contents of `tensor`, which stays unread."""
-        return self._register(renamed(tensor, self.fresh_name("const")))
-
-    def shared(self, initializer: ir.Value, array: NDArray[Any]) -> ir.Value:
-        """The initializer that stands for all that hold `array`: this one of the main graph, if it is the first."""
-        key = sharing_key(array)
-        value = self._constants.get(key)
-        if value is not None and value.is_initializer():
-            return value
-        if key is not None:
-            self._constants[key] = initializer
-        return initializer
-
-    def _register(self, tensor: ir.TensorProtocol) -> ir.Value:
-        shape = ir.Shape(tensor.shape.numpy(), frozen=True)
-        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
-        self.model.graph.register_initializer(value)
-        return value
-
-    def insert(self, anchor: ir.Node, node: ir.Node) -> None:
-        """Put `node` before `anchor`, name it and its outputs, and infer them."""
+    def _insert(self, node: ir.Node, anchor: ir.Node) -> None:
         assert anchor.graph is not None
-        node.name = node.name or self.fresh_name(node.op_type)
-        for output in node.outputs:
-            if output.name is None:
-                output.name = self.fresh_name(node.op_type.lower())
-        if node.domain:
-            self.model.opset_imports.setdefault(node.domain, 1)
-        anchor.graph.insert_before(anchor, node)
-        self.shapes.update([node])
-        self.edits += 1
-
-    def move(self, anchor: ir.Node, node: ir.Node) -> None:
-        """Take `node` out of a subgraph and put it before `anchor`. What is known of its outputs must hold there."""
-        assert anchor.graph is not None and node.graph is not None
-        names = self._name_counts()
-        node.graph.remove(node)
-        if node.name and names[node.name] > 1:
-            node.name = self.fresh_name(node.op_type)
-        for output in node.outputs:
-            if output.name and names[output.name] > 1:
-                output.name = self.fresh_name(output.name)
         anchor.graph.insert_before(anchor, node)
         self.edits += 1
+        self.positions[node] = (*self.positions[anchor][:-1], self.edits, math.inf)
+        self.touched.append(node)
 
-    def set_input(self, node: ir.Node, index: int, value: ir.Value | None) -> None:
-        """Change one input in a way that leaves the node's outputs as they are."""
-        old = node.inputs[index]
-        node.replace_input_with(index, value)
-        self.edits += 1
-        self.prune(old)
+    def _inline(self, graph: ir.Graph, anchor: ir.Node) -> None:
+        graph.outputs.clear()
+        for node in list(graph):
+            self._names.make_unique(node, *node.outputs)
+            graph.remove(node)
+            self._insert(node, anchor)
+            self.outer.update((each, anchor.graph) for each in subgraphs(node) if each in self.outer)
 
-    def replace(self, old: ir.Value, new: ir.Value) -> bool:
-        """Use `new`, which must be defined before every use of `old`, in its place; drop what that leaves dead.
-
-        A graph output keeps its name. Returns False if nothing could change, because `old` is an output that
-        is a mere Identity of `new` already.
-        """
-        producer, graph, edits = old.producer(), old.graph, self.edits
-        for user, index in list(old.uses()):
-            user.replace_input_with(index, new)
+    def _redirect(self, uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
+        for node, index in uses:
+            node.replace_input_with(index, value)
             self.edits += 1
+            self.touched += (node, *node.successors())
+
+    def _replace(self, old: ir.Value, value: ir.Value, rule: str, *, takes_name: bool) -> None:
+        self._redirect([use for use in old.uses() if use.node not in self.built.values()], value)
+        producer, graph = old.producer(), old.graph
         if old.is_graph_output():
             assert producer is not None and graph is not None
-            if new.producer() is None or new.graph is not graph or new.is_graph_output():
-                if producer.op_type == "Identity" and producer.inputs[0] is new:
-                    return self.edits != edits
-                self.insert(producer, copy := ir.Node("", "Identity", [new]))
-                new = copy.outputs[0]
+            if value.producer() is None or value.graph is not graph or value.is_graph_output():
+                if producer.op_type == "Identity" and producer.inputs[0] is value:
+                    return  # it is there for the output's name
+                copy = new("Identity", value)
+                value = self._build(copy, producer, rule)
+                del self.built[copy]
                 if old in self._optionals:
-                    self._optionals.add(new)
-            name, old.name = old.name, self.fresh_name("replaced")
-            new.name, new.type, new.shape, new.doc_string = name, old.type, old.shape, old.doc_string
-            new.metadata_props.update(old.metadata_props)
+                    self._optionals.add(value)
+            value.type, value.shape, value.doc_string = old.type, old.shape, old.doc_string
+            value.metadata_props.update(old.metadata_props)
             for index, output in enumerate(graph.outputs):
                 if output is old:
-                    graph.outputs[index] = new
-            self.edits += 1
-        self.prune(old)
-        return True
+                    graph.outputs[index] = value
+            self.edits, takes_name = self.edits + 1, True
+        if takes_name and old.name:
+            value.name, old.name = old.name, self._names.fresh("replaced")
 
-    def prune(self, *values: ir.Value | None) -> None:
-        """Remove whatever only served to compute these values, if nothing uses them."""
-        pending = list(values)
+    def _prune(self, pending: list[ir.Value | None]) -> None:
+        """These values have lost a reader. If it was the last, remove whatever only served to compute them."""
         while pending:
-            value = pending.pop()
-            if value is None or is_used(value):
+            if (value := pending.pop()) is None:
                 continue
             node = value.producer()
-            if node is None:
+            if is_used(value):
+                if node is not None and len(uses := value.uses()) == 1:  # many rules ask for a sole reader
+                    self.touched += (node, *(each for user, _ in uses for each in (user, *user.successors())))
+            elif node is None:
                 if value.is_initializer() and not value.is_graph_input():
                     assert value.graph is not None and value.name is not None
                     del value.graph.initializers[value.name]
+                    self.edits += 1
             elif node.graph is not None and not any(map(is_used, node.outputs)):
-                pending += _detach(node)
+                pending += self._detach(node)
                 node.graph.remove(node)
                 self.edits += 1
 
-    def fresh_name(self, stem: str) -> str:
-        """A name that no value or node of the model has."""
-        names = self._name_counts()
-        while True:
-            self._serial += 1
-            if (name := f"{stem}_{self._serial}") not in names:
-                return name
-
-    def _name_counts(self) -> Counter[str | None]:
-        if self._names is None:
-            self._names = Counter(_names_in(self.model.graph))
-        return self._names
-
-
-def is_used(value: ir.Value) -> bool:
-    return bool(value.uses()) or value.is_graph_output()
-
-
-def _names_in(graph: ir.Graph) -> Iterator[str | None]:
-    yield from {value.name for value in graph.inputs}.union(graph.initializers)
-    for node in graph:
-        yield node.name
-        for output in node.outputs:
-            yield output.name
-        for subgraph in subgraphs(node):
-            yield from _names_in(subgraph)
-
-
-def _detach(node: ir.Node) -> list[ir.Value | None]:
-    """Make `node` and its subgraphs use nothing. Returns what they used from outside."""
-    used = list(node.inputs)
-    for index in range(len(used)):
-        node.replace_input_with(index, None)
-    for graph in subgraphs(node):
-        used += [value for inner in graph for value in _detach(inner) if value and value.graph is not graph]
-    return used
+    def _detach(self, node: ir.Node) -> list[ir.Value | None]:
+        """Make `node` and its subgraphs use nothing. Returns what they used from outside."""
+        used = list(node.inputs)
+        self.positions.pop(node, None)
+        for index in range(len(used)):
+            node.replace_input_with(index, None)
+        for graph in subgraphs(node):
+            self.outer.pop(graph, None)
+            used += [value for inner in graph for value in self._detach(inner) if value and value.graph is not graph]
+        return used

@@ -1,79 +1,107 @@
-"""The node that a rewrite looks at, with the means to match around it and to build its replacement."""
+"""The node that a rule looks at, and the questions that it may ask about the nodes around it."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from symdims._algebra.expr import Dim
 from symdims._errors import SymdimsError
-from symdims._inference.tensor import Tensor
+from symdims._graphs import op_name
+from symdims._inference.rules import Invalid
+from symdims._inference.tensor import Tensor, UnknownRank
+from symdims._rewriting.constants import read
 from symdims._rewriting.editor import Editor
+from symdims._rewriting.plan import Declined, Input, Operand, Plan
+from symdims._rewriting.target import KERNEL_FLOATS
+
+Answer = TypeVar("Answer")
+
+_NUMBERS = frozenset([int, float])
 
 
 class Site:
+    """One node, with what is proved in its graph. No method changes the model, the table or the assumptions."""
+
     def __init__(self, editor: Editor, node: ir.Node) -> None:
-        self.editor = editor
-        self.node = node
-        self.scope = editor.shapes.scope(node.graph)
+        self.editor, self.node, self.opset, self.target = editor, node, editor.opset, editor.context.target
+        self.scope = editor.inferred.scope(node.graph)
         self.table = self.scope.table
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         return self.editor[value]
 
-    def add(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
-        """Insert a node with one output before this site's node."""
-        return self.add_node(op_type, *inputs, domain=domain, **attributes).outputs[0]
+    def replace(self, result: Operand | None) -> Plan | None:
+        """The plan that puts `result`, if there is one, in the place of the node's first output."""
+        return None if result is None else Plan({self.node.outputs[0]: result})
 
-    def add_node(
-        self, op_type: str, *inputs: ir.Value | None, domain: str = "", outputs: int = 1, **attributes: Any
-    ) -> ir.Node:
-        """Insert a node before this site's node. Attributes that are None, and trailing inputs, are left out."""
-        given = list(inputs)
-        while given and given[-1] is None:
-            given.pop()
-        stated = {name: value for name, value in attributes.items() if value is not None}
-        node = ir.node(op_type, given, stated, domain=domain, num_outputs=outputs)
-        self.editor.insert(self.node, node)
-        return node
+    def replace_input(self, index: int, value: Operand) -> Plan:
+        return Plan({Input(self.node, index): value})
 
-    def ints(self, numbers: int | Sequence[int]) -> ir.Value:
-        """A constant int64 scalar or vector."""
-        return self.editor.constant(np.array(numbers, np.int64))
+    def allowed(self, *ops: str) -> str | None:
+        """The first of these fused operators that the target takes at the model's opset."""
+        return next((op for op in ops if self.opset >= self.target.operators.get(op, math.inf)), None)
 
-    def add_with_axes(self, op_type: str, data: ir.Value, axes: Sequence[int]) -> ir.Value:
-        """Insert a Squeeze or Unsqueeze in the form of the model's opset."""
-        if self.editor.opset < 13:
-            return self.add(op_type, data, axes=list(axes))
-        return self.add(op_type, data, self.ints(axes))
+    def decode(self, decoder: Callable[..., Answer], node: ir.Node | None = None) -> Answer | None:
+        """What a function beside the shape rules, such as `permutation`, reads off a node. None if it cannot tell."""
+        node = node or self.node
+        try:
+            return decoder(self.editor.inferred.op(node), *[value and self[value] for value in node.inputs])
+        except (Invalid, UnknownRank):
+            return None
+
+    def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
+        return self.editor.inferred.stored(value)
+
+    def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:
+        """The contents of `value`, if they are stored or computed by inference, and at most `limit` elements."""
+        tensor = self[value]
+        if tensor.dtype is None or tensor.static is None or math.prod(tensor.static) > limit:
+            return None
+        if tensor.elements is not None and _NUMBERS.issuperset(map(type, tensor.elements)):
+            return np.array(tensor.elements, tensor.dtype.numpy()).reshape(tensor.static)
+        stored = self.stored(value)
+        return None if stored is None else read(stored)
 
     def same_dims(self, a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> bool:
         """Whether two shapes are known and proved equal."""
-        return a is not None and b is not None and len(a) == len(b) and all(map(self.same_dim, a, b))
+        return a is not None and b is not None and len(a) == len(b) and all(map(self.table.equal, a, b))
 
-    def same_dim(self, a: Dim, b: Dim) -> bool:
-        """`table.equal`, remembered: each sweep asks the same questions again."""
-        if a == b or type(a) is type(b) is int:
-            return a == b
-        memo, key = self.scope.memo, ("equal", a, b)
-        if key not in memo:
-            memo[key] = self.table.equal(a, b)
-        return bool(memo[key])
+    def require_float(self, value: ir.Value) -> None:
+        """The fused kernels compute in float32, which would cost a float64 model its accuracy."""
+        if self[value].dtype not in KERNEL_FLOATS:
+            raise Declined("the element type is not float32 or float16")
+
+    def require_dims(self, value: ir.Value) -> tuple[Dim, ...]:
+        if (dims := self[value].shape) is None:
+            raise Declined("the rank is unknown")
+        return dims
+
+    def require_equal(self, reason: str, *pairs: tuple[Dim, Dim]) -> None:
+        if unequal := [pair for pair in pairs if not self.table.equal(*pair)]:
+            raise Declined(reason, *unequal)
 
 
-def producer(value: ir.Value | None, *op_types: str, domain: str = "") -> ir.Node | None:
-    """The node that computes `value`, if it is of one of these types."""
+def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
+    """The node that computes `value`, if it is one of these operators."""
     node = None if value is None else value.producer()
-    return node if node is not None and node.op_type in op_types and node.domain == domain else None
+    return node if node is not None and op_name(node) in ops else None
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:
     """The only node that reads `value`, if it is in the same graph and `value` is no output."""
     users = value.consumers()
     return users[0] if len(users) == 1 and users[0].graph is value.graph and not value.is_graph_output() else None
+
+
+def operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs of an operator that has no optional ones."""
+    return [operand(node, index) for index in range(len(node.inputs))]
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:

@@ -1,5 +1,1 @@
-"""Rewrites that remove shape arithmetic and layout operators. Internal."""
-
-from symdims._simplify.driver import simplify
-
-__all__ = ["simplify"]
+"""Rules that remove shape arithmetic and layout operators."""

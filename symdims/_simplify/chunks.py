@@ -6,28 +6,29 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from symdims._rewriting.editor import is_used
-from symdims._rewriting.site import Site, operand, optional_operand, producer, sole_user
-from symdims._simplify.registry import rewrite
+from symdims._inference.ops.slicing import Cut, cuts
+from symdims._rewriting.plan import Operand, Plan, ints, new
+from symdims._rewriting.site import Site, operand, operands, optional_operand, producer, sole_user
+from symdims._rewriting.worklist import on
 from symdims._simplify.sizes import holds_sizes
-from symdims._simplify.slices import Cut, cuts_of, sliced
+from symdims._simplify.slices import sliced
 
 _MAX_PARTS = 64  # merging a longer chain link by link would take quadratic time
 
 
-@rewrite("Concat")
-def drop_empty_parts(site: Site) -> ir.Value | None:
+@on("Concat")
+def drop_empty_parts(site: Site) -> Plan | None:
     node = site.node
     axis = node.attributes.get_int("axis", 1)
-    parts = [operand(node, index) for index in range(len(node.inputs))]
+    parts = operands(node)
     kept = [part for part in parts if not _is_empty(site, part, axis)] or parts
     if len(kept) == 1:
-        return kept[0]
-    return None if len(kept) == len(parts) else site.add("Concat", *kept, axis=axis)
+        return site.replace(kept[0])
+    return site.replace(None if len(kept) == len(parts) else new("Concat", *kept, axis=axis))
 
 
-@rewrite("Concat")
-def absorb_inner_concats(site: Site) -> ir.Value | None:
+@on("Concat")
+def absorb_inner_concats(site: Site) -> Plan | None:
     node, result = site.node, site[site.node.outputs[0]]
     if not result.shape or holds_sizes(result):
         return None
@@ -40,36 +41,33 @@ def absorb_inner_concats(site: Site) -> ir.Value | None:
             parts += inner.inputs
         else:
             parts.append(part)
-    return site.add("Concat", *parts, axis=axis) if len(node.inputs) < len(parts) <= _MAX_PARTS else None
+    return site.replace(new("Concat", *parts, axis=axis) if len(node.inputs) < len(parts) <= _MAX_PARTS else None)
 
 
-@rewrite("Split")
-def undo_concat(site: Site) -> None:
-    node = site.node
-    axis = node.attributes.get_int("axis", 0)
-    parts = _parts_along(site, operand(node, 0), axis)
-    if len(parts) == len(node.outputs):
-        if all(site.same_dims(site[part].shape, site[chunk].shape) for part, chunk in zip(parts, node.outputs)):
-            for part, chunk in zip(parts, node.outputs):
-                if is_used(chunk):
-                    site.editor.replace(chunk, part)
+@on("Split")
+def undo_concat(site: Site) -> Plan | None:
+    chunks = site.node.outputs
+    parts = _parts_along(site, operand(site.node, 0), site.node.attributes.get_int("axis", 0))
+    if len(parts) == len(chunks) and all(site.same_dims(site[a].shape, site[b].shape) for a, b in zip(parts, chunks)):
+        return Plan(dict(zip(chunks, parts)))
+    return None
 
 
-@rewrite("Slice")
-def take_part(site: Site) -> ir.Value | None:
+@on("Slice")
+def take_part(site: Site) -> Plan | None:
     """A slice that cuts one part out of a Concat again."""
     data, result = operand(site.node, 0), site[site.node.outputs[0]]
-    cuts = None if producer(data, "Concat") is None else cuts_of(site, site.node)
-    if not cuts or len(cuts) > 1 or cuts[0].step != 1:
+    made = None if producer(data, "Concat") is None else site.decode(cuts)
+    if not made or len(made) > 1 or made[0].step != 1 or (start := made[0].start) is None:
         return None
-    axis, start, _, _ = cuts[0]
+    axis = made[0].axis
     if isinstance(start, int) and start < 0:
         start = start + site[data].dims[axis]
     if not site.table.at_least(start, 0):
         return None
     for part in _parts_along(site, data, axis):
-        if site.same_dim(start, 0) and site.same_dims(site[part].shape, result.shape):
-            return part
+        if site.table.equal(start, 0) and site.same_dims(site[part].shape, result.shape):
+            return site.replace(part)
         start = start - site[part].dims[axis]
     return None
 
@@ -79,43 +77,29 @@ def _parts_along(site: Site, value: ir.Value, axis: int) -> list[ir.Value]:
     concat, shape = producer(value, "Concat"), site[value].shape
     if concat is None or not shape or (concat.attributes.get_int("axis", 1) - axis) % len(shape):
         return []
-    parts = [operand(concat, index) for index in range(len(concat.inputs))]
+    parts = operands(concat)
     return parts if len(parts) <= _MAX_PARTS and all(site[part].shape for part in parts) else []
 
 
-@rewrite("Split")
-def drop_empty_chunks(site: Site) -> None:
-    node, editor, data = site.node, site.editor, operand(site.node, 0)
+@on("Split")
+def drop_empty_chunks(site: Site) -> Plan | None:
+    node, data = site.node, operand(site.node, 0)
     axis = node.attributes.get_int("axis", 0)
     kept = [index for index, chunk in enumerate(node.outputs) if not _is_empty(site, chunk, axis)]
     if len(kept) == len(node.outputs) > 1 or any(site[value].shape is None for value in (data, *node.outputs)):
-        return
-    chunks = [data] if len(kept) < 2 else _split_into(site, kept, axis)
-    if chunks is None:
-        return
-    new = dict(zip(kept, chunks))
-    for index, old in enumerate(node.outputs):
-        if is_used(old):
-            editor.replace(old, new.get(index) or sliced(site, data, [Cut(axis % site[data].rank, 0, 0, 1)]))
-
-
-def _split_into(site: Site, kept: list[int], axis: int) -> Sequence[ir.Value] | None:
-    node, data = site.node, operand(site.node, 0)
-    widths = [site[node.outputs[index]].dims[axis] for index in kept]
-    numbers = [width for width in widths if isinstance(width, int)]
-    if len(numbers) == len(widths):
-        return split(site, data, axis, numbers)
-    if (given := optional_operand(node, 1)) is None:
         return None
-    sizes = site.add("Gather", given, site.ints(kept))
-    return site.add_node("Split", data, sizes, outputs=len(kept), axis=axis).outputs
-
-
-def split(site: Site, data: ir.Value, axis: int, widths: list[int]) -> Sequence[ir.Value]:
-    """Insert a Split in the form of the model's opset."""
-    if site.editor.opset < 13:
-        return site.add_node("Split", data, outputs=len(widths), axis=axis, split=widths).outputs
-    return site.add_node("Split", data, site.ints(widths), outputs=len(widths), axis=axis).outputs
+    widths = [site[node.outputs[index]].dims[axis] for index in kept]
+    chunks: Sequence[Operand]
+    if len(kept) < 2:
+        chunks = [data]
+    elif all(isinstance(width, int) for width in widths):
+        chunks = new("Split", data, outputs=len(kept), axis=axis, split=widths).outputs
+    elif (given := optional_operand(node, 1)) is not None:
+        chunks = new("Split", data, new("Gather", given, ints(kept)), outputs=len(kept), axis=axis).outputs
+    else:
+        return None
+    empty = dict.fromkeys(node.outputs, sliced(data, [Cut(axis % site[data].rank, 0, 0)]))
+    return Plan({**empty, **dict(zip([node.outputs[index] for index in kept], chunks))})
 
 
 def _is_empty(site: Site, value: ir.Value, axis: int) -> bool:

@@ -1,42 +1,46 @@
-"""Hold each constant once, as an initializer of the main graph."""
+"""Drop what nothing uses, and hold each constant once, as an initializer of the main graph."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
-from symdims._rewriting.editor import Editor, is_used
-from symdims._rewriting.tensors import MAX_SHARED_BYTES, read
+from symdims._graphs import is_used
+from symdims._inference.tensor import MAX_INTEGER_ELEMENTS
+from symdims._rewriting.editor import Editor
+from symdims._rewriting.plan import Operand, Plan
+from symdims._rewriting.site import Site
+from symdims._rewriting.worklist import on
 
 
-def share_initializers(editor: Editor) -> None:
+def share_initializers(editor: Editor) -> Iterator[Plan]:
     """Drop the unused ones, and keep the first of small ones that are equal."""
-    for value in list(editor.model.graph.initializers.values()):
-        stored = editor.stored(value)
-        if stored is None or value.is_graph_output():
+    main = editor.model.graph
+    for value in [
+        value for graph in (main, *editor.outer) if graph is not None for value in graph.initializers.values()
+    ]:
+        if (stored := editor.inferred.stored(value)) is None or value.is_graph_output():
             continue
         if not value.uses():
-            editor.prune(value)
-        elif _is_small(stored) and (first := editor.shared(value, read(stored))) is not value:
-            editor.replace(value, first)
+            yield Plan({value: None})
+        elif value.graph is main and (first := editor.constants.first_equal(value, stored)) is not value:
+            yield Plan({value: first})
 
 
-def replace_known(editor: Editor, node: ir.Node) -> bool:
-    """Replace the outputs that the model stores or that inference has computed. Tells whether the node is gone."""
-    if node.op_type == "Identity":  # it only stays where it makes a graph output
-        return False
-    for output in node.outputs:
-        if node.op_type == "Constant" or (editor[output].elements is not None and is_used(output)):
-            if (constant := as_initializer(editor, output)) is not None:
-                editor.replace(output, constant)
-    return node.graph is None
+@on()
+def drop_unused(site: Site) -> Plan | None:
+    outputs = site.node.outputs
+    return Plan(dict.fromkeys(outputs)) if outputs and not any(map(is_used, outputs)) else None
 
 
-def as_initializer(editor: Editor, value: ir.Value) -> ir.Value | None:
-    """An initializer of the main graph that equals `value`, if that is stored or known."""
-    if (known := editor.known(value)) is not None or (stored := editor.stored(value)) is None:
-        return known
-    return editor.constant(read(stored)) if _is_small(stored) else editor.initializer(stored)
-
-
-def _is_small(tensor: ir.TensorProtocol) -> bool:
-    return tensor.dtype is not ir.DataType.STRING and tensor.dtype.bitwidth >= 8 and tensor.nbytes <= MAX_SHARED_BYTES
+@on()
+def replace_known(site: Site) -> Plan | None:
+    """The outputs that the model stores, or that inference has computed."""
+    known: dict[ir.Value, Operand] = {}
+    for output in site.node.outputs if site.node.op_type != "Identity" else ():  # that only stays to name an output
+        if (site[output].elements is not None or site.stored(output) is not None) and is_used(output):
+            array = site.array(output, MAX_INTEGER_ELEMENTS)
+            if (contents := site.stored(output) if array is None else array) is not None:
+                known[output] = contents
+    return Plan(known) if known else None

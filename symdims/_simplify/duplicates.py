@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from symdims._rewriting.editor import Editor, is_used
-from symdims._rewriting.tensors import read, sharing_key
+from symdims._graphs import op_name
+from symdims._inference.ops.creation import RANDOM
+from symdims._inference.ops.elementwise import COMMUTATIVE
+from symdims._rewriting.constants import sharing_key
+from symdims._rewriting.plan import Plan
+from symdims._rewriting.site import Site
+from symdims._rewriting.target import TARGETS
+from symdims._rewriting.worklist import on
 
-Computed = MutableMapping[Hashable, ir.Node]  # the nodes so far, of a graph and of those around it
-
-_RANDOM = "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 # Runtimes match a quantized operator together with its own DequantizeLinear. An Identity is there for its name.
-_NEVER_MERGED = frozenset([*_RANDOM.split(), "DequantizeLinear", "Identity"])
-_COMMUTATIVE = frozenset(["Add", "And", "Equal", "Mul", "Or", "Xor"])
+_NEVER_MERGED = frozenset([*RANDOM, "Dropout", "DequantizeLinear", "Identity"])
+_FUSED = frozenset(op for target in TARGETS.values() for op in target.operators)  # another custom one may be random
 _Type = ir.AttributeType
 
 
-def merge_duplicate(editor: Editor, node: ir.Node, computed: Computed) -> None:
-    if node.op_type in _NEVER_MERGED:
-        return
-    inputs = frozenset(node.inputs) if node.op_type in _COMMUTATIVE else node.inputs
-    first = computed.setdefault((node.op_type, inputs), node)
-    if first is node:  # most nodes end here, without a look at their attributes
-        return
-    computed.setdefault((node.op_type, inputs, _details(first)), first)
-    key = (node.op_type, inputs, _details(node))
-    first = computed.get(key, node)
-    if first is node or first.graph is None:
-        computed[key] = node
-        return
-    if any(output.is_graph_output() and editor[output].dtype is None for output in node.outputs):
-        return  # it would take an Identity, which older opsets have for tensors alone
-    for old, new in zip(node.outputs, first.outputs):
-        if is_used(old):
-            editor.replace(old, new)
+@on()
+def merge_duplicate(site: Site) -> Plan | None:
+    node, editor, op = site.node, site.editor, op_name(site.node)
+    if op in _NEVER_MERGED or (node.domain and op not in _FUSED):
+        return None
+    key = op, frozenset(node.inputs) if op in COMMUTATIVE else node.inputs, _details(node)
+    graph = node.graph
+    while graph is not None:
+        twin = editor.computed.get((graph, key), node)
+        if twin is not node and twin.graph is graph:
+            first, later = sorted((twin, node), key=editor.positions.__getitem__)
+            # An output of another type would take an Identity, which older opsets have for tensors alone.
+            if first.graph is graph and not any(v.is_graph_output() and site[v].dtype is None for v in later.outputs):
+                editor.computed[graph, key] = first
+                return Plan(dict(zip(later.outputs, first.outputs)))
+        graph = editor.outer.get(graph)
+    editor.computed[node.graph, key] = node
+    return None
 
 
 def _details(node: ir.Node) -> Hashable:
@@ -50,6 +53,6 @@ def _attribute_key(attribute: ir.Attr) -> Hashable:
         return attribute.name, tuple(value)
     if kind in (_Type.FLOAT, _Type.FLOATS):
         return attribute.name, repr(value)  # tells 0.0 from -0.0
-    if kind is _Type.TENSOR and value.size == 1 and (key := sharing_key(read(value))) is not None:
+    if kind is _Type.TENSOR and value.size == 1 and (key := sharing_key(value)) is not None:
         return attribute.name, key
     return object()  # equal to nothing: a subgraph, say

@@ -6,42 +6,40 @@ from typing import Any
 
 import onnx_ir as ir
 
+from symdims._graphs import is_used
+from symdims._inference.ops.elementwise import COMMUTATIVE, NEUTRAL, is_inactive
 from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
-from symdims._rewriting.editor import is_used
-from symdims._rewriting.site import Site, operand, optional_operand, producer
-from symdims._simplify.registry import rewrite
-
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Xor": 0}
-_ONE_SIDED = ("Sub", "Div", "Pow")
+from symdims._rewriting.plan import Plan, new
+from symdims._rewriting.site import Site, operand, producer
+from symdims._rewriting.worklist import on
 
 
-@rewrite("Identity", "Sum", "Mean", "Min", "Max")
-def drop_copy(site: Site) -> ir.Value | None:
-    return site.node.inputs[0] if len(site.node.inputs) == 1 else None
+@on("Identity", "Sum", "Mean", "Min", "Max")
+def drop_copy(site: Site) -> Plan | None:
+    return site.replace(site.node.inputs[0] if len(site.node.inputs) == 1 else None)
 
 
-@rewrite("Dropout")
-def drop_inactive_dropout(site: Site) -> ir.Value | None:
-    training = optional_operand(site.node, 2)
-    if any(map(is_used, site.node.outputs[1:])) or (training is not None and site[training].fill != 0):
+@on("Dropout")
+def drop_inactive_dropout(site: Site) -> Plan | None:
+    if any(map(is_used, site.node.outputs[1:])) or not site.decode(is_inactive):
         return None
-    return site.node.inputs[0]
+    return site.replace(site.node.inputs[0])
 
 
-@rewrite("Not", "Neg")
-def drop_double_negation(site: Site) -> ir.Value | None:
+@on("Not", "Neg")
+def drop_double_negation(site: Site) -> Plan | None:
     inner = producer(site.node.inputs[0], site.node.op_type)
-    return None if inner is None else inner.inputs[0]
+    return site.replace(None if inner is None else inner.inputs[0])
 
 
-@rewrite(*_NEUTRAL)
-def drop_neutral_operand(site: Site) -> ir.Value | None:
+@on(*NEUTRAL)
+def drop_neutral_operand(site: Site) -> Plan | None:
     node = site.node
-    for index in (1,) if node.op_type in _ONE_SIDED else (1, 0):
+    for index in (1, 0) if node.op_type in COMMUTATIVE else (1,):
         neutral, kept = operand(node, index), operand(node, 1 - index)
-        if site[neutral].fill == _NEUTRAL[node.op_type] and not _is_weight(site, neutral):
+        if site[neutral].fill == NEUTRAL[node.op_type] and not _is_weight(site, neutral):
             if site.same_dims(site[kept].shape, site[node.outputs[0]].shape):
-                return kept
+                return site.replace(kept)
     return None
 
 
@@ -50,25 +48,25 @@ def _is_weight(site: Site, value: ir.Value) -> bool:
     return value.is_initializer() and site[value].dtype in TRACKED_FLOATS and site[value].size != 1
 
 
-@rewrite("Where")
-def drop_decided_choice(site: Site) -> ir.Value | None:
+@on("Where")
+def drop_decided_choice(site: Site) -> Plan | None:
     node = site.node
     flag = 1 if node.inputs[1] is node.inputs[2] else site[operand(node, 0)].fill
     if not isinstance(flag, int):
         return None
     chosen = operand(node, 1 if flag else 2)
-    return chosen if site.same_dims(site[chosen].shape, site[node.outputs[0]].shape) else None
+    return site.replace(chosen if site.same_dims(site[chosen].shape, site[node.outputs[0]].shape) else None)
 
 
-@rewrite("Where")
-def swap_instead_of_negating(site: Site) -> ir.Value | None:
+@on("Where")
+def swap_instead_of_negating(site: Site) -> Plan | None:
     condition, if_true, if_false = site.node.inputs
     negation = producer(condition, "Not")
-    return None if negation is None else site.add("Where", negation.inputs[0], if_false, if_true)
+    return site.replace(None if negation is None else new("Where", negation.inputs[0], if_false, if_true))
 
 
-@rewrite("Cast", "CastLike")
-def shorten_cast(site: Site) -> ir.Value | None:
+@on("Cast", "CastLike")
+def shorten_cast(site: Site) -> Plan | None:
     node = site.node
     source, target = operand(node, 0), site[node.outputs[0]].dtype
     if target is None:
@@ -78,12 +76,12 @@ def shorten_cast(site: Site) -> ir.Value | None:
             break
         source = operand(inner, 0)
     if site[source].dtype == target:
-        return source
+        return site.replace(source)
     if node.op_type == "Cast" and source is node.inputs[0]:
         return None
     attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
     attributes["to"] = int(target)
-    return site.add("Cast", source, **attributes)
+    return site.replace(new("Cast", source, **attributes))
 
 
 def _is_number(dtype: DataType | None) -> bool:

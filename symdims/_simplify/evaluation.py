@@ -9,16 +9,16 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from symdims._inference.ops.layout import MOVES, RESHAPES
 from symdims._inference.tensor import INTEGER_RANGES, DataType
-from symdims._simplify.order import RESHAPES
 
 Array: TypeAlias = NDArray[Any]
 
-_MOVE = "Concat ConstantOfShape Expand Gather GatherND ScatterND Slice Split Tile Transpose Where"
 _TAKE_FLOATS = "Ceil Cos Exp Floor Log MatMul Pow Reciprocal Round Sigmoid Sin Sqrt Tanh"
 _TAKE_NUMBERS = """Abs Add And Cast Clip CumSum Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg
     Not Or Range ReduceMax ReduceMin ReduceSum Relu Sign Sub Trilu Xor"""
-_MOVING, _ON_FLOATS = frozenset([*RESHAPES, *_MOVE.split()]), frozenset(_TAKE_FLOATS.split())
+_MOVING = frozenset([*MOVES, "Concat", "ConstantOfShape", "ScatterND", "Where"]) - {"Identity", "GatherElements"}
+_ON_FLOATS = frozenset(_TAKE_FLOATS.split())
 EVALUATED = _MOVING | _ON_FLOATS | frozenset(_TAKE_NUMBERS.split())
 
 _UFUNCS: dict[str, np.ufunc] = {

@@ -6,50 +6,52 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._rewriting.site import Site, operand, producer
+from symdims._rewriting.plan import Plan
+from symdims._rewriting.site import Site, operand, operands, producer
+from symdims._rewriting.worklist import on
 from symdims._simplify.order import MAX_CHAIN, keeps_order, same_count
-from symdims._simplify.registry import rewrite
 from symdims._simplify.reshapes import reshaped_by_constants
 
 _MAX_INDICES = 2**16  # of a constant that is worth comparing
 
 
-@rewrite("Gather")
-def drop_whole_gather(site: Site) -> ir.Value | None:
+@on("Gather")
+def drop_whole_gather(site: Site) -> Plan | None:
     data, indices = operand(site.node, 0), operand(site.node, 1)
     shape = site[indices].shape
     if shape is None or len(shape) != 1 or not site.same_dims(site[data].shape, site[site.node.outputs[0]].shape):
         return None
-    return data if _counts_along(site, indices, 0) else None
+    return site.replace(data if _counts_along(site, indices, 0) else None)
 
 
-@rewrite("GatherND")
-def reshape_instead_of_gathering(site: Site) -> ir.Value | None:
+@on("GatherND")
+def reshape_instead(site: Site) -> Plan | None:
     node = site.node
     result = site[node.outputs[0]].shape
     if result is None or node.attributes.get_int("batch_dims") or not _lists_all_in_order(site):
         return None
     data = operand(node, 0)
-    return data if site.same_dims(site[data].shape, result) else reshaped_by_constants(site, data, result)
+    return site.replace(data if site.same_dims(site[data].shape, result) else reshaped_by_constants(site, data, result))
 
 
-@rewrite("ScatterND")
-def take_updates(site: Site) -> ir.Value | None:
+@on("ScatterND")
+def take_updates(site: Site) -> Plan | None:
     node = site.node
     if node.attributes.get_string("reduction", "none") != "none":
         return None
     updates = operand(node, 2)
     same_shape = site.same_dims(site[updates].shape, site[operand(node, 0)].shape)
-    return updates if same_shape and _lists_all_in_order(site) else None
+    return site.replace(updates if same_shape and _lists_all_in_order(site) else None)
 
 
-@rewrite("ScatterND")
-def skip_overwritten_scatter(site: Site) -> None:
-    """TorchScript writes `x[i] /= y` as the same assignment twice."""
+@on("ScatterND")
+def skip_scatter(site: Site) -> Plan | None:
+    """One that is overwritten: TorchScript writes `x[i] /= y` as the same assignment twice."""
     node, earlier = site.node, producer(site.node.inputs[0], "ScatterND")
     if earlier is not None and earlier.inputs[1] is node.inputs[1]:
         if node.attributes.get_string("reduction", "none") == "none":
-            site.editor.set_input(node, 0, earlier.inputs[0])
+            return site.replace_input(0, operand(earlier, 0))
+    return None
 
 
 def _lists_all_in_order(site: Site) -> bool:
@@ -60,7 +62,7 @@ def _lists_all_in_order(site: Site) -> bool:
         return False
     if not same_count(site, shape[:-1], data[:depth]):
         return False
-    if (array := site.editor.array(indices, _MAX_INDICES)) is not None:
+    if (array := site.array(indices, _MAX_INDICES)) is not None:
         lengths = [dim for dim in data[:depth] if isinstance(dim, int)]
         return len(lengths) == depth and np.array_equal(
             array.reshape(-1, depth).T, np.indices(lengths).reshape(depth, -1)
@@ -68,7 +70,7 @@ def _lists_all_in_order(site: Site) -> bool:
     concat = producer(indices, "Concat")
     if concat is None and depth > 1:
         return False
-    columns = [indices] if depth == 1 or concat is None else [operand(concat, i) for i in range(len(concat.inputs))]
+    columns = [indices] if depth == 1 or concat is None else operands(concat)
     if len(columns) != depth or not all(site.same_dims(site[column].shape, (*shape[:-1], 1)) for column in columns):
         return False
     return all(_counts_as(site, column, site[operand(site.node, 0)].dims, axis) for axis, column in enumerate(columns))
@@ -80,7 +82,7 @@ def _counts_as(site: Site, value: ir.Value, dims: tuple[Dim, ...], axis: int, st
     if own is None or dims[axis] == 1:
         return dims[axis] == 1 and site[value].fill == 0
     return any(
-        site.same_dim(dim, dims[axis])
+        site.table.equal(dim, dims[axis])
         and same_count(site, own[:index], dims[:axis])
         and _counts_along(site, value, index, steps)
         for index, dim in enumerate(own)
@@ -90,7 +92,7 @@ def _counts_as(site: Site, value: ir.Value, dims: tuple[Dim, ...], axis: int, st
 def _counts_along(site: Site, value: ir.Value, axis: int, steps: int = MAX_CHAIN) -> bool:
     """Whether each element of `value` is its own index along `axis`."""
     tensor, node = site[value], value.producer()
-    if (array := site.editor.array(value, _MAX_INDICES)) is not None:
+    if (array := site.array(value, _MAX_INDICES)) is not None:
         return bool((np.moveaxis(array, axis, -1) == np.arange(array.shape[axis])).all())
     if node is None or node.domain or not steps:
         return False
@@ -99,7 +101,7 @@ def _counts_along(site: Site, value: ir.Value, axis: int, steps: int = MAX_CHAIN
     if node.op_type == "Expand":
         source, from_end = operand(node, 0), axis - tensor.rank
         before = site[source].shape
-        if before is None or len(before) < -from_end or not site.same_dim(before[from_end], tensor.dims[axis]):
+        if before is None or len(before) < -from_end or not site.table.equal(before[from_end], tensor.dims[axis]):
             return False
         return _counts_along(site, source, len(before) + from_end, steps - 1)
     return keeps_order(site, node) and _counts_as(site, operand(node, 0), tensor.dims, axis, steps - 1)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
+from symdims._inference.ops.layout import RESHAPES
+from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, operand, optional_operand, producer, sole_user
-from symdims._simplify.order import RESHAPES
-from symdims._simplify.registry import rewrite
+from symdims._rewriting.worklist import on
 
 _PLAIN_GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
 
 
-@rewrite("Reshape")
-def multiply_unflattened(site: Site) -> ir.Value | None:
+@on("Reshape")
+def multiply_unflattened(site: Site) -> Plan | None:
     flat_result = operand(site.node, 0)
     product = producer(flat_result, "Gemm", "MatMul")
     if product is None or sole_user(flat_result) is None:
@@ -28,5 +27,5 @@ def multiply_unflattened(site: Site) -> ir.Value | None:
         return None
     if not site.same_dims((*before[:-1], matrix[1]), site[site.node.outputs[0]].shape):
         return None
-    result = site.add("MatMul", source, weight)
-    return result if bias is None else site.add("Add", result, bias)
+    result = new("MatMul", source, weight)
+    return site.replace(result if bias is None else new("Add", result, bias))

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import MAX_SIZE, Dim, product, size
+from symdims._inference.ops.layout import RESHAPES, permutation
 from symdims._rewriting.site import Site, operand
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 RESHAPES_AT_TIMES = ("Transpose", "Expand", "Gather")
 MAX_CHAIN = 8  # how far back to look, which keeps the work linear where a chain cannot be merged
 
@@ -25,15 +25,8 @@ def keeps_order(site: Site, node: ir.Node) -> bool:
     if node.op_type == "Gather":
         indices, axis = site[operand(node, 1)], node.attributes.get_int("axis", 0)
         return -len(before) <= axis < len(before) and before[axis] == 1 and indices.ints in ((0,), (-1,))
-    perm = perm_of(site, node)
+    perm = site.decode(permutation, node)
     return perm is not None and (moved := [axis for axis in perm if before[axis] != 1]) == sorted(moved)
-
-
-def perm_of(site: Site, transpose: ir.Node) -> list[int] | None:
-    shape = site[operand(transpose, 0)].shape
-    if perm := transpose.attributes.get_ints("perm"):
-        return list(perm) if sorted(perm) == list(range(len(perm if shape is None else shape))) else None
-    return None if shape is None else list(reversed(range(len(shape))))
 
 
 def padded(shape: Sequence[Dim], rank: int) -> tuple[Dim, ...]:
@@ -43,4 +36,4 @@ def padded(shape: Sequence[Dim], rank: int) -> tuple[Dim, ...]:
 
 def same_count(site: Site, a: Sequence[Dim], b: Sequence[Dim]) -> bool:
     """Whether the products of two lists of dims are proved equal."""
-    return a == b or (sum(map(size, (*a, *b))) <= MAX_SIZE and site.same_dim(product(a), product(b)))
+    return a == b or (sum(map(size, (*a, *b))) <= MAX_SIZE and site.table.equal(product(a), product(b)))

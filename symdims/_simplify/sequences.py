@@ -5,13 +5,13 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from symdims._inference.tensor import Sequence
-from symdims._rewriting.site import Site, operand, optional_operand, producer
-from symdims._simplify.chunks import split
-from symdims._simplify.registry import rewrite
+from symdims._rewriting.plan import Plan, new
+from symdims._rewriting.site import Site, operand, operands, optional_operand, producer
+from symdims._rewriting.worklist import on
 
 
-@rewrite("SequenceAt")
-def take_item(site: Site) -> ir.Value | None:
+@on("SequenceAt")
+def take_item(site: Site) -> Plan | None:
     construct, position = producer(site.node.inputs[0], "SequenceConstruct"), site[operand(site.node, 1)].fill
     if (
         construct is None
@@ -19,25 +19,24 @@ def take_item(site: Site) -> ir.Value | None:
         or not -len(construct.inputs) <= position < len(construct.inputs)
     ):
         return None
-    return construct.inputs[position]
+    return site.replace(construct.inputs[position])
 
 
-@rewrite("ConcatFromSequence")
-def concat_items(site: Site) -> ir.Value | None:
+@on("ConcatFromSequence")
+def concat_items(site: Site) -> Plan | None:
     node, construct = site.node, producer(site.node.inputs[0], "SequenceConstruct")
     if construct is None or (axis := node.attributes.get_int("axis")) is None:
         return None
-    items = [operand(construct, index) for index in range(len(construct.inputs))]
-    if node.attributes.get_int("new_axis"):
-        items = [site.add_with_axes("Unsqueeze", item, [axis]) for item in items]
-    return site.add("Concat", *items, axis=axis)
+    stacks = node.attributes.get_int("new_axis")
+    items = [new("Unsqueeze", item, axes=[axis]) if stacks else item for item in operands(construct)]
+    return site.replace(new("Concat", *items, axis=axis))
 
 
-@rewrite("SplitToSequence")
-def split_into_tensors(site: Site) -> ir.Value | None:
+@on("SplitToSequence")
+def split_into_tensors(site: Site) -> Plan | None:
     """Where the chunks have constant widths and are only read one by one."""
     node, result = site.node, site.node.outputs[0]
-    sequence, data = site.editor.shapes.info(result), operand(node, 0)
+    sequence, data = site.editor.inferred.info(result), operand(node, 0)
     if not isinstance(sequence, Sequence) or not sequence.items or optional_operand(node, 1) is None:
         return None
     if result.is_graph_output() or not all(_reads_one_item(site, user) for user in result.consumers()):
@@ -48,7 +47,9 @@ def split_into_tensors(site: Site) -> ir.Value | None:
     widths = [width for item in sequence.items if isinstance(width := item.dims[axis], int)]
     if len(widths) < len(sequence.items):
         return None
-    return site.add("SequenceConstruct", *split(site, data, axis, widths))
+    return site.replace(
+        new("SequenceConstruct", *new("Split", data, outputs=len(widths), axis=axis, split=widths).outputs)
+    )
 
 
 def _reads_one_item(site: Site, node: ir.Node) -> bool:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 
-import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
+from symdims._graphs import is_used
 from symdims._inference.tensor import DataType, Tensor
-from symdims._rewriting.editor import Editor, is_used
-from symdims._rewriting.site import Site
-from symdims._simplify.branches import live_subgraphs
+from symdims._rewriting.editor import Editor
+from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
 from symdims._simplify.size_recipes import Ingredient, Places, Recipe, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
@@ -23,8 +22,8 @@ def holds_sizes(tensor: Tensor) -> bool:
     return tensor.elements is not None and tensor.dtype is DataType.INT64 and tensor.ints is None
 
 
-def share_sizes(editor: Editor) -> None:
-    _Walk(editor, editor.model.graph, None).run()
+def share_sizes(editor: Editor) -> Iterator[Plan]:
+    return _Walk(editor, editor.model.graph, None).run()
 
 
 class _Walk:
@@ -32,23 +31,27 @@ class _Walk:
 
     def __init__(self, editor: Editor, graph: ir.Graph, outer: _Walk | None) -> None:
         self._editor, self._graph = editor, graph
-        self._table = editor.shapes.table(graph)
+        self._table = editor.inferred.table(graph)
         self._places: Places = Places(self._table, editor.opset, outer._places if outer else None)
         self._made: MutableMapping[Sizes, ir.Value] = {} if outer is None else ChainMap({}, outer._made)
         self._noted: dict[tuple[Dim, ...], ir.Value] = {}
 
-    def run(self) -> None:
+    def run(self) -> Iterator[Plan]:
         editor = self._editor
         for value in self._graph.inputs:
             self._note(value, editor[value])
         for node in list(self._graph):
             if node.graph is None:
                 continue
-            for subgraph in live_subgraphs(editor, node):
-                _Walk(editor, subgraph, self).run()
+            for subgraph in editor.inferred.live_subgraphs(node):
+                yield from _Walk(editor, subgraph, self).run()
             for output in node.outputs:
                 tensor = editor[output]
-                if not (holds_sizes(tensor) and is_used(output) and self._replace(node, output, tensor)):
+                if holds_sizes(tensor) and is_used(output) and self._has_better(node, tensor):
+                    planned: dict[Sizes, Planned] = {}
+                    yield Plan({output: self._make(self._sizes(tensor), planned)})
+                    self._made.update((sizes, editor.built[each].outputs[0]) for sizes, each in planned.items())
+                if is_present(output):
                     self._note(output, tensor)
 
     def _note(self, value: ir.Value, tensor: Tensor) -> None:
@@ -71,15 +74,14 @@ class _Walk:
     def _sizes(self, tensor: Tensor) -> Sizes:
         return Sizes(tuple(map(self._table.simplify, tensor.symbolic_ints or ())), tensor.static or ())
 
-    def _replace(self, node: ir.Node, output: ir.Value, tensor: Tensor) -> bool:
+    def _has_better(self, node: ir.Node, tensor: Tensor) -> bool:
         if node.op_type == "Identity" or (tensor.rank > 1 and node.op_type not in _SCATTERS):
             return False
         sizes = self._sizes(tensor)
-        if self._find(sizes) is None and sizes.constants is None:
-            recipe = self._places.recipe(sizes)
-            if recipe is None or (node.op_type not in _SCATTERS and self._follows(node, recipe)):
-                return False
-        return self._editor.replace(output, self._make(Site(self._editor, node), sizes))
+        if self._find(sizes) is not None or sizes.constants is not None:
+            return True
+        recipe = self._places.recipe(sizes)
+        return recipe is not None and (node.op_type in _SCATTERS or not self._follows(node, recipe))
 
     def _find(self, operand: Ingredient) -> ir.Value | None:
         value = self._made.get(operand) if isinstance(operand, Sizes) else operand
@@ -88,16 +90,19 @@ class _Walk:
     def _follows(self, node: ir.Node, recipe: Recipe) -> bool:
         """A node that reads the same values as the recipe is as good, however it is spelled."""
         needed = {self._find(each) for each in recipe.operands if isinstance(each, ir.Value) or each.constants is None}
-        return needed == {value for value in node.inputs if value is not None and self._editor.stored(value) is None}
+        return needed == {
+            value for value in node.inputs if value is not None and not self._editor.inferred.stored(value)
+        }
 
-    def _make(self, site: Site, operand: Ingredient) -> ir.Value:
+    def _make(self, operand: Ingredient, planned: dict[Sizes, Planned]) -> Operand:
         if (found := self._find(operand)) is not None:
             return found
         assert isinstance(operand, Sizes)
         if (numbers := operand.constants) is not None:
-            return self._editor.constant(np.array(numbers, np.int64).reshape(operand.shape))
-        recipe = self._places.recipe(operand)
-        assert recipe is not None
-        inputs = [self._make(site, each) for each in recipe.operands]
-        value = self._made[operand] = site.add(recipe.op_type, *inputs, **recipe.attributes)
-        return value
+            return ints(numbers).reshape(operand.shape)
+        if operand not in planned:
+            recipe = self._places.recipe(operand)
+            assert recipe is not None
+            inputs = [self._make(each, planned) for each in recipe.operands]
+            planned[operand] = new(recipe.op_type, *inputs, **recipe.attributes)
+        return planned[operand]

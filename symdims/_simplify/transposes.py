@@ -4,29 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import onnx_ir as ir
-
 from symdims._algebra.expr import Dim
+from symdims._inference.ops.layout import RESHAPES, permutation
+from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, operand, producer, sole_user
-from symdims._simplify.order import RESHAPES, perm_of, same_count
-from symdims._simplify.registry import rewrite
+from symdims._rewriting.worklist import on
+from symdims._simplify.order import same_count
 
 
-@rewrite("Transpose")
-def merge_transposes(site: Site) -> ir.Value | None:
-    source, perm = operand(site.node, 0), perm_of(site, site.node)
+@on("Transpose")
+def merge_transposes(site: Site) -> Plan | None:
+    source, perm = operand(site.node, 0), site.decode(permutation)
     if perm is None:
         return None
     inner = producer(source, "Transpose")
-    if inner is not None and (first := perm_of(site, inner)) is not None and len(first) == len(perm):
+    if inner is not None and (first := site.decode(permutation, inner)) is not None and len(first) == len(perm):
         source, perm = operand(inner, 0), [first[axis] for axis in perm]
     if perm == sorted(perm):
-        return source
-    return None if source is site.node.inputs[0] else site.add("Transpose", source, perm=perm)
+        return site.replace(source)
+    return site.replace(None if source is site.node.inputs[0] else new("Transpose", source, perm=perm))
 
 
-@rewrite(*RESHAPES)
-def transpose_without_regrouping(site: Site) -> ir.Value | None:
+@on(*RESHAPES)
+def transpose_without_regrouping(site: Site) -> Plan | None:
     """Axes that are merged, transposed and split again can be transposed as they are."""
     transposed = operand(site.node, 0)
     transpose = producer(transposed, "Transpose")
@@ -34,13 +34,13 @@ def transpose_without_regrouping(site: Site) -> ir.Value | None:
     if transpose is None or merge is None or sole_user(transposed) is None:
         return None
     source = operand(merge, 0)
-    before, merged, outer_perm = site[source].shape, site[merge.outputs[0]].shape, perm_of(site, transpose)
+    before, merged, outer_perm = site[source].shape, site[merge.outputs[0]].shape, site.decode(permutation, transpose)
     if before is None or merged is None or outer_perm is None or (groups := _groups(site, before, merged)) is None:
         return None
     perm = [axis for group in outer_perm for axis in groups[group]]
     if not site.same_dims([before[axis] for axis in perm], site[site.node.outputs[0]].shape):
         return None
-    return site.add("Transpose", source, perm=perm) if perm != sorted(perm) else source
+    return site.replace(new("Transpose", source, perm=perm) if perm != sorted(perm) else source)
 
 
 def _groups(site: Site, fine: Sequence[Dim], coarse: Sequence[Dim]) -> list[range] | None:

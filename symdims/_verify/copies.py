@@ -12,11 +12,11 @@ import onnx
 import onnx_ir as ir
 
 from symdims._files.writing import Writer
+from symdims._inference.ops.creation import RANDOM
 from symdims._verify.memory import weight_bytes
 from symdims._verify.probing import Probe
 from symdims._verify.protos import nodes, strip_shapes
 
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 _MAX_INLINE_BYTES = 2**24  # More weights go in a data file, which is written once and not with every edit.
 
 
@@ -57,7 +57,7 @@ class Copies:
 
 
 def _is_random(op_type: str, input_count: int) -> bool:
-    return op_type in _RANDOM or (op_type == "Dropout" and input_count == 3)
+    return op_type in RANDOM or (op_type == "Dropout" and input_count == 3)
 
 
 def _seed(proto: onnx.ModelProto) -> None:

@@ -9,6 +9,7 @@ from enum import Enum, auto
 import onnx_ir as ir
 
 from symdims._algebra.expr import Expr
+from symdims._inference.ops.layout import MOVES
 from symdims._inference.result import Inference
 from symdims._verify.space import Space
 
@@ -41,8 +42,7 @@ _INTEGER_NAMES = {
     Role.SAMPLE_RATE: r"^sr$|sampl.*rate",
 }
 _OPERANDS = {("GroupQueryAttention", 5): Role.LAST_POSITION, ("GroupQueryAttention", 6): Role.TOTAL_LENGTH}
-_KEEP_VALUES = {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose"}
-_KEEP_VALUES |= {"Unsqueeze", "Split"}
+_KEEP_VALUES = {*MOVES, "Cast"}
 _MIX_VALUES = {"Add", "Concat", "Where"}
 # By operator and the position of its indices: the position of the table.
 _LOOKUPS = {("Gather", 1): 0, ("GatherElements", 1): 0, ("GatherBlockQuantized", 1): 0, ("ScatterElements", 1): 0}

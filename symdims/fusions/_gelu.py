@@ -12,8 +12,9 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from symdims._rewriting.site import operand, optional_operand, producer, sole_user
-from symdims.fusions._fusion import MICROSOFT, Declined, Fusion, FusionSite
+from symdims._rewriting.plan import Declined, Plan, new
+from symdims._rewriting.site import Site, operand, optional_operand, producer, sole_user
+from symdims._rewriting.worklist import on
 from symdims.fusions._matching import next_node, scalar, without_bias
 
 # Coefficients by the powers of the input `x` and of the Erf, Tanh or Sigmoid.
@@ -25,13 +26,19 @@ _ARGUMENTS = {"Erf": {_X: math.sqrt(0.5)}, "Tanh": {_X: _TANH_SLOPE, _X_CUBED: 0
 _GELU, _QUICK_GELU = {_X: 0.5, _X_CURVE: 0.5}, {_X_CURVE: 1.0}
 _ARITHMETIC = ("Add", "Mul", "Div", "Pow")
 _MAX_DEPTH = 6
-_GELU_OPSET, _SWISH_OPSET = 20, 24
+_FAST_GELU, _BIAS_GELU = "com.microsoft.FastGelu", "com.microsoft.BiasGelu"
+_OPERATORS = {
+    "Erf": ("Gelu", "com.microsoft.Gelu"),
+    "Tanh": ("Gelu", _FAST_GELU),
+    "Sigmoid": ("com.microsoft.QuickGelu", "Swish"),
+}
 
 
-def _fuse_activation(site: FusionSite) -> ir.Node | None:
+@on("Erf", "Tanh", "Sigmoid")
+def fuse_activation(site: Site) -> Plan | None:
     curve = site.node
     is_quick = curve.op_type == "Sigmoid"
-    if curve.domain or (site.target == "onnx" and site.editor.opset < (_SWISH_OPSET if is_quick else _GELU_OPSET)):
+    if (op := site.allowed(*_OPERATORS[curve.op_type])) is None:
         return None
     declined = None
     for x in _ancestors(operand(curve, 0)):
@@ -44,26 +51,14 @@ def _fuse_activation(site: FusionSite) -> ir.Node | None:
             declined = Declined("the constants are not those of Gelu")
             continue
         site.require_float(x)
-        fused = _add_quick(site, x, argument[_X]) if is_quick else _add_gelu(site, x, curve.op_type == "Tanh")
-        site.editor.replace(last.outputs[0], fused.outputs[0])
-        return fused
+        if op == _FAST_GELU and not site.require_dims(x):
+            raise Declined("FastGelu takes no scalar")
+        approximate = "tanh" if op == "Gelu" and curve.op_type == "Tanh" else None
+        fused = new(op, x, alpha=argument[_X] if is_quick else None, approximate=approximate)
+        return Plan({last.outputs[0]: fused}, fused=fused)
     if declined:
         raise declined
     return None
-
-
-def _add_gelu(site: FusionSite, x: ir.Value, is_tanh: bool) -> ir.Node:
-    if site.editor.opset >= _GELU_OPSET:
-        return site.add_node("Gelu", x, approximate="tanh" if is_tanh else None)
-    if is_tanh and not site.require_dims(x):
-        raise Declined("FastGelu takes no scalar")
-    return site.add_node("FastGelu" if is_tanh else "Gelu", x, domain=MICROSOFT)
-
-
-def _add_quick(site: FusionSite, x: ir.Value, alpha: float) -> ir.Node:
-    if site.target == "onnx":
-        return site.add_node("Swish", x, alpha=alpha)
-    return site.add_node("QuickGelu", x, domain=MICROSOFT, alpha=alpha)
 
 
 def _ancestors(value: ir.Value) -> Iterator[ir.Value]:
@@ -75,7 +70,7 @@ def _ancestors(value: ir.Value) -> Iterator[ir.Value]:
         level = list(dict.fromkeys(operand(node, index) for node in nodes for index in (0, 1)))
 
 
-def _last_node(site: FusionSite, x: ir.Value, wanted: Polynomial) -> ir.Node | None:
+def _last_node(site: Site, x: ir.Value, wanted: Polynomial) -> ir.Node | None:
     """The node after the curve that computes `wanted`."""
     value = site.node.outputs[0]
     for _ in range(_MAX_DEPTH):
@@ -87,7 +82,7 @@ def _last_node(site: FusionSite, x: ir.Value, wanted: Polynomial) -> ir.Node | N
     return None
 
 
-def _expand(site: FusionSite, value: ir.Value, x: ir.Value, depth: int = _MAX_DEPTH) -> Polynomial | None:
+def _expand(site: Site, value: ir.Value, x: ir.Value, depth: int = _MAX_DEPTH) -> Polynomial | None:
     """`value` as a polynomial of `x` and the site's curve, if it is one."""
     if value is x or value is site.node.outputs[0]:
         return {_X if value is x else _CURVE: 1.0}
@@ -120,26 +115,20 @@ def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
     return dict(product)
 
 
-def _is_close(site: FusionSite, found: Polynomial, wanted: Polynomial) -> bool:
+def _is_close(site: Site, found: Polynomial, wanted: Polynomial) -> bool:
     """Up to the rounding of constants that are written with five digits, or stored in float16."""
     tolerance = 1e-3 if site[site.node.outputs[0]].dtype == ir.DataType.FLOAT16 else 2e-5
     return found.keys() == wanted.keys() and all(math.isclose(found[k], wanted[k], rel_tol=tolerance) for k in wanted)
 
 
-def _fuse_bias(site: FusionSite) -> ir.Node | None:
-    """Not for `cpu`: ONNX Runtime does it at load, unless it can give the bias to a quantized MatMul instead."""
-    gelu = site.node
-    if site.target != "ort" or gelu.domain not in ("", MICROSOFT) or optional_operand(gelu, 1) is not None:
+@on("Gelu", "com.microsoft.Gelu", _FAST_GELU)
+def fuse_bias(site: Site) -> Plan | None:
+    gelu, x = site.node, operand(site.node, 0)
+    if not site.allowed(_BIAS_GELU) or optional_operand(gelu, 1) is not None:
         return None
-    x = operand(gelu, 0)
     if sole_user(x) is not gelu or (biased := without_bias(site, x)) is None:
         return None
     site.require_float(x)
     is_tanh = gelu.op_type == "FastGelu" or gelu.attributes.get_string("approximate") == "tanh"
-    fused = site.add_node("FastGelu" if is_tanh else "BiasGelu", *biased, domain=MICROSOFT)
-    site.editor.replace(gelu.outputs[0], fused.outputs[0])
-    return fused
-
-
-FUSION = Fusion("gelu", ("Erf", "Tanh", "Sigmoid"), _fuse_activation)
-BIAS_FUSION = Fusion("gelu", ("Gelu", "FastGelu"), _fuse_bias)
+    fused = new(_FAST_GELU if is_tanh else _BIAS_GELU, *biased)
+    return Plan({gelu.outputs[0]: fused}, fused=fused)

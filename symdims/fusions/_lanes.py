@@ -9,10 +9,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._rewriting.site import Site, operand, optional_operand, producer
-from symdims.fusions._matching import RESHAPES, has_dims
+from symdims._inference.ops.layout import KEEP_ORDER, REPEATS
+from symdims._inference.ops.slicing import cuts
+from symdims._rewriting.site import Site, operand, producer
+from symdims.fusions._matching import has_dims
 
-_MOVES = (*RESHAPES, "Neg", "Concat", "Slice", "Split", "Gather", "Expand", "Tile")
+_FOLLOWED = (*KEEP_ORDER, *REPEATS, "Neg", "Concat", "Slice", "Split", "Gather")
 _MAX_LANES = 4096
 _MAX_DEPTH = 12
 _MAX_DEPTH_BEHIND_WIDE_CONCAT = 3
@@ -40,20 +42,10 @@ def trace(site: Site, value: ir.Value, rank: int = 1, depth: int = _MAX_DEPTH) -
     row = _row(site, value, rank)
     if row is None:
         return None
-    node = producer(value, *_MOVES)
+    node = producer(value, *_FOLLOWED)
     if depth and node is not None and (lanes := _moved(site, value, node, row, depth - 1)) is not None:
         return lanes
     return Lanes(value, math.prod(row), np.arange(1, math.prod(row) + 1, dtype=np.int64).reshape(row))
-
-
-def sliced_axes(site: Site, node: ir.Node) -> list[int] | None:
-    """The axes that a Slice cuts, counted from the back."""
-    starts, given = optional_operand(node, 1), optional_operand(node, 3)
-    dims = site[operand(node, 0)].shape
-    if starts is None or not dims or (count := site[starts].static) is None:
-        return None
-    axes = range(math.prod(count)) if given is None else site[given].ints
-    return None if axes is None else [axis % len(dims) - len(dims) for axis in axes]
 
 
 def axis_from_back(site: Site, node: ir.Node) -> int | None:
@@ -80,7 +72,7 @@ def _moved(site: Site, value: ir.Value, node: ir.Node, row: tuple[int, ...], dep
 def _input_rank(site: Site, node: ir.Node, row: tuple[int, ...]) -> int | None:
     """How many axes of the node's input make up the row that becomes `row`."""
     data = operand(node, 0)
-    if node.op_type in RESHAPES:
+    if node.op_type in KEEP_ORDER:
         ranks = range(1, len(site[data].shape or ()) + 1)
         return next((rank for rank in ranks if math.prod(_row(site, data, rank) or (0,)) == math.prod(row)), None)
     if node.op_type == "Gather":
@@ -109,27 +101,24 @@ def _picks(
     site: Site, value: ir.Value, node: ir.Node, picks: NDArray[np.int64], row: tuple[int, ...]
 ) -> NDArray[np.int64] | None:
     """What `node` makes of a row of its input, if it leaves the rows as they are."""
-    if node.op_type in RESHAPES:
+    if node.op_type in KEEP_ORDER:
         return picks.reshape(row)
     if node.op_type == "Neg":
         return -picks
     if node.op_type == "Slice":
         return _sliced(site, node, picks)
-    if node.op_type in ("Expand", "Tile"):
+    if node.op_type in REPEATS:
         same_rows = has_dims(site, operand(node, 0), site[value].dims[: -len(row)] + picks.shape)
         return np.tile(picks, np.floor_divide(row, picks.shape)) if same_rows else None
     axis = axis_from_back(site, node)
     if axis is None or axis < -picks.ndim:
         return None
-    indices = _split_indices(site, value, node, axis) if node.op_type == "Split" else _gather_indices(site, node)
+    is_split = node.op_type == "Split"
+    indices = _split_indices(site, value, node, axis) if is_split else site.array(operand(node, 1), _MAX_LANES)
     size = picks.shape[axis]
     return (
         np.take(picks, indices, axis) if indices is not None and np.all((-size <= indices) & (indices < size)) else None
     )
-
-
-def _gather_indices(site: Site, node: ir.Node) -> NDArray[np.int64] | None:
-    return site.editor.array(operand(node, 1), _MAX_LANES)
 
 
 def _split_indices(site: Site, value: ir.Value, node: ir.Node, axis: int) -> NDArray[np.int64] | None:
@@ -145,15 +134,15 @@ def _split_indices(site: Site, value: ir.Value, node: ir.Node, axis: int) -> NDA
 
 
 def _sliced(site: Site, node: ir.Node, picks: NDArray[np.int64]) -> NDArray[np.int64] | None:
-    if (axes := sliced_axes(site, node)) is None:
+    if (made := site.decode(cuts, node)) is None:
         return None
-    starts, ends, given = site[operand(node, 1)].ints, site[operand(node, 2)].ints, optional_operand(node, 4)
-    steps = (1,) * len(axes) if given is None else site[given].ints
-    if starts is None or ends is None or steps is None:
-        return None
-    index = [slice(None)] * picks.ndim
-    for axis, start, end, step in zip(axes, starts, ends, steps):
-        if axis < -picks.ndim or step < 1:
+    index, leading = [slice(None)] * picks.ndim, site[operand(node, 0)].rank - picks.ndim
+    for axis, start, end, step in made:
+        if (
+            axis < leading
+            or not (isinstance(start, int) and isinstance(end, int) and isinstance(step, int))
+            or step < 1
+        ):
             return None
-        index[axis] = slice(start, end, step)
+        index[axis - leading] = slice(start, end, step)
     return picks[tuple(index)]

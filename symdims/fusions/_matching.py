@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
+from symdims._graphs import op_name
 from symdims._rewriting.site import Site, operand, producer, sole_user
-
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity")
 
 
 def both_orders(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
@@ -20,15 +19,15 @@ def both_orders(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
     return [(first, second), (second, first)]
 
 
-def next_node(value: ir.Value, *op_types: str) -> ir.Node | None:
-    """The only reader of `value`, if it is a standard operator of one of these types."""
+def next_node(value: ir.Value, *ops: str) -> ir.Node | None:
+    """The only reader of `value`, if it is one of these operators."""
     user = sole_user(value)
-    return user if user is not None and user.op_type in op_types and not user.domain else None
+    return user if user is not None and op_name(user) in ops else None
 
 
 def scalar(site: Site, value: ir.Value, beside: ir.Value) -> float | None:
     """The number in a one-element constant that adds no axis when it is broadcast with `beside`."""
-    array = site.editor.array(value, 1)
+    array = site.array(value, 1)
     if array is None or array.size != 1 or array.ndim > len(site[beside].shape or ()):
         return None
     return float(array.item())

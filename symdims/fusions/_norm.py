@@ -8,24 +8,21 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims.fusions._fusion import Declined, Fusion, FusionSite
+from symdims._rewriting.plan import Declined, Operand, Plan, new
+from symdims._rewriting.site import Site
+from symdims._rewriting.worklist import on
 from symdims.fusions._matching import both_orders, next_node
 from symdims.fusions._norm_spellings import Normalized, recognize
 
 DEFAULT_EPSILON = 1e-5
-_LAYER_NORM_OPSET, _RMS_NORM_OPSET = 17, 23
 
 
-def add_norm(
-    site: FusionSite, x: ir.Value, scale: ir.Value, shift: ir.Value | None, *, centered: bool, axis: int, epsilon: float
-) -> ir.Node:
-    """ONNX Runtime has LayerNormalization and SimplifiedLayerNormalization in the default domain of every opset."""
-    rms = "RMSNormalization" if site.editor.opset >= _RMS_NORM_OPSET else "SimplifiedLayerNormalization"
-    return site.add_node("LayerNormalization" if centered else rms, x, scale, shift, axis=axis, epsilon=epsilon)
+def norm_operator(site: Site, centered: bool) -> str | None:
+    return site.allowed(*(["LayerNormalization"] if centered else ["RMSNormalization", "SimplifiedLayerNormalization"]))
 
 
-def _apply(site: FusionSite, centered: bool) -> ir.Node | None:
-    if site.target == "onnx" and site.editor.opset < (_LAYER_NORM_OPSET if centered else _RMS_NORM_OPSET):
+def _fuse(site: Site, centered: bool) -> Plan | None:
+    if (op := norm_operator(site, centered)) is None:
         return None
     found = recognize(site)
     if found is None or found.centered != centered:
@@ -43,10 +40,14 @@ def _apply(site: FusionSite, centered: bool) -> ir.Node | None:
     sizes = [dim for dim in dims[axis:] if isinstance(dim, int)]
     if found.scale is None and len(sizes) < len(found.axes):
         raise Declined("there is no scale, and the normalized size is not a number")
-    return _emit(site, found, sizes)
+    rank, dtype = len(found.axes), site[found.x].dtype
+    assert dtype is not None
+    scale = np.ones(sizes, dtype.numpy()) if found.scale is None else trimmed(site, found.scale, rank)
+    fused = new(op, found.x, scale, found.shift and trimmed(site, found.shift, rank), axis=-rank, epsilon=found.epsilon)
+    return Plan({found.result: fused}, fused=fused)
 
 
-def _extended(site: FusionSite, found: Normalized, dims: tuple[Dim, ...], axis: int) -> Normalized:
+def _extended(site: Site, found: Normalized, dims: tuple[Dim, ...], axis: int) -> Normalized:
     """Take in what follows: the Cast back to the input's type, the scale and the shift."""
     if found.scale is None and found.shift is None:
         cast = next_node(found.result, "Cast")
@@ -60,7 +61,7 @@ def _extended(site: FusionSite, found: Normalized, dims: tuple[Dim, ...], axis: 
 
 
 def _weighted(
-    site: FusionSite, value: ir.Value, op_type: str, dims: tuple[Dim, ...], axis: int
+    site: Site, value: ir.Value, op_type: str, dims: tuple[Dim, ...], axis: int
 ) -> tuple[ir.Value, ir.Value] | None:
     """The weight that the only reader of `value` applies to it, and the result."""
     if node := next_node(value, op_type):
@@ -70,7 +71,7 @@ def _weighted(
     return None
 
 
-def _is_weight(site: FusionSite, value: ir.Value, dims: tuple[Dim, ...], axis: int) -> bool:
+def _is_weight(site: Site, value: ir.Value, dims: tuple[Dim, ...], axis: int) -> bool:
     """Whether `value` spans the normalized axes and no other."""
     own, spanned = site[value].shape, dims[axis:]
     if own is None or not len(spanned) <= len(own) <= len(dims):
@@ -78,23 +79,11 @@ def _is_weight(site: FusionSite, value: ir.Value, dims: tuple[Dim, ...], axis: i
     return all(map(site.table.equal, own, (1,) * (len(own) - len(spanned)) + spanned))
 
 
-def _emit(site: FusionSite, found: Normalized, sizes: list[int]) -> ir.Node:
-    last, dtype = found.result.producer(), site[found.x].dtype
-    assert last is not None and dtype is not None
-    site, rank = site.at(last), len(found.axes)
-    scale = found.scale or site.editor.constant(np.ones(sizes, dtype.numpy()))
-    shift = found.shift and trimmed(site, found.shift, rank)
-    scale = trimmed(site, scale, rank)
-    node = add_norm(site, found.x, scale, shift, centered=found.centered, axis=-rank, epsilon=found.epsilon)
-    site.editor.replace(found.result, node.outputs[0])
-    return node
-
-
-def trimmed(site: FusionSite, weight: ir.Value, rank: int) -> ir.Value:
+def trimmed(site: Site, weight: ir.Value, rank: int) -> Operand:
     """`weight` without its leading axes of size 1."""
-    axes = range(site[weight].rank - rank)
-    return site.add_with_axes("Squeeze", weight, axes) if axes else weight
+    axes = list(range(site[weight].rank - rank))
+    return new("Squeeze", weight, axes=axes) if axes else weight
 
 
-LAYER_FUSION = Fusion("layer_norm", ("Div", "Mul", "Add"), partial(_apply, centered=True))
-RMS_FUSION = Fusion("rms_norm", ("Div", "Mul"), partial(_apply, centered=False))
+fuse_layer_norm = on("Div", "Mul", "Add")(partial(_fuse, centered=True))
+fuse_rms_norm = on("Div", "Mul")(partial(_fuse, centered=False))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import product
-from symdims._rewriting.site import Site, operand, optional_operand, producer
+from symdims._inference.ops.layout import constant_axes
+from symdims._rewriting.site import Site, operand, producer
 from symdims.fusions._matching import both_orders, has_dims, scalar
 
 _MAX_STEPS = 3
@@ -43,8 +44,6 @@ class Deviation(NamedTuple):
 def recognize(site: Site) -> Normalized | None:
     """The normalization whose result the site's node computes."""
     node = site.node
-    if node.domain:
-        return None
     if node.op_type == "Add":
         return _distributed(site)
     for value, deviation, scale in _quotients(site, node):
@@ -134,10 +133,7 @@ def _mean(site: Site, value: ir.Value) -> Mean | None:
     node = producer(reduced, "ReduceMean", "ReduceSum", "GlobalAveragePool")
     if node is None or not (dims := site[operand(node, 0)].shape):
         return None
-    given = optional_operand(node, 1)
-    named = node.attributes.get_ints("axes") if given is None else site[given].ints
-    if node.op_type == "GlobalAveragePool":
-        named = range(2, len(dims))
+    named = range(2, len(dims)) if node.op_type == "GlobalAveragePool" else site.decode(constant_axes, node)
     axes = tuple(sorted({axis % len(dims) for axis in named or ()}))
     count = product(dims[axis] for axis in axes) if node.op_type == "ReduceSum" else 1
     if not axes or not isinstance(count, int) or not math.isclose(factor * count, 1, rel_tol=_FLOAT32_ROUNDING):

@@ -10,9 +10,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._rewriting.site import Site, operand, producer
-from symdims.fusions._lanes import Lanes, axis_from_back, sliced_axes, trace
-from symdims.fusions._matching import RESHAPES, both_orders, has_dims, next_node
+from symdims._inference.ops.elementwise import ELEMENTWISE
+from symdims._inference.ops.layout import KEEP_ORDER, permutation
+from symdims._inference.ops.slicing import cuts
+from symdims._rewriting.site import Site, operand, operands, producer
+from symdims.fusions._lanes import Lanes, axis_from_back, trace
+from symdims.fusions._matching import both_orders, has_dims, next_node
 
 _MAX_STEPS = 8
 _MAX_TABLE_NODES = 64
@@ -31,8 +34,6 @@ class Rotation(NamedTuple):
 
 def recognize(site: Site) -> Rotation | None:
     """The rotation that the site's Add or Concat completes."""
-    if site.node.domain:
-        return None
     return next(_with_turned_copy(site) if site.node.op_type == "Add" else _pair_by_pair(site), None)
 
 
@@ -100,7 +101,7 @@ def _products(node: ir.Node | None) -> Iterator[tuple[tuple[ir.Value, ir.Value],
 
 def _unstacked(site: Site, value: ir.Value) -> ir.Value | None:
     """`value` without the last axis of size 1 that was just given to it."""
-    node = producer(value, *RESHAPES)
+    node = producer(value, *KEEP_ORDER)
     dims = None if node is None else site[operand(node, 0)].shape
     return operand(node, 0) if node and dims is not None and has_dims(site, value, (*dims, 1)) else None
 
@@ -157,7 +158,7 @@ def has_equal_pairs(site: Site, table: ir.Value, interleaved: bool) -> bool:
         if (inputs := _lanewise_inputs(site, value)) is not None:
             pending += inputs
             continue
-        array = site.editor.array(value, _MAX_TABLE_ELEMENTS)
+        array = site.array(value, _MAX_TABLE_ELEMENTS)
         if array is None or not np.array_equal(*_unpaired(array, interleaved)):
             return False
     return True
@@ -165,9 +166,9 @@ def has_equal_pairs(site: Site, table: ir.Value, interleaved: bool) -> bool:
 
 def _lanewise_inputs(site: Site, value: ir.Value) -> list[ir.Value] | None:
     """The inputs of the node that computes `value`, if it treats all lanes alike and keeps each in its place."""
-    if node := producer(value, "Cos", "Sin", "Neg", "Cast", "Mul", "Div", "Add", "Sub", "Where"):
-        return [operand(node, index) for index in range(len(node.inputs))]
-    node = producer(value, *RESHAPES, "Expand", "Transpose", "Slice", "Gather", "GatherND")
+    if node := producer(value, *ELEMENTWISE):
+        return operands(node)
+    node = producer(value, *KEEP_ORDER, "Expand", "Transpose", "Slice", "Gather", "GatherND")
     dims = None if node is None else site[operand(node, 0)].shape
     if node is None or not dims or dims[-1] != site[value].dims[-1]:
         return None
@@ -176,9 +177,9 @@ def _lanewise_inputs(site: Site, value: ir.Value) -> list[ir.Value] | None:
 
 def _touches_last_axis(site: Site, node: ir.Node, rank: int) -> bool:
     if node.op_type == "Transpose":
-        return node.attributes.get_ints("perm", (0,))[-1] != rank - 1
+        return (site.decode(permutation, node) or [-1])[-1] != rank - 1
     if node.op_type == "Slice":
-        return -1 in (sliced_axes(site, node) or [-1])
+        return (made := site.decode(cuts, node)) is None or any(cut.axis == rank - 1 for cut in made)
     if node.op_type == "Gather":
         return axis_from_back(site, node) == -1
     if node.op_type == "GatherND":

@@ -17,10 +17,10 @@ from symdims._inference.tensor import Tensor
 from symdims._rewriting.optionals import optionals_in
 
 
-def annotate(annotated: Annotations) -> bool:
+def annotate(annotations: Annotations) -> bool:
     """Returns whether the model changed."""
-    inferred, model = annotated.inferred, annotated.inferred.model
-    changed = record_assumptions(inferred, annotated.spelling.formulas)
+    inferred, model = annotations.inferred, annotations.inferred.model
+    changed = record_assumptions(inferred, annotations.spelling.formulas)
     built: dict[Spelled, ir.Shape] = {}
     optionals = optionals_in(model.graph)  # they must not be declared tensors
     for value in defined_values(model.graph):
@@ -32,7 +32,7 @@ def annotate(annotated: Annotations) -> bool:
         is_tensor = isinstance(info, Tensor) and isinstance(value.type, ir.TensorType | None) and value not in optionals
         if is_tensor and info.dtype is not None and value.dtype != info.dtype:
             value.type, changed = ir.TensorType(info.dtype), True
-        dims = annotated.shapes.get(value) if is_tensor else None
+        dims = annotations.shapes.get(value) if is_tensor else None
         if dims is None or value.type is None:  # a shape cannot be saved without a type
             is_main = value.graph is model.graph
             if not (is_main and value.is_graph_input()):

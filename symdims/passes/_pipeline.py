@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -11,14 +11,16 @@ from symdims import _validation
 from symdims._inference.annotations import Annotations
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
+from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
-from symdims._simplify import simplify
-from symdims.fusions._driver import Fuser
+from symdims._rewriting.load_time import GUARDS, misfused_addends
+from symdims._rewriting.worklist import Log, Stage, settle
+from symdims._simplify.rules import SIMPLIFICATIONS
+from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
 
-Steps = Sequence[Callable[[Editor], None]]
-
-_MAX_ROUNDS = 10
+ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS)
+_FIRST_OPSET = 7  # older operators broadcast by other rules
 
 
 def snapshot(model: ir.Model) -> ir.Model:
@@ -45,30 +47,47 @@ def infer_for_writing(model: ir.Model, premises: Premises) -> tuple[Inference, b
         raise
 
 
-def all_steps(fuser: Fuser) -> Steps:
-    return simplify, fuser.run, simplify
+def annotations_of(inferred: Inference, context: Context) -> Annotations:
+    withheld = misfused_addends(inferred) if context.target.fuses_skip_norm_at_load else ()
+    return Annotations(inferred, plain=context.plain_names, withheld=withheld)
 
 
-def rewrite(before: Inference, steps: Steps) -> tuple[Annotations, bool]:
-    """Run `steps` until a fresh inference gives them nothing more to do, so that a second run changes nothing.
+def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> tuple[Annotations, Log, bool]:
+    """Run `stages` until a fresh inference gives them nothing more to do, so that a second run changes nothing.
 
-    Then annotate the model. Also tells whether it changed.
+    Then guard the model against its runtime, and annotate it. Also tells whether it changed.
     """
-    model, shapes = before.model, before
-    # A declaration may use an alias whose value is about to go.
-    modified = bool(before.from_declaration) and annotate(Annotations(before))
+    model, premises = inferred.model, context.premises
+    # What the user said, a declaration that uses an alias, and a fresh name go into the model before a node goes.
+    is_special = premises.dims or premises.assume or inferred.from_declaration or inferred.origins
+    modified = bool(is_special) and annotate(Annotations(inferred))
+    premises = Premises(allow_empty=premises.allow_empty)
     if _prepare(model):
-        shapes, modified = Inference(model, before.premises), True
-    for _ in range(_MAX_ROUNDS):
-        editor = Editor(shapes)
-        for step in steps:
-            step(editor)
+        inferred, modified = Inference(model, premises), True
+    editor = Editor(inferred, context)
+    log = Log(context.edits_per_node * (len(editor.positions) + len(model.graph.initializers)))
+    while editor.opset >= _FIRST_OPSET:
+        log.misses.clear()
+        settle(editor, stages, log)
         if not editor.edits:
             break
-        record_assumptions(shapes, shapes.metadata.formulas)
-        shapes, modified = Inference(model, before.premises), True
-    after = Annotations(shapes)
-    return after, annotate(after) or modified
+        record_assumptions(inferred, inferred.metadata.formulas)
+        editor, modified = Editor(inferred := Inference(model, premises), context), True
+    after, guarded = _finish(editor, log)
+    return after, log, guarded or modified
+
+
+def guard(model: ir.Model) -> None:
+    """The last step of `rewrite`, for a model whose nodes another tool has changed."""
+    context = Context()
+    _finish(Editor(infer_for_writing(model, context.premises)[0], context), Log(0))
+
+
+def _finish(editor: Editor, log: Log) -> tuple[Annotations, bool]:
+    log.edits_left = len(editor.positions)
+    settle(editor, [GUARDS], log)
+    after = annotations_of(editor.inferred, editor.context)
+    return after, annotate(after) or bool(editor.edits)
 
 
 def _prepare(model: ir.Model) -> bool:

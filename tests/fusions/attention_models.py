@@ -4,9 +4,6 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from symdims._inference.result import Inference
-from symdims._rewriting.editor import Editor
-from symdims.fusions._driver import Fuser
 from symdims.passes import FusePass
 from tests.support import assert_claims_hold, assert_same_outputs, check_optimization, feed, op_counts, parse
 
@@ -85,14 +82,3 @@ def fused(model, sizes=SIZES, tolerance=1e-4, **options):
         assert each["Softmax"] == 0
         assert each["Attention"] + each["MultiHeadAttention"] == 1
     return counts
-
-
-def misses(model, target="ort"):
-    """Why the block does not fuse. Trying must leave the model as it was."""
-    graph = ir.from_proto(model)
-    before = ir.to_proto(graph)
-    fuser, editor = Fuser(target, ()), Editor(Inference(graph))
-    fuser.run(editor)
-    assert editor.edits == 0
-    assert ir.to_proto(graph) == before
-    return fuser.misses

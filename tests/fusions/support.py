@@ -5,8 +5,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from symdims._inference.result import Inference
+from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
-from symdims.fusions._driver import Fuser
+from symdims._rewriting.target import TARGETS
+from symdims._rewriting.worklist import Log, settle
+from symdims.fusions._rules import FUSIONS
 from tests.support import op_counts
 
 SIZES = [{"b": 2, "s": 3}, {"b": 1, "s": 1}, {"b": 3, "s": 1}, {"b": 0, "s": 3}, {"b": 2, "s": 0}]
@@ -16,10 +19,11 @@ def misses(model, target="ort"):
     """The near misses of a model in which nothing may be fused. Checks that the graph stays as it is."""
     loaded = ir.from_proto(model)
     before = ir.to_proto(loaded)
-    fuser = Fuser(target, ())
-    fuser.run(Editor(Inference(loaded)))
+    editor, log = Editor(Inference(loaded), Context(target=TARGETS[target])), Log(100)
+    settle(editor, [FUSIONS], log)
+    assert editor.edits == 0
     assert ir.to_proto(loaded) == before
-    return fuser.misses
+    return list(log.misses.values())
 
 
 def reasons(model, target="ort"):

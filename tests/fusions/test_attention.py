@@ -5,7 +5,8 @@ import onnx
 import pytest
 
 import symdims
-from tests.fusions.attention_models import EMPTY, GUARD, SIZES, block, cached, fused, masked, misses
+from tests.fusions.attention_models import EMPTY, GUARD, SIZES, block, cached, fused, masked
+from tests.fusions.support import misses
 from tests.support import assert_same_outputs, check_optimization, feed, load, op_counts, parse, stored_feeds
 
 DECODING = [{"b": 2, "s": 3, "p": 0}, {"b": 1, "s": 1, "p": 4}, {"b": 2, "s": 2, "p": 3}, {"b": 3, "s": 1, "p": 1}]

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import symdims
-from symdims.fusions import SLOWER_ON_CPU
 from tests.fusions.support import SIZES, misses, ops_after_loading, reasons
 from tests.support import check_optimization, load, op_counts, parse
 
@@ -37,7 +36,6 @@ def model(body=PLAIN, x="b,s,4", k="b,s,4", outputs="y", dtype="float"):
 )
 def test_becomes_one_node(total, outputs, norm, fused):
     assert op_counts(check_optimization(model(f"{total} y = {norm}", outputs=outputs), *SIZES)) == {fused: 1}
-    assert fused in SLOWER_ON_CPU
 
 
 @pytest.mark.parametrize(
@@ -150,7 +148,7 @@ def test_onnx_runtime_fuses_an_add_at_load(tmp_path):
 def test_cpu_stays_unfused_at_load(norm, dtype, x, k, tmp_path):
     original = model(f"u = Add(x, bias) t = Add(u, k) y = {norm}", x, k, dtype=dtype)
     result = check_optimization(original, *SIZES, target="cpu", tolerance=1e-2 if dtype == "float16" else 1e-4)
-    assert not SLOWER_ON_CPU & ops_after_loading(result, tmp_path).keys()
+    assert not {LAYER, RMS} & ops_after_loading(result, tmp_path).keys()
 
 
 @pytest.mark.parametrize("fused", [f"{LAYER}(x, k, g, beta, bias)", f"{LAYER}(x, k, g)", f"{RMS}(x, k, g, bias)"])
@@ -158,7 +156,7 @@ def test_cpu_stays_unfused_at_load(norm, dtype, x, k, tmp_path):
 def test_cpu_takes_fused_nodes_apart(fused, outputs, tmp_path):
     original = model(f'y, "", "", t = com.microsoft.{fused}', k="1,s,4", outputs=outputs)
     result = check_optimization(original, *SIZES, target="cpu")
-    assert not SLOWER_ON_CPU & ops_after_loading(result, tmp_path).keys()
+    assert not {LAYER, RMS} & ops_after_loading(result, tmp_path).keys()
 
 
 def test_cpu_keeps_a_fused_node_whose_skip_may_be_the_larger():

@@ -2,10 +2,10 @@
 
 import onnx
 
-from symdims.fusions import FUSIONS
+from symdims.fusions._rules import FUSIONS
 from tests.support import check_optimization, op_counts, parse
 
-NO_FUSIONS = [fusion.name for fusion in FUSIONS]
+NO_FUSIONS = list(FUSIONS)
 SIZES = ({"a": 2, "b": 3}, {"a": 1, "b": 1}, {"a": 5, "b": 4}, {"a": 0, "b": 2}, {"a": 3, "b": 0})
 FILLED = SIZES[:3]
 

@@ -4,7 +4,8 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims._simplify.folding import MAX_EXTERNAL_ELEMENTS, MAX_GROWTH
+from symdims._rewriting.context import Context
+from symdims._simplify.folding import MAX_EXTERNAL_ELEMENTS
 from tests.simplify.support import NO_FUSIONS, ops_left, simplified
 from tests.support import op_counts, parse
 
@@ -56,7 +57,9 @@ def test_a_large_weight_that_stays_in_use_is_not_copied():
     assert ops_left(text, w=(90, 100)) == "MatMul MatMul Transpose"
 
 
-@pytest.mark.parametrize(("length", "left"), [(MAX_GROWTH // 8, "Identity"), (MAX_GROWTH // 4, "Range")])
+@pytest.mark.parametrize(
+    ("length", "left"), [(Context.fold_growth // 8, "Identity"), (Context.fold_growth // 4, "Range")]
+)
 def test_a_fold_may_add_only_so_much(length, left):
     text = "g (float[a] x) => (int64[?] y) { y = Range(zero, n, one) }"
     assert ops_left(text, zero=0, n=length, one=1) == left

@@ -105,7 +105,7 @@ def cast(op: Op, value: Element, source: DataType | None, target: DataType | Non
         if isinstance(value, Real):
             whole = to_integer(op, value)
             return whole if whole is not None and wrapped(op, whole, target) == whole else None
-        if source is DataType.UINT64 and isinstance(value, Expr) and not op.fits(value, 2**63 - 1):
+        if source is DataType.UINT64 and isinstance(value, Expr) and not op.assume_fits(value, 2**63 - 1):
             return None
         return wrapped(op, value, target)
     if target not in TRACKED_FLOATS:

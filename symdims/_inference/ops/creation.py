@@ -21,6 +21,8 @@ from symdims._inference.tensor import (
     ramp_of,
 )
 
+_RANDOM_LIKE, _RANDOM_SHAPED = ("RandomNormalLike", "RandomUniformLike", "Bernoulli"), ("RandomNormal", "RandomUniform")
+RANDOM = (*_RANDOM_LIKE, *_RANDOM_SHAPED, "Multinomial")  # and a Dropout that is active
 _MAX_RANK = 64
 
 
@@ -100,7 +102,7 @@ def _float_range_length(op: Op, *values: Element) -> Dim | Unknown:
     exact = [real for real in map(reals.as_real, values) if real and not real.rounded]
     if len(exact) < 3 or not isinstance(exact[2].numerator, int) or not exact[2].numerator:
         return Unknown()
-    if not all(op.fits(peak, reals.FLOAT32_EXACT) for real in exact for peak in real.peaks):
+    if not all(op.assume_fits(peak, reals.FLOAT32_EXACT) for real in exact for peak in real.peaks):
         return Unknown()
     start, limit, step = exact
     distance = (limit.numerator * start.denominator - start.numerator * limit.denominator) * step.denominator
@@ -109,11 +111,11 @@ def _float_range_length(op: Op, *values: Element) -> Dim | Unknown:
     return op.max(ceil_div(sign * distance, sign * unit), 0)
 
 
-@rule("EyeLike", "RandomNormalLike", "RandomUniformLike", "Bernoulli")
+@rule("EyeLike", *_RANDOM_LIKE)
 def like(op: Op, x: Tensor) -> Tensor:
     return x.like(DataType(op.attr("dtype")) if op.attr("dtype") else None)
 
 
-@rule("RandomNormal", "RandomUniform")
+@rule(*_RANDOM_SHAPED)
 def random(op: Op) -> Tensor:
     return Tensor(DataType(op.attr("dtype", DataType.FLOAT)), op.attr("shape"))

@@ -17,7 +17,11 @@ from symdims._inference.tensor import DataType, Element, Info, Tensor, element_l
 _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
     HardSwish LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
     Swish Tan Tanh ThresholdedRelu"""
-_BROADCASTING = "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Xor"
+_BINARY = "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Xor"
+BROADCASTING = (*_BINARY.split(), *arithmetic.COMPARISONS, "Where")
+ELEMENTWISE = (*_UNARY.split(), *BROADCASTING, "Cast")
+COMMUTATIVE = ("Add", "And", "Equal", "Mul", "Or", "Xor")
+NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Xor": 0}  # as the second operand
 
 
 def mapped(op: Op, dtype: DataType | None, function: Callable[..., Element | None], *inputs: Tensor) -> Tensor:
@@ -44,7 +48,7 @@ def _spread(x: Tensor, shape: tuple[int, ...]) -> Iterable[Any]:
     return np.broadcast_to(x.array, shape).flat  # type: ignore[arg-type]
 
 
-@rule(*_UNARY.split(), *_BROADCASTING.split(), *arithmetic.COMPARISONS)
+@rule(*_UNARY.split(), *_BINARY.split(), *arithmetic.COMPARISONS)
 def compute(op: Op, *inputs: Tensor) -> Tensor:
     typed = inputs[:1] if op.type == "Pow" else inputs
     dtype = next((x.dtype for x in typed if x.dtype is not None), None)
@@ -136,6 +140,11 @@ def cast(op: Op, x: Tensor, like: Tensor | None) -> Tensor:
 def prelu(op: Op, x: Tensor, slope: Tensor) -> Tensor:
     """ONNX Runtime lets the slope widen the result."""
     return x.like() if op.version < 7 else x.with_dims(op.broadcast(x.dims, slope.dims))
+
+
+def is_inactive(op: Op, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> bool:
+    """Whether a Dropout passes its input on."""
+    return training is None or training.fill == 0
 
 
 @rule("Dropout")

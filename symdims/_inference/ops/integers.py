@@ -28,7 +28,7 @@ def wrapped(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
         return value
     if high >= 2**31 - 1:
         reduced = value - value.constant + (value.constant - low) % (high - low + 1) + low
-        if (low < 0 or op.table.at_least(reduced, 0)) and op.fits(reduced, min(high, 2**63 - 1)):
+        if (low < 0 or op.table.at_least(reduced, 0)) and op.assume_fits(reduced, min(high, 2**63 - 1)):
             return reduced
     return (value - low) % (high - low + 1) + low if high < 2**32 else None
 

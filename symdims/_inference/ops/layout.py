@@ -12,8 +12,14 @@ from symdims._inference.ops.elementwise import mapped
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import Tensor, Unknown, UnknownRank, from_array
 
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+KEEP_ORDER = (*RESHAPES, "Identity")
+REPEATS = ("Expand", "Tile")
+# Each element of the result is one of the first input.
+MOVES = (*KEEP_ORDER, *REPEATS, "Transpose", "Slice", "Split", "Gather", "GatherElements", "GatherND")
 
-def constant_axes(op: Op, axes: Tensor | None) -> Sequence[int] | None:
+
+def constant_axes(op: Op, x: Tensor, axes: Tensor | None = None) -> Sequence[int] | None:
     """The axes from the input, or before it became one, from the attribute. None if there are none."""
     if axes is None:
         stated: Sequence[int] | None = op.attr("axes")
@@ -23,11 +29,17 @@ def constant_axes(op: Op, axes: Tensor | None) -> Sequence[int] | None:
     return axes.ints
 
 
+def permutation(op: Op, x: Tensor) -> list[int]:
+    """Of a Transpose."""
+    perm = list(op.attr("perm") or range(x.rank)[::-1])
+    if sorted(perm) != list(range(len(perm if x.shape is None else x.shape))):
+        raise Invalid("its perm does not fit its input")
+    return perm
+
+
 @rule("Transpose")
 def transpose(op: Op, x: Tensor) -> Tensor:
-    perm = op.attr("perm") or range(x.rank)[::-1]
-    if sorted(perm) != list(range(x.rank)):
-        raise Invalid(f"its perm does not fit rank {x.rank}")
+    perm = permutation(op, x)
     if (array := x.array) is not None:
         return from_array(x.dtype, array.transpose(perm))
     return x.rearranged(x.dims[axis] for axis in perm)
@@ -39,7 +51,7 @@ def unsqueeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
         return x.like()
     if axes is not None and axes.ints is None:
         return x.rearranged(Unknown() for _ in (*x.dims, *sizes_in(axes)))
-    added = constant_axes(op, axes) or ()
+    added = constant_axes(op, x, axes) or ()
     dims = list(x.dims)
     for axis in sorted(op.axes(added, x.rank + len(added))):
         dims.insert(axis, 1)
@@ -53,7 +65,7 @@ def squeeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
     if axes is not None and axes.ints is None and (count := len(sizes_in(axes))):
         # ONNX Runtime lets an axis be listed twice.
         return x.rearranged(Unknown() for _ in x.dims[1:]) if count == 1 else Tensor(x.dtype, numel=x.size)
-    if given := constant_axes(op, axes):
+    if given := constant_axes(op, x, axes):
         dropped = op.axes(given, x)
         op.equal(1, *(x.dims[axis] for axis in dropped))
     else:

@@ -86,13 +86,13 @@ def _beside_whole(op: Op, name: str, a: Real, b: Real, peaks: tuple[Dim, ...]) -
 
 def compare_reals(op: Op, name: str, a: Real, b: Real) -> Dim | None:
     difference = compute_real(op, "Sub", a, b)
-    if difference is None or not all(op.fits(peak, FLOAT32_EXACT) for peak in (*a.peaks, *b.peaks)):
+    if difference is None or not all(op.assume_fits(peak, FLOAT32_EXACT) for peak in (*a.peaks, *b.peaks)):
         return None
     return truth(op, RELATIONS[name](difference.numerator))
 
 
 def to_integer(op: Op, value: Real) -> Dim | None:
     """`value` rounded toward zero. This is where it matters that the sizes behind it fit a float32."""
-    if all(op.fits(peak, FLOAT32_EXACT) for peak in value.peaks):
+    if all(op.assume_fits(peak, FLOAT32_EXACT) for peak in value.peaks):
         return truncated_div(op, value.numerator, value.denominator)
     return None

@@ -29,7 +29,7 @@ def _reduced(op: Op, x: Tensor, axes: list[int]) -> list[Dim]:
 def reduce(op: Op, x: Tensor, axes_input: Tensor | None) -> Tensor:
     if axes_input is not None and axes_input.ints is None and op.attr("keepdims", 1):
         return x.with_dims(1 if dim == 1 else Unknown() for dim in x.dims)
-    given = constant_axes(op, axes_input)
+    given = constant_axes(op, x, axes_input)
     if not given and op.attr("noop_with_empty_axes", 0):
         return x if op.type in _COMBINE else x.like()
     if not given and not op.attr("keepdims", 1) and x.shape is None:
@@ -50,7 +50,7 @@ def reduce(op: Op, x: Tensor, axes_input: Tensor | None) -> Tensor:
     if op.type == "ReduceSum" and x.fill is not None:
         return result.filled(_accumulated(op, product, x.dtype, [x.fill, product(x.dims[axis] for axis in axes)]))
     if op.type in ("ReduceMax", "ReduceMin") and x.span and (x.fill is not None or len(axes) == x.rank):
-        if all(op.nonempty(x.dims[axis]) for axis in axes):
+        if all(op.assume_nonempty(x.dims[axis]) for axis in axes):
             return result.filled(x.span[op.type == "ReduceMax"])
     return result
 

@@ -28,7 +28,7 @@ def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
     doubtful = [entry for entry in target if isinstance(entry, Expr) and not op.table.at_least(entry, 0)]
     if len(doubtful) > 1 and -1 not in target:  # the element count can only settle one that may be -1
         for entry in doubtful:
-            op.nonempty(entry + 1)
+            op.assume_nonempty(entry + 1)
     dims = [_entry(op, x, axis, entry, -1 in target) for axis, entry in enumerate(target)]
     known = [dim for dim in dims if not isinstance(dim, Unknown)]
     has_fresh_names = x.shape is not None and any(op.table.source(dim) is not Source.INPUT for dim in known)
@@ -55,14 +55,14 @@ def _entry(op: Op, x: Tensor, axis: int, entry: Dim | Unknown, beside_minus_one:
     if op.attr("allowzero", 0) or op.table.at_least(entry, 1):
         return entry
     if x.shape is None:
-        return entry if op.nonempty(entry) else Unknown()
+        return entry if op.assume_nonempty(entry) else Unknown()
     if axis >= x.rank:
         op.require_at_least(entry, 1)
         return entry
     copied = x.dims[axis]
     if entry in (0, copied):
         return copied
-    if op.implies(entry, 0, copied) or op.nonempty(entry):
+    if op.implies(entry, 0, copied) or op.assume_nonempty(entry):
         return entry
     return entry + copied * (1 - op.min(entry, 1))
 
@@ -92,7 +92,7 @@ def _count_decides(op: Op, x: Tensor, known: Sequence[Dim], *, is_minus_one: boo
         old, new = (Counter(dim for dim in dims if not op.table.at_least(dim, 1)) for dims in (x.dims, known))
         if old == new and 0 not in new:
             return True
-    return all(op.nonempty(dim) for dim in known)
+    return all(op.assume_nonempty(dim) for dim in known)
 
 
 def _remaining(op: Op, old: Sequence[Dim], known: Sequence[Dim]) -> Dim:

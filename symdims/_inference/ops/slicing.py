@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,32 +36,41 @@ def _from_front(op: Op, length: Dim, index: Dim) -> Dim:
     return index if op.table.at_least(index, 0) else index + length * op.table.simplify(indicator(-1 - index))
 
 
+class Cut(NamedTuple):
+    """What a Slice does to one axis. None stands for a number that is not known."""
+
+    axis: int
+    start: Dim | None
+    end: Dim | None
+    step: Dim | None = 1
+
+
+def cuts(op: Op, x: Tensor, *bounds: Tensor | None) -> list[Cut] | None:
+    """Of a Slice in the form of any opset; None if its axes are not known."""
+    if op.version < 10:
+        axes = op.attr("axes", range(len(op.attr("starts"))))
+        return list(map(Cut, op.axes(axes, x), op.attr("starts"), op.attr("ends")))
+    starts, ends, named, steps = (*bounds, None, None)[:4]
+    assert starts is not None and ends is not None
+    if (axes := named.ints if named else range(starts.size) if isinstance(starts.size, int) else None) is None:
+        return None
+    columns = [each.symbolic_ints or itertools.repeat(None) for each in (starts, ends, steps) if each is not None]
+    return list(map(Cut, op.axes(axes, x), *columns))
+
+
 @rule("Slice")
 def slice_(op: Op, x: Tensor, *bounds: Tensor | None) -> Tensor:
-    starts: Sequence[Dim] | None
-    ends: Sequence[Dim] | None
-    steps: Sequence[Dim] | None
-    if op.version < 10:
-        starts, ends = op.attr("starts"), op.attr("ends")
-        axes, steps = op.attr("axes", range(len(op.attr("starts")))), [1] * len(op.attr("starts"))
-    else:
-        starts_input, ends_input, axes_input, steps_input = (*bounds, None, None)[:4]
-        assert starts_input is not None and ends_input is not None
-        starts, ends, count = starts_input.symbolic_ints, ends_input.symbolic_ints, starts_input.size
-        axes = axes_input.ints if axes_input else range(count) if isinstance(count, int) else None
-        steps = steps_input.symbolic_ints if steps_input else [1] * len(axes or ())
-    if axes is None:
+    if (made := cuts(op, x, *bounds)) is None:
         return x.part(Unknown(0, dim) for dim in x.dims)
     dims: list[Dim | Unknown] = list(x.dims)
     array = x.array
-    for position, axis in enumerate(op.axes(axes, x)):
-        step = None if steps is None else steps[position]
+    for axis, start, end, step in made:
         if step == 0:
             raise Invalid("its step is 0")
-        if starts is None or ends is None or step is None or not sign_of_step(op, step):
+        if start is None or end is None or step is None or not sign_of_step(op, step):
             dims[axis], array = Unknown(0, x.dims[axis]), None
             continue
-        first, dims[axis] = first, count = slice_bounds(op, x.dims[axis], starts[position], ends[position], step)
+        first, dims[axis] = first, count = slice_bounds(op, x.dims[axis], start, end, step)
         origin, unit = x.ramp or (0, None)
         if isinstance(unit, int) and isinstance(step, int):
             return ramp_of(x.dtype, origin + first * unit, step * unit, op.table.simplify(count), step * unit > 0)
@@ -68,7 +78,7 @@ def slice_(op: Op, x: Tensor, *bounds: Tensor | None) -> Tensor:
             array = array.take([first + index * step for index in range(count)], axis)
         else:
             array = None
-    if tuple(dims) == x.dims and all(step == 1 for step in steps or ()):
+    if tuple(dims) == x.dims and all(cut.step == 1 for cut in made):
         return x
     return x.part(dims) if array is None else from_array(x.dtype, array)
 

@@ -1,21 +1,18 @@
-"""Attention, found by what it computes: recognise a block, describe it, then emit it for the target."""
+"""Attention, found by what it computes: recognise a block, describe it, then plan it in a form of the target."""
 
 from __future__ import annotations
 
-import onnx_ir as ir
-
-from symdims.fusions._attention import targets
+from symdims._rewriting.plan import Plan
+from symdims._rewriting.site import Site
+from symdims._rewriting.worklist import on
+from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
 from symdims.fusions._attention.recognise import recognise
-from symdims.fusions._fusion import Fusion, FusionSite
 
 
-def _fuse(site: FusionSite) -> ir.Node | None:
-    if site.node.op_type == "Attention":
-        return targets.refit(site)
-    if (match := recognise(site)) is None:
-        return None
-    return targets.fuse(site.at(match.mixing.node), describe(site, match))
+@on("Softmax")
+def fuse_attention(site: Site) -> Plan | None:
+    return None if (match := recognise(site)) is None else forms.fuse(site, describe(site, match))
 
 
-FUSION = Fusion("attention", ("Softmax", "Attention"), _fuse)
+refit_attention = on("Attention")(forms.refit)

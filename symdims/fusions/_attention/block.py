@@ -8,7 +8,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims.fusions._attention.layout import Layout, View, size_of
+from symdims._rewriting.views import Layout, View, is_in_order, size_of
 
 
 class Term(NamedTuple):
@@ -76,6 +76,16 @@ class Block:
     @property
     def output_dims(self) -> tuple[Dim, ...]:
         return (*map(size_of, self.query.axes[:3]), size_of(self.value.axes[3]))
+
+
+def heads_swapped(axes: Layout) -> Layout:
+    """Between [batch, heads, length, size] and [batch, length, heads, size]."""
+    return axes[0], axes[2], axes[1], axes[3]
+
+
+def is_packed(axes: Layout) -> bool:
+    """Whether [batch, heads, length, size] is stored as [batch, length, heads * size]."""
+    return is_in_order(heads_swapped(axes))
 
 
 def _head_count(view: View) -> int:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from symdims._inference.ops.layout import MOVES
 from symdims._rewriting.site import Site, operand
-from symdims.fusions._matching import RESHAPES
 
 _MAX_DEPTH = 8
 _MAX_ELEMENTS = 1 << 16
-_SELECTING = (*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Gather", "GatherElements", "GatherND")
 _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 
 
@@ -55,7 +54,7 @@ def bounds(site: Site, value: ir.Value, depth: int = _MAX_DEPTH) -> ValueRange:
         return ValueRange(0, 1)
     if tensor.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
         return UNBOUNDED
-    if (array := site.editor.array(value, _MAX_ELEMENTS)) is not None and array.size:
+    if (array := site.array(value, _MAX_ELEMENTS)) is not None and array.size:
         return UNBOUNDED if np.isnan(array).any() else ValueRange(float(array.min()), float(array.max()))
     if node is None or node.domain or not depth:
         return UNBOUNDED
@@ -63,7 +62,7 @@ def bounds(site: Site, value: ir.Value, depth: int = _MAX_DEPTH) -> ValueRange:
     def of_input(index: int) -> ValueRange:
         return bounds(site, operand(node, index), depth - 1)
 
-    if node.op_type in _SELECTING:
+    if node.op_type in MOVES:
         return of_input(0)
     if node.op_type == "Cast":
         return of_input(0).combined("Mul", ValueRange(1, 1), tensor.dtype)

@@ -8,11 +8,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, exact_quotient, product
-from symdims._rewriting.site import operand
-from symdims.fusions._attention import operands
-from symdims.fusions._attention.block import Block, Result, Term
-from symdims.fusions._attention.bounds import uniform
-from symdims.fusions._attention.layout import (
+from symdims._rewriting.plan import Declined
+from symdims._rewriting.site import Site, operand
+from symdims._rewriting.views import (
     View,
     broadcast_layout,
     dense,
@@ -22,15 +20,17 @@ from symdims.fusions._attention.layout import (
     size_of,
     unproved_broadcast,
 )
+from symdims.fusions._attention import operands
+from symdims.fusions._attention.block import Block, Result, Term
+from symdims.fusions._attention.bounds import uniform
 from symdims.fusions._attention.products import Labelled, Labels
 from symdims.fusions._attention.recognise import Match, PathNode
-from symdims.fusions._fusion import Declined, FusionSite
 
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT)  # narrowest first
 _SCALES = (1e-30, 1e30)  # well within a float32 attribute
 
 
-def describe(site: FusionSite, match: Match) -> Block:
+def describe(site: Site, match: Match) -> Block:
     matrices, output = _matrices(site, match)
     if any(size_of(axis) == 0 for view in matrices for axis in view.axes):
         raise Declined("a tensor of the block is always empty")
@@ -56,7 +56,7 @@ def describe(site: FusionSite, match: Match) -> Block:
     return Block(queries.view, key, value, caches, operands.results(site, output), dtype, scale, terms, match.has_guard)
 
 
-def _matrices(site: FusionSite, match: Match) -> tuple[list[View], Result]:
+def _matrices(site: Site, match: Match) -> tuple[list[View], Result]:
     """Query, key and value with the axes (all leading ones, length, head size), and the output."""
     scoring, mixing = match.scoring, match.mixing
     *leading, row, column = scoring.result.labels
@@ -79,7 +79,7 @@ def _matrices(site: FusionSite, match: Match) -> tuple[list[View], Result]:
     return views, Result(mixing.result.value, tuple(axes[label] for label in mixing.result.labels))
 
 
-def _matrix(site: FusionSite, given: Labelled, labels: Labels, lead: Sequence[Dim]) -> View:
+def _matrix(site: Site, given: Labelled, labels: Labels, lead: Sequence[Dim]) -> View:
     if not set(labels[-2:]) <= set(given.labels) <= set(labels):
         raise Declined("an Einsum is no plain matrix product")
     dims = dims_of(site, given.value)
@@ -90,7 +90,7 @@ def _matrix(site: FusionSite, given: Labelled, labels: Labels, lead: Sequence[Di
     return View(given.value, (joined(leading), axes[labels[-2]], axes[labels[-1]]))
 
 
-def _head_count(site: FusionSite, match: Match, matrices: list[View]) -> int:
+def _head_count(site: Site, match: Match, matrices: list[View]) -> int:
     """Any division of the leading axes is correct. The model's own saves the transposes."""
     lead = dims_of(site, match.scoring.result.value)[:-2]
     candidates: list[Dim | None] = [lead[1]] if len(lead) == 2 else []
@@ -110,7 +110,7 @@ def _with_heads(view: View, heads: int) -> View:
     return View(view.source, (*leading, *view.axes[1:]))
 
 
-def _term(site: FusionSite, step: PathNode) -> Term:
+def _term(site: Site, step: PathNode) -> Term:
     node, index = step
     if node.op_type == "Max" and len(node.inputs) != 2:
         raise Declined("the scores are capped or clipped")
@@ -129,7 +129,7 @@ def _term(site: FusionSite, step: PathNode) -> Term:
     return Term(op_type, other, dims, number if number is not None and 0 < number < math.inf else None)
 
 
-def _working_type(site: FusionSite, match: Match) -> ir.DataType:
+def _working_type(site: Site, match: Match) -> ir.DataType:
     """A Softmax in a wider type does not count: the kernels widen it themselves."""
     if any(site[value].dtype not in _FLOATS for value in match.path):
         raise Declined("the fused operators take only float32 and float16")

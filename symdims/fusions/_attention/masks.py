@@ -9,10 +9,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims.fusions._attention.block import Block, Term
-from symdims.fusions._attention.bounds import ValueRange, bounds, uniform, uniform_condition
-from symdims.fusions._attention.draft import Draft, Operand
-from symdims.fusions._attention.layout import (
+from symdims._rewriting.draft import Draft
+from symdims._rewriting.plan import Declined, Operand
+from symdims._rewriting.views import (
     Layout,
     View,
     broadcast_layout,
@@ -22,7 +21,8 @@ from symdims.fusions._attention.layout import (
     traced,
     unproved_broadcast,
 )
-from symdims.fusions._fusion import Declined
+from symdims.fusions._attention.block import Block, Term
+from symdims.fusions._attention.bounds import ValueRange, bounds, uniform, uniform_condition
 
 _ABSORBING = -1e30  # adding a score to this float32 leaves it as it is
 _OUTWEIGHING = -6e4  # next to any unmasked score, this gets no weight
@@ -67,7 +67,7 @@ def _added(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     addend, own = _aligned(draft, block, term), bounds(draft.site, term.value)
     if masks.bias is None and term.op_type == "Add":
         return masks._replace(bias=addend, bounds=own)
-    bias = draft.op(term.op_type, _or_zero(block, masks), addend)
+    bias = draft.elementwise(term.op_type, _or_zero(block, masks), addend)
     return masks._replace(bias=bias, bounds=masks.bounds.combined(term.op_type, own, block.dtype))
 
 
@@ -80,7 +80,7 @@ def _scaled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
         return masks._replace(row_scales=[*masks.row_scales, (term.op_type, factor)])
     if masks.bias is None:
         return masks
-    bias = draft.op("Mul", masks.bias, scalar(block, times))
+    bias = draft.elementwise("Mul", masks.bias, scalar(block, times))
     return masks._replace(bias=bias, bounds=masks.bounds.combined("Mul", ValueRange(times, times), block.dtype))
 
 
@@ -89,7 +89,9 @@ def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     floor = uniform(draft.site, term.value)
     if floor is None or floor > _ABSORBING:
         raise Declined("the scores are capped or clipped")
-    return masks if masks.bias is None else masks._replace(bias=draft.op("Max", masks.bias, scalar(block, floor)))
+    return (
+        masks if masks.bias is None else masks._replace(bias=draft.elementwise("Max", masks.bias, scalar(block, floor)))
+    )
 
 
 def _filled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
@@ -122,7 +124,9 @@ def _open_rows(draft: Draft, block: Block, earlier: ValueRange, terms: list[Term
 
 
 def _chosen(draft: Draft, block: Block, where: Term, masked: Operand, kept: Operand) -> Operand:
-    return draft.op("Where", _aligned(draft, block, where), *((masked, kept) if where.fills_if else (kept, masked)))
+    return draft.elementwise(
+        "Where", _aligned(draft, block, where), *((masked, kept) if where.fills_if else (kept, masked))
+    )
 
 
 def _or_zero(block: Block, masks: Masks) -> Operand:
@@ -149,7 +153,7 @@ def _aligned(draft: Draft, block: Block, term: Term) -> Operand:
     aligned = draft.arranged(source, tuple(() if is_repeated(axis) else axis for axis in axes))
     if site[term.value].dtype in (block.dtype, ir.DataType.BOOL):
         return aligned
-    return draft.op("Cast", aligned, to=block.dtype.value)
+    return draft.elementwise("Cast", aligned, to=block.dtype.value)
 
 
 def spread(draft: Draft, block: Block, bias: Operand, group: int) -> Operand:
@@ -172,7 +176,7 @@ def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
         return masks.bias
     peak = draft.reduce_max(masks.bias)
     if is_half:  # this kernel adds in float16, where a low row would lose the scores that the original keeps
-        return draft.op("Sub", masks.bias, peak)
-    shift = draft.op("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
-    is_above = draft.op("Greater", peak, scalar(block, lowest))
-    return draft.op("Sub", masks.bias, draft.op("Where", is_above, scalar(block, 0), shift))
+        return draft.elementwise("Sub", masks.bias, peak)
+    shift = draft.elementwise("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
+    is_above = draft.elementwise("Greater", peak, scalar(block, lowest))
+    return draft.elementwise("Sub", masks.bias, draft.elementwise("Where", is_above, scalar(block, 0), shift))

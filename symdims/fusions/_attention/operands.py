@@ -8,10 +8,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import product
+from symdims._inference.ops.layout import KEEP_ORDER
 from symdims._rewriting.site import Site, operand, producer, sole_user
-from symdims.fusions._attention.block import Cache, Result
-from symdims.fusions._attention.bounds import uniform
-from symdims.fusions._attention.layout import (
+from symdims._rewriting.views import (
     MAX_STEPS,
     Layout,
     View,
@@ -24,7 +23,8 @@ from symdims.fusions._attention.layout import (
     step_back,
     traced,
 )
-from symdims.fusions._matching import RESHAPES
+from symdims.fusions._attention.block import Cache, Result
+from symdims.fusions._attention.bounds import uniform
 
 
 class ScaledView(NamedTuple):
@@ -104,7 +104,7 @@ def results(site: Site, output: Result) -> list[Result]:
         users = [user for user in value.consumers() if user.op_type != "Shape"]
         if len(users) != 1 or value.is_graph_output() or users[0].graph is not site.node.graph:
             break
-        if users[0].op_type not in (*RESHAPES, "Transpose") or site[value := users[0].outputs[0]].shape is None:
+        if users[0].op_type not in (*KEEP_ORDER, "Transpose") or site[value := users[0].outputs[0]].shape is None:
             break
         if (axes := _as_view_of(site, value, output)) is not None:
             found.append(Result(value, axes))

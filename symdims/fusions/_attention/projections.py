@@ -7,8 +7,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._rewriting.site import Site, operand, producer
-from symdims.fusions._attention.block import Block
-from symdims.fusions._attention.layout import View, dims_of, is_packed, size_of
+from symdims._rewriting.views import View, dims_of, size_of
+from symdims.fusions._attention.block import Block, is_packed
 
 
 class Projection(NamedTuple):
@@ -36,12 +36,12 @@ def _projection(site: Site, view: View) -> Projection | None:
     if (add := producer(projected, "Add")) is not None:
         index = 0 if producer(add.inputs[0], "MatMul") else 1
         projected, bias = operand(add, index), operand(add, 1 - index)
-        if site.editor.stored(bias) is None or site[bias].shape != (width,):
+        if site.stored(bias) is None or site[bias].shape != (width,):
             return None
     if (product := producer(projected, "MatMul")) is None or _is_shared(view.source) or _is_shared(projected):
         return None
     source, weight = operand(product, 0), operand(product, 1)
-    if site.editor.stored(weight) is None or site[weight].dims[1:] != (width,) or site[weight].size == 0:
+    if site.stored(weight) is None or site[weight].dims[1:] != (width,) or site[weight].size == 0:
         return None
     return Projection(source, weight, bias, width) if len(site[source].shape or ()) == 3 else None
 

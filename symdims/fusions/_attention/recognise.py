@@ -10,14 +10,15 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import product
-from symdims._rewriting.site import operand, optional_operand, producer
+from symdims._inference.ops.elementwise import is_inactive
+from symdims._inference.ops.layout import KEEP_ORDER, constant_axes, permutation
+from symdims._rewriting.plan import Declined
+from symdims._rewriting.site import Site, operand, producer
+from symdims._rewriting.views import MAX_STEPS
 from symdims.fusions._attention.bounds import uniform
-from symdims.fusions._attention.layout import MAX_STEPS
 from symdims.fusions._attention.products import Labelled, Product, as_product
-from symdims.fusions._fusion import Declined, FusionSite
-from symdims.fusions._matching import RESHAPES
 
-_NEUTRAL = (*RESHAPES, "Cast")
+_NEUTRAL = (*KEEP_ORDER, "Cast")
 # The inputs through which scores may pass. The search also crosses operators that cannot fuse, to report them.
 _SCORE_INPUTS = {"Add": (0, 1), "Sum": (0, 1), "Mul": (0, 1), "Where": (1, 2), "Max": (0, 1), "Sub": (0,), "Div": (0,)}
 _OBSTACLES = ("Tanh", "Clip", "Min")
@@ -39,15 +40,15 @@ class Match(NamedTuple):
     path: list[ir.Value]  # every value from the scores to the weights
 
 
-def recognise(site: FusionSite) -> Match | None:
+def recognise(site: Site) -> Match | None:
     softmax = site.node
-    if softmax.domain or len(site[softmax.outputs[0]].shape or ()) < 2:
+    if len(site[softmax.outputs[0]].shape or ()) < 2:
         return None
     if (found := _find_scoring(site)) is None or (used := _find_mixing(site)) is None:
         return None
     (scoring, before), (mixing, after) = found, used
     rank = site[softmax.outputs[0]].rank
-    if softmax.attributes.get_int("axis", -1 if site.editor.opset >= 13 else 1) not in (-1, rank - 1):
+    if softmax.attributes.get_int("axis", -1 if site.opset >= 13 else 1) not in (-1, rank - 1):
         raise Declined("the Softmax is not over the last axis")
     if any(step.node.op_type in _OBSTACLES for step in before):
         raise Declined("the scores are capped or clipped")
@@ -70,14 +71,14 @@ def recognise(site: FusionSite) -> Match | None:
     return Match(scoring, steps, mixing, weights, bool(guards), path)
 
 
-def _find_scoring(site: FusionSite) -> tuple[Product, list[PathNode]] | None:
+def _find_scoring(site: Site) -> tuple[Product, list[PathNode]] | None:
     """The nearest product as large as the scores, if there is one: a bias may be a product too."""
     found = list(_products_above(site))
     size = site[site.node.outputs[0]].size
     return min(found, key=lambda each: not site.table.equal(site[each[0].result.value].size, size), default=None)
 
 
-def _products_above(site: FusionSite) -> Iterator[tuple[Product, list[PathNode]]]:
+def _products_above(site: Site) -> Iterator[tuple[Product, list[PathNode]]]:
     pending: deque[tuple[ir.Value, list[PathNode]]] = deque([(operand(site.node, 0), [])])
     seen = set()
     while pending:
@@ -94,14 +95,14 @@ def _products_above(site: FusionSite) -> Iterator[tuple[Product, list[PathNode]]
             pending += [(operand(node, i), [PathNode(node, i), *steps]) for i in ports]
 
 
-def _is_weight_matrix(site: FusionSite, value: ir.Value) -> bool:
+def _is_weight_matrix(site: Site, value: ir.Value) -> bool:
     while (node := producer(value, "Identity", "Transpose", "Cast", "DequantizeLinear")) is not None:
         value = operand(node, 0)
     is_stored = value.is_initializer() or producer(value, "Constant") is not None
     return is_stored and len(site[value].shape or ()) == 2
 
 
-def _find_mixing(site: FusionSite) -> tuple[Product, list[PathNode]] | None:
+def _find_mixing(site: Site) -> tuple[Product, list[PathNode]] | None:
     """The product that reads the weights, and the steps to it, its own included."""
     pending: deque[tuple[ir.Value, list[PathNode]]] = deque([(site.node.outputs[0], [])])
     seen = set()
@@ -120,17 +121,16 @@ def _find_mixing(site: FusionSite) -> tuple[Product, list[PathNode]] | None:
     return None
 
 
-def _row_maximum(site: FusionSite, node: ir.Node) -> ir.Node | None:
+def _row_maximum(site: Site, node: ir.Node) -> ir.Node | None:
     """The ReduceMax of `x - ReduceMax(x)`, which the Softmax does anyway."""
     peak = producer(node.inputs[1], "ReduceMax") if node.op_type == "Sub" else None
     if peak is None or peak.inputs[0] is not node.inputs[0] or not peak.attributes.get_int("keepdims", 1):
         return None
-    given = optional_operand(peak, 1)
-    axes = peak.attributes.get_ints("axes") if given is None else site[given].ints
+    axes = site.decode(constant_axes, peak)
     return peak if list(axes or ()) in ([-1], [site[node.outputs[0]].rank - 1]) else None
 
 
-def _nan_test(site: FusionSite, step: PathNode) -> ir.Node | None:
+def _nan_test(site: Site, step: PathNode) -> ir.Node | None:
     """The IsNaN of `Where(IsNaN(p), 0, p)`."""
     node = step.node
     if node.op_type != "Where" or step.port != 2 or uniform(site, operand(node, 1)) != 0:
@@ -139,24 +139,21 @@ def _nan_test(site: FusionSite, step: PathNode) -> ir.Node | None:
     return test if test is not None and test.inputs[0] is node.inputs[2] else None
 
 
-def _check_weights(site: FusionSite, steps: list[PathNode]) -> bool:
+def _check_weights(site: Site, steps: list[PathNode]) -> bool:
     """Nothing may change the weights on their way. Returns whether their last two axes are swapped."""
     is_transposed = False
     for step in steps:
         node = step.node
         if node.op_type == "Transpose":
             axes = list(range(site[node.outputs[0]].rank))
-            if list(node.attributes.get_ints("perm") or axes[::-1]) != [*axes[:-2], axes[-1], axes[-2]]:
+            if site.decode(permutation, node) != [*axes[:-2], axes[-1], axes[-2]]:
                 raise Declined("the weights are rearranged after the Softmax")
             is_transposed = not is_transposed
-        elif not (node.op_type in _NEUTRAL or _nan_test(site, step) or _is_idle_dropout(site, node)):
+        elif node.op_type == "Dropout" and site.decode(is_inactive, node):
+            continue
+        elif node.op_type not in _NEUTRAL and not _nan_test(site, step):
             raise Declined("the weights are changed after the Softmax")
     return is_transposed
-
-
-def _is_idle_dropout(site: FusionSite, node: ir.Node) -> bool:
-    training = optional_operand(node, 2)
-    return node.op_type == "Dropout" and (training is None or site[training].fill == 0)
 
 
 def _require_private(values: list[ir.Value], block: set[ir.Node]) -> None:
@@ -166,13 +163,13 @@ def _require_private(values: list[ir.Value], block: set[ir.Node]) -> None:
             raise Declined("the attention scores or weights are used elsewhere too")
 
 
-def _require_same_matrices(site: FusionSite, path: list[ir.Value]) -> None:
+def _require_same_matrices(site: Site, path: list[ir.Value]) -> None:
     """Reshapes may regroup the leading axes alone, and no mask may broadcast the scores to more."""
     for earlier, later in pairwise(path):
         node = later.producer()
         assert node is not None
         if node.op_type != "Transpose":
             a, b = site[earlier].dims, site[later].dims
-            is_reshape = node.op_type in RESHAPES
+            is_reshape = node.op_type in KEEP_ORDER
             reason = "a Reshape regroups the queries or keys" if is_reshape else "a mask may be larger than the scores"
             site.require_equal(reason, (product(a[:-2]), product(b[:-2])), *zip(a[-2:], b[-2:]))

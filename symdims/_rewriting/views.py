@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, exact_quotient, product
+from symdims._inference.ops.layout import KEEP_ORDER, REPEATS, permutation
 from symdims._rewriting.site import Site, operand
-from symdims.fusions._matching import RESHAPES
 
 MAX_STEPS = 16  # of any walk along a chain, so that the work for one block is bounded
 
@@ -84,16 +84,6 @@ def is_in_order(axes: Layout) -> bool:
     return not whole or (len(whole) == 1 and whole[0].stride == 1)
 
 
-def heads_swapped(axes: Layout) -> Layout:
-    """Between [batch, heads, length, size] and [batch, length, heads, size]."""
-    return axes[0], axes[2], axes[1], axes[3]
-
-
-def is_packed(axes: Layout) -> bool:
-    """Whether [batch, heads, length, size] is stored as [batch, length, heads * size]."""
-    return is_in_order(heads_swapped(axes))
-
-
 def composed(outer: Layout, inner: Layout) -> Layout | None:
     """`outer` views a tensor that is itself the view `inner` of a source. Returns it as a view of that source."""
     whole = joined(inner)
@@ -130,7 +120,7 @@ def step_back(site: Site, view: View) -> View | None:
     source = operand(node, 0)
     if site[source].shape is None or 0 in dims_of(site, source):
         return None
-    if node.op_type in RESHAPES or (node.op_type == "Cast" and site[source].dtype == site[view.source].dtype):
+    if node.op_type in KEEP_ORDER or (node.op_type == "Cast" and site[source].dtype == site[view.source].dtype):
         return View(source, view.axes)
     inner = _output_layout(site, node)
     axes = None if inner is None else composed(view.axes, inner)
@@ -139,12 +129,12 @@ def step_back(site: Site, view: View) -> View | None:
 
 def _output_layout(site: Site, node: ir.Node) -> Layout | None:
     """The output of a node that moves or repeats elements, as a view of its input."""
-    if node.op_type not in ("Transpose", "Expand", "Tile") or site[node.outputs[0]].shape is None:
+    if node.op_type not in ("Transpose", *REPEATS) or site[node.outputs[0]].shape is None:
         return None
     before, after = dims_of(site, operand(node, 0)), dims_of(site, node.outputs[0])
     if node.op_type == "Transpose":
-        order = node.attributes.get_ints("perm") or range(len(before))[::-1]
-        return tuple(dense(before)[axis] for axis in order)
+        perm = site.decode(permutation, node)
+        return None if perm is None else tuple(dense(before)[axis] for axis in perm)
     if node.op_type == "Expand":
         return None if unproved_broadcast(site, before, after) else broadcast_layout(before, after)
     repeats = site[operand(node, 1)].symbolic_ints

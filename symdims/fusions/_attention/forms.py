@@ -1,4 +1,4 @@
-"""Choose the form of a block for each target."""
+"""Choose the form of a block among those that the target takes."""
 
 from __future__ import annotations
 
@@ -10,23 +10,21 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim
-from symdims._rewriting.site import operand, optional_operand, producer
+from symdims._rewriting.draft import Draft
+from symdims._rewriting.plan import Declined, Plan
+from symdims._rewriting.site import Site, operand, optional_operand, producer
+from symdims._rewriting.views import View, dense, dims_of, size_of
 from symdims.fusions._attention import emit, operands
-from symdims.fusions._attention.block import Block, Result
+from symdims.fusions._attention.block import Block, Result, is_packed
 from symdims.fusions._attention.bounds import UNBOUNDED
-from symdims.fusions._attention.draft import Draft
-from symdims.fusions._attention.layout import View, dense, dims_of, is_packed, size_of
 from symdims.fusions._attention.masks import Masks, gather_masks, lifted, spread
 from symdims.fusions._attention.projections import shared_projections
-from symdims.fusions._fusion import Declined, FusionSite
 
-_ATTENTION_OPSET = 23
 _OLDEST_OPSET = 9  # of Where, IsNaN and broadcasting as they are today
 
 
-def fuse(site: FusionSite, block: Block) -> ir.Node | None:
-    """`site` is at the block's last product, which all that it needs precedes."""
-    if site.editor.opset < _OLDEST_OPSET:
+def fuse(site: Site, block: Block) -> Plan | None:
+    if site.opset < _OLDEST_OPSET:
         raise Declined("the model's opset is below 9")
     draft = _draft(site, block)
     masks = gather_masks(draft, block)
@@ -34,30 +32,30 @@ def fuse(site: FusionSite, block: Block) -> ir.Node | None:
     may_give_nan = not masks.bounds.is_finite or (masks.bias is not None and block.dtype == ir.DataType.FLOAT16)
     is_scaled_by_tensor = any(term.op_type in ("Mul", "Div") and term.number is None for term in block.terms)
     keeps_guard = block.has_guard and (may_give_nan or is_scaled_by_tensor)
-    head_sizes = (size_of(block.query.axes[3]), size_of(block.value.axes[3]))
-    if not all(site.scope.nonempty(size, site.node) for size in head_sizes):  # 0 kills the kernels' process
-        raise Declined("the head size may be 0")
-    has_standard = site.editor.opset >= _ATTENTION_OPSET
-    if site.target != "ort" and has_standard and _is_nonempty(site, block):
+    if site.allowed("Attention", emit.MULTI_HEAD):
+        if not draft.assume_nonempty(*(size_of(view.axes[3]) for view in (block.query, block.value))):
+            raise Declined("the head size may be 0")  # which kills the kernels' process
+    if site.allowed("Attention") and _assume_nonempty(draft, block):
         bias = lifted(draft, block, masks)
         masks = masks._replace(bias=None if bias is None else spread(draft, block, bias, 1))
-        return _install_standard(draft, block, masks, {"scale": block.scale}, keeps_guard)
-    if site.target != "onnx":
-        layers = None if masks.row_scales else shared_projections(site, block)
-        form = emit.projecting(draft, block, masks, layers) if layers else emit.multi_head(draft, block, masks)
-        return emit.install(draft, block, form, keeps_guard)
+        return _plan_standard(draft, block, masks, {"scale": block.scale}, keeps_guard)
+    if site.allowed(emit.PROJECTING) and not masks.row_scales and (layers := shared_projections(site, block)):
+        return emit.plan(draft, block, emit.projecting(draft, block, masks, layers), keeps_guard)
+    if site.allowed(emit.MULTI_HEAD):
+        return emit.plan(draft, block, emit.multi_head(draft, block, masks), keeps_guard)
     if block.group > 1 or block.has_guard:
-        emit.install(draft, block, emit.plain(draft, block, masks), keeps_guard)
-        return None  # cheaper, but not fused
-    if has_standard:
+        return emit.plan(draft, block, emit.plain(draft, block, masks), keeps_guard)
+    if site.allowed("Attention"):
         raise Declined("the standard Attention operator fails on an empty batch or sequence")
-    raise Declined("the standard Attention operator needs opset 23")
+    if (opset := site.target.operators.get("Attention")) is None:
+        return None
+    raise Declined(f"the standard Attention operator needs opset {opset}")
 
 
-def refit(site: FusionSite) -> ir.Node | None:
+def refit(site: Site) -> Plan | None:
     """Let a standard Attention group and split the heads itself, where the model does so before it."""
     node = site.node
-    if node.domain or any(node.inputs[4:]) or any(value.name for value in node.outputs[1:]):
+    if any(node.inputs[4:]) or any(value.name for value in node.outputs[1:]):
         return None
     given = [operand(node, index) for index in range(3)]
     shapes = [site[value].shape or () for value in (*given, node.outputs[0])]
@@ -79,36 +77,34 @@ def refit(site: FusionSite) -> ir.Node | None:
     block = Block(queries.view, key, value, caches, operands.results(site, output), dtype)
     draft = _draft(site, block)
     masks = Masks(optional_operand(node, 3), UNBOUNDED, [])
-    return _install_standard(draft, block, masks, attributes, keeps_guard=False)
+    return _plan_standard(draft, block, masks, attributes, keeps_guard=False)
 
 
-def _install_standard(
-    draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, Any], keeps_guard: bool
-) -> ir.Node:
+def _plan_standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, Any], keeps_guard: bool) -> Plan:
     """The kernel fails if no key is new, so it may have to do without the cache."""
     if block.caches and not _comes_with_queries(draft.site, block, size_of(block.caches[0].new.axes[2])):
         block = dataclasses.replace(block, caches=None)
-    return emit.install(draft, block, emit.standard(draft, block, masks, attributes), keeps_guard)
+    return emit.plan(draft, block, emit.standard(draft, block, masks, attributes), keeps_guard)
 
 
-def _draft(site: FusionSite, block: Block) -> Draft:
+def _draft(site: Site, block: Block) -> Draft:
     """Sizes may not come from a cache's Concat, which the fused operator replaces."""
     cached = [value for cache in block.caches or () for value in (cache.past, cache.new.source)]
     sources = [block.query.source, *(cached or (block.key.source, block.value.source))]
     return Draft(site, [*sources, *(term.value for term in block.terms)])
 
 
-def _is_nonempty(site: FusionSite, block: Block) -> bool:
+def _assume_nonempty(draft: Draft, block: Block) -> bool:
     """The length of the keys is not assumed where it may be that of a cache, for which 0 is ordinary."""
     batch, _, queries, keys = block.score_dims
-    source = block.key.source
+    site, source = draft.site, block.key.source
     may_be_cache = producer(source, "Concat") or (source.producer() is None and site[source].rank > 3)
     if may_be_cache and not _comes_with_queries(site, block, keys):
         return False
-    return all(site.scope.nonempty(dim, site.node) for dim in (batch, queries, keys))
+    return draft.assume_nonempty(batch, queries, keys)
 
 
-def _comes_with_queries(site: FusionSite, block: Block, length: Dim) -> bool:
+def _comes_with_queries(site: Site, block: Block, length: Dim) -> bool:
     """Whether `length` is at least 1 whenever there is a query."""
     with_queries = site.table.given(at_least(block.score_dims[2], 1))
     return with_queries is not None and with_queries.at_least(length, 1)

@@ -1,0 +1,77 @@
+"""Read stored tensors without harming them, and hold each new constant once."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims._rewriting.names import Names
+
+_MAX_SHARED_BYTES = 1024
+
+
+class ConstantPool:
+    """The initializers of the main graph, of which small ones that are equal bit for bit are one."""
+
+    def __init__(self, graph: ir.Graph, names: Names) -> None:
+        self._graph, self._names = graph, names
+        self._shared: dict[Hashable, ir.Value] = {}
+        self._keys: dict[ir.Value, Hashable] = {}
+
+    def add(self, contents: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
+        """A large tensor stays unread."""
+        key = sharing_key(contents)
+        value = self._shared.get(key)
+        if value is None or not value.is_initializer():
+            tensor = _named(contents, self._names.fresh("const"))
+            shape = ir.Shape(tensor.shape.numpy(), frozen=True)
+            value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
+            self._graph.register_initializer(value)
+            self._keys[value] = key
+            if key is not None:
+                self._shared[key] = value
+        return value
+
+    def first_equal(self, initializer: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
+        """The one that stands for all that hold `tensor`, which is `initializer` if no other was asked about."""
+        if initializer not in self._keys:
+            self._keys[initializer] = sharing_key(tensor)
+        if (key := self._keys[initializer]) is not None and not self._shared.setdefault(
+            key, initializer
+        ).is_initializer():
+            self._shared[key] = initializer
+        return self._shared.get(key, initializer)
+
+
+def read(tensor: ir.TensorProtocol) -> NDArray[Any]:
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype.bitwidth >= 8:
+        buffer = io.BytesIO()  # mapping the file instead would hold a descriptor for each tensor
+        tensor.tofile(buffer)
+        return np.frombuffer(buffer.getvalue(), tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+    return tensor.numpy()
+
+
+def sharing_key(contents: NDArray[Any] | ir.TensorProtocol) -> Hashable:
+    """Equal for tensors that are the same bit for bit; None for one that is not worth comparing."""
+    if contents.dtype is ir.DataType.STRING or contents.nbytes > _MAX_SHARED_BYTES:
+        return None
+    array = contents if isinstance(contents, np.ndarray) else read(contents)
+    return array.dtype, array.shape, array.tobytes()
+
+
+def _named(contents: NDArray[Any] | ir.TensorProtocol, name: str) -> ir.TensorProtocol:
+    """Another tensor on the same data, since a stored one may belong to the caller's proto."""
+    if isinstance(contents, np.ndarray):
+        return ir.Tensor(contents, name=name)
+    shape = ir.Shape(contents.shape.numpy())
+    if isinstance(contents, ir.ExternalTensor):
+        place = (contents.location, contents.offset, contents.length)
+        return ir.ExternalTensor(*place, contents.dtype, shape=shape, name=name, base_dir=contents.base_dir)
+    if contents.dtype is ir.DataType.STRING:
+        return ir.StringTensor(contents.numpy(), shape=shape, name=name)
+    return ir.LazyTensor(lambda: contents, contents.dtype, shape, name=name)

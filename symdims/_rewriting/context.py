@@ -1,0 +1,18 @@
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from symdims._inference.premises import Premises
+from symdims._rewriting.target import ORT, Target
+
+
+@dataclass(frozen=True)
+class Context:
+    """The options, target and budgets of a run. It never changes, so that runs may share one."""
+
+    premises: Premises = field(default_factory=Premises)
+    target: Target = ORT
+    skip: frozenset[str] = frozenset()
+    plain_names: bool = False
+    fold_growth: int = 2**14  # the bytes that one fold may add to the model
+    edits_per_node: int = 200  # ends a run in which rules undo each other; real models take a few

@@ -1,0 +1,117 @@
+"""Rules as values, and the loop that applies them until none has anything to do."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim
+from symdims._graphs import op_name
+from symdims._rewriting.editor import Editor
+from symdims._rewriting.plan import Declined, Plan
+from symdims._rewriting.site import Site
+
+Rewrite: TypeAlias = Callable[[Site], Plan | None]
+
+
+class Rule(NamedTuple):
+    """`apply` is tried on each node that is one of `anchors`, or on every node if there are none."""
+
+    anchors: tuple[str, ...]
+    apply: Rewrite
+
+
+class Walk(NamedTuple):
+    """A rewrite that looks at the whole model. Each of its plans is committed before it is asked for the next."""
+
+    name: str
+    plans: Callable[[Editor], Iterator[Plan]]
+
+
+RuleSet: TypeAlias = Mapping[str, Sequence[Rule]]  # by the name that `skip` takes, in the order tried on a node
+Stage: TypeAlias = RuleSet | Walk
+
+
+def on(*anchors: str) -> Callable[[Rewrite], Rule]:
+    """Make a rule of a function. It takes effect where a rule set lists it."""
+    return lambda apply: Rule(anchors, apply)
+
+
+def names_in(stages: Sequence[Stage]) -> list[str]:
+    return list(dict.fromkeys(name for each in stages for name in ([each.name] if isinstance(each, Walk) else each)))
+
+
+class Miss(NamedTuple):
+    rule: str
+    node: ir.Node
+    reason: str
+    unequal: tuple[tuple[Dim, Dim], ...]
+
+
+@dataclass
+class Log:
+    """What the rules have done in one run, and what they declined when they last tried."""
+
+    edits_left: int
+    fused: dict[ir.Node, str] = field(default_factory=dict)
+    misses: dict[tuple[str, ir.Node], Miss] = field(default_factory=dict)
+
+
+def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
+    """A stage runs whenever those before it have nothing to do and the model has changed since it last ran."""
+    finished_at = [-1] * len(stages)
+    seen = [0] * len(stages)
+    while stale := [index for index, edits in enumerate(finished_at) if edits != editor.edits]:
+        stage = stages[index := stale[0]]
+        if not isinstance(stage, Walk):
+            plans = _worklist(editor, stage, seen[index], log)
+        else:
+            plans = ((stage.name, plan) for plan in (() if stage.name in editor.context.skip else stage.plans(editor)))
+        for name, plan in plans:
+            if log.edits_left <= 0:
+                return
+            before = editor.edits
+            editor.commit(plan, name)
+            log.edits_left -= editor.edits != before
+            if plan.fused is not None:
+                log.fused[editor.built[plan.fused]] = name
+        finished_at[index], seen[index] = editor.edits, len(editor.touched)
+
+
+def _worklist(editor: Editor, rules: RuleSet, seen: int, log: Log) -> Iterator[tuple[str, Plan]]:
+    """Visit the nodes touched after the first `seen`, the earliest first, and those that the plans touch in turn."""
+    active = [(name, rule) for name, family in rules.items() if name not in editor.context.skip for rule in family]
+    by_op: dict[str, list[tuple[str, Rewrite]]] = {}
+    heap: list[tuple[tuple[float, ...], int, ir.Node]] = []
+    queued: set[ir.Node] = set()
+    while True:
+        for serial, node in enumerate(editor.touched[seen:], seen):
+            if node not in queued and node in editor.positions:
+                queued.add(node)
+                heapq.heappush(heap, (editor.positions[node], serial, node))
+        seen = len(editor.touched)
+        if not heap:
+            return
+        queued.remove(node := heapq.heappop(heap)[2])
+        if (op := op_name(node)) not in by_op:
+            by_op[op] = [(name, rule.apply) for name, rule in active if op in rule.anchors or not rule.anchors]
+        if by_op[op] and node in editor.positions:
+            yield from _first_edit(Site(editor, node), by_op[op], log)
+
+
+def _first_edit(site: Site, rules: list[tuple[str, Rewrite]], log: Log) -> Iterator[tuple[str, Plan]]:
+    before = site.editor.edits
+    for name, apply in rules:
+        try:
+            plan = apply(site)
+        except Declined as declined:
+            log.misses[name, site.node] = Miss(name, site.node, declined.reason, declined.unequal)
+            continue
+        if plan is not None:
+            yield name, plan
+            if site.editor.edits != before:
+                return

@@ -1,0 +1,71 @@
+"""The keywords of the public functions and passes, declared once."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypedDict, TypeVar, cast
+
+from symdims._errors import SymdimsError
+from symdims._inference.premises import Premises
+from symdims._rewriting.context import Context
+from symdims._rewriting.target import TARGETS
+from symdims._rewriting.worklist import names_in
+from symdims.passes._pipeline import ALL_STAGES
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class SizeOptions(TypedDict, total=False):
+    assume: Iterable[str]
+    dims: Mapping[str, int] | None
+    allow_empty: bool
+
+
+class InferOptions(SizeOptions, total=False):
+    plain_names: bool
+
+
+class OptimizeOptions(SizeOptions, total=False):
+    target: str
+    skip: Iterable[str]
+
+
+def context_of(
+    *,
+    target: str = "ort",
+    assume: Iterable[str] = (),
+    dims: Mapping[str, int] | None = None,
+    skip: Iterable[str] = (),
+    allow_empty: bool = False,
+    plain_names: bool = False,
+) -> Context:
+    if target not in TARGETS:
+        raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
+    skipped, names = [skip] if isinstance(skip, str) else list(skip), names_in(ALL_STAGES)
+    for name in skipped:
+        if name not in names:
+            raise SymdimsError(f"cannot skip {name!r}: the simplifications and the fusions are {', '.join(names)}")
+    return Context(Premises.of(assume, dims, allow_empty), TARGETS[target], frozenset(skipped), plain_names)
+
+
+def takes(options: type) -> Callable[[Function], Function]:
+    """Give a function with `**options` these keywords in its signature, with their defaults, and no others."""
+
+    def decorate(function: Function) -> Function:
+        own = inspect.signature(function)
+        keywords = [
+            each for each in inspect.signature(context_of).parameters.values() if each.name in options.__annotations__
+        ]
+        signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *keywords])
+
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            signature.bind(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        checked.__signature__ = signature  # type: ignore[attr-defined]
+        return cast(Function, checked)
+
+    return decorate

@@ -1,0 +1,74 @@
+"""The passes that infer. Those that change nodes also inline functions, and leave the model fully annotated."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import onnx_ir as ir
+
+from symdims._inference.annotations import Annotations
+from symdims._reporting.describe import describe, with_rewrites
+from symdims._rewriting.context import Context
+from symdims._rewriting.worklist import Stage
+from symdims._simplify.rules import SIMPLIFICATIONS
+from symdims.fusions._rules import FUSIONS
+from symdims.passes._annotate import annotate
+from symdims.passes._options import InferOptions, OptimizeOptions, SizeOptions, context_of, takes
+from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_writing, rewrite
+from symdims.passes._result import PassResult, ReportingPass
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class InferShapesPass(ReportingPass):
+    """Write the dtype and dims of every value, and change no node. The arguments are those of `symdims.infer`."""
+
+    @takes(InferOptions)
+    def __init__(self, **options: Unpack[InferOptions]) -> None:
+        self._context = context_of(**options)
+
+    def call(self, model: ir.Model) -> PassResult:
+        inferred, reordered = infer_for_writing(model, self._context.premises)
+        annotations = annotations_of(inferred, self._context)
+        report = describe(annotations)
+        return PassResult(model, annotate(annotations) or reordered, report)
+
+
+class FusePass(ReportingPass):
+    """Fuse norms, activations, rotary embeddings and attention. The arguments are those of `symdims.optimize`."""
+
+    _stages: Sequence[Stage] = (FUSIONS,)
+
+    @takes(OptimizeOptions)
+    def __init__(self, **options: Unpack[OptimizeOptions]) -> None:
+        self._context = context_of(**options)
+
+    def call(self, model: ir.Model) -> PassResult:
+        return _run(model, self._context, self._stages)
+
+
+class OptimizePass(FusePass):
+    """Simplify and fuse: `symdims.optimize` as a pass."""
+
+    _stages = ALL_STAGES
+
+
+class SimplifyShapesPass(ReportingPass):
+    """Remove shape arithmetic and needless layout operators. The arguments are those of `symdims.optimize`."""
+
+    @takes(SizeOptions)
+    def __init__(self, **options: Unpack[SizeOptions]) -> None:
+        self._context = context_of(**options)
+
+    def call(self, model: ir.Model) -> PassResult:
+        return _run(model, self._context, SIMPLIFICATIONS)
+
+
+def _run(model: ir.Model, context: Context, stages: Sequence[Stage]) -> PassResult:
+    inferred, reordered = infer_for_writing(model, context.premises)
+    report = describe(Annotations(inferred))
+    after, log, modified = rewrite(inferred, context, stages)
+    target = context.target.name if FUSIONS in stages else None
+    return PassResult(model, modified or reordered, with_rewrites(report, after, log, target))
