@@ -13,8 +13,9 @@ from onnxscript.rewriter import pattern
 from symdims._api import infer
 from symdims._conversion import Model, changed, copied
 from symdims._errors import SymdimsError
+from symdims._rewriting.context import Context
 from symdims.passes import OptimizePass
-from symdims.passes._pipeline import guard
+from symdims.passes._pipeline import infer_for_writing, rewrite
 
 __all__ = ["optimize", "rules"]
 
@@ -25,7 +26,9 @@ def optimize(model: Model, **onnxscript_options: Any) -> Model:
     def run(model: ir.Model) -> None:
         if onnxscript_options.get("inline", True) and model.functions:
             optimizer.inline(infer(model))  # so that the functions' values get dims too
-        guard(optimizer.optimize(infer(model), **onnxscript_options))
+        optimizer.optimize(infer(model), **onnxscript_options)
+        context = Context()
+        rewrite(infer_for_writing(model, context.premises)[0], context, stages=())  # only guards and annotates
 
     if isinstance(model, onnx.ModelProto):
         return changed(copied(model), run)  # onnxscript renames tensors, which the proto would share

@@ -16,7 +16,7 @@ from symdims._inference.decoding import DecodedNode, Frame
 from symdims._inference.fallback import infer_with_onnx, is_malformed
 from symdims._inference.fresh import FreshNames, OutputNamer
 from symdims._inference.names import NamePool
-from symdims._inference.rules import RULES, Invalid, Op
+from symdims._inference.rules import RULES, Inputs, Invalid, Op
 from symdims._inference.scope import Scope
 from symdims._inference.subgraph_walker import SubgraphWalker
 from symdims._inference.table import Table
@@ -97,9 +97,7 @@ class Engine:
             if value.shape is not None and frame is self.frame:
                 self.declared.note_aliases(value, output)
 
-    def _infer(
-        self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope
-    ) -> tuple[list[Info], bool]:
+    def _infer(self, decoded: DecodedNode, inputs: Inputs, frame: Frame, scope: Scope) -> tuple[list[Info], bool]:
         """The outputs, and whether they hold for any node with these attributes and inputs."""
         node = decoded.node
         answers, blind = self._answer(decoded, inputs, frame, scope)
@@ -120,17 +118,12 @@ class Engine:
             outputs.append(output)
         return outputs, is_pure and not blind and not namer.has_named
 
-    def _answer(
-        self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope
-    ) -> tuple[list[Info], bool]:
+    def _answer(self, decoded: DecodedNode, inputs: Inputs, frame: Frame, scope: Scope) -> tuple[list[Info], bool]:
         """The raw outputs, and whether what is unknown in them may be so for want of a rule."""
         node = decoded.node
         has_rule = decoded.key in RULES or decoded.key in CONTROL_FLOW
-        if (
-            has_rule
-            and node not in self.failures
-            and (outputs := self._apply(decoded, inputs, frame, scope)) is not None
-        ):
+        outputs = self._apply(decoded, inputs, frame, scope) if has_rule and node not in self.failures else None
+        if outputs is not None:
             inner = () if decoded.key in RULES else subgraphs(node)
             return outputs, any(value in frame.blind for graph in inner for value in graph.outputs)
         if (function := self.model.functions.get(node.op_identifier())) is not None:
@@ -138,10 +131,10 @@ class Engine:
             called.infos.update(dict.fromkeys(function.inputs))
             called.infos.update(zip(function.inputs, inputs))
             return self.walk(function.graph, called, scope), bool(called.blind)
-        outputs = infer_with_onnx(node, decoded.raw_attributes, decoded.version, inputs, shapes=True)
+        outputs = infer_with_onnx(decoded, inputs, shapes=True)
         return outputs, has_rule or decoded.domain not in _STANDARD_DOMAINS
 
-    def _apply(self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope) -> list[Info] | None:
+    def _apply(self, decoded: DecodedNode, inputs: Inputs, frame: Frame, scope: Scope) -> list[Info] | None:
         """Only the dtypes, if the node cannot run or its rule cannot tell. None if the rule has a bug."""
         op = Op(decoded.node, decoded.attributes, decoded.version, scope)
         try:
@@ -153,11 +146,11 @@ class Engine:
         except Invalid as error:
             scope.conflict(decoded.node, str(error))
         except Exception as error:  # a malformed node can trip a rule in any way, and users write rules too
-            if not is_malformed(decoded.node, decoded.raw_attributes, decoded.version, inputs):
+            if not is_malformed(decoded, inputs):
                 self.failures[decoded.node] = f"its shape rule failed ({type(error).__name__}: {error})"
                 return None
             scope.conflict(decoded.node, "its inputs or attributes do not fit the operator")
-        return infer_with_onnx(decoded.node, decoded.raw_attributes, decoded.version, inputs, shapes=False)
+        return infer_with_onnx(decoded, inputs, shapes=False)
 
     def _filled_in(self, value: ir.Value, output: Info, frame: Frame) -> Info:
         if is_sequence(value.type) and output.dtype is None:

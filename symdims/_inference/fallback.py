@@ -2,56 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from symdims._inference import tensor as abstract
+from symdims._inference.decoding import DecodedNode
+from symdims._inference.rules import Inputs
 from symdims._inference.tensor import UNKNOWN, DataType, Info, Tensor, Unknown
 
 
-def infer_with_onnx(
-    node: ir.Node, attributes: Sequence[ir.Attr], version: int, inputs: Sequence[Info | None], *, shapes: bool
-) -> list[Info]:
+def infer_with_onnx(decoded: DecodedNode, inputs: Inputs, *, shapes: bool) -> list[Info]:
     """Dtypes. With `shapes` also ranks, and the dims too if every input dim is a number.
 
     What onnx derives from a dim that it does not know is no proof: it takes some of them for 0.
     """
     try:
-        found = _ask(node, attributes, version, inputs, shapes)
+        found = _ask(decoded, inputs, shapes)
     except Exception:  # no schema, or onnx objects to the node: either way it tells us nothing
-        found = {}
+        return []
     static = all(info is None or (isinstance(info, Tensor) and info.static is not None) for info in inputs)
-    names = [f"o{index}" for index in range(len(node.outputs))]
-    return [_read(found[name], shapes, static) if name in found else UNKNOWN for name in names]
+    return [_read(output, shapes, static) for output in found]
 
 
-def is_malformed(node: ir.Node, attributes: Sequence[ir.Attr], version: int, inputs: Sequence[Info | None]) -> bool:
+def is_malformed(decoded: DecodedNode, inputs: Inputs) -> bool:
     """Whether onnx knows the operator and objects to this node."""
-    if not onnx.defs.has(node.op_type, version, node.domain) or any(info and info.dtype is None for info in inputs):
+    is_typed = all(info is None or info.dtype is not None for info in inputs)
+    if not is_typed or not onnx.defs.has(decoded.node.op_type, decoded.version, decoded.domain):
         return False
     try:
-        _ask(node, attributes, version, inputs, shapes=True)
+        _ask(decoded, inputs, shapes=True)
     except Exception:  # it has several error types
         return True
     return False
 
 
-def _ask(
-    node: ir.Node, attributes: Sequence[ir.Attr], version: int, inputs: Sequence[Info | None], shapes: bool
-) -> dict[str, onnx.TypeProto]:
+def _ask(decoded: DecodedNode, inputs: Inputs, shapes: bool) -> list[onnx.TypeProto]:
+    node, version = decoded.node, decoded.version
     given = {f"i{index}": info for index, info in enumerate(inputs) if info is not None}
     input_names = ["" if info is None else f"i{index}" for index, info in enumerate(inputs)]
     output_names = [f"o{index}" for index in range(len(node.outputs))]
     schema = onnx.defs.get_schema(node.op_type, version, node.domain)
     proto = onnx.helper.make_node(node.op_type, input_names, output_names, domain=node.domain)
-    proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in attributes)
+    proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in decoded.raw_attributes)
     types = {name: _type_of(info, shapes) for name, info in given.items()}
     data = {name: value for name, info in given.items() if shapes and (value := _value_of(info)) is not None}
     opsets = [onnx.helper.make_opsetid(node.domain, version)]
-    return onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+    found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+    return [found.get(name, onnx.TypeProto()) for name in output_names]
 
 
 def _type_of(info: Info, shapes: bool) -> onnx.TypeProto:

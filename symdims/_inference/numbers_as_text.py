@@ -33,8 +33,5 @@ def numbers_as_text(inferred: Inference, withheld: list[ir.Value]) -> dict[ir.Va
 
 
 def _numbers(inferred: Inference, value: ir.Value | None) -> set[int]:
-    if value is None:
-        return set()
-    return {
-        dim for dim in map(inferred.table(value.graph).simplify, inferred[value].shape or ()) if isinstance(dim, int)
-    }
+    dims = () if value is None else map(inferred.table(value.graph).simplify, inferred[value].shape or ())
+    return {dim for dim in dims if isinstance(dim, int)}

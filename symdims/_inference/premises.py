@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -29,14 +29,6 @@ class Premises:
     assume: tuple[str, ...] = ()
     dims: Mapping[str, int] = field(default_factory=dict)
     allow_empty: bool = False
-
-    @staticmethod
-    def of(assume: str | Iterable[str], dims: Mapping[str, int] | None, allow_empty: bool) -> Premises:
-        """From a user's arguments."""
-        texts = (assume,) if isinstance(assume, str) else tuple(assume)
-        if not all(isinstance(text, str) for text in texts):
-            raise SymdimsError('an assumption must be text, such as "total == past + seq"')
-        return Premises(texts, checked_sizes(dims or {}), allow_empty)
 
 
 def checked_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:

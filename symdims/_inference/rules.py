@@ -16,6 +16,7 @@ from symdims._inference.scope import Scope
 from symdims._inference.tensor import Info, Sequence, Tensor, Unknown
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Inputs = list[Tensor | Sequence | None]  # None for one that the node leaves out
 
 
 class Rule(NamedTuple):
@@ -23,7 +24,7 @@ class Rule(NamedTuple):
     arity: int  # inputs that the node leaves out are passed as None
     variadic: bool
 
-    def apply(self, op: Op, inputs: list[Info | None]) -> list[Info]:
+    def apply(self, op: Op, inputs: Inputs) -> list[Info]:
         arguments = inputs if self.variadic else inputs[: self.arity]
         result = self.function(op, *arguments, *[None] * (self.arity - len(arguments)))
         outputs = [result] if isinstance(result, Tensor | Sequence) else list(result)
@@ -145,7 +146,11 @@ class Op:
         return Unknown(low, high)
 
     def implies(self, a: Dim, value: int, b: Dim) -> bool:
-        return self._scope.implies(a, value, b)
+        """Whether `a == value` forces `b == value`."""
+        memo, key = self._scope.memo, ("implies", a, value, b)
+        if key not in memo:
+            memo[key] = (case := self.table.given(equals(a, value))) is None or case.equal(b, value)
+        return bool(memo[key])
 
     def assume_nonempty(self, dim: Dim) -> bool:
         """Whether `dim >= 1`: proved, or now assumed and recorded, because only an empty input could break it."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from symdims._algebra.condition import Condition, at_least, equals, show_condition, without_broadcast
+from symdims._algebra.condition import Condition, at_least, show_condition, without_broadcast
 from symdims._algebra.expr import Dim, Expr, substitute
 from symdims._inference.facts import Basis, Conflict, Fact
 from symdims._inference.table import Outcome, Source, Table
@@ -105,14 +105,6 @@ class Scope:
             if end > limit:
                 self.record(Fact(Basis.FITS, (at_least(limit, bounded),), node))
         return True
-
-    def implies(self, a: Dim, value: int, b: Dim) -> bool:
-        """Whether `a == value` forces `b == value`."""
-        key = ("implies", a, value, b)
-        if key not in self.memo:
-            case = self.table.given(equals(a, value))
-            self.memo[key] = case is None or case.equal(b, value)
-        return bool(self.memo[key])
 
 
 def _stays_small(dim: Expr, limit: int) -> bool:

@@ -23,8 +23,7 @@ from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._algebra.printer import show
 from symdims._inference.facts import Basis, Fact
 from symdims._inference.table import Outcome, Source, Table
-from symdims._reporting.nodes import node_ref
-from symdims._reporting.records import Constraint
+from symdims._reporting.records import Constraint, node_ref
 
 _EXAMPLE_RUNS = 5
 

@@ -20,9 +20,9 @@ from symdims._inference.table import Source, Table
 from symdims._inference.tensor import Tensor
 from symdims._reporting import records
 from symdims._reporting.constraints import proves, simplest_demands
-from symdims._reporting.nodes import node_ref
-from symdims._reporting.records import Report
-from symdims._rewriting.worklist import Log, Miss
+from symdims._reporting.records import Report, node_ref
+from symdims._rewriting.plan import Declined
+from symdims._rewriting.worklist import Log
 
 _PROVISIONAL_NAME = re.compile("\udc80\\d+")
 
@@ -31,6 +31,7 @@ def describe(annotations: Annotations) -> Report:
     """Call this before the model is annotated or rewritten."""
     inferred, graph = annotations.inferred, annotations.inferred.model.graph
     constraints = tuple(demand.constraint for demand in simplest_demands(inferred.facts, inferred.input_dims))
+    mismatches = annotations.mismatches
     outputs = [value for node in graph.all_nodes() for value in node.outputs if value.name]
     return Report(
         inputs=tuple(
@@ -42,9 +43,7 @@ def describe(annotations: Annotations) -> Report:
         constraints=constraints,
         assumptions=_distinct(_assumptions(annotations), constraints, annotations),
         equivalences=dict(annotations.aliases),
-        corrections=tuple(
-            records.Correction(m.value.name or "", m.declared, m.derived) for m in annotations.mismatches
-        ),
+        corrections=tuple(records.Correction(m.value.name or "", m.declared, m.derived) for m in mismatches),
         conflicts=tuple(_trouble(node, c.message) for c in inferred.conflicts if (node := c.value.producer())),
         fresh_dims=tuple(_fresh_dim(name, dim, annotations) for name, dim in annotations.spelling.fresh.items()),
         declared_only=tuple(value.name or "" for value in inferred.from_declaration),
@@ -72,7 +71,7 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
         nodes_after=_count_nodes(model),
         target=target,
         fusions=tuple(records.Fused(*key, count) for key, count in counts.items()),
-        near_misses=tuple(_near_miss(miss, after) for miss in log.misses.values() if miss.node.graph is not None),
+        near_misses=tuple(_near_miss(*at, miss, after) for at, miss in log.misses.items() if at[1].graph is not None),
     )
 
 
@@ -131,11 +130,11 @@ def _symbolic_limit(dim: Dim, table: Table, annotations: Annotations) -> int | s
     return None
 
 
-def _near_miss(miss: Miss, after: Annotations) -> records.NearMiss:
-    table = after.inferred.table(miss.node.graph)
+def _near_miss(rule: str, node: ir.Node, miss: Declined, after: Annotations) -> records.NearMiss:
+    table = after.inferred.table(node.graph)
     pairs = list(dict.fromkeys((table.simplify(a), table.simplify(b)) for a, b in miss.unequal))
     unequal = tuple(tuple(after.spelling.text(dim, table) for dim in pair) for pair in pairs)
-    return records.NearMiss(miss.rule, node_ref(miss.node), miss.reason, unequal, _unlocking(pairs, table))
+    return records.NearMiss(rule, node_ref(node), miss.reason, unequal, _unlocking(pairs, table))
 
 
 def _unlocking(pairs: list[tuple[Dim, Dim]], table: Table) -> tuple[str, ...]:

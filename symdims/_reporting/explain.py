@@ -16,7 +16,7 @@ from symdims._inference.annotations import Annotations
 from symdims._inference.declared import declared_dims, read_formula
 from symdims._inference.tensor import Real
 from symdims._reporting.constraints import Demand
-from symdims._reporting.nodes import node_ref
+from symdims._reporting.records import node_ref
 
 _MAX_STEPS = 24
 
@@ -69,9 +69,8 @@ class _Tracer:
         yield f"{value.name} ({source}) is {self._shape(value)}"
         yield from self._steps(self._dims_of(value))
         for name, meaning in self.inferred.input_dims.items():
-            if isinstance(size := self.annotated.aliases.get(name), int) and size in (
-                self.annotated.formulas(value) or ()
-            ):
+            size = self.annotated.aliases.get(name)
+            if isinstance(size, int) and size in (self.annotated.formulas(value) or ()):
                 yield from self._demands_on(meaning)
         if value in self.inferred.from_declaration:
             yield "  No rule derives this shape: it is what the model declares."

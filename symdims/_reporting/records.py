@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import typing
 from dataclasses import dataclass, field
 from typing import Any
+
+import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 
@@ -22,6 +25,12 @@ class NodeRef:
 
     def __str__(self) -> str:
         return f"{self.op_type} {self.name}"
+
+
+def node_ref(node: ir.Node) -> NodeRef:
+    """onnx-ir makes up a name for a node that has none, but only its output can be found in the user's file."""
+    made_up = not node.name or re.fullmatch(rf"node_{re.escape(node.op_type)}_\d+", node.name)
+    return NodeRef(node.op_type, (node.outputs[0].name if made_up and node.outputs else node.name) or "")
 
 
 @dataclass(frozen=True)

@@ -25,27 +25,23 @@ class ConstantPool:
 
     def add(self, contents: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
         """A large tensor stays unread."""
-        key = sharing_key(contents)
-        value = self._shared.get(key)
-        if value is None or not value.is_initializer():
+        if (value := self._find(key := sharing_key(contents))) is None:
             tensor = _named(contents, self._names.fresh("const"))
             shape = ir.Shape(tensor.shape.numpy(), frozen=True)
             value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
             self._graph.register_initializer(value)
-            self._keys[value] = key
-            if key is not None:
-                self._shared[key] = value
+            self._keys[value], self._shared[key] = key, value
         return value
 
     def first_equal(self, initializer: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
         """The one that stands for all that hold `tensor`, which is `initializer` if no other was asked about."""
         if initializer not in self._keys:
             self._keys[initializer] = sharing_key(tensor)
-        if (key := self._keys[initializer]) is not None and not self._shared.setdefault(
-            key, initializer
-        ).is_initializer():
-            self._shared[key] = initializer
-        return self._shared.get(key, initializer)
+        first = self._shared[self._keys[initializer]] = self._find(self._keys[initializer]) or initializer
+        return first
+
+    def _find(self, key: Hashable) -> ir.Value | None:
+        return value if key is not None and (value := self._shared.get(key)) and value.is_initializer() else None
 
 
 def read(tensor: ir.TensorProtocol) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from symdims._algebra.expr import Dim, exact_quotient
 from symdims._inference.table import Table
 from symdims._rewriting.plan import Declined, Operand, Planned, ints, new
 from symdims._rewriting.site import Site
-from symdims._rewriting.views import Factor, Layout, dims_of, joined, size_of
+from symdims._rewriting.views import Factor, Layout, joined, size_of
 
 _ALLOWZERO_OPSET = 14
 
@@ -47,9 +47,9 @@ class Draft:
             assert x.dims is not None
             return x.dims
         assert isinstance(x, ir.Value | np.ndarray)
-        return dims_of(self.site, x) if isinstance(x, ir.Value) else x.shape
+        return self.site.dims(x) if isinstance(x, ir.Value) else x.shape
 
-    def elementwise(self, op: str, *inputs: Operand, to: int | None = None) -> Planned:
+    def broadcast(self, op: str, *inputs: Operand, to: int | None = None) -> Planned:
         """Each input is a scalar or of full rank, and on each axis they are 1 or equal."""
         columns = zip(*[dims for x in inputs if (dims := self.dims(x))], strict=True)
         return new(op, *inputs, dims=[next((dim for dim in column if dim != 1), 1) for column in columns], to=to)
@@ -97,9 +97,8 @@ class Draft:
         return new("Reshape", x, self._vector(dims), dims=dims)
 
     def _vector(self, dims: Sequence[Dim]) -> Operand:
-        return (
-            ints(dims) if all(isinstance(dim, int) for dim in dims) else new("Concat", *map(self._size, dims), axis=0)
-        )
+        is_constant = all(isinstance(dim, int) for dim in dims)
+        return ints(dims) if is_constant else new("Concat", *map(self._size, dims), axis=0)
 
     def _size(self, dim: Dim) -> Operand:
         if (size := self._computed(dim, steps=2)) is None:

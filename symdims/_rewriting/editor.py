@@ -39,7 +39,7 @@ class Editor:
         self.built: dict[Planned, ir.Node] = {}  # by the last commit
         self.computed: dict[Hashable, ir.Node] = {}  # an index of the nodes seen so far, for finding duplicates
         self.positions: dict[ir.Node, tuple[float, ...]] = {}  # of the nodes that may run; they sort in order
-        self.outer: dict[ir.Graph | None, ir.Graph | None] = {}  # the graph around each subgraph that may run
+        self.outer: dict[ir.Graph, ir.Graph | None] = {}  # the graph around each subgraph that may run
         self._number(self.model.graph)
         self.touched = list(self.positions)  # every node, then each one to which a commit may have given a new match
         self._optionals = optionals_in(self.model.graph)

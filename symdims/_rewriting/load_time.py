@@ -12,9 +12,9 @@ from symdims._inference.ops.elementwise import NEUTRAL
 from symdims._inference.ops.layout import KEEP_ORDER
 from symdims._inference.result import Inference
 from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, operand, operands, producer
+from symdims._rewriting.site import Site, on, operand, operands, producer
 from symdims._rewriting.target import KERNEL_FLOATS, SKIP_LAYER_NORM
-from symdims._rewriting.worklist import RuleSet, on
+from symdims._rewriting.worklist import RuleSet
 
 SUM_BROADCASTS_OPSET = 8
 _DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")

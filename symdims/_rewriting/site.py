@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -21,6 +21,7 @@ from symdims._rewriting.plan import Declined, Input, Operand, Plan
 from symdims._rewriting.target import KERNEL_FLOATS
 
 Answer = TypeVar("Answer")
+Shaped: TypeAlias = "ir.Value | Sequence[Dim] | None"
 
 _NUMBERS = frozenset([int, float])
 
@@ -31,10 +32,18 @@ class Site:
     def __init__(self, editor: Editor, node: ir.Node) -> None:
         self.editor, self.node, self.opset, self.target = editor, node, editor.opset, editor.context.target
         self.scope = editor.inferred.scope(node.graph)
-        self.table = self.scope.table
+        self.table, self.stored = self.scope.table, editor.inferred.stored
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         return self.editor[value]
+
+    @property
+    def result(self) -> Tensor:
+        return self.editor[self.node.outputs[0]]
+
+    def dims(self, value: ir.Value) -> tuple[Dim, ...]:
+        """In their simplest form. The rank must be known."""
+        return tuple(map(self.table.simplify, self[value].dims))
 
     def replace(self, result: Operand | None) -> Plan | None:
         """The plan that puts `result`, if there is one, in the place of the node's first output."""
@@ -55,9 +64,6 @@ class Site:
         except (Invalid, UnknownRank):
             return None
 
-    def stored(self, value: ir.Value) -> ir.TensorProtocol | None:
-        return self.editor.inferred.stored(value)
-
     def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:
         """The contents of `value`, if they are stored or computed by inference, and at most `limit` elements."""
         tensor = self[value]
@@ -68,9 +74,14 @@ class Site:
         stored = self.stored(value)
         return None if stored is None else read(stored)
 
-    def same_dims(self, a: Sequence[Dim] | None, b: Sequence[Dim] | None) -> bool:
-        """Whether two shapes are known and proved equal."""
+    def same_dims(self, first: Shaped, second: Shaped) -> bool:
+        """Whether two shapes, or those of two values, are known and proved equal."""
+        a, b = (self[each].shape if isinstance(each, ir.Value) else each for each in (first, second))
         return a is not None and b is not None and len(a) == len(b) and all(map(self.table.equal, a, b))
+
+    def unproved_broadcast(self, dims: Sequence[Dim], target: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
+        """The dims that are neither 1 nor proved equal to their counterpart."""
+        return [pair for pair in zip(reversed(dims), reversed(target)) if pair[0] != 1 and not self.table.equal(*pair)]
 
     def require_float(self, value: ir.Value) -> None:
         """The fused kernels compute in float32, which would cost a float64 model its accuracy."""
@@ -85,6 +96,19 @@ class Site:
     def require_equal(self, reason: str, *pairs: tuple[Dim, Dim]) -> None:
         if unequal := [pair for pair in pairs if not self.table.equal(*pair)]:
             raise Declined(reason, *unequal)
+
+
+Rewrite: TypeAlias = Callable[[Site], Plan | None]
+
+
+class Rule(NamedTuple):
+    anchors: tuple[str, ...]
+    apply: Rewrite
+
+
+def on(*anchors: str) -> Callable[[Rewrite], Rule]:
+    """Make a rule for these operators, or for all if none is given. It takes effect where a rule set lists it."""
+    return lambda apply: Rule(anchors, apply)
 
 
 def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:

@@ -30,10 +30,6 @@ class View(NamedTuple):
     axes: Layout
 
 
-def dims_of(site: Site, value: ir.Value) -> tuple[Dim, ...]:
-    return tuple(map(site.table.simplify, site[value].dims))
-
-
 def dense(dims: Sequence[Dim]) -> Layout:
     """The layout of a tensor as it is stored."""
     return tuple(() if dim == 1 else (Factor(dim, product(dims[i + 1 :])),) for i, dim in enumerate(dims))
@@ -118,7 +114,7 @@ def step_back(site: Site, view: View) -> View | None:
     if node is None or node.domain or not node.inputs or node.inputs[0] is None:
         return None
     source = operand(node, 0)
-    if site[source].shape is None or 0 in dims_of(site, source):
+    if site[source].shape is None or 0 in site.dims(source):
         return None
     if node.op_type in KEEP_ORDER or (node.op_type == "Cast" and site[source].dtype == site[view.source].dtype):
         return View(source, view.axes)
@@ -131,25 +127,27 @@ def _output_layout(site: Site, node: ir.Node) -> Layout | None:
     """The output of a node that moves or repeats elements, as a view of its input."""
     if node.op_type not in ("Transpose", *REPEATS) or site[node.outputs[0]].shape is None:
         return None
-    before, after = dims_of(site, operand(node, 0)), dims_of(site, node.outputs[0])
+    before, after = site.dims(operand(node, 0)), site.dims(node.outputs[0])
     if node.op_type == "Transpose":
         perm = site.decode(permutation, node)
         return None if perm is None else tuple(dense(before)[axis] for axis in perm)
     if node.op_type == "Expand":
-        return None if unproved_broadcast(site, before, after) else broadcast_layout(before, after)
+        return None if site.unproved_broadcast(before, after) else broadcast_layout(before, after)
     repeats = site[operand(node, 1)].symbolic_ints
     if repeats is None or len(repeats) != len(before):
         return None
     return tuple(repeated(site.table.simplify(times)) + axis for times, axis in zip(repeats, dense(before)))
 
 
-def unproved_broadcast(site: Site, dims: Sequence[Dim], target: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
-    """The dims that are neither 1 nor proved equal to their counterpart."""
-    pairs = zip(reversed(dims), reversed(target))
-    return [(own, wanted) for own, wanted in pairs if own != 1 and not site.table.equal(own, wanted)]
-
-
 def broadcast_layout(dims: Sequence[Dim], target: Sequence[Dim]) -> Layout:
     """Each of `dims` must be 1 or equal to its counterpart."""
     padded = ((),) * (len(target) - len(dims)) + dense(dims)
     return tuple(axis or repeated(wanted) for axis, wanted in zip(padded, target))
+
+
+def as_view_of(site: Site, value: ir.Value, earlier: ir.Value, axes: Layout) -> Layout | None:
+    """`value`, if it only rearranges `earlier`, as a view of what `earlier` is the view `axes` of."""
+    if product(site.dims(value)) != product(site.dims(earlier)):
+        return None
+    view = next((each for each in traced(site, View(value, dense(site.dims(value)))) if each.source is earlier), None)
+    return None if view is None else composed(view.axes, axes)

@@ -9,20 +9,10 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim
 from symdims._graphs import op_name
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Declined, Plan
-from symdims._rewriting.site import Site
-
-Rewrite: TypeAlias = Callable[[Site], Plan | None]
-
-
-class Rule(NamedTuple):
-    """`apply` is tried on each node that is one of `anchors`, or on every node if there are none."""
-
-    anchors: tuple[str, ...]
-    apply: Rewrite
+from symdims._rewriting.site import Rewrite, Rule, Site
 
 
 class Walk(NamedTuple):
@@ -36,20 +26,8 @@ RuleSet: TypeAlias = Mapping[str, Sequence[Rule]]  # by the name that `skip` tak
 Stage: TypeAlias = RuleSet | Walk
 
 
-def on(*anchors: str) -> Callable[[Rewrite], Rule]:
-    """Make a rule of a function. It takes effect where a rule set lists it."""
-    return lambda apply: Rule(anchors, apply)
-
-
 def names_in(stages: Sequence[Stage]) -> list[str]:
     return list(dict.fromkeys(name for each in stages for name in ([each.name] if isinstance(each, Walk) else each)))
-
-
-class Miss(NamedTuple):
-    rule: str
-    node: ir.Node
-    reason: str
-    unequal: tuple[tuple[Dim, Dim], ...]
 
 
 @dataclass
@@ -58,7 +36,7 @@ class Log:
 
     edits_left: int
     fused: dict[ir.Node, str] = field(default_factory=dict)
-    misses: dict[tuple[str, ir.Node], Miss] = field(default_factory=dict)
+    misses: dict[tuple[str, ir.Node], Declined] = field(default_factory=dict)
 
 
 def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
@@ -109,7 +87,7 @@ def _first_edit(site: Site, rules: list[tuple[str, Rewrite]], log: Log) -> Itera
         try:
             plan = apply(site)
         except Declined as declined:
-            log.misses[name, site.node] = Miss(name, site.node, declined.reason, declined.unequal)
+            log.misses[name, site.node] = declined.with_traceback(None)
             continue
         if plan is not None:
             yield name, plan

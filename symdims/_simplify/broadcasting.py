@@ -9,8 +9,7 @@ import numpy as np
 from symdims._algebra.expr import Dim
 from symdims._inference.ops.elementwise import BROADCASTING
 from symdims._rewriting.plan import Plan, ints
-from symdims._rewriting.site import Site, operand, producer
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, producer
 from symdims._simplify.order import padded
 
 
@@ -49,7 +48,7 @@ def drop_expansion(site: Site) -> Plan | None:
 
 def _gives_same_shape(site: Site, index: int, smaller: Sequence[Dim] | None) -> bool:
     """Whether the node's result keeps its shape if input `index` shrinks to `smaller`."""
-    node, result = site.node, site[site.node.outputs[0]].shape
+    node, result = site.node, site.result.shape
     if smaller is None or result is None:
         return False
     if node.op_type == "Expand":

@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from symdims._inference.ops.slicing import Cut, cuts
 from symdims._rewriting.plan import Operand, Plan, ints, new
-from symdims._rewriting.site import Site, operand, operands, optional_operand, producer, sole_user
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer, sole_user
 from symdims._simplify.sizes import holds_sizes
 from symdims._simplify.slices import sliced
 
@@ -20,16 +19,15 @@ _MAX_PARTS = 64  # merging a longer chain link by link would take quadratic time
 def drop_empty_parts(site: Site) -> Plan | None:
     node = site.node
     axis = node.attributes.get_int("axis", 1)
-    parts = operands(node)
-    kept = [part for part in parts if not _is_empty(site, part, axis)] or parts
+    kept = [part for part in operands(node) if not _is_empty(site, part, axis)] or operands(node)
     if len(kept) == 1:
         return site.replace(kept[0])
-    return site.replace(None if len(kept) == len(parts) else new("Concat", *kept, axis=axis))
+    return site.replace(None if len(kept) == len(node.inputs) else new("Concat", *kept, axis=axis))
 
 
 @on("Concat")
 def absorb_inner_concats(site: Site) -> Plan | None:
-    node, result = site.node, site[site.node.outputs[0]]
+    node, result = site.node, site.result
     if not result.shape or holds_sizes(result):
         return None
     axis = node.attributes.get_int("axis", 1)
@@ -48,15 +46,14 @@ def absorb_inner_concats(site: Site) -> Plan | None:
 def undo_concat(site: Site) -> Plan | None:
     chunks = site.node.outputs
     parts = _parts_along(site, operand(site.node, 0), site.node.attributes.get_int("axis", 0))
-    if len(parts) == len(chunks) and all(site.same_dims(site[a].shape, site[b].shape) for a, b in zip(parts, chunks)):
-        return Plan(dict(zip(chunks, parts)))
-    return None
+    is_undone = len(parts) == len(chunks) and all(map(site.same_dims, parts, chunks))
+    return Plan(dict(zip(chunks, parts))) if is_undone else None
 
 
 @on("Slice")
 def take_part(site: Site) -> Plan | None:
     """A slice that cuts one part out of a Concat again."""
-    data, result = operand(site.node, 0), site[site.node.outputs[0]]
+    data, result = operand(site.node, 0), site.result
     made = None if producer(data, "Concat") is None else site.decode(cuts)
     if not made or len(made) > 1 or made[0].step != 1 or (start := made[0].start) is None:
         return None
@@ -66,7 +63,7 @@ def take_part(site: Site) -> Plan | None:
     if not site.table.at_least(start, 0):
         return None
     for part in _parts_along(site, data, axis):
-        if site.table.equal(start, 0) and site.same_dims(site[part].shape, result.shape):
+        if site.table.equal(start, 0) and site.same_dims(part, result.shape):
             return site.replace(part)
         start = start - site[part].dims[axis]
     return None

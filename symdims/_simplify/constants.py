@@ -1,4 +1,4 @@
-"""Drop what nothing uses, and hold each constant once, as an initializer of the main graph."""
+"""Drop what nothing uses or never runs, and hold each constant once, as an initializer of the main graph."""
 
 from __future__ import annotations
 
@@ -10,16 +10,13 @@ from symdims._graphs import is_used
 from symdims._inference.tensor import MAX_INTEGER_ELEMENTS
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Operand, Plan
-from symdims._rewriting.site import Site
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on
 
 
 def share_initializers(editor: Editor) -> Iterator[Plan]:
     """Drop the unused ones, and keep the first of small ones that are equal."""
     main = editor.model.graph
-    for value in [
-        value for graph in (main, *editor.outer) if graph is not None for value in graph.initializers.values()
-    ]:
+    for value in [value for graph in (main, *editor.outer) for value in graph.initializers.values()]:
         if (stored := editor.inferred.stored(value)) is None or value.is_graph_output():
             continue
         if not value.uses():
@@ -44,3 +41,11 @@ def replace_known(site: Site) -> Plan | None:
             if (contents := site.stored(output) if array is None else array) is not None:
                 known[output] = contents
     return Plan(known) if known else None
+
+
+@on("If")
+def inline_decided_branch(site: Site) -> Plan | None:
+    if (branch := site.editor.inferred.taken_branch(site.node)) is None:
+        return None
+    lifted = {value: value.const_value for value in branch.initializers.values()}
+    return Plan({**dict(zip(site.node.outputs, branch.outputs)), **lifted}, inlined=branch)

@@ -11,9 +11,8 @@ from symdims._inference.ops.creation import RANDOM
 from symdims._inference.ops.elementwise import COMMUTATIVE
 from symdims._rewriting.constants import sharing_key
 from symdims._rewriting.plan import Plan
-from symdims._rewriting.site import Site
+from symdims._rewriting.site import Site, on
 from symdims._rewriting.target import TARGETS
-from symdims._rewriting.worklist import on
 
 # Runtimes match a quantized operator together with its own DequantizeLinear. An Identity is there for its name.
 _NEVER_MERGED = frozenset([*RANDOM, "Dropout", "DequantizeLinear", "Identity"])

@@ -10,8 +10,7 @@ from symdims._graphs import is_used
 from symdims._inference.ops.elementwise import COMMUTATIVE, NEUTRAL, is_inactive
 from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
 from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, operand, producer
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, producer
 
 
 @on("Identity", "Sum", "Mean", "Min", "Max")
@@ -21,9 +20,8 @@ def drop_copy(site: Site) -> Plan | None:
 
 @on("Dropout")
 def drop_inactive_dropout(site: Site) -> Plan | None:
-    if any(map(is_used, site.node.outputs[1:])) or not site.decode(is_inactive):
-        return None
-    return site.replace(site.node.inputs[0])
+    is_copy = site.decode(is_inactive) and not any(map(is_used, site.node.outputs[1:]))
+    return site.replace(site.node.inputs[0]) if is_copy else None
 
 
 @on("Not", "Neg")
@@ -38,7 +36,7 @@ def drop_neutral_operand(site: Site) -> Plan | None:
     for index in (1, 0) if node.op_type in COMMUTATIVE else (1,):
         neutral, kept = operand(node, index), operand(node, 1 - index)
         if site[neutral].fill == NEUTRAL[node.op_type] and not _is_weight(site, neutral):
-            if site.same_dims(site[kept].shape, site[node.outputs[0]].shape):
+            if site.same_dims(kept, node.outputs[0]):
                 return site.replace(kept)
     return None
 
@@ -55,14 +53,14 @@ def drop_decided_choice(site: Site) -> Plan | None:
     if not isinstance(flag, int):
         return None
     chosen = operand(node, 1 if flag else 2)
-    return site.replace(chosen if site.same_dims(site[chosen].shape, site[node.outputs[0]].shape) else None)
+    return site.replace(chosen if site.same_dims(chosen, node.outputs[0]) else None)
 
 
 @on("Where")
 def swap_instead_of_negating(site: Site) -> Plan | None:
     condition, if_true, if_false = site.node.inputs
     negation = producer(condition, "Not")
-    return site.replace(None if negation is None else new("Where", negation.inputs[0], if_false, if_true))
+    return site.replace(negation and new("Where", negation.inputs[0], if_false, if_true))
 
 
 @on("Cast", "CastLike")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from symdims._inference.ops.arithmetic import EXACT_ON_FLOATS
 from symdims._inference.ops.layout import MOVES, RESHAPES
 from symdims._inference.tensor import INTEGER_RANGES, DataType
 
@@ -21,15 +23,7 @@ _MOVING = frozenset([*MOVES, "Concat", "ConstantOfShape", "ScatterND", "Where"])
 _ON_FLOATS = frozenset(_TAKE_FLOATS.split())
 EVALUATED = _MOVING | _ON_FLOATS | frozenset(_TAKE_NUMBERS.split())
 
-_UFUNCS: dict[str, np.ufunc] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Neg": np.negative,
-    "Sqrt": np.sqrt,
-}
+_UFUNCS = {op: EXACT_ON_FLOATS[op] for op in ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt")} | {"Pow": operator.pow}
 _EXACT_IN_FLOAT32 = 2**24
 _EXACT_IN_INT32 = 2**31 - 1
 
@@ -54,7 +48,7 @@ def _by_numpy(node: ir.Node, inputs: list[Any], shape: tuple[int, ...]) -> list[
     """Most folds are of these kinds, and loading the reference takes longer than optimizing a small model."""
     data = inputs[0]
     if node.op_type in _UFUNCS and data.dtype.kind == "f":
-        return [_UFUNCS[node.op_type](*inputs).astype(data.dtype)]
+        return [np.asarray(_UFUNCS[node.op_type](*inputs), data.dtype)]
     if node.op_type == "Cast":
         return [data.astype(DataType(node.attributes["to"].as_int()).numpy())]
     if node.op_type == "Concat":

@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, Tensor
 from symdims._rewriting.plan import Plan
-from symdims._rewriting.site import Site
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on
 from symdims._simplify.evaluation import EVALUATED, Array, evaluate
 
 MAX_ELEMENTS = 2**20  # of each input and result

@@ -7,8 +7,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._rewriting.plan import Plan
-from symdims._rewriting.site import Site, operand, operands, producer
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, operands, producer
 from symdims._simplify.order import MAX_CHAIN, keeps_order, same_count
 from symdims._simplify.reshapes import reshaped_by_constants
 
@@ -16,22 +15,22 @@ _MAX_INDICES = 2**16  # of a constant that is worth comparing
 
 
 @on("Gather")
-def drop_whole_gather(site: Site) -> Plan | None:
+def drop_gather(site: Site) -> Plan | None:
     data, indices = operand(site.node, 0), operand(site.node, 1)
     shape = site[indices].shape
-    if shape is None or len(shape) != 1 or not site.same_dims(site[data].shape, site[site.node.outputs[0]].shape):
+    if shape is None or len(shape) != 1 or not site.same_dims(data, site.result.shape):
         return None
     return site.replace(data if _counts_along(site, indices, 0) else None)
 
 
 @on("GatherND")
-def reshape_instead(site: Site) -> Plan | None:
+def reshape_gather(site: Site) -> Plan | None:
     node = site.node
     result = site[node.outputs[0]].shape
     if result is None or node.attributes.get_int("batch_dims") or not _lists_all_in_order(site):
         return None
     data = operand(node, 0)
-    return site.replace(data if site.same_dims(site[data].shape, result) else reshaped_by_constants(site, data, result))
+    return site.replace(data if site.same_dims(data, result) else reshaped_by_constants(site, data, result))
 
 
 @on("ScatterND")
@@ -40,13 +39,13 @@ def take_updates(site: Site) -> Plan | None:
     if node.attributes.get_string("reduction", "none") != "none":
         return None
     updates = operand(node, 2)
-    same_shape = site.same_dims(site[updates].shape, site[operand(node, 0)].shape)
+    same_shape = site.same_dims(updates, operand(node, 0))
     return site.replace(updates if same_shape and _lists_all_in_order(site) else None)
 
 
 @on("ScatterND")
-def skip_scatter(site: Site) -> Plan | None:
-    """One that is overwritten: TorchScript writes `x[i] /= y` as the same assignment twice."""
+def skip_overwritten(site: Site) -> Plan | None:
+    """TorchScript writes `x[i] /= y` as the same assignment twice."""
     node, earlier = site.node, producer(site.node.inputs[0], "ScatterND")
     if earlier is not None and earlier.inputs[1] is node.inputs[1]:
         if node.attributes.get_string("reduction", "none") == "none":
@@ -64,14 +63,13 @@ def _lists_all_in_order(site: Site) -> bool:
         return False
     if (array := site.array(indices, _MAX_INDICES)) is not None:
         lengths = [dim for dim in data[:depth] if isinstance(dim, int)]
-        return len(lengths) == depth and np.array_equal(
-            array.reshape(-1, depth).T, np.indices(lengths).reshape(depth, -1)
-        )
+        places = array.reshape(-1, depth).T
+        return len(lengths) == depth and np.array_equal(places, np.indices(lengths).reshape(depth, -1))
     concat = producer(indices, "Concat")
     if concat is None and depth > 1:
         return False
     columns = [indices] if depth == 1 or concat is None else operands(concat)
-    if len(columns) != depth or not all(site.same_dims(site[column].shape, (*shape[:-1], 1)) for column in columns):
+    if len(columns) != depth or not all(site.same_dims(column, (*shape[:-1], 1)) for column in columns):
         return False
     return all(_counts_as(site, column, site[operand(site.node, 0)].dims, axis) for axis, column in enumerate(columns))
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import MAX_SIZE, Dim, product, size
+from symdims._graphs import op_name
 from symdims._inference.ops.layout import RESHAPES, permutation
 from symdims._rewriting.site import Site, operand
 
@@ -15,8 +16,8 @@ MAX_CHAIN = 8  # how far back to look, which keeps the work linear where a chain
 
 
 def keeps_order(site: Site, node: ir.Node) -> bool:
-    if node.domain or node.op_type not in RESHAPES_AT_TIMES:
-        return not node.domain and node.op_type in RESHAPES
+    if op_name(node) not in RESHAPES_AT_TIMES:
+        return op_name(node) in RESHAPES
     before, after = site[operand(node, 0)].shape, site[node.outputs[0]].shape
     if before is None or after is None:
         return False

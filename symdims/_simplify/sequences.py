@@ -6,20 +6,14 @@ import onnx_ir as ir
 
 from symdims._inference.tensor import Sequence
 from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, operand, operands, optional_operand, producer
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer
 
 
 @on("SequenceAt")
 def take_item(site: Site) -> Plan | None:
     construct, position = producer(site.node.inputs[0], "SequenceConstruct"), site[operand(site.node, 1)].fill
-    if (
-        construct is None
-        or not isinstance(position, int)
-        or not -len(construct.inputs) <= position < len(construct.inputs)
-    ):
-        return None
-    return site.replace(construct.inputs[position])
+    items = construct.inputs if construct else ()
+    return site.replace(items[position]) if isinstance(position, int) and -len(items) <= position < len(items) else None
 
 
 @on("ConcatFromSequence")
@@ -45,11 +39,8 @@ def split_into_tensors(site: Site) -> Plan | None:
     if any(item.rank != site[data].rank for item in sequence.items):
         return None
     widths = [width for item in sequence.items if isinstance(width := item.dims[axis], int)]
-    if len(widths) < len(sequence.items):
-        return None
-    return site.replace(
-        new("SequenceConstruct", *new("Split", data, outputs=len(widths), axis=axis, split=widths).outputs)
-    )
+    chunks = new("Split", data, outputs=len(widths), axis=axis, split=widths).outputs
+    return site.replace(new("SequenceConstruct", *chunks)) if len(widths) == len(sequence.items) else None
 
 
 def _reads_one_item(site: Site, node: ir.Node) -> bool:

@@ -6,14 +6,15 @@ A recipe depends only on the values before it, so a graph that follows its recip
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, all_terms
 from symdims._inference.table import Source, Table
+from symdims._rewriting.plan import Planned, new
 
 
 class Sizes(NamedTuple):
@@ -41,13 +42,7 @@ class Place(NamedTuple):
     is_dim: bool
 
 
-Ingredient: TypeAlias = "ir.Value | Sizes"
-
-
-class Recipe(NamedTuple):
-    op_type: str
-    operands: tuple[Ingredient, ...]
-    attributes: Mapping[str, Any] = {}
+_recipe: Callable[..., Planned] = new  # its inputs are ingredients, which `sizes.py` finds or makes
 
 
 class Places:
@@ -64,7 +59,7 @@ class Places:
                 if value.producer() is None or self._arithmetic(size, ()) is None:
                     self._places[size] = Place(value, sizes, position, is_dim)
 
-    def recipe(self, wanted: Sizes) -> Recipe | None:
+    def recipe(self, wanted: Sizes) -> Planned | None:
         """None if one of the sizes is nowhere to be had."""
         elements = wanted.elements
         if len(elements) == 1 and len(wanted.shape) < 2 and self._place(elements[0]) is None:
@@ -72,7 +67,7 @@ class Places:
         if not all(isinstance(size, int) or self._place(size) or self._arithmetic(size, ()) for size in elements):
             return None
         if len(wanted.shape) > 1:
-            return Recipe("Reshape", (Sizes.vector(elements), Sizes.vector(wanted.shape)))
+            return _recipe("Reshape", Sizes.vector(elements), Sizes.vector(wanted.shape))
         for offset, size in enumerate(elements):
             if (place := self._place(size)) is not None and (start := place.position - offset) >= 0:
                 if place.sizes.elements[start : start + len(elements)] == elements:
@@ -81,26 +76,26 @@ class Places:
         for is_constant, group in groupby(elements, lambda size: isinstance(size, int)):
             run = list(group)
             parts += [Sizes.vector(run)] if is_constant else [Sizes.vector([size]) for size in run]
-        return Recipe("Concat", tuple(parts), {"axis": 0})
+        return _recipe("Concat", *parts, axis=0)
 
     def _place(self, size: Dim) -> Place | None:
         place = self._places.get(size)
         return place if place is not None and is_present(place.value) else None
 
-    def _excerpt(self, place: Place, start: int, wanted: Sizes) -> Recipe:
+    def _excerpt(self, place: Place, start: int, wanted: Sizes) -> Planned:
         end = start + len(wanted.elements)
         if not place.sizes.shape:
-            return Recipe("Reshape", (place.value, Sizes.vector([1])))
+            return _recipe("Reshape", place.value, Sizes.vector([1]))
         if place.is_dim and wanted == place.sizes:
-            return Recipe("Shape", (place.value,))
+            return _recipe("Shape", place.value)
         if place.is_dim and self._opset >= 15:
             if wanted.shape:
-                return Recipe("Shape", (place.value,), {"start": start, "end": end})
-            return Recipe("Squeeze", (Sizes.vector(wanted.elements),))
+                return _recipe("Shape", place.value, start=start, end=end)
+            return _recipe("Squeeze", Sizes.vector(wanted.elements))
         indices = Sizes(tuple(range(start, end)), wanted.shape)
-        return Recipe("Gather", (place.sizes if place.is_dim else place.value, indices))
+        return _recipe("Gather", place.sizes if place.is_dim else place.value, indices)
 
-    def _arithmetic(self, size: Dim, shape: tuple[int, ...]) -> Recipe | None:
+    def _arithmetic(self, size: Dim, shape: tuple[int, ...]) -> Planned | None:
         """A single sum or product of input dims and numbers."""
         terms = all_terms(size)
         operands: list[Dim]
@@ -116,7 +111,7 @@ class Places:
         for operand in operands:
             if isinstance(operand, Expr) and (operand.atom is None or operand.atom.args or not self._place(operand)):
                 return None
-        return Recipe(op_type, tuple(Sizes((operand,), shape) for operand in operands))
+        return _recipe(op_type, *(Sizes((operand,), shape) for operand in operands))
 
 
 def is_present(value: ir.Value) -> bool:

@@ -12,7 +12,7 @@ from symdims._graphs import is_used
 from symdims._inference.tensor import DataType, Tensor
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
-from symdims._simplify.size_recipes import Ingredient, Places, Recipe, Sizes, is_present
+from symdims._simplify.size_recipes import Places, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
 
@@ -83,18 +83,18 @@ class _Walk:
         recipe = self._places.recipe(sizes)
         return recipe is not None and (node.op_type in _SCATTERS or not self._follows(node, recipe))
 
-    def _find(self, operand: Ingredient) -> ir.Value | None:
+    def _find(self, operand: object) -> ir.Value | None:
         value = self._made.get(operand) if isinstance(operand, Sizes) else operand
-        return value if value is not None and is_present(value) else None
+        return value if isinstance(value, ir.Value) and is_present(value) else None
 
-    def _follows(self, node: ir.Node, recipe: Recipe) -> bool:
+    def _follows(self, node: ir.Node, recipe: Planned) -> bool:
         """A node that reads the same values as the recipe is as good, however it is spelled."""
-        needed = {self._find(each) for each in recipe.operands if isinstance(each, ir.Value) or each.constants is None}
+        needed = {self._find(each) for each in recipe.inputs if not isinstance(each, Sizes) or each.constants is None}
         return needed == {
             value for value in node.inputs if value is not None and not self._editor.inferred.stored(value)
         }
 
-    def _make(self, operand: Ingredient, planned: dict[Sizes, Planned]) -> Operand:
+    def _make(self, operand: object, planned: dict[Sizes, Planned]) -> Operand:
         if (found := self._find(operand)) is not None:
             return found
         assert isinstance(operand, Sizes)
@@ -103,6 +103,6 @@ class _Walk:
         if operand not in planned:
             recipe = self._places.recipe(operand)
             assert recipe is not None
-            inputs = [self._make(each, planned) for each in recipe.operands]
-            planned[operand] = new(recipe.op_type, *inputs, **recipe.attributes)
+            inputs = [self._make(each, planned) for each in recipe.inputs]
+            planned[operand] = new(recipe.op, *inputs, **recipe.attributes)
         return planned[operand]

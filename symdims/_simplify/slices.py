@@ -8,8 +8,7 @@ from symdims._algebra.expr import Dim
 from symdims._inference.ops.slicing import Cut, cuts
 from symdims._inference.tensor import DataType
 from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
-from symdims._rewriting.site import Site, operand, optional_operand, producer, sole_user
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
 from symdims._simplify.sizes import holds_sizes
 
 _END = 2**63 - 1
@@ -33,7 +32,7 @@ def simplify_slice(site: Site) -> Plan | None:
     node, source, made = site.node, operand(site.node, 0), site.decode(cuts)
     if made is None or not all(isinstance(cut.step, int) and cut.step > 0 for cut in made):
         return None
-    if site.same_dims(site[source].shape, site[node.outputs[0]].shape):
+    if site.same_dims(source, node.outputs[0]):
         return site.replace(source)
     if site.opset >= 10 and site[operand(node, 1)].dtype is DataType.INT64:
         for index in (1, 2):  # starts and ends, among the inputs as in a Cut
@@ -48,7 +47,7 @@ def simplify_slice(site: Site) -> Plan | None:
 def merge_slices(site: Site) -> Plan | None:
     """Two slices with constant bounds on different axes are one."""
     inner = producer(site.node.inputs[0], "Slice")
-    if inner is None or sole_user(inner.outputs[0]) is None or holds_sizes(site[site.node.outputs[0]]):
+    if inner is None or sole_user(inner.outputs[0]) is None or holds_sizes(site.result):
         return None
     first, second = site.decode(cuts, inner), site.decode(cuts)
     if not first or not second or not all(isinstance(number, int) for cut in first + second for number in cut):

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import RESHAPES, permutation
 from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, operand, producer, sole_user
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, producer, sole_user
 from symdims._simplify.order import same_count
 
 
@@ -38,7 +37,7 @@ def transpose_without_regrouping(site: Site) -> Plan | None:
     if before is None or merged is None or outer_perm is None or (groups := _groups(site, before, merged)) is None:
         return None
     perm = [axis for group in outer_perm for axis in groups[group]]
-    if not site.same_dims([before[axis] for axis in perm], site[site.node.outputs[0]].shape):
+    if not site.same_dims([before[axis] for axis in perm], site.result.shape):
         return None
     return site.replace(new("Transpose", source, perm=perm) if perm != sorted(perm) else source)
 

@@ -13,8 +13,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from symdims._rewriting.plan import Declined, Plan, new
-from symdims._rewriting.site import Site, operand, optional_operand, producer, sole_user
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
 from symdims.fusions._matching import next_node, scalar, without_bias
 
 # Coefficients by the powers of the input `x` and of the Erf, Tanh or Sigmoid.
@@ -117,7 +116,7 @@ def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
 
 def _is_close(site: Site, found: Polynomial, wanted: Polynomial) -> bool:
     """Up to the rounding of constants that are written with five digits, or stored in float16."""
-    tolerance = 1e-3 if site[site.node.outputs[0]].dtype == ir.DataType.FLOAT16 else 2e-5
+    tolerance = 1e-3 if site.result.dtype == ir.DataType.FLOAT16 else 2e-5
     return found.keys() == wanted.keys() and all(math.isclose(found[k], wanted[k], rel_tol=tolerance) for k in wanted)
 
 

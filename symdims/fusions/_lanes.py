@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from symdims._inference.ops.layout import KEEP_ORDER, REPEATS
 from symdims._inference.ops.slicing import cuts
 from symdims._rewriting.site import Site, operand, producer
-from symdims.fusions._matching import has_dims
 
 _FOLLOWED = (*KEEP_ORDER, *REPEATS, "Neg", "Concat", "Slice", "Split", "Gather")
 _MAX_LANES = 4096
@@ -108,41 +107,30 @@ def _picks(
     if node.op_type == "Slice":
         return _sliced(site, node, picks)
     if node.op_type in REPEATS:
-        same_rows = has_dims(site, operand(node, 0), site[value].dims[: -len(row)] + picks.shape)
+        same_rows = site.same_dims(operand(node, 0), site[value].dims[: -len(row)] + picks.shape)
         return np.tile(picks, np.floor_divide(row, picks.shape)) if same_rows else None
     axis = axis_from_back(site, node)
     if axis is None or axis < -picks.ndim:
         return None
     is_split = node.op_type == "Split"
     indices = _split_indices(site, value, node, axis) if is_split else site.array(operand(node, 1), _MAX_LANES)
-    size = picks.shape[axis]
-    return (
-        np.take(picks, indices, axis) if indices is not None and np.all((-size <= indices) & (indices < size)) else None
-    )
+    is_within = indices is not None and np.all((-picks.shape[axis] <= indices) & (indices < picks.shape[axis]))
+    return np.take(picks, indices, axis) if indices is not None and is_within else None
 
 
 def _split_indices(site: Site, value: ir.Value, node: ir.Node, axis: int) -> NDArray[np.int64] | None:
-    start = 0
-    for output in node.outputs:
-        dims = site[output].shape
-        if dims is None or not isinstance(size := dims[axis], int):
-            break
-        if output is value:
-            return np.arange(start, start + size)
-        start += size
-    return None
+    shapes = [site[output].shape for output in node.outputs[: (value.index() or 0) + 1]]
+    widths = [width for dims in shapes if dims and isinstance(width := dims[axis], int)]
+    return np.arange(sum(widths[:-1]), sum(widths)) if len(widths) == len(shapes) else None
 
 
 def _sliced(site: Site, node: ir.Node, picks: NDArray[np.int64]) -> NDArray[np.int64] | None:
     if (made := site.decode(cuts, node)) is None:
         return None
     index, leading = [slice(None)] * picks.ndim, site[operand(node, 0)].rank - picks.ndim
-    for axis, start, end, step in made:
-        if (
-            axis < leading
-            or not (isinstance(start, int) and isinstance(end, int) and isinstance(step, int))
-            or step < 1
-        ):
+    for axis, *bounds in made:
+        numbers = [bound for bound in bounds if isinstance(bound, int)]
+        if axis < leading or len(numbers) < len(bounds) or numbers[-1] < 1:
             return None
-        index[axis - leading] = slice(start, end, step)
+        index[axis - leading] = slice(*numbers)
     return picks[tuple(index)]

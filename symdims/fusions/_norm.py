@@ -9,8 +9,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._rewriting.plan import Declined, Operand, Plan, new
-from symdims._rewriting.site import Site
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on
 from symdims.fusions._matching import both_orders, next_node
 from symdims.fusions._norm_spellings import Normalized, recognize
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import product
 from symdims._inference.ops.layout import constant_axes
 from symdims._rewriting.site import Site, operand, producer
-from symdims.fusions._matching import both_orders, has_dims, scalar
+from symdims.fusions._matching import both_orders, scalar
 
 _MAX_STEPS = 3
 _FLOAT32_ROUNDING = 1e-6
@@ -139,7 +139,7 @@ def _mean(site: Site, value: ir.Value) -> Mean | None:
     if not axes or not isinstance(count, int) or not math.isclose(factor * count, 1, rel_tol=_FLOAT32_ROUNDING):
         return None
     kept = [1 if axis in axes else dim for axis, dim in enumerate(dims)]
-    return Mean(operand(node, 0), axes) if has_dims(site, value, kept) else None
+    return Mean(operand(node, 0), axes) if site.same_dims(value, kept) else None
 
 
 def _unscaled(site: Site, value: ir.Value) -> tuple[ir.Value, float]:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import permutation
 from symdims._rewriting.plan import Declined, Operand, Plan, ints, new
-from symdims._rewriting.site import Site, operand, producer
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on, operand, producer
 from symdims.fusions._rotary_spellings import Rotation, has_equal_pairs, recognize
 
 _SWAP_HEADS = [0, 2, 1, 3]

@@ -15,7 +15,7 @@ from symdims._inference.ops.layout import KEEP_ORDER, permutation
 from symdims._inference.ops.slicing import cuts
 from symdims._rewriting.site import Site, operand, operands, producer
 from symdims.fusions._lanes import Lanes, axis_from_back, trace
-from symdims.fusions._matching import both_orders, has_dims, next_node
+from symdims.fusions._matching import both_orders, next_node
 
 _MAX_STEPS = 8
 _MAX_TABLE_NODES = 64
@@ -42,7 +42,7 @@ def _with_turned_copy(site: Site) -> Iterator[Rotation]:
     result = site.node.outputs[0]
     for (x, cos), (turned, sin) in _products(site.node):
         lanes = trace(site, x)
-        if lanes is None or lanes.picks.size % 2 or not has_dims(site, turned, site[x].dims):
+        if lanes is None or lanes.picks.size % 2 or not site.same_dims(turned, site[x].dims):
             continue
         for interleaved in (False, True):
             a, b = _unpaired(lanes.picks, interleaved)
@@ -82,12 +82,12 @@ def _stack(site: Site, concat: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value] |
     if first is None or second is None or not (dims := site[first].dims):
         return None
     result = flatten.outputs[0]
-    return (first, second, result) if has_dims(site, result, (*dims[:-1], 2 * dims[-1])) else None
+    return (first, second, result) if site.same_dims(result, (*dims[:-1], 2 * dims[-1])) else None
 
 
 def _paired_lanes(site: Site, a: ir.Value, b: ir.Value, interleaved: bool) -> Lanes | None:
     lanes, others = trace(site, a), trace(site, b)
-    if lanes is None or others is None or not lanes.shares_source(others) or not has_dims(site, b, site[a].dims):
+    if lanes is None or others is None or not lanes.shares_source(others) or not site.same_dims(b, site[a].dims):
         return None
     return lanes.picking(_paired(lanes.picks, others.picks, interleaved))
 
@@ -103,7 +103,7 @@ def _unstacked(site: Site, value: ir.Value) -> ir.Value | None:
     """`value` without the last axis of size 1 that was just given to it."""
     node = producer(value, *KEEP_ORDER)
     dims = None if node is None else site[operand(node, 0)].shape
-    return operand(node, 0) if node and dims is not None and has_dims(site, value, (*dims, 1)) else None
+    return operand(node, 0) if node and dims is not None and site.same_dims(value, (*dims, 1)) else None
 
 
 def _widened(site: Site, rotation: Rotation, lanes: Lanes) -> Rotation | None:
@@ -129,7 +129,7 @@ def _holder(site: Site, part: ir.Value, lanes: Lanes) -> ir.Value | None:
         if value is lanes.source or (node := value.producer()) is None or not node.inputs:
             return None
         value = operand(node, 0)
-        if has_dims(site, value, dims) and lanes.matches(trace(site, value)):
+        if site.same_dims(value, dims) and lanes.matches(trace(site, value)):
             return value
     return None
 

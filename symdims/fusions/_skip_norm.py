@@ -10,10 +10,9 @@ from symdims._algebra.expr import Dim
 from symdims._graphs import is_used
 from symdims._rewriting.load_time import is_quantized
 from symdims._rewriting.plan import Declined, Plan, new
-from symdims._rewriting.site import Site, operand, optional_operand, producer, sole_user
+from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
 from symdims._rewriting.target import SKIP_LAYER_NORM, SKIP_RMS_NORM
-from symdims._rewriting.worklist import on
-from symdims.fusions._matching import has_dims, without_bias
+from symdims.fusions._matching import without_bias
 from symdims.fusions._norm import DEFAULT_EPSILON, trimmed
 
 SUM_OUTPUT = 3
@@ -90,14 +89,14 @@ def _check_norm(site: Site) -> tuple[Dim, ...]:
 def _addends(site: Site, residual: ir.Node, bias: ir.Value | None, dims: tuple[Dim, ...]) -> Addends:
     """The kernel takes the result's shape from its first input, so that one must be the full-size addend."""
     full, skip = operand(residual, 0), operand(residual, 1)
-    if not has_dims(site, full, dims) and has_dims(site, skip, dims):
+    if not site.same_dims(full, dims) and site.same_dims(skip, dims):
         full, skip = skip, full
     full_dims, skip_dims = site.require_dims(full), site.require_dims(skip)
     if len(skip_dims) == 3 and site.table.equal(skip_dims[0], 1):
         skip_dims = skip_dims[1:]
     reason = "an addend may be broadcast"
     site.require_equal(reason, *zip(reversed(full_dims), reversed(skip_dims)))
-    if len(full_dims) != len(dims) or len(skip_dims) < 2 or not has_dims(site, full, dims):
+    if len(full_dims) != len(dims) or len(skip_dims) < 2 or not site.same_dims(full, dims):
         raise Declined(reason)
     if bias is None and sole_user(full) is residual and (biased := without_bias(site, full)):
         full, bias = biased

@@ -5,10 +5,8 @@ from __future__ import annotations
 from symdims._graphs import is_used, op_name
 from symdims._rewriting.load_time import SUM_BROADCASTS_OPSET
 from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, operand, optional_operand
+from symdims._rewriting.site import Site, on, operand, optional_operand
 from symdims._rewriting.target import SKIP_LAYER_NORM, SKIP_RMS_NORM
-from symdims._rewriting.views import unproved_broadcast
-from symdims._rewriting.worklist import on
 from symdims.fusions._norm import norm_operator
 from symdims.fusions._skip_norm import SUM_OUTPUT
 
@@ -24,7 +22,7 @@ def _take_apart(site: Site) -> Plan | None:
     full, skip, scale = (operand(node, index) for index in range(3))
     shift, bias = optional_operand(node, 3) if is_centered else None, optional_operand(node, 3 + is_centered)
     dims, skip_dims = site[full].shape, site[skip].shape
-    if dims is None or skip_dims is None or len(skip_dims) > len(dims) or unproved_broadcast(site, skip_dims, dims):
+    if dims is None or skip_dims is None or len(skip_dims) > len(dims) or site.unproved_broadcast(skip_dims, dims):
         return None  # the kernel ignores a skip's surplus batch, where Sum would widen the result
     total = new("Sum", full if bias is None else new("Add", full, bias), skip)
     norm = new(op, total, scale, shift, axis=-1, epsilon=node.attributes.get_float("epsilon", _DEFAULT_EPSILON))

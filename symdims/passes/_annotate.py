@@ -34,11 +34,10 @@ def annotate(annotations: Annotations) -> bool:
             value.type, changed = ir.TensorType(info.dtype), True
         dims = annotations.shapes.get(value) if is_tensor else None
         if dims is None or value.type is None:  # a shape cannot be saved without a type
-            is_main = value.graph is model.graph
-            if not (is_main and value.is_graph_input()):
-                changed |= _withdraw_claim(
-                    value, keep_rank=value.is_graph_output() if is_main else value.is_graph_input()
-                )
+            if value.graph is not model.graph:
+                changed |= _withdraw_claim(value, keep_rank=value.is_graph_input())
+            elif not value.is_graph_input():
+                changed |= _withdraw_claim(value, keep_rank=value.is_graph_output())
         elif old is None:
             if dims not in built:
                 built[dims] = ir.Shape(dims, frozen=True)  # frozen, so safe to share
@@ -54,9 +53,8 @@ def forget_function_shapes(model: ir.Model) -> bool:
     for function in model.functions.values():
         for value in defined_values(function.graph):
             if value.const_value is None:
-                changed |= _withdraw_claim(
-                    value, keep_rank=value.is_graph_input() and value.graph is not function.graph
-                )
+                is_body_input = value.is_graph_input() and value.graph is not function.graph
+                changed |= _withdraw_claim(value, keep_rank=is_body_input)
     return changed
 
 

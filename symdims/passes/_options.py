@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, TypeVar, cast
 
 from symdims._errors import SymdimsError
-from symdims._inference.premises import Premises
+from symdims._inference.premises import Premises, checked_sizes
 from symdims._rewriting.context import Context
 from symdims._rewriting.target import TARGETS
 from symdims._rewriting.worklist import names_in
@@ -47,7 +47,11 @@ def context_of(
     for name in skipped:
         if name not in names:
             raise SymdimsError(f"cannot skip {name!r}: the simplifications and the fusions are {', '.join(names)}")
-    return Context(Premises.of(assume, dims, allow_empty), TARGETS[target], frozenset(skipped), plain_names)
+    conditions = (assume,) if isinstance(assume, str) else tuple(assume)
+    if not all(isinstance(text, str) for text in conditions):
+        raise SymdimsError('an assumption must be text, such as "total == past + seq"')
+    premises = Premises(conditions, checked_sizes(dims or {}), allow_empty)
+    return Context(premises, TARGETS[target], frozenset(skipped), plain_names)
 
 
 def takes(options: type) -> Callable[[Function], Function]:
@@ -55,9 +59,8 @@ def takes(options: type) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         own = inspect.signature(function)
-        keywords = [
-            each for each in inspect.signature(context_of).parameters.values() if each.name in options.__annotations__
-        ]
+        known = inspect.signature(context_of).parameters
+        keywords = [known[name] for name in known if name in options.__annotations__]
         signature = own.replace(parameters=[*list(own.parameters.values())[:-1], *keywords])
 
         @functools.wraps(function)

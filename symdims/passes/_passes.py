@@ -11,7 +11,7 @@ from symdims._inference.annotations import Annotations
 from symdims._reporting.describe import describe, with_rewrites
 from symdims._rewriting.context import Context
 from symdims._rewriting.worklist import Stage
-from symdims._simplify.rules import SIMPLIFICATIONS
+from symdims._simplify import SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate
 from symdims.passes._options import InferOptions, OptimizeOptions, SizeOptions, context_of, takes
@@ -36,7 +36,27 @@ class InferShapesPass(ReportingPass):
         return PassResult(model, annotate(annotations) or reordered, report)
 
 
-class FusePass(ReportingPass):
+class _RewritingPass(ReportingPass):
+    _stages: Sequence[Stage]
+    _context: Context
+
+    def call(self, model: ir.Model) -> PassResult:
+        inferred, reordered = infer_for_writing(model, self._context.premises)
+        report = describe(Annotations(inferred))
+        after, log, modified = rewrite(inferred, self._context, self._stages)
+        target = self._context.target.name if FUSIONS in self._stages else None
+        return PassResult(model, modified or reordered, with_rewrites(report, after, log, target))
+
+
+class SimplifyShapesPass(_RewritingPass):
+    """Remove shape arithmetic and needless layout operators. The arguments are those of `symdims.optimize`."""
+
+    @takes(SizeOptions)
+    def __init__(self, **options: Unpack[SizeOptions]) -> None:
+        self._context, self._stages = context_of(**options), SIMPLIFICATIONS
+
+
+class FusePass(_RewritingPass):
     """Fuse norms, activations, rotary embeddings and attention. The arguments are those of `symdims.optimize`."""
 
     _stages: Sequence[Stage] = (FUSIONS,)
@@ -45,30 +65,8 @@ class FusePass(ReportingPass):
     def __init__(self, **options: Unpack[OptimizeOptions]) -> None:
         self._context = context_of(**options)
 
-    def call(self, model: ir.Model) -> PassResult:
-        return _run(model, self._context, self._stages)
-
 
 class OptimizePass(FusePass):
     """Simplify and fuse: `symdims.optimize` as a pass."""
 
     _stages = ALL_STAGES
-
-
-class SimplifyShapesPass(ReportingPass):
-    """Remove shape arithmetic and needless layout operators. The arguments are those of `symdims.optimize`."""
-
-    @takes(SizeOptions)
-    def __init__(self, **options: Unpack[SizeOptions]) -> None:
-        self._context = context_of(**options)
-
-    def call(self, model: ir.Model) -> PassResult:
-        return _run(model, self._context, SIMPLIFICATIONS)
-
-
-def _run(model: ir.Model, context: Context, stages: Sequence[Stage]) -> PassResult:
-    inferred, reordered = infer_for_writing(model, context.premises)
-    report = describe(Annotations(inferred))
-    after, log, modified = rewrite(inferred, context, stages)
-    target = context.target.name if FUSIONS in stages else None
-    return PassResult(model, modified or reordered, with_rewrites(report, after, log, target))

@@ -15,7 +15,7 @@ from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.load_time import GUARDS, misfused_addends
 from symdims._rewriting.worklist import Log, Stage, settle
-from symdims._simplify.rules import SIMPLIFICATIONS
+from symdims._simplify import SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
 
@@ -62,7 +62,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     is_special = premises.dims or premises.assume or inferred.from_declaration or inferred.origins
     modified = bool(is_special) and annotate(Annotations(inferred))
     premises = Premises(allow_empty=premises.allow_empty)
-    if _prepare(model):
+    if stages and _prepare(model):
         inferred, modified = Inference(model, premises), True
     editor = Editor(inferred, context)
     log = Log(context.edits_per_node * (len(editor.positions) + len(model.graph.initializers)))
@@ -73,21 +73,10 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
             break
         record_assumptions(inferred, inferred.metadata.formulas)
         editor, modified = Editor(inferred := Inference(model, premises), context), True
-    after, guarded = _finish(editor, log)
-    return after, log, guarded or modified
-
-
-def guard(model: ir.Model) -> None:
-    """The last step of `rewrite`, for a model whose nodes another tool has changed."""
-    context = Context()
-    _finish(Editor(infer_for_writing(model, context.premises)[0], context), Log(0))
-
-
-def _finish(editor: Editor, log: Log) -> tuple[Annotations, bool]:
     log.edits_left = len(editor.positions)
     settle(editor, [GUARDS], log)
-    after = annotations_of(editor.inferred, editor.context)
-    return after, annotate(after) or bool(editor.edits)
+    after = annotations_of(inferred, context)
+    return after, log, annotate(after) or modified or bool(editor.edits)
 
 
 def _prepare(model: ir.Model) -> bool:

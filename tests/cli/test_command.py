@@ -8,6 +8,8 @@ import pytest
 
 import symdims
 from symdims._cli import main
+from symdims._rewriting.site import on
+from symdims.fusions._rules import FUSIONS
 from tests.support import TESTDATA, load, op_counts, parse, shapes
 
 BERT = TESTDATA / "corpus/bert.ts.onnx"
@@ -67,12 +69,8 @@ def test_the_report_cannot_replace_the_weights(run, tmp_path):
 
 
 def test_a_mismatch_writes_nothing_and_exits_with_1(run, tmp_path, monkeypatch):
-    def spoil(editor):
-        for node in editor.nodes():
-            if node.op_type == "MatMul":
-                editor.replace(node.outputs[0], node.inputs[0])
-
-    monkeypatch.setattr("symdims.passes._pipeline.simplify", spoil)
+    spoil = on("MatMul")(lambda site: site.replace(site.node.inputs[0]))
+    monkeypatch.setitem(FUSIONS, "gelu", [spoil])
     status, _, err = run(SMALL, "out.onnx")
     assert status == 1
     assert "mismatch" in err

@@ -29,7 +29,7 @@ def _exact_power(base: Any, exponent: Any) -> Any:
 
 
 # Only operations that IEEE 754 defines exactly: anything else may differ from ONNX Runtime in the last bit.
-_FLOAT: dict[str, Callable[..., Any]] = {
+EXACT_ON_FLOATS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -65,11 +65,11 @@ def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element 
         return (through_double if name == "Pow" else wrapped)(op, result, dtype)
     if name == "Relu":
         name, values = "Max", (*values, 0.0)
-    if dtype not in (DataType.FLOAT, DataType.DOUBLE) or name not in _FLOAT:  # ONNX Runtime widens float16
+    if dtype not in (DataType.FLOAT, DataType.DOUBLE) or name not in EXACT_ON_FLOATS:  # ONNX Runtime widens float16
         return None
     if all(isinstance(value, int | float) for value in values):  # an exponent may be an integer
         with np.errstate(all="ignore"):
-            number = _FLOAT[name](*map(dtype.numpy().type, values))
+            number = EXACT_ON_FLOATS[name](*map(dtype.numpy().type, values))
         return int(number) if name in RELATIONS else float(number) if is_plain_float(number) else None
     reals = [real for value in values if (real := as_real(value))]
     if len(reals) < len(values):

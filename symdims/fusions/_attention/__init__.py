@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from symdims._rewriting.plan import Plan
-from symdims._rewriting.site import Site
-from symdims._rewriting.worklist import on
+from symdims._rewriting.site import Site, on
 from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
 from symdims.fusions._attention.recognise import recognise

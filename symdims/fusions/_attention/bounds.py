@@ -67,13 +67,8 @@ def bounds(site: Site, value: ir.Value, depth: int = _MAX_DEPTH) -> ValueRange:
     if node.op_type == "Cast":
         return of_input(0).combined("Mul", ValueRange(1, 1), tensor.dtype)
     if node.op_type == "Where":
-        chosen = uniform_condition(site, operand(node, 0))
+        chosen = uniform(site, operand(node, 0))
         return of_input(1).union(of_input(2)) if chosen is None else of_input(1 if chosen else 2)
     if node.op_type in _ARITHMETIC:
         return of_input(0).combined(node.op_type, of_input(1), tensor.dtype)
     return UNBOUNDED
-
-
-def uniform_condition(site: Site, condition: ir.Value) -> bool | None:
-    fill = site[condition].fill
-    return bool(fill) if isinstance(fill, int) else None

@@ -10,16 +10,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.site import Site, operand
-from symdims._rewriting.views import (
-    View,
-    broadcast_layout,
-    dense,
-    dims_of,
-    divided,
-    joined,
-    size_of,
-    unproved_broadcast,
-)
+from symdims._rewriting.views import View, broadcast_layout, dense, divided, joined, size_of
 from symdims.fusions._attention import operands
 from symdims.fusions._attention.block import Block, Result, Term
 from symdims.fusions._attention.bounds import uniform
@@ -61,7 +52,7 @@ def _matrices(site: Site, match: Match) -> tuple[list[View], Result]:
     scoring, mixing = match.scoring, match.mixing
     *leading, row, column = scoring.result.labels
     query, key = scoring.operands if row in scoring.operands[0].labels else scoring.operands[::-1]
-    lead = dims_of(site, scoring.result.value)[:-2]
+    lead = site.dims(scoring.result.value)[:-2]
     views = [
         _matrix(site, query, (*leading, row, scoring.summed), lead),
         _matrix(site, key, (*leading, column, scoring.summed), lead),
@@ -71,10 +62,10 @@ def _matrices(site: Site, match: Match) -> tuple[list[View], Result]:
     own = [label for label in value.labels if label not in match.weights.labels]
     if len(own) != 1:
         raise Declined("the values have other leading axes than the weights")
-    lead = dims_of(site, match.weights.value)[:-2]
+    lead = site.dims(match.weights.value)[:-2]
     views.append(_matrix(site, value, (*leading, column, *own), lead))
     labels = (*leading, row, *own)
-    stored = dict(zip(mixing.result.labels, dims_of(site, mixing.result.value)))
+    stored = dict(zip(mixing.result.labels, site.dims(mixing.result.value)))
     axes = dict(zip(labels, dense([stored[label] for label in labels])))
     return views, Result(mixing.result.value, tuple(axes[label] for label in mixing.result.labels))
 
@@ -82,9 +73,9 @@ def _matrices(site: Site, match: Match) -> tuple[list[View], Result]:
 def _matrix(site: Site, given: Labelled, labels: Labels, lead: Sequence[Dim]) -> View:
     if not set(labels[-2:]) <= set(given.labels) <= set(labels):
         raise Declined("an Einsum is no plain matrix product")
-    dims = dims_of(site, given.value)
+    dims = site.dims(given.value)
     sizes, axes = dict(zip(given.labels, dims)), dict(zip(given.labels, dense(dims)))
-    if unproved := unproved_broadcast(site, [sizes.get(label, 1) for label in labels[:-2]], lead):
+    if unproved := site.unproved_broadcast([sizes.get(label, 1) for label in labels[:-2]], lead):
         raise Declined("query, key and value may differ in batch or heads", *unproved)
     leading = [axes.get(label) or spread for label, spread in zip(labels, broadcast_layout((), lead))]
     return View(given.value, (joined(leading), axes[labels[-2]], axes[labels[-1]]))
@@ -92,11 +83,11 @@ def _matrix(site: Site, given: Labelled, labels: Labels, lead: Sequence[Dim]) ->
 
 def _head_count(site: Site, match: Match, matrices: list[View]) -> int:
     """Any division of the leading axes is correct. The model's own saves the transposes."""
-    lead = dims_of(site, match.scoring.result.value)[:-2]
+    lead = site.dims(match.scoring.result.value)[:-2]
     candidates: list[Dim | None] = [lead[1]] if len(lead) == 2 else []
     for view in matrices:
         source = operands.origin(site, view, through_scales=True).view.source
-        candidates += [exact_quotient(width, size_of(view.axes[2])) for width in dims_of(site, source)[-1:]]
+        candidates += [exact_quotient(width, size_of(view.axes[2])) for width in site.dims(source)[-1:]]
     candidates += [product(lead[1:]), *lead[-1:]]
     for count in candidates:
         if isinstance(count, int) and count > 1 and all(divided(view.axes[0], count) for view in matrices):
@@ -116,7 +107,7 @@ def _term(site: Site, step: PathNode) -> Term:
         raise Declined("the scores are capped or clipped")
     if node.op_type == "Sum" and len(node.inputs) != 2:
         raise Declined("the scores are one of several addends of a Sum")
-    dims = dims_of(site, node.outputs[0])
+    dims = site.dims(node.outputs[0])
     other = operand(node, 0 if node.op_type == "Where" else 1 - index)
     if site[other].shape is None:
         raise Declined("the rank of a mask is unknown")

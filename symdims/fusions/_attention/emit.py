@@ -9,15 +9,7 @@ import numpy as np
 
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Operand, Plan, Planned, new
-from symdims._rewriting.views import (
-    Layout,
-    View,
-    composed,
-    dense,
-    divided,
-    is_in_order,
-    size_of,
-)
+from symdims._rewriting.views import Layout, View, composed, dense, divided, is_in_order, size_of
 from symdims.fusions._attention.block import Block, heads_swapped, is_packed
 from symdims.fusions._attention.masks import Masks, scalar, spread
 from symdims.fusions._attention.projections import Projection
@@ -104,20 +96,13 @@ def standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, 
 def plain(draft: Draft, block: Block, masks: Masks) -> Form:
     """Two MatMuls and a Softmax, with the heads of a group as further queries."""
     query = draft.arranged(*_folded(_query(draft, block, masks), block.group))
-    (source, (batch, heads, keys, width)), value = (
-        _widened(draft, block, block.key),
-        _widened(draft, block, block.value),
-    )
-    leading = draft.dims(query)[:3]
-    key = draft.arranged(source, (batch, heads, width, keys))
-    scores = new(
-        "MatMul", draft.elementwise("Mul", query, scalar(block, block.scale)), key, dims=(*leading, size_of(keys))
-    )
-    if masks.bias is not None:
-        is_per_key = draft.dims(masks.bias)[1:3] == (1, 1)
-        scores = draft.elementwise(
-            "Add", scores, masks.bias if is_per_key else spread(draft, block, masks.bias, block.group)
-        )
+    source, (batch, heads, keys, width) = _widened(draft, block, block.key)
+    value, leading = _widened(draft, block, block.value), draft.dims(query)[:3]
+    scaled = draft.broadcast("Mul", query, scalar(block, block.scale))
+    scores = new("MatMul", scaled, draft.arranged(source, (batch, heads, width, keys)))
+    if (bias := masks.bias) is not None:
+        is_per_key = draft.dims(bias)[1:3] == (1, 1)
+        scores = new("Add", scores, bias if is_per_key else spread(draft, block, bias, block.group))
     weights = new("Softmax", scores, axis=3)
     output = new("MatMul", weights, draft.arranged(*value), dims=(*leading, block.output_dims[3]))
     return Form(output, dense(block.output_dims))
@@ -127,9 +112,9 @@ def plan(draft: Draft, block: Block, form: Form, keeps_guard: bool) -> Plan:
     """To replace the block by `form`."""
     site, output = draft.site, form.output
     if keeps_guard:  # a row of NaN weights gives a row of NaN outputs, which is much shorter
-        output = draft.elementwise("Where", draft.elementwise("IsNaN", output), scalar(block, 0), output)
+        output = draft.broadcast("Where", draft.broadcast("IsNaN", output), scalar(block, 0), output)
     if (dtype := site[block.results[0].value].dtype) is not None and dtype != block.dtype:
-        output = draft.elementwise("Cast", output, to=dtype.value)
+        output = draft.broadcast("Cast", output, to=dtype.value)
     views = [(result.value, composed(result.axes, form.axes)) for result in block.results]
     if views[0][1] is None:
         raise Declined("the layout of the output cannot be followed")
@@ -161,13 +146,13 @@ def _folded(query: PlannedView, group: int) -> PlannedView:
 def _widened(draft: Draft, block: Block, view: View) -> PlannedView:
     if draft.site[view.source].dtype == block.dtype:
         return PlannedView(*view)
-    return PlannedView(draft.elementwise("Cast", view.source, to=block.dtype.value), view.axes)
+    return PlannedView(draft.broadcast("Cast", view.source, to=block.dtype.value), view.axes)
 
 
 def _query(draft: Draft, block: Block, masks: Masks) -> PlannedView:
     query = _widened(draft, block, block.query)
     for op_type, factor in masks.row_scales:
-        scaled = draft.elementwise(op_type, draft.arranged(*query), factor)
+        scaled = draft.broadcast(op_type, draft.arranged(*query), factor)
         query = PlannedView(scaled, dense(draft.dims(scaled)))
     return query
 

@@ -13,7 +13,7 @@ from symdims._algebra.expr import Dim
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Site, operand, optional_operand, producer
-from symdims._rewriting.views import View, dense, dims_of, size_of
+from symdims._rewriting.views import View, dense, size_of
 from symdims.fusions._attention import emit, operands
 from symdims.fusions._attention.block import Block, Result, is_packed
 from symdims.fusions._attention.bounds import UNBOUNDED
@@ -61,7 +61,7 @@ def refit(site: Site) -> Plan | None:
     shapes = [site[value].shape or () for value in (*given, node.outputs[0])]
     if any(len(dims) != 4 or not isinstance(dims[1], int) or 0 in dims for dims in shapes):
         return None
-    queries, keys, values = (operands.origin(site, View(value, dense(dims_of(site, value)))) for value in given)
+    queries, keys, values = (operands.origin(site, View(value, dense(site.dims(value)))) for value in given)
     key, value = operands.ungrouped(keys.view, values.view)
     is_repeated = size_of(key.axes[1]) != shapes[1][1]
     if not is_repeated and not all(is_packed(view.axes) for view in (queries.view, key, value)):
@@ -69,7 +69,7 @@ def refit(site: Site) -> Plan | None:
     attributes = {name: each.value for name, each in node.attributes.items() if not name.endswith("num_heads")}
     # A past would move the causal diagonal.
     can_cache = keys.is_private and values.is_private and not attributes.get("is_causal")
-    output = Result(node.outputs[0], dense(dims_of(site, node.outputs[0])))
+    output = Result(node.outputs[0], dense(site.dims(node.outputs[0])))
     dtype = site[given[0]].dtype
     if dtype is None or any(site[each].dtype != dtype for each in given):
         return None

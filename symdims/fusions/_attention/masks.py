@@ -11,18 +11,9 @@ from numpy.typing import NDArray
 
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Operand
-from symdims._rewriting.views import (
-    Layout,
-    View,
-    broadcast_layout,
-    divided,
-    is_repeated,
-    joined,
-    traced,
-    unproved_broadcast,
-)
+from symdims._rewriting.views import Layout, View, broadcast_layout, divided, is_repeated, joined, traced
 from symdims.fusions._attention.block import Block, Term
-from symdims.fusions._attention.bounds import ValueRange, bounds, uniform, uniform_condition
+from symdims.fusions._attention.bounds import ValueRange, bounds, uniform
 
 _ABSORBING = -1e30  # adding a score to this float32 leaves it as it is
 _OUTWEIGHING = -6e4  # next to any unmasked score, this gets no weight
@@ -59,7 +50,7 @@ def gather_masks(draft: Draft, block: Block) -> Masks:
 
 def _is_idle(draft: Draft, term: Term) -> bool:
     if term.op_type == "Where":
-        return uniform_condition(draft.site, term.value) == (not term.fills_if)
+        return uniform(draft.site, term.value) == (not term.fills_if)
     return term.op_type in ("Add", "Sub") and bounds(draft.site, term.value) == (0, 0)
 
 
@@ -67,7 +58,7 @@ def _added(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     addend, own = _aligned(draft, block, term), bounds(draft.site, term.value)
     if masks.bias is None and term.op_type == "Add":
         return masks._replace(bias=addend, bounds=own)
-    bias = draft.elementwise(term.op_type, _or_zero(block, masks), addend)
+    bias = draft.broadcast(term.op_type, _or_zero(block, masks), addend)
     return masks._replace(bias=bias, bounds=masks.bounds.combined(term.op_type, own, block.dtype))
 
 
@@ -80,7 +71,7 @@ def _scaled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
         return masks._replace(row_scales=[*masks.row_scales, (term.op_type, factor)])
     if masks.bias is None:
         return masks
-    bias = draft.elementwise("Mul", masks.bias, scalar(block, times))
+    bias = draft.broadcast("Mul", masks.bias, scalar(block, times))
     return masks._replace(bias=bias, bounds=masks.bounds.combined("Mul", ValueRange(times, times), block.dtype))
 
 
@@ -89,9 +80,7 @@ def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     floor = uniform(draft.site, term.value)
     if floor is None or floor > _ABSORBING:
         raise Declined("the scores are capped or clipped")
-    return (
-        masks if masks.bias is None else masks._replace(bias=draft.elementwise("Max", masks.bias, scalar(block, floor)))
-    )
+    return masks._replace(bias=None if masks.bias is None else draft.broadcast("Max", masks.bias, scalar(block, floor)))
 
 
 def _filled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
@@ -124,9 +113,8 @@ def _open_rows(draft: Draft, block: Block, earlier: ValueRange, terms: list[Term
 
 
 def _chosen(draft: Draft, block: Block, where: Term, masked: Operand, kept: Operand) -> Operand:
-    return draft.elementwise(
-        "Where", _aligned(draft, block, where), *((masked, kept) if where.fills_if else (kept, masked))
-    )
+    choices = (masked, kept) if where.fills_if else (kept, masked)
+    return draft.broadcast("Where", _aligned(draft, block, where), *choices)
 
 
 def _or_zero(block: Block, masks: Masks) -> Operand:
@@ -142,7 +130,7 @@ def _aligned(draft: Draft, block: Block, term: Term) -> Operand:
     site = draft.site
     source: Operand = term.value
     own = draft.dims(source)
-    if unproved_broadcast(site, own, term.dims):  # it may be 1 or the full size, so make it the full size
+    if site.unproved_broadcast(own, term.dims):  # it may be 1 or the full size, so make it the full size
         source = draft.expand(source, [1 if a == 1 else b for a, b in zip(own, term.dims[-len(own) :])])
     *leading, queries, keys = broadcast_layout(draft.dims(source), term.dims)
     if (split := divided(joined(leading), block.heads)) is None:
@@ -153,7 +141,7 @@ def _aligned(draft: Draft, block: Block, term: Term) -> Operand:
     aligned = draft.arranged(source, tuple(() if is_repeated(axis) else axis for axis in axes))
     if site[term.value].dtype in (block.dtype, ir.DataType.BOOL):
         return aligned
-    return draft.elementwise("Cast", aligned, to=block.dtype.value)
+    return draft.broadcast("Cast", aligned, to=block.dtype.value)
 
 
 def spread(draft: Draft, block: Block, bias: Operand, group: int) -> Operand:
@@ -176,7 +164,7 @@ def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
         return masks.bias
     peak = draft.reduce_max(masks.bias)
     if is_half:  # this kernel adds in float16, where a low row would lose the scores that the original keeps
-        return draft.elementwise("Sub", masks.bias, peak)
-    shift = draft.elementwise("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
-    is_above = draft.elementwise("Greater", peak, scalar(block, lowest))
-    return draft.elementwise("Sub", masks.bias, draft.elementwise("Where", is_above, scalar(block, 0), shift))
+        return draft.broadcast("Sub", masks.bias, peak)
+    shift = draft.broadcast("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
+    is_above = draft.broadcast("Greater", peak, scalar(block, lowest))
+    return draft.broadcast("Sub", masks.bias, draft.broadcast("Where", is_above, scalar(block, 0), shift))

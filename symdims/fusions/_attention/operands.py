@@ -7,22 +7,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import product
 from symdims._inference.ops.layout import KEEP_ORDER
 from symdims._rewriting.site import Site, operand, producer, sole_user
-from symdims._rewriting.views import (
-    MAX_STEPS,
-    Layout,
-    View,
-    composed,
-    dense,
-    dims_of,
-    divided,
-    is_in_order,
-    size_of,
-    step_back,
-    traced,
-)
+from symdims._rewriting.views import MAX_STEPS, View, as_view_of, dense, divided, is_in_order, size_of, step_back
 from symdims.fusions._attention.block import Cache, Result
 from symdims.fusions._attention.bounds import uniform
 
@@ -79,7 +66,7 @@ def _repeats(view: View) -> int:
 
 def caches(site: Site, key: View, value: View) -> tuple[Cache, Cache] | None:
     keys, values = _cache(site, key), _cache(site, value)
-    if keys is None or values is None or dims_of(site, keys.past) != dims_of(site, values.past):
+    if keys is None or values is None or site.dims(keys.past) != site.dims(values.past):
         return None
     return keys, values
 
@@ -89,12 +76,12 @@ def _cache(site: Site, view: View) -> Cache | None:
     if node is None or len(node.inputs) != 2 or node.graph is not site.node.graph or not view.source.is_graph_output():
         return None
     past, new = operand(node, 0), operand(node, 1)
-    if any(site[each].shape is None for each in (past, new, view.source)) or 0 in dims_of(site, new):
+    if any(site[each].shape is None for each in (past, new, view.source)) or 0 in site.dims(new):
         return None
-    is_as_stored = is_in_order(view.axes) and dims_of(site, view.source) == tuple(map(size_of, view.axes))
+    is_as_stored = is_in_order(view.axes) and site.dims(view.source) == tuple(map(size_of, view.axes))
     if not is_as_stored or node.attributes.get_int("axis") not in (2, -2):
         return None
-    return Cache(past, origin(site, View(new, dense(dims_of(site, new)))).view, view.source)
+    return Cache(past, origin(site, View(new, dense(site.dims(new)))).view, view.source)
 
 
 def results(site: Site, output: Result) -> list[Result]:
@@ -106,15 +93,6 @@ def results(site: Site, output: Result) -> list[Result]:
             break
         if users[0].op_type not in (*KEEP_ORDER, "Transpose") or site[value := users[0].outputs[0]].shape is None:
             break
-        if (axes := _as_view_of(site, value, output)) is not None:
+        if (axes := as_view_of(site, value, *output)) is not None:
             found.append(Result(value, axes))
     return found
-
-
-def _as_view_of(site: Site, value: ir.Value, output: Result) -> Layout | None:
-    dims = dims_of(site, value)
-    if product(dims) != product(dims_of(site, output.value)):
-        return None
-    views = (view for view in traced(site, View(value, dense(dims))) if view.source is output.value)
-    view = next(views, None)
-    return None if view is None else composed(view.axes, output.axes)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._rewriting.site import Site, operand, producer
-from symdims._rewriting.views import View, dims_of, size_of
+from symdims._rewriting.views import View, size_of
 from symdims.fusions._attention.block import Block, is_packed
 
 
@@ -30,7 +30,7 @@ def shared_projections(site: Site, block: Block) -> list[Projection] | None:
 def _projection(site: Site, view: View) -> Projection | None:
     batch, heads, length, size = map(size_of, view.axes)
     width = heads * size
-    if not isinstance(width, int) or not is_packed(view.axes) or dims_of(site, view.source) != (batch, length, width):
+    if not isinstance(width, int) or not is_packed(view.axes) or site.dims(view.source) != (batch, length, width):
         return None
     projected, bias = view.source, None
     if (add := producer(projected, "Add")) is not None:

@@ -74,7 +74,7 @@ def recognise(site: Site) -> Match | None:
 def _find_scoring(site: Site) -> tuple[Product, list[PathNode]] | None:
     """The nearest product as large as the scores, if there is one: a bias may be a product too."""
     found = list(_products_above(site))
-    size = site[site.node.outputs[0]].size
+    size = site.result.size
     return min(found, key=lambda each: not site.table.equal(site[each[0].result.value].size, size), default=None)
 
 
@@ -144,14 +144,13 @@ def _check_weights(site: Site, steps: list[PathNode]) -> bool:
     is_transposed = False
     for step in steps:
         node = step.node
+        is_idle_dropout = node.op_type == "Dropout" and site.decode(is_inactive, node)
         if node.op_type == "Transpose":
             axes = list(range(site[node.outputs[0]].rank))
             if site.decode(permutation, node) != [*axes[:-2], axes[-1], axes[-2]]:
                 raise Declined("the weights are rearranged after the Softmax")
             is_transposed = not is_transposed
-        elif node.op_type == "Dropout" and site.decode(is_inactive, node):
-            continue
-        elif node.op_type not in _NEUTRAL and not _nan_test(site, step):
+        elif not (node.op_type in _NEUTRAL or _nan_test(site, step) or is_idle_dropout):
             raise Declined("the weights are changed after the Softmax")
     return is_transposed
 

@@ -1,0 +1,122 @@
+"""Asking changes nothing, and what is done is told."""
+
+import dataclasses
+import json
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import symdims
+from symdims._inference.result import Inference
+from symdims._rewriting.context import Context
+from symdims._rewriting.editor import Editor
+from symdims._rewriting.plan import Declined, new
+from symdims._rewriting.site import Site, on
+from symdims._rewriting.target import ONNX, TARGETS
+from symdims._rewriting.worklist import Walk, names_in
+from symdims._simplify import SIMPLIFICATIONS
+from symdims.fusions._rules import FUSIONS
+from symdims.passes import FusePass, OptimizePass, SimplifyShapesPass
+from symdims.passes._pipeline import ALL_STAGES
+from tests.fusions.attention_models import GUARD, block, cached, masked
+from tests.support import TESTDATA, assert_same_outputs, check_optimization, feed, load, op_counts, parse
+
+RULES = [rule for stage in ALL_STAGES if not isinstance(stage, Walk) for family in stage.values() for rule in family]
+CASES = sorted(f"cases/{path.stem}" for path in (TESTDATA / "cases").glob("*.onnxtxt"))
+SYMBOLIC_HEAD = """g (float[b,2,s,d] q, float[b,2,d,t] k, float[b,2,t,d] v) => (float[?,?,?,?] y) {
+    scores = MatMul(q, k)  p = Softmax<axis=-1>(scores)  y = MatMul(p, v) }"""
+
+
+def state(inferred):
+    scopes = [inferred.scope(graph) for graph in inferred.model.graphs()]
+    tables = [
+        (s.table.version, dict(s.table.domains), dict(s.table.replacements), dict(s.table.floors)) for s in scopes
+    ]
+    return ir.to_proto(inferred.model).SerializeToString(), tables, [(dict(s.facts), dict(s.conflicts)) for s in scopes]
+
+
+def models():
+    yield from map(load, [*CASES, "corpus/bert.ts", "corpus/llama.dynamo"])
+    for opset in (13, 21, 23):
+        yield from (parse(SYMBOLIC_HEAD, opset), block(opset), cached(opset=opset), block(opset, softmax=GUARD))
+        yield masked("scores = Add(x, m)", opset=opset)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_rule_changes_anything_whether_it_plans_or_declines(target):
+    rng, plans, declined, assuming = np.random.default_rng(0), 0, 0, 0
+    for model in models():
+        symdims.infer(loaded := ir.from_proto(model))
+        editor = Editor(Inference(loaded), Context(target=TARGETS[target]))
+        before = state(editor.inferred)
+        trials = [
+            (n, r) for n in editor.positions for r in RULES if not n.domain and n.op_type in (r.anchors or [n.op_type])
+        ]
+        for index in rng.permutation(len(trials)):
+            node, rule = trials[index]
+            try:
+                plan = rule.apply(Site(editor, node))
+            except Declined:
+                declined += 1
+            else:
+                plans, assuming = plans + (plan is not None), assuming + bool(plan and plan.assumptions)
+        assert state(editor.inferred) == before
+    assert plans > 100
+    assert declined
+    assert assuming
+
+
+@pytest.mark.parametrize(("target", "assumed"), [("onnx", []), ("ort", ["d >= 1"])])
+def test_only_a_block_that_is_fused_stores_its_assumption(target, assumed):
+    result = symdims.optimize(parse(SYMBOLIC_HEAD), target=target)
+    stored = [each for entry in result.metadata_props for each in json.loads(entry.value)["assumptions"]]
+    assert [each["condition"] for each in stored] == assumed
+    assert op_counts(result)["Softmax"] == (not assumed)
+
+
+def test_dropping_an_initializer_is_a_change():
+    model = symdims.infer(ir.from_proto(parse("g (float[n] x) => (float[n] y) { y = Relu(x) }", spare=(3,))))
+    assert SimplifyShapesPass()(model).modified
+    assert not model.graph.initializers
+
+
+def test_a_fourth_target_is_one_record(monkeypatch):
+    operators = {"com.microsoft.MultiHeadAttention": 1}
+    monkeypatch.setitem(TARGETS, "mine", dataclasses.replace(ONNX, name="mine", operators=operators))
+    report = OptimizePass(target="mine")(ir.from_proto(load("corpus/llama.dynamo"))).report
+    assert (report.target, {fused.op_type for fused in report.fusions}) == ("mine", {"MultiHeadAttention"})
+
+
+@pytest.mark.parametrize(
+    ("family", "body"),
+    [
+        ("transposes", "t = Transpose(x)  u = Transpose(t)  y = Abs(u)"),
+        ("casts", "t = Cast<to=11>(x)  u = Cast<to=1>(t)  y = Abs(u)"),
+        ("duplicates", "t = Sin(x)  u = Sin(x)  y = Add(t, u)"),
+        ("unused", "t = Sin(x)  y = Abs(x)"),
+    ],
+)
+def test_a_family_of_simplifications_can_be_skipped(family, body):
+    model = parse(f"g (float[a,b] x) => (float[?,?] y) {{ {body} }}")
+    assert op_counts(symdims.optimize(model, skip=[family])) == op_counts(model) != op_counts(symdims.optimize(model))
+
+
+@pytest.mark.parametrize("family", names_in(SIMPLIFICATIONS))
+def test_the_other_rules_are_right_without_one_family(family):
+    model = load("corpus/bert.ts")
+    sizes = dict.fromkeys((dim.dim_param for dim in model.graph.input[0].type.tensor_type.shape.dim), 3)
+    assert_same_outputs(model, symdims.optimize(model, skip=[family]), [feed(model, **sizes)])
+
+
+def test_fused_operators_are_merged_and_dropped_too():
+    text = """g (float[a,4] x) => (float[?,?] y) {
+        t = com.microsoft.QuickGelu(x)  u = com.microsoft.QuickGelu(x)  spare = com.microsoft.Gelu(x)
+        y = Add(t, u) }"""
+    assert op_counts(check_optimization(parse(text), {"a": 2})) == {"QuickGelu": 1, "Add": 1}
+
+
+def test_rules_that_undo_each_other_come_to_an_end(monkeypatch):
+    monkeypatch.setitem(FUSIONS, "gelu", [on("Add")(lambda site: site.replace(new("Add", *site.node.inputs[::-1])))])
+    model = parse("g (float[a] x, float[a] z) => (float[a] y) { y = Add(x, z) }")
+    assert_same_outputs(model, ir.to_proto(FusePass()(ir.from_proto(model)).model), [feed(model, a=2)])
