@@ -1,0 +1,142 @@
+"""The patterns of docs/attention.md."""
+
+import numpy as np
+
+from tests.patterns.builder import pattern
+
+SIZE = 4
+
+
+def keep(rng, shape):
+    """Some rows are masked completely."""
+    return (rng.random(shape) < 0.7) & (rng.random([*shape[:-1], 1]) < 0.7)
+
+
+def split_heads(g, x, heads):
+    computed = g.chance(0.4)
+    target = g.vector(g.size(x, 0), g.size(x, 1), heads, SIZE) if computed else [0, 0, heads, g.mostly(SIZE, -1)]
+    return g.Transpose(g.Reshape(x, target), perm=[0, 2, 1, 3])
+
+
+def merge_heads(g, x, heads):
+    return g.Reshape(g.Transpose(x, perm=[0, 2, 1, 3]), [0, 0, heads * SIZE]) if g.chance(0.7) else x
+
+
+def repeat_heads(g, x, heads, group):
+    if group == 1:
+        return x
+    axis = g.mostly(2, 1)  # 1 repeats them in another order
+    copies = [group if each == axis else 1 for each in range(5)]
+    repeated = g.op(g.pick("Expand", "Tile"), g.Unsqueeze(x, axes=[axis]), copies)
+    return g.Reshape(repeated, g.vector(g.size(x, 0), heads * group, g.size(x, 2), SIZE))
+
+
+def operands(g):
+    """Query, key and value as [batch, heads, length, size]; the heads, the key length, and the cache's outputs."""
+    few, group = g.pick((2, 1), (2, 1), (2, 2), (1, 3), (1, 1))
+    counts, source = [few * group, few, few], g.pick("heads", "hidden", "layers")
+    length = "seq" if source == "layers" else g.pick("seq", "keys")
+    dims = list(zip(["batch", *[g.mostly("batch", 1, "other")] * 2], counts, ["seq", length, length]))
+    if source == "heads":
+        q, k, v = (g.input(*each, SIZE) for each in dims)
+    elif source == "hidden":
+        q, k, v = (split_heads(g, g.input(batch, n, heads * SIZE), heads) for batch, heads, n in dims)
+    else:
+        x, biased = g.input("batch", "seq", 8), g.chance(0.7)
+        layers = [x @ g.weight(8, heads * SIZE) for heads in counts]
+        q, k, v = (split_heads(g, y + g.weight(n * SIZE) if biased else y, n) for y, n in zip(layers, counts))
+    present = []
+    if g.chance(0.4):
+        k, v = present = [g.Concat(g.input(dims[1][0], few, "past", SIZE), new, axis=2) for new in (k, v)]
+        length = f"past + {length}"
+    if few > 1 or g.chance(0.5):
+        k, v = (repeat_heads(g, each, few, group) for each in (k, v))
+    return q, k, v, few * group, length, present if g.chance(0.8) else []
+
+
+def fill(g):
+    g.loudest = 3.0  # scores are taken to be far smaller than the fill
+    lowest = float(np.finfo(g.dtype).min)
+    return g.pick(lowest, lowest, -np.inf, -1e4, *([] if g.dtype == np.float16 else [-1e9, -1e6]))
+
+
+def mask_dims(g, heads, length):
+    return g.pick(["batch", 1, "seq", length], ["batch", 1, 1, length], ["seq", length], [1, heads, "seq", length])
+
+
+def additive_mask(g, dims):
+    low = fill(g)
+    if g.chance(0.5):
+        return g.input(*dims, draw=lambda rng, shape: np.where(keep(rng, shape), 0, low))
+    if g.chance(0.5) or low == -np.inf:
+        return g.Where(g.input(*dims, dtype=bool, draw=keep), 0.0, low)
+    return (1.0 - g.cast(g.input(*dims, dtype=np.int64, draw=keep), g.dtype)) * low
+
+
+def masked(g, scores, dims):
+    return g.pick(
+        lambda: scores + additive_mask(g, dims),
+        lambda: g.Sum(scores, additive_mask(g, dims)),
+        lambda: scores + g.input(*dims),
+        lambda: scores - g.input(*dims),
+        lambda: g.Where(g.input(*dims, dtype=bool, draw=keep), scores, fill(g)),
+        lambda: g.Where(g.Not(g.input(*dims, dtype=bool, draw=keep)), fill(g), scores),
+        lambda: g.Max(scores + additive_mask(g, dims), float(np.finfo(g.dtype).min)),
+    )()
+
+
+def softmax(g, scores):
+    if g.chance(0.15):
+        scores -= g.ReduceMax(scores, axes=[-1])
+    if g.dtype != np.float32 and g.chance(0.4):
+        weights = g.cast(g.Softmax(g.cast(scores, np.float32), axis=3), g.dtype)
+    else:
+        weights = g.Softmax(scores, axis=g.pick(3, -1))
+    weights = g.Where(g.IsNaN(weights), 0.0, weights) if g.chance(0.3) else weights
+    return g.Dropout(weights) if g.chance(0.1) else weights
+
+
+@pattern(makes="MultiHeadAttention Attention", weight=7)
+def attention(g):
+    q, k, v, heads, length, present = operands(g)
+    scaled, scale = g.pick("operands", "scores", "scores", "scores", "masked", None), g.mostly(0.5, 0.3, 3.0, -0.5)
+    q, k = (q * scale, k * scale) if scaled == "operands" else (q, k)
+    einsum = g.chance(0.15)
+    scores = g.Einsum(q, k, equation="bhqd,bhkd->bhqk") if einsum else q @ g.Transpose(k, perm=[0, 1, 3, 2])
+    if scaled == "scores":
+        scores = scores * g.mostly(scale, g.weight(heads, 1, 1)) if g.chance(0.5) else scores / (1 / scale)
+    for _ in range(g.pick(0, 1, 1, 1, 2)):
+        scores = masked(g, scores, mask_dims(g, heads, length))
+    weights = softmax(g, scores * scale if scaled == "masked" else scores)
+    mixed = g.Einsum(weights, v, equation="bhqk,bhkd->bhqd") if einsum else weights @ v
+    return [merge_heads(g, mixed, heads), *present]
+
+
+@pattern(makes="MultiHeadAttention Attention")
+def attention_without_heads(g):
+    lead = g.pick(["batch"], [], ["batch", "windows", 2])
+    q, k, v = g.input(*lead, "seq", SIZE), g.input(*lead, "keys", SIZE), g.input(*lead, "keys", g.mostly(SIZE, 6))
+    rank = len(lead) + 2
+    scores = q @ g.Transpose(k, perm=[*range(rank - 2), rank - 1, rank - 2]) * 0.5
+    scores = masked(g, scores, [*lead[g.pick(0, 1) :], "seq", "keys"]) if g.chance(0.6) else scores
+    return g.Softmax(scores, axis=rank - 1) @ v
+
+
+@pattern(drops="Transpose Concat Expand Tile", weight=3)
+def standard_attention(g):
+    g.opset = max(g.opset, g.pick(23, 24, 25))
+    q, k, v, heads, length, present = operands(g)
+    dims = g.pick(["batch", 1, "seq", length], ["seq", length])
+    mask = g.pick(lambda: None, lambda: g.input(*dims, dtype=bool, draw=keep), lambda: additive_mask(g, dims))()
+    extras = {
+        "is_causal": 1,
+        "scale": 0.3,
+        "softcap": 2.0,
+        "softmax_precision": g.pick(1, 10, 11),
+        "left_window_size": g.pick(0, 1),
+        "right_window_size": g.pick(0, 1),
+    }
+    chosen = {key: value for key, value in extras.items() if g.chance(0.2)}
+    if g.chance(0.1):
+        chosen["nonpad_kv_seqlen"] = g.input("batch", dtype=np.int64, draw=lambda rng, shape: rng.integers(1, 3, shape))
+    return [merge_heads(g, g.Attention(q, k, v, mask, **chosen), heads), *present]

@@ -1,0 +1,72 @@
+"""Every risky call is a named step in a worker process. One that kills the worker is an error when the job is rerun."""
+
+import multiprocessing
+import signal
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from tests.support import session
+
+PATIENCE = 30  # seconds; the alarm then kills a step that hangs
+_worker = {}
+
+
+def attempt(step, function, *arguments):
+    """The function's result, or its exception."""
+    if step in _worker["fatal"]:
+        return RuntimeError("it kills the process, or hangs")
+    _worker["step"].value = step.encode()
+    signal.alarm(PATIENCE)
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return error
+    finally:
+        signal.alarm(0)
+        _worker["step"].value = b""
+
+
+def failed(result):
+    return isinstance(result, Exception)
+
+
+def runner(label, model, optimized=False):
+    """A function of a feed's name and the feed, which gives the outputs or an exception."""
+    label += " with optimizations" if optimized else ""
+    loaded = attempt(f"loading {label}", session, model, optimized)
+    return lambda name, feed: loaded if failed(loaded) else attempt(f"{label} on {name}", loaded.run, None, feed)
+
+
+def _start(step):
+    _worker["step"] = step
+
+
+def _work(job, argument, fatal):
+    _worker["fatal"] = fatal
+    return job(argument)
+
+
+class Worker:
+    def __init__(self):
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(["onnxruntime", "symdims"])
+        self.step = self.context.Array("c", 300, lock=False)
+        self.start()
+
+    def start(self):
+        self.pool = ProcessPoolExecutor(1, self.context, _start, (self.step,))
+
+    def run(self, job, argument):
+        fatal = set()
+        while True:
+            try:
+                return self.pool.submit(_work, job, argument, fatal).result()
+            except BrokenProcessPool:
+                step = self.step.value.decode()
+                self.start()
+                if not step:
+                    raise
+                fatal.add(step)
+
+    def close(self):
+        self.pool.shutdown()
