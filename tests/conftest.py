@@ -6,6 +6,7 @@ from packaging.version import Version
 NEED_CURRENT_KERNELS = [
     "inference/test_operator_coverage.py::test_rule_agrees_with_the_reference_implementation",
     "inference/test_random_graphs.py",
+    "patterns/test_patterns.py",
     "skipln_normalises_two_axes",
     "test_a_branch_goes_on_giving_an_optional",
     "test_an_optional_is_not_replaced_by_its_content",

@@ -12,6 +12,10 @@ def keep(rng, shape):
     return (rng.random(shape) < 0.7) & (rng.random([*shape[:-1], 1]) < 0.7)
 
 
+def swapped(g, x, rank=4):
+    return g.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
+
+
 def split_heads(g, x, heads):
     computed = g.chance(0.4)
     target = g.vector(g.size(x, 0), g.size(x, 1), heads, SIZE) if computed else [0, 0, heads, g.mostly(SIZE, -1)]
@@ -31,16 +35,20 @@ def repeat_heads(g, x, heads, group):
     return g.Reshape(repeated, g.vector(g.size(x, 0), heads * group, g.size(x, 2), SIZE))
 
 
-def operands(g):
+def operands(g, sources=("heads", "hidden", "layers", "packed")):
     """Query, key and value as [batch, heads, length, size]; the heads, the key length, and the cache's outputs."""
     few, group = g.pick((2, 1), (2, 1), (2, 2), (1, 3), (1, 1))
-    counts, source = [few * group, few, few], g.pick("heads", "hidden", "layers")
-    length = "seq" if source == "layers" else g.pick("seq", "keys")
+    counts, source = [few * group, few, few], g.pick(*sources)
+    length = "seq" if source in ("layers", "packed") else g.pick("seq", "keys")
     dims = list(zip(["batch", *[g.mostly("batch", 1, "other")] * 2], counts, ["seq", length, length]))
     if source == "heads":
         q, k, v = (g.input(*each, SIZE) for each in dims)
     elif source == "hidden":
         q, k, v = (split_heads(g, g.input(batch, n, heads * SIZE), heads) for batch, heads, n in dims)
+    elif source == "packed":
+        widths = [heads * SIZE for heads in counts]
+        packed = g.input("batch", "seq", 8) @ g.weight(8, sum(widths)) + g.weight(sum(widths))
+        q, k, v = (split_heads(g, y, n) for y, n in zip(g.Split(packed, split=widths, axis=2, outputs=3), counts))
     else:
         x, biased = g.input("batch", "seq", 8), g.chance(0.7)
         layers = [x @ g.weight(8, heads * SIZE) for heads in counts]
@@ -64,6 +72,11 @@ def mask_dims(g, heads, length):
     return g.pick(["batch", 1, "seq", length], ["batch", 1, 1, length], ["seq", length], [1, heads, "seq", length])
 
 
+def causal(g, scores):
+    rows, columns = (g.Range(0, g.Gather(g.Shape(scores), axis), 1) for axis in (-2, -1))
+    return g.Less(columns, g.Unsqueeze(rows, axes=[1]) + g.mostly(1, 0))
+
+
 def additive_mask(g, dims):
     low = fill(g)
     if g.chance(0.5):
@@ -79,6 +92,8 @@ def masked(g, scores, dims):
         lambda: g.Sum(scores, additive_mask(g, dims)),
         lambda: scores + g.input(*dims),
         lambda: scores - g.input(*dims),
+        lambda: scores + g.input(*dims) + additive_mask(g, dims),
+        lambda: g.Where(causal(g, scores), scores, fill(g)),
         lambda: g.Where(g.input(*dims, dtype=bool, draw=keep), scores, fill(g)),
         lambda: g.Where(g.Not(g.input(*dims, dtype=bool, draw=keep)), fill(g), scores),
         lambda: g.Max(scores + additive_mask(g, dims), float(np.finfo(g.dtype).min)),
@@ -102,13 +117,17 @@ def attention(g):
     scaled, scale = g.pick("operands", "scores", "scores", "scores", "masked", None), g.mostly(0.5, 0.3, 3.0, -0.5)
     q, k = (q * scale, k * scale) if scaled == "operands" else (q, k)
     einsum = g.chance(0.15)
-    scores = g.Einsum(q, k, equation="bhqd,bhkd->bhqk") if einsum else q @ g.Transpose(k, perm=[0, 1, 3, 2])
+    scores = g.Einsum(q, k, equation="bhqd,bhkd->bhqk") if einsum else q @ swapped(g, k)
     if scaled == "scores":
         scores = scores * g.mostly(scale, g.weight(heads, 1, 1)) if g.chance(0.5) else scores / (1 / scale)
+    scores = g.mostly(lambda: scores, lambda: scores, lambda: g.Tanh(scores), lambda: g.Min(scores, 1.0))()
     for _ in range(g.pick(0, 1, 1, 1, 2)):
         scores = masked(g, scores, mask_dims(g, heads, length))
     weights = softmax(g, scores * scale if scaled == "masked" else scores)
-    mixed = g.Einsum(weights, v, equation="bhqk,bhkd->bhqd") if einsum else weights @ v
+    if einsum:
+        mixed = g.Einsum(weights, v, equation="bhqk,bhkd->bhqd")
+    else:
+        mixed = weights @ v if g.chance(0.85) else swapped(g, swapped(g, v) @ swapped(g, weights))
     return [merge_heads(g, mixed, heads), *present]
 
 
@@ -117,15 +136,28 @@ def attention_without_heads(g):
     lead = g.pick(["batch"], [], ["batch", "windows", 2])
     q, k, v = g.input(*lead, "seq", SIZE), g.input(*lead, "keys", SIZE), g.input(*lead, "keys", g.mostly(SIZE, 6))
     rank = len(lead) + 2
-    scores = q @ g.Transpose(k, perm=[*range(rank - 2), rank - 1, rank - 2]) * 0.5
+    scores = q @ swapped(g, k, rank) * 0.5
     scores = masked(g, scores, [*lead[g.pick(0, 1) :], "seq", "keys"]) if g.chance(0.6) else scores
     return g.Softmax(scores, axis=rank - 1) @ v
 
 
-@pattern(drops="Transpose Concat Expand Tile", weight=3)
+@pattern(makes="MultiHeadAttention Attention")
+def attention_with_heads_in_batch(g):
+    q, k, v, heads, length, present = operands(g)
+    batch, seq, keys = g.size(q, 0), g.size(q, 2), g.size(k, 2)
+    q, k, v = (g.Reshape(x, g.vector(g.size(x, 0) * g.size(x, 1), g.size(x, 2), SIZE)) for x in (q, k, v))
+    scores = q * 0.5 @ swapped(g, k, 3)
+    if g.chance(0.6):
+        scores = masked(g, g.Reshape(scores, g.vector(batch, heads, seq, keys)), mask_dims(g, heads, length))
+        scores = g.Reshape(scores, g.vector(batch * [heads], seq, keys))
+    mixed = g.Reshape(g.Softmax(scores, axis=2) @ v, g.vector(*g.mostly([batch, heads], [heads, batch]), seq, SIZE))
+    return [merge_heads(g, mixed, heads), *present]
+
+
+@pattern(drops="Transpose Expand Tile", weight=3)
 def standard_attention(g):
     g.opset = max(g.opset, g.pick(23, 24, 25))
-    q, k, v, heads, length, present = operands(g)
+    q, k, v, heads, length, present = operands(g, g.mostly(["hidden", "layers", "packed"], ["heads"]))
     dims = g.pick(["batch", 1, "seq", length], ["seq", length])
     mask = g.pick(lambda: None, lambda: g.input(*dims, dtype=bool, draw=keep), lambda: additive_mask(g, dims))()
     extras = {

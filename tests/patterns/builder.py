@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from tests.support import evaluate
 
+END = 2**63 - 1
 FEEDS = 7
 PATTERNS = []
 
@@ -61,13 +62,16 @@ class Input:
 class Graph:
     """`g.Relu(x)` adds a node. Python floats become constants of `g.dtype`, and integers and lists of int64."""
 
-    def __init__(self, seed, opset, dtype):
+    def __init__(self, seed, opset, dtype, oddness):
         self.seed, self.opset, self.dtype = seed, opset, dtype
+        self.oddness = oddness  # how often `mostly` leaves the usual choice
         self.random = Random(seed)
         self.graph = onnx.GraphProto(name="g")
+        self.functions = []
         self.inputs = {}
         self.fixed = {}  # dims that have one size in all feeds
-        self.guarded = set()  # dims for which the model handles 0 itself
+        self.size_tests = set()  # outputs that only tell whether a size is 0
+        self.is_idle = lambda sizes, feed: False  # whether an If around the whole model then gives constants
         self.loudest = 150.0  # the largest spread of ordinary data
         self.names = 0
 
@@ -85,7 +89,7 @@ class Graph:
         return self.random.random() < probability
 
     def mostly(self, usual, *odd):
-        return self.pick(*odd) if self.chance(0.15) else usual
+        return self.pick(*odd) if self.chance(self.oddness) else usual
 
     def name(self, stem):
         self.names += 1
@@ -140,9 +144,19 @@ class Graph:
         start, end = ([n] if isinstance(n, int) else n for n in (start, end))
         return self.Slice(x, starts=start, ends=end, axes=[axis], steps=step and [step])
 
+    def branch(self, function, dtype=None):
+        """The nodes that `function()` adds, as a branch of an If."""
+        start = len(self.graph.node)
+        result = helper.make_tensor_value_info(self.Identity(function()).name, type_code(dtype or self.dtype), None)
+        body = helper.make_graph(self.graph.node[start:], self.name("branch"), [], [result])
+        del self.graph.node[start:]
+        return body
+
+    def opsets(self):
+        return [helper.make_opsetid(*each) for each in [("", self.opset), ("com.microsoft", 1), ("local", 1)]]
+
     def model(self):
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
-        return helper.make_model(self.graph, opset_imports=opsets, ir_version=10)
+        return helper.make_model(self.graph, opset_imports=self.opsets(), functions=self.functions, ir_version=10)
 
     def sizes(self, index):
         """Feed 0 has ordinary sizes. Later ones have more and more of 1 and 0."""

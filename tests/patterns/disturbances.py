@@ -4,13 +4,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tests.patterns.builder import Input, UnfitError, Value, among, schema_of, type_code
+from tests.patterns.builder import Input, UnfitError, Value, schema_of, type_code
 
 SIBLINGS = ["Add Sub Mul Div Max", "ReduceMean ReduceSum ReduceMax", "Softmax LogSoftmax", "Sin Cos", "Erf Tanh Neg"]
-
-
-def declaration(name, array):
-    return helper.make_tensor_value_info(name, type_code(array.dtype), None)
 
 
 def change_attribute(g, tensors, nodes=None):
@@ -25,7 +21,13 @@ def change_attribute(g, tensors, nodes=None):
     elif attribute.name in ("stash_type", "softmax_precision", "to"):
         value = g.pick(1, 10, 11)
     else:
-        value = g.pick(0.0, 0.5, 2.0) if attribute.type.name == "FLOAT" else g.pick(0, 0, 1, 1, 2, -1, -2)
+        value = (
+            g.pick(0.0, 0.5, 2.0)
+            if attribute.type.name == "FLOAT"
+            else g.pick(0, 1, 2, -1, -2)
+            if "ax" in attribute.name
+            else g.mostly(g.pick(0, 1), 2, -1)
+        )
     if old:
         node.attribute.remove(old)
     node.attribute.append(helper.make_attribute(attribute.name, value))
@@ -146,25 +148,12 @@ def rename(graph, names):
             each.name = names.get(each.name, each.name)
 
 
-def cut_out(g, tensors):
-    """Take a run of nodes, often all, as a body. Gives it, the names that it must supply, and the nodes after it."""
-    nodes = list(g.graph.node)
-    start = g.pick(0, g.random.randrange(len(nodes)))
-    end = g.pick(len(nodes), g.random.randint(start + 1, len(nodes)))
-    body, rest = (helper.make_graph(part, g.name("body"), [], []) for part in (nodes[start:end], nodes[end:]))
-    del g.graph.node[start:]
-    needed = read_by(rest) | {info.name for info in g.graph.output}
-    made = [name for node in body.node for name in node.output if name]
-    results = [name for name in made if name in needed]
-    if not results or not tensors.keys() >= set(results):
+def declare_shapes(g, tensors):
+    """As many exporters do, by onnx's inference. It is wrong about Attention and about what may be overridden."""
+    overridable = any(tensor.name in g.inputs for tensor in g.graph.initializer)
+    if overridable or any(node.op_type == "Attention" for graph in graphs_in(g.graph) for node in graph.node):
         raise UnfitError
-    body.output.extend(declaration(name, tensors[name]) for name in results)
-    rename(body, {name: g.name("inner") for name in made})
-    own = read_by(body) - read_by(g.graph) - needed - set(g.inputs)
-    for tensor in [tensor for tensor in g.graph.initializer if tensor.name in own and g.chance(0.5)]:
-        body.initializer.append(tensor)
-        g.graph.initializer.remove(tensor)
-    return body, results, rest.node
+    g.graph.CopyFrom(onnx.shape_inference.infer_shapes(g.model()).graph)
 
 
 def input_size(g):
@@ -174,93 +163,18 @@ def input_size(g):
     return dim.dim_param, g.Gather(g.Shape(Value(g, info.name)), axis)
 
 
-def nest_in_if(g, tensors):
-    """The other branch gives constants, or is a disturbed copy that may be unable to run."""
-    body, results, rest = cut_out(g, tensors)
-    is_whole, other = not rest and not g.graph.node, onnx.GraphProto()
-    other.CopyFrom(body)
-    if g.chance(0.5):
-        del other.node[:]
-        for info, name in zip(other.output, results):
-            ones = numpy_helper.from_array(np.ones_like(tensors[name]))
-            other.node.append(helper.make_node("Constant", [], [info.name], value=ones))
-    elif g.chance(0.7):
-        change_attribute(g, tensors, other.node)
-    kind = g.pick("input", "constant", "size", "size")
-    if kind == "size":
-        (dim, size), bound = input_size(g), g.pick(0, 0, 1, -1)
-        condition = g.Greater(size, bound)
-        if bound == 0 and is_whole and all(node.op_type == "Constant" for node in other.node):
-            g.guarded.add(dim)
-    else:
-        condition = g.input(dtype=bool, draw=among(True, True, False)) if kind == "input" else g.const(True)
-    if g.chance(0.5):
-        condition, body, other = g.Not(condition), other, body
-    g.graph.node.extend([helper.make_node("If", [condition.name], results, then_branch=body, else_branch=other), *rest])
+def ask_if_empty(g, tensors):
+    """A further output, which tells by an If whether a size is 0."""
+    no, yes = (g.branch(lambda n=n: g.const(n), np.int64) for n in (0, 1))
+    answer = g.If(g.Greater(input_size(g)[1], 0), then_branch=no, else_branch=yes)
+    g.graph.output.add(name=answer.name)
+    g.size_tests.add(answer.name)
 
 
-def nest_in_loop(g, tensors):
-    """One value that the body reads is carried, and changes or grows. The results are carried too, or stacked."""
-    body, results, rest = cut_out(g, tensors)
-    local = {tensor.name for tensor in body.initializer}
-    outer = g.pick(*[name for name in sorted(read_by(body) - local) if name in g.inputs and not g.inputs[name].draw])
-    turn, go, again, state, changed = (g.name(stem) for stem in ("turn", "go", "again", "state", "changed"))
-    if g.chance(0.7):
-        rename(body, {outer: state})
-    step = g.mostly(("Neg", [state], {}), ("Identity", [state], {}), ("Concat", [state, state], {"axis": 0}))
-    body.node.extend([helper.make_node("Identity", [go], [again]), helper.make_node(*step[:2], [changed], **step[2])])
-    flag, count = (helper.make_tensor_value_info(go, 9, []), helper.make_tensor_value_info(turn, 7, []))
-    body.input.extend([count, flag, declaration(state, tensors[outer])])
-    body.output.insert(0, declaration(changed, tensors[outer]))
-    body.output.insert(0, helper.make_tensor_value_info(again, 9, []))
-    initial = [outer]
-    if rest or g.chance(0.5):
-        initial += [g.const(np.ones_like(tensors[name])).name for name in results]
-        body.input.extend(declaration(g.name("last"), tensors[name]) for name in results)
-    turns = g.pick(
-        lambda: g.const(g.pick(0, 1, 2)), lambda: g.input(dtype=np.int64, draw=among(0, 1, 2)), lambda: input_size(g)[1]
-    )()
-    final = g.name("final")
-    loop = helper.make_node("Loop", [turns.name, g.const(True).name, *initial], [final, *results], body=body)
-    g.graph.node.extend([loop, *rest])
-    if g.chance(0.5):
-        g.graph.output.add(name=final)
-
-
-def shadow_names(g, tensors):
-    """A body's inputs and initializers take names of the main graph that the body does not read."""
-    body = g.pick(*graphs_in(g.graph)[1:])
-    outer = [*tensors, *[tensor.name for tensor in g.graph.initializer if tensor.name not in tensors]]
-    free = [name for name in outer if name not in read_by(body)]
-    g.random.shuffle(free)
-    rename(body, {each.name: name for each, name in zip([*body.input[::-1], *body.initializer], free)})
-
-
-def declare_shapes(g, tensors):
-    """As many exporters do, by onnx's inference. It is wrong about Attention and about what may be overridden."""
-    overridable = any(tensor.name in g.inputs for tensor in g.graph.initializer)
-    if overridable or any(node.op_type == "Attention" for graph in graphs_in(g.graph) for node in graph.node):
-        raise UnfitError
-    g.graph.CopyFrom(onnx.shape_inference.infer_shapes(g.model()).graph)
-
-
-# In this order, each with its chance. Those that nest come late, as the others only look at the main graph.
-DISTURBANCES = {
-    change_attribute: 0.3,
-    change_operator: 0.07,
-    swap_operands: 0.07,
-    change_constant: 0.12,
-    broadcast_constant: 0.1,
-    change_input_dim: 0.2,
-    fix_dim: 0.15,
-    freeze_input: 0.08,
-    make_overridable: 0.12,
-    use_constant_nodes: 0.1,
-    add_output: 0.12,
-    add_reader: 0.12,
-    nest_in_if: 0.2,
-    nest_in_loop: 0.15,
-    shadow_names: 0.6,
-    pass_input_through: 0.06,
-    declare_shapes: 0.15,
-}
+def add_twin(g, tensors):
+    """A second copy on the same inputs, which differs in one place: what the two share must really be equal."""
+    twin = helper.make_graph(g.graph.node, "twin", [], g.graph.output)
+    rename(twin, {name: g.name("twin") for node in twin.node for name in node.output if name})
+    g.pick(change_attribute, change_operator, swap_operands)(g, tensors)
+    g.graph.node.extend(twin.node)
+    g.graph.output.extend(twin.output)

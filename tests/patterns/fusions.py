@@ -4,9 +4,7 @@ import math
 
 import numpy as np
 
-from tests.patterns.builder import pattern
-
-END = 2**63 - 1
+from tests.patterns.builder import END, among, pattern
 
 
 def leading(g):
@@ -59,6 +57,13 @@ def layer_norm(g, centred=True):
 @pattern(makes="SimplifiedLayerNormalization RMSNormalization", weight=2)
 def rms_norm(g):
     return layer_norm(g, centred=False)
+
+
+@pattern(makes="LayerNormalization")
+def pooled_norm(g):
+    x = g.input("batch", g.pick(2, "seq"), 8)
+    d = x - g.GlobalAveragePool(x)
+    return d / g.Sqrt(g.GlobalAveragePool(d * d) + 1e-5) * g.weight(*g.mostly([8], [1, 1]))
 
 
 def residual(g, centred):
@@ -126,6 +131,14 @@ def quick_gelu(g):
     return x * g.Sigmoid(x * g.mostly(1.702, -1.0, 0.0) if g.chance(0.6) else x)
 
 
+@pattern(drops="Add")
+def biased_gelu(g):
+    x = g.input(*leading(g), 8) + g.weight(*g.mostly([8], [1], [1, 8]))
+    if g.opset >= 20 and g.chance(0.7):
+        return g.Gelu(x, approximate=g.pick(None, "none", "tanh"))
+    return g.op(g.pick("Gelu", "FastGelu"), x, domain="com.microsoft")
+
+
 def angles(g, x, seq_axis, half):
     """Of shape [batch or 1, seq, half]: an input, the first rows of a table, or positions times frequencies."""
     batch = g.pick("batch", 1)
@@ -142,7 +155,10 @@ def angles(g, x, seq_axis, half):
 def rotary(g):
     half, rest, head_axis = g.mostly(4, 1, 3), g.mostly(0, 2, 3), g.pick(1, 1, 2, None)
     dims = {1: ["batch", 2, "seq"], 2: ["batch", "seq", 2], None: ["batch", "seq"]}[head_axis]
-    whole = g.input(*dims, 2 * half + rest)
+    if head_axis == 1 and g.chance(0.4):
+        whole = g.Transpose(g.input("batch", "seq", 2, 2 * half + rest), perm=[0, 2, 1, 3])
+    else:
+        whole = g.input(*dims, 2 * half + rest)
     x = g.cut(whole, 0, 2 * half) if rest else whole
     interleaved = g.chance(0.3)
 
@@ -164,6 +180,15 @@ def rotary(g):
         cos, sin = g.Cos(angle), g.Sin(angle)
         y = join(a * cos - b * sin, b * cos + a * sin)
     else:
-        angle = join(angle, angle * 2.0 if g.chance(0.1) else angle)
+        angle = join(angle, g.mostly(lambda: angle, lambda: angle * 2.0)())
         y = x * g.Cos(angle) + join(g.Neg(b), a) * g.Sin(angle)
     return g.Concat(y, g.cut(whole, 2 * half, END), axis=-1) if rest else y
+
+
+@pattern(makes="RotaryEmbedding")
+def rotary_from_tables(g):
+    x, half = g.input("batch", 2, "seq", 8), np.outer(np.arange(7), [1.0, 0.3, 0.1, 0.01])
+    angle = g.mostly(np.tile(half, 2), np.repeat(half, 2, axis=1))
+    positions = g.input(g.pick("batch", 1), "seq", dtype=np.int64, draw=among(-7, -1, 0, 1, 2, 6))
+    cos, sin = (g.Unsqueeze(g.Gather(g.const(f(angle), g.dtype), positions), axes=[1]) for f in (np.cos, np.sin))
+    return x * cos + g.Concat(g.Neg(g.cut(x, 4, END)), g.cut(x, 0, 4), axis=3) * sin

@@ -6,13 +6,36 @@ from random import Random
 import numpy as np
 import onnx
 
-from tests.patterns import attention, fusions, simplifications  # noqa: F401 (they register the patterns)
+from tests.patterns import attention, disturbances, fusions, nesting, simplifications  # noqa: F401 (they register)
 from tests.patterns.builder import PATTERNS, Graph, UnfitError, type_code
-from tests.patterns.disturbances import DISTURBANCES
 from tests.patterns.runtime import failed, runner
 
 OPSETS = [*range(6, onnx.defs.onnx_opset_version() + 1), 13, 17, 18, 20, 23, 23, 24, 25]
 DTYPES = [np.float32] * 6 + [np.float16] * 3 + [np.float64]
+
+# In this order, each with its chance. Those that nest come late, as the others only look at the main graph.
+DISTURBANCES = {
+    disturbances.change_attribute: 0.3,
+    disturbances.change_operator: 0.07,
+    disturbances.swap_operands: 0.07,
+    disturbances.change_constant: 0.12,
+    disturbances.broadcast_constant: 0.1,
+    disturbances.add_twin: 0.07,
+    disturbances.change_input_dim: 0.2,
+    disturbances.fix_dim: 0.15,
+    disturbances.freeze_input: 0.08,
+    disturbances.make_overridable: 0.12,
+    disturbances.use_constant_nodes: 0.1,
+    disturbances.add_output: 0.12,
+    disturbances.add_reader: 0.12,
+    nesting.nest_in_function: 0.06,
+    nesting.nest_in_if: 0.2,
+    nesting.nest_in_loop: 0.15,
+    nesting.shadow_names: 0.6,
+    disturbances.ask_if_empty: 0.12,
+    disturbances.pass_input_through: 0.06,
+    disturbances.declare_shapes: 0.12,
+}
 
 
 def pattern_of(seed):
@@ -34,24 +57,28 @@ def tensors_of(g, label):
     return tensors
 
 
-def undisturbed(seed):
-    """Not every spelling exists, or has a kernel, for each opset and dtype."""
+def draft(pattern, seed, opsets=OPSETS, dtypes=DTYPES, oddness=0.15):
+    """It takes several tries, as not every spelling exists, or has a kernel, for each opset and dtype."""
     random = Random(seed)
     for index in range(50):
-        g = Graph(f"{seed}.{index}", random.choice(OPSETS), random.choice(DTYPES))
+        g = Graph(f"{seed}.{index}", random.choice(opsets), random.choice(dtypes), oddness)
         try:
-            outputs = pattern_of(seed)(g)
+            outputs = pattern(g)
             for output in outputs if isinstance(outputs, list) else [outputs]:
                 g.graph.output.add(name=output.name)
-            return g, tensors_of(g, f"draft {index}")
+            return g, tensors_of(g, f"draft {g.seed}")
         except UnfitError as error:
             reason = error
-    raise AssertionError(f"{pattern_of(seed).__name__} never runs: {reason}")
+    raise AssertionError(f"{pattern.__name__} never runs: {reason}")
+
+
+def undisturbed(pattern, seed):
+    return draft(pattern, seed, opsets=[18, 23], dtypes=[np.float32], oddness=0)[0]
 
 
 def generate(seed):
     """The graph, and the names of the disturbances in it."""
-    (g, tensors), applied = undisturbed(seed), []
+    (g, tensors), applied = draft(pattern_of(seed), seed), []
     for disturb, chance in DISTURBANCES.items():
         for index in range(3 if g.chance(chance) else 0):
             changed = deepcopy(g, {id(g.random): g.random})

@@ -1,7 +1,7 @@
 """Hold what symdims makes of a generated model against the original, in ONNX Runtime."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -12,9 +12,9 @@ from onnx.reference import ReferenceEvaluator
 import symdims
 from symdims.passes import FusePass, SimplifyShapesPass
 from tests.patterns.builder import FEEDS
-from tests.patterns.generator import generate, pattern_of
+from tests.patterns.generator import generate
 from tests.patterns.runtime import attempt, failed, runner
-from tests.support import assert_claims_hold, dims_of, op_counts
+from tests.support import assert_claims_hold, dims_of
 
 TARGETS = ["ort", "cpu", "onnx"]
 TOLERANCE = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-12}
@@ -23,13 +23,13 @@ TOLERANCE = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-12}
 @dataclass
 class Outcome:
     disturbances: list
-    fired: bool = False  # the pattern's rewrite took place, and the result was compared on some feed
-    faults: list = field(default_factory=list)
-    model: str = ""
+    compared: int  # feeds on which a result was held against the original
+    faults: list
+    model: str
 
 
 def calls(g):
-    """What to do to the model, as an entry point and its options: each target, and one call out of the ordinary."""
+    """Entry points with their options: each target, and at times a call out of the ordinary."""
     shared = {"allow_empty": True} if g.chance(0.25) else {}
     declared = {dim for info in g.graph.input for dim in dims_of(info)}
     pins = {dim: n for dim, n in g.sizes(g.random.randrange(FEEDS)).items() if dim in declared and g.chance(0.6)}
@@ -37,9 +37,8 @@ def calls(g):
     odd = g.pick(
         (symdims.optimize, target | {"dims": pins}), (FusePass, target), (SimplifyShapesPass, {}), (symdims.infer, {})
     )
-    return [
-        (entry, options | shared) for entry, options in [*[(symdims.optimize, {"target": t}) for t in TARGETS], odd]
-    ]
+    chosen = [(symdims.optimize, {"target": each}) for each in TARGETS] + [odd] * g.chance(0.4)
+    return [(entry, options | shared) for entry, options in chosen]
 
 
 def apply(entry, options, model):
@@ -48,13 +47,17 @@ def apply(entry, options, model):
     return entry(model, **options)
 
 
+def assumptions(result):
+    stored = next((entry.value for entry in result.metadata_props if entry.key == "symdims"), "{}")
+    return json.loads(stored).get("assumptions", [])
+
+
 def broken_assumptions(result, sizes, feed):
+    """The bases of those that the feed does not meet."""
     sizes = sizes | {
         dim: n for info in result.graph.input for dim, n in zip(dims_of(info) or (), feed[info.name].shape) if dim
     }
-    stored = json.loads(next((entry.value for entry in result.metadata_props if entry.key == "symdims"), "{}"))
-    conditions = [each["condition"] for each in stored.get("assumptions", [])]
-    return [text for text in conditions if not eval(text, {"Min": min, "Max": max}, sizes)]
+    return {a["basis"] for a in assumptions(result) if not eval(a["condition"], {"Min": min, "Max": max}, sizes)}
 
 
 def concat_is_ragged(model, feed):
@@ -90,6 +93,7 @@ class Original:
         self.runner = cache(lambda optimized: runner("the original", self.model, optimized))
         self.outputs = cache(lambda index, optimized: self.runner(optimized)(f"feed {index}", self.feeds[index]))
         self.noise = cache(self.measure_noise)
+        self.compared = 0
 
     def measure_noise(self, index):
         """How far each output's rows move when the data moves by its last bit. Masks and constants stay as they are."""
@@ -121,70 +125,73 @@ class Original:
                     return f"differs: {info.name} {reason}"
         return None
 
-    def admitted(self, result, pins):
-        """The feeds that the original runs, and that meet the pins and the result's assumptions."""
-        for index, feed in enumerate(self.feeds):
-            sizes = self.g.sizes(index)
-            if not failed(self.outputs(index, False)) and sizes == sizes | pins:
-                if not broken_assumptions(result, sizes, feed):
-                    yield index
+    def accepted(self, pins):
+        """The feeds that meet the pins, and that the original runs."""
+        pinned = [index for index in range(FEEDS) if pins.items() <= self.g.sizes(index).items()]
+        return [index for index in pinned if not failed(self.outputs(index, False))]
+
+    def is_promised(self, result, index):
+        """A feed must meet the stored assumptions, but not what was assumed for a branch that it does not take."""
+        sizes, feed = self.g.sizes(index), self.feeds[index]
+        return broken_assumptions(result, sizes, feed) <= ({"nonempty"} if self.g.is_idle(sizes, feed) else set())
 
 
 def strict_inference(model):
     return onnx.shape_inference.infer_shapes(model, strict_mode=True)
 
 
-def faults(original, result, label, options, indices):
-    model, g = original.model, original.g
+def broken_declarations(original, result, label, options):
+    model = original.model
     for side in ("input", "output"):
         before, after = (
             [(i.name, i.type.tensor_type.elem_type) for i in getattr(m.graph, side)] for m in (model, result)
         )
         if before != after:
             yield f"has the {side}s {after}, not {before}"
-    for dim in sorted(g.guarded):
-        if any(f'"{dim} >= 1"' in entry.value for entry in result.metadata_props):
-            yield f"assumes {dim} >= 1, though an If around the whole model handles {dim} == 0"
-    runs = {optimized: runner(label, result, optimized) for optimized in (False, True)}
-    for index in indices:
-        feed = original.feeds[index]
-        for optimized, run in runs.items():
-            reason = original.objection(index, run(f"feed {index}", feed), optimized)
-            if reason and not concat_is_ragged(model, feed):
-                yield f"{reason} (optimizations {'on' if optimized else 'off'}, feed {index}: {g.sizes(index)})"
-    feeds = [original.feeds[index] for index in indices]
-    if failed(error := attempt(f"claims of {label}", assert_claims_hold, result, feeds)):
-        feeds = [feed for feed in feeds if not concat_is_ragged(model, feed)]
-        if failed(error := attempt(f"claims of {label} again", assert_claims_hold, result, feeds)):
-            yield f"declares what is false, or needs its declarations: {error}"
-    if options.get("target", "onnx") == "onnx" and failed(
-        error := attempt(f"onnx on {label}", strict_inference, result)
-    ):
-        if not failed(attempt("onnx on the original", strict_inference, model)):
+    if options.get("allow_empty") and any(each["basis"] == "nonempty" for each in assumptions(result)):
+        yield f"assumes {assumptions(result)}"
+    if options.get("target", "onnx") == "onnx":
+        error = attempt(f"onnx on {label}", strict_inference, result)
+        if failed(error) and not failed(attempt("onnx on the original", strict_inference, model)):
             yield f"fails onnx's inference: {error}"
 
 
-def has_fired(pattern, original, result):
-    before, after = op_counts(original), op_counts(result)
-    return any(after[op] > before[op] for op in pattern.makes) or any(after[op] < before[op] for op in pattern.drops)
+def faults(original, result, label, options):
+    """Reasons why `result` breaks docs/guarantees.md, the gravest first."""
+    model, g, feeds = original.model, original.g, []
+    runs = {optimized: runner(label, result, optimized) for optimized in (False, True)}
+    for index in original.accepted(options.get("dims", {})):
+        feed, where = original.feeds[index], f"feed {index}: {g.sizes(index)}"
+        if original.is_promised(result, index):
+            feeds.append(feed)
+            for optimized, run in runs.items():
+                reason = original.objection(index, run(f"feed {index}", feed), optimized)
+                if reason and not concat_is_ragged(model, feed):
+                    yield f"{reason} (optimizations {'on' if optimized else 'off'}, {where})"
+        elif g.size_tests and not failed(actual := runs[False](f"feed {index}", feed)):
+            for info, e, a in zip(model.graph.output, original.outputs(index, False), actual):
+                if info.name in g.size_tests and a != e:
+                    yield f"lets an assumption decide the If that gives {info.name} ({where})"
+    original.compared += len(feeds)
+    if feeds and failed(attempt(f"claims of {label}", assert_claims_hold, result, feeds)):
+        feeds = [feed for feed in feeds if not concat_is_ragged(model, feed)]
+        if failed(error := attempt(f"claims of {label} again", assert_claims_hold, result, feeds)):
+            yield f"declares what is false, or needs its declarations: {error}"
+    yield from broken_declarations(original, result, label, options)
 
 
 @np.errstate(all="ignore")
 def check(seed):
     g, disturbances = generate(seed)
-    original, outcome, seen = Original(g), Outcome(disturbances), []
+    original, found, seen = Original(g), [], []
     for entry, options in calls(g):
         label = f"{entry.__name__}({', '.join(f'{key}={value!r}' for key, value in options.items())})"
         result = attempt(label, apply, entry, options, original.model)
-        pins = options.get("dims", {})
+        if not original.accepted(options.get("dims", {})) or result in seen:
+            continue
+        seen.append(result)
         if failed(result):
-            if any(original.admitted(original.model, pins)):
-                outcome.faults.append(f"{label} raises {result!r}")
-        elif result not in seen:
-            seen.append(result)
-            if indices := list(original.admitted(result, pins)):
-                outcome.fired |= has_fired(pattern_of(seed), original.model, result)
-                if fault := next(faults(original, result, f"the result of {label}", options, indices), None):
-                    outcome.faults.append(f"the result of {label} {fault}")
-    outcome.model = onnx.printer.to_text(original.model) if outcome.faults else ""
-    return outcome
+            found.append(f"{label} raises {result!r}")
+        elif fault := next(faults(original, result, f"the result of {label}", options), None):
+            found.append(f"the result of {label} {fault}")
+    return Outcome(disturbances, original.compared, found, onnx.printer.to_text(original.model) if found else "")

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from tests.patterns.builder import among, pattern
-
-END = 2**63 - 1
+from tests.patterns.builder import END, among, pattern
 
 
 def data(g, *dims):
@@ -55,6 +53,31 @@ def sizes(g):
     )()
 
 
+@pattern(drops="ScatterND ScatterElements")
+def scattered_shape(g):
+    x = g.input("batch", "seq", 6)
+    place = g.mostly(2, 0, -1)
+    if g.chance(0.5):
+        return g.ConstantOfShape(g.ScatterND(g.Shape(x), [[place]], g.size(x, 1)))
+    return g.ConstantOfShape(g.ScatterElements(g.Shape(x), [place], g.size(x, 0) * [2]))
+
+
+@pattern(drops="Gather Slice Transpose Concat Tile Trilu Clip ReduceMin Sign Round Where Range Expand")
+def constant_tables(g):
+    c = g.const(np.arange(-10, 10).reshape(4, 5) * g.pick(1.0, 0.5, 0.37), g.mostly(g.dtype, np.int64, np.int32))
+    for _ in range(g.pick(1, 2)):
+        c = g.pick(
+            lambda c: g.Gather(c, [-1, 0, 2], axis=g.pick(0, 1)),
+            lambda c: g.cut(c, g.pick(0, 1, -9), g.pick(END, -1, -END), step=g.mostly(None, 2, -1)),
+            lambda c: g.op(g.pick("Transpose", "Trilu", "Sign", "Round", "ReduceMin"), c),
+            lambda c: g.Concat(c, c, axis=g.pick(0, 1)),
+            lambda c: g.Tile(c, [1, 2]),
+            lambda c: g.Clip(c, min=g.CastLike(-1.5, c)),
+            lambda c: g.Where(g.Less(c, g.Neg(c)), c, g.CumSum(c, 1)),
+        )(c)
+    return g.input("batch", 1, 1) * g.cast(c, g.dtype)
+
+
 @pattern(drops="Relu Softmax LeakyRelu ReduceMax")
 def duplicates(g):
     x, op_type = g.input("batch", "seq", 6), g.pick("Relu", "Softmax", "LeakyRelu", "ReduceMax")
@@ -68,6 +91,7 @@ def reshapes(g):
 
     def target():
         b, s = g.size(x, 0), g.size(x, 1)
+        s = g.mostly(s, g.size(x, 2) - [7])  # a -1 that is computed
         return g.vector(*g.pick([b, s, 2, 3], [b * s, 6], [b, -1], [s, b, 6], [-1, s, 6], [b, s * [2], 3], [b, s, 6]))
 
     for _ in range(g.pick(1, 2, 3)):
@@ -75,6 +99,7 @@ def reshapes(g):
             lambda y: g.Reshape(y, target(), allowzero=g.pick(None, None, 1)),
             lambda y: g.Reshape(y, target()),
             lambda y: g.Reshape(y, g.pick([0, -1], [-1, 3], [0, 0, -1], [-1])),
+            lambda y: g.Gather(g.Unsqueeze(y, axes=[0]), g.pick(0, -1, [0])),
             lambda y: g.Flatten(y, axis=g.pick(0, 1, 2)),
             lambda y: g.Squeeze(g.Unsqueeze(y, axes=[1]), axes=g.mostly([1], None)),
         )(y)
@@ -145,6 +170,12 @@ def chunks(g):
     return [g.Neg(part) for part in g.Split(joined, split=split, axis=1, outputs=3)]
 
 
+def grid(g, x, rows):
+    """The index pairs of a matrix, as TorchScript builds them."""
+    columns = [g.Unsqueeze(rows, axes=[1]), g.const(g.mostly([0, 1, 2], [2, 1, 0]))]
+    return g.Concat(*[g.Unsqueeze(g.Expand(each, g.Shape(x)), axes=[2]) for each in columns], axis=2)
+
+
 @pattern(drops="Gather GatherND ScatterND")
 def indexing(g):
     x = g.input(g.pick("batch", 3), 3)
@@ -154,7 +185,17 @@ def indexing(g):
         lambda: g.Gather(x, g.mostly([0, 1, 2], [0, 2, 1], [-3, -2, -1], [[0, 1, 2]]), axis=1),
         lambda: g.GatherND(x, g.Unsqueeze(rows, axes=[1])),
         lambda: g.ScatterND(x, g.Unsqueeze(rows, axes=[1]), g.Neg(x), reduction=g.mostly(None, "add", "mul")),
+        lambda: g.ScatterND(x, grid(g, x, rows), g.Neg(x)),
+        lambda: g.GatherND(x, grid(g, x, rows)),
     )()
+
+
+@pattern(drops="ScatterND")
+def repeated_scatter(g):
+    y, places = g.input("batch", 3), g.const(g.pick([[0]], [[-1]]))
+    for _ in range(2):
+        y = g.ScatterND(y, places, g.input(1, 3), reduction=g.mostly(None, "add", "max"))
+    return y
 
 
 @pattern(drops="Cast CastLike")
@@ -166,7 +207,7 @@ def casts(g):
     return g.CastLike(y, x) if g.chance(0.3) else g.cast(y, dtype_of(g, x))
 
 
-@pattern(drops="Add Sub Mul Div Neg Where Identity Dropout Sum Not")
+@pattern(drops="Add Sub Mul Div Pow Neg Where Identity Dropout Sum Mean Not")
 def neutral_operations(g):
     y = x = g.input("batch", g.pick(1, 4))
 
@@ -180,6 +221,7 @@ def neutral_operations(g):
             lambda y: g.Neg(g.Neg(y)),
             lambda y: g.Where(filled(g.pick(0, 1), bool), y, g.weight(*g.pick([1], [4]))),
             lambda y: g.Where(g.Not(g.Less(x, 0.0)), y, 2.0),
+            lambda y: g.Where(g.op(g.pick("And", "Or", "Xor"), g.Less(x, 0.0), filled(g.pick(0, 1), bool)), y, y),
             lambda y: g.op(g.pick("Identity", "Dropout", "Sum", "Mean"), y),
         )(y)
     return y
@@ -196,3 +238,27 @@ def sequences(g):
     if g.chance(0.5):
         return g.SequenceAt(items, g.pick(0, 1, -1))
     return g.ConcatFromSequence(items, axis=g.pick(0, -1), new_axis=g.pick(0, 1))
+
+
+@pattern(drops="If")
+def decided_branch(g):
+    x = g.input("batch", g.pick(1, 6))
+    size = g.Squeeze(g.size(x, g.mostly(1, 0)), axes=[0])
+    condition = g.op(g.pick("Equal", "Less", "Greater"), size, g.pick(0, 1, 6))
+    return g.If(condition, then_branch=g.branch(lambda: g.Neg(x)), else_branch=g.branch(lambda: x * g.weight(1)))
+
+
+@pattern(drops="Reshape")
+def branch_that_cannot_run(g):
+    """ONNX Runtime only sees that once the model is simplified."""
+    x = g.input("batch", g.mostly(1, 2))
+    same = g.Reshape(x, g.vector(g.size(x, 0), g.size(x, 1)) * [1])
+    hazard = g.pick(
+        lambda: g.cast(g.op(g.pick("Div", "Mod"), g.size(x, 0), g.size(same, 1) - [1]), g.dtype),
+        lambda: g.Transpose(same, perm=[0, 2, 1]),
+        lambda: g.Squeeze(same, axes=[2]),
+        lambda: same @ g.weight(3, 3),
+        lambda: g.cast(g.Gather(g.Shape(same), 2), g.dtype),
+    )
+    condition = g.input(dtype=bool, draw=among(False, False, False, True))
+    return g.If(condition, then_branch=g.branch(hazard), else_branch=g.branch(lambda: g.Neg(same)))

@@ -1,47 +1,88 @@
 """Disturbed patterns keep their outputs. SYMDIMS_SEEDS=5000, or 100:200, runs other seeds."""
 
 import os
+import signal
 from functools import cache, partial
+from itertools import islice
 
-import onnxruntime
+import numpy as np
 import pytest
-from packaging.version import Version
 
+import symdims
 from tests.patterns.builder import PATTERNS
-from tests.patterns.disturbances import DISTURBANCES
-from tests.patterns.generator import pattern_of
-from tests.patterns.oracle import check
-from tests.patterns.runtime import Worker
+from tests.patterns.fusions import quick_gelu
+from tests.patterns.generator import DISTURBANCES, pattern_of, undisturbed
+from tests.patterns.oracle import Original, check, faults
+from tests.patterns.runtime import Worker, attempt
+from tests.support import op_counts
 
-SHORT_RUN = 5 * len(PATTERNS)
+SHORT_RUN = 2 * len(PATTERNS)
 SEEDS = range(*map(int, os.environ.get("SYMDIMS_SEEDS", str(SHORT_RUN)).split(":")))
 
-pytestmark = pytest.mark.skipif(Version(onnxruntime.__version__) < Version("1.32"), reason="needs ONNX Runtime 1.32")
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < SHORT_RUN, reason="too few seeds to tell")
 
 
 @pytest.fixture(scope="module")
-def outcome():
+def in_worker():
     worker = Worker()
-    yield cache(partial(worker.run, check))
+    yield cache(worker.run)
     worker.close()
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_the_result_does_what_the_original_does(outcome, seed):
-    found = outcome(seed)
-    if found.faults:
-        title = f"seed {seed}: {pattern_of(seed).__name__}, disturbed by {found.disturbances}"
-        pytest.fail("\n".join([*found.faults, title, found.model]), pytrace=False)
+def test_the_result_does_what_the_original_does(in_worker, seed):
+    outcome = in_worker(check, seed)
+    if outcome.faults:
+        title = f"SYMDIMS_SEEDS={seed}:{seed + 1} is {pattern_of(seed).__name__}, disturbed by {outcome.disturbances}"
+        pytest.fail("\n".join([*outcome.faults, title, outcome.model]), pytrace=False)
 
 
 @needs_many_seeds
+def test_every_disturbance_is_applied(in_worker):
+    applied = {name for seed in SEEDS for name in in_worker(check, seed).disturbances}
+    assert applied == {each.__name__ for each in DISTURBANCES}
+
+
+@needs_many_seeds
+def test_assumptions_leave_feeds_to_compare(in_worker):
+    assert np.mean([in_worker(check, seed).compared > 0 for seed in SEEDS]) > 0.9
+
+
+def is_rewritten(pattern, seed):
+    model = undisturbed(pattern, seed).model()
+    before = op_counts(model)
+    return any(
+        any(after[op] > before[op] for op in pattern.makes) or any(after[op] < before[op] for op in pattern.drops)
+        for after in (op_counts(symdims.optimize(model, target=target)) for target in ("ort", "cpu"))
+    )
+
+
+def first_rewritten_seeds(pattern):
+    return list(islice(filter(partial(is_rewritten, pattern), range(6)), 3))
+
+
 @pytest.mark.parametrize("pattern", dict.fromkeys(PATTERNS), ids=lambda pattern: pattern.__name__)
-def test_a_fair_share_is_rewritten(outcome, pattern):
-    fired = [outcome(seed).fired for seed in SEEDS if pattern_of(seed) is pattern]
-    assert sum(fired) >= len(fired) / 5
+def test_the_undisturbed_pattern_is_rewritten(in_worker, pattern):
+    """In half of its spellings at least: each pattern also draws some that must be left alone."""
+    assert len(in_worker(first_rewritten_seeds, pattern)) == 3
 
 
-@needs_many_seeds
-def test_every_disturbance_is_applied(outcome):
-    assert {name for seed in SEEDS for name in outcome(seed).disturbances} == {each.__name__ for each in DISTURBANCES}
+def faults_of_scaling(factor):
+    g = undisturbed(quick_gelu, 0)
+    original, output = Original(g), g.graph.output[0].name
+    g.graph.node[-1].output[0] = "unscaled"
+    g.graph.node.add(op_type="Mul", input=["unscaled", g.const(factor).name], output=[output])
+    return list(faults(original, g.model(), "the result", {}))
+
+
+def test_a_small_error_is_noticed(in_worker):
+    assert in_worker(faults_of_scaling, 1.0) == []
+    assert in_worker(faults_of_scaling, 1.0005)[0].startswith("differs")
+
+
+def crash(number):
+    return str(attempt("a crash", signal.raise_signal, number))
+
+
+def test_a_crash_is_an_error_of_its_step(in_worker):
+    assert in_worker(crash, signal.SIGKILL) == "it kills the process, or hangs"
