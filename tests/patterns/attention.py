@@ -136,9 +136,13 @@ def attention_without_heads(g):
     lead = g.pick(["batch"], [], ["batch", "windows", 2])
     q, k, v = g.input(*lead, "seq", SIZE), g.input(*lead, "keys", SIZE), g.input(*lead, "keys", g.mostly(SIZE, 6))
     rank = len(lead) + 2
+    outer, g.dtype = g.dtype, g.pick(g.dtype, np.float32)
+    q, k = (x if g.dtype == outer else g.cast(x, g.dtype) for x in (q, k))
     scores = q @ swapped(g, k, rank) * 0.5
     scores = masked(g, scores, [*lead[g.pick(0, 1) :], "seq", "keys"]) if g.chance(0.6) else scores
-    return g.Softmax(scores, axis=rank - 1) @ v
+    weights = g.Softmax(scores, axis=rank - 1)
+    weights, g.dtype = weights if g.dtype == outer else g.cast(weights, outer), outer
+    return weights @ v
 
 
 @pattern(makes="MultiHeadAttention Attention")

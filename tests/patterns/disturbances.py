@@ -156,19 +156,33 @@ def declare_shapes(g, tensors):
     g.graph.CopyFrom(onnx.shape_inference.infer_shapes(g.model()).graph)
 
 
-def input_size(g):
-    """A named dim, and its size as a scalar."""
-    dims = [(info, *each) for info in g.graph.input for each in enumerate(info.type.tensor_type.shape.dim)]
-    info, axis, dim = g.pick(*[each for each in dims if each[2].dim_param.isalpha()])
-    return dim.dim_param, g.Gather(g.Shape(Value(g, info.name)), axis)
+def named_dims(g):
+    """An input and an axis for each."""
+    dims = [(info.name, *each) for info in g.graph.input for each in enumerate(info.type.tensor_type.shape.dim)]
+    return {dim.dim_param: (name, axis) for name, axis, dim in dims if dim.dim_param.isalpha()}
+
+
+def input_size(g, dim):
+    name, axis = named_dims(g)[dim]
+    return g.Gather(g.Shape(Value(g, name)), axis)
 
 
 def ask_if_empty(g, tensors):
-    """A further output, which tells by an If whether a size is 0."""
-    no, yes = (g.branch(lambda n=n: g.const(n), np.int64) for n in (0, 1))
-    answer = g.If(g.Greater(input_size(g)[1], 0), then_branch=no, else_branch=yes)
-    g.graph.output.add(name=answer.name)
-    g.size_tests.add(answer.name)
+    """Further outputs, which tell by an If whether each size is 0."""
+    for dim in named_dims(g):
+        no, yes = (g.branch(lambda n=n: g.const(n), np.int64) for n in (0, 1))
+        answer = g.If(g.Greater(input_size(g, dim), 0), then_branch=no, else_branch=yes)
+        g.graph.output.add(name=answer.name)
+        g.size_tests.add(answer.name)
+
+
+def hide_sizes(g, tensors):
+    """From ONNX Runtime, which then meets them for the first time in the result."""
+    readers = helper.make_graph(g.graph.node, "readers", [], [])
+    del g.graph.node[:]
+    inputs = [Value(g, name) for name in g.inputs if tensors[name].ndim]
+    rename(readers, {x.name: g.Reshape(x, g.Abs(g.Shape(x))).name for x in inputs})
+    g.graph.node.extend(readers.node)
 
 
 def add_twin(g, tensors):

@@ -24,6 +24,7 @@ DISTURBANCES = {
     disturbances.change_input_dim: 0.2,
     disturbances.fix_dim: 0.15,
     disturbances.freeze_input: 0.08,
+    disturbances.hide_sizes: 0.12,
     disturbances.make_overridable: 0.12,
     disturbances.use_constant_nodes: 0.1,
     disturbances.add_output: 0.12,
@@ -32,7 +33,7 @@ DISTURBANCES = {
     nesting.nest_in_if: 0.2,
     nesting.nest_in_loop: 0.15,
     nesting.shadow_names: 0.6,
-    disturbances.ask_if_empty: 0.12,
+    disturbances.ask_if_empty: 0.15,
     disturbances.pass_input_through: 0.06,
     disturbances.declare_shapes: 0.12,
 }

@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tests.patterns.builder import UnfitError, among, type_code
-from tests.patterns.disturbances import change_attribute, graphs_in, input_size, read_by, rename
+from tests.patterns.disturbances import change_attribute, graphs_in, input_size, named_dims, read_by, rename
 
 
 def declaration(name, array):
@@ -48,9 +48,9 @@ def nest_in_if(g, tensors):
     can_idle = is_whole and all(node.op_type == "Constant" for node in other.node)
     kind = g.pick("input", "constant", "size", "size")
     if kind == "size":
-        (dim, size), bound = input_size(g), g.pick(0, 0, 1, -1)
-        condition = g.Greater(size, bound)
-        g.is_idle = lambda sizes, feed: can_idle and sizes.get(dim, 2) <= bound
+        dim, bound = g.pick(*named_dims(g)), g.pick(0, 0, 1, -1)
+        condition = g.Greater(input_size(g, dim), bound)
+        g.is_idle = lambda sizes, feed: can_idle and sizes[dim] <= bound
     elif kind == "input":
         condition = g.input(dtype=bool, draw=among(True, True, False))
         g.is_idle = lambda sizes, feed, name=condition.name: can_idle and not feed[name]
@@ -76,11 +76,13 @@ def nest_in_loop(g, tensors):
     body.output.insert(0, declaration(changed, tensors[outer]))
     body.output.insert(0, helper.make_tensor_value_info(again, 9, []))
     initial = [outer]
-    if rest or g.chance(0.5):
+    if rest or g.chance(0.3):
         initial += [g.const(np.ones_like(tensors[name])).name for name in results]
         body.input.extend(declaration(g.name("last"), tensors[name]) for name in results)
     turns = g.pick(
-        lambda: g.const(g.pick(0, 1, 2)), lambda: g.input(dtype=np.int64, draw=among(0, 1, 2)), lambda: input_size(g)[1]
+        lambda: g.const(g.pick(0, 1, 2)),
+        lambda: g.input(dtype=np.int64, draw=among(0, 1, 2)),
+        lambda: input_size(g, g.pick(*named_dims(g))),
     )()
     final, g.is_idle = g.name("final"), lambda sizes, feed: False
     loop = helper.make_node("Loop", [turns.name, g.const(True).name, *initial], [final, *results], body=body)

@@ -7,7 +7,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from tests.support import session
 
-PATIENCE = 30  # seconds; the alarm then kills a step that hangs
+PATIENCE = 15  # seconds; the alarm then kills a step that hangs
 _worker = {}
 
 

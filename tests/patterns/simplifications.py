@@ -87,7 +87,7 @@ def duplicates(g):
 
 @pattern(drops="Reshape Flatten Squeeze Unsqueeze Shape", weight=2)
 def reshapes(g):
-    y = x = data(g)
+    y = x = g.cut(data(g), 0, 0, axis=0) if g.chance(g.oddness) else data(g)
 
     def target():
         b, s = g.size(x, 0), g.size(x, 1)
@@ -150,10 +150,17 @@ def slices(g):
 
 
 @pattern(drops="Shape")
+def reversal(g):
+    x = g.input("batch", g.mostly(4, "seq", 1))
+    last = g.Abs(g.size(x, 1)) - [1]
+    return g.cut(x, last, g.pick(END, -END, -1, 0), axis=1, step=g.pick(-1, -2))
+
+
+@pattern(drops="Shape")
 def pooling(g):
     """Of a length that only becomes static by simplifying."""
     x = g.input("batch", 1, g.pick(4, 5, 6))
-    x = g.Reshape(x, g.vector(g.size(x, 0), 1, g.size(x, 2)))
+    x = g.Reshape(x, g.Abs(g.Shape(x)))
     window = {"kernel_shape": [g.pick(2, 3)], "strides": [g.pick(1, 2, 3)], "pads": [g.pick(0, 1), g.pick(0, 1)]}
     y = g.op(g.pick("MaxPool", "AveragePool"), x, ceil_mode=g.pick(None, 1), **window)
     return [y, g.Shape(y)]
@@ -176,7 +183,7 @@ def grid(g, x, rows):
     return g.Concat(*[g.Unsqueeze(g.Expand(each, g.Shape(x)), axes=[2]) for each in columns], axis=2)
 
 
-@pattern(drops="Gather GatherND ScatterND")
+@pattern(drops="Gather GatherND ScatterND", weight=2)
 def indexing(g):
     x = g.input(g.pick("batch", 3), 3)
     rows = g.Range(g.mostly(0, 1, -1), g.Gather(g.Shape(x), 0), g.mostly(1, 2))
@@ -200,7 +207,7 @@ def repeated_scatter(g):
 
 @pattern(drops="Cast CastLike")
 def casts(g):
-    types = [g.dtype, g.dtype, np.float32, np.float64, np.float16, np.int64, np.int32, bool]
+    types = [g.dtype, g.dtype, np.float32, np.float64, np.float16, np.int64, np.int32, np.int8, bool]
     y = x = data(g)
     for dtype in g.random.choices(types, k=g.pick(1, 2, 3)):
         y = g.cast(y, dtype)

@@ -16,7 +16,7 @@ from tests.patterns.oracle import Original, check, faults
 from tests.patterns.runtime import Worker, attempt
 from tests.support import op_counts
 
-SHORT_RUN = 2 * len(PATTERNS)
+SHORT_RUN = len(PATTERNS) + 12
 SEEDS = range(*map(int, os.environ.get("SYMDIMS_SEEDS", str(SHORT_RUN)).split(":")))
 
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < SHORT_RUN, reason="too few seeds to tell")
