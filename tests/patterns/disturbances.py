@@ -13,6 +13,7 @@ def change_attribute(g, tensors, nodes=None):
     """Any that the opset's schema has, so that new ones are met without being listed here."""
     nodes = [node for node in nodes or g.graph.node if not node.domain]
     options = [(node, a) for node in nodes for a in schema_of(node.op_type, g.opset).attributes.values()]
+    options = [(node, a) for node, a in options if a.name != "saturate"]  # it makes a Cast to float give garbage
     node, attribute = g.pick(*[(node, a) for node, a in options if a.type.name in ("INT", "INTS", "FLOAT")])
     old = next((a for a in node.attribute if a.name == attribute.name), None)
     if attribute.type.name == "INTS":
