@@ -6,7 +6,7 @@ from random import Random
 import numpy as np
 import onnx
 
-from tests.patterns import attention, disturbances, fusions, nesting, simplifications  # noqa: F401 (they register)
+from tests.patterns import attention, control_flow, disturbances, fusions, nesting, simplifications  # noqa: F401
 from tests.patterns.builder import PATTERNS, Graph, UnfitError, type_code
 from tests.patterns.runtime import failed, runner
 
@@ -43,8 +43,17 @@ def pattern_of(seed):
     return PATTERNS[seed % len(PATTERNS)]
 
 
+def is_misread(g):
+    """Below opset 11 these may not count from the end. ONNX Runtime runs them, but infers a false rank."""
+    graphs = disturbances.graphs_in(g.graph)
+    nodes = [node for graph in graphs for node in graph.node if node.op_type in ("Squeeze", "Unsqueeze")]
+    return g.opset < 11 and any(axis < 0 for node in nodes for each in node.attribute for axis in each.ints)
+
+
 def tensors_of(g, label):
     """The main graph's tensors on feed 0, from which its outputs also get their types."""
+    if is_misread(g):
+        raise UnfitError
     probe, feed = g.model(), g.feed(0)
     outputs = {info.name for info in probe.graph.output}
     inner = [name for node in g.graph.node for name in node.output if name and name not in outputs]

@@ -150,8 +150,7 @@ def broken_declarations(original, result, label, options):
             yield f"has the {side}s {after}, not {before}"
     if options.get("allow_empty") and any(each["basis"] == "nonempty" for each in assumptions(result)):
         yield f"assumes {assumptions(result)}"
-    # Below opset 11 onnx misreads a negative axis, which only ONNX Runtime allows there.
-    if options.get("target", "onnx") == "onnx" and original.g.opset >= 11:
+    if options.get("target", "onnx") == "onnx":
         error = attempt(f"onnx on {label}", strict_inference, result)
         if failed(error) and not failed(attempt("onnx on the original", strict_inference, model)):
             yield f"fails onnx's inference: {error}"

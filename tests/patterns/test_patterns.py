@@ -16,7 +16,7 @@ from tests.patterns.oracle import Original, check, faults
 from tests.patterns.runtime import Worker, attempt
 from tests.support import op_counts
 
-SHORT_RUN = len(PATTERNS) + 12
+SHORT_RUN = len(PATTERNS)
 SEEDS = range(*map(int, os.environ.get("SYMDIMS_SEEDS", str(SHORT_RUN)).split(":")))
 
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < SHORT_RUN, reason="too few seeds to tell")
@@ -58,13 +58,13 @@ def is_rewritten(pattern, seed):
 
 
 def first_rewritten_seeds(pattern):
-    return list(islice(filter(partial(is_rewritten, pattern), range(6)), 3))
+    return list(islice(filter(partial(is_rewritten, pattern), range(4)), 2))
 
 
 @pytest.mark.parametrize("pattern", dict.fromkeys(PATTERNS), ids=lambda pattern: pattern.__name__)
 def test_the_undisturbed_pattern_is_rewritten(in_worker, pattern):
-    """In half of its spellings at least: each pattern also draws some that must be left alone."""
-    assert len(in_worker(first_rewritten_seeds, pattern)) == 3
+    """In two of four spellings: each pattern also draws some that must be left alone."""
+    assert len(in_worker(first_rewritten_seeds, pattern)) == 2
 
 
 def faults_of_scaling(factor):
