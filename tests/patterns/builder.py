@@ -22,6 +22,7 @@ def pattern(makes="", drops="", weight=1):
     def register(function):
         function.makes, function.drops = makes.split(), drops.split()
         PATTERNS.extend([function] * weight)
+        PATTERNS.sort(key=lambda each: each.__module__)  # a seed must not depend on the order of imports
         return function
 
     return register
