@@ -14,7 +14,7 @@ from symdims.passes import FusePass, SimplifyShapesPass
 from tests.patterns.builder import FEEDS
 from tests.patterns.generator import generate
 from tests.patterns.runtime import attempt, failed, runner
-from tests.support import assert_claims_hold, dims_of
+from tests.support import assert_claims_hold, computed_tensors, dims_of
 
 TARGETS = ["ort", "cpu", "onnx"]
 TOLERANCE = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-12}
@@ -61,8 +61,14 @@ def broken_assumptions(result, sizes, feed):
 
 
 def concat_is_ragged(model, feed):
-    """symdims always assumes that it is not. ONNX Runtime does not check an empty part, but numpy does."""
-    try:
+    """symdims always assumes that it is not. ONNX Runtime does not check an empty part."""
+    computed = attempt("the original's tensors", computed_tensors, model, [feed])
+    tensors = feed if failed(computed) else feed | computed[0]
+    for node in [node for node in model.graph.node if node.op_type == "Concat"]:
+        parts = [tensors[name] for name in node.input if name in tensors]
+        if len({tuple(np.delete(part.shape, node.attribute[0].i)) for part in parts if part.ndim}) > 1:
+            return True
+    try:  # for a Concat in a body
         ReferenceEvaluator(model).run(None, feed)
     except Exception as error:
         return "the concatenation axis" in f"{error} {error.__cause__}"
