@@ -38,6 +38,9 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
         raise SymdimsError(_explain(error)) from error
     finally:
         logger.removeFilter(errors_only)
+    for value, declared in zip(model.graph.inputs, proto.graph.input):
+        if value.is_graph_output():  # onnx_ir has let the output's declaration replace that of the input
+            ir.serde.deserialize_value_info_proto(declared, value)
     for imports in model.opset_imports, *(function.opset_imports for function in model.functions.values()):
         if "ai.onnx" in imports:  # onnx_ir spells this domain "" on nodes, but not in imports.
             imports.setdefault("", imports.pop("ai.onnx"))

@@ -48,7 +48,9 @@ def summary(name: str, report: Report) -> Screen:
     fields += [Field("Rule bug", f"{_node(c.node)}: {c.message}") for c in report.rule_failures[:_MAX_EXAMPLES]]
     if report.constraints:
         fields.append(Field("Needs", _some([c.condition for c in report.constraints], _MAX_ROWS, "; ")))
-    if assumed := [a.condition for a in report.assumptions if a.basis != "fits"]:
+    if assumed := [
+        a.condition + " in a branch" * (a.basis == "branch") for a in report.assumptions if a.basis != "fits"
+    ]:
         fields.append(Field("Assumed", _some(assumed, _MAX_ROWS, "; ")))
     if report.target is not None:
         fields.append(Field("Fusions", _fusions(report)))
@@ -112,6 +114,8 @@ def _assumptions(report: Report) -> Iterator[Row]:
             yield assumption.condition, "as you said"
         elif assumption.basis == "nonempty":
             yield assumption.condition, "--allow-empty turns this off"
+        elif assumption.basis == "branch":
+            yield assumption.condition, "only where the branch that needs it runs; --allow-empty turns this off"
     if any(assumption.basis == "fits" for assumption in report.assumptions):
         yield ["sizes stay exact where the model casts them (in float32, up to 16 million)"]
 

@@ -11,7 +11,7 @@ from symdims._algebra.expr import Dim, Expr, substitute
 from symdims._algebra.printer import show
 from symdims._graphs import subgraphs
 from symdims._inference.declared import declared_dims, is_own_name, read_formula
-from symdims._inference.numbers_as_text import numbers_as_text
+from symdims._inference.hazards import Hazards
 from symdims._inference.result import Inference
 from symdims._inference.spelling import Spelling
 from symdims._inference.table import Table
@@ -39,7 +39,7 @@ class Annotations:
         self.aliases: dict[str, int | str] = {}  # each name that lost, with its representative
         self.mismatches: list[Mismatch] = []
         self._spelled: dict[tuple[Table, tuple[Dim, ...]], Spelled] = {}
-        self._as_text = numbers_as_text(inferred, [value for value in withheld if inferred[value].static])
+        self.hazards = Hazards(inferred, [value for value in withheld if inferred[value].static])
 
         graph = inferred.model.graph
         computed = list(self._computed(graph))
@@ -115,8 +115,11 @@ class Annotations:
         if spelled is None:
             offered = same_rank or [None] * len(dims)
             spelled = self._spelled[table, dims] = tuple(self.spelling.text(d, table, o) for d, o in zip(dims, offered))
-        if numbers := self._as_text.get(value):
-            spelled = tuple(self.spelling.identifier(str(dim)) if dim in numbers else dim for dim in spelled)
+        if value in self.hazards.hidden:
+            pairs = zip(spelled, self.hazards.spared_numbers(value))
+            spelled = tuple(
+                d if known or isinstance(d, str) else self.spelling.identifier(str(d)) for d, known in pairs
+            )
         elif value in self.withheld:  # a shape that is left out altogether, it would derive again
             spelled = tuple(self.spelling.identifier(f"({dim})") if isinstance(dim, str) else dim for dim in spelled)
         self.shapes[value] = spelled

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import cached_property
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import TooLarge
+from symdims._algebra.expr import Atom, TooLarge
 from symdims._graphs import subgraphs
 from symdims._inference import ops  # noqa: F401 (registers the rules)
 from symdims._inference.control_flow import CONTROL_FLOW
 from symdims._inference.declared import InputDims, constant_of, declared_dtype, is_sequence
 from symdims._inference.declared_fallback import DeclaredFallback
 from symdims._inference.decoding import DecodedNode, Frame
-from symdims._inference.fallback import infer_with_onnx, is_malformed
+from symdims._inference.fallback import infer_with_onnx, is_malformed, shapes_found_by_onnx
 from symdims._inference.fresh import FreshNames, OutputNamer
 from symdims._inference.names import NamePool
 from symdims._inference.rules import RULES, Inputs, Invalid, Op
@@ -24,24 +25,29 @@ from symdims._inference.tensor import UNKNOWN, Info, Sequence, Tensor, UnknownRa
 
 _MAX_ROUNDS = 6
 _MAX_REPEATED_DEPTH = 3  # deeper subgraphs get one round, or nesting would cost exponential time
+_FLAGS = ("allowzero", "ceil_mode", "keepdims", "new_axis", "noop_with_empty_axes")
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
 class Engine:
     """One inference of one model, which it only reads. No node makes it give up.
 
-    A node in `failures`, whose rule has a bug, counts as having no rule. What that rule demanded before it failed is in
-    the table, so an engine that adds to `failures` must be discarded.
+    A node in `failures`, whose rule has a bug, counts as having no rule, and nothing is assumed of a name in `tested`.
+    An engine that learns of either too late has drawn on it already, and must be discarded.
     """
 
-    def __init__(self, model: ir.Model, allow_empty: bool, failures: dict[ir.Node, str]) -> None:
+    def __init__(self, model: ir.Model, allow_empty: bool, failures: dict[ir.Node, str], tested: set[Atom]) -> None:
         self.model, self.failures = model, failures
-        self.scope = Scope(Table(), allow_empty)
+        self.scope = Scope(Table(), allow_empty, tested)
         self.inputs = InputDims(model, NamePool(model), self.scope.table)
         self.frame = Frame(model.opset_imports)
         self.fresh = FreshNames()
         self.scopes: dict[ir.Graph, Scope] = {}
         self.declared = DeclaredFallback(self.inputs.meanings)
+
+    @cached_property
+    def seen_by_onnx(self) -> dict[ir.Value, list[int | None]]:
+        return shapes_found_by_onnx(self.model)
 
     def run(self) -> None:
         frame, graph = self.frame, self.model.graph
@@ -138,6 +144,8 @@ class Engine:
         """Only the dtypes, if the node cannot run or its rule cannot tell. None if the rule has a bug."""
         op = Op(decoded.node, decoded.attributes, decoded.version, scope)
         try:
+            if any(decoded.attributes.get(name, 0) not in (0, 1) for name in _FLAGS):
+                raise UnknownRank  # ONNX Runtime reads some flags as set only if they are 1
             if decoded.key in RULES:
                 return RULES[decoded.key].apply(op, inputs)
             return CONTROL_FLOW[decoded.key](op, SubgraphWalker(self, frame, scope), *inputs)

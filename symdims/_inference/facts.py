@@ -17,7 +17,11 @@ class Basis(Enum):
     DEMANDED = "demanded"  # the model cannot run otherwise
     USER = "user"  # the user said so
     NONEMPTY = "nonempty"  # assumed: a rule is exact only for a non-empty tensor
+    BRANCH = "branch"  # the same, but only for inputs on which the branch or body of its node runs
     FITS = "fits"  # assumed: a size passes through int32 or float32 unharmed
+
+
+NONEMPTY_BASES = (Basis.NONEMPTY, Basis.BRANCH)
 
 
 @dataclass(frozen=True)

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
+from symdims._graphs import defined_values
 from symdims._inference import tensor as abstract
+from symdims._inference.declared import declared_dims
 from symdims._inference.decoding import DecodedNode
 from symdims._inference.rules import Inputs
 from symdims._inference.tensor import UNKNOWN, DataType, Info, Tensor, Unknown
 
 
-def infer_with_onnx(decoded: DecodedNode, inputs: Inputs, *, shapes: bool) -> list[Info]:
+def infer_with_onnx(decoded: DecodedNode, inputs: Inputs, *, shapes: bool, trusting: bool = False) -> list[Info]:
     """Dtypes. With `shapes` also ranks, and the dims too if every input dim is a number.
 
-    What onnx derives from a dim that it does not know is no proof: it takes some of them for 0.
+    What onnx derives from a dim that it does not know is no proof: it takes some of them for 0. `trusting`
+    returns that too.
     """
     try:
         found = _ask(decoded, inputs, shapes)
     except Exception:  # no schema, or onnx objects to the node: either way it tells us nothing
         return []
     static = all(info is None or (isinstance(info, Tensor) and info.static is not None) for info in inputs)
-    return [_read(output, shapes, static) for output in found]
+    return [_read(output, shapes, static or trusting) for output in found]
 
 
 def is_malformed(decoded: DecodedNode, inputs: Inputs) -> bool:
@@ -35,6 +41,25 @@ def is_malformed(decoded: DecodedNode, inputs: Inputs) -> bool:
     except Exception:  # it has several error types
         return True
     return False
+
+
+def disagrees(decoded: DecodedNode, inputs: Inputs, outputs: Sequence[Tensor]) -> bool:
+    """Whether onnx, told all the numbers that we know, would object to the node or find another size."""
+    found = infer_with_onnx(decoded, inputs, shapes=True, trusting=True)
+    pairs = (zip(a.shape or (), b.shape or ()) for a, b in zip(found, outputs) if isinstance(a, Tensor))
+    differs = any(isinstance(theirs, int) and theirs != ours for each in pairs for theirs, ours in each)
+    return differs or (not found and is_malformed(decoded, inputs))
+
+
+def shapes_found_by_onnx(model: ir.Model) -> dict[ir.Value, list[int | None]]:
+    """What a runtime knows of `model` at load: the numbers that it declares, and those that onnx derives."""
+    copy = model.clone()
+    twins = list(zip(defined_values(model.graph), defined_values(copy.graph)))
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(copy)
+    shapes = ((value, declared_dims(twin)) for value, twin in twins)
+    return {
+        value: [dim if isinstance(dim, int) else None for dim in dims] for value, dims in shapes if dims is not None
+    }
 
 
 def _ask(decoded: DecodedNode, inputs: Inputs, shapes: bool) -> list[onnx.TypeProto]:

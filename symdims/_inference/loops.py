@@ -32,14 +32,27 @@ def loop(
     results = turn.finals(turns)
     if not turn.scanned:
         return results
-    runs = starts and (limit is None or (most is not None and op.assume_nonempty(most)))
-    runs = runs or (not isinstance(turns, Unknown) and op.assume_nonempty(turns))
-    declared = body.outputs[1 + len(initial) :]
-    if not runs and any(value.shape is None for value in declared):
-        # After no turn at all, ONNX Runtime takes the rank from the body's annotations, and 1 if there are none.
-        walker.leave_alone(body)
-        return results + [_stacked(walker, y, turns, runs) if _is_scalar(y) else Tensor(y.dtype) for y in turn.scanned]
-    return results + [_stacked(walker, y, turns, runs) for y in turn.scanned]
+    runs = starts and (limit is None or (most is not None and op.table.at_least(most, 1)))
+    runs = runs or (not isinstance(turns, Unknown) and op.table.at_least(turns, 1))
+    stacked = [_stacked(walker, y, turns) for y in turn.scanned]
+    if runs:
+        return [*results, *stacked]
+    seen = [walker.seen_by_onnx(value) for value in body.outputs[1 + len(initial) :]]
+    return results + [_perhaps_without_turn(op, *each) for each in zip(stacked, seen)]
+
+
+def _perhaps_without_turn(op: Op, stacked: Tensor, seen: list[int | None] | None) -> Tensor:
+    """After no turn at all, ONNX Runtime gives the sizes that it knew of an item at load, and 0 for the others."""
+    if stacked.shape is None or len(seen or ()) != stacked.rank - 1:
+        return Tensor(stacked.dtype)
+    turns, *sizes = stacked.open_dims
+    dims = [turns]
+    for size, known in zip(sizes, seen or ()):
+        if isinstance(size, Expr) and known is None and not isinstance(turns, Unknown):
+            dims.append(size * op.min(turns, 1))
+        else:  # it may know more numbers than onnx alone does
+            dims.append(size if size == known else Unknown())
+    return stacked.with_dims(dims)
 
 
 class _Turn:
@@ -168,15 +181,11 @@ def _without_elements(info: Info) -> Info:
     return info.like() if isinstance(info, Tensor) else Sequence(info.dtype, None, info.common)
 
 
-def _is_scalar(info: Info) -> bool:
-    return isinstance(info, Tensor) and info.shape == ()
-
-
-def _stacked(walker: SubgraphWalker, output: Info, turns: Dim | Unknown, runs: bool, axis: int = 0) -> Tensor:
-    """One output of every turn. With no turn at all, ONNX Runtime guesses its other dims."""
+def _stacked(walker: SubgraphWalker, output: Info, turns: Dim | Unknown, axis: int = 0) -> Tensor:
+    """One output of every turn, if there is a turn."""
     if isinstance(output, Sequence) or output.shape is None:
         return Tensor(output.dtype)
-    dims: list[Dim | Unknown] = [dim if runs and walker.is_outer(dim) else Unknown() for dim in output.dims]
+    dims: list[Dim | Unknown] = [dim if walker.is_outer(dim) else Unknown() for dim in output.dims]
     dims.insert(axis % (len(dims) + 1), turns)
     return output.with_dims(dims)
 
@@ -202,5 +211,6 @@ def _scan(op: Op, walker: SubgraphWalker, inputs: list[Tensor]) -> list[Tensor]:
     entry = [walker.named(value, x, inner) for value, x in zip(body.inputs, states + slices)]
     outputs = walker.walk(body, inner, entry)[count:]
     runs = bool(outputs) and op.assume_nonempty(turns)
+    items = [y if runs or not isinstance(y, Tensor) or not y.shape else y.with_dims([VARIES] * y.rank) for y in outputs]
     output_axes = op.attr("scan_output_axes", [0] * len(outputs))
-    return states + [_stacked(walker, y, turns, runs, axis) for y, axis in zip(outputs, output_axes)]
+    return states + [_stacked(walker, y, turns, axis) for y, axis in zip(items, output_axes)]

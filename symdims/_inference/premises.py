@@ -19,7 +19,7 @@ from symdims._inference.scope import Scope
 from symdims._inference.table import Outcome
 
 METADATA_KEY = "symdims"
-METADATA_FORMAT = 1
+METADATA_FORMAT = 2  # 1 lacks the basis "branch", and is written where that is not needed
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class Metadata:
         old = model.metadata_props.get(METADATA_KEY)
         if self.assumptions or self.formulas:
             assumptions = [{"basis": basis.value, "condition": text} for basis, text in self.assumptions]
-            data: dict[str, Any] = {"format": METADATA_FORMAT, "assumptions": assumptions, "formulas": self.formulas}
+            version = METADATA_FORMAT if any(basis is Basis.BRANCH for basis, _ in self.assumptions) else 1
+            data: dict[str, Any] = {"format": version, "assumptions": assumptions, "formulas": self.formulas}
             model.metadata_props[METADATA_KEY] = json.dumps(data)
         else:
             model.metadata_props.pop(METADATA_KEY, None)
@@ -85,7 +86,8 @@ def establish(premises: Premises, stored: Metadata, meanings: Mapping[str, Dim],
                 conditions = _read(text, meanings)
             except SymdimsError:
                 continue  # another tool has since renamed or fixed its dims
-            _assume(basis, text, conditions, meanings, scope)
+            if basis is Basis.USER or all(scope.tested.isdisjoint(condition_symbols(each)) for each in conditions):
+                _assume(basis, text, conditions, meanings, scope)
     for text in premises.assume:
         _assume(Basis.USER, text, _read(text, meanings), meanings, scope)
 

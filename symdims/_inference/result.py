@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from symdims import _validation
+from symdims._algebra.condition import condition_symbols
 from symdims._algebra.expr import Atom, Dim
 from symdims._errors import SymdimsError
 from symdims._graphs import op_name, subgraphs
 from symdims._inference.declared import constant_of
 from symdims._inference.engine import Engine
-from symdims._inference.facts import Basis, Conflict, Fact, Origin
+from symdims._inference.facts import NONEMPTY_BASES, Basis, Conflict, Fact, Origin
+from symdims._inference.fallback import disagrees, is_malformed
 from symdims._inference.premises import Metadata, Premises, establish, list_dims
-from symdims._inference.rules import Op
+from symdims._inference.rules import Invalid, Op
 from symdims._inference.scope import Scope
 from symdims._inference.table import Table
-from symdims._inference.tensor import UNKNOWN, Info, Tensor
+from symdims._inference.tensor import UNKNOWN, VARIES, Info, Tensor, UnknownRank
+
+Answer = TypeVar("Answer")
 
 
 class Inference:
@@ -28,11 +33,15 @@ class Inference:
         self.premises = premises or Premises()
         self.metadata = Metadata.read(model)
         self.rule_failures: dict[ir.Node, str] = {}  # the nodes on which a rule has a bug
-        known = -1
-        while known < (known := len(self.rule_failures)):
-            self._engine = Engine(model, self.premises.allow_empty, self.rule_failures)
+        tested: set[Atom] = set()
+        while True:
+            before = len(self.rule_failures), set(tested)
+            self._engine = Engine(model, self.premises.allow_empty, self.rule_failures, tested)
             establish(self.premises, self.metadata, self.input_dims, self._engine.scope)
             self._engine.run()
+            assumed = [condition_symbols(fact.condition) for fact in self.facts if fact.basis in NONEMPTY_BASES]
+            if before[0] == len(self.rule_failures) and all(map((tested - before[1]).isdisjoint, assumed)):
+                break
         self._refuse_incomplete_nodes()
         self._refuse_contradiction()
 
@@ -50,12 +59,6 @@ class Inference:
     def conflicts(self) -> list[Conflict]:
         """Among the nodes that always run: a branch that cannot run is no fault."""
         return list(self._engine.scope.conflicts.values())
-
-    @property
-    def failing_in_branches(self) -> list[ir.Node]:
-        """The nodes that cannot run, among those that need not."""
-        scopes = [scope for scope in self._engine.scopes.values() if scope is not self._engine.scope]
-        return [node for scope in scopes for value in scope.conflicts if (node := value.producer()) is not None]
 
     @property
     def origins(self) -> Mapping[Atom, Origin]:
@@ -92,10 +95,33 @@ class Inference:
         attribute = node.attributes.get("value") if node.op_type == "Constant" and not node.domain else None
         return None if attribute is None else attribute.value  # `as_tensor` checks a protocol, which is slow
 
-    def op(self, node: ir.Node) -> Op:
-        """`node` as its rule sees it."""
+    def decode(self, decoder: Callable[..., Answer], node: ir.Node) -> Answer | None:
+        """What a function beside the shape rules, such as `permutation`, reads off a node. None if it cannot tell."""
         decoded = self._engine.frame.decoded[node]
-        return Op(node, decoded.attributes, decoded.version, self.scope(node.graph))
+        op = Op(node, decoded.attributes, decoded.version, self.scope(node.graph))
+        try:
+            return decoder(op, *[value and self[value] for value in node.inputs])
+        except (Invalid, UnknownRank):
+            return None
+
+    def fails_in_branch(self, node: ir.Node) -> bool:
+        """Whether `node` cannot run, but need not either."""
+        scope = self.scope(node.graph)
+        return scope is not self._engine.scope and any(value in scope.conflicts for value in node.outputs[:1])
+
+    def seen_by_onnx(self, value: ir.Value) -> list[int | None] | None:
+        """The sizes of `value` that a runtime knows at load; None if it does not know the rank."""
+        return self._engine.seen_by_onnx.get(value)
+
+    def onnx_disagrees(self, node: ir.Node) -> bool:
+        inputs = [value and self.info(value) for value in node.inputs]
+        return disagrees(self._engine.frame.decoded[node], inputs, [self[value] for value in node.outputs])
+
+    def onnx_refuses_ranks(self, node: ir.Node) -> bool:
+        """Whether the ranks of its inputs alone make onnx object to `node`."""
+        tensors = [value and self[value] for value in node.inputs]
+        vague = [x.with_dims([VARIES] * x.rank) if x and x.shape and x.elements is None else x for x in tensors]
+        return is_malformed(self._engine.frame.decoded[node], list(vague))
 
     def taken_branch(self, node: ir.Node) -> ir.Graph | None:
         """Of an If whose condition is decided."""
@@ -122,7 +148,7 @@ class Inference:
         """A conflict that only the user's premises cause is the user's to resolve."""
         if not self.conflicts or not (self.premises.dims or any(fact.basis is Basis.USER for fact in self.facts)):
             return
-        unsteered = Engine(self.model, True, dict(self.rule_failures))
+        unsteered = Engine(self.model, True, dict(self.rule_failures), set())
         unsteered.run()
         for conflict in self.conflicts:
             if conflict.value not in unsteered.scope.conflicts:

@@ -152,6 +152,9 @@ class Op:
             memo[key] = (case := self.table.given(equals(a, value))) is None or case.equal(b, value)
         return bool(memo[key])
 
+    def note_test(self, relation: Relation) -> None:
+        self._scope.note_test(relation)
+
     def assume_nonempty(self, dim: Dim) -> bool:
         """Whether `dim >= 1`: proved, or now assumed and recorded, because only an empty input could break it."""
         if self.table.at_least(dim, 1):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 import onnx_ir as ir
 
-from symdims._algebra.condition import Condition, at_least, show_condition, without_broadcast
-from symdims._algebra.expr import Dim, Expr, substitute
+from symdims._algebra.condition import Condition, Relation, at_least, show_condition, without_broadcast
+from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, substitute
 from symdims._inference.facts import Basis, Conflict, Fact
 from symdims._inference.table import Outcome, Source, Table
 
@@ -21,9 +22,12 @@ class Scope:
     Only `demand`, `conflict`, `record` and the `assume` methods change it.
     """
 
-    def __init__(self, table: Table, allow_empty: bool, parent: Scope | None = None, depth: int = 0) -> None:
+    def __init__(
+        self, table: Table, allow_empty: bool, tested: set[Atom], parent: Scope | None = None, depth: int = 0
+    ) -> None:
         self.table = table
         self.allow_empty = allow_empty
+        self.tested = tested  # the names that the model itself tests for 0; shared by all scopes
         self.parent = parent
         self.depth = depth
         self.facts: dict[tuple[Basis, Condition], Fact] = {}
@@ -33,11 +37,11 @@ class Scope:
 
     def branch(self) -> Scope:
         """The scope of a subgraph that may not run. Its facts stay inside it."""
-        return Scope(self.table.fork(), self.allow_empty, self, self.depth + 1)
+        return Scope(self.table.fork(), self.allow_empty, self.tested, self, self.depth + 1)
 
     def dead_branch(self) -> Scope:
         """The scope of a subgraph that never runs, and so is worth no assumption."""
-        return Scope(self.table.fork(), allow_empty=True, depth=self.depth + 1)
+        return Scope(self.table.fork(), True, set(), depth=self.depth + 1)
 
     @property
     def memo(self) -> dict[Hashable, Any]:
@@ -76,22 +80,24 @@ class Scope:
         dim = self.table.simplify(dim)
         if self.allow_empty or isinstance(dim, int) or self.table.source(dim) is not Source.INPUT:
             return None
-        # An assumption binds the whole model, so it must be harmless outside this branch too.
-        tables, relation = [scope.table for scope in self._chain()], at_least(dim, 1).reduced()
-        filled = tables[-1].given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
-        if filled is None or not filled.at_least(dim, 1) or any(table.given(relation) is None for table in tables):
+        relation = at_least(dim, 1).reduced()
+        if not self.tested.isdisjoint(dim.symbols) or self.table.given(relation) is None:
             return None
-        return (relation,)
+        outermost = self
+        while outermost.parent is not None:
+            outermost = outermost.parent
+        filled = _without_empty(outermost.table, dim)
+        return (relation,) if filled is not None and filled.at_least(dim, 1) else None
 
     def assume(self, condition: Condition, node: ir.Node) -> None:
-        """Take what `nonempty_condition` gave as true."""
-        for scope in self._chain():
-            scope.table.learn(condition)
-        self.record(Fact(Basis.NONEMPTY, condition, node))
+        """Take what `nonempty_condition` gave as true, in this scope alone."""
+        self.table.learn(condition)
+        self.record(Fact(Basis.NONEMPTY if self.parent is None else Basis.BRANCH, condition, node))
 
-    def _chain(self) -> list[Scope]:
-        """From this scope out to that of the main graph."""
-        return [self] if self.parent is None else [self, *self.parent._chain()]
+    def note_test(self, relation: Relation) -> None:
+        """The model asks whether `relation` holds. No assumption of ours may answer for it."""
+        if isinstance(relation.dim, Expr) and _is_about_emptiness(relation):
+            self.tested.update(relation.dim.symbols)
 
     def assume_fits(self, dim: Dim, limit: int, node: ir.Node) -> bool:
         """Whether `abs(dim) <= limit`: proved, or now assumed because ordinary sizes stay far below it."""
@@ -105,6 +111,20 @@ class Scope:
             if end > limit:
                 self.record(Fact(Basis.FITS, (at_least(limit, bounded),), node))
         return True
+
+
+def _without_empty(table: Table, dim: Expr) -> Table | None:
+    return table.given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
+
+
+@lru_cache(REMEMBERED)
+def _is_about_emptiness(relation: Relation) -> bool:
+    """Whether it is decided once no name is 0, and not otherwise."""
+    assert isinstance(relation.dim, Expr)
+    table = Table()
+    if table.decide(relation) is not None:
+        return False
+    return (filled := _without_empty(table, relation.dim)) is not None and filled.decide(relation) is not None
 
 
 def _stays_small(dim: Expr, limit: int) -> bool:

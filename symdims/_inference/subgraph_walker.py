@@ -28,10 +28,8 @@ class SubgraphWalker:
             return self._engine.walk(graph, self._frame, inner)
         return self._engine.walk_until_stable(graph, self._frame, inner)
 
-    def leave_alone(self, graph: ir.Graph) -> None:
-        """Have `graph` neither annotated nor rewritten."""
-        for each in (graph, *graph.subgraphs()):
-            self._engine.scopes.pop(each, None)
+    def seen_by_onnx(self, value: ir.Value) -> list[int | None] | None:
+        return self._engine.seen_by_onnx.get(value)
 
     def name(self, value: ir.Value, index: int, inner: Scope) -> Expr:
         """For a size that a subgraph's input has in the current turn."""

@@ -57,7 +57,7 @@ class Constraint:
 @dataclass(frozen=True)
 class Assumption:
     condition: str
-    basis: str  # "user", "nonempty" or "fits"
+    basis: str  # "user", "nonempty", "branch" or "fits"
     node: NodeRef | None  # that needed it; None if it is the user's, or was stored in the model
 
     def __str__(self) -> str:

@@ -26,7 +26,7 @@ class ConstantPool:
     def add(self, contents: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
         """A large tensor stays unread."""
         if (value := self._find(key := sharing_key(contents))) is None:
-            tensor = _named(contents, self._names.fresh("const"))
+            tensor = named(contents, self._names.fresh("const"))
             shape = ir.Shape(tensor.shape.numpy(), frozen=True)
             value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
             self._graph.register_initializer(value)
@@ -60,7 +60,7 @@ def sharing_key(contents: NDArray[Any] | ir.TensorProtocol) -> Hashable:
     return array.dtype, array.shape, array.tobytes()
 
 
-def _named(contents: NDArray[Any] | ir.TensorProtocol, name: str) -> ir.TensorProtocol:
+def named(contents: NDArray[Any] | ir.TensorProtocol, name: str) -> ir.TensorProtocol:
     """Another tensor on the same data, since a stored one may belong to the caller's proto."""
     if isinstance(contents, np.ndarray):
         return ir.Tensor(contents, name=name)

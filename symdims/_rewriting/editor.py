@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Set
 from typing import Any
 
 import onnx_ir as ir
@@ -30,12 +30,12 @@ _BECAME_INPUTS = {
 class Editor:
     """All that rules do to a model goes through `commit`, which leaves it sorted, inferred and free of what died."""
 
-    def __init__(self, inferred: Inference, context: Context) -> None:
+    def __init__(self, inferred: Inference, context: Context, frozen: Set[ir.Value] = frozenset()) -> None:
         self.inferred, self.context, self.model = inferred, context, inferred.model
         self.opset = self.model.opset_imports.get("") or self.model.opset_imports.get("ai.onnx", 1)
         self._names = Names(self.model.graph)
         self.constants = ConstantPool(self.model.graph, self._names)
-        self.edits = 0
+        self.edits, self._frozen = 0, frozen
         self.built: dict[Planned, ir.Node] = {}  # by the last commit
         self.computed: dict[Hashable, ir.Node] = {}  # an index of the nodes seen so far, for finding duplicates
         self.positions: dict[ir.Node, tuple[float, ...]] = {}  # of the nodes that may run; they sort in order
@@ -54,6 +54,12 @@ class Editor:
                 self.outer[subgraph] = graph
                 self._number(subgraph)
             self.positions[node] = (len(self.positions), math.inf)
+
+    def forbids(self, plan: Plan) -> bool:
+        """Whether `plan` would change how a frozen value is computed."""
+        changed = (old for old, x in plan.replacements.items() if x is not None)
+        values = (value for old in changed for value in (old.node.outputs if isinstance(old, Input) else [old]))
+        return bool(self._frozen) and not self._frozen.isdisjoint(values)
 
     def commit(self, plan: Plan, rule: str) -> None:
         """New nodes are named after `rule`, and a new value takes the name of the one that it replaces."""
@@ -120,6 +126,8 @@ class Editor:
         graph.outputs.clear()
         for node in list(graph):
             self._names.make_unique(node, *node.outputs)
+            while node.inputs and node.inputs[-1] is None:  # ONNX Runtime's fusions of the main graph crash on these
+                node.resize_inputs(len(node.inputs) - 1)
             graph.remove(node)
             self._insert(node, anchor)
             self.outer.update((each, anchor.graph) for each in subgraphs(node) if each in self.outer)

@@ -9,22 +9,33 @@ import onnx_ir as ir
 
 from symdims._graphs import op_name
 from symdims._inference.ops.elementwise import NEUTRAL
-from symdims._inference.ops.layout import KEEP_ORDER
+from symdims._inference.ops.layout import KEEP_ORDER, MOVES
 from symdims._inference.result import Inference
 from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._rewriting.site import Site, on, operand, operands
 from symdims._rewriting.target import KERNEL_FLOATS, SKIP_LAYER_NORM
-from symdims._rewriting.worklist import RuleSet
+from symdims._rewriting.worklist import GUARD, RuleSet
 
 SUM_BROADCASTS_OPSET = 8
 _DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
+_LOW_BIT_MATMUL = "com.microsoft.MatMulNBits"  # above level 1 it rounds its input, at 4 to int8
 # ONNX Runtime first drops these where they do nothing, and arithmetic with a neutral number.
 _DROPPED_AT_LOAD = (*KEEP_ORDER, "Transpose", "Expand", "Slice", "Dropout", "Cast", "CastLike")
 
 
 def is_quantized(norm: ir.Node) -> bool:
     """The fused kernel rounds differently, and a dynamic quantizer can turn the last bit into a whole step."""
-    return any(op_name(user) in _DYNAMIC_QUANTIZERS for user in norm.outputs[0].consumers())
+    pending = list(norm.outputs[:1])
+    for value in pending:
+        for user, index in value.uses():
+            op = op_name(user)
+            if op in _DYNAMIC_QUANTIZERS or (
+                op == _LOW_BIT_MATMUL and user.attributes.get_int("accuracy_level", 0) > 1
+            ):
+                return True
+            if op in (*MOVES, "Cast") and index == 0:
+                pending += user.outputs
+    return False
 
 
 def misfused_addends(inferred: Inference) -> list[ir.Value]:
@@ -45,7 +56,7 @@ def _fuses_wrongly(inferred: Inference, norm: ir.Node) -> bool:
 def _add_before(inferred: Inference, norm: ir.Node) -> ir.Node | None:
     """The Add of rank 3 that may stand right before `norm` once the nodes between them are dropped."""
     value = operand(norm, 0)
-    while node := producer(value, *NEUTRAL, *_DROPPED_AT_LOAD):
+    while (node := value.producer()) and op_name(node) in (*NEUTRAL, *_DROPPED_AT_LOAD):
         tensors = [inferred[each] for each in node.inputs if each is not None]
         if node.op_type == "Add" and all(x.dtype in KERNEL_FLOATS and len(x.shape or ()) == 3 for x in tensors):
             return node
@@ -70,10 +81,12 @@ def prevent_slow_fusion(site: Site) -> Plan | None:
     return _keep_apart(site, counted=True) if SKIP_LAYER_NORM in site.target.avoids else None
 
 
-@on("LayerNormalization")
+@on()
 def prevent_wrong_fusion(site: Site) -> Plan | None:
+    if op_name(site.node) != "LayerNormalization":  # with any attributes
+        return None
     is_wrong = _fuses_wrongly(site.editor.inferred, site.node) or is_quantized(site.node)
     return _keep_apart(site, counted=False) if is_wrong else None
 
 
-GUARDS: RuleSet = {"skip_layer_norm": [prevent_slow_fusion], "guard": [prevent_wrong_fusion]}
+GUARDS: RuleSet = {"skip_layer_norm": [prevent_slow_fusion], GUARD: [prevent_wrong_fusion]}

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from symdims._algebra.expr import Dim
 from symdims._errors import SymdimsError
 from symdims._graphs import op_name
-from symdims._inference.rules import Invalid
-from symdims._inference.tensor import Tensor, UnknownRank
+from symdims._inference.tensor import Tensor
 from symdims._rewriting.constants import read
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Declined, Input, Operand, Plan
 from symdims._rewriting.target import KERNEL_FLOATS
+from symdims._rewriting.understood import kind
 
 Answer = TypeVar("Answer")
 Shaped: TypeAlias = "ir.Value | Sequence[Dim] | None"
@@ -54,15 +54,10 @@ class Site:
 
     def allowed(self, *ops: str) -> str | None:
         """The first of these fused operators that the target takes at the model's opset."""
-        return next((op for op in ops if self.opset >= self.target.operators.get(op, math.inf)), None)
+        return next((op for op in ops if self.opset in self.target.operators.get(op, ())), None)
 
     def decode(self, decoder: Callable[..., Answer], node: ir.Node | None = None) -> Answer | None:
-        """What a function beside the shape rules, such as `permutation`, reads off a node. None if it cannot tell."""
-        node = node or self.node
-        try:
-            return decoder(self.editor.inferred.op(node), *[value and self[value] for value in node.inputs])
-        except (Invalid, UnknownRank):
-            return None
+        return self.editor.inferred.decode(decoder, node or self.node)
 
     def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:
         """The contents of `value`, if they are stored or computed by inference, and at most `limit` elements."""
@@ -114,7 +109,7 @@ def on(*anchors: str) -> Callable[[Rewrite], Rule]:
 def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node that computes `value`, if it is one of these operators."""
     node = None if value is None else value.producer()
-    return node if node is not None and op_name(node) in ops else None
+    return node if node is not None and op_name(node) in ops and kind(node) else None
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from symdims._inference.ops.attention import LAST_ATTENTION_KERNEL
+
 KERNEL_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16)
 SKIP_LAYER_NORM = "com.microsoft.SkipLayerNormalization"
 SKIP_RMS_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
@@ -17,27 +19,38 @@ class Target:
     """A runtime that the result is for. A fused operator is illegal unless it is listed here."""
 
     name: str
-    operators: Mapping[str, int]  # the fused operators to emit, each with the first opset at which to do so
+    operators: Mapping[str, range]  # the fused operators to emit, each with the opsets at which to do so
     avoids: tuple[str, ...] = ()  # slower than their parts: taken apart, and kept from being formed at load
     # At load, ONNX Runtime makes a skip norm of an Add and a LayerNormalization, whatever the norm's axis.
     fuses_skip_norm_at_load: bool = True
 
 
-_PORTABLE = {"LayerNormalization": 17, "Gelu": 20, "RMSNormalization": 23, "RotaryEmbedding": 23}
+def _since(opset: int) -> range:
+    return range(opset, 2**31)
+
+
+_ALWAYS = _since(1)
+_ATTENTION = {"Attention": range(23, LAST_ATTENTION_KERNEL + 1)}
+_PORTABLE = {
+    "LayerNormalization": _since(17),
+    "Gelu": _since(20),
+    "RMSNormalization": _since(23),
+    "RotaryEmbedding": _since(23),
+}
 _ONNX_RUNTIME = _PORTABLE | {
-    "LayerNormalization": 1,  # it has these two in the default domain of every opset
-    "SimplifiedLayerNormalization": 1,
-    "com.microsoft.Gelu": 1,
-    "com.microsoft.FastGelu": 1,
-    "com.microsoft.QuickGelu": 1,
-    "com.microsoft.RotaryEmbedding": 11,  # its positions take a Range
-    "com.microsoft.Attention": 1,
-    "com.microsoft.MultiHeadAttention": 1,
+    "LayerNormalization": _ALWAYS,  # it has these two in the default domain of every opset
+    "SimplifiedLayerNormalization": _ALWAYS,
+    "com.microsoft.Gelu": _ALWAYS,
+    "com.microsoft.FastGelu": _ALWAYS,
+    "com.microsoft.QuickGelu": _ALWAYS,
+    "com.microsoft.RotaryEmbedding": _since(11),  # its positions take a Range
+    "com.microsoft.Attention": _ALWAYS,
+    "com.microsoft.MultiHeadAttention": _ALWAYS,
 }
 
-ORT = Target("ort", _ONNX_RUNTIME | {SKIP_LAYER_NORM: 1, SKIP_RMS_NORM: 1, "com.microsoft.BiasGelu": 1})
+ORT = Target("ort", _ONNX_RUNTIME | dict.fromkeys([SKIP_LAYER_NORM, SKIP_RMS_NORM, "com.microsoft.BiasGelu"], _ALWAYS))
 # No BiasGelu: ONNX Runtime makes it at load, unless it can give the bias to a quantized MatMul instead.
-CPU = Target("cpu", _ONNX_RUNTIME | {"Attention": 23}, avoids=(SKIP_LAYER_NORM, SKIP_RMS_NORM))
-ONNX = Target("onnx", _PORTABLE | {"Attention": 23, "Swish": 24})
+CPU = Target("cpu", _ONNX_RUNTIME | _ATTENTION, avoids=(SKIP_LAYER_NORM, SKIP_RMS_NORM))
+ONNX = Target("onnx", _PORTABLE | _ATTENTION | {"Swish": range(24, 25)})  # ONNX Runtime has it for that opset alone
 
 TARGETS = {target.name: target for target in (ORT, CPU, ONNX)}

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._inference.ops.layout import KEEP_ORDER, REPEATS, permutation
 from symdims._rewriting.site import Site, operand
+from symdims._rewriting.understood import kind
 
 MAX_STEPS = 16  # of any walk along a chain, so that the work for one block is bounded
 
@@ -111,7 +112,7 @@ def traced(site: Site, view: View) -> Iterator[View]:
 
 def step_back(site: Site, view: View) -> View | None:
     node = view.source.producer()
-    if node is None or node.domain or not node.inputs or node.inputs[0] is None:
+    if node is None or node.domain or not kind(node) or not node.inputs or node.inputs[0] is None:
         return None
     source = operand(node, 0)
     if site[source].shape is None or 0 in site.dims(source):

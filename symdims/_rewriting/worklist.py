@@ -9,10 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from symdims._graphs import op_name
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Rewrite, Rule, Site
+from symdims._rewriting.understood import kind
+
+GUARD = "guard"  # the name of the rules that keep a runtime from going wrong, which cannot be skipped
 
 
 class Walk(NamedTuple):
@@ -27,7 +29,8 @@ Stage: TypeAlias = RuleSet | Walk
 
 
 def names_in(stages: Sequence[Stage]) -> list[str]:
-    return list(dict.fromkeys(name for each in stages for name in ([each.name] if isinstance(each, Walk) else each)))
+    names = (name for each in stages for name in ([each.name] if isinstance(each, Walk) else each))
+    return [name for name in dict.fromkeys(names) if name != GUARD]
 
 
 @dataclass
@@ -50,6 +53,8 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
         else:
             plans = ((stage.name, plan) for plan in (() if stage.name in editor.context.skip else stage.plans(editor)))
         for name, plan in plans:
+            if name != GUARD and editor.forbids(plan):
+                continue
             if log.edits_left <= 0:
                 return
             before = editor.edits
@@ -63,7 +68,7 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
 def _worklist(editor: Editor, rules: RuleSet, seen: int, log: Log) -> Iterator[tuple[str, Plan]]:
     """Visit the nodes touched after the first `seen`, the earliest first, and those that the plans touch in turn."""
     active = [(name, rule) for name, family in rules.items() if name not in editor.context.skip for rule in family]
-    by_op: dict[str, list[tuple[str, Rewrite]]] = {}
+    by_op: dict[str | None, list[tuple[str, Rewrite]]] = {}
     heap: list[tuple[tuple[float, ...], int, ir.Node]] = []
     queued: set[ir.Node] = set()
     while True:
@@ -75,7 +80,7 @@ def _worklist(editor: Editor, rules: RuleSet, seen: int, log: Log) -> Iterator[t
         if not heap:
             return
         queued.remove(node := heapq.heappop(heap)[2])
-        if (op := op_name(node)) not in by_op:
+        if (op := kind(node)) not in by_op:
             by_op[op] = [(name, rule.apply) for name, rule in active if op in rule.anchors or not rule.anchors]
         if by_op[op] and node in editor.positions:
             yield from _first_edit(Site(editor, node), by_op[op], log)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from symdims._rewriting.worklist import Stage, Walk
+from symdims._rewriting.worklist import GUARD, Stage, Walk
 from symdims._simplify import (
     broadcasting,
     chunks,
@@ -11,6 +11,7 @@ from symdims._simplify import (
     elementwise,
     folding,
     indexing,
+    portable,
     reshapes,
     sequences,
     sizes,
@@ -22,6 +23,7 @@ SIMPLIFICATIONS: tuple[Stage, ...] = (
     Walk("constants", constants.share_initializers),
     {
         "unused": [constants.drop_unused],
+        GUARD: [portable.end_backward_slice_at_front, portable.drop_idle_ceil_mode],
         "constants": [constants.replace_known],
         "folding": [folding.fold],
         "branches": [constants.inline_decided_branch],

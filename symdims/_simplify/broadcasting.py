@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, Expr
 from symdims._inference.ops.elementwise import BROADCASTING
+from symdims._inference.tensor import TRACKED_FLOATS
 from symdims._rewriting.plan import Plan, ints
 from symdims._rewriting.site import Site, on, operand, producer
 from symdims._simplify.order import padded
@@ -35,8 +36,8 @@ def drop_expansion(site: Site) -> Plan | None:
     node = site.node
     for index in range(1 if node.op_type == "Expand" else len(node.inputs)):
         value = operand(node, index)
-        if node.op_type in ("Div", "Mod") and index == 1 and site[value].fill == 0:
-            continue  # it may be empty, but ONNX Runtime refuses to load a constant divisor of 0
+        if node.op_type in ("Div", "Mod") and index == 1 and not _is_safe_divisor(site, value):
+            continue
         if (expand := producer(value, "Expand")) is not None:
             if _gives_same_shape(site, index, site[operand(expand, 0)].shape):
                 return site.replace_input(index, operand(expand, 0))
@@ -44,6 +45,14 @@ def drop_expansion(site: Site) -> Plan | None:
             if isinstance(fill := tensor.fill, int | float) and _gives_same_shape(site, index, ()):
                 return site.replace_input(index, np.array(fill, tensor.dtype.numpy()))
     return None
+
+
+def _is_safe_divisor(site: Site, value: ir.Value) -> bool:
+    """ONNX Runtime refuses an integer divisor of 0 even if the result is empty, unless the divisor is empty too."""
+    tensor, fill = site[value], site[value].fill
+    if tensor.dtype in TRACKED_FLOATS or (isinstance(fill, int | Expr) and site.table.differ(fill, 0)):
+        return True
+    return tensor.shape is not None and all(site.table.at_least(dim, 1) for dim in tensor.shape)
 
 
 def _gives_same_shape(site: Site, index: int, smaller: Sequence[Dim] | None) -> bool:

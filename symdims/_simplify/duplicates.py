@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import partial
 
 import onnx_ir as ir
 
@@ -31,13 +32,19 @@ def merge_duplicate(site: Site) -> Plan | None:
         twin = editor.computed.get((graph, key), node)
         if twin is not node and twin.graph is graph:
             first, later = sorted((twin, node), key=editor.positions.__getitem__)
-            # An output of another type would take an Identity, which older opsets have for tensors alone.
-            if first.graph is graph and not any(v.is_graph_output() and site[v].dtype is None for v in later.outputs):
+            if first.graph is graph and all(map(partial(_can_stand_in, site), first.outputs, later.outputs)):
                 editor.computed[graph, key] = first
                 return Plan(dict(zip(later.outputs, first.outputs)))
         graph = editor.outer.get(graph)
     editor.computed[node.graph, key] = node
     return None
+
+
+def _can_stand_in(site: Site, first: ir.Value, later: ir.Value) -> bool:
+    if site[later].dtype is ir.DataType.FLOAT16:  # ONNX Runtime rounds it only where it leaves its graph
+        return first.graph is later.graph and first.is_graph_output() == later.is_graph_output()
+    # An output of another type would take an Identity, which older opsets have for tensors alone.
+    return site[later].dtype is not None or not later.is_graph_output()
 
 
 def _details(node: ir.Node) -> Hashable:

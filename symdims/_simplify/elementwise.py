@@ -7,13 +7,13 @@ from typing import Any
 import onnx_ir as ir
 
 from symdims._graphs import is_used
-from symdims._inference.ops.elementwise import COMMUTATIVE, NEUTRAL, is_inactive
+from symdims._inference.ops.elementwise import COMMUTATIVE, NEUTRAL, VARIADIC, is_inactive
 from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, producer
 
 
-@on("Identity", "Sum", "Mean", "Min", "Max")
+@on("Identity", *VARIADIC)
 def drop_copy(site: Site) -> Plan | None:
     return site.replace(site.node.inputs[0] if len(site.node.inputs) == 1 else None)
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from symdims._inference.ops.arithmetic import EXACT_ON_FLOATS
 from symdims._inference.ops.layout import MOVES, RESHAPES
-from symdims._inference.tensor import INTEGER_RANGES, DataType
+from symdims._inference.tensor import INTEGER_RANGES, DataType, Tensor
 
 Array: TypeAlias = NDArray[Any]
 
@@ -28,17 +28,22 @@ _EXACT_IN_FLOAT32 = 2**24
 _EXACT_IN_INT32 = 2**31 - 1
 
 
-def evaluate(node: ir.Node, inputs: list[Any], shape: tuple[int, ...], opset: int) -> list[Array] | None:
-    """`shape` is that of the first output. An input that the node leaves out is None."""
+def evaluate(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> list[Array] | None:
+    """`first` is what is known of the first output. An input that the node leaves out is None."""
+    # ONNX Runtime computes a chain of float16 nodes in float32, and so rounds none of the results in between.
+    rounds = first.dtype is DataType.FLOAT16 and node.op_type not in _MOVING
     try:
         with np.errstate(all="raise", under="ignore"):
             if not _is_well_defined(node, inputs):
                 return None
-            results = _by_numpy(node, inputs, shape) or _by_reference(node, inputs, opset)
+            if rounds:
+                inputs = [x.astype(np.float32) if x is not None and x.dtype == np.float16 else x for x in inputs]
+            results = _by_numpy(node, inputs, first.static or ()) or _by_reference(node, inputs, opset)
+            arrays = [np.array(result, np.float16 if rounds else None, order="C") for result in results]
     except Exception:  # the reference has no error type of its own; the node stays, for the runtime to judge
         return None
-    arrays = [np.array(result, order="C") for result in results]
-    # ONNX Runtime widens float16, so it need not overflow where the reference does.
+    if rounds and not np.array_equal(arrays[0], inputs[0] if node.op_type == "Cast" else results[0]):
+        return None
     if node.op_type not in _MOVING and not all(map(_is_finite, arrays)) and all(map(_is_finite, inputs)):
         return None
     return arrays

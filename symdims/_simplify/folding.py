@@ -38,7 +38,7 @@ def fold(site: Site) -> Plan | None:
     if node.op_type in _APPROXIMATED and expected[0].dtype in TRACKED_FLOATS and _meets_step(site):
         return None
     inputs = [value and site.array(value, MAX_ELEMENTS) for value in node.inputs]
-    results = evaluate(node, inputs, expected[0].static or (), site.opset)
+    results = evaluate(node, inputs, expected[0], site.opset)
     return Plan(dict(zip(node.outputs, results))) if results and all(map(_fits, results, expected)) else None
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim
 from symdims._rewriting.plan import Plan
 from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._rewriting.understood import kind
 from symdims._simplify.order import MAX_CHAIN, keeps_order, same_count
 from symdims._simplify.reshapes import reshaped_by_constants
 
@@ -92,7 +93,7 @@ def _counts_along(site: Site, value: ir.Value, axis: int, steps: int = MAX_CHAIN
     tensor, node = site[value], value.producer()
     if (array := site.array(value, _MAX_INDICES)) is not None:
         return bool((np.moveaxis(array, axis, -1) == np.arange(array.shape[axis])).all())
-    if node is None or node.domain or not steps:
+    if node is None or not kind(node) or not steps:
         return False
     if node.op_type == "Range":
         return site[operand(node, 0)].fill == 0 and site[operand(node, 2)].fill == 1

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from symdims._inference.tensor import Sequence
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer
+from symdims._rewriting.understood import kind
 
 
 @on("SequenceAt")
@@ -44,4 +45,4 @@ def split_into_tensors(site: Site) -> Plan | None:
 
 
 def _reads_one_item(site: Site, node: ir.Node) -> bool:
-    return node.op_type == "SequenceAt" and not node.domain and isinstance(site[operand(node, 1)].fill, int)
+    return kind(node) == "SequenceAt" and isinstance(site[operand(node, 1)].fill, int)

@@ -50,9 +50,9 @@ class _Walk:
                 if holds_sizes(tensor) and is_used(output) and self._has_better(node, tensor):
                     planned: dict[Sizes, Planned] = {}
                     yield Plan({output: self._make(self._sizes(tensor), planned)})
-                    self._made.update((sizes, editor.built[each].outputs[0]) for sizes, each in planned.items())
-                if is_present(output):
-                    self._note(output, tensor)
+                    self._made.update((s, editor.built[p].outputs[0]) for s, p in planned.items() if p in editor.built)
+            for output in filter(is_present, node.outputs):  # only now, or one output could be made from another
+                self._note(output, editor[output])
 
     def _note(self, value: ir.Value, tensor: Tensor) -> None:
         if tensor.shape is None:

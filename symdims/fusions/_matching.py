@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from symdims._graphs import op_name
 from symdims._rewriting.site import Site, operand, producer, sole_user
+from symdims._rewriting.understood import kind
 
 
 def both_orders(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
@@ -16,7 +16,7 @@ def both_orders(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:
 def next_node(value: ir.Value, *ops: str) -> ir.Node | None:
     """The only reader of `value`, if it is one of these operators."""
     user = sole_user(value)
-    return user if user is not None and op_name(user) in ops else None
+    return user if kind(user) in ops else None
 
 
 def scalar(site: Site, value: ir.Value, beside: ir.Value) -> float | None:

@@ -28,6 +28,8 @@ def fuse_rotary(site: Site) -> Plan | None:
         return None
     site.require_float(rotation.x)
     layout = _layout(site, rotation)
+    if 0 in site.dims(rotation.x):
+        raise Declined("the tensor is always empty")
     tables = (rotation.cos, rotation.sin)
     if rotation.doubled and not all(has_equal_pairs(site, table, rotation.interleaved) for table in tables):
         raise Declined("cos and sin are not proved to be the same for both lanes of a pair")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symdims._graphs import is_used, op_name
-from symdims._rewriting.load_time import SUM_BROADCASTS_OPSET
+from symdims._rewriting.load_time import SUM_BROADCASTS_OPSET, is_quantized
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, optional_operand
 from symdims._rewriting.target import SKIP_LAYER_NORM, SKIP_RMS_NORM
@@ -17,7 +17,7 @@ def _take_apart(site: Site) -> Plan | None:
     node, is_centered = site.node, op_name(site.node) == SKIP_LAYER_NORM
     if op_name(node) not in site.target.avoids or (op := norm_operator(site, is_centered)) is None:
         return None
-    if any(map(is_used, node.outputs[1:SUM_OUTPUT])) or site.opset < SUM_BROADCASTS_OPSET:
+    if any(map(is_used, node.outputs[1:SUM_OUTPUT])) or site.opset < SUM_BROADCASTS_OPSET or is_quantized(node):
         return None
     full, skip, scale = (operand(node, index) for index in range(3))
     shift, bias = optional_operand(node, 3) if is_centered else None, optional_operand(node, 3 + is_centered)

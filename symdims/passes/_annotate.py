@@ -32,6 +32,8 @@ def annotate(annotations: Annotations) -> bool:
         is_tensor = isinstance(info, Tensor) and isinstance(value.type, ir.TensorType | None) and value not in optionals
         if is_tensor and info.dtype is not None and value.dtype != info.dtype:
             value.type, changed = ir.TensorType(info.dtype), True
+        if annotations.hazards.keeps_declaration(value):
+            continue
         dims = annotations.shapes.get(value) if is_tensor else None
         if dims is None or value.type is None:  # a shape cannot be saved without a type
             if value.graph is not model.graph:

@@ -9,12 +9,14 @@ from onnx_ir.passes import common
 
 from symdims import _validation
 from symdims._inference.annotations import Annotations
+from symdims._inference.hazards import Hazards
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
 from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.load_time import GUARDS, misfused_addends
-from symdims._rewriting.worklist import Log, Stage, settle
+from symdims._rewriting.shadowing import rename_shadowing
+from symdims._rewriting.worklist import Log, Stage, names_in, settle
 from symdims._simplify import SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
@@ -62,17 +64,19 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     is_special = premises.dims or premises.assume or inferred.from_declaration or inferred.origins
     modified = bool(is_special) and annotate(Annotations(inferred))
     premises = Premises(allow_empty=premises.allow_empty)
-    if stages and _prepare(model):
+    if (bool(stages) and _prepare(model)) | rename_shadowing(model.graph):
         inferred, modified = Inference(model, premises), True
-    editor = Editor(inferred, context)
-    log = Log(context.edits_per_node * (len(editor.positions) + len(model.graph.initializers)))
-    while editor.opset >= _FIRST_OPSET:
+    log = Log(context.edits_per_node * (len(model.graph.initializers) + sum(1 for _ in model.graph.all_nodes())))
+    inlines = "branches" in names_in(stages) and "branches" not in context.skip
+    while True:
+        editor = Editor(inferred, context, Hazards(inferred, live_only=inlines).frozen)
         log.misses.clear()
-        settle(editor, stages, log)
+        settle(editor, stages if editor.opset >= _FIRST_OPSET else (), log)
         if not editor.edits:
             break
         record_assumptions(inferred, inferred.metadata.formulas)
-        editor, modified = Editor(inferred := Inference(model, premises), context), True
+        rename_shadowing(model.graph)
+        inferred, modified = Inference(model, premises), True
     log.edits_left = len(editor.positions)
     settle(editor, [GUARDS], log)
     after = annotations_of(inferred, context)

@@ -8,6 +8,8 @@ from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
+LAST_ATTENTION_KERNEL = 24  # the last opset for which ONNX Runtime has one
+
 
 def _by_head(x: Tensor, heads: int | None) -> tuple[Dim, ...]:
     """The batch, heads, length and head size of a tensor that has its heads either apart or side by side."""
@@ -29,13 +31,19 @@ def attention(op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, past
     batch, heads, length, _ = _by_head(q, op.attr("q_num_heads"))
     _, kv_heads, new, key_size = _by_head(k, op.attr("kv_num_heads"))
     _, _, values, value_size = _by_head(v, op.attr("kv_num_heads"))
-    _same_batch(op, q, k, v, past_key)
-    op.equal(new, values)
     total = new if past_key is None else past_key.dims[2] + new
+    if op.version <= LAST_ATTENTION_KERNEL and q.dtype in (DataType.FLOAT, DataType.FLOAT16):
+        _same_batch(op, q, k, v, past_key)
+        op.equal(new, values)
+    else:  # ONNX Runtime runs the operator's function body, which broadcasts
+        masked = () if mask is None else (*mask.dims[:-1], 1)
+        batch, heads, length, _ = op.broadcast(
+            (batch, heads, length, 1), *[(x.dims[0], 1, 1, 1) for x in (k, v)], masked
+        )
     return [
         q.with_dims([batch, heads, length, value_size] if q.rank == 4 else [batch, length, heads * value_size]),
-        k.with_dims([batch, kv_heads, total, key_size]),
-        v.with_dims([batch, kv_heads, total, value_size]),
+        k.with_dims([k.dims[0], kv_heads, total, key_size]),
+        v.with_dims([v.dims[0], kv_heads, total, value_size]),
         q.with_dims([batch, heads, length, total]),
     ]
 

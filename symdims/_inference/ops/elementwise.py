@@ -20,6 +20,7 @@ _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh E
 _BINARY = "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Xor"
 BROADCASTING = (*_BINARY.split(), *arithmetic.COMPARISONS, "Where")
 ELEMENTWISE = (*_UNARY.split(), *BROADCASTING, "Cast")
+VARIADIC = ("Max", "Mean", "Min", "Sum")
 COMMUTATIVE = ("Add", "And", "Equal", "Mul", "Or", "Xor")
 NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Xor": 0}  # as the second operand
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from symdims._inference.tensor import INTEGER_RANGES, DataType
 
 _MODEST_FACTOR = 2**24
 _DOUBLE_EXACT = 2**53
+_MAX_COMPARED = 4
 _SMALL_POWERS = (0, 1, 2, 3)
 
 
@@ -54,6 +56,7 @@ def truncated_div(op: Op, a: Dim, b: Dim) -> Dim | None:
 
 def truth(op: Op, relation: Relation) -> Dim:
     """1 where `relation` holds, else 0."""
+    op.note_test(relation)
     if (verdict := op.table.decide(relation)) is not None:
         return int(verdict)
     dim = relation.dim
@@ -90,6 +93,13 @@ def _bit_shift(op: Op, a: Dim, bits: Dim) -> Dim | None:
     return a // (1 << bits) if op.attr("direction") == "RIGHT" else a * (1 << bits)
 
 
+def _extreme(op: Op, pick: Callable[..., Dim], *values: Dim) -> Dim:
+    """`Max(n, 1)` is one way in which a model handles `n == 0`."""
+    for a, b in itertools.permutations(values[:_MAX_COMPARED], 2):
+        op.note_test(Relation(a - b, False))
+    return pick(*values)
+
+
 OPERATIONS: dict[str, Callable[..., Dim | None]] = {
     "Add": lambda op, a, b: a + b,
     "Sub": lambda op, a, b: a - b,
@@ -101,10 +111,10 @@ OPERATIONS: dict[str, Callable[..., Dim | None]] = {
     "BitShift": _bit_shift,
     "Neg": lambda op, a: -a,
     "Abs": lambda op, a: op.max(a, -a),
-    "Sign": lambda op, a: op.min(op.max(a, -1), 1),
+    "Sign": lambda op, a: _extreme(op, op.min, op.max(a, -1), 1),
     "Relu": lambda op, a: op.max(a, 0),
-    "Min": lambda op, *values: op.min(*values),
-    "Max": lambda op, *values: op.max(*values),
+    "Min": lambda op, *values: _extreme(op, op.min, *values),
+    "Max": lambda op, *values: _extreme(op, op.max, *values),
     "Not": lambda op, a: 1 - a,
     "And": lambda op, a, b: op.min(a, b),
     "Or": lambda op, a, b: op.max(a, b),

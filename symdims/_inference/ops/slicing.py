@@ -16,6 +16,7 @@ from symdims._inference.tensor import Tensor, Unknown, from_array, ramp_of
 
 _FAR = 2**62  # no size comes near
 _INT32_MAX = 2**31 - 1
+TO_THE_END = (_INT32_MAX, 2**63 - 1)
 
 
 def slice_bounds(op: Op, length: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
@@ -26,7 +27,7 @@ def slice_bounds(op: Op, length: Dim, start: Dim, end: Dim, step: Dim) -> tuple[
         return op.min(first, length), ceil_div(op.max(last - first, 0), step)
     first = op.min(op.max(_from_front(op, length, start), 0), length - 1)
     # ONNX Runtime reads the largest integer as "to the end", backward too.
-    last = -1 if end in (_INT32_MAX, 2**63 - 1) else op.max(_from_front(op, length, end), -1)
+    last = -1 if end in TO_THE_END else op.max(_from_front(op, length, end), -1)
     return first, ceil_div(op.max(first - last, 0), -step)
 
 

@@ -9,10 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._inference.ops.layout import MOVES
-from symdims._rewriting.site import Site, operand
+from symdims._inference.tensor import INTEGER_RANGES
+from symdims._rewriting.site import Site, operand, operands, producer
+from symdims._rewriting.understood import kind
+from symdims.fusions._matching import both_orders
 
+ABSORBING = -1e30  # adding a score to this float32 leaves it as it is
 _MAX_DEPTH = 8
-_MAX_ELEMENTS = 1 << 16
+_MAX_ELEMENTS, _MAX_MASK_ELEMENTS = 1 << 16, 1 << 22
+_LOWEST = -1e38  # it still absorbs when multiplied by the least `1 - x`
 _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 
 
@@ -56,7 +61,7 @@ def bounds(site: Site, value: ir.Value, depth: int = _MAX_DEPTH) -> ValueRange:
         return UNBOUNDED
     if (array := site.array(value, _MAX_ELEMENTS)) is not None and array.size:
         return UNBOUNDED if np.isnan(array).any() else ValueRange(float(array.min()), float(array.max()))
-    if node is None or node.domain or not depth:
+    if node is None or node.domain or not kind(node) or not depth:
         return UNBOUNDED
 
     def of_input(index: int) -> ValueRange:
@@ -64,6 +69,8 @@ def bounds(site: Site, value: ir.Value, depth: int = _MAX_DEPTH) -> ValueRange:
 
     if node.op_type in MOVES:
         return of_input(0)
+    if node.op_type in ("Sigmoid", "Tanh"):
+        return ValueRange(-1, 1)
     if node.op_type == "Cast":
         return of_input(0).combined("Mul", ValueRange(1, 1), tensor.dtype)
     if node.op_type == "Where":
@@ -72,3 +79,37 @@ def bounds(site: Site, value: ir.Value, depth: int = _MAX_DEPTH) -> ValueRange:
     if node.op_type in _ARITHMETIC:
         return of_input(0).combined(node.op_type, of_input(1), tensor.dtype)
     return UNBOUNDED
+
+
+def largest_shown(site: Site, value: ir.Value, depth: int = 2 * _MAX_DEPTH) -> float:
+    """A bound on the size of those elements of a mask through which a score shows, because they do not absorb it."""
+    low, high = bounds(site, value)
+    if high <= ABSORBING or low > ABSORBING:
+        return 0 if high <= ABSORBING else max(-low, high)
+    if (array := site.array(value, _MAX_MASK_ELEMENTS)) is not None:
+        magnitudes = np.abs(array)
+        return float(magnitudes[magnitudes < -ABSORBING].max(initial=0))
+    node = producer(value, *MOVES, "Cast", "Trilu", "Where", "Add", "Concat", "Mul", "ScatterND")
+    if node is None or not depth:
+        return math.inf
+    parts = operands(node)
+    if node.op_type == "Mul":  # `(1 - mask) * lowest`, or a mask that is switched off in places
+        for factor, other in both_orders(node):
+            if _is_coarse(site, other) and ((uniform(site, factor) or 0) < _LOWEST or bounds(site, other) == (0, 1)):
+                return largest_shown(site, factor, depth - 1)
+        return math.inf
+    if node.op_type == "Where":
+        test = producer(parts[0], "Cast")  # `x.masked_fill(x.bool(), lowest)` leaves only zeros of `x`
+        parts = parts[1:2] if test is not None and test.inputs[0] is parts[2] else parts[1:]
+    elif node.op_type not in ("Add", "Concat"):
+        parts = parts[::2] if node.op_type == "ScatterND" else parts[:1]
+    sizes = [largest_shown(site, part, (depth - 1) // (1 + (len(parts) > 2))) for part in dict.fromkeys(parts)]
+    return sum(sizes) if node.op_type == "Add" else max(sizes)
+
+
+def _is_coarse(site: Site, value: ir.Value) -> bool:
+    """Whether no element is tiny without being 0."""
+    while node := producer(value, *MOVES, "Cast"):
+        if site[value := operand(node, 0)].dtype in INTEGER_RANGES:
+            return True
+    return (node := producer(value, "Sub")) is not None and uniform(site, operand(node, 0)) == 1

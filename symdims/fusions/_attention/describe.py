@@ -39,6 +39,8 @@ def describe(site: Site, match: Match) -> Block:
     if not _SCALES[0] < scale < _SCALES[1]:
         raise Declined("the scale is too large or too small")
     dtype = _working_type(site, match)
+    if _combines_masks(terms):
+        dtype = ir.DataType.FLOAT
     # Whatever reads the scores' shape would keep the old key, and with it the Concat.
     is_measured = any(user.op_type == "Shape" for each in match.path for user in each.consumers())
     can_cache = keys.is_private and values.is_private and not is_measured
@@ -118,6 +120,12 @@ def _term(site: Site, step: PathNode) -> Term:
     number = uniform(site, other) if node.op_type in ("Mul", "Div") else None
     op_type = "Add" if node.op_type == "Sum" else node.op_type
     return Term(op_type, other, dims, number if number is not None and 0 < number < math.inf else None)
+
+
+def _combines_masks(terms: tuple[Term, ...]) -> bool:
+    """Whether the bias is computed from a mask, which float16 would round where ONNX Runtime does not."""
+    first = next((index for index, term in enumerate(terms) if term.op_type in ("Add", "Sub", "Where")), len(terms))
+    return any(term.op_type in ("Add", "Sub") or term.multiplier for term in terms[first + 1 :])
 
 
 def _working_type(site: Site, match: Match) -> ir.DataType:

@@ -10,9 +10,11 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim
+from symdims._inference.ops.attention import LAST_ATTENTION_KERNEL
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Site, operand, optional_operand, producer
+from symdims._rewriting.target import KERNEL_FLOATS
 from symdims._rewriting.views import View, dense, size_of
 from symdims.fusions._attention import emit, operands
 from symdims.fusions._attention.block import Block, Result, is_packed
@@ -35,7 +37,9 @@ def fuse(site: Site, block: Block) -> Plan | None:
     if site.allowed("Attention", emit.MULTI_HEAD):
         if not draft.assume_nonempty(*(size_of(view.axes[3]) for view in (block.query, block.value))):
             raise Declined("the head size may be 0")  # which kills the kernels' process
-    if site.allowed("Attention") and _assume_nonempty(draft, block):
+    # ONNX Runtime's standard kernel keeps float16 scores, which overflow where those of the original do not.
+    has_standard = site.allowed("Attention") and block.dtype != ir.DataType.FLOAT16
+    if has_standard and _assume_nonempty(draft, block):
         bias = lifted(draft, block, masks)
         masks = masks._replace(bias=None if bias is None else spread(draft, block, bias, 1))
         return _plan_standard(draft, block, masks, {"scale": block.scale}, keeps_guard)
@@ -45,17 +49,19 @@ def fuse(site: Site, block: Block) -> Plan | None:
         return emit.plan(draft, block, emit.multi_head(draft, block, masks), keeps_guard)
     if block.group > 1 or block.has_guard:
         return emit.plan(draft, block, emit.plain(draft, block, masks), keeps_guard)
-    if site.allowed("Attention"):
+    if has_standard:
         raise Declined("the standard Attention operator fails on an empty batch or sequence")
-    if (opset := site.target.operators.get("Attention")) is None:
+    if site.allowed("Attention"):
+        raise Declined("the standard Attention operator can overflow in float16")
+    if (opsets := site.target.operators.get("Attention")) is None:
         return None
-    raise Declined(f"the standard Attention operator needs opset {opset}")
+    raise Declined(f"the standard Attention operator needs opset {' or '.join(map(str, opsets))}")
 
 
 def refit(site: Site) -> Plan | None:
     """Let a standard Attention group and split the heads itself, where the model does so before it."""
     node = site.node
-    if any(node.inputs[4:]) or any(value.name for value in node.outputs[1:]):
+    if site.opset > LAST_ATTENTION_KERNEL or any(value.name for value in node.outputs[1:]):
         return None
     given = [operand(node, index) for index in range(3)]
     shapes = [site[value].shape or () for value in (*given, node.outputs[0])]
@@ -71,7 +77,7 @@ def refit(site: Site) -> Plan | None:
     can_cache = keys.is_private and values.is_private and not attributes.get("is_causal")
     output = Result(node.outputs[0], dense(site.dims(node.outputs[0])))
     dtype = site[given[0]].dtype
-    if dtype is None or any(site[each].dtype != dtype for each in given):
+    if dtype is None or dtype not in KERNEL_FLOATS or any(site[each].dtype != dtype for each in given):
         return None
     caches = operands.caches(site, key, value) if can_cache else None
     block = Block(queries.view, key, value, caches, operands.results(site, output), dtype)

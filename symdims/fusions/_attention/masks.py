@@ -13,12 +13,10 @@ from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Operand
 from symdims._rewriting.views import Layout, View, broadcast_layout, divided, is_repeated, joined, traced
 from symdims.fusions._attention.block import Block, Term
-from symdims.fusions._attention.bounds import ValueRange, bounds, uniform
+from symdims.fusions._attention.bounds import ABSORBING, ValueRange, bounds, largest_shown, uniform
 
-_ABSORBING = -1e30  # adding a score to this float32 leaves it as it is
 _OUTWEIGHING = -6e4  # next to any unmasked score, this gets no weight
 _MODEST = 1e3  # a bias that leaves the above true
-_HARMLESS_IN_FLOAT16 = -8  # a bias that rounds a score no more than its own size does
 
 
 class Masks(NamedTuple):
@@ -32,6 +30,7 @@ class Masks(NamedTuple):
 def gather_masks(draft: Draft, block: Block) -> Masks:
     masks = Masks(None, ValueRange(0, 0), [])
     terms = [term for term in block.terms if not _is_idle(draft, term)]
+    _require_harmless_order(draft, terms)
     first_fill = next((position for position, term in enumerate(terms) if term.op_type == "Where"), None)
     for position, term in enumerate(terms):
         if position == first_fill:
@@ -46,6 +45,22 @@ def gather_masks(draft: Draft, block: Block) -> Masks:
         else:
             masks = _scaled(draft, block, masks, term)
     return masks
+
+
+def _require_harmless_order(draft: Draft, terms: list[Term]) -> None:
+    """The kernels add one bias to the scaled scores, which is not the order in which the model rounds.
+
+    That shows in a row that is masked completely, by whole units at -1e9. It does not where each element of a mask is
+    modest or absorbs the score, nor where only one mask has any other element than 0 and those.
+    """
+    sizes: list[float] = []
+    for term in terms:
+        if term.op_type in ("Add", "Sub"):
+            is_half = draft.site[term.value].dtype == ir.DataType.FLOAT16  # too small to round a float32 by much
+            sizes.append(1 if is_half else largest_shown(draft.site, term.value))
+        is_rounded = term.multiplier is not None and math.frexp(term.multiplier)[0] != 0.5
+        if (is_rounded or sum(map(bool, sizes)) > 1) and max(sizes, default=0) > _MODEST:
+            raise Declined("one bias for the masks would round a completely masked row differently")
 
 
 def _is_idle(draft: Draft, term: Term) -> bool:
@@ -78,7 +93,7 @@ def _scaled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
 def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     """`Max(scores, lowest)`, which keeps a sum of masks from overflowing, only ever changes the bias."""
     floor = uniform(draft.site, term.value)
-    if floor is None or floor > _ABSORBING:
+    if floor is None or floor > ABSORBING:
         raise Declined("the scores are capped or clipped")
     return masks._replace(bias=None if masks.bias is None else draft.broadcast("Max", masks.bias, scalar(block, floor)))
 
@@ -100,7 +115,7 @@ def _open_rows(draft: Draft, block: Block, earlier: ValueRange, terms: list[Term
         for position, term in enumerate(terms)
         if term.op_type == "Where" and term.number is not None
     ]
-    if all(fill <= _ABSORBING for fill in fills):
+    if all(fill <= ABSORBING for fill in fills):
         return []
     only_fills = all(term.multiplier or term.op_type == "Where" for term in terms)
     if not (all(fill <= _OUTWEIGHING for fill in fills) and only_fills and max(map(abs, earlier)) <= _MODEST):
@@ -159,12 +174,9 @@ def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
     Such a row is moved up. One of -inf alone turns into NaN, as it does in a Softmax.
     """
     lowest = float(np.finfo(block.dtype.numpy()).min)
-    is_half = block.dtype == ir.DataType.FLOAT16
-    if masks.bias is None or masks.bounds.low > (_HARMLESS_IN_FLOAT16 if is_half else lowest):
+    if masks.bias is None or masks.bounds.low > lowest:
         return masks.bias
     peak = draft.reduce_max(masks.bias)
-    if is_half:  # this kernel adds in float16, where a low row would lose the scores that the original keeps
-        return draft.broadcast("Sub", masks.bias, peak)
     shift = draft.broadcast("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
     is_above = draft.broadcast("Greater", peak, scalar(block, lowest))
     return draft.broadcast("Sub", masks.bias, draft.broadcast("Where", is_above, scalar(block, 0), shift))

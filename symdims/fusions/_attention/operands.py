@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from symdims._inference.ops.layout import KEEP_ORDER
 from symdims._rewriting.site import Site, operand, producer, sole_user
+from symdims._rewriting.understood import kind
 from symdims._rewriting.views import MAX_STEPS, View, as_view_of, dense, divided, is_in_order, size_of, step_back
 from symdims.fusions._attention.block import Cache, Result
 from symdims.fusions._attention.bounds import uniform
@@ -91,7 +92,7 @@ def results(site: Site, output: Result) -> list[Result]:
         users = [user for user in value.consumers() if user.op_type != "Shape"]
         if len(users) != 1 or value.is_graph_output() or users[0].graph is not site.node.graph:
             break
-        if users[0].op_type not in (*KEEP_ORDER, "Transpose") or site[value := users[0].outputs[0]].shape is None:
+        if kind(users[0]) not in (*KEEP_ORDER, "Transpose") or site[value := users[0].outputs[0]].shape is None:
             break
         if (axes := as_view_of(site, value, *output)) is not None:
             found.append(Result(value, axes))

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from symdims._rewriting.site import Site, operand
+from symdims._rewriting.understood import kind
 
 Labels: TypeAlias = tuple[str | int, ...]  # axes that only broadcast are numbered from the end
 
@@ -25,7 +26,7 @@ class Product(NamedTuple):
 
 def as_product(site: Site, node: ir.Node | None) -> Product | None:
     """`node`, if it is a batch of matrix products."""
-    if node is None or node.domain or node.op_type not in ("MatMul", "Einsum") or len(node.inputs) != 2:
+    if node is None or kind(node) not in ("MatMul", "Einsum") or len(node.inputs) != 2:
         return None
     equation = "...ik,...kj->...ij" if node.op_type == "MatMul" else node.attributes.get_string("equation", "")
     terms = equation.replace(" ", "").replace("->", ",").split(",")

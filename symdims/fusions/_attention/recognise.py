@@ -14,6 +14,7 @@ from symdims._inference.ops.elementwise import is_inactive
 from symdims._inference.ops.layout import KEEP_ORDER, constant_axes, permutation
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.site import Site, operand, producer
+from symdims._rewriting.understood import kind
 from symdims._rewriting.views import MAX_STEPS
 from symdims.fusions._attention.bounds import uniform
 from symdims.fusions._attention.products import Labelled, Product, as_product
@@ -84,13 +85,13 @@ def _products_above(site: Site) -> Iterator[tuple[Product, list[PathNode]]]:
     while pending:
         value, steps = pending.popleft()
         node = value.producer()
-        if node is None or node.domain or node in seen or len(steps) > MAX_STEPS or len(site[value].shape or ()) < 2:
+        if node is None or node in seen or len(steps) > MAX_STEPS or len(site[value].shape or ()) < 2:
             continue
         seen.add(node)
         if (found := as_product(site, node)) is not None:
             if not any(_is_weight_matrix(site, each.value) for each in found.operands):
                 yield found, steps
-        elif node.op_type in (*_SCORE_INPUTS, *_NEUTRAL, *_OBSTACLES):
+        elif kind(node) in (*_SCORE_INPUTS, *_NEUTRAL, *_OBSTACLES):
             ports = _SCORE_INPUTS.get(node.op_type, (0,))[: len(node.inputs)]
             pending += [(operand(node, i), [PathNode(node, i), *steps]) for i in ports]
 
@@ -111,12 +112,12 @@ def _find_mixing(site: Site) -> tuple[Product, list[PathNode]] | None:
         if len(steps) > MAX_STEPS or len(site[value].shape or ()) < 2:
             continue
         for node, index in value.uses():
-            if node.domain or node.graph is not site.node.graph or node in seen:
+            if node.graph is not site.node.graph or node in seen:
                 continue
             seen.add(node)
             if (found := as_product(site, node)) is not None:
                 return found, [*steps, PathNode(node, index)]
-            if node.op_type in (*_NEUTRAL, "Dropout", "Transpose", "Where", "Mul"):
+            if kind(node) in (*_NEUTRAL, "Dropout", "Transpose", "Where", "Mul"):
                 pending.append((node.outputs[0], [*steps, PathNode(node, index)]))
     return None
 

@@ -1,0 +1,138 @@
+"""What must stay hidden from the runtime.
+
+At load, ONNX Runtime runs onnx's shape inference, and acts on it. True knowledge can so break a model that worked:
+
+- A branch that never runs may hold a node that could not, as in `Squeeze(x) if x.shape[1] == 1 else x`.
+- onnx and the kernel disagree about some sizes.
+- A Loop that makes no turn gives its outputs whatever sizes onnx has found for them.
+
+So what leads to such a node stays as opaque to onnx as it is: it is not rewritten, and its numbers are written as text.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx_ir as ir
+
+from symdims._graphs import op_name, subgraphs
+from symdims._inference.ops.elementwise import ELEMENTWISE
+from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops.slicing import cuts
+from symdims._inference.result import Inference
+from symdims._inference.rules import Op
+from symdims._inference.tensor import INTEGER_RANGES, Tensor
+
+_PLAIN = """ArgMax ArgMin BatchNormalization CastLike Clip Concat Constant ConstantOfShape CumSum DequantizeLinear Dropout
+    DynamicQuantizeLinear Gemm GlobalAveragePool If InstanceNormalization IsInf IsNaN LayerNormalization LogSoftmax Loop
+    MatMul MatMulInteger NonZero Pad QuantizeLinear RMSNormalization ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    RotaryEmbedding Scan ScatterND SequenceMap Shape SimplifiedLayerNormalization Size Softmax TopK Trilu"""
+# Attention is here since onnx errs only about sizes that it does not know, which no rewrite changes.
+_AGREED = frozenset([*_PLAIN.split(), *ELEMENTWISE, *MOVES, "Attention"])
+
+
+def _is_padded_by_rule(op: Op, *_: Tensor) -> bool:
+    return bool(op.attr("ceil_mode")) or op.attr("auto_pad", "NOTSET") != "NOTSET"
+
+
+# Asking onnx is slow, so for the common operators these say when it is worth it.
+_MAY_DISAGREE: dict[str, Callable[..., bool]] = {
+    "Slice": lambda *read: any(cut.step != 1 for cut in cuts(*read) or ()),
+    "Reshape": lambda op, x, to=None: bool(op.attr("allowzero")) and {0, -1} <= set(to.elements or ()),
+    "Range": lambda op, start, *_: start.dtype not in INTEGER_RANGES,
+    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule),
+}
+
+
+class Hazards:
+    """`hidden` holds the values about which onnx must learn nothing more, and `frozen` also the fragile nodes' results."""
+
+    def __init__(self, inferred: Inference, withheld: Iterable[ir.Value] = (), *, live_only: bool = False) -> None:
+        """With `live_only`, branches that are known never to run are left out, for a caller that removes them."""
+        self._inferred = inferred
+        self.hidden: dict[ir.Value, bool] = {}  # with whether even its rank must not be declared
+        self.frozen: set[ir.Value] = set()
+        self._hide(withheld, with_rank=False)
+        for node in self._nodes(inferred.model.graph, live_only):
+            if node.op_type == "Loop" and not node.domain:
+                self._hide(self._stacked_without_turn(node), with_rank=True)
+            elif inferred.fails_in_branch(node) or self._is_misjudged(node):
+                self._protect(node)
+        self.frozen.update(self.hidden)
+
+    def keeps_declaration(self, value: ir.Value) -> bool:
+        """Whether no shape at all can be declared: its rank is hidden, or onnx has another in mind."""
+        if value not in self.hidden:
+            return False
+        return self.hidden[value] or (value.shape is None and self._is_seen_wrongly(value))
+
+    def spared_numbers(self, value: ir.Value) -> list[bool]:
+        """For each axis of a hidden value, whether onnx knows its size already."""
+        seen, dims = self._inferred.seen_by_onnx(value) or [], self._inferred[value].dims
+        return [seen[axis : axis + 1] == [dim] for axis, dim in enumerate(dims)]
+
+    def _nodes(self, graph: ir.Graph, live_only: bool) -> Iterator[ir.Node]:
+        for node in graph:
+            yield node
+            for subgraph in self._inferred.live_subgraphs(node) if live_only else subgraphs(node):
+                if self._inferred.has_walked(subgraph):
+                    yield from self._nodes(subgraph, live_only)
+
+    def _stacked_without_turn(self, loop: ir.Node) -> list[ir.Value]:
+        inferred, first = self._inferred, len(loop.inputs) - 2
+        pairs = (pair for body in subgraphs(loop) for pair in zip(loop.outputs[first:], body.outputs[1 + first :]))
+        table = inferred.table(loop.graph)
+        return [item for whole, item in pairs if not (dims := inferred[whole].shape) or not table.at_least(dims[0], 1)]
+
+    def _is_misjudged(self, node: ir.Node) -> bool:
+        inferred, op = self._inferred, op_name(node)
+        if op in ("Div", "Mod", "Expand"):
+            # The runtime refuses a constant divisor of 0, and drops an Expand to 0 as if it did nothing.
+            second = inferred[node.inputs[-1] or node.outputs[0]]
+            return second.dtype in INTEGER_RANGES and (0 in (second.elements or ()) or second.fill == 0)
+        if node.domain or (op in _AGREED and op not in _MAY_DISAGREE):
+            return False
+        return bool(op not in _MAY_DISAGREE or inferred.decode(_MAY_DISAGREE[op], node)) and inferred.onnx_disagrees(
+            node
+        )
+
+    def _protect(self, node: ir.Node) -> None:
+        """Where onnx has gone wrong already, so it has for all that follows."""
+        pending = [node]
+        while pending:
+            if self.frozen.isdisjoint((node := pending.pop()).outputs):
+                self.frozen.update(node.outputs)
+                self._hide(node.inputs, with_rank=self._inferred.onnx_refuses_ranks(node))
+                for value in filter(self._is_seen_wrongly, node.outputs):
+                    self.hidden.setdefault(value, False)
+                    pending += value.consumers()
+
+    def _is_seen_wrongly(self, value: ir.Value) -> bool:
+        pairs = zip(self._inferred.seen_by_onnx(value) or (), self._inferred[value].shape or ())
+        return any(seen is not None and seen != dim for seen, dim in pairs)
+
+    def _hide(self, values: Iterable[ir.Value | None], *, with_rank: bool) -> None:
+        """These, and all that they come from, back to the values of which onnx knows as much as we do."""
+        inferred, pending = self._inferred, list(values)
+        while pending:
+            value = pending.pop()
+            if value is None or value.is_initializer() or inferred.stored(value) or value.graph is None:
+                continue
+            tensor, seen = inferred[value], inferred.seen_by_onnx(value)
+            hides_rank = with_rank and seen is None
+            if self.hidden.get(value, -1) >= hides_rank or (seen is not None and not _says_more(tensor, seen)):
+                continue
+            self.hidden[value] = hides_rank
+            if (node := value.producer()) is None:  # a body's input, or one of the model without a rank
+                node = next(
+                    (owner for owner in inferred.model.graph.all_nodes() if value.graph in subgraphs(owner)), None
+                )
+            if node is not None:
+                inner = [each for graph in subgraphs(node) for each in graph.all_nodes()]
+                pending += [each for reader in (node, *inner) for each in reader.inputs]
+                pending += [each for graph in subgraphs(node) for each in graph.outputs]
+
+
+def _says_more(tensor: Tensor, seen: list[int | None]) -> bool:
+    has_contents = any(isinstance(element, int | float) for element in (*(tensor.elements or ()), tensor.fill))
+    return has_contents or any(isinstance(dim, int) and size is None for dim, size in zip(tensor.shape or (), seen))
