@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import onnx
 import onnx_ir as ir
+from typing_extensions import Unpack
 
 from symdims._analysis import Analysis
 from symdims._conversion import Model, changed, to_ir
@@ -14,9 +14,6 @@ from symdims._inference.rules import Function, rule
 from symdims.passes._annotate import annotate
 from symdims.passes._options import InferOptions, OptimizeOptions, context_of, takes
 from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_writing, rewrite, snapshot
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 @takes(InferOptions)

@@ -30,7 +30,7 @@ def inspection(name: str, report: Report) -> Screen:
         Rows([[_BROADCAST_LEGEND]] if any(_BROADCAST.search(_shape(port.shape)) for port in report.outputs) else []),
         *_section("The model only runs if", _constraints(report) or [["(no constraint on its sizes was found)"]]),
         *_section("Nodes that cannot run", [[_node(c.node), c.message] for c in report.conflicts]),
-        *_section("Bugs in shape rules, not in the model", [[_node(c.node), c.message] for c in report.rule_failures]),
+        *_section("Shape rules that failed", [[_node(c.node), c.message] for c in report.rule_failures]),
         *_section("Assumed", list(_assumptions(report))),
         *_section("Names found to be equal", list(_equivalences(report)), _MAX_EXAMPLES + 1),
         *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
@@ -45,7 +45,7 @@ def summary(name: str, report: Report) -> Screen:
     after = "unchanged" if report.nodes_after is None else f"now {report.nodes_after}"
     fields = [Field("Model", f"{name}: {report.nodes} nodes, {after}"), Field("Dims", _dims(report))]
     fields += [Field("Conflict", f"{_node(c.node)}: {c.message}") for c in report.conflicts[:_MAX_EXAMPLES]]
-    fields += [Field("Rule bug", f"{_node(c.node)}: {c.message}") for c in report.rule_failures[:_MAX_EXAMPLES]]
+    fields += [Field("Rule failed", f"{_node(c.node)}: {c.message}") for c in report.rule_failures[:_MAX_EXAMPLES]]
     if report.constraints:
         fields.append(Field("Needs", _some([c.condition for c in report.constraints], _MAX_ROWS, "; ")))
     if assumed := [a.condition for a in report.assumptions if a.basis != "fits"]:

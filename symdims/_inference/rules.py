@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Inputs = list[Tensor | Sequence | None]  # None for one that the node leaves out
 
 
-class Rule(NamedTuple):
+class ShapeRule(NamedTuple):
     function: Callable[..., Any]
     arity: int  # inputs that the node leaves out are passed as None
     variadic: bool
@@ -33,7 +33,7 @@ class Rule(NamedTuple):
         return outputs
 
 
-RULES: dict[tuple[str, str], Rule] = {}
+RULES: dict[tuple[str, str], ShapeRule] = {}
 
 
 class Invalid(Exception):
@@ -50,7 +50,7 @@ def rule(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
         kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
         positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
         for op_type in op_types:
-            RULES[domain, op_type] = Rule(function, positional - 1, inspect.Parameter.VAR_POSITIONAL in kinds)
+            RULES[domain, op_type] = ShapeRule(function, positional - 1, inspect.Parameter.VAR_POSITIONAL in kinds)
         return function
 
     return register

@@ -70,6 +70,7 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
         assumptions=assumptions,
         nodes_after=_count_nodes(model),
         target=target,
+        withheld=tuple(value.name or "" for value in after.withheld),
         fusions=tuple(records.Fused(*key, count) for key, count in counts.items()),
         near_misses=tuple(_near_miss(*at, miss, after) for at, miss in log.misses.items() if at[1].graph is not None),
     )

@@ -56,6 +56,8 @@ def sharing_key(contents: NDArray[Any] | ir.TensorProtocol) -> Hashable:
     """Equal for tensors that are the same bit for bit; None for one that is not worth comparing."""
     if contents.dtype is ir.DataType.STRING or contents.nbytes > _MAX_SHARED_BYTES:
         return None
+    if isinstance(contents, ir.ExternalTensor) and contents.dtype.bitwidth < 8:  # `read` would map its file
+        return None
     array = contents if isinstance(contents, np.ndarray) else read(contents)
     return array.dtype, array.shape, array.tobytes()
 

@@ -5,6 +5,8 @@ Dims that have equal names set that fusion off, so a model that was safe may not
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
 from symdims._graphs import op_name
@@ -27,11 +29,14 @@ def is_quantized(norm: ir.Node) -> bool:
     return any(op_name(user) in _DYNAMIC_QUANTIZERS for user in norm.outputs[0].consumers())
 
 
-def misfused_addends(inferred: Inference) -> list[ir.Value]:
-    """One computed addend of each Add that would be fused wrongly."""
-    norms = (node for node in inferred.model.graph.all_nodes() if op_name(node) == "LayerNormalization")
-    adds = (add for norm in norms if _fuses_wrongly(inferred, norm) and (add := _add_before(inferred, norm)))
-    return [value for add in adds for value in [each for each in operands(add) if each.producer()][:1]]
+def misfused_addends(inferred: Inference) -> Iterator[ir.Value]:
+    """One computed addend of each Add that would be fused wrongly, with what may take its place at load."""
+    for norm in inferred.model.graph.all_nodes():
+        if op_name(norm) == "LayerNormalization" and _fuses_wrongly(inferred, norm):
+            for add in _adds_before(inferred, norm):
+                first, second = (_stand_ins(inferred, value) for value in operands(add))
+                chains = [chain for chain in (first, second) if chain[-1].producer() and first[-1] is not second[-1]]
+                yield from min(chains, key=lambda chain: any(map(ir.Value.is_graph_output, chain)), default=())
 
 
 def _fuses_wrongly(inferred: Inference, norm: ir.Node) -> bool:
@@ -39,27 +44,33 @@ def _fuses_wrongly(inferred: Inference, norm: ir.Node) -> bool:
     width, table = (inferred[operand(norm, 0)].shape or ())[-1:], inferred.table(norm.graph)
     vectors = [dims for weight in norm.inputs[1:] if weight and len(dims := inferred[weight].shape or ()) == 1]
     is_spanned = all(width and table.equal(dims[0], width[0]) for dims in vectors)
-    return norm.attributes.get_int("axis", -1) not in (-1, 2) or not is_spanned
+    return ("axis" in norm.attributes and norm.attributes["axis"].value not in (-1, 2)) or not is_spanned
 
 
-def _add_before(inferred: Inference, norm: ir.Node) -> ir.Node | None:
-    """The Add of rank 3 that may stand right before `norm` once the nodes between them are dropped."""
-    value = operand(norm, 0)
-    while node := producer(value, *NEUTRAL, *_DROPPED_AT_LOAD):
-        tensors = [inferred[each] for each in node.inputs if each is not None]
-        if node.op_type == "Add" and all(x.dtype in KERNEL_FLOATS and len(x.shape or ()) == 3 for x in tensors):
-            return node
-        fills = [x.fill for x in tensors]
+def _adds_before(inferred: Inference, norm: ir.Node) -> Iterator[ir.Node]:
+    """The Adds of rank 3 that may stand right before `norm` once the nodes between them are dropped."""
+    for add in filter(None, (producer(value, "Add") for value in _stand_ins(inferred, operand(norm, 0)))):
+        if all(inferred[x].dtype in KERNEL_FLOATS and len(inferred[x].shape or ()) == 3 for x in operands(add)):
+            yield add
+
+
+def _stand_ins(inferred: Inference, value: ir.Value) -> list[ir.Value]:
+    """`value`, then the input of each node before it that may be dropped."""
+    chain = [value]
+    while node := producer(chain[-1], *NEUTRAL, *_DROPPED_AT_LOAD):
+        fills = [inferred[each].fill for each in node.inputs if each is not None]
         if node.op_type in NEUTRAL and NEUTRAL[node.op_type] not in fills:
             break
-        value = operand(node, int(node.op_type in NEUTRAL and fills[1] != NEUTRAL[node.op_type]))
-    return None
+        chain.append(operand(node, int(node.op_type in NEUTRAL and fills[-1] != NEUTRAL[node.op_type])))
+    return chain
 
 
 def _keep_apart(site: Site, *, counted: bool) -> Plan | None:
     """The fusion leaves a Sum alone."""
-    add = _add_before(site.editor.inferred, site.node)
-    if add is None or not site.target.fuses_skip_norm_at_load or site.opset < SUM_BROADCASTS_OPSET:
+    add = next(_adds_before(site.editor.inferred, site.node), None)
+    if add is None or not site.target.fuses_skip_norm_at_load:
+        return None
+    if site.opset < SUM_BROADCASTS_OPSET and not site.same_dims(*add.inputs):
         return None
     total = new("Sum", *add.inputs)
     return Plan({add.outputs[0]: total}, fused=total if counted else None)

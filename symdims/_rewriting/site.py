@@ -61,7 +61,7 @@ class Site:
         node = node or self.node
         try:
             return decoder(self.editor.inferred.op(node), *[value and self[value] for value in node.inputs])
-        except (Invalid, UnknownRank):
+        except (Invalid, UnknownRank, TypeError):  # the last for a node with surplus inputs
             return None
 
     def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:

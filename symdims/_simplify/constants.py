@@ -37,7 +37,7 @@ def replace_known(site: Site) -> Plan | None:
     known: dict[ir.Value, Operand] = {}
     for output in site.node.outputs if site.node.op_type != "Identity" else ():  # that only stays to name an output
         if (site[output].elements is not None or site.stored(output) is not None) and is_used(output):
-            array = site.array(output, MAX_INTEGER_ELEMENTS)
+            array = None if site[output].dtype is ir.DataType.STRING else site.array(output, MAX_INTEGER_ELEMENTS)
             if (contents := site.stored(output) if array is None else array) is not None:
                 known[output] = contents
     return Plan(known) if known else None

@@ -60,7 +60,7 @@ def drop_decided_choice(site: Site) -> Plan | None:
 def swap_instead_of_negating(site: Site) -> Plan | None:
     condition, if_true, if_false = site.node.inputs
     negation = producer(condition, "Not")
-    return site.replace(negation and new("Where", negation.inputs[0], if_false, if_true))
+    return site.replace(None if negation is None else new("Where", negation.inputs[0], if_false, if_true))
 
 
 @on("Cast", "CastLike")

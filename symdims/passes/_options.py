@@ -41,7 +41,7 @@ def context_of(
     allow_empty: bool = False,
     plain_names: bool = False,
 ) -> Context:
-    if target not in TARGETS:
+    if target not in list(TARGETS):
         raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
     skipped, names = [skip] if isinstance(skip, str) else list(skip), names_in(ALL_STAGES)
     for name in skipped:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import onnx_ir as ir
+from typing_extensions import Unpack
 
 from symdims._inference.annotations import Annotations
 from symdims._reporting.describe import describe, with_rewrites
@@ -17,9 +17,6 @@ from symdims.passes._annotate import annotate
 from symdims.passes._options import InferOptions, OptimizeOptions, SizeOptions, context_of, takes
 from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_writing, rewrite
 from symdims.passes._result import PassResult, ReportingPass
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 class InferShapesPass(ReportingPass):
@@ -51,9 +48,11 @@ class _RewritingPass(ReportingPass):
 class SimplifyShapesPass(_RewritingPass):
     """Remove shape arithmetic and needless layout operators. The arguments are those of `symdims.optimize`."""
 
+    _stages = SIMPLIFICATIONS
+
     @takes(SizeOptions)
     def __init__(self, **options: Unpack[SizeOptions]) -> None:
-        self._context, self._stages = context_of(**options), SIMPLIFICATIONS
+        self._context = context_of(**options)
 
 
 class FusePass(_RewritingPass):

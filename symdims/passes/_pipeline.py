@@ -48,7 +48,7 @@ def infer_for_writing(model: ir.Model, premises: Premises) -> tuple[Inference, b
 
 
 def annotations_of(inferred: Inference, context: Context) -> Annotations:
-    withheld = misfused_addends(inferred) if context.target.fuses_skip_norm_at_load else ()
+    withheld = dict.fromkeys(misfused_addends(inferred)) if context.target.fuses_skip_norm_at_load else ()
     return Annotations(inferred, plain=context.plain_names, withheld=withheld)
 
 
@@ -60,12 +60,12 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     model, premises = inferred.model, context.premises
     # What the user said, a declaration that uses an alias, and a fresh name go into the model before a node goes.
     is_special = premises.dims or premises.assume or inferred.from_declaration or inferred.origins
-    modified = bool(is_special) and annotate(Annotations(inferred))
+    modified = bool(is_special) and annotate(annotations_of(inferred, context))
     premises = Premises(allow_empty=premises.allow_empty)
     if stages and _prepare(model):
         inferred, modified = Inference(model, premises), True
     editor = Editor(inferred, context)
-    log = Log(context.edits_per_node * (len(editor.positions) + len(model.graph.initializers)))
+    log = Log(context.edits_per_node * (len(editor.positions) + sum(len(g.initializers) for g in model.graphs())))
     while editor.opset >= _FIRST_OPSET:
         log.misses.clear()
         settle(editor, stages, log)

@@ -2,17 +2,19 @@
 
 import gc
 import inspect
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
 import symdims
 from symdims._inference.rules import RULES
 from symdims.passes import FusePass, InferShapesPass, OptimizePass, SimplifyShapesPass
-from tests.support import parse, shapes
+from tests.support import parse, session, shapes
 
 CUSTOM = "g (float[b,4] x) => (float[?,?] y) <float[b,4] t> { t = local.Mine(x)  u = Identity(t)  y = Relu(u) }"
 
@@ -114,3 +116,24 @@ def test_a_malformed_node_that_trips_its_rule_is_a_conflict():
     model = parse("g (float[n,4] x) => (float[?,?] y) { y = DepthToSpace<blocksize=2>(x) }")
     report = InferShapesPass()(ir.from_proto(model)).report
     assert ([each.node.op_type for each in report.conflicts], report.rule_failures) == (["DepthToSpace"], ())
+
+
+@pytest.mark.parametrize("kind", [InferShapesPass, SimplifyShapesPass, FusePass, OptimizePass])
+def test_a_pass_can_be_sent_to_another_process(kind):
+    model = ir.from_proto(parse("g (float[b,4] x) => (float[?,?] y) { y = Relu(x) }"))
+    pickle.loads(pickle.dumps(kind()))(model)
+    assert model.graph.outputs[0].shape == ir.Shape(["b", 4])
+
+
+def test_a_small_string_constant_can_be_saved():
+    original = parse(
+        """g (int64[n] i) => (string[?] y) { names = Constant<value_strings=["a", "b"]>()  y = Gather(names, i) }"""
+    )
+    feeds = {"i": np.array([1, 0])}
+    assert session(symdims.optimize(original)).run(None, feeds)[0].tolist() == ["b", "a"]
+
+
+@pytest.mark.parametrize("node", ["Transpose(x, x)", "Dropout(x, x, x, x)", "LayerNormalization<axis=1.0>(x, x)"])
+def test_a_malformed_node_stays(node):
+    original = parse(f"g (float[b,4] x) => (float[?,?] y) {{ t = {node}  y = Relu(t) }}")
+    assert len(symdims.optimize(original).graph.node) == 2

@@ -52,3 +52,24 @@ def test_infer_changes_no_node_and_reports_the_shape_that_it_withholds(dims):
 def test_a_norm_over_the_last_axis_loses_no_shape():
     text = "g (float[b,s,4] x) => (float[?,?,?] y) { k = Sin(x)  t = Add(k, x)  y = LayerNormalization(t, g) }"
     assert not InferShapesPass()(ir.from_proto(parse(text, g=(4,)))).report.withheld
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "j = Identity(k)  t = Add(j, x)",
+        "j = Dropout(k)  i = Cast<to=1>(j)  t = Add(x, i)",
+        "j = Add(k, x)  t = Add(j, zero)",
+    ],
+)
+def test_infer_withholds_what_takes_the_place_of_an_addend_at_load(body):
+    text = f"g (float[?,?,4] x) => (float[?,?,?] y) {{ k = Sin(x)  {body}  y = LayerNormalization<axis=1>(t, g) }}"
+    original = parse(text, g=(4,), zero=np.zeros((1, 1, 1), np.float32))
+    x = np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)
+    assert_same_outputs(original, symdims.infer(original), [{"x": x}])
+
+
+def test_an_output_keeps_its_shape_if_the_other_addend_will_do():
+    text = """g (float[b,s,4] x) => (float[?,?,?] y, float[?,?,?] k) {
+        k = Sin(x)  j = Cos(x)  t = Add(k, j)  y = LayerNormalization<axis=1>(t, g) }"""
+    assert InferShapesPass()(ir.from_proto(parse(text, g=(4,)))).report.withheld == ("j",)
