@@ -23,10 +23,11 @@ from symdims._inference.result import Inference
 from symdims._inference.rules import Op
 from symdims._inference.tensor import INTEGER_RANGES, Tensor
 
-_PLAIN = """ArgMax ArgMin BatchNormalization CastLike Clip Concat Constant ConstantOfShape CumSum DequantizeLinear Dropout
-    DynamicQuantizeLinear Gemm GlobalAveragePool If InstanceNormalization IsInf IsNaN LayerNormalization LogSoftmax Loop
-    MatMul MatMulInteger NonZero Pad QuantizeLinear RMSNormalization ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-    RotaryEmbedding Scan ScatterND SequenceMap Shape SimplifiedLayerNormalization Size Softmax TopK Trilu"""
+_PLAIN = """ArgMax ArgMin BatchNormalization CastLike Clip Concat Constant ConstantOfShape CumSum DequantizeLinear
+    Dropout DynamicQuantizeLinear Gemm GlobalAveragePool If InstanceNormalization IsInf IsNaN LayerNormalization
+    LogSoftmax Loop MatMul MatMulInteger NonZero Pad QuantizeLinear RMSNormalization ReduceMax ReduceMean ReduceMin
+    ReduceProd ReduceSum RotaryEmbedding Scan ScatterND SequenceMap Shape SimplifiedLayerNormalization Size Softmax
+    TopK Trilu"""
 # Attention is here since onnx errs only about sizes that it does not know, which no rewrite changes.
 _AGREED = frozenset([*_PLAIN.split(), *ELEMENTWISE, *MOVES, "Attention"])
 
@@ -38,14 +39,14 @@ def _is_padded_by_rule(op: Op, *_: Tensor) -> bool:
 # Asking onnx is slow, so for the common operators these say when it is worth it.
 _MAY_DISAGREE: dict[str, Callable[..., bool]] = {
     "Slice": lambda *read: any(cut.step != 1 for cut in cuts(*read) or ()),
-    "Reshape": lambda op, x, to=None: bool(op.attr("allowzero")) and {0, -1} <= set(to.elements or ()),
+    "Reshape": lambda op, x, to: bool(op.attr("allowzero")) and {0, -1} <= set(to.elements or ()),
     "Range": lambda op, start, *_: start.dtype not in INTEGER_RANGES,
     **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule),
 }
 
 
 class Hazards:
-    """`hidden` holds the values about which onnx must learn nothing more, and `frozen` also the fragile nodes' results."""
+    """Of the `hidden` values onnx must learn nothing more. `frozen` also holds the results of the fragile nodes."""
 
     def __init__(self, inferred: Inference, withheld: Iterable[ir.Value] = (), *, live_only: bool = False) -> None:
         """With `live_only`, branches that are known never to run are left out, for a caller that removes them."""
@@ -92,9 +93,8 @@ class Hazards:
             return second.dtype in INTEGER_RANGES and (0 in (second.elements or ()) or second.fill == 0)
         if node.domain or (op in _AGREED and op not in _MAY_DISAGREE):
             return False
-        return bool(op not in _MAY_DISAGREE or inferred.decode(_MAY_DISAGREE[op], node)) and inferred.onnx_disagrees(
-            node
-        )
+        is_worth_asking = op not in _MAY_DISAGREE or inferred.decode(_MAY_DISAGREE[op], node)
+        return bool(is_worth_asking) and inferred.onnx_disagrees(node)
 
     def _protect(self, node: ir.Node) -> None:
         """Where onnx has gone wrong already, so it has for all that follows."""

@@ -101,7 +101,7 @@ class Inference:
         op = Op(node, decoded.attributes, decoded.version, self.scope(node.graph))
         try:
             return decoder(op, *[value and self[value] for value in node.inputs])
-        except (Invalid, UnknownRank):
+        except (Invalid, UnknownRank, TypeError):  # the last for a node with surplus inputs
             return None
 
     def fails_in_branch(self, node: ir.Node) -> bool:
@@ -114,12 +114,12 @@ class Inference:
         return self._engine.seen_by_onnx.get(value)
 
     def onnx_disagrees(self, node: ir.Node) -> bool:
-        inputs = [value and self.info(value) for value in node.inputs]
+        inputs = [None if value is None else self.info(value) for value in node.inputs]
         return disagrees(self._engine.frame.decoded[node], inputs, [self[value] for value in node.outputs])
 
     def onnx_refuses_ranks(self, node: ir.Node) -> bool:
         """Whether the ranks of its inputs alone make onnx object to `node`."""
-        tensors = [value and self[value] for value in node.inputs]
+        tensors = [None if value is None else self[value] for value in node.inputs]
         vague = [x.with_dims([VARIES] * x.rank) if x and x.shape and x.elements is None else x for x in tensors]
         return is_malformed(self._engine.frame.decoded[node], list(vague))
 

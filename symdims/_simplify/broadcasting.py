@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
 from symdims._inference.ops.elementwise import BROADCASTING

@@ -50,7 +50,7 @@ def infer_for_writing(model: ir.Model, premises: Premises) -> tuple[Inference, b
 
 
 def annotations_of(inferred: Inference, context: Context) -> Annotations:
-    withheld = misfused_addends(inferred) if context.target.fuses_skip_norm_at_load else ()
+    withheld = dict.fromkeys(misfused_addends(inferred)) if context.target.fuses_skip_norm_at_load else ()
     return Annotations(inferred, plain=context.plain_names, withheld=withheld)
 
 
@@ -62,11 +62,11 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     model, premises = inferred.model, context.premises
     # What the user said, a declaration that uses an alias, and a fresh name go into the model before a node goes.
     is_special = premises.dims or premises.assume or inferred.from_declaration or inferred.origins
-    modified = bool(is_special) and annotate(Annotations(inferred))
+    modified = bool(is_special) and annotate(annotations_of(inferred, context))
     premises = Premises(allow_empty=premises.allow_empty)
     if (bool(stages) and _prepare(model)) | rename_shadowing(model.graph):
         inferred, modified = Inference(model, premises), True
-    log = Log(context.edits_per_node * (len(model.graph.initializers) + sum(1 for _ in model.graph.all_nodes())))
+    log = Log(context.edits_per_node * sum(len(graph) + len(graph.initializers) for graph in model.graphs()))
     inlines = "branches" in names_in(stages) and "branches" not in context.skip
     while True:
         editor = Editor(inferred, context, Hazards(inferred, live_only=inlines).frozen)

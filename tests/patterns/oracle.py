@@ -139,7 +139,7 @@ class Original:
     def is_promised(self, result, index):
         """A feed must meet the stored assumptions, but not what was assumed for a branch that it does not take."""
         sizes, feed = self.g.sizes(index), self.feeds[index]
-        return broken_assumptions(result, sizes, feed) <= ({"nonempty"} if self.g.is_idle(sizes, feed) else set())
+        return broken_assumptions(result, sizes, feed) <= ({"branch"} if self.g.is_idle(sizes, feed) else set())
 
 
 def strict_inference(model):
@@ -154,7 +154,7 @@ def broken_declarations(original, result, label, options):
         )
         if before != after:
             yield f"has the {side}s {after}, not {before}"
-    if options.get("allow_empty") and any(each["basis"] == "nonempty" for each in assumptions(result)):
+    if options.get("allow_empty") and any(each["basis"] in ("nonempty", "branch") for each in assumptions(result)):
         yield f"assumes {assumptions(result)}"
     if options.get("target", "onnx") == "onnx":
         error = attempt(f"onnx on {label}", strict_inference, result)
