@@ -40,9 +40,9 @@ def _is_padded_by_rule(op: Op, *_: Tensor) -> bool:
 _MAY_DISAGREE: dict[str, Callable[..., bool]] = {
     "Slice": lambda *read: any(cut.step != 1 for cut in cuts(*read) or ()),
     "Reshape": lambda op, x, to: bool(op.attr("allowzero")) and {0, -1} <= set(to.elements or ()),
-    "Range": lambda op, start, *_: start.dtype not in INTEGER_RANGES,
-    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule),
+    "Range": lambda op, *bounds: bounds[0].dtype not in INTEGER_RANGES,
 }
+_MAY_DISAGREE |= dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule)
 
 
 class Hazards:
@@ -65,7 +65,10 @@ class Hazards:
         """Whether no shape at all can be declared: its rank is hidden, or onnx has another in mind."""
         if value not in self.hidden:
             return False
-        return self.hidden[value] or (value.shape is None and self._is_seen_wrongly(value))
+        # Values that share a buffer are chosen by their shapes, as onnx completes them. An output has its own.
+        return self.hidden[value] or (
+            value.shape is None and self._is_seen_wrongly(value) and not self._is_output(value)
+        )
 
     def spared_numbers(self, value: ir.Value) -> list[bool]:
         """For each axis of a hidden value, whether onnx knows its size already."""
@@ -106,6 +109,9 @@ class Hazards:
                 for value in filter(self._is_seen_wrongly, node.outputs):
                     self.hidden.setdefault(value, False)
                     pending += value.consumers()
+
+    def _is_output(self, value: ir.Value) -> bool:
+        return value.is_graph_output() and value.graph is self._inferred.model.graph
 
     def _is_seen_wrongly(self, value: ir.Value) -> bool:
         pairs = zip(self._inferred.seen_by_onnx(value) or (), self._inferred[value].shape or ())

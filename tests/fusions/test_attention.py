@@ -192,10 +192,14 @@ def test_inside_a_branch():
     fused(model, [sizes | {"c": c} for sizes in SIZES for c in (True, False)])
 
 
-@pytest.mark.parametrize(("target", "opset"), TARGETS)
+@pytest.mark.parametrize(("target", "opset"), [("ort", 21), ("cpu", 23)])
 def test_float16_with_a_wider_softmax(target, opset):
     softmax = "wide = Cast<to=1>(scores) raw = Softmax(wide) p = Cast<to=10>(raw)"
     assert fused(block(opset, dtype="float16", softmax=softmax), tolerance=5e-3, target=target)["Cast"] == 0
+
+
+def test_float16_gets_no_standard_attention():
+    assert "float16" in misses(block(23, dtype="float16"), "onnx")[0].reason
 
 
 def test_float16_with_a_wider_mask():

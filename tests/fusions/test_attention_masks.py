@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.fusions.attention_models import GUARD, LOWEST, SIZES, fused, masked
+from tests.fusions.support import reasons
 from tests.support import feed, parse, session
 
 TARGETS = [("ort", 21), ("onnx", 23)]
@@ -59,18 +60,17 @@ def test_a_boolean_mask_with_a_fully_masked_row(check, where, fill, changes):
 
 
 @pytest.mark.parametrize("how", ["scores = Where(m, x, low)", "w = Where(m, zero, ninf) scores = Add(x, w)"])
-def test_float16_masks(check, how):
-    check(how, "bool[b,1,s,t] m", KEPT, tolerance=1e-2, dtype="float16", low=-65504.0, softmax=GUARD)
+def test_float16_masks(how):
+    fused(masked(how, "bool[b,1,s,t] m", dtype="float16", low=-65504.0, softmax=GUARD), [*SIZES, KEPT], 1e-2)
 
 
 @pytest.mark.parametrize(
     "how",
     [
-        "a = Add(x, r) scores = Add(a, m)",
         "a = Where(c, x, lowest) scores = Add(a, m)",
         "a = Add(x, m) scores = Where(c, a, lowest)",
-        "a = Sum(r, x) scores = Sum(a, m)",
-        "a = Sub(x, r) d = Div(a, half) e = Where(c, ninf, d) scores = Add(e, m)",
+        "a = Sub(x, r) d = Div(a, half) scores = Where(c, ninf, d)",
+        "w = Where(c, lowest, zero) a = Sum(r, x) scores = Sum(a, w)",
         "a = Where(c, x, lowest) d = Add(a, m) scores = Max(d, lowest)",
         "a = Add(x, m) top = ReduceMax(a, last) scores = Sub(a, top)",
         "a = Where(c, x, lowest) d = Mul(a, half) scores = Add(d, r)",
@@ -80,15 +80,29 @@ def test_several_masks_in_a_row(check, how):
     check(how, "float[b,1,s,t] m, float[2,s,t] r, bool[s,t] c", AWKWARD, last=[-1])
 
 
+@pytest.mark.parametrize(
+    "how",
+    [
+        "a = Add(x, r) scores = Add(a, m)",
+        "a = Add(x, m) scores = Mul(a, third)",
+        "w = Where(c, fill, zero) a = Add(x, w) scores = Div(a, third)",
+        "w = Where(c, fill, zero) a = Add(x, r) scores = Add(a, w)",
+    ],
+)
+def test_an_order_that_shows_in_a_masked_row_is_kept(how):
+    model = masked(how, "float[b,1,s,t] m, float[2,s,t] r, bool[s,t] c", third=1 / 3, fill=-1e9)
+    assert "masked row" in reasons(model)[0]
+
+
 @pytest.mark.parametrize(("first", "second"), [(-1e9, -1e9), (LOWEST, -1e9), (-1e9, -np.inf), (-2e5, -1e9)])
 def test_two_fills_that_mask_a_row_between_them(check, first, second):
     how = "a = Where(m, x, first) scores = Where(c, second, a)"
     check(how, "bool[b,1,s,t] m, bool[b,1,1,t] c", KEPT | {"c": [[[[1, 0, 0]]]]}, first=first, second=second)
 
 
-def test_a_low_row_keeps_its_scores_in_float16(check):
+def test_a_low_row_keeps_its_scores_in_float16():
     rows = {"b": 1, "s": 2, "t": 3, "m": [[[[-1e4] * 3, [0, -1e4, 0]]]]}
-    check("scores = Add(x, m)", "float[b,1,s,t] m", rows, tolerance=1e-2, dtype="float16")
+    fused(masked("scores = Add(x, m)", dtype="float16"), [*SIZES, rows], 1e-2)
 
 
 def test_the_guard_stays_where_a_row_can_be_divided_by_0(check):

@@ -72,8 +72,8 @@ def test_a_size_that_doubles_gets_a_name():
     assert dims["y"] == ["loop_0"]
 
 
-def test_scanned_outputs_assume_a_turn():
-    assert check_inference(looping("next = Relu(acc)", "each = Neg(acc)"), *SIZES)["all"] == ["n", "m"]
+def test_scanned_outputs_are_empty_without_a_turn():
+    assert check_inference(looping("next = Relu(acc)", "each = Neg(acc)"), *WITH_EMPTY)["all"] == ["n", "m*Min(n, 1)"]
 
 
 def test_without_a_turn_the_rank_of_a_scanned_output_is_what_the_body_declares():

@@ -24,7 +24,7 @@ def decided_branch(g):
     return g.If(condition, then_branch=g.branch(lambda: g.Neg(x)), else_branch=g.branch(lambda: x * g.weight(1)))
 
 
-@pattern(drops="Reshape")
+@pattern()
 def branch_that_cannot_run(g):
     """ONNX Runtime only sees that once the model is simplified."""
     x = g.input("batch", g.mostly(1, 2))

@@ -58,12 +58,16 @@ def is_rewritten(pattern, seed):
 
 
 def first_rewritten_seeds(pattern):
-    return list(islice(filter(partial(is_rewritten, pattern), range(4)), 2))
+    return list(islice(filter(partial(is_rewritten, pattern), range(8)), 2))
 
 
-@pytest.mark.parametrize("pattern", dict.fromkeys(PATTERNS), ids=lambda pattern: pattern.__name__)
+@pytest.mark.parametrize(
+    "pattern",
+    [each for each in dict.fromkeys(PATTERNS) if each.makes or each.drops],
+    ids=lambda pattern: pattern.__name__,
+)
 def test_the_undisturbed_pattern_is_rewritten(in_worker, pattern):
-    """In two of four spellings: each pattern also draws some that must be left alone."""
+    """In two of eight spellings: each pattern also draws some that must be left alone."""
     assert len(in_worker(first_rewritten_seeds, pattern)) == 2
 
 

@@ -82,7 +82,7 @@ def test_dropping_an_initializer_is_a_change():
 
 
 def test_a_fourth_target_is_one_record(monkeypatch):
-    operators = {"com.microsoft.MultiHeadAttention": 1}
+    operators = {"com.microsoft.MultiHeadAttention": range(1, 30)}
     monkeypatch.setitem(TARGETS, "mine", dataclasses.replace(ONNX, name="mine", operators=operators))
     report = OptimizePass(target="mine")(ir.from_proto(load("corpus/llama.dynamo"))).report
     assert (report.target, {fused.op_type for fused in report.fusions}) == ("mine", {"MultiHeadAttention"})

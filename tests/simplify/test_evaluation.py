@@ -44,7 +44,7 @@ CONSTANTS = {
     "half": FLOATS[0].astype(np.float16) * 1000,
     "wide": INTS[0] * 2**40,
 }
-FOLDED = """Abs(i) Add(f,g) Add(i,j) And(p,q) Cast<to=7>(f) Cast<to=9>(f) Cast<to=2>(i) Cast<to=10>(f) Ceil(f)
+FOLDED = """Abs(i) Add(f,g) Add(i,j) And(p,q) Cast<to=7>(f) Cast<to=9>(f) Cast<to=2>(i) Cast<to=10>(i) Ceil(f)
     Clip(f,low,high) Concat<axis=-1>(f,g) ConstantOfShape(shape) Cos(f) CumSum(i,one)
     CumSum<exclusive=1,reverse=1>(f,zero) Div(f,g) Div(i,j) Equal(i,j) Exp(f) Expand(f,shape) Flatten<axis=0>(f)
     Floor(f) Gather<axis=1>(f,rows) GatherND(f,rows) Greater(f,g) GreaterOrEqual(i,j) Less(f,g) LessOrEqual(i,j)
@@ -54,7 +54,8 @@ FOLDED = """Abs(i) Add(f,g) Add(i,j) And(p,q) Cast<to=7>(f) Cast<to=9>(f) Cast<t
     Slice(f,at,to) Split<num_outputs=1>(f) Sqrt(positive) Squeeze(f) Sub(f,g) Tanh(f) Tile(f,twice) Transpose(f)
     Trilu<upper=0>(f,one) Unsqueeze(f,back) Where(p,f,g) Xor(p,q)
     ReduceSum(i,at) ReduceSum<keepdims=0>(positive,back)"""
-DECLINED = """Cast<to=6>(huge) Cast<to=10>(huge) Log(f) Max(nan,f) Mul(half,half) Pow(i,j) Range(low,high,step)
+DECLINED = """Cast<to=10>(f)
+    Cast<to=6>(huge) Cast<to=10>(huge) Log(f) Max(nan,f) Mul(half,half) Pow(i,j) Range(low,high,step)
     ScatterND(f,repeated,lines) ScatterND<reduction="add">(f,rows,lines) Slice(f,far,far,at,back) Max(wide,j)
     ReduceSum(wide,at)"""
 
