@@ -163,13 +163,13 @@ def check_inference(model, *feeds, exact=True, **options):
     return shapes(inferred)
 
 
-def assert_same_outputs(original, rewritten, feeds, tolerance=1e-4):
-    """With ONNX Runtime's own optimizations off, and on."""
+def assert_same_outputs(original, rewritten, feeds, tolerance=1e-4, optimized=True):
+    """With ONNX Runtime's own optimizations off and, if `optimized`, on."""
     assert feeds
     names = [output.name for output in original.graph.output]
     assert [output.name for output in rewritten.graph.output] == names
     reference = session(stripped(original))
-    for candidate in (session(rewritten), session(rewritten, optimized=True)):
+    for candidate in (session(rewritten, level) for level in {False, optimized}):
         for inputs in feeds:
             for name, expected, actual in zip(names, reference.run(names, inputs), candidate.run(names, inputs)):
                 if isinstance(expected, np.ndarray) and expected.dtype.kind == "f":

@@ -7,6 +7,8 @@ import symdims
 from tests.support import TESTDATA, assert_claims_hold, assert_same_outputs, load, shapes, stored_feeds
 
 FAULTS = sorted(f"faults/{path.stem}" for path in TESTDATA.glob("faults/*.onnxtxt"))
+# ONNX Runtime's own optimizations change what these originals give.
+CHANGED_AT_LOAD = {"faults/loop_zero_turns_output_shape", "faults/qdq_size_read_inside_group"}
 
 
 @pytest.mark.parametrize("target", [None, "ort", "cpu", "onnx"], ids=lambda target: target or "infer")
@@ -15,7 +17,8 @@ def test_the_result_does_what_the_original_does(name, target):
     model, feeds = load(name), stored_feeds(name)
     rewrite = symdims.infer if target is None else lambda each: symdims.optimize(each, target=target)
     result = rewrite(model)
-    assert_same_outputs(model, result, feeds, tolerance=5e-3 if "fp16" in name else 1e-4)
+    tolerance = 5e-3 if "fp16" in name else 1e-4
+    assert_same_outputs(model, result, feeds, tolerance, optimized=name not in CHANGED_AT_LOAD)
     assert_claims_hold(result, feeds)
     assert rewrite(result) == result
 

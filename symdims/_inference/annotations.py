@@ -55,7 +55,8 @@ class Annotations:
             self._offer_names(value)
         if inferred.origins:
             for value, table, dims in computed:  # named first, they can appear in the formulas of earlier values
-                self._name_unknowns(value, table, dims)
+                if not self.hazards.keeps_declaration(value):
+                    self._name_unknowns(value, table, dims)
         for value, table, dims in computed:
             self._merge(value, table, dims)
 

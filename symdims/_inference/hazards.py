@@ -12,6 +12,7 @@ So what leads to such a node stays as opaque to onnx as it is: it is not rewritt
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import onnx_ir as ir
 
@@ -36,11 +37,15 @@ def _is_padded_by_rule(op: Op, *_: Tensor) -> bool:
     return bool(op.attr("ceil_mode")) or op.attr("auto_pad", "NOTSET") != "NOTSET"
 
 
+def _has_steps(*read: Any) -> bool:
+    return any(cut.step != 1 for cut in cuts(*read) or ())
+
+
 # Asking onnx is slow, so for the common operators these say when it is worth it.
 _MAY_DISAGREE: dict[str, Callable[..., bool]] = {
-    "Slice": lambda *read: any(cut.step != 1 for cut in cuts(*read) or ()),
+    "Slice": _has_steps,
     "Reshape": lambda op, x, to: bool(op.attr("allowzero")) and {0, -1} <= set(to.elements or ()),
-    "Range": lambda op, *bounds: bounds[0].dtype not in INTEGER_RANGES,
+    "Range": lambda op, start, limit, delta: start.dtype not in INTEGER_RANGES,
 }
 _MAY_DISAGREE |= dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule)
 
