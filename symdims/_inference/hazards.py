@@ -41,13 +41,21 @@ def _has_steps(*read: Any) -> bool:
     return any(cut.step != 1 for cut in cuts(*read) or ())
 
 
+def _has_zero_and_rest(op: Op, x: Tensor, to: Tensor) -> bool:
+    return bool(op.attr("allowzero")) and {0, -1} <= set(to.elements or ())
+
+
+def _counts_in_floats(op: Op, start: Tensor, *_: Tensor) -> bool:
+    return start.dtype not in INTEGER_RANGES
+
+
 # Asking onnx is slow, so for the common operators these say when it is worth it.
 _MAY_DISAGREE: dict[str, Callable[..., bool]] = {
     "Slice": _has_steps,
-    "Reshape": lambda op, x, to: bool(op.attr("allowzero")) and {0, -1} <= set(to.elements or ()),
-    "Range": lambda op, start, limit, delta: start.dtype not in INTEGER_RANGES,
+    "Reshape": _has_zero_and_rest,
+    "Range": _counts_in_floats,
+    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule),
 }
-_MAY_DISAGREE |= dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule)
 
 
 class Hazards:

@@ -15,8 +15,9 @@ HALVED = """g (float[n] x) => (float[?] y) <int64[1] zero = {0}, int64[1] end = 
     half = Slice(x, zero, end, zero, two)
     y = Concat<axis=0>(half, half) }"""
 
-# As the first release wrote it. Every later one must read it.
+# As releases wrote them. Every later one must read them.
 FORMAT_1 = '{"format": 1, "assumptions": [{"basis": "user", "condition": "total == past + seq"}], "formulas": {}}'
+FORMAT_2 = '{"format": 2, "assumptions": [{"basis": "branch", "condition": "past >= 1"}], "formulas": {}}'
 
 
 def with_metadata(text):
@@ -99,3 +100,9 @@ def test_a_pinned_dim_is_a_number_for_the_nodes_that_read_an_input():
     model = parse("""g (float[a,b,2] x) => (float[?,?,?] y) { t = Transpose<perm=[1,0,2]>(x) y = Sin(t) }""")
     pins = {"a": 1, "b": 1}
     assert op_counts(check_optimization(model, pins, dims=pins)) == {"Sin": 1}
+
+
+def test_format_2_opens_and_an_assumption_of_a_branch_decides_nothing_outside():
+    model = with_metadata(FORMAT_2)
+    assert not symdims.analyze(model).equal("Min(past, 1)", 1)
+    assert symdims.infer(model).metadata_props[0].value == FORMAT_2
