@@ -125,6 +125,9 @@ class _Body:
                     if value not in defined:
                         not_yet_defined.setdefault(value, user)
             defined.update(node.outputs)
+            if (flag := node.attributes.data.get("allowzero")) and flag.value not in (0, 1, None) and not node.domain:
+                # ONNX Runtime's kernel reads it as 0 and its inference as 1, so any true shape may break the model.
+                raise SymdimsError(f"{_describe(node)} has allowzero={flag.value}, which must be 0 or 1")
             if self._functions and (callee := node.op_identifier()) in self._functions:
                 if callee not in self.calls or self.calls[callee][0] < depth:
                     self.calls[callee] = depth, node

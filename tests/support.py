@@ -59,13 +59,15 @@ def feed(model, **sizes):
     return arrays
 
 
-def session(model, optimized=False):
+def session(model, optimized=False, without=()):
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     if not optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return ort.InferenceSession(
+        model.SerializeToString(), options, ["CPUExecutionProvider"], disabled_optimizers=set(without)
+    )
 
 
 def stripped(model):

@@ -31,7 +31,7 @@ from symdims._algebra.factoring import factors
 
 Bounds: TypeAlias = tuple[float, float]  # integers, or infinite
 
-_SEARCH_DEPTH = 6
+_SEARCH_DEPTH, _SEARCH_STEPS = 6, 100  # of one proof
 _MAX_FACTS_TRIED = 8
 _ANY_SIZE, _ANY_VALUE = Domain(), Domain(-math.inf)
 
@@ -47,6 +47,7 @@ class Prover:
         self.replacements: dict[Atom, Dim] = {}
         self.floors: dict[Terms, int] = {}  # sums with a known lower bound
         self.floors_by_atom: dict[Atom, tuple[Terms, ...]] = {}
+        self._steps_left = 0
         self.forget_answers()
 
     def forget_answers(self) -> None:
@@ -247,6 +248,9 @@ class Prover:
         if low >= 0 or high < 0 or not depth:
             return low >= 0
         if (dim, depth) not in self._nonnegative:
+            self._steps_left = _SEARCH_STEPS if depth == _SEARCH_DEPTH else self._steps_left - 1
+            if self._steps_left <= 0:
+                return False
             self._nonnegative[dim, depth] = self._search(dim, depth - 1)
         return self._nonnegative[dim, depth]
 

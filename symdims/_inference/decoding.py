@@ -14,6 +14,7 @@ _Type = ir.AttributeType
 _LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
 _FLOATS = (_Type.FLOAT, _Type.FLOATS)
 _SCALARS = (_Type.INT, _Type.FLOAT, _Type.STRING)
+_FLAGS = ("allowzero", "ceil_mode", "keepdims", "new_axis", "noop_with_empty_axes")
 
 
 @dataclass(eq=False)
@@ -58,6 +59,11 @@ class DecodedNode:
             (a.name, repr(a.value) if a.type in _FLOATS else self.attributes[a.name]) for a in self.raw_attributes
         ]
         self.signature: Hashable = (self.key, self.version, len(node.outputs), *stated)
+
+    @property
+    def has_odd_flag(self) -> bool:
+        """ONNX Runtime reads some flags as set only if they are 1, and onnx unless they are 0."""
+        return any(name in _FLAGS and value not in (0, 1) for name, value in self.attributes.items())
 
 
 def _plain(attribute: ir.Attr) -> Any:

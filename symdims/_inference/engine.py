@@ -25,7 +25,6 @@ from symdims._inference.tensor import UNKNOWN, Info, Sequence, Tensor, UnknownRa
 
 _MAX_ROUNDS = 6
 _MAX_REPEATED_DEPTH = 3  # deeper subgraphs get one round, or nesting would cost exponential time
-_FLAGS = ("allowzero", "ceil_mode", "keepdims", "new_axis", "noop_with_empty_axes")
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
@@ -144,8 +143,8 @@ class Engine:
         """Only the dtypes, if the node cannot run or its rule cannot tell. None if the rule has a bug."""
         op = Op(decoded.node, decoded.attributes, decoded.version, scope)
         try:
-            if any(decoded.attributes.get(name, 0) not in (0, 1) for name in _FLAGS):
-                raise UnknownRank  # ONNX Runtime reads some flags as set only if they are 1
+            if decoded.has_odd_flag:
+                raise UnknownRank
             if decoded.key in RULES:
                 return RULES[decoded.key].apply(op, inputs)
             return CONTROL_FLOW[decoded.key](op, SubgraphWalker(self, frame, scope), *inputs)

@@ -31,6 +31,7 @@ _PLAIN = """ArgMax ArgMin BatchNormalization CastLike Clip Concat Constant Const
     TopK Trilu"""
 # Attention is here since onnx errs only about sizes that it does not know, which no rewrite changes.
 _AGREED = frozenset([*_PLAIN.split(), *ELEMENTWISE, *MOVES, "Attention"])
+_BRANCHES_MAY_DIFFER = 11  # before this opset, onnx demands that they give one shape
 
 
 def _is_padded_by_rule(op: Op, *_: Tensor) -> bool:
@@ -70,6 +71,8 @@ class Hazards:
         for node in self._nodes(inferred.model.graph, live_only):
             if node.op_type == "Loop" and not node.domain:
                 self._hide(self._stacked_without_turn(node), with_rank=True)
+            elif node.op_type == "If" and inferred.decode(lambda op, _: op.version < _BRANCHES_MAY_DIFFER, node):
+                self._hide_differences(node)
             elif inferred.fails_in_branch(node) or self._is_misjudged(node):
                 self._protect(node)
         self.frozen.update(self.hidden)
@@ -100,6 +103,12 @@ class Hazards:
         pairs = (pair for body in subgraphs(loop) for pair in zip(loop.outputs[first:], body.outputs[1 + first :]))
         table = inferred.table(loop.graph)
         return [item for whole, item in pairs if not (dims := inferred[whole].shape) or not table.at_least(dims[0], 1)]
+
+    def _hide_differences(self, node: ir.Node) -> None:
+        for pair in zip(*(branch.outputs for branch in subgraphs(node))):
+            first, second = (self._inferred[value].shape for value in pair)
+            if first != second:
+                self._hide(pair, with_rank=first is None or second is None or len(first) != len(second))
 
     def _is_misjudged(self, node: ir.Node) -> bool:
         inferred, op = self._inferred, op_name(node)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
 import onnx_ir as ir
@@ -33,6 +33,7 @@ class Inference:
         self.premises = premises or Premises()
         self.metadata = Metadata.read(model)
         self.rule_failures: dict[ir.Node, str] = {}  # the nodes on which a rule has a bug
+        self._malformed: dict[Hashable, bool] = {}  # asking onnx is slow
         tested: set[Atom] = set()
         while True:
             before = len(self.rule_failures), set(tested)
@@ -106,8 +107,13 @@ class Inference:
 
     def fails_in_branch(self, node: ir.Node) -> bool:
         """Whether `node` cannot run, but need not either."""
-        scope = self.scope(node.graph)
-        return scope is not self._engine.scope and any(value in scope.conflicts for value in node.outputs[:1])
+        scope, decoded = self.scope(node.graph), self._engine.frame.decoded[node]
+        if scope is self._engine.scope:
+            return False
+        inputs = [None if value is None else self.info(value) for value in node.inputs]
+        if (key := (decoded.signature, *inputs)) not in self._malformed:
+            self._malformed[key] = not subgraphs(node) and is_malformed(decoded, inputs)
+        return self._malformed[key] or any(value in scope.conflicts for value in node.outputs[:1])
 
     def seen_by_onnx(self, value: ir.Value) -> list[int | None] | None:
         """The sizes of `value` that a runtime knows at load; None if it does not know the rank."""

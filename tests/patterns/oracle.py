@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 
 import symdims
+from symdims._conversion import copied, to_ir
 from symdims.passes import FusePass, SimplifyShapesPass
 from tests.patterns.builder import FEEDS
 from tests.patterns.generator import generate
@@ -43,7 +44,7 @@ def calls(g):
 
 def apply(entry, options, model):
     if isinstance(entry, type):
-        return ir.to_proto(entry(**options)(ir.from_proto(onnx.ModelProto.FromString(model.SerializeToString()))).model)
+        return ir.to_proto(entry(**options)(to_ir(copied(model))).model)
     return entry(model, **options)
 
 
@@ -92,6 +93,23 @@ def difference(expected, actual, dtype, noise=0.0):
     return None
 
 
+def widened(model):
+    wide = ir.from_proto(copied(model))
+    roots = [wide.graph, *(function.graph for function in wide.functions.values())]
+    for graph in (each for root in roots for each in (root, *root.subgraphs())):
+        for value in (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)):
+            if value.dtype == ir.DataType.FLOAT16:
+                value.dtype = ir.DataType.FLOAT
+                value.const_value = value.const_value and ir.tensor(value.const_value.numpy().astype(np.float32))
+        for node in graph:
+            if node.attributes.get_int("to") == ir.DataType.FLOAT16:
+                node.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
+            tensor = node.attributes.get_tensor("value") if "Constant" in node.op_type else None
+            if tensor is not None and tensor.dtype == ir.DataType.FLOAT16:
+                node.attributes["value"] = ir.AttrTensor("value", ir.tensor(tensor.numpy().astype(np.float32)))
+    return ir.to_proto(wide)
+
+
 class Original:
     def __init__(self, g):
         self.g, self.model = g, g.model()
@@ -99,6 +117,7 @@ class Original:
         self.runner = cache(lambda optimized: runner("the original", self.model, optimized))
         self.outputs = cache(lambda index, optimized: self.runner(optimized)(f"feed {index}", self.feeds[index]))
         self.noise = cache(self.measure_noise)
+        self.exact = cache(self.run_in_float32)
         self.compared = 0
 
     def measure_noise(self, index):
@@ -116,6 +135,12 @@ class Original:
                     np.maximum(total, np.nan_to_num(np.abs(a.astype(float) - e), posinf=0), out=total)
         return [4 * total for total in noise]
 
+    def run_in_float32(self, index):
+        """A rewrite may spare a rounding or an overflow of float16."""
+        feed = {name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in self.feeds[index].items()}
+        outputs = runner("the widened original", widened(self.model))(f"feed {index}", feed)
+        return outputs if failed(outputs) else [x.astype(e.dtype) for x, e in zip(outputs, self.outputs(index, False))]
+
     def objection(self, index, actual, optimized):
         """With optimizations on, whatever the original does with them on is right too."""
         if failed(actual):
@@ -127,6 +152,8 @@ class Original:
                 if reason and optimized and not failed(twin := self.outputs(index, True)):
                     same_noise = noise if twin[slot].shape == expected.shape else 0.0
                     reason = difference(twin[slot], actual[slot], self.g.dtype, same_noise) and reason
+                if reason and self.g.dtype == np.float16 and not failed(exact := self.exact(index)):
+                    reason = difference(exact[slot], actual[slot], self.g.dtype, noise) and reason
                 if reason:
                     return f"differs: {info.name} {reason}"
         return None
@@ -172,6 +199,9 @@ def faults(original, result, label, options):
             feeds.append(feed)
             for optimized, run in runs.items():
                 reason = original.objection(index, run(f"feed {index}", feed), optimized)
+                if reason and optimized and any(0 in x.shape for x in feed.values()):
+                    again = runner(f"{label}, less Reshape fusion", result, True, without=["ReshapeFusion"])
+                    reason = original.objection(index, again(f"feed {index}", feed), True)  # a documented limit
                 if reason and not concat_is_ragged(model, feed):
                     yield f"{reason} (optimizations {'on' if optimized else 'off'}, {where})"
         elif g.size_tests and not failed(actual := runs[False](f"feed {index}", feed)):
@@ -196,6 +226,8 @@ def check(seed):
         if not original.accepted(options.get("dims", {})) or result in seen:
             continue
         seen.append(result)
+        if isinstance(result, symdims.SymdimsError) and "allowzero=" in str(result):
+            continue
         if failed(result):
             found.append(f"{label} raises {result!r}")
         elif fault := next(faults(original, result, f"the result of {label}", options), None):

@@ -18,6 +18,7 @@ from tests.support import op_counts
 
 SHORT_RUN = len(PATTERNS)
 SEEDS = range(*map(int, os.environ.get("SYMDIMS_SEEDS", str(SHORT_RUN)).split(":")))
+HARD_SEEDS = [236, 470, 812, 1625, 1733]  # a long proof, Ifs before opset 11, a malformed dead node, a spared overflow
 
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < SHORT_RUN, reason="too few seeds to tell")
 
@@ -29,7 +30,7 @@ def in_worker():
     worker.close()
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, *HARD_SEEDS}))
 def test_the_result_does_what_the_original_does(in_worker, seed):
     outcome = in_worker(check, seed)
     if outcome.faults:

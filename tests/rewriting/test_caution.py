@@ -62,3 +62,8 @@ def test_an_assumption_stays_in_its_branch():
 def test_nothing_is_assumed_of_a_size_that_the_model_tests(test):
     text = f"g (float[n,4] x) => (float[?,?] t, float[1] y) {{ {SWAPPED} {test} y = Cast<to=1>(e) }}"
     assert not assumptions(check_optimization(parse(text, four=[4], zero=[0], one=[1]), {"n": 3}))
+
+
+def test_an_allowzero_that_onnx_runtime_reads_in_two_ways_is_refused():
+    with pytest.raises(symdims.SymdimsError, match="allowzero=2"):
+        symdims.infer(parse("g (float[n,4] x) => (float[?,?] y) { y = Reshape<allowzero=2>(x, to) }", to=[0, 4]))
