@@ -88,7 +88,7 @@ def _write(args: argparse.Namespace, terminal: Terminal) -> int:
     verification = None
     if not args.no_verify:
         with terminal.working("Verifying"):
-            verification = verify(args.model, model, feeds)
+            verification = verify(args.model, model, feeds, dims=args.dim)
     matches = verification is None or verification.status != "mismatch"
     if matches:
         with terminal.working("Writing"):

@@ -3,83 +3,93 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import dataclasses
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-import onnx
 import onnx_ir as ir
 
-from symdims import _files, _validation
-from symdims._conversion import to_ir
+from symdims import _validation
 from symdims._errors import SymdimsError
-from symdims._inference.premises import Premises
+from symdims._inference.premises import Premises, checked_sizes
+from symdims._inference.result import Inference
+from symdims._verify.budget import Budget
 from symdims._verify.claims import Claims
 from symdims._verify.copies import Copies
-from symdims._verify.feeds import checked_feeds, required_inputs
-from symdims._verify.result import Unverifiable, Verification
+from symdims._verify.feeds import Feed, checked_feeds
+from symdims._verify.interface import ModelSource, as_model, interface_change
+from symdims._verify.memory import Memory
+from symdims._verify.pair import Pair
+from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
+from symdims._verify.search import Search
 from symdims._verify.space import Space
-from symdims._verify.trials import collect_trials, given_sizes
+from symdims._verify.trials import drawn_afresh, given_sizes, given_trials, load_original
 from symdims._verify.verdict import Comparison
-from symdims.passes._pipeline import read_only_shapes
-
-ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | str | os.PathLike[str]"
+from symdims.passes._pipeline import read_only_shapes, snapshot
 
 
 def verify(
     original: ModelSource,
     rewritten: ModelSource,
     feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
+    *,
+    dims: Mapping[str, int] | None = None,
 ) -> Verification:
     """Run both models in ONNX Runtime, compare their outputs, and check the dims that `rewritten` declares.
 
     Each model is an `ir.Model`, a `ModelProto` or a path, and is left unchanged. `feeds` maps input names to arrays,
-    or is a sequence of such mappings; without it, inputs are made up at several sizes. Raises `SymdimsError` for
+    or is a sequence of such mappings; without it, inputs are made up at several sizes. `dims` has the input dims that
+    were pinned on purpose, and then any other that `rewritten` fixes is a mismatch. Raises `SymdimsError` for
     a model that cannot be read and for feeds that the original does not accept.
     """
-    old, new = _as_model(original), _as_model(rewritten)
-    _validation.check(new)
-    space = Space(read_only_shapes(old, Premises()), new)
+    budget = Budget() if feeds is None else None
+    old, new = as_model(original), as_model(rewritten)
+    new = new if _validation.check(new) else snapshot(new)  # Sorted.
+    space = Space(read_only_shapes(old, Premises()), new, None if dims is None else checked_sizes(dims))
     given = None if feeds is None else checked_feeds(old.graph, feeds)
     given_sizes(space, given or [])
-    if change := _interface_change(old, new):
+    if change := interface_change(old, new) or space.narrowing():
         return Verification("mismatch", change)
     try:
         with (
             tempfile.TemporaryDirectory(prefix="symdims-") as name,
             contextlib.closing(Runtime(Path(name), modest=given is None)) as runtime,
         ):
-            copies = Copies(old, Path(name))
-            trials = collect_trials(space, copies, runtime, given)
-            comparison = Comparison(space.shapes, copies, Copies(new, Path(name)), runtime, trials)
-            return comparison.verdict(Claims(old, new))
+            memory = Memory(space.shapes, modest=given is None)
+            pair = Pair(space.shapes, Copies(old, Path(name)), Copies(new, Path(name)), runtime)
+            result = _compared(space, pair, memory, budget, given)
     except Unverifiable as reason:
         return Verification("not verified", str(reason))
     except OSError as error:
         return Verification("not verified", f"cannot write a temporary copy: {error.strerror or error}")
+    if result and dims is None and space.fixed:
+        pins = ", ".join(dict.fromkeys(f"{each.old}={each.new}" for each in space.fixed))
+        return dataclasses.replace(result, message=f"{result.message}; the rewritten model takes only {pins}")
+    return result
 
 
-def _as_model(source: ModelSource) -> ir.Model:
-    if isinstance(source, ir.Model | onnx.ModelProto):
-        return to_ir(source)
-    if isinstance(source, str | os.PathLike):
-        return _files.load(source)
-    raise SymdimsError(f"a model must be an ir.Model, a ModelProto or a path, not {type(source).__name__}")
+def _compared(
+    space: Space, pair: Pair, memory: Memory, budget: Budget | None, given: list[Feed] | None
+) -> Verification:
+    gaps = Gaps()
+    load_seconds = load_original(space, pair.original, pair.runtime)
+    if budget is None:
+        trials = given_trials(space, memory, pair.runtime, given or [])
+    else:
+        rewritten = _shapes_of(pair.rewritten.model)
+        budget.start_runs(load_seconds)
+        trials = Search(space, memory, pair.runtime, budget, gaps).trials(rewritten)
+        if pair.original.random:
+            trials = drawn_afresh(trials, pair.original, pair.runtime)
+    return Comparison(pair, trials, memory, budget, gaps).verdict(Claims(pair.original.model, pair.rewritten.model))
 
 
-def _interface_change(old: ir.Model, new: ir.Model) -> str | None:
-    pairs = {
-        "inputs": (required_inputs(old.graph), required_inputs(new.graph)),
-        "outputs": (list(old.graph.outputs), list(new.graph.outputs)),
-    }
-    for kind, (before, after) in pairs.items():
-        expected, actual = [value.name for value in before], [value.name for value in after]
-        if expected != actual:
-            return f"the rewritten model's {kind} are {actual} instead of {expected}"
-    kept = {value.name for value in new.graph.inputs}
-    if old.ir_version > 3 and (lost := [value.name for value in old.graph.inputs if value.name not in kept]):
-        return f"the rewritten model lacks the input {lost[0]!r}, whose default a caller may override"
-    return None
+def _shapes_of(rewritten: ir.Model) -> Inference | None:
+    """A wrong rewrite may have edges of its own. If inference refuses it, ONNX Runtime will say why."""
+    try:
+        return Inference(rewritten, Premises(allow_empty=True))
+    except SymdimsError:
+        return None

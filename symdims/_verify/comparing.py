@@ -7,13 +7,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._graphs import defined_values
-from symdims._inference.result import Inference
-
-_TOLERANCES = {ir.DataType.BFLOAT16: 5e-2, ir.DataType.FLOAT16: 5e-3, ir.DataType.FLOAT: 1e-4, ir.DataType.DOUBLE: 1e-6}
 _SAMPLE_SIZE = 2**15
 _FILL = 1e4  # Magnitudes from here on may be a mask's fill, which says nothing about the size of the rest.
 
@@ -31,12 +26,6 @@ class Difference(NamedTuple):
     absolute: float = 0.0
     text: str = ""
     is_rounding: bool = True  # Whether a float tolerance applies.
-
-
-def tolerance_for(shapes: Inference) -> float:
-    """That of the coarsest float type that the model computes in."""
-    dtypes = {shapes[value].dtype for value in defined_values(shapes.model.graph) if value.const_value is None}
-    return next((limit for dtype, limit in _TOLERANCES.items() if dtype in dtypes), _TOLERANCES[ir.DataType.FLOAT])
 
 
 def difference(expected: Any, actual: Any) -> Difference:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -22,6 +23,7 @@ _MAX_INLINE_BYTES = 2**24  # More weights go in a data file, which is written on
 
 class Copies:
     def __init__(self, model: ir.Model, folder: Path) -> None:
+        self.model = model
         self.whole = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
         # Data is copied: ONNX Runtime refuses a symlink to it, and onnx a file that has a hard link.
         Writer(model).write(self.whole, "model.onnx.data", external=weight_bytes(model) > _MAX_INLINE_BYTES)
@@ -42,10 +44,16 @@ class Copies:
         yield proto
         path.write_bytes(proto.SerializeToString())
 
+    @cached_property
     def bare(self) -> Path:
         """A copy whose results no declared shape can affect."""
-        with self.edited(path := self.whole.with_name("bare.onnx")) as proto:
-            strip_shapes(proto)
+        return self.variant("bare")
+
+    def variant(self, name: str, *edits: Callable[[onnx.ModelProto], None]) -> Path:
+        """A bare copy with further edits."""
+        with self.edited(path := self.whole.with_name(f"{name}.onnx")) as proto:
+            for edit in (strip_shapes, *edits):
+                edit(proto)
         return path
 
     def probed(self) -> tuple[Path, Probe]:

@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -19,6 +19,15 @@ from symdims._inference.declared import declared_dims, is_sequence
 Feed: TypeAlias = dict[str, Any]  # An array for each input; a list of arrays for a sequence.
 
 _NUMBERED = re.compile(r"([0-9]{1,9}):(.+)", re.DOTALL)
+
+
+class Variant(NamedTuple):
+    """Other values for some inputs of a feed. The first of `options` that the original runs is used."""
+
+    label: str
+    options: list[Feed]
+    is_exact: bool = False  # Some lie exactly on a threshold.
+    is_owed: bool = False  # If the original runs none, the verdict says so.
 
 
 def read_feeds(path: str | os.PathLike[str]) -> list[dict[str, NDArray[Any]]]:
@@ -78,6 +87,10 @@ def bad_feed(number: int, count: int, cause: str) -> SymdimsError:
 
 def required_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if value.const_value is None]
+
+
+def lacks_numpy_type(value: ir.Value) -> bool:
+    return value.dtype is not None and value.dtype >= ir.DataType.BFLOAT16
 
 
 def _checked_feed(graph: ir.Graph, feed: Mapping[str, Any]) -> Feed:

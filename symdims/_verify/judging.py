@@ -6,24 +6,21 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from symdims._inference.result import Inference
-from symdims._verify.comparing import Difference, Levels, difference, tolerance_for
-from symdims._verify.copies import Copies
-from symdims._verify.noise import disturbed_rounds
-from symdims._verify.runtime import OutOfTime, Runtime
-from symdims._verify.trials import Trial
+from symdims._verify.comparing import Difference, Levels, difference
+from symdims._verify.noise import Noise
+from symdims._verify.tolerance import USUAL
 
 NOISE_MARGIN = 3
-_MAX_NOISE = 0.25  # An output that moves by more than this on average cannot tell a fault from rounding.
-_NEGLIGIBLE = 1e-6  # Except in absolute terms: a saturated sigmoid is all rounding, and still right.
-# Three times the noise of a quantized model can hide a lost mask, so a large difference has to stay closer to it.
-_COARSE, _COARSE_MARGIN = 0.01, 1.25
+_ALL_NOISE = 0.25  # A tensor that moves by more than this on average says nothing.
+_NEGLIGIBLE = 1e-6  # In absolute terms: a saturated sigmoid is all rounding, and still right.
+# In tolerances. Behind a larger difference a fault could hide, however well noise explains it.
+_SLIGHT = Levels(median=2, average=2, largest=30)
 
 
 class Grade(IntEnum):
     SAME = 0
     WITHIN_NOISE = 1
-    UNSTABLE = 2
+    UNCLEAR = 2  # The original's own noise is as large, and a fault would not show.
     WRONG = 3
 
 
@@ -31,49 +28,43 @@ class Finding(NamedTuple):
     grade: Grade
     text: str = ""
     error: float | None = None
-    relative: float = 0.0
+    relative: Levels = Levels()
+    name: str = ""  # Of the tensor.
 
 
 class Judge:
-    def __init__(self, shapes: Inference, original: Copies, runtime: Runtime, trials: Sequence[Trial]) -> None:
-        self._outputs, self._trials = shapes.model.graph.outputs, trials
-        self._tolerance = tolerance_for(shapes)
-        self._rounds = disturbed_rounds(shapes, original, runtime, [trial.feed for trial in trials])
-        self._noise = [[Levels()] * len(self._outputs) for _ in trials]  # By trial and output, as measured so far.
+    """Compares the tensors that the two models give for the same inputs. Noise is measured only when it is needed."""
 
-    def finding(self, number: int, outputs: Sequence[Any]) -> Finding:
-        """About the worst of `outputs` in one trial. It may load another model into the runtime."""
+    def __init__(self, tolerances: Sequence[tuple[str, float]], noise: Noise) -> None:
+        """`tolerances` has the name and the limit of each tensor, in the order of a run's results."""
+        self._tolerances, self._noise = tolerances, noise
+
+    def finding(self, number: int, index: int, actual: Sequence[Any]) -> Finding:
+        """About one tensor of one trial. It may load another model into the runtime."""
+        name, tolerance = self._tolerances[index]
+        gap = difference(self._noise.trials[number].expected[index], actual[index])
+        grade = self._grade(gap, tolerance if gap.is_rounding else 0.0, number, index)
+        return Finding(grade, gap.text, gap.absolute if gap.is_rounding else None, gap.relative, name)
+
+    def worst(self, number: int, outputs: Sequence[Any]) -> Finding:
         findings = [Finding(Grade.SAME, error=0.0)]
-        for index, value in enumerate(self._outputs):
-            gap = difference(self._trials[number].expected[index], outputs[index])
-            error = gap.absolute if gap.is_rounding else None
-            grade = self._grade(gap, number, index)
-            findings.append(Finding(grade, f"output {value.name!r} {gap.text}", error, gap.relative.largest))
-        worst = max(findings, key=lambda each: (each.grade, each.relative))
+        findings += (self.finding(number, index, outputs) for index in range(len(self._tolerances)))
+        worst = max(findings, key=lambda each: (each.grade, each.relative.largest))
+        worst = worst._replace(text=f"output {worst.name!r} {worst.text}")
         return worst if worst.grade is Grade.WRONG else worst._replace(error=max(f.error or 0.0 for f in findings))
 
-    def _grade(self, gap: Difference, number: int, index: int) -> Grade:
-        tolerance = self._tolerance if gap.is_rounding else 0.0
+    def _grade(self, gap: Difference, tolerance: float, number: int, index: int) -> Grade:
         if gap.relative.largest <= tolerance:
             return Grade.SAME
-        noise = self._noise[number]
-        while any(own > max(tolerance, NOISE_MARGIN * level) for own, level in zip(gap.relative, noise[index])):
-            if not self._measure_more_noise():
+        while not _explains(self._noise.levels(number, index), gap, tolerance):
+            if not self._noise.measure_more(number):
                 return Grade.WRONG
-        if gap.is_rounding and gap.absolute <= _NEGLIGIBLE:
-            return Grade.WITHIN_NOISE
-        while gap.relative.average > max(_COARSE, _COARSE_MARGIN * noise[index].average):
-            if not self._measure_more_noise():
-                return Grade.UNSTABLE
-        return Grade.WITHIN_NOISE if max(noise[index].average, gap.relative.average) <= _MAX_NOISE else Grade.UNSTABLE
+        unit = max(tolerance, USUAL)
+        is_slight = gap.absolute <= _NEGLIGIBLE or all(own <= most * unit for own, most in zip(gap.relative, _SLIGHT))
+        return Grade.WITHIN_NOISE if gap.is_rounding and is_slight else Grade.UNCLEAR
 
-    def _measure_more_noise(self) -> bool:
-        try:
-            runs = next(self._rounds, None)
-        except OutOfTime:  # A difference that nothing has excused must not pass as merely unverified.
-            return False
-        for noise, trial, run in zip(self._noise, self._trials, runs or ()):
-            if isinstance(run, list):
-                for index, gap in enumerate(map(difference, trial.expected, run)):
-                    noise[index] = Levels(*map(max, noise[index], gap.relative))
-        return runs is not None
+
+def _explains(noise: Levels, gap: Difference, tolerance: float) -> bool:
+    if noise.average > _ALL_NOISE and gap.is_rounding:
+        return True
+    return all(own <= max(tolerance, NOISE_MARGIN * level) for own, level in zip(gap.relative, noise))

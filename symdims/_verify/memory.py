@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import onnx_ir as ir
@@ -26,15 +27,23 @@ class Memory:
 
     def __init__(self, shapes: Inference, *, modest: bool) -> None:
         self._shapes = shapes
-        weights = weight_bytes(shapes.model)
+        self._estimate: Callable[..., _Estimate] = cache(lambda *sizes: _Estimate(shapes, dict(sizes)))
+        self._computed = [value for node in shapes.model.graph.all_nodes() for value in node.outputs]
+        self._weights = weights = weight_bytes(shapes.model)
         self._budget = _machine_bytes() // 2 - weights
         if self._budget <= 0:
             raise Unverifiable(f"the model is too large: its weights take {_amount(weights)}, over half the memory")
         if modest:
             self._budget = min(self._budget, max(_MODEST_BYTES, _PER_WEIGHT_BYTE * weights))
 
-    def objection(self, sizes: Sizes) -> str | None:
-        needed = _Estimate(self._shapes, sizes).peak(self._shapes.model.graph)
+    def work(self, sizes: Sizes) -> int:
+        """The bytes that a run reads as weights or computes, by which runs are ranked."""
+        return self._weights + self._estimate(*sizes.items()).total(self._computed)
+
+    def objection(self, sizes: Sizes, kept: Iterable[ir.Value] = ()) -> str | None:
+        """Why a run does not fit, if it also has to keep these values to its end."""
+        estimate = self._estimate(*sizes.items())
+        needed = estimate.peak(self._shapes.model.graph) + estimate.total(kept)
         if needed <= self._budget:
             return None
         return f"the model is too large: a run needs about {_amount(needed)}, and the limit is {_amount(self._budget)}"
@@ -44,6 +53,9 @@ class _Estimate:
     def __init__(self, shapes: Inference, sizes: Sizes) -> None:
         self._shapes, self._sizes = shapes, sizes
         self._size = cache(self._least_size)
+
+    def total(self, values: Iterable[ir.Value]) -> int:
+        return sum(map(self._bytes, values))
 
     def peak(self, graph: ir.Graph) -> int:
         """The most bytes alive at once, if each tensor is freed after its last use."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ from onnx.helper import make_node
 
 from symdims._graphs import defined_values
 from symdims._inference.result import Inference
-from symdims._verify.copies import Copies
+from symdims._verify.comparing import Levels, difference
 from symdims._verify.feeds import Feed
-from symdims._verify.protos import PREFIX, bodies, strip_shapes
-from symdims._verify.runtime import Failed, Runtime
+from symdims._verify.pair import Pair
+from symdims._verify.protos import PREFIX, bodies, replace_nodes
+from symdims._verify.runtime import Failed, OutOfTime
+from symdims._verify.trials import Trial
 
 # Relative, and some tens of times what reordering a sum does to a float32: a value that a rewrite tips over
 # a rounding step or a tie is then tipped by one of two opposite disturbances too.
@@ -30,15 +33,55 @@ _MIN_DATA_SIZE = 5  # A smaller input may hold a scale from which a size is comp
 _INEXACT = re.compile("MatMul$|Gemm|Conv|Einsum|Norm|Softmax|Attention|ReduceMean|Erf|Gelu|Tanh|Sigmoid|LSTM|GRU|RNN")
 
 
-def disturbed_rounds(
-    shapes: Inference, copies: Copies, runtime: Runtime, feeds: Sequence[Feed]
-) -> Iterator[list[list[Any] | Failed]]:
-    """Each round runs all feeds under another disturbance."""
-    path = _disturbed_copy(shapes, copies)
-    for strength in _STRENGTHS:
-        setting = {_STRENGTH: np.array(strength, np.float32)}
-        disturbed = [{name: _disturbed_input(array, strength) for name, array in feed.items()} for feed in feeds]
-        yield runtime.run_all(path, [feed | setting for feed in disturbed])
+class Noise:
+    """How far each result of each trial has moved so far. Every round of a trial is under another disturbance."""
+
+    def __init__(
+        self, pair: Pair, trials: Sequence[Trial], name: str = "outputs", *edits: Callable[[onnx.ModelProto], None]
+    ) -> None:
+        """`edits` are those of the copy that gave the trials' results."""
+        self.trials = trials
+        self._pair, self._name, self._edits = pair, name, edits
+        self._runs: list[list[list[Any] | Failed]] = [[] for _ in trials]
+        self._levels: dict[tuple[int, int], tuple[int, Levels]] = {}
+
+    def levels(self, number: int, index: int) -> Levels:
+        counted, levels = self._levels.get((number, index), (0, Levels()))
+        for run in self._runs[number][counted:]:
+            if isinstance(run, list):
+                levels = Levels(*map(max, levels, difference(self.trials[number].expected[index], run[index]).relative))
+        self._levels[number, index] = len(self._runs[number]), levels
+        return levels
+
+    def measure_more(self, number: int) -> bool:
+        """False if nothing more can be learnt about this trial."""
+        if len(self._runs[number]) == len(_STRENGTHS):
+            return False
+        strength = _STRENGTHS[len(self._runs[number])]
+        is_random = bool(self._pair.original.random)  # Then a trial draws its numbers only after those before it.
+        numbers = range(len(self.trials)) if is_random else [number]
+        feeds = [_disturbed_feed(self.trials[each], strength) for each in numbers]
+        try:
+            runs = self._pair.runtime.run_all(self._path, feeds, fresh=is_random)
+        except OutOfTime:  # A difference that nothing has excused must not pass as merely unverified.
+            return False
+        for each, run in zip(numbers, runs):
+            self._runs[each].append(run)
+        return True
+
+    @cached_property
+    def _path(self) -> Path:
+        return self._pair.original.variant(
+            f"disturbed-{self._name}", partial(_disturb, self._pair.shapes), *self._edits
+        )
+
+
+def _disturbed_feed(trial: Trial, strength: float) -> Feed:
+    feed = {
+        name: array if trial.is_exact or name.startswith(PREFIX) else _disturbed_input(array, strength)
+        for name, array in trial.feed.items()
+    }
+    return feed | {_STRENGTH: np.array(strength, np.float32)}
 
 
 def _disturbed_input(array: Any, strength: float) -> Any:
@@ -50,25 +93,20 @@ def _disturbed_input(array: Any, strength: float) -> Any:
     return (array * (1 + amplitude * np.random.default_rng(0).uniform(-1, 1, array.shape))).astype(array.dtype)
 
 
-def _disturbed_copy(shapes: Inference, copies: Copies) -> Path:
+def _disturb(shapes: Inference, proto: onnx.ModelProto) -> None:
     dtypes = {value.name: shapes[value].dtype for value in defined_values(shapes.model.graph)}
     count = 0
-    with copies.edited(path := copies.whole.with_name("disturbed.onnx")) as proto:
-        strip_shapes(proto)
-        proto.graph.input.append(onnx.helper.make_tensor_value_info(_STRENGTH, onnx.TensorProto.FLOAT, []))
-        for body in reversed(list(bodies(proto.graph))):  # Inner ones first, since a node is copied with its subgraphs.
-            nodes = []
-            for node in body.node:
-                nodes.append(node)
-                dtype = dtypes.get(node.output[0]) if node.output else None
-                if dtype in _AMPLITUDES and _INEXACT.search(node.op_type):
-                    count += 1
-                    name, node.output[0] = node.output[0], f"{PREFIX}{count}"
-                    nodes += _disturbance(node.output[0], name, dtype)
-            replaced = len(body.node)
-            body.node.extend(nodes)
-            del body.node[:replaced]
-    return path
+    proto.graph.input.append(onnx.helper.make_tensor_value_info(_STRENGTH, onnx.TensorProto.FLOAT, []))
+    for body in reversed(list(bodies(proto.graph))):  # Inner ones first, since a node is copied with its subgraphs.
+        nodes = []
+        for node in body.node:
+            nodes.append(node)
+            dtype = dtypes.get(node.output[0]) if node.output else None
+            if dtype in _AMPLITUDES and _INEXACT.search(node.op_type):
+                count += 1
+                name, node.output[0] = node.output[0], f"{PREFIX}exact{count}"
+                nodes += _disturbance(node.output[0], name, dtype)
+        replace_nodes(body, nodes)
 
 
 def _disturbance(source: str, result: str, dtype: ir.DataType) -> list[onnx.NodeProto]:

@@ -13,11 +13,9 @@ from onnx.helper import make_node, make_tensor_value_info
 
 from symdims._inference.names import declared_dim
 from symdims._verify.claims import Declared, Sighting
-from symdims._verify.protos import PREFIX, bodies, subgraphs
+from symdims._verify.protos import PLAIN_TYPES, PREFIX, bodies, subgraphs
 
 _Type = onnx.TensorProto
-# Shape has a kernel for these in every opset.
-_PLAIN_TYPES = {*range(_Type.FLOAT, _Type.UINT64 + 1)}
 
 
 class Probe:
@@ -48,7 +46,7 @@ class Probe:
         parts = [empty]
         for info in [*inputs, *self._declared(graph)]:
             tensor = info.type.tensor_type
-            if tensor.HasField("shape") and tensor.elem_type in _PLAIN_TYPES:
+            if tensor.HasField("shape") and tensor.elem_type in PLAIN_TYPES:
                 parts += [marker := self._name(), shape := self._name()]
                 graph.node.append(_constant(marker, [~len(self._declarations)]))
                 graph.node.append(make_node("Shape", [info.name], [shape]))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import onnx
 
 PREFIX = "symdims.verify/"  # Of the values that are added.
+PLAIN_TYPES = {*range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)}  # Shape and Slice take these in any opset.
 
 
 def bodies(*roots: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
@@ -22,6 +23,13 @@ def nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def replace_nodes(body: onnx.GraphProto | onnx.FunctionProto, new: Sequence[onnx.NodeProto]) -> None:
+    """`new` may hold nodes of `body`, which must be copied before they are deleted."""
+    replaced = len(body.node)
+    body.node.extend(new)
+    del body.node[:replaced]
 
 
 def strip_shapes(proto: onnx.ModelProto) -> None:

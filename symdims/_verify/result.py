@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 _MAX_SHOWN_DIMS = 6
 _MAX_SHOWN_RUNS = 6
+_MAX_SHOWN_GAPS = 3
 _MAX_NAME = 40
 
 
@@ -31,6 +32,26 @@ class Verification:
 
 class Unverifiable(Exception):
     """Ends the check as "not verified". The message says why."""
+
+
+@dataclass
+class Gaps:
+    """The runs that were meant to be made and were not, by cause."""
+
+    for_time: list[str] = field(default_factory=list)
+    for_memory: list[str] = field(default_factory=list)
+    rejected: list[str] = field(default_factory=list)
+
+    def remarks(self) -> Iterator[str]:
+        causes = {"time left out": self.for_time, "too large to run:": self.for_memory}
+        for cause, labels in (causes | {"the original rejects": self.rejected}).items():
+            if distinct := list(dict.fromkeys(labels)):
+                more = len(distinct) - _MAX_SHOWN_GAPS
+                yield f"{cause} {', '.join(distinct[:_MAX_SHOWN_GAPS])}" + (f" and {more} more" if more > 0 else "")
+
+
+def describe_run(sizes: Mapping[str, int]) -> str:
+    return f"a run {at_sizes(sizes)}" if len(sizes) < 2 else f"a run at ({at_sizes(sizes).removeprefix('at ')})"
 
 
 def at_sizes(*sizes: Mapping[str, int]) -> str:

@@ -93,6 +93,11 @@ def _is_mask(value: ir.Value) -> bool:
     return "mask" in (value.name or "").lower()
 
 
+def keeps_values(node: ir.Node) -> bool:
+    """Whether each element of the result is one of the first operand."""
+    return node.op_type in _KEEP_VALUES
+
+
 def role_of(value: ir.Value) -> Role:
     uses = [(node.op_type, index) for node, index in _uses(value, set())]
     is_float = value.dtype is not None and value.dtype.is_floating_point()

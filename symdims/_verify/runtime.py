@@ -40,6 +40,10 @@ class TimedOut(Failed):
     pass
 
 
+class OutOfMemory(Unverifiable):
+    pass
+
+
 class OutOfTime(Unverifiable):
     def __init__(self) -> None:
         super().__init__(f"the check was stopped after {TOTAL_SECONDS:.0f} s; with your own inputs it has no limit")
@@ -57,30 +61,45 @@ class Runtime:
 
     def open(self, path: Path, *, default_options: bool = False) -> None:
         """Without `default_options`, the graph runs as it is written, and no buffer is shared."""
+        self._model = None
+        self._ask(("open", str(path), default_options), LOAD_SECONDS)
         self._model = (str(path), default_options)
-        self._ask(("open", *self._model), LOAD_SECONDS)
 
-    def run(self, feed: Feed) -> list[Any]:
+    def run(self, feed: Feed, *, seconds: float | None = None) -> list[Any]:
+        """Unless `seconds` is given, a run is only stopped once it seems to hang."""
         if self._process is None:  # The last run ended it.
             assert self._model is not None
             self._ask(("open", *self._model), LOAD_SECONDS)
         start = time.monotonic()
-        outputs: list[Any] = self._ask(("run", feed), max(RUN_SECONDS, _MAX_SLOWDOWN * self._slowest))
+        outputs: list[Any] = self._ask(("run", feed), seconds or max(RUN_SECONDS, _MAX_SLOWDOWN * self._slowest))
         self._slowest = max(self._slowest, time.monotonic() - start)
         return outputs
 
-    def run_all(self, path: Path, feeds: Sequence[Feed], *, default_options: bool = False) -> list[list[Any] | Failed]:
-        """Load a model and run the feeds in order. A failure also stands for the feeds after it."""
-        runs: list[list[Any] | Failed] = []
+    def run_all(
+        self,
+        path: Path,
+        feeds: Sequence[Feed],
+        *,
+        default_options: bool = False,
+        fresh: bool = True,
+        persist: bool = False,
+    ) -> list[list[Any] | Failed]:
+        """Run the feeds in order. Unless `fresh`, a model that is loaded already is used as it is.
+
+        A failure also stands for the feeds after it. With `persist`, only a hang does.
+        """
         try:
-            self.open(path, default_options=default_options)
+            if fresh or self._model != (str(path), default_options):
+                self.open(path, default_options=default_options)
         except Failed as error:
             return [Failed(f"does not load: {error}")] * len(feeds)
-        try:
-            for feed in feeds:
-                runs.append(self.run(feed))
-        except Failed as error:
-            runs += [Failed(f"fails: {error}")] * (len(feeds) - len(runs))
+        runs: list[list[Any] | Failed] = []
+        while len(runs) < len(feeds):
+            try:
+                runs.append(self.run(feeds[len(runs)]))
+            except Failed as error:
+                count = 1 if persist and not isinstance(error, TimedOut) else len(feeds) - len(runs)
+                runs += [Failed(f"fails: {error}")] * count
         return runs
 
     def close(self) -> None:
@@ -111,7 +130,7 @@ class Runtime:
         process = self._process = self._process or self._start()
         assert process.stdin is not None and process.stdout is not None
         deadline = min(time.monotonic() + seconds, self._end)
-        watchdog = threading.Timer(deadline - time.monotonic(), process.kill)
+        watchdog = threading.Timer(min(deadline - time.monotonic(), threading.TIMEOUT_MAX), process.kill)
         watchdog.start()
         try:
             pickle.dump(request, process.stdin)
@@ -125,7 +144,7 @@ class Runtime:
             if time.monotonic() >= deadline:
                 raise TimedOut(f"it was stopped after {seconds:.0f} s") from None
             if code == -_SIGKILL:
-                raise Unverifiable("ONNX Runtime was killed, probably for lack of memory") from None
+                raise OutOfMemory("ONNX Runtime was killed, probably for lack of memory") from None
             cause = f"signal {-code}" if code < 0 else f"exit code {code}"
             raise Failed(f"ONNX Runtime crashed ({cause})") from None
         finally:
@@ -133,7 +152,7 @@ class Runtime:
         if error is None:
             return answer
         if _OUT_OF_MEMORY.search(error):
-            raise Unverifiable("the model is too large: ONNX Runtime ran out of memory")
+            raise OutOfMemory("the model is too large: ONNX Runtime ran out of memory")
         raise Failed(_plain(error))
 
 

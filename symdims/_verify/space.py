@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._errors import SymdimsError
 from symdims._inference.declared import declared_dims
 from symdims._inference.facts import Basis
-from symdims._inference.premises import Metadata
+from symdims._inference.premises import Metadata, list_dims
 from symdims._inference.result import Inference
 from symdims._inference.tensor import Sequence
 from symdims._verify.feeds import Feed, required_inputs
@@ -22,16 +22,32 @@ from symdims._verify.feeds import Feed, required_inputs
 Sizes: TypeAlias = dict[str, int]
 
 
+class _Axis(NamedTuple):
+    """Of an input, in both models."""
+
+    name: str | None
+    axis: int
+    old: Dim
+    new: int | str | None
+
+
 class Space:
     """Everything here is in the original's dim names."""
 
-    def __init__(self, shapes: Inference, rewritten: ir.Model) -> None:
+    def __init__(self, shapes: Inference, rewritten: ir.Model, pins: Mapping[str, int] | None = None) -> None:
+        """Without `pins`, each dim that the rewritten model fixes is taken to be pinned on purpose."""
         self.shapes = shapes
+        graph = shapes.model.graph
         self.names = [name for name, meaning in shapes.input_dims.items() if meaning == symbol(name)]
-        self.inputs = {value: _input_dims(shapes, value) for value in required_inputs(shapes.model.graph)}
+        self.inputs = {value: _input_dims(shapes, value) for value in required_inputs(graph)}
+        self.overridable = [value for value in graph.inputs if value not in self.inputs and shapes.model.ir_version > 3]
+        self.fixed = [
+            each for each in self._restated(rewritten) if isinstance(each.old, Expr) and isinstance(each.new, int)
+        ]
         # What the rewritten model's nodes demand is left out: accepting fewer sizes is a fault to find.
         self.assumed = [fact.condition for fact in shapes.facts if fact.basis is Basis.USER]
-        self.assumed += self._premises_of(rewritten)
+        self.assumed += self._pinned(pins)
+        self.assumed += self._assumptions_of(rewritten)
         demands = (fact.condition for fact in shapes.facts if fact.basis is Basis.DEMANDED)
         self.demanded = [each for each in demands if all(name.name in self.names for name in condition_symbols(each))]
 
@@ -55,17 +71,48 @@ class Space:
                 raise SymdimsError(f"the rewritten model assumes {show_condition(condition)}")
         return sizes
 
-    def _premises_of(self, rewritten: ir.Model) -> Iterator[Condition]:
-        """Its pinned dims and stored assumptions. It may have other names for the input dims."""
-        counterparts = {value.name: value for value in rewritten.graph.inputs}
-        meanings: dict[str, Dim] = dict(self.shapes.input_dims)
+    def narrowing(self) -> str | None:
+        """An input axis that the rewritten model fixes, although nothing says that it has only that size."""
+        table = self.shapes.table().fork()
+        for condition in self.assumed:
+            table.learn(condition)
+        for name, axis, old, new in self.fixed:
+            if isinstance(new, int) and not table.equal(old, new):
+                return (
+                    f"the rewritten model fixes axis {axis} of input {name!r} to {new}, where the original takes {old}"
+                )
+        return None
+
+    def meanings_of(self, rewritten: Inference) -> dict[str, Dim]:
+        """What the input dims of the rewritten model are in the original, which may have other names for them."""
+        counterparts = {value.name: value for value in rewritten.model.graph.inputs}
+        meanings: dict[str, Dim] = {}
         for value, dims in self.inputs.items():
+            for old, new in zip(dims or (), _input_dims(rewritten, counterparts[value.name]) or ()):
+                if isinstance(new, Expr) and new.atom is not None and not new.atom.args:
+                    meanings.setdefault(new.atom.name, old)
+        return meanings
+
+    def _restated(self, rewritten: ir.Model) -> Iterator[_Axis]:
+        counterparts = {value.name: value for value in rewritten.graph.inputs}
+        for value in (*self.inputs, *self.overridable):
             stated = declared_dims(counterparts[value.name]) if value.name in counterparts else None
-            for dim, new in zip(dims or (), stated or ()):
-                if isinstance(new, int) and isinstance(dim, Expr):
-                    yield (equals(dim, new),)
-                elif isinstance(new, str):
-                    meanings.setdefault(new, dim)
+            for axis, (old, new) in enumerate(zip(_input_dims(self.shapes, value) or (), stated or ())):
+                yield _Axis(value.name, axis, old, new)
+
+    def _pinned(self, pins: Mapping[str, int] | None) -> list[Condition]:
+        if pins is None:
+            return [(equals(old, new),) for _, _, old, new in self.fixed if isinstance(new, int)]
+        meanings = self.shapes.input_dims
+        if unknown := [name for name in pins if name not in meanings]:
+            raise SymdimsError(f"{unknown[0]!r} is not an input dim; {list_dims(meanings)}")
+        return [(equals(meanings[name], size),) for name, size in pins.items()]
+
+    def _assumptions_of(self, rewritten: ir.Model) -> Iterator[Condition]:
+        meanings: dict[str, Dim] = dict(self.shapes.input_dims)
+        for _, _, old, new in self._restated(rewritten):
+            if isinstance(new, str):
+                meanings.setdefault(new, old)
         for _, text in Metadata.read(rewritten).assumptions:
             yield from _conditions(text, meanings)
 

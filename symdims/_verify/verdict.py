@@ -3,101 +3,188 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
-from symdims._inference.result import Inference
+from symdims._verify.blame import advice, maker
+from symdims._verify.budget import Budget
 from symdims._verify.claims import Claims
-from symdims._verify.comparing import has_content, is_zero
-from symdims._verify.copies import Copies
+from symdims._verify.comparing import Levels, has_content, is_zero
+from symdims._verify.inside import Inside, Survey
 from symdims._verify.judging import NOISE_MARGIN, Finding, Grade, Judge
-from symdims._verify.result import Unverifiable, Verification, at_sizes
-from symdims._verify.runtime import Failed, Runtime
+from symdims._verify.memory import Memory
+from symdims._verify.noise import Noise
+from symdims._verify.pair import Pair
+from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes, describe_run
+from symdims._verify.runtime import Failed
+from symdims._verify.shared import amplifiers
 from symdims._verify.trials import Trial
+
+_RUNS_INSIDE = 4  # What a look at the shared tensors costs, in runs of the original.
 
 
 class Comparison:
-    def __init__(
-        self, shapes: Inference, original: Copies, rewritten: Copies, runtime: Runtime, trials: Sequence[Trial]
-    ) -> None:
-        self._original, self._rewritten = original, rewritten
-        self._runtime, self._trials = runtime, trials
+    def __init__(self, pair: Pair, trials: Sequence[Trial], memory: Memory, budget: Budget | None, gaps: Gaps) -> None:
+        """There is no `budget` for a user's inputs."""
+        self._pair, self._trials, self._memory, self._budget, self._gaps = pair, trials, memory, budget, gaps
         self._feeds = [trial.feed for trial in trials]
-        self._judge = Judge(shapes, original, runtime, trials)
-        self._outputs = [value.name for value in shapes.model.graph.outputs]
+        self._outputs = pair.shapes.model.graph.outputs
+        self._judge = Judge(pair.tolerances(self._outputs), Noise(pair, trials))
+
+    @cached_property
+    def _inside(self) -> Inside:
+        return Inside(self._pair)
 
     def verdict(self, claims: Claims) -> Verification:
-        findings = self._as_written(claims)
-        mismatch = self._mismatch(findings)
-        if mismatch is None:
-            mismatch = self._mismatch(self._with_default_options())
-        return self._agreement(findings) if mismatch is None else mismatch
-
-    def _as_written(self, claims: Claims) -> list[Finding]:
-        path, probe = self._rewritten.probed()
         findings = []
-        for number, run in enumerate(self._runtime.run_all(path, self._feeds)):
-            finding = self._finding(number, run)
-            if finding.grade is not Grade.WRONG and isinstance(run, list):
-                if false := claims.first_false(self._feeds[number], probe.read(run[-1])):
-                    finding = Finding(Grade.WRONG, false)
+        for trial, finding in zip(self._trials, self._as_written(claims)):
+            if finding.grade is Grade.WRONG:
+                return _mismatch(trial, finding, self._origin(trial) if finding.name else "")
             findings.append(finding)
-        return findings
+        for trial, finding in zip(self._trials, self._with_default_options()):
+            if finding.grade is Grade.WRONG:
+                return _mismatch(trial, finding)
+        surveys = self._look_inside(findings)
+        for number, survey in surveys.items():
+            if (fault := survey.fault) is not None:
+                text = f"the outputs cannot tell, but {fault.name!r} is the first tensor that differs"
+                text += f", by up to {fault.error:.2g}" if fault.error else ""
+                return _mismatch(
+                    self._trials[number], fault._replace(text=text), maker(fault.name, self._inside.shared)
+                )
+        return self._agreement(findings, surveys)
+
+    def _as_written(self, claims: Claims) -> Iterator[Finding]:
+        rewritten, runtime = self._pair.rewritten, self._pair.runtime
+        path, probe = rewritten.probed()
+        runs = probed = runtime.run_all(path, self._feeds)
+        # ONNX Runtime computes a chain of float16 nodes in float32, but rounds wherever a probe reads it.
+        if self._pair.has_float16:
+            runs = runtime.run_all(rewritten.bare, self._feeds)
+        for number, (run, report) in enumerate(zip(runs, probed)):
+            finding = self._finding(number, report if isinstance(report, Failed) else run)
+            if finding.grade is not Grade.WRONG and isinstance(report, list):
+                if false := claims.first_false(self._feeds[number], probe.read(report[-1])):
+                    finding = Finding(Grade.WRONG, false)
+            yield finding
 
     def _with_default_options(self) -> list[Finding]:
         """ONNX Runtime now trusts the declared shapes and rewrites the graph. What it does to both is excused."""
-        findings = self._default_findings(self._rewritten)
+        runtime = self._pair.runtime
+        runs = runtime.run_all(self._pair.rewritten.whole, self._feeds, default_options=True, persist=True)
+        findings = [self._finding(number, run) for number, run in enumerate(runs)]
         if all(finding.grade is not Grade.WRONG for finding in findings):
             return findings
+        runs = runtime.run_all(self._pair.original.whole, self._feeds, default_options=True, persist=True)
         return [
-            Finding(Grade.SAME)
-            if own.relative * NOISE_MARGIN >= finding.relative
-            else finding._replace(text=f"with ONNX Runtime's default options, {finding.text}")
-            for finding, own in zip(findings, self._default_findings(self._original))
+            finding._replace(text=f"with ONNX Runtime's default options, {finding.text}")
+            if finding.grade is Grade.WRONG
+            and finding.relative.largest > NOISE_MARGIN * self._finding(number, run).relative.largest
+            else Finding(Grade.SAME)
+            for number, (finding, run) in enumerate(zip(findings, runs))
         ]
-
-    def _default_findings(self, copies: Copies) -> list[Finding]:
-        runs = self._runtime.run_all(copies.whole, self._feeds, default_options=True)
-        return [self._finding(number, run) for number, run in enumerate(runs)]
 
     def _finding(self, number: int, run: list[Any] | Failed) -> Finding:
         if isinstance(run, Failed):
-            return Finding(Grade.WRONG, f"the rewritten model {run}", relative=math.inf)
-        finding = self._judge.finding(number, run)
-        if finding.grade is Grade.WRONG and self._original.random:
-            for name, op_type in self._rewritten.random.items():
-                if name not in self._original.random:
+            return Finding(
+                Grade.WRONG, f"the rewritten model {run}{advice([str(run)])}", None, Levels(largest=math.inf)
+            )
+        finding = self._judge.worst(number, run)
+        if finding.grade is Grade.WRONG and (drawn := self._pair.original.random):
+            for name, op_type in self._pair.rewritten.random.items():
+                if name not in drawn:
                     raise Unverifiable(f"the random op {op_type} {name!r} has no counterpart to share a seed with")
         return finding
 
-    def _mismatch(self, findings: Sequence[Finding]) -> Verification | None:
-        for trial, finding in zip(self._trials, findings):
-            if finding.grade is Grade.WRONG:
-                return Verification(
-                    "mismatch", f"{at_sizes(trial.sizes)}, {finding.text}", (trial.sizes,), finding.error
-                )
-        return None
+    def _origin(self, trial: Trial) -> str:
+        """Where a wrong output begins to be wrong, if that can be found."""
+        try:
+            (survey,) = self._inside.surveys([trial]) if self._fits_inside(trial) else [None]
+        except Unverifiable:  # The mismatch stands.
+            return ""
+        if survey is None or survey.fault is None:
+            return ""
+        name = survey.fault.name
+        return f"; the first tensor that differs is {name!r}{maker(name, self._inside.shared)}"
 
-    def _agreement(self, findings: Sequence[Finding]) -> Verification:
-        agreed = [(trial, finding) for trial, finding in zip(self._trials, findings) if finding.grade < Grade.UNSTABLE]
-        if 2 * len(agreed) < len(findings):
-            text = next(finding.text for finding in findings if finding.grade is Grade.UNSTABLE)
-            raise Unverifiable(f"{text}, and rounding alone changes the original too much to tell why")
-        columns = dict(zip(self._outputs, zip(*(trial.expected for trial, _ in agreed))))
-        blank = [name for name, results in columns.items() if not any(map(has_content, results))]
-        if len(blank) == len(columns):
+    def _fits_inside(self, trial: Trial) -> bool:
+        return self._memory.objection(trial.sizes, kept=self._inside.shared.held) is None
+
+    def _look_inside(self, findings: Sequence[Finding]) -> dict[int, Survey]:
+        """At the trials whose outputs cannot tell. The first is looked at whatever the time."""
+        numbers = [number for number, finding in enumerate(findings) if finding.grade is Grade.UNCLEAR]
+        if not numbers and any(_silent_outputs(self._pair, self._trials)):
+            numbers = [0]
+        chosen: list[int] = []
+        seconds = math.inf if self._budget is None else self._budget.remaining
+        for number in numbers:
+            trial = self._trials[number]
+            if not self._fits_inside(trial):
+                self._gaps.for_memory.append(trial.label or describe_run(trial.sizes))
+            elif chosen and _RUNS_INSIDE * trial.seconds > seconds:
+                self._gaps.for_time.append(trial.label or describe_run(trial.sizes))
+            else:
+                chosen.append(number)
+                seconds -= _RUNS_INSIDE * trial.seconds
+        surveys = self._inside.surveys([self._trials[number] for number in chosen]) if chosen else []
+        return {number: survey or Survey(None, [findings[number].name]) for number, survey in zip(chosen, surveys)}
+
+    def _agreement(self, findings: Sequence[Finding], surveys: dict[int, Survey]) -> Verification:
+        clear = [number for number, finding in enumerate(findings) if finding.grade < Grade.UNCLEAR]
+        covered = [number for number, survey in surveys.items() if number not in clear and not survey.noisy]
+        noisy = [number for number in surveys if number not in clear and number not in covered]
+        agreed = [self._trials[number] for number in sorted(clear + covered)]
+        if sum(trial.is_ordinary for trial in agreed) < max(sum(self._trials[n].is_ordinary for n in noisy), 1):
+            number = next(n for n, finding in enumerate(findings) if n in noisy or (not noisy and n not in clear))
+            text = f"{findings[number].text}, and rounding alone changes the original too much to tell why"
+            raise Unverifiable("; ".join([text, *self._coverage(surveys.get(number)), *self._gaps.remarks()]))
+        blank, zero = _silent_outputs(self._pair, agreed)
+        if len(blank) == len(self._outputs):
             raise Unverifiable("the original's outputs are empty or NaN on every input that was tried")
-        sizes = tuple({tuple(trial.sizes.items()): trial.sizes for trial, _ in agreed}.values())
-        error = max(finding.error or 0.0 for _, finding in agreed)
-        parts = [f"outputs match {at_sizes(*sizes)}", f"largest error {error:.2g}"]
-        if any(finding.grade is Grade.WITHIN_NOISE for _, finding in agreed):
-            parts[-1] += ", within the original's own rounding noise"
-        if self._original.random:
+        sizes = tuple({tuple(trial.sizes.items()): trial.sizes for trial in agreed}.values())
+        error = max(findings[number].error or 0.0 for number in clear + covered)
+        if covered:
+            largest = max((findings[number] for number in covered), key=lambda finding: finding.error or 0.0)
+            parts = [f"all {self._inside.count} tensors that the models share match {at_sizes(*sizes)}"]
+            parts[0] += self._explanation(largest)
+        else:
+            parts = [f"outputs match {at_sizes(*sizes)}", f"largest error {error:.2g}"]
+            if any(findings[number].grade is Grade.WITHIN_NOISE for number in clear):
+                parts[-1] += ", within the original's own rounding noise"
+        if self._pair.original.random:
             parts.append("random ops were given equal seeds")
-        if blank:
-            parts.append(f"output {blank[0]!r} was always empty or NaN")
-        elif zero := [name for name, results in columns.items() if all(map(is_zero, results))]:
-            parts.append(f"output {zero[0]!r} was always 0")
-        if unstable := len(findings) - len(agreed):
-            parts.append(f"{unstable} of {len(findings)} runs are left out, as rounding alone changes them too much")
-        return Verification("verified", "; ".join(parts), sizes, error)
+        if blank or zero:
+            parts.append(f"output {(blank or zero)[0]!r} was always {'empty or NaN' if blank else '0'}")
+        if noisy:
+            parts.append(f"{len(noisy)} of {len(findings)} runs are left out, as rounding alone changes them too much")
+        return Verification("verified", "; ".join([*parts, *self._gaps.remarks()]), sizes, error)
+
+    def _explanation(self, finding: Finding) -> str:
+        """Of an output that only agrees while the held tensors are the original's."""
+        size = finding.text + (f" ({finding.relative.average:.2%} on average)" if finding.error else "")
+        if quantizers := self._inside.quantizers(finding.name):
+            cause = f"{' and '.join(quantizers)} can turn a last bit into a whole quantization step"
+        else:
+            ops = sorted({op_type for value in self._inside.shared.held for op_type in amplifiers(value)})
+            cause = f"the model's own rounding noise is as large, and begins at its {', '.join(ops)}"
+        return f", given the original's values where rounding is amplified; on its own, {size}, because {cause}"
+
+    def _coverage(self, survey: Survey | None) -> Iterator[str]:
+        if survey is not None and (count := self._inside.count - len(survey.noisy)):
+            yield (
+                f"{count} of the {self._inside.count} tensors that the models share match, "
+                f"up to where the noise begins at {survey.noisy[0]!r}"
+            )
+
+
+def _silent_outputs(pair: Pair, trials: Sequence[Trial]) -> tuple[list[str | None], list[str | None]]:
+    """The outputs that are always empty or NaN, and those that are always 0."""
+    columns = list(zip(pair.shapes.model.graph.outputs, zip(*(trial.expected for trial in trials))))
+    blank = [value.name for value, results in columns if not any(map(has_content, results))]
+    return blank, [value.name for value, results in columns if all(map(is_zero, results))]
+
+
+def _mismatch(trial: Trial, finding: Finding, origin: str = "") -> Verification:
+    where = at_sizes(trial.sizes) + (f" with {trial.label}" if trial.label else "")
+    return Verification("mismatch", f"{where}, {finding.text}{origin}", (trial.sizes,), finding.error)

@@ -5,7 +5,7 @@ import pytest
 
 from symdims._inference.result import Inference
 from symdims._validation import from_proto
-from symdims._verify.comparing import difference, tolerance_for
+from symdims._verify.comparing import difference
 from tests.support import parse
 
 

@@ -1,0 +1,33 @@
+"""Which values feed which."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import onnx_ir as ir
+
+from symdims._graphs import subgraphs
+
+
+def sources(value: ir.Value) -> list[ir.Value]:
+    """The values from which `value` is computed directly, across the borders of subgraphs too."""
+    node = value.producer()
+    if node is None:
+        return []
+    found = [each for each in node.inputs if each is not None]
+    for body in subgraphs(node):
+        results = list(body.outputs)
+        found += results[value.index() or 0 :][:1] if node.op_type == "If" else results
+    return found
+
+
+def ancestors(values: Iterable[ir.Value], through: Callable[[ir.Value], bool] = lambda _: True) -> Iterator[ir.Value]:
+    """`values` and all that feeds them, nearest first. What feeds an ancestor only counts if `through` accepts it."""
+    found = list(dict.fromkeys(values))
+    starts, seen = len(found), set(found)
+    for position, value in enumerate(found):
+        yield value
+        if position < starts or through(value):
+            fresh = [source for source in dict.fromkeys(sources(value)) if source not in seen]
+            seen.update(fresh)
+            found += fresh

@@ -1,0 +1,174 @@
+"""Make up inputs on which the original runs, cheapest first, for as long as there is time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from symdims._algebra.condition import equals
+from symdims._algebra.expr import symbol
+from symdims._inference.result import Inference
+from symdims._verify.budget import Budget
+from symdims._verify.edges import Side, sides
+from symdims._verify.feeds import Feed, Variant
+from symdims._verify.memory import Memory
+from symdims._verify.overrides import overridden
+from symdims._verify.plans import FALLBACKS, PLANS, Fallback, Plan, Ties, wished_sizes
+from symdims._verify.reaching import Reach, holds
+from symdims._verify.result import Gaps, Unverifiable, at_sizes, describe_run
+from symdims._verify.roles import Axis, axis_kinds
+from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut
+from symdims._verify.solving import Solver
+from symdims._verify.space import Sizes, Space
+from symdims._verify.thresholds import around_thresholds
+from symdims._verify.trials import Trial
+from symdims._verify.values import Values
+
+_MAX_FRUITLESS_PLANS = 4
+_EDGE_SECONDS = 5.0  # For finding the sizes at a model's edges.
+
+
+class _Option(NamedTuple):
+    sizes: Sizes
+    fallback: Fallback
+    changes: Feed | None = None
+
+
+class _Goal(NamedTuple):
+    """Something to try. The first of its options that the original runs becomes a trial."""
+
+    sizes: Sizes  # Of the first option.
+    plan: Plan
+    options: Iterable[_Option]
+    side: Side = ()  # Any trial on this side meets the goal.
+    variant: Variant | None = None
+
+
+class _Found(NamedTuple):
+    trial: Trial
+    plan: Plan
+    fallback: Fallback
+
+
+class Search:
+    """The plans come first, up to the most ordinary one. What is taken from the model itself then varies that run."""
+
+    def __init__(self, space: Space, memory: Memory, runtime: Runtime, budget: Budget, gaps: Gaps) -> None:
+        self._space, self._memory, self._runtime, self._budget, self._gaps = space, memory, runtime, budget, gaps
+        self._kinds = axis_kinds(space)
+        self._values = Values(space, self._kinds)
+        self._solver = Solver(space.names, [*space.assumed, *space.demanded])
+        self._obstacles: dict[int, str] = {}  # The first of each plan.
+        self._found: list[_Found] = []
+        if not any(self._solver.solve(wished_sizes(space, self._kinds, plan, Fallback())) for plan in PLANS):
+            self._solver = Solver(space.names, space.assumed)  # ONNX Runtime then says what is wrong, if anything.
+
+    def trials(self, rewritten: Inference | None) -> list[Trial]:
+        planned = [_Goal(first.sizes, plan, self._options(plan)) for plan in PLANS if (first := self._first(plan))]
+        pending, tried = self._cheapest_first(planned), 0
+        while pending and (not self._found or any(goal.plan is PLANS[0] for goal in pending)):
+            self._pursue(pending.pop(0))
+            if (tried := tried + 1) >= _MAX_FRUITLESS_PLANS and not self._found:
+                break
+        if not self._found:
+            reasons = [text for _, text in sorted(self._obstacles.items())]
+            raise Unverifiable(reasons[0] if reasons else "no sizes were found that satisfy the assumptions")
+        base = min(self._found, key=lambda found: PLANS.index(found.plan))
+        for goal in self._cheapest_first([*pending, *self._edges(base, rewritten), *self._variants(base, rewritten)]):
+            if not goal.side or not self._is_met(goal):
+                self._pursue(goal)
+        self._found.sort(key=lambda found: (not found.trial.is_ordinary, PLANS.index(found.plan)))
+        return [found.trial for found in self._found]
+
+    def _cheapest_first(self, goals: list[_Goal]) -> list[_Goal]:
+        return sorted(goals, key=lambda goal: self._memory.work(goal.sizes))
+
+    def _first(self, plan: Plan) -> _Option | None:
+        return next(self._options(plan), None)
+
+    def _options(self, plan: Plan) -> Iterator[_Option]:
+        solved: dict[tuple[int, ...], Sizes | None] = {}
+        tried = set()
+        for fallback in FALLBACKS:
+            wishes = wished_sizes(self._space, self._kinds, plan, fallback)
+            if (key := tuple(wishes.values())) not in solved:
+                solved[key] = self._solver.solve(wishes)
+            if (sizes := solved[key]) is not None and (attempt := (*sizes.values(), fallback.integers)) not in tried:
+                tried.add(attempt)
+                yield _Option(sizes, fallback)
+
+    def _edges(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
+        reach = Reach(self._solver, self._kinds, base.trial.sizes, tied=base.fallback.ties is not Ties.NONE)
+        for name in self._space.names:
+            if options := [_Option(sizes, base.fallback) for sizes in reach.empty(name)]:
+                yield _Goal(options[0].sizes, base.plan, options, (equals(symbol(name), 0),))
+        end = time.monotonic() + _EDGE_SECONDS
+        for side in sides(self._space, rewritten):
+            if any(holds(side, found.trial.sizes) for found in self._found):
+                continue
+            if time.monotonic() > end:
+                self._gaps.for_time.append("some of the sizes at which the model changes what it does")
+                break
+            if sizes := reach.side(side):
+                yield _Goal(sizes, base.plan, [_Option(sizes, base.fallback)], side)
+
+    def _variants(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
+        sizes = base.trial.sizes
+        models = [self._space.shapes, *([rewritten] if rewritten else [])]
+        for variant in (*overridden(self._space, sizes), *around_thresholds(models, base.trial.feed)):
+            options = [_Option(sizes, base.fallback, changes) for changes in variant.options]
+            yield _Goal(sizes, base.plan, options, variant=variant)
+
+    def _is_met(self, goal: _Goal) -> bool:
+        """An empty input shows nothing of the values on its side."""
+        runs = (found.trial.sizes for found in self._found)
+        return any(holds(goal.side, each) and self._is_empty(each) <= self._is_empty(goal.sizes) for each in runs)
+
+    def _is_empty(self, sizes: Sizes) -> bool:
+        return any(size == 0 and self._kinds[name] is not Axis.CACHE for name, size in sizes.items())
+
+    def _pursue(self, goal: _Goal) -> None:
+        label = goal.variant.label if goal.variant else describe_run(goal.sizes)
+        gap = self._gaps.rejected if goal.variant and goal.variant.is_owed else None
+        for option in goal.options:
+            try:
+                if objection := self._memory.objection(option.sizes):
+                    raise OutOfMemory(objection)
+                return self._run(goal, option)
+            except OutOfMemory as error:
+                self._obstacles.setdefault(PLANS.index(goal.plan), str(error))
+                gap = self._gaps.for_memory if option.sizes == goal.sizes else gap
+            except TimedOut as error:
+                if not self._found:
+                    raise Unverifiable(f"the original does not finish: {error}") from None
+                gap = self._gaps.for_time
+                break
+            except Failed as error:
+                text = "no input was found that the original runs, so give your own. It fails"
+                self._obstacles.setdefault(PLANS.index(goal.plan), f"{text} {at_sizes(option.sizes)}: {error}")
+        if gap is not None:
+            gap.append(label)
+        return None
+
+    def _run(self, goal: _Goal, option: _Option) -> None:
+        sizes, work, seconds = option.sizes, self._memory.work(option.sizes), None
+        is_ordinary = not goal.side and goal.variant is None
+        if self._found:
+            # Sizes of 1 hide most faults, so a run that first takes a dim beyond 1 may overdraw.
+            ones = (name for name in sizes if all(found.trial.sizes[name] <= 1 for found in self._found))
+            seconds = self._budget.granted(work, essential=is_ordinary and any(sizes[name] > 1 for name in ones))
+            if seconds is None:
+                raise TimedOut
+        feed = self._values.feed(sizes, goal.plan, option.fallback.integers) | (option.changes or {})
+        start = time.monotonic()
+        try:
+            outputs = self._runtime.run(feed, seconds=seconds)
+        except (Failed, OutOfMemory):
+            self._budget.record(time.monotonic() - start if self._found else 0.0)
+            raise
+        taken = time.monotonic() - start
+        self._budget.record(taken, None if self._is_empty(sizes) else work)
+        label, is_exact = (goal.variant.label, goal.variant.is_exact) if goal.variant else ("", False)
+        trial = Trial(sizes, feed, outputs, taken, label, is_ordinary, is_exact)
+        self._found.append(_Found(trial, goal.plan, option.fallback))
