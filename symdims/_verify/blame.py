@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import onnx_ir as ir
 
 from symdims._verify.lineage import ancestors
-from symdims._verify.shared import Shared
 
 _RULE = re.compile(r"(?<![\w/])symdims/(\w[\w.-]*)/\w+", re.ASCII)
 _UNSKIPPABLE = "guard"
 
 
-def maker(name: str, shared: Shared) -> str:
-    """The rewrites between `name` and the shared tensors before it, nearest first."""
-    known = {value.name for value in shared.values}
-    tensor = shared.counterparts[name]
-
-    def is_private(value: ir.Value) -> bool:
-        return value.name not in known or value.graph is not tensor.graph
-
-    own = (value for value in ancestors([tensor], is_private) if value is tensor or is_private(value))
-    nodes = [node for value in own if (node := value.producer()) is not None]
-    found = advice(node.name or "" for node in nodes)
-    return found or f"; no rewrite has named a node there, so look at what its {nodes[0].op_type} reads"
+def maker(tensor: ir.Value, shared: Container[ir.Value]) -> str:
+    """About the rewrites between `tensor` and the shared tensors before it, nearest first."""
+    feeding = ancestors([tensor], lambda value: value not in shared)
+    nodes = (value.producer() for value in feeding if value is tensor or value not in shared)
+    return advice(node.name or "" for node in nodes if node is not None) or ", where no rewrite has added a node"
 
 
 def advice(texts: Iterable[str]) -> str:
@@ -35,4 +27,4 @@ def advice(texts: Iterable[str]) -> str:
         return ""
     flags = " ".join(f"--skip {rule}" for rule in rules if rule != _UNSKIPPABLE)
     remedy = f"which {flags} avoids" if flags else "which cannot be skipped"
-    return f"; it was made by the rewrite {' or '.join(rules)}, {remedy}"
+    return f", made by the rewrite {' or '.join(rules)}, {remedy}"

@@ -8,6 +8,7 @@ SECONDS = 20.0
 _RUNS_PER_INPUT = 4  # The original, the rewritten model under two settings, and one to spare for telling noise.
 _LOADS_TO_COME = 3
 _LEAST_SHARE = 0.1  # However long a model takes to load, its runs get this much.
+_LEEWAY = 1.25
 _FIXED_WORK = 10**7  # What any run costs, in the unit of `Memory.work`.
 
 
@@ -35,6 +36,10 @@ class Budget:
 
     def granted(self, work: int, *, essential: bool = False) -> float | None:
         """How long the original may take over a run, or None if it is not expected to finish in that time."""
-        left = self._allowance * (1 + essential) - self._spent
+        left = (SECONDS if essential else self._allowance) - self._spent
         expected = min((seconds * (work + _FIXED_WORK) / done for done, seconds in self._timings), default=0.0)
         return left + _LEAST_SHARE * SECONDS / 2 if expected < left else None
+
+    def affords(self, seconds: float) -> bool:
+        """Whether runs that took the original this long can all be compared."""
+        return seconds <= _LEEWAY * self._allowance

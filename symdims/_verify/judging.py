@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from symdims._verify.comparing import Difference, Levels, difference
 from symdims._verify.noise import Noise
-from symdims._verify.tolerance import USUAL
 
 NOISE_MARGIN = 3
 _ALL_NOISE = 0.25  # A tensor that moves by more than this on average says nothing.
 _NEGLIGIBLE = 1e-6  # In absolute terms: a saturated sigmoid is all rounding, and still right.
-# In tolerances. Behind a larger difference a fault could hide, however well noise explains it.
-_SLIGHT = Levels(median=2, average=2, largest=30)
+# Behind a difference that is larger than these and than so many tolerances, a fault could hide in the noise.
+_SLIGHT = Levels(median=1e-3, average=1e-3, largest=0.05)
+_SLIGHT_TOLERANCES = Levels(median=2, average=2, largest=30)
 
 
 class Grade(IntEnum):
@@ -59,8 +59,8 @@ class Judge:
         while not _explains(self._noise.levels(number, index), gap, tolerance):
             if not self._noise.measure_more(number):
                 return Grade.WRONG
-        unit = max(tolerance, USUAL)
-        is_slight = gap.absolute <= _NEGLIGIBLE or all(own <= most * unit for own, most in zip(gap.relative, _SLIGHT))
+        limits = (max(level, count * tolerance) for level, count in zip(_SLIGHT, _SLIGHT_TOLERANCES))
+        is_slight = gap.absolute <= _NEGLIGIBLE or all(own <= limit for own, limit in zip(gap.relative, limits))
         return Grade.WITHIN_NOISE if gap.is_rounding and is_slight else Grade.UNCLEAR
 
 

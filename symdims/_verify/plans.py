@@ -73,6 +73,9 @@ def wished_sizes(space: Space, kinds: Mapping[str, Axis], plan: Plan, fallback: 
     seen: Counter[Axis] = Counter()
     wishes = {}
     for name, kind in kinds.items():
+        if kind is Axis.WIDTH:
+            wishes[name] = space.suggested[name]
+            continue
         if fallback.ties is Ties.ALL:
             kind = Axis.LENGTH
         elif fallback.ties is Ties.INNER and kind is Axis.LENGTH and symbol(name) not in last:

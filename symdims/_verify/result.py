@@ -51,7 +51,8 @@ class Gaps:
 
 
 def describe_run(sizes: Mapping[str, int]) -> str:
-    return f"a run {at_sizes(sizes)}" if len(sizes) < 2 else f"a run at ({at_sizes(sizes).removeprefix('at ')})"
+    text = at_sizes(sizes).removeprefix("at ")
+    return f"({text})" if len(sizes) > 1 else text
 
 
 def at_sizes(*sizes: Mapping[str, int]) -> str:

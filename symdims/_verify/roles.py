@@ -17,6 +17,7 @@ class Axis(Enum):
     BATCH = auto()
     CACHE = auto()
     TOTAL = auto()  # A mask's length: the cache and the new tokens together.
+    WIDTH = auto()  # The head size of a cache, where it is a name and the model shows what it has to be.
     PIXELS = auto()
     LENGTH = auto()
 
@@ -59,6 +60,8 @@ def axis_kinds(space: Space) -> dict[str, Axis]:
                 kind = _axis_kind(value, dim.atom.name, axis, len(dims))
                 if kind is Axis.LENGTH and _is_mask(value) and Axis.CACHE in kinds.values():
                     kind = Axis.TOTAL
+                if kind is Axis.CACHE and axis == len(dims) - 1 and dim.atom.name in space.suggested:
+                    kind = Axis.WIDTH
                 kinds.setdefault(dim.atom.name, kind)
     return {name: kinds.get(name, Axis.LENGTH) for name in space.names}
 

@@ -78,8 +78,22 @@ class Search:
         for goal in self._cheapest_first([*pending, *self._edges(base, rewritten), *self._variants(base, rewritten)]):
             if not goal.side or not self._is_met(goal):
                 self._pursue(goal)
+        self._make_up_for_overdraft()
         self._found.sort(key=lambda found: (not found.trial.is_ordinary, PLANS.index(found.plan)))
+        made = {describe_run(found.trial.sizes) for found in self._found}
+        self._gaps.for_time[:] = [f"more values at {gap}" if gap in made else gap for gap in self._gaps.for_time]
         return [found.trial for found in self._found]
+
+    def _make_up_for_overdraft(self) -> None:
+        """Give up the trials that a larger one can stand in for."""
+        for found in self._found[:]:
+            if self._budget.affords(sum(each.trial.seconds for each in self._found)):
+                return
+            others = [each for each in self._found if each is not found]
+            larger = (each.trial.sizes for each in others if each.trial.is_ordinary)
+            if any(all(sizes[name] >= size for name, size in found.trial.sizes.items()) for sizes in larger):
+                self._found = others
+                self._gaps.for_time.append(found.trial.label or describe_run(found.trial.sizes))
 
     def _cheapest_first(self, goals: list[_Goal]) -> list[_Goal]:
         return sorted(goals, key=lambda goal: self._memory.work(goal.sizes))
@@ -108,7 +122,7 @@ class Search:
             if any(holds(side, found.trial.sizes) for found in self._found):
                 continue
             if time.monotonic() > end:
-                self._gaps.for_time.append("some of the sizes at which the model changes what it does")
+                self._gaps.for_time.append("some sizes at which the model changes what it does")
                 break
             if sizes := reach.side(side):
                 yield _Goal(sizes, base.plan, [_Option(sizes, base.fallback)], side)

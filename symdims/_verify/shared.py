@@ -1,4 +1,4 @@
-"""The tensors that both models compute under one name, and copies of the models that report them."""
+"""The tensors that both models compute, and copies of the models that report them."""
 
 from __future__ import annotations
 
@@ -24,64 +24,69 @@ _STEPPED_SLICE = 10  # The opset from which a Slice can take a sample.
 
 
 class Shared:
-    """Tensors of the main graphs. A copy gives the model's outputs, then the `held` tensors, then the `sampled`.
+    """Tensors of the main graphs, as `old` and `new` in the order in which a copy reports them.
 
-    A held tensor is one that an amplifier reads in both models. It is compared like any other, but the rewritten
-    model's amplifier then reads the original's, so that a last bit does not become noise in all that follows.
+    First come the outputs, then the held tensors, then samples of the others that have one name in both models.
+    A held tensor is what an amplifier reads that both models have. It is compared like any other, but the amplifier
+    is then given the original's in both, so that a last bit does not become noise in all that follows.
     """
 
     def __init__(self, shapes: Inference, rewritten: ir.Model) -> None:
         graph = shapes.model.graph
-        self.counterparts = {value.name: value for value in _computed(rewritten.graph)}
-        common = [v for v in _computed(graph) if v.name in self.counterparts and shapes[v].dtype in PLAIN_TYPES]
-        self.held = [
-            value
-            for value in common
-            if (dtype := shapes[value].dtype) is not None
-            and dtype.is_floating_point()
-            and not amplifiers(value).isdisjoint(amplifiers(self.counterparts[value.name]))
-        ]
-        whole = {*graph.outputs, *self.held}
-        self.sampled = [value for value in common if value not in whole]
-        self.values = [*graph.outputs, *self.held, *self.sampled]
-        self._dtypes = {value.name or "": shapes[value].dtype for value in self.held}
-        self._is_sampling = min(model.opset_imports.get("", 0) for model in (shapes.model, rewritten)) >= _STEPPED_SLICE
+        named = {value.name: value for value in _computed(rewritten.graph)}
+        pairs = [(old, named[old.name]) for old in _computed(graph) if old.name in named]
+        held: dict[tuple[ir.Value, ir.Value], int] = {}
+        self.amplifiers: dict[ir.Node, int] = {}  # Of the original, each with the number of its held tensor.
+        for old, new in pairs:
+            node, twin = old.producer(), new.producer()
+            if node and twin and old.index() == 0 and node.op_type == twin.op_type and _amplifies(node, shapes):
+                if (operand := node.inputs[0]) is not None and (other := twin.inputs[0]) is not None:
+                    self.amplifiers[node] = held.setdefault((operand, other), len(held))
+        whole = [*zip(graph.outputs, rewritten.graph.outputs), *held]
+        taken = {new for _, new in whole}
+        sampled = [(old, new) for old, new in pairs if new not in taken and shapes[old].dtype in PLAIN_TYPES]
+        self.old, self.new = [old for old, _ in (*whole, *sampled)], [new for _, new in (*whole, *sampled)]
+        self.held = range(len(graph.outputs), len(whole))
+        self._shapes = shapes
+        self._can_sample = min(model.opset_imports.get("", 0) for model in (shapes.model, rewritten)) >= _STEPPED_SLICE
 
-    def report(self, proto: onnx.ModelProto) -> None:
+    def report(self, values: Sequence[ir.Value], proto: onnx.ModelProto) -> None:
+        """`values` is `old` or `new`, whichever `proto` is a copy of."""
         graph = proto.graph
-        limit = max(_SAMPLED_ELEMENTS // max(len(self.sampled), 1), _MIN_SAMPLE)
-        added = {value.name: [make_node("Identity", [value.name or ""], [_whole(value.name)])] for value in self.held}
-        for value in self.sampled:
-            name = value.name or ""
-            added[name] = _sample(name) if self._is_sampling else [make_node("Identity", [name], [_whole(name)])]
+        readers: dict[str, list[onnx.NodeProto]] = {}
+        for index in range(self.held.start, len(values)):
+            name, result = values[index].name or "", f"{PREFIX}shared{index}"
+            is_whole = index in self.held or not self._can_sample
+            added = [make_node("Identity", [name], [result])] if is_whole else _sample(name, result)
+            readers.setdefault(name, []).extend(added)
+            graph.output.append(onnx.ValueInfoProto(name=result))
+        limit = max(_SAMPLED_ELEMENTS // len(values), _MIN_SAMPLE)
         numbers = {"any": -1, "zero": 0, "one": 1, "two": 2, "end": 2**62, "limit": limit}
         nodes = [_constant(name, number) for name, number in numbers.items()]
         for node in graph.node:  # Each is read at once, and so is freed as early as ever.
-            nodes += [node, *(each for name in node.output for each in added.get(name, ()))]
-        graph.output.extend(onnx.ValueInfoProto(name=each[-1].output[0]) for each in added.values())
-        replace_nodes(graph, nodes)
+            nodes += [node, *(each for name in node.output for each in readers.pop(name, ()))]
+        replace_nodes(graph, [*nodes, *(each for added in readers.values() for each in added)])
 
-    def report_and_hold(self, proto: onnx.ModelProto) -> None:
+    def hold(self, proto: onnx.ModelProto) -> None:
+        """Let the amplifiers read new inputs."""
+        numbers = {node.outputs[0].name: number for node, number in self.amplifiers.items()}
         for node in proto.graph.node:
-            if node.op_type in _AMPLIFIERS and node.input[0] in self._dtypes:
-                node.input[0] = _given(node.input[0])
-        for name, dtype in self._dtypes.items():
-            proto.graph.input.append(onnx.helper.make_tensor_value_info(_given(name), int(dtype or 0), None))
-        self.report(proto)
+            if node.output and node.output[0] in numbers:
+                node.input[0] = _given(numbers[node.output[0]])
+        for number, index in enumerate(self.held):
+            dtype = self._shapes[self.old[index]].dtype
+            proto.graph.input.append(onnx.helper.make_tensor_value_info(_given(number), int(dtype or 0), None))
 
     def held_inputs(self, original_run: Sequence[Any]) -> Feed:
-        first = len(self.values) - len(self.sampled) - len(self.held)
-        return {_given(value.name): array for value, array in zip(self.held, original_run[first:])}
+        return {_given(number): original_run[index] for number, index in enumerate(self.held)}
 
 
-def amplifiers(value: ir.Value) -> set[str]:
-    readers = (node for node, index in value.uses() if index == 0 and node.graph is value.graph)
-    return {node.op_type for node in readers if node.op_type in _AMPLIFIERS and _has_steps(node)}
-
-
-def _has_steps(node: ir.Node) -> bool:
-    """MatMulNBits only quantizes its input at an accuracy level."""
-    return node.op_type != "MatMulNBits" or node.attributes.get_int("accuracy_level", 0) > 1
+def _amplifies(node: ir.Node, shapes: Inference) -> bool:
+    if node.op_type not in _AMPLIFIERS or (operand := node.inputs[0]) is None or operand.producer() is None:
+        return False
+    if node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level", 0) <= 1:  # It then keeps float32.
+        return False
+    return (dtype := shapes[operand].dtype) in PLAIN_TYPES and dtype is not None and dtype.is_floating_point()
 
 
 def _computed(graph: ir.Graph) -> Iterator[ir.Value]:
@@ -90,16 +95,16 @@ def _computed(graph: ir.Graph) -> Iterator[ir.Value]:
     return (value for value in values if value.name and (value.uses() or value.is_graph_output()))
 
 
-def _sample(name: str) -> list[onnx.NodeProto]:
+def _sample(name: str, result: str) -> list[onnx.NodeProto]:
     """Every element of a small tensor. The step is odd, since rows tend to be of even length."""
-    flat, size, ratio, even, step, sample = (f"{PREFIX}{part}/{name}" for part in range(6))
+    flat, size, ratio, even, step = (f"{result}/{part}" for part in range(5))
     return [
         make_node("Reshape", [name, f"{PREFIX}any"], [flat]),
         make_node("Shape", [flat], [size]),
         make_node("Div", [size, f"{PREFIX}limit"], [ratio]),
         make_node("Mul", [ratio, f"{PREFIX}two"], [even]),
         make_node("Add", [even, f"{PREFIX}one"], [step]),
-        make_node("Slice", [flat, f"{PREFIX}zero", f"{PREFIX}end", f"{PREFIX}zero", step], [sample]),
+        make_node("Slice", [flat, f"{PREFIX}zero", f"{PREFIX}end", f"{PREFIX}zero", step], [result]),
     ]
 
 
@@ -107,9 +112,5 @@ def _constant(name: str, number: int) -> onnx.NodeProto:
     return make_node("Constant", [], [PREFIX + name], value=onnx.numpy_helper.from_array(np.array([number], np.int64)))
 
 
-def _whole(name: str | None) -> str:
-    return f"{PREFIX}whole/{name}"
-
-
-def _given(name: str | None) -> str:
-    return f"{PREFIX}given/{name}"
+def _given(number: int) -> str:
+    return f"{PREFIX}given{number}"

@@ -44,6 +44,12 @@ class Space:
         self.fixed = [
             each for each in self._restated(rewritten) if isinstance(each.old, Expr) and isinstance(each.new, int)
         ]
+        self.suggested = {  # A name that the original declares on an output, where a number is inferred.
+            name: size
+            for value in graph.outputs
+            for name, size in zip(declared_dims(value) or (), shapes[value].shape or ())
+            if isinstance(name, str) and isinstance(size, int)
+        }
         # What the rewritten model's nodes demand is left out: accepting fewer sizes is a fault to find.
         self.assumed = [fact.condition for fact in shapes.facts if fact.basis is Basis.USER]
         self.assumed += self._pinned(pins)

@@ -10,7 +10,7 @@ from symdims._verify.lineage import sources
 from symdims._verify.roles import keeps_values
 
 _LIMITS = {ir.DataType.BFLOAT16: 5e-2, ir.DataType.FLOAT16: 5e-3, ir.DataType.FLOAT: 1e-4, ir.DataType.DOUBLE: 1e-6}
-USUAL = _LIMITS[ir.DataType.FLOAT]
+_USUAL = _LIMITS[ir.DataType.FLOAT]
 
 
 class Tolerances:
@@ -25,11 +25,11 @@ class Tolerances:
         self._walk(shapes.model.graph)
 
     def __getitem__(self, value: ir.Value) -> float:
-        return max(self._inherited.get(value, 0.0), self._own(value) or USUAL)
+        return max(self._inherited.get(value, 0.0), self._own(value) or _USUAL)
 
     def _own(self, value: ir.Value) -> float:
         dtype = self._shapes.info(value).dtype
-        return USUAL if dtype is None else _LIMITS.get(dtype, 0.0)
+        return _USUAL if dtype is None else _LIMITS.get(dtype, 0.0)
 
     def _walk(self, graph: ir.Graph) -> None:
         for node in graph:

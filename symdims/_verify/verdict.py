@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from symdims._verify.blame import advice, maker
+from symdims._verify.blame import advice
 from symdims._verify.budget import Budget
 from symdims._verify.claims import Claims
-from symdims._verify.comparing import Levels, has_content, is_zero
+from symdims._verify.comparing import Levels
 from symdims._verify.inside import Inside, Survey
 from symdims._verify.judging import NOISE_MARGIN, Finding, Grade, Judge
 from symdims._verify.memory import Memory
@@ -18,8 +18,8 @@ from symdims._verify.noise import Noise
 from symdims._verify.pair import Pair
 from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes, describe_run
 from symdims._verify.runtime import Failed
-from symdims._verify.shared import amplifiers
 from symdims._verify.trials import Trial
+from symdims._verify.wording import Outcome, agreement, silent_outputs
 
 _RUNS_INSIDE = 4  # What a look at the shared tensors costs, in runs of the original.
 
@@ -48,12 +48,11 @@ class Comparison:
         surveys = self._look_inside(findings)
         for number, survey in surveys.items():
             if (fault := survey.fault) is not None:
-                text = f"the outputs cannot tell, but {fault.name!r} is the first tensor that differs"
-                text += f", by up to {fault.error:.2g}" if fault.error else ""
                 return _mismatch(
-                    self._trials[number], fault._replace(text=text), maker(fault.name, self._inside.shared)
+                    self._trials[number], fault._replace(text=f"the outputs cannot tell, but {fault.text}")
                 )
-        return self._agreement(findings, surveys)
+        outcomes = [Outcome(*each, surveys.get(number)) for number, each in enumerate(zip(self._trials, findings))]
+        return agreement(self._pair, outcomes, self._gaps, lambda output: self._inside.amplifiers(output))
 
     def _as_written(self, claims: Claims) -> Iterator[Finding]:
         rewritten, runtime = self._pair.rewritten, self._pair.runtime
@@ -103,18 +102,15 @@ class Comparison:
             (survey,) = self._inside.surveys([trial]) if self._fits_inside(trial) else [None]
         except Unverifiable:  # The mismatch stands.
             return ""
-        if survey is None or survey.fault is None:
-            return ""
-        name = survey.fault.name
-        return f"; the first tensor that differs is {name!r}{maker(name, self._inside.shared)}"
+        return f"; {survey.fault.text}" if survey and survey.fault else ""
 
     def _fits_inside(self, trial: Trial) -> bool:
-        return self._memory.objection(trial.sizes, kept=self._inside.shared.held) is None
+        return self._memory.objection(trial.sizes, kept=self._inside.held) is None
 
     def _look_inside(self, findings: Sequence[Finding]) -> dict[int, Survey]:
         """At the trials whose outputs cannot tell. The first is looked at whatever the time."""
         numbers = [number for number, finding in enumerate(findings) if finding.grade is Grade.UNCLEAR]
-        if not numbers and any(_silent_outputs(self._pair, self._trials)):
+        if not numbers and any(silent_outputs(self._outputs, self._trials)):
             numbers = [0]
         chosen: list[int] = []
         seconds = math.inf if self._budget is None else self._budget.remaining
@@ -128,61 +124,7 @@ class Comparison:
                 chosen.append(number)
                 seconds -= _RUNS_INSIDE * trial.seconds
         surveys = self._inside.surveys([self._trials[number] for number in chosen]) if chosen else []
-        return {number: survey or Survey(None, [findings[number].name]) for number, survey in zip(chosen, surveys)}
-
-    def _agreement(self, findings: Sequence[Finding], surveys: dict[int, Survey]) -> Verification:
-        clear = [number for number, finding in enumerate(findings) if finding.grade < Grade.UNCLEAR]
-        covered = [number for number, survey in surveys.items() if number not in clear and not survey.noisy]
-        noisy = [number for number in surveys if number not in clear and number not in covered]
-        agreed = [self._trials[number] for number in sorted(clear + covered)]
-        if sum(trial.is_ordinary for trial in agreed) < max(sum(self._trials[n].is_ordinary for n in noisy), 1):
-            number = next(n for n, finding in enumerate(findings) if n in noisy or (not noisy and n not in clear))
-            text = f"{findings[number].text}, and rounding alone changes the original too much to tell why"
-            raise Unverifiable("; ".join([text, *self._coverage(surveys.get(number)), *self._gaps.remarks()]))
-        blank, zero = _silent_outputs(self._pair, agreed)
-        if len(blank) == len(self._outputs):
-            raise Unverifiable("the original's outputs are empty or NaN on every input that was tried")
-        sizes = tuple({tuple(trial.sizes.items()): trial.sizes for trial in agreed}.values())
-        error = max(findings[number].error or 0.0 for number in clear + covered)
-        if covered:
-            largest = max((findings[number] for number in covered), key=lambda finding: finding.error or 0.0)
-            parts = [f"all {self._inside.count} tensors that the models share match {at_sizes(*sizes)}"]
-            parts[0] += self._explanation(largest)
-        else:
-            parts = [f"outputs match {at_sizes(*sizes)}", f"largest error {error:.2g}"]
-            if any(findings[number].grade is Grade.WITHIN_NOISE for number in clear):
-                parts[-1] += ", within the original's own rounding noise"
-        if self._pair.original.random:
-            parts.append("random ops were given equal seeds")
-        if blank or zero:
-            parts.append(f"output {(blank or zero)[0]!r} was always {'empty or NaN' if blank else '0'}")
-        if noisy:
-            parts.append(f"{len(noisy)} of {len(findings)} runs are left out, as rounding alone changes them too much")
-        return Verification("verified", "; ".join([*parts, *self._gaps.remarks()]), sizes, error)
-
-    def _explanation(self, finding: Finding) -> str:
-        """Of an output that only agrees while the held tensors are the original's."""
-        size = finding.text + (f" ({finding.relative.average:.2%} on average)" if finding.error else "")
-        if quantizers := self._inside.quantizers(finding.name):
-            cause = f"{' and '.join(quantizers)} can turn a last bit into a whole quantization step"
-        else:
-            ops = sorted({op_type for value in self._inside.shared.held for op_type in amplifiers(value)})
-            cause = f"the model's own rounding noise is as large, and begins at its {', '.join(ops)}"
-        return f", given the original's values where rounding is amplified; on its own, {size}, because {cause}"
-
-    def _coverage(self, survey: Survey | None) -> Iterator[str]:
-        if survey is not None and (count := self._inside.count - len(survey.noisy)):
-            yield (
-                f"{count} of the {self._inside.count} tensors that the models share match, "
-                f"up to where the noise begins at {survey.noisy[0]!r}"
-            )
-
-
-def _silent_outputs(pair: Pair, trials: Sequence[Trial]) -> tuple[list[str | None], list[str | None]]:
-    """The outputs that are always empty or NaN, and those that are always 0."""
-    columns = list(zip(pair.shapes.model.graph.outputs, zip(*(trial.expected for trial in trials))))
-    blank = [value.name for value, results in columns if not any(map(has_content, results))]
-    return blank, [value.name for value, results in columns if all(map(is_zero, results))]
+        return {number: survey or Survey([findings[number].name]) for number, survey in zip(chosen, surveys)}
 
 
 def _mismatch(trial: Trial, finding: Finding, origin: str = "") -> Verification:
