@@ -8,6 +8,7 @@ SECONDS = 20.0
 _RUNS_PER_INPUT = 4  # The original, the rewritten model under two settings, and one to spare for telling noise.
 _LOADS_TO_COME = 3
 _LEAST_SHARE = 0.1  # However long a model takes to load, its runs get this much.
+_ESSENTIAL_SHARE = 0.4
 _LEEWAY = 1.25
 _FIXED_WORK = 10**7  # What any run costs, in the unit of `Memory.work`.
 
@@ -28,15 +29,19 @@ class Budget:
         usable = self.remaining - _LOADS_TO_COME * load_seconds
         self._allowance = max(usable / _RUNS_PER_INPUT, _LEAST_SHARE * SECONDS)
 
-    def record(self, seconds: float, work: int | None = None) -> None:
-        """Without `work`, the run says nothing about others: it failed, or its inputs were empty."""
+    def record(self, seconds: float, work: int | None) -> None:
+        """Of a run that the rewritten model will make too. Without `work`, it says nothing about other runs."""
         self._spent += seconds
         if work is not None:
             self._timings.append((work + _FIXED_WORK, seconds))
 
+    def record_loss(self, seconds: float) -> None:
+        """Time that is not spent again, as on a run that fails."""
+        self._spent += seconds / _RUNS_PER_INPUT
+
     def granted(self, work: int, *, essential: bool = False) -> float | None:
         """How long the original may take over a run, or None if it is not expected to finish in that time."""
-        left = (SECONDS if essential else self._allowance) - self._spent
+        left = max(self._allowance, essential * _ESSENTIAL_SHARE * SECONDS) - self._spent
         expected = min((seconds * (work + _FIXED_WORK) / done for done, seconds in self._timings), default=0.0)
         return left + _LEAST_SHARE * SECONDS / 2 if expected < left else None
 

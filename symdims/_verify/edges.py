@@ -28,6 +28,7 @@ _MAX_DENOMINATOR = 1000
 def sides(space: Space, rewritten: Inference | None) -> list[Side]:
     """Of both models, in the original's input dims. Those that the original is known to reject are left out."""
     found = dict.fromkeys(_of_model(space.shapes))
+    found |= dict.fromkeys((relation,) for condition in space.demanded for relation in condition)
     if rewritten is not None:
         meanings = space.meanings_of(rewritten)
         own = dict.fromkeys([*_of_model(rewritten), *_refused(rewritten)])

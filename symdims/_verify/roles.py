@@ -34,6 +34,7 @@ class Role(Enum):
 
 
 _CACHE = re.compile("past|cache", re.IGNORECASE)
+_ENCODER = re.compile(r"(\b|_)enc|encoder", re.IGNORECASE)
 _INTEGER_NAMES = {
     Role.LAST_POSITION: "seqlens_k",
     Role.TOTAL_LENGTH: "total.*len",
@@ -69,7 +70,7 @@ def axis_kinds(space: Space) -> dict[str, Axis]:
 def _axis_kind(value: ir.Value, name: str, axis: int, rank: int) -> Axis:
     if "batch" in name.lower() or (axis == 0 and rank > 1):
         return Axis.BATCH
-    if _is_mask(value) or "enc" in name.lower():  # A cache of the encoder's keys is never empty.
+    if _is_mask(value) or _ENCODER.search(name):  # A cache of the encoder's keys is never empty.
         return Axis.LENGTH
     if _CACHE.search(f"{name} {value.name}") or _is_appended_to(value, axis, rank):
         return Axis.CACHE

@@ -58,6 +58,7 @@ class Runtime:
         self._process: subprocess.Popen[bytes] | None = None
         self._model: tuple[str, bool] | None = None
         self._slowest = 0.0
+        self.last_seconds = 0.0  # Of the last run that succeeded.
 
     def open(self, path: Path, *, default_options: bool = False) -> None:
         """Without `default_options`, the graph runs as it is written, and no buffer is shared."""
@@ -72,7 +73,8 @@ class Runtime:
             self._ask(("open", *self._model), LOAD_SECONDS)
         start = time.monotonic()
         outputs: list[Any] = self._ask(("run", feed), seconds or max(RUN_SECONDS, _MAX_SLOWDOWN * self._slowest))
-        self._slowest = max(self._slowest, time.monotonic() - start)
+        self.last_seconds = time.monotonic() - start
+        self._slowest = max(self._slowest, self.last_seconds)
         return outputs
 
     def run_all(

@@ -16,7 +16,7 @@ from symdims._verify.memory import Memory
 from symdims._verify.overrides import overridden
 from symdims._verify.plans import FALLBACKS, PLANS, Fallback, Plan, Ties, wished_sizes
 from symdims._verify.reaching import Reach, holds
-from symdims._verify.result import Gaps, Unverifiable, at_sizes, describe_run
+from symdims._verify.result import Gaps, Unverifiable, at_sizes
 from symdims._verify.roles import Axis, axis_kinds
 from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut
 from symdims._verify.solving import Solver
@@ -80,20 +80,17 @@ class Search:
                 self._pursue(goal)
         self._make_up_for_overdraft()
         self._found.sort(key=lambda found: (not found.trial.is_ordinary, PLANS.index(found.plan)))
-        made = {describe_run(found.trial.sizes) for found in self._found}
-        self._gaps.for_time[:] = [f"more values at {gap}" if gap in made else gap for gap in self._gaps.for_time]
         return [found.trial for found in self._found]
 
     def _make_up_for_overdraft(self) -> None:
-        """Give up the trials that a larger one can stand in for."""
-        for found in self._found[:]:
-            if self._budget.affords(sum(each.trial.seconds for each in self._found)):
-                return
-            others = [each for each in self._found if each is not found]
-            larger = (each.trial.sizes for each in others if each.trial.is_ordinary)
-            if any(all(sizes[name] >= size for name, size in found.trial.sizes.items()) for sizes in larger):
-                self._found = others
-                self._gaps.for_time.append(found.trial.label or describe_run(found.trial.sizes))
+        """If the first plan took more than its share, other trials give way to it, the slowest first."""
+        others = [each for each in self._found if each.plan is not PLANS[0] or not each.trial.is_ordinary]
+        others.sort(key=lambda each: each.trial.seconds)
+        kept = [each for each in self._found if each.plan is PLANS[0] and each.trial.is_ordinary]
+        while kept and others and not self._budget.affords(sum(each.trial.seconds for each in kept + others)):
+            dropped = others.pop()
+            self._found = [each for each in self._found if each is not dropped]
+            self._gaps.for_time.append(dropped.trial.label or dropped.trial.sizes)
 
     def _cheapest_first(self, goals: list[_Goal]) -> list[_Goal]:
         return sorted(goals, key=lambda goal: self._memory.work(goal.sizes))
@@ -114,7 +111,7 @@ class Search:
 
     def _edges(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
         reach = Reach(self._solver, self._kinds, base.trial.sizes, tied=base.fallback.ties is not Ties.NONE)
-        for name in self._space.names:
+        for name in (name for name, kind in self._kinds.items() if kind is not Axis.WIDTH):
             if options := [_Option(sizes, base.fallback) for sizes in reach.empty(name)]:
                 yield _Goal(options[0].sizes, base.plan, options, (equals(symbol(name), 0),))
         end = time.monotonic() + _EDGE_SECONDS
@@ -143,7 +140,7 @@ class Search:
         return any(size == 0 and self._kinds[name] is not Axis.CACHE for name, size in sizes.items())
 
     def _pursue(self, goal: _Goal) -> None:
-        label = goal.variant.label if goal.variant else describe_run(goal.sizes)
+        label = goal.variant.label if goal.variant else goal.sizes
         gap = self._gaps.rejected if goal.variant and goal.variant.is_owed else None
         for option in goal.options:
             try:
@@ -169,9 +166,8 @@ class Search:
         sizes, work, seconds = option.sizes, self._memory.work(option.sizes), None
         is_ordinary = not goal.side and goal.variant is None
         if self._found:
-            # Sizes of 1 hide most faults, so a run that first takes a dim beyond 1 may overdraw.
-            ones = (name for name in sizes if all(found.trial.sizes[name] <= 1 for found in self._found))
-            seconds = self._budget.granted(work, essential=is_ordinary and any(sizes[name] > 1 for name in ones))
+            # Sizes of 1 hide most faults, so the first plan, which has none, may overdraw.
+            seconds = self._budget.granted(work, essential=is_ordinary and goal.plan is PLANS[0])
             if seconds is None:
                 raise TimedOut
         feed = self._values.feed(sizes, goal.plan, option.fallback.integers) | (option.changes or {})
@@ -179,9 +175,10 @@ class Search:
         try:
             outputs = self._runtime.run(feed, seconds=seconds)
         except (Failed, OutOfMemory):
-            self._budget.record(time.monotonic() - start if self._found else 0.0)
+            self._budget.record_loss(time.monotonic() - start if self._found else 0.0)
             raise
-        taken = time.monotonic() - start
+        taken = self._runtime.last_seconds
+        self._budget.record_loss(time.monotonic() - start - taken)  # To load the model again after a crash.
         self._budget.record(taken, None if self._is_empty(sizes) else work)
         label, is_exact = (goal.variant.label, goal.variant.is_exact) if goal.variant else ("", False)
         trial = Trial(sizes, feed, outputs, taken, label, is_ordinary, is_exact)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 
@@ -84,9 +85,11 @@ class Solver:
 
         outward = (wish + sign * distance for distance in range(1, _MAX_DISTANCE) for sign in (1, -1))
         nearest = list(itertools.islice(filter(allowed, itertools.chain([wish], outward)), _NEAREST))
+        if high < math.inf and allowed(int(high)):
+            nearest.append(int(high))
         # Sizes that are equal by chance would hide a dim that is mistaken for another.
         taken = {size for other, size in chosen.items() if wishes[other] != wishes[name]}
-        nearest.sort(key=lambda size: size in taken)
+        nearest.sort(key=lambda size: (2 * size < wish, size in taken))  # A far smaller one may only broadcast.
         rounded = [step * (wish // step + 1) for step in _ROUND_STEPS]
         further = filter(allowed, [*chosen.values(), *rounded, *_related(chosen), 1])
         yield from dict.fromkeys([*nearest, *further])

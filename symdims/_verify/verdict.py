@@ -16,7 +16,7 @@ from symdims._verify.judging import NOISE_MARGIN, Finding, Grade, Judge
 from symdims._verify.memory import Memory
 from symdims._verify.noise import Noise
 from symdims._verify.pair import Pair
-from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes, describe_run
+from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes
 from symdims._verify.runtime import Failed
 from symdims._verify.trials import Trial
 from symdims._verify.wording import Outcome, agreement, silent_outputs
@@ -117,9 +117,9 @@ class Comparison:
         for number in numbers:
             trial = self._trials[number]
             if not self._fits_inside(trial):
-                self._gaps.for_memory.append(trial.label or describe_run(trial.sizes))
+                self._gaps.for_memory.append(trial.label or trial.sizes)
             elif chosen and _RUNS_INSIDE * trial.seconds > seconds:
-                self._gaps.for_time.append(trial.label or describe_run(trial.sizes))
+                self._gaps.for_time.append(trial.label or trial.sizes)
             else:
                 chosen.append(number)
                 seconds -= _RUNS_INSIDE * trial.seconds
