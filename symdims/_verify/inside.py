@@ -22,7 +22,7 @@ class Survey(NamedTuple):
     """Of the shared tensors in one trial."""
 
     noisy: list[str]  # Those that cannot tell, in order.
-    matching: int = 0
+    coverage: str = ""
     fault: Finding | None = None  # About the first that differs, and the rewrite that made it.
 
 
@@ -35,12 +35,13 @@ class Inside:
         indices = {value: index for index, value in reversed(list(enumerate(shared.new)))}
         computed = (*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs))
         self._indices = {value: indices[value] for value in computed if value in indices}  # In the order of computing.
-        self.count = len(self._indices)
 
     def amplifiers(self, output: str) -> list[str]:
         """The operators on the way to `output` that can turn a last bit into a step."""
         feeding = ancestors(value for value in self._pair.shapes.model.graph.outputs if value.name == output)
-        return sorted({node.op_type for value in feeding if (node := value.producer()) in self._shared.amplifiers})
+        return sorted(
+            {node.op_type for value in feeding if value in self._shared.amplifiers and (node := value.producer())}
+        )
 
     def surveys(self, trials: Sequence[Trial]) -> list[Survey | None]:
         """None where a model does not run in this way."""
@@ -73,6 +74,8 @@ class Inside:
         for value in suspects:
             if (fault := finding(value)).grade is Grade.WRONG:
                 text = f"the first tensor that differs is {fault.name!r}{maker(value, self._indices)}"
-                return Survey([], 0, fault._replace(text=text))
+                return Survey([], "", fault._replace(text=text))
         noisy = [finding(value).name for value in suspects if finding(value).grade is Grade.UNCLEAR]
-        return Survey(noisy, self.count - len(noisy))
+        count, total = sum(judge.is_close(number, i, actual) for i in self._indices.values()), len(self._indices)
+        share = "all" if count == total else f"{count} of the"
+        return Survey(noisy, f"{share} {total} tensors that both models share match")

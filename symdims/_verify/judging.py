@@ -49,9 +49,18 @@ class Judge:
     def worst(self, number: int, outputs: Sequence[Any]) -> Finding:
         findings = [Finding(Grade.SAME, error=0.0)]
         findings += (self.finding(number, index, outputs) for index in range(len(self._tolerances)))
-        worst = max(findings, key=lambda each: (each.grade, each.relative.largest))
-        worst = worst._replace(text=f"output {worst.name!r} {worst.text}")
-        return worst if worst.grade is Grade.WRONG else worst._replace(error=max(f.error or 0.0 for f in findings))
+        if wrong := [each for each in findings if each.grade is Grade.WRONG]:
+            worst = max(wrong, key=lambda each: each.relative.largest)
+        else:
+            worst = max(findings, key=lambda each: (each.grade, each.error or 0.0))
+            relative = worst.relative._replace(largest=max(each.relative.largest for each in findings))
+            worst = worst._replace(error=max(each.error or 0.0 for each in findings), relative=relative)
+        return worst._replace(text=f"output {worst.name!r} {worst.text}")
+
+    def is_close(self, number: int, index: int, actual: Sequence[Any]) -> bool:
+        """Whether a tensor differs too little to hide a fault. This measures no noise."""
+        gap = difference(self._noise.trials[number].expected[index], actual[index])
+        return _is_slight(gap, self._tolerances[index][1])
 
     def _grade(self, gap: Difference, tolerance: float, number: int, index: int) -> Grade:
         if gap.relative.largest <= tolerance:
@@ -59,9 +68,13 @@ class Judge:
         while not _explains(self._noise.levels(number, index), gap, tolerance):
             if not self._noise.measure_more(number):
                 return Grade.WRONG
-        limits = (max(level, count * tolerance) for level, count in zip(_SLIGHT, _SLIGHT_TOLERANCES))
-        is_slight = gap.absolute <= _NEGLIGIBLE or all(own <= limit for own, limit in zip(gap.relative, limits))
-        return Grade.WITHIN_NOISE if gap.is_rounding and is_slight else Grade.UNCLEAR
+        return Grade.WITHIN_NOISE if _is_slight(gap, tolerance) else Grade.UNCLEAR
+
+
+def _is_slight(gap: Difference, tolerance: float) -> bool:
+    limits = (max(level, count * tolerance) for level, count in zip(_SLIGHT, _SLIGHT_TOLERANCES))
+    is_small = gap.absolute <= _NEGLIGIBLE or all(own <= limit for own, limit in zip(gap.relative, limits))
+    return gap.is_rounding and is_small
 
 
 def _explains(noise: Levels, gap: Difference, tolerance: float) -> bool:

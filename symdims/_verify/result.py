@@ -8,7 +8,7 @@ from typing import Literal
 
 _MAX_SHOWN_DIMS = 6
 _MAX_SHOWN_RUNS = 6
-_MAX_SHOWN_GAPS = 3
+_MAX_SHOWN_LABELS = 2
 _MAX_NAME = 40
 
 
@@ -36,23 +36,22 @@ class Unverifiable(Exception):
 
 @dataclass
 class Gaps:
-    """The runs that were meant to be made and were not, by cause."""
+    """The runs that were meant to be made and were not, by cause. Each is known by its sizes or by a label."""
 
-    for_time: list[str] = field(default_factory=list)
-    for_memory: list[str] = field(default_factory=list)
-    rejected: list[str] = field(default_factory=list)
+    for_time: list[Mapping[str, int] | str] = field(default_factory=list)
+    for_memory: list[Mapping[str, int] | str] = field(default_factory=list)
+    rejected: list[Mapping[str, int] | str] = field(default_factory=list)
 
     def remarks(self) -> Iterator[str]:
-        causes = {"time left out": self.for_time, "too large to run:": self.for_memory}
-        for cause, labels in (causes | {"the original rejects": self.rejected}).items():
-            if distinct := list(dict.fromkeys(labels)):
-                more = len(distinct) - _MAX_SHOWN_GAPS
-                yield f"{cause} {', '.join(distinct[:_MAX_SHOWN_GAPS])}" + (f" and {more} more" if more > 0 else "")
-
-
-def describe_run(sizes: Mapping[str, int]) -> str:
-    text = at_sizes(sizes).removeprefix("at ")
-    return f"({text})" if len(sizes) > 1 else text
+        causes = {"time left out": self.for_time, "memory left out": self.for_memory}
+        for cause, runs in (causes | {"the original rejects": self.rejected}).items():
+            labels = list(dict.fromkeys(run for run in runs if isinstance(run, str)))
+            if (more := len(labels) - _MAX_SHOWN_LABELS) > 0:
+                labels[_MAX_SHOWN_LABELS:] = [f"{more} more"]
+            if sizes := [run for run in runs if not isinstance(run, str)]:
+                labels.insert(0, f"{len(sizes)} run{'s' * (len(sizes) > 1)} {at_sizes(*sizes)}")
+            if labels:
+                yield f"{cause} {', and '.join(labels)}"
 
 
 def at_sizes(*sizes: Mapping[str, int]) -> str:

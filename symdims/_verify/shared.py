@@ -36,12 +36,12 @@ class Shared:
         named = {value.name: value for value in _computed(rewritten.graph)}
         pairs = [(old, named[old.name]) for old in _computed(graph) if old.name in named]
         held: dict[tuple[ir.Value, ir.Value], int] = {}
-        self.amplifiers: dict[ir.Node, int] = {}  # Of the original, each with the number of its held tensor.
+        self.amplifiers: dict[ir.Value, int] = {}  # By their results in the original: the number of the held tensor.
         for old, new in pairs:
             node, twin = old.producer(), new.producer()
-            if node and twin and old.index() == 0 and node.op_type == twin.op_type and _amplifies(node, shapes):
+            if node and twin and node.op_type == twin.op_type and _amplifies(node, shapes):
                 if (operand := node.inputs[0]) is not None and (other := twin.inputs[0]) is not None:
-                    self.amplifiers[node] = held.setdefault((operand, other), len(held))
+                    self.amplifiers[old] = held.setdefault((operand, other), len(held))
         whole = [*zip(graph.outputs, rewritten.graph.outputs), *held]
         taken = {new for _, new in whole}
         sampled = [(old, new) for old, new in pairs if new not in taken and shapes[old].dtype in PLAIN_TYPES]
@@ -69,10 +69,10 @@ class Shared:
 
     def hold(self, proto: onnx.ModelProto) -> None:
         """Let the amplifiers read new inputs."""
-        numbers = {node.outputs[0].name: number for node, number in self.amplifiers.items()}
+        numbers = {value.name: number for value, number in self.amplifiers.items()}
         for node in proto.graph.node:
-            if node.output and node.output[0] in numbers:
-                node.input[0] = _given(numbers[node.output[0]])
+            for name in numbers.keys() & node.output:
+                node.input[0] = _given(numbers[name])
         for number, index in enumerate(self.held):
             dtype = self._shapes[self.old[index]].dtype
             proto.graph.input.append(onnx.helper.make_tensor_value_info(_given(number), int(dtype or 0), None))

@@ -48,9 +48,8 @@ class Comparison:
         surveys = self._look_inside(findings)
         for number, survey in surveys.items():
             if (fault := survey.fault) is not None:
-                return _mismatch(
-                    self._trials[number], fault._replace(text=f"the outputs cannot tell, but {fault.text}")
-                )
+                text = f"the outputs cannot tell, but {fault.text}"
+                return _mismatch(self._trials[number], fault._replace(text=text))
         outcomes = [Outcome(*each, surveys.get(number)) for number, each in enumerate(zip(self._trials, findings))]
         return agreement(self._pair, outcomes, self._gaps, lambda output: self._inside.amplifiers(output))
 

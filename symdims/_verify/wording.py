@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -55,7 +56,7 @@ def agreement(
         _, finding, survey = max(amplified, key=lambda each: each.finding.error or 0.0)
         assert survey is not None
         parts = [_amplified(finding, amplifiers(finding.name))]
-        parts.append(f"apart from that, all {survey.matching} tensors that both models share match {at_sizes(*sizes)}")
+        parts.append(f"apart from that, {survey.coverage} {at_sizes(*sizes)}")
     else:
         parts = [f"outputs match {at_sizes(*sizes)}", f"largest error {error:.2g}"]
         if any(each.finding.grade is Grade.WITHIN_NOISE for each in agreed):
@@ -78,7 +79,7 @@ def silent_outputs(outputs: Sequence[ir.Value], trials: Sequence[Trial]) -> tupl
 
 
 def _amplified(finding: Finding, amplifiers: Sequence[str]) -> str:
-    size = finding.text + (f" ({finding.relative.average:.2%} on average)" if finding.relative.median else "")
+    size = finding.text + (f" ({share:.2%} on average)" if (share := finding.relative.average) < math.inf else "")
     if quantizers := [op_type for op_type in amplifiers if op_type in QUANTIZERS]:
         return f"{size}, by quantization steps: {' or '.join(quantizers)} turns a last bit into a whole step"
     return f"{size}, which is the original's own rounding noise, amplified by {' or '.join(amplifiers) or 'its layers'}"
@@ -86,6 +87,5 @@ def _amplified(finding: Finding, amplifiers: Sequence[str]) -> str:
 
 def _too_noisy(outcome: Outcome) -> Iterator[str]:
     yield f"{outcome.finding.text}, and rounding alone changes the original too much to tell why"
-    if (survey := outcome.survey) is not None and survey.matching:
-        count = f"{survey.matching} of the {survey.matching + len(survey.noisy)} tensors that both models share"
-        yield f"{count} match, up to where the noise begins at {survey.noisy[0]!r}"
+    if (survey := outcome.survey) is not None and survey.coverage:
+        yield f"{survey.coverage}, up to where the noise begins at {survey.noisy[0]!r}"

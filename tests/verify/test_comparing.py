@@ -3,10 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from symdims._inference.result import Inference
-from symdims._validation import from_proto
 from symdims._verify.comparing import difference
-from tests.support import parse
 
 
 def floats(*numbers):
@@ -48,11 +45,3 @@ def test_errors_are_relative_to_the_output():
 
 def test_a_masks_fill_hides_no_error():
     assert difference(floats(-3e38, -3e38, 1), floats(-3e38, -3e38, 1.1)).relative.largest > 0.01
-
-
-def test_the_coarsest_computed_type_sets_the_tolerance():
-    def tolerance(body, dtype="float"):
-        return tolerance_for(Inference(from_proto(parse(f"g ({dtype}[n] x) => ({dtype}[n] y) {{ {body} }}"))))
-
-    half = tolerance("h = Cast<to=10>(x) y = Cast<to=1>(h)")
-    assert tolerance("y = Neg(x)", "double") < tolerance("y = Neg(x)") < half

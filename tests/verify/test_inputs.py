@@ -44,6 +44,17 @@ def test_sizes_of_a_decoder():
     assert any(mask.all() for mask in masks)
 
 
+def test_a_cache_is_known_by_the_names_that_exporters_give_it():
+    model = parse(
+        """g (float[b,sequence_length,16] q, float[b,1,past_sequence_length,kv_cache_dim] past, int32[b] a, int32 t)
+            => (float[?,?,?] y, float[b,1,?,kv_cache_dim] present) {
+            y, present, v = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(q, q, q, past, past, a, t)
+            }"""
+    )
+    sizes = [each for each, _ in made_up(model)]
+    assert {each["kv_cache_dim"] for each in sizes} == {16} and any(each["past_sequence_length"] == 0 for each in sizes)
+
+
 def test_indices_cover_the_smallest_table_that_they_reach():
     model = parse(
         """g (int64[batch,seq] ids) => (float[?,?,?,4] y) {
@@ -66,6 +77,7 @@ def test_the_solver_keeps_to_the_conditions():
     assert solve("h % 32 == 0", "w % 32 == 0", h=67, w=70) == {"h": 64, "w": 96}
     assert solve("total == past + seq", total=50, past=0, seq=3) == {"total": 3, "past": 0, "seq": 3}
     assert solve("n >= 3000", n=5)["n"] > 3000
+    assert solve("n == 1 or n == 3000", n=5) == {"n": 3000}
     assert solve("n <= 16", n=34)["n"] < 16
     found = solve("(h//16)*(w//16) == 24", batch=2, h=67, w=83)
     assert found["batch"] == 2 and (found["h"] // 16) * (found["w"] // 16) == 24

@@ -11,6 +11,7 @@ import pytest
 
 from symdims import SymdimsError, _files
 from symdims._verify import runtime, verify
+from symdims._verify.noise import Noise
 from tests.support import parse
 
 DENSE = "g (float[n,32] x) => (float[n,32] y) { y = MatMul(x, w) }"
@@ -73,9 +74,11 @@ def test_the_whole_check_has_a_time_limit_unless_the_inputs_are_given(monkeypatc
 
 
 def test_a_difference_stays_a_mismatch_when_time_runs_out(monkeypatch):
-    def late_rounds(shapes, copies, child, feeds):
-        child._end = 0.0
-        yield child.run_all(copies.whole, feeds)
+    measure = Noise.measure_more
 
-    monkeypatch.setattr("symdims._verify.judging.disturbed_rounds", late_rounds)
+    def late(self, number):
+        self._pair.runtime._end = 0.0
+        return measure(self, number)
+
+    monkeypatch.setattr(Noise, "measure_more", late)
     assert verify(parse(PLAIN), parse(PLAIN.replace("Identity", "Neg"))).status == "mismatch"

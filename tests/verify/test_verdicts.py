@@ -7,21 +7,12 @@ import pytest
 import symdims
 from symdims._verify import verify
 from tests.support import load, parse
-
-
-def unary(body, output="float[?,?,8]", **weights):
-    return parse(f"g (float[batch,seq,8] x) => ({output} y) {{ {body} }}", **weights)
+from tests.verify.support import assert_mismatch, reordered, unary
 
 
 def declaring(model, name, dims, dtype=onnx.TensorProto.FLOAT, graph=None):
     (graph or model.graph).value_info.append(onnx.helper.make_tensor_value_info(name, dtype, dims))
     return model
-
-
-def assert_mismatch(result, *words):
-    assert result.status == "mismatch" and not result, result
-    assert all(word in result.message for word in words), result
-    assert len(result.sizes) == 1
 
 
 def test_a_verified_result_tells_sizes_and_error():
@@ -193,13 +184,6 @@ def test_both_values_of_a_flag_are_tried():
         assert_mismatch(verify(right, parse(head + body)))
 
 
-def reordered(tail, output, **weights):
-    """Two models that differ only in rounding."""
-    head = f"g (float[batch,seq,64] x) => ({output} y)"
-    starts = "p = MatMul(x, a) h = MatMul(p, b)", "p = MatMul(a, b) h = MatMul(x, p)"
-    return [parse(f"{head} {{ {start} {tail} }}", a=(64, 64), b=(64, 4096), **weights) for start in starts]
-
-
 def test_rounding_steps_of_dynamic_quantization_are_noise():
     tail = "q, scale, zero = DynamicQuantizeLinear(h) y = DequantizeLinear(q, scale, zero)"
     original, rewritten = reordered(tail, "float[?,?,?]")
@@ -215,24 +199,19 @@ def test_a_small_fault_shows_beside_large_steps_of_noise():
     assert_mismatch(verify(original, wrong))
 
 
-def test_a_large_difference_that_noise_nearly_explains_is_not_verified():
+def test_a_large_difference_that_noise_nearly_explains():
     def shaken(amount):
         tail = "f = Mul(h, k) s = Sin(f) n = Mul(s, amount) y = Add(n, one)"
-        return reordered(tail, "float[?,?,?]", k=np.float32(1e9), amount=np.float32(amount), one=np.float32(1))
+        return reordered(tail, width=256, k=np.float32(1e9), amount=np.float32(amount), one=np.float32(1))
 
     original, rewritten = shaken(0.1)
     assert verify(original, rewritten)
-    assert verify(original, shaken(0.25)[1]).status == "not verified"
+    assert_mismatch(verify(original, shaken(0.25)[1]), "differs is 'n'")
 
 
 def test_near_ties_of_topk_are_no_mismatch():
     result = verify(*reordered("v, y = TopK(h, k)", "int64[?,?,?]", k=[4096]))
     assert result, result
-
-
-def test_an_output_that_is_all_noise_verifies_nothing():
-    result = verify(*reordered("f = Mul(h, k) y = Sin(f)", "float[?,?,?]", k=np.float32(1e7)))
-    assert result.status == "not verified" and "rounding alone" in result.message
 
 
 def test_outputs_without_content_verify_nothing():

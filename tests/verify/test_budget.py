@@ -1,0 +1,63 @@
+"""Time is told by a clock that each run moves on, in proportion to its input."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from symdims import verify
+from symdims._verify import budget, runtime, search
+from tests.support import parse
+
+MODEL = "g (float[n,100000] x) => (float[n,100000] y) { y = Neg(x) }"
+
+
+@pytest.fixture
+def slow(monkeypatch):
+    clock = SimpleNamespace(now=0.0, per_row=0.0, rows=[])
+    run = runtime.Runtime.run
+
+    def timed(self, feed, seconds=None):
+        outputs = run(self, feed)
+        self.last_seconds = clock.per_row * len(feed["x"])
+        clock.now += self.last_seconds
+        clock.rows.append(len(feed["x"]))
+        return outputs
+
+    monkeypatch.setattr(runtime.Runtime, "run", timed)
+    monkeypatch.setattr(budget, "_FIXED_WORK", 0)
+    for module in (budget, search):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    return clock
+
+
+def test_a_quick_model_gets_every_run(slow):
+    result = verify(parse(MODEL), parse(MODEL))
+    assert {each["n"] for each in result.sizes} == {0, 1, 2, 3, 5} and "left out" not in result.message
+
+
+def test_the_cheapest_runs_come_first_and_the_rest_are_named(slow):
+    slow.per_row = 0.55
+    result = verify(parse(MODEL), parse(MODEL))
+    assert result and result.message.endswith("time left out 2 runs at n = 3, 5")
+    assert slow.rows[:3] == [1, 1, 2] and slow.now <= budget.SECONDS
+
+
+def test_a_slow_model_keeps_a_run_beyond_size_1(slow):
+    slow.per_row = 2.5
+    result = verify(parse(MODEL), parse(MODEL))
+    assert result.sizes == ({"n": 2},) and "time left out" in result.message and slow.now <= 1.25 * budget.SECONDS
+
+
+def test_given_inputs_are_never_cut_short(slow):
+    slow.per_row = 100
+    result = verify(parse(MODEL), parse(MODEL), [{"x": np.ones((n, 100000), np.float32)} for n in (3, 1, 2)])
+    assert [each["n"] for each in result.sizes] == [3, 1, 2] and "left out" not in result.message
+
+
+def test_given_inputs_may_take_the_original_any_time(monkeypatch):
+    monkeypatch.setattr(runtime, "RUN_SECONDS", 1e-6)
+    text = """g (float[n] x) => (float[n] y) <int64 turns = {20000}> {
+        y = Loop(turns, "", x) <body = b (int64 i, bool c, float[n] v) => (bool d, float[n] w) {
+            d = Identity(c) w = Neg(v) }> }"""
+    assert verify(parse(text), parse(text), {"x": np.ones(3, np.float32)})
