@@ -43,7 +43,7 @@ class Inside:
             {node.op_type for value in feeding if value in self._shared.amplifiers and (node := value.producer())}
         )
 
-    def surveys(self, trials: Sequence[Trial]) -> list[Survey | None]:
+    def surveys(self, trials: Sequence[Trial], *, hurried: bool = False) -> list[Survey | None]:
         """None where a model does not run in this way."""
         pair, shared = self._pair, self._shared
         report = partial(shared.report, shared.old)
@@ -55,7 +55,7 @@ class Inside:
         ]
         path = pair.rewritten.variant("shared", shared.hold, partial(shared.report, shared.new))
         runs = pair.runtime.run_all(path, [trial.feed for trial in held])
-        judge = Judge(pair.tolerances(shared.old), Noise(pair, held, "shared", shared.hold, report))
+        judge = Judge(pair.tolerances(shared.old), Noise(pair, held, "shared", shared.hold, report), hurried=hurried)
         found = [self._survey(judge, n, held[n].expected, run) for n, run in enumerate(runs) if isinstance(run, list)]
         return [*found, *[None] * (len(trials) - len(found))]
 

@@ -35,9 +35,12 @@ class Finding(NamedTuple):
 class Judge:
     """Compares the tensors that the two models give for the same inputs. Noise is measured only when it is needed."""
 
-    def __init__(self, tolerances: Sequence[tuple[str, float]], noise: Noise) -> None:
-        """`tolerances` has the name and the limit of each tensor, in the order of a run's results."""
-        self._tolerances, self._noise = tolerances, noise
+    def __init__(self, tolerances: Sequence[tuple[str, float]], noise: Noise, *, hurried: bool = False) -> None:
+        """`tolerances` has the name and the limit of each tensor, in the order of a run's results.
+
+        If `hurried`, a slight difference is taken for noise without measuring that.
+        """
+        self._tolerances, self._noise, self._hurried = tolerances, noise, hurried
 
     def finding(self, number: int, index: int, actual: Sequence[Any]) -> Finding:
         """About one tensor of one trial. It may load another model into the runtime."""
@@ -65,6 +68,8 @@ class Judge:
     def _grade(self, gap: Difference, tolerance: float, number: int, index: int) -> Grade:
         if gap.relative.largest <= tolerance:
             return Grade.SAME
+        if self._hurried and _is_slight(gap, tolerance):
+            return Grade.WITHIN_NOISE
         while not _explains(self._noise.levels(number, index), gap, tolerance):
             if not self._noise.measure_more(number):
                 return Grade.WRONG

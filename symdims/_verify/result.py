@@ -51,7 +51,7 @@ class Gaps:
             if sizes := [run for run in runs if not isinstance(run, str)]:
                 labels.insert(0, f"{len(sizes)} run{'s' * (len(sizes) > 1)} {at_sizes(*sizes)}")
             if labels:
-                yield f"{cause} {', and '.join(labels)}"
+                yield f"{cause} {' and '.join(labels)}"
 
 
 def at_sizes(*sizes: Mapping[str, int]) -> str:

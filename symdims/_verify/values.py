@@ -18,6 +18,7 @@ from symdims._verify.roles import Axis, Role, role_of, tables_indexed_by
 from symdims._verify.space import Sizes, Space, size_at
 
 _MAX_SETTINGS = 4  # A float input of so few elements is a setting, such as a temperature, and not data.
+_EMBEDDING_SCALE = 0.25  # One row of a fixed width tends to have small elements, and a model may overflow on others.
 _MASKED = -1e4
 _SAMPLE_RATES = (16000, 8000)
 _SEQUENCE_LENGTH = 3
@@ -99,7 +100,9 @@ class Values:
 def _floats(shape: tuple[int, ...], plan: Plan, rng: np.random.Generator, is_fixed: bool) -> NDArray[Any]:
     if is_fixed and math.prod(shape) <= _MAX_SETTINGS and plan.scale >= 1:
         return rng.uniform(0.5, 1.5, shape)
-    return rng.random(shape, np.float32) if plan.positive else rng.standard_normal(shape, np.float32) * plan.scale
+    is_embedding = is_fixed and len(shape) > 1 and math.prod(shape) == shape[-1]
+    scale = plan.scale * (_EMBEDDING_SCALE if is_embedding else 1)
+    return rng.random(shape, np.float32) if plan.positive else rng.standard_normal(shape, np.float32) * scale
 
 
 def _mask(shape: tuple[int, ...], plan: Plan, number: int) -> NDArray[np.bool_]:

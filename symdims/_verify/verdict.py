@@ -18,6 +18,7 @@ from symdims._verify.noise import Noise
 from symdims._verify.pair import Pair
 from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes
 from symdims._verify.runtime import Failed
+from symdims._verify.shared import QUANTIZERS
 from symdims._verify.trials import Trial
 from symdims._verify.wording import Outcome, agreement, silent_outputs
 
@@ -41,7 +42,7 @@ class Comparison:
         for trial, finding in zip(self._trials, self._as_written(claims)):
             if finding.grade is Grade.WRONG:
                 return _mismatch(trial, finding, self._origin(trial) if finding.name else "")
-            findings.append(finding)
+            findings.append(finding._replace(grade=Grade.UNCLEAR) if self._may_be_steps(finding) else finding)
         for trial, finding in zip(self._trials, self._with_default_options()):
             if finding.grade is Grade.WRONG:
                 return _mismatch(trial, finding)
@@ -52,6 +53,10 @@ class Comparison:
                 return _mismatch(self._trials[number], fault._replace(text=text))
         outcomes = [Outcome(*each, surveys.get(number)) for number, each in enumerate(zip(self._trials, findings))]
         return agreement(self._pair, outcomes, self._gaps, lambda output: self._inside.amplifiers(output))
+
+    def _may_be_steps(self, finding: Finding) -> bool:
+        """However small, quantization steps are to be shown for what they are."""
+        return finding.grade is Grade.WITHIN_NOISE and not QUANTIZERS.isdisjoint(self._inside.amplifiers(finding.name))
 
     def _as_written(self, claims: Claims) -> Iterator[Finding]:
         rewritten, runtime = self._pair.rewritten, self._pair.runtime
@@ -122,7 +127,9 @@ class Comparison:
             else:
                 chosen.append(number)
                 seconds -= _RUNS_INSIDE * trial.seconds
-        surveys = self._inside.surveys([self._trials[number] for number in chosen]) if chosen else []
+        if hurried := bool(chosen) and seconds < 0:
+            self._gaps.for_time.append("telling inner differences below 0.1% from noise")
+        surveys = self._inside.surveys([self._trials[number] for number in chosen], hurried=hurried) if chosen else []
         return {number: survey or Survey([findings[number].name]) for number, survey in zip(chosen, surveys)}
 
 

@@ -82,7 +82,7 @@ def _amplified(finding: Finding, amplifiers: Sequence[str]) -> str:
     size = finding.text + (f" ({share:.2%} on average)" if (share := finding.relative.average) < math.inf else "")
     if quantizers := [op_type for op_type in amplifiers if op_type in QUANTIZERS]:
         return f"{size}, by quantization steps: {' or '.join(quantizers)} turns a last bit into a whole step"
-    return f"{size}, which is the original's own rounding noise, amplified by {' or '.join(amplifiers) or 'its layers'}"
+    return f"{size}, which is the original's own rounding noise, amplified by {', '.join(amplifiers) or 'its layers'}"
 
 
 def _too_noisy(outcome: Outcome) -> Iterator[str]:
