@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import cached_property
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import TooLarge
+from symdims._algebra.expr import Atom, TooLarge
 from symdims._graphs import subgraphs
 from symdims._inference import ops  # noqa: F401 (registers the rules)
 from symdims._inference.control_flow import CONTROL_FLOW
 from symdims._inference.declared import InputDims, constant_of, declared_dtype, is_sequence
 from symdims._inference.declared_fallback import DeclaredFallback
 from symdims._inference.decoding import DecodedNode, Frame
-from symdims._inference.fallback import infer_with_onnx
+from symdims._inference.fallback import infer_with_onnx, is_malformed, shapes_found_by_onnx
 from symdims._inference.fresh import FreshNames, OutputNamer
 from symdims._inference.names import NamePool
-from symdims._inference.rules import RULES, Invalid, Op
+from symdims._inference.rules import RULES, Inputs, Invalid, Op
 from symdims._inference.scope import Scope
 from symdims._inference.subgraph_walker import SubgraphWalker
 from symdims._inference.table import Table
@@ -24,18 +25,29 @@ from symdims._inference.tensor import UNKNOWN, Info, Sequence, Tensor, UnknownRa
 
 _MAX_ROUNDS = 6
 _MAX_REPEATED_DEPTH = 3  # deeper subgraphs get one round, or nesting would cost exponential time
+_FLAGS = ("allowzero", "ceil_mode", "keepdims", "new_axis", "noop_with_empty_axes")
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
 class Engine:
-    def __init__(self, model: ir.Model, pool: NamePool, allow_empty: bool) -> None:
-        self.model = model
-        self.scope = Scope(Table(), allow_empty)
-        self.inputs = InputDims(model, pool, self.scope.table)
+    """One inference of one model, which it only reads. No node makes it give up.
+
+    A node in `failures`, whose rule has a bug, counts as having no rule, and nothing is assumed of a name in `tested`.
+    An engine that learns of either too late has drawn on it already, and must be discarded.
+    """
+
+    def __init__(self, model: ir.Model, allow_empty: bool, failures: dict[ir.Node, str], tested: set[Atom]) -> None:
+        self.model, self.failures = model, failures
+        self.scope = Scope(Table(), allow_empty, tested)
+        self.inputs = InputDims(model, NamePool(model), self.scope.table)
         self.frame = Frame(model.opset_imports)
         self.fresh = FreshNames()
         self.scopes: dict[ir.Graph, Scope] = {}
         self.declared = DeclaredFallback(self.inputs.meanings)
+
+    @cached_property
+    def seen_by_onnx(self) -> dict[ir.Value, list[int | None]]:
+        return shapes_found_by_onnx(self.model)
 
     def run(self) -> None:
         frame, graph = self.frame, self.model.graph
@@ -91,9 +103,7 @@ class Engine:
             if value.shape is not None and frame is self.frame:
                 self.declared.note_aliases(value, output)
 
-    def _infer(
-        self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope
-    ) -> tuple[list[Info], bool]:
+    def _infer(self, decoded: DecodedNode, inputs: Inputs, frame: Frame, scope: Scope) -> tuple[list[Info], bool]:
         """The outputs, and whether they hold for any node with these attributes and inputs."""
         node = decoded.node
         answers, blind = self._answer(decoded, inputs, frame, scope)
@@ -114,28 +124,28 @@ class Engine:
             outputs.append(output)
         return outputs, is_pure and not blind and not namer.has_named
 
-    def _answer(
-        self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope
-    ) -> tuple[list[Info], bool]:
+    def _answer(self, decoded: DecodedNode, inputs: Inputs, frame: Frame, scope: Scope) -> tuple[list[Info], bool]:
         """The raw outputs, and whether what is unknown in them may be so for want of a rule."""
         node = decoded.node
-        if decoded.key in RULES:
-            return self._apply(decoded, inputs, frame, scope), False
-        if decoded.key in CONTROL_FLOW:
-            outputs = self._apply(decoded, inputs, frame, scope)
-            return outputs, any(value in frame.blind for graph in subgraphs(node) for value in graph.outputs)
+        has_rule = decoded.key in RULES or decoded.key in CONTROL_FLOW
+        outputs = self._apply(decoded, inputs, frame, scope) if has_rule and node not in self.failures else None
+        if outputs is not None:
+            inner = () if decoded.key in RULES else subgraphs(node)
+            return outputs, any(value in frame.blind for graph in inner for value in graph.outputs)
         if (function := self.model.functions.get(node.op_identifier())) is not None:
             called = frame.call(decoded, function)
             called.infos.update(dict.fromkeys(function.inputs))
             called.infos.update(zip(function.inputs, inputs))
             return self.walk(function.graph, called, scope), bool(called.blind)
-        outputs = infer_with_onnx(node, decoded.raw_attributes, decoded.version, inputs, shapes=True)
-        return outputs, decoded.domain not in _STANDARD_DOMAINS
+        outputs = infer_with_onnx(decoded, inputs, shapes=True)
+        return outputs, has_rule or decoded.domain not in _STANDARD_DOMAINS
 
-    def _apply(self, decoded: DecodedNode, inputs: list[Info | None], frame: Frame, scope: Scope) -> list[Info]:
-        """No node makes inference give up: where its rule fails, only the dtypes are derived."""
+    def _apply(self, decoded: DecodedNode, inputs: Inputs, frame: Frame, scope: Scope) -> list[Info] | None:
+        """Only the dtypes, if the node cannot run or its rule cannot tell. None if the rule has a bug."""
         op = Op(decoded.node, decoded.attributes, decoded.version, scope)
         try:
+            if any(decoded.attributes.get(name, 0) not in (0, 1) for name in _FLAGS):
+                raise UnknownRank  # ONNX Runtime reads some flags as set only if they are 1
             if decoded.key in RULES:
                 return RULES[decoded.key].apply(op, inputs)
             return CONTROL_FLOW[decoded.key](op, SubgraphWalker(self, frame, scope), *inputs)
@@ -144,8 +154,11 @@ class Engine:
         except Invalid as error:
             scope.conflict(decoded.node, str(error))
         except Exception as error:  # a malformed node can trip a rule in any way, and users write rules too
-            scope.conflict(decoded.node, f"its shape rule failed ({type(error).__name__}: {error})")
-        return infer_with_onnx(decoded.node, decoded.raw_attributes, decoded.version, inputs, shapes=False)
+            if not is_malformed(decoded, inputs):
+                self.failures[decoded.node] = f"its shape rule failed ({type(error).__name__}: {error})"
+                return None
+            scope.conflict(decoded.node, "its inputs or attributes do not fit the operator")
+        return infer_with_onnx(decoded, inputs, shapes=False)
 
     def _filled_in(self, value: ir.Value, output: Info, frame: Frame) -> Info:
         if is_sequence(value.type) and output.dtype is None:

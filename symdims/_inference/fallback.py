@@ -7,33 +7,74 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
+from symdims._graphs import defined_values
 from symdims._inference import tensor as abstract
+from symdims._inference.declared import declared_dims
+from symdims._inference.decoding import DecodedNode
+from symdims._inference.rules import Inputs
 from symdims._inference.tensor import UNKNOWN, DataType, Info, Tensor, Unknown
 
 
-def infer_with_onnx(
-    node: ir.Node, attributes: Sequence[ir.Attr], version: int, inputs: Sequence[Info | None], *, shapes: bool
-) -> list[Info]:
+def infer_with_onnx(decoded: DecodedNode, inputs: Inputs, *, shapes: bool, trusting: bool = False) -> list[Info]:
     """Dtypes. With `shapes` also ranks, and the dims too if every input dim is a number.
 
-    What onnx derives from a dim that it does not know is no proof: it takes some of them for 0.
+    What onnx derives from a dim that it does not know is no proof: it takes some of them for 0. `trusting`
+    returns that too.
     """
+    try:
+        found = _ask(decoded, inputs, shapes)
+    except Exception:  # no schema, or onnx objects to the node: either way it tells us nothing
+        return []
+    static = all(info is None or (isinstance(info, Tensor) and info.static is not None) for info in inputs)
+    return [_read(output, shapes, static or trusting) for output in found]
+
+
+def is_malformed(decoded: DecodedNode, inputs: Inputs) -> bool:
+    """Whether onnx knows the operator and objects to this node."""
+    is_typed = all(info is None or info.dtype is not None for info in inputs)
+    if not is_typed or not onnx.defs.has(decoded.node.op_type, decoded.version, decoded.domain):
+        return False
+    try:
+        _ask(decoded, inputs, shapes=True)
+    except Exception:  # it has several error types
+        return True
+    return False
+
+
+def disagrees(decoded: DecodedNode, inputs: Inputs, outputs: Sequence[Tensor]) -> bool:
+    """Whether onnx, told all the numbers that we know, would object to the node or find another size."""
+    found = infer_with_onnx(decoded, inputs, shapes=True, trusting=True)
+    pairs = (zip(a.shape or (), b.shape or ()) for a, b in zip(found, outputs) if isinstance(a, Tensor))
+    differs = any(isinstance(theirs, int) and theirs != ours for each in pairs for theirs, ours in each)
+    return differs or (not found and is_malformed(decoded, inputs))
+
+
+def shapes_found_by_onnx(model: ir.Model) -> dict[ir.Value, list[int | None]]:
+    """What a runtime knows of `model` at load: the numbers that it declares, and those that onnx derives."""
+    copy = model.clone()
+    twins = list(zip(defined_values(model.graph), defined_values(copy.graph)))
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(copy)
+    shapes = ((value, declared_dims(twin)) for value, twin in twins)
+    return {
+        value: [dim if isinstance(dim, int) else None for dim in dims] for value, dims in shapes if dims is not None
+    }
+
+
+def _ask(decoded: DecodedNode, inputs: Inputs, shapes: bool) -> list[onnx.TypeProto]:
+    node, version = decoded.node, decoded.version
     given = {f"i{index}": info for index, info in enumerate(inputs) if info is not None}
     input_names = ["" if info is None else f"i{index}" for index, info in enumerate(inputs)]
     output_names = [f"o{index}" for index in range(len(node.outputs))]
-    try:
-        schema = onnx.defs.get_schema(node.op_type, version, node.domain)
-        proto = onnx.helper.make_node(node.op_type, input_names, output_names, domain=node.domain)
-        proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in attributes)
-        types = {name: _type_of(info, shapes) for name, info in given.items()}
-        data = {name: value for name, info in given.items() if shapes and (value := _value_of(info)) is not None}
-        opsets = [onnx.helper.make_opsetid(node.domain, version)]
-        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
-    except Exception:  # no schema, or onnx objects to the node: either way it tells us nothing
-        found = {}
-    static = all(isinstance(info, Tensor) and info.static is not None for info in given.values())
-    return [_read(found[name], shapes, static) if name in found else UNKNOWN for name in output_names]
+    schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+    proto = onnx.helper.make_node(node.op_type, input_names, output_names, domain=node.domain)
+    proto.attribute.extend(ir.serde.serialize_attribute(attribute) for attribute in decoded.raw_attributes)
+    types = {name: _type_of(info, shapes) for name, info in given.items()}
+    data = {name: value for name, info in given.items() if shapes and (value := _value_of(info)) is not None}
+    opsets = [onnx.helper.make_opsetid(node.domain, version)]
+    found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+    return [found.get(name, onnx.TypeProto()) for name in output_names]
 
 
 def _type_of(info: Info, shapes: bool) -> onnx.TypeProto:

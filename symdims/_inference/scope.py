@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 import onnx_ir as ir
 
-from symdims._algebra.condition import Condition, at_least, equals, show_condition, without_broadcast
-from symdims._algebra.expr import Dim, Expr, substitute
+from symdims._algebra.condition import Condition, Relation, at_least, show_condition, without_broadcast
+from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, substitute
 from symdims._inference.facts import Basis, Conflict, Fact
 from symdims._inference.table import Outcome, Source, Table
 
@@ -16,9 +17,17 @@ _ORDINARY_SIZE, _HEADROOM = 16, 256
 
 
 class Scope:
-    def __init__(self, table: Table, allow_empty: bool, parent: Scope | None = None, depth: int = 0) -> None:
+    """What holds whenever one graph runs: its table, each fact with its reason, and the nodes that cannot run.
+
+    Only `demand`, `conflict`, `record` and the `assume` methods change it.
+    """
+
+    def __init__(
+        self, table: Table, allow_empty: bool, tested: set[Atom], parent: Scope | None = None, depth: int = 0
+    ) -> None:
         self.table = table
         self.allow_empty = allow_empty
+        self.tested = tested  # the names that the model itself tests for 0; shared by all scopes
         self.parent = parent
         self.depth = depth
         self.facts: dict[tuple[Basis, Condition], Fact] = {}
@@ -28,11 +37,11 @@ class Scope:
 
     def branch(self) -> Scope:
         """The scope of a subgraph that may not run. Its facts stay inside it."""
-        return Scope(self.table.fork(), self.allow_empty, self, self.depth + 1)
+        return Scope(self.table.fork(), self.allow_empty, self.tested, self, self.depth + 1)
 
     def dead_branch(self) -> Scope:
         """The scope of a subgraph that never runs, and so is worth no assumption."""
-        return Scope(self.table.fork(), allow_empty=True, depth=self.depth + 1)
+        return Scope(self.table.fork(), True, set(), depth=self.depth + 1)
 
     @property
     def memo(self) -> dict[Hashable, Any]:
@@ -66,29 +75,31 @@ class Scope:
         if self.parent is not None and fact.basis is not Basis.DEMANDED:
             self.parent.record(fact)
 
-    def nonempty(self, dim: Dim, node: ir.Node) -> bool:
-        """Whether `dim >= 1`: proved, or now assumed because only an empty input could break it."""
-        if self.table.at_least(dim, 1):
-            return True
+    def nonempty_condition(self, dim: Dim) -> Condition | None:
+        """`dim >= 1`, if that may be assumed because only an empty input could break it."""
         dim = self.table.simplify(dim)
         if self.allow_empty or isinstance(dim, int) or self.table.source(dim) is not Source.INPUT:
-            return False
-        # An assumption binds the whole model, so it must be harmless outside this branch too.
-        tables = [scope.table for scope in self._chain()]
-        filled = tables[-1].given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
-        if filled is None or not filled.at_least(dim, 1):
-            return False
-        condition = (at_least(dim, 1).reduced(),)
-        if any(table.learn(condition) is Outcome.FALSE for table in tables):
-            return False
-        self.record(Fact(Basis.NONEMPTY, condition, node))
-        return True
+            return None
+        relation = at_least(dim, 1).reduced()
+        if not self.tested.isdisjoint(dim.symbols) or self.table.given(relation) is None:
+            return None
+        outermost = self
+        while outermost.parent is not None:
+            outermost = outermost.parent
+        filled = _without_empty(outermost.table, dim)
+        return (relation,) if filled is not None and filled.at_least(dim, 1) else None
 
-    def _chain(self) -> list[Scope]:
-        """From this scope out to that of the main graph."""
-        return [self] if self.parent is None else [self, *self.parent._chain()]
+    def assume(self, condition: Condition, node: ir.Node) -> None:
+        """Take what `nonempty_condition` gave as true, in this scope alone."""
+        self.table.learn(condition)
+        self.record(Fact(Basis.NONEMPTY if self.parent is None else Basis.BRANCH, condition, node))
 
-    def fits(self, dim: Dim, limit: int, node: ir.Node) -> bool:
+    def note_test(self, relation: Relation) -> None:
+        """The model asks whether `relation` holds. No assumption of ours may answer for it."""
+        if isinstance(relation.dim, Expr) and _is_about_emptiness(relation):
+            self.tested.update(relation.dim.symbols)
+
+    def assume_fits(self, dim: Dim, limit: int, node: ir.Node) -> bool:
         """Whether `abs(dim) <= limit`: proved, or now assumed because ordinary sizes stay far below it."""
         dim = self.table.simplify(dim)
         low, high = self.table.bounds(dim)
@@ -101,13 +112,19 @@ class Scope:
                 self.record(Fact(Basis.FITS, (at_least(limit, bounded),), node))
         return True
 
-    def implies(self, a: Dim, value: int, b: Dim) -> bool:
-        """Whether `a == value` forces `b == value`."""
-        key = ("implies", a, value, b)
-        if key not in self.memo:
-            case = self.table.given(equals(a, value))
-            self.memo[key] = case is None or case.equal(b, value)
-        return bool(self.memo[key])
+
+def _without_empty(table: Table, dim: Expr) -> Table | None:
+    return table.given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
+
+
+@lru_cache(REMEMBERED)
+def _is_about_emptiness(relation: Relation) -> bool:
+    """Whether it is decided once no name is 0, and not otherwise."""
+    assert isinstance(relation.dim, Expr)
+    table = Table()
+    if table.decide(relation) is not None:
+        return False
+    return (filled := _without_empty(table, relation.dim)) is not None and filled.decide(relation) is not None
 
 
 def _stays_small(dim: Expr, limit: int) -> bool:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 import typing
 from dataclasses import dataclass, field
 from typing import Any
+
+import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 
@@ -22,6 +25,12 @@ class NodeRef:
 
     def __str__(self) -> str:
         return f"{self.op_type} {self.name}"
+
+
+def node_ref(node: ir.Node) -> NodeRef:
+    """onnx-ir makes up a name for a node that has none, but only its output can be found in the user's file."""
+    made_up = not node.name or re.fullmatch(rf"node_{re.escape(node.op_type)}_\d+", node.name)
+    return NodeRef(node.op_type, (node.outputs[0].name if made_up and node.outputs else node.name) or "")
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Constraint:
 @dataclass(frozen=True)
 class Assumption:
     condition: str
-    basis: str  # "user", "nonempty" or "fits"
+    basis: str  # "user", "nonempty", "branch" or "fits"
     node: NodeRef | None  # that needed it; None if it is the user's, or was stored in the model
 
     def __str__(self) -> str:
@@ -112,7 +121,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Report:
-    """What symdims found in a model as it came. The fields from `target` on describe the rewritten model."""
+    """What symdims found in a model as it came. From `target` to `verification`, it describes the result."""
 
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
@@ -131,6 +140,8 @@ class Report:
     fusions: tuple[Fused, ...] = ()
     near_misses: tuple[NearMiss, ...] = ()
     verification: Check | None = None
+    rule_failures: tuple[Conflict, ...] = ()  # a bug in a shape rule, and no fault of the model
+    withheld: tuple[str, ...] = ()  # values whose shape is kept from ONNX Runtime, which would fuse them wrongly
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

@@ -17,10 +17,10 @@ from symdims._inference.tensor import Tensor
 from symdims._rewriting.optionals import optionals_in
 
 
-def annotate(annotated: Annotations) -> bool:
+def annotate(annotations: Annotations) -> bool:
     """Returns whether the model changed."""
-    inferred, model = annotated.inferred, annotated.inferred.model
-    changed = record_assumptions(inferred, annotated.spelling.formulas)
+    inferred, model = annotations.inferred, annotations.inferred.model
+    changed = record_assumptions(inferred, annotations.spelling.formulas)
     built: dict[Spelled, ir.Shape] = {}
     optionals = optionals_in(model.graph)  # they must not be declared tensors
     for value in defined_values(model.graph):
@@ -32,13 +32,14 @@ def annotate(annotated: Annotations) -> bool:
         is_tensor = isinstance(info, Tensor) and isinstance(value.type, ir.TensorType | None) and value not in optionals
         if is_tensor and info.dtype is not None and value.dtype != info.dtype:
             value.type, changed = ir.TensorType(info.dtype), True
-        dims = annotated.shapes.get(value) if is_tensor else None
+        if annotations.hazards.keeps_declaration(value):
+            continue
+        dims = annotations.shapes.get(value) if is_tensor else None
         if dims is None or value.type is None:  # a shape cannot be saved without a type
-            is_main = value.graph is model.graph
-            if not (is_main and value.is_graph_input()):
-                changed |= _withdraw_claim(
-                    value, keep_rank=value.is_graph_output() if is_main else value.is_graph_input()
-                )
+            if value.graph is not model.graph:
+                changed |= _withdraw_claim(value, keep_rank=value.is_graph_input())
+            elif not value.is_graph_input():
+                changed |= _withdraw_claim(value, keep_rank=value.is_graph_output())
         elif old is None:
             if dims not in built:
                 built[dims] = ir.Shape(dims, frozen=True)  # frozen, so safe to share
@@ -54,9 +55,8 @@ def forget_function_shapes(model: ir.Model) -> bool:
     for function in model.functions.values():
         for value in defined_values(function.graph):
             if value.const_value is None:
-                changed |= _withdraw_claim(
-                    value, keep_rank=value.is_graph_input() and value.graph is not function.graph
-                )
+                is_body_input = value.is_graph_input() and value.graph is not function.graph
+                changed |= _withdraw_claim(value, keep_rank=is_body_input)
     return changed
 
 

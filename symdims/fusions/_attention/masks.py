@@ -9,25 +9,14 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from symdims._rewriting.draft import Draft
+from symdims._rewriting.plan import Declined, Operand
+from symdims._rewriting.views import Layout, View, broadcast_layout, divided, is_repeated, joined, traced
 from symdims.fusions._attention.block import Block, Term
-from symdims.fusions._attention.bounds import ValueRange, bounds, uniform, uniform_condition
-from symdims.fusions._attention.draft import Draft, Operand
-from symdims.fusions._attention.layout import (
-    Layout,
-    View,
-    broadcast_layout,
-    divided,
-    is_repeated,
-    joined,
-    traced,
-    unproved_broadcast,
-)
-from symdims.fusions._fusion import Declined
+from symdims.fusions._attention.bounds import ABSORBING, ValueRange, bounds, largest_shown, uniform
 
-_ABSORBING = -1e30  # adding a score to this float32 leaves it as it is
 _OUTWEIGHING = -6e4  # next to any unmasked score, this gets no weight
 _MODEST = 1e3  # a bias that leaves the above true
-_HARMLESS_IN_FLOAT16 = -8  # a bias that rounds a score no more than its own size does
 
 
 class Masks(NamedTuple):
@@ -41,6 +30,7 @@ class Masks(NamedTuple):
 def gather_masks(draft: Draft, block: Block) -> Masks:
     masks = Masks(None, ValueRange(0, 0), [])
     terms = [term for term in block.terms if not _is_idle(draft, term)]
+    _require_harmless_order(draft, terms)
     first_fill = next((position for position, term in enumerate(terms) if term.op_type == "Where"), None)
     for position, term in enumerate(terms):
         if position == first_fill:
@@ -57,9 +47,25 @@ def gather_masks(draft: Draft, block: Block) -> Masks:
     return masks
 
 
+def _require_harmless_order(draft: Draft, terms: list[Term]) -> None:
+    """The kernels add one bias to the scaled scores, which is not the order in which the model rounds.
+
+    That shows in a row that is masked completely, by whole units at -1e9. It does not where each element of a mask is
+    modest or absorbs the score, nor where only one mask has any other element than 0 and those.
+    """
+    sizes: list[float] = []
+    for term in terms:
+        if term.op_type in ("Add", "Sub"):
+            is_half = draft.site[term.value].dtype == ir.DataType.FLOAT16  # too small to round a float32 by much
+            sizes.append(1 if is_half else largest_shown(draft.site, term.value))
+        is_rounded = term.multiplier is not None and math.frexp(term.multiplier)[0] != 0.5
+        if (is_rounded or sum(map(bool, sizes)) > 1) and max(sizes, default=0) > _MODEST:
+            raise Declined("one bias for the masks would round a completely masked row differently")
+
+
 def _is_idle(draft: Draft, term: Term) -> bool:
     if term.op_type == "Where":
-        return uniform_condition(draft.site, term.value) == (not term.fills_if)
+        return uniform(draft.site, term.value) == (not term.fills_if)
     return term.op_type in ("Add", "Sub") and bounds(draft.site, term.value) == (0, 0)
 
 
@@ -67,7 +73,7 @@ def _added(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     addend, own = _aligned(draft, block, term), bounds(draft.site, term.value)
     if masks.bias is None and term.op_type == "Add":
         return masks._replace(bias=addend, bounds=own)
-    bias = draft.op(term.op_type, _or_zero(block, masks), addend)
+    bias = draft.broadcast(term.op_type, _or_zero(block, masks), addend)
     return masks._replace(bias=bias, bounds=masks.bounds.combined(term.op_type, own, block.dtype))
 
 
@@ -80,16 +86,16 @@ def _scaled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
         return masks._replace(row_scales=[*masks.row_scales, (term.op_type, factor)])
     if masks.bias is None:
         return masks
-    bias = draft.op("Mul", masks.bias, scalar(block, times))
+    bias = draft.broadcast("Mul", masks.bias, scalar(block, times))
     return masks._replace(bias=bias, bounds=masks.bounds.combined("Mul", ValueRange(times, times), block.dtype))
 
 
 def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     """`Max(scores, lowest)`, which keeps a sum of masks from overflowing, only ever changes the bias."""
     floor = uniform(draft.site, term.value)
-    if floor is None or floor > _ABSORBING:
+    if floor is None or floor > ABSORBING:
         raise Declined("the scores are capped or clipped")
-    return masks if masks.bias is None else masks._replace(bias=draft.op("Max", masks.bias, scalar(block, floor)))
+    return masks._replace(bias=None if masks.bias is None else draft.broadcast("Max", masks.bias, scalar(block, floor)))
 
 
 def _filled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
@@ -109,7 +115,7 @@ def _open_rows(draft: Draft, block: Block, earlier: ValueRange, terms: list[Term
         for position, term in enumerate(terms)
         if term.op_type == "Where" and term.number is not None
     ]
-    if all(fill <= _ABSORBING for fill in fills):
+    if all(fill <= ABSORBING for fill in fills):
         return []
     only_fills = all(term.multiplier or term.op_type == "Where" for term in terms)
     if not (all(fill <= _OUTWEIGHING for fill in fills) and only_fills and max(map(abs, earlier)) <= _MODEST):
@@ -122,7 +128,8 @@ def _open_rows(draft: Draft, block: Block, earlier: ValueRange, terms: list[Term
 
 
 def _chosen(draft: Draft, block: Block, where: Term, masked: Operand, kept: Operand) -> Operand:
-    return draft.op("Where", _aligned(draft, block, where), *((masked, kept) if where.fills_if else (kept, masked)))
+    choices = (masked, kept) if where.fills_if else (kept, masked)
+    return draft.broadcast("Where", _aligned(draft, block, where), *choices)
 
 
 def _or_zero(block: Block, masks: Masks) -> Operand:
@@ -138,7 +145,7 @@ def _aligned(draft: Draft, block: Block, term: Term) -> Operand:
     site = draft.site
     source: Operand = term.value
     own = draft.dims(source)
-    if unproved_broadcast(site, own, term.dims):  # it may be 1 or the full size, so make it the full size
+    if site.unproved_broadcast(own, term.dims):  # it may be 1 or the full size, so make it the full size
         source = draft.expand(source, [1 if a == 1 else b for a, b in zip(own, term.dims[-len(own) :])])
     *leading, queries, keys = broadcast_layout(draft.dims(source), term.dims)
     if (split := divided(joined(leading), block.heads)) is None:
@@ -149,7 +156,7 @@ def _aligned(draft: Draft, block: Block, term: Term) -> Operand:
     aligned = draft.arranged(source, tuple(() if is_repeated(axis) else axis for axis in axes))
     if site[term.value].dtype in (block.dtype, ir.DataType.BOOL):
         return aligned
-    return draft.op("Cast", aligned, to=block.dtype.value)
+    return draft.broadcast("Cast", aligned, to=block.dtype.value)
 
 
 def spread(draft: Draft, block: Block, bias: Operand, group: int) -> Operand:
@@ -167,12 +174,9 @@ def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
     Such a row is moved up. One of -inf alone turns into NaN, as it does in a Softmax.
     """
     lowest = float(np.finfo(block.dtype.numpy()).min)
-    is_half = block.dtype == ir.DataType.FLOAT16
-    if masks.bias is None or masks.bounds.low > (_HARMLESS_IN_FLOAT16 if is_half else lowest):
+    if masks.bias is None or masks.bounds.low > lowest:
         return masks.bias
     peak = draft.reduce_max(masks.bias)
-    if is_half:  # this kernel adds in float16, where a low row would lose the scores that the original keeps
-        return draft.op("Sub", masks.bias, peak)
-    shift = draft.op("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
-    is_above = draft.op("Greater", peak, scalar(block, lowest))
-    return draft.op("Sub", masks.bias, draft.op("Where", is_above, scalar(block, 0), shift))
+    shift = draft.broadcast("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
+    is_above = draft.broadcast("Greater", peak, scalar(block, lowest))
+    return draft.broadcast("Sub", masks.bias, draft.broadcast("Where", is_above, scalar(block, 0), shift))
