@@ -14,18 +14,18 @@ from symdims._verify.edges import Side, sides
 from symdims._verify.feeds import Feed, Variant
 from symdims._verify.memory import Memory
 from symdims._verify.overrides import overridden
-from symdims._verify.plans import FALLBACKS, PLANS, Fallback, Plan, Ties, wished_sizes
 from symdims._verify.reaching import Reach, holds
 from symdims._verify.result import Gaps, Unverifiable, at_sizes
 from symdims._verify.roles import Axis, axis_kinds
 from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut
+from symdims._verify.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
 from symdims._verify.solving import Solver
 from symdims._verify.space import Sizes, Space
 from symdims._verify.thresholds import around_thresholds
 from symdims._verify.trials import Trial
 from symdims._verify.values import Values
 
-_MAX_FRUITLESS_PLANS = 4
+_MAX_FRUITLESS_SCENARIOS = 4
 _EDGE_SECONDS = 5.0  # For finding the sizes at a model's edges.
 
 
@@ -39,7 +39,7 @@ class _Goal(NamedTuple):
     """Something to try. The first of its options that the original runs becomes a trial."""
 
     sizes: Sizes  # Of the first option.
-    plan: Plan
+    scenario: Scenario
     options: Iterable[_Option]
     side: Side = ()  # Any trial on this side meets the goal.
     variant: Variant | None = None
@@ -47,46 +47,46 @@ class _Goal(NamedTuple):
 
 class _Found(NamedTuple):
     trial: Trial
-    plan: Plan
+    scenario: Scenario
     fallback: Fallback
 
 
 class Search:
-    """The plans come first, up to the most ordinary one. What is taken from the model itself then varies that run."""
+    """The scenarios come first, up to the most ordinary one. What the model itself points to then varies that run."""
 
     def __init__(self, space: Space, memory: Memory, runtime: Runtime, budget: Budget, gaps: Gaps) -> None:
         self._space, self._memory, self._runtime, self._budget, self._gaps = space, memory, runtime, budget, gaps
         self._kinds = axis_kinds(space)
         self._values = Values(space, self._kinds)
         self._solver = Solver(space.names, [*space.assumed, *space.demanded])
-        self._obstacles: dict[int, str] = {}  # The first of each plan.
+        self._obstacles: dict[int, str] = {}  # The first of each scenario.
         self._found: list[_Found] = []
-        if not any(self._solver.solve(wished_sizes(space, self._kinds, plan, Fallback())) for plan in PLANS):
+        if not any(self._solver.solve(wished_sizes(space, self._kinds, each, Fallback())) for each in SCENARIOS):
             self._solver = Solver(space.names, space.assumed)  # ONNX Runtime then says what is wrong, if anything.
 
     def trials(self, rewritten: Inference | None) -> list[Trial]:
-        planned = [_Goal(first.sizes, plan, self._options(plan)) for plan in PLANS if (first := self._first(plan))]
-        pending, tried = self._cheapest_first(planned), 0
-        while pending and (not self._found or any(goal.plan is PLANS[0] for goal in pending)):
+        ordinary = [_Goal(first.sizes, each, self._options(each)) for each in SCENARIOS if (first := self._first(each))]
+        pending, tried = self._cheapest_first(ordinary), 0
+        while pending and (not self._found or any(goal.scenario is SCENARIOS[0] for goal in pending)):
             self._pursue(pending.pop(0))
-            if (tried := tried + 1) >= _MAX_FRUITLESS_PLANS and not self._found:
+            if (tried := tried + 1) >= _MAX_FRUITLESS_SCENARIOS and not self._found:
                 break
         if not self._found:
             reasons = [text for _, text in sorted(self._obstacles.items())]
             raise Unverifiable(reasons[0] if reasons else "no sizes were found that satisfy the assumptions")
-        base = min(self._found, key=lambda found: PLANS.index(found.plan))
+        base = min(self._found, key=lambda found: SCENARIOS.index(found.scenario))
         for goal in self._cheapest_first([*pending, *self._edges(base, rewritten), *self._variants(base, rewritten)]):
             if not goal.side or not self._is_met(goal):
                 self._pursue(goal)
         self._make_up_for_overdraft()
-        self._found.sort(key=lambda found: (not found.trial.is_ordinary, PLANS.index(found.plan)))
+        self._found.sort(key=lambda found: (not found.trial.is_ordinary, SCENARIOS.index(found.scenario)))
         return [found.trial for found in self._found]
 
     def _make_up_for_overdraft(self) -> None:
-        """If the first plan took more than its share, other trials give way to it, the slowest first."""
-        others = [each for each in self._found if each.plan is not PLANS[0] or not each.trial.is_ordinary]
+        """If the first scenario took more than its share, other trials give way to it, the slowest first."""
+        others = [each for each in self._found if each.scenario is not SCENARIOS[0] or not each.trial.is_ordinary]
         others.sort(key=lambda each: each.trial.seconds)
-        kept = [each for each in self._found if each.plan is PLANS[0] and each.trial.is_ordinary]
+        kept = [each for each in self._found if each.scenario is SCENARIOS[0] and each.trial.is_ordinary]
         while kept and others and not self._budget.affords(sum(each.trial.seconds for each in kept + others)):
             dropped = others.pop()
             self._found = [each for each in self._found if each is not dropped]
@@ -95,14 +95,14 @@ class Search:
     def _cheapest_first(self, goals: list[_Goal]) -> list[_Goal]:
         return sorted(goals, key=lambda goal: self._memory.work(goal.sizes))
 
-    def _first(self, plan: Plan) -> _Option | None:
-        return next(self._options(plan), None)
+    def _first(self, scenario: Scenario) -> _Option | None:
+        return next(self._options(scenario), None)
 
-    def _options(self, plan: Plan) -> Iterator[_Option]:
+    def _options(self, scenario: Scenario) -> Iterator[_Option]:
         solved: dict[tuple[int, ...], Sizes | None] = {}
         tried = set()
         for fallback in FALLBACKS:
-            wishes = wished_sizes(self._space, self._kinds, plan, fallback)
+            wishes = wished_sizes(self._space, self._kinds, scenario, fallback)
             if (key := tuple(wishes.values())) not in solved:
                 solved[key] = self._solver.solve(wishes)
             if (sizes := solved[key]) is not None and (attempt := (*sizes.values(), fallback.integers)) not in tried:
@@ -113,7 +113,7 @@ class Search:
         reach = Reach(self._solver, self._kinds, base.trial.sizes, tied=base.fallback.ties is not Ties.NONE)
         for name in (name for name, kind in self._kinds.items() if kind is not Axis.WIDTH):
             if options := [_Option(sizes, base.fallback) for sizes in reach.empty(name)]:
-                yield _Goal(options[0].sizes, base.plan, options, (equals(symbol(name), 0),))
+                yield _Goal(options[0].sizes, base.scenario, options, (equals(symbol(name), 0),))
         end = time.monotonic() + _EDGE_SECONDS
         for side in sides(self._space, rewritten):
             if any(holds(side, found.trial.sizes) for found in self._found):
@@ -122,14 +122,14 @@ class Search:
                 self._gaps.for_time.append("some sizes at which the model changes what it does")
                 break
             if sizes := reach.side(side):
-                yield _Goal(sizes, base.plan, [_Option(sizes, base.fallback)], side)
+                yield _Goal(sizes, base.scenario, [_Option(sizes, base.fallback)], side)
 
     def _variants(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
         sizes = base.trial.sizes
         models = [self._space.shapes, *([rewritten] if rewritten else [])]
         for variant in (*overridden(self._space, sizes), *around_thresholds(models, base.trial.feed)):
             options = [_Option(sizes, base.fallback, changes) for changes in variant.options]
-            yield _Goal(sizes, base.plan, options, variant=variant)
+            yield _Goal(sizes, base.scenario, options, variant=variant)
 
     def _is_met(self, goal: _Goal) -> bool:
         """An empty input shows nothing of the values on its side."""
@@ -148,7 +148,7 @@ class Search:
                     raise OutOfMemory(objection)
                 return self._run(goal, option)
             except OutOfMemory as error:
-                self._obstacles.setdefault(PLANS.index(goal.plan), str(error))
+                self._obstacles.setdefault(SCENARIOS.index(goal.scenario), str(error))
                 gap = self._gaps.for_memory if option.sizes == goal.sizes else gap
             except TimedOut as error:
                 if not self._found:
@@ -157,7 +157,7 @@ class Search:
                 break
             except Failed as error:
                 text = "no input was found that the original runs, so give your own. It fails"
-                self._obstacles.setdefault(PLANS.index(goal.plan), f"{text} {at_sizes(option.sizes)}: {error}")
+                self._obstacles.setdefault(SCENARIOS.index(goal.scenario), f"{text} {at_sizes(option.sizes)}: {error}")
         if gap is not None:
             gap.append(label)
         return None
@@ -166,11 +166,11 @@ class Search:
         sizes, work, seconds = option.sizes, self._memory.work(option.sizes), None
         is_ordinary = not goal.side and goal.variant is None
         if self._found:
-            # Sizes of 1 hide most faults, so the first plan, which has none, may overdraw.
-            seconds = self._budget.granted(work, essential=is_ordinary and goal.plan is PLANS[0])
+            # Sizes of 1 hide most faults, so the first scenario, which has none, may overdraw.
+            seconds = self._budget.granted(work, essential=is_ordinary and goal.scenario is SCENARIOS[0])
             if seconds is None:
                 raise TimedOut
-        feed = self._values.feed(sizes, goal.plan, option.fallback.integers) | (option.changes or {})
+        feed = self._values.feed(sizes, goal.scenario, option.fallback.integers) | (option.changes or {})
         start = time.monotonic()
         try:
             outputs = self._runtime.run(feed, seconds=seconds)
@@ -182,4 +182,4 @@ class Search:
         self._budget.record(taken, None if self._is_empty(sizes) else work)
         label, is_exact = (goal.variant.label, goal.variant.is_exact) if goal.variant else ("", False)
         trial = Trial(sizes, feed, outputs, taken, label, is_ordinary, is_exact)
-        self._found.append(_Found(trial, goal.plan, option.fallback))
+        self._found.append(_Found(trial, goal.scenario, option.fallback))

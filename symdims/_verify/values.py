@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from symdims._inference.declared import is_sequence
 from symdims._verify.feeds import Feed
-from symdims._verify.plans import PLANS, Plan
 from symdims._verify.result import Unverifiable
 from symdims._verify.roles import Axis, Role, role_of, tables_indexed_by
+from symdims._verify.scenarios import SCENARIOS, Scenario
 from symdims._verify.space import Sizes, Space, size_at
 
 _MAX_SETTINGS = 4  # A float input of so few elements is a setting, such as a temperature, and not data.
@@ -35,15 +35,15 @@ class Values:
         self._masks = [value for value, role in self._roles.items() if role in (Role.MASK, Role.BIAS)]
         self._flags = [value for value in space.inputs if value.dtype is ir.DataType.BOOL]
 
-    def feed(self, sizes: Sizes, plan: Plan, integers: int | None) -> Feed:
-        rng = np.random.default_rng(PLANS.index(plan))
+    def feed(self, sizes: Sizes, scenario: Scenario, integers: int | None) -> Feed:
+        rng = np.random.default_rng(SCENARIOS.index(scenario))
         feed: Feed = {}
         for value, dims in self._space.inputs.items():
             assert value.name is not None and value.dtype is not None and dims is not None
             shape = tuple(max(size_at(dim, sizes) or 0, 0) for dim in dims)
             arrays = []
             for _ in range(_SEQUENCE_LENGTH if is_sequence(value.type) else 1):
-                elements = self._elements(value, shape, sizes, plan, integers, rng)
+                elements = self._elements(value, shape, sizes, scenario, integers, rng)
                 arrays.append(np.array(np.broadcast_to(elements, shape).astype(value.dtype.numpy()), order="C"))
             feed[value.name] = arrays if is_sequence(value.type) else arrays[0]
         return feed
@@ -53,22 +53,22 @@ class Values:
         value: ir.Value,
         shape: tuple[int, ...],
         sizes: Sizes,
-        plan: Plan,
+        scenario: Scenario,
         integers: int | None,
         rng: np.random.Generator,
     ) -> Any:
         assert value.dtype is not None
-        role, turn = self._roles[value], PLANS.index(plan)
+        role, turn = self._roles[value], SCENARIOS.index(scenario)
         if value.dtype is ir.DataType.STRING:
             return rng.choice(["a", "b", "the cat"], shape)
         if value in self._masks and shape:
-            mask = _mask(shape, plan, self._masks.index(value))
+            mask = _mask(shape, scenario, self._masks.index(value))
             return mask if role is Role.MASK else np.where(mask, 0, _MASKED)
         if value.dtype is ir.DataType.BOOL:
             is_flag = math.prod(shape) == 1
             return (turn >> self._flags.index(value) % 3) % 2 == 0 if is_flag else rng.random(shape) < 0.7
         if not value.dtype.is_integer():
-            return _floats(shape, plan, rng, is_fixed=value.shape is not None and value.shape.is_static())
+            return _floats(shape, scenario, rng, is_fixed=value.shape is not None and value.shape.is_static())
         if role is Role.SAMPLE_RATE:
             return _SAMPLE_RATES[turn % 2 if integers is None else integers]
         rows = min(filter(None, (size_at(length, sizes) for length in self._tables[value])), default=None)
@@ -97,17 +97,17 @@ class Values:
         return past + length - (role is Role.LAST_POSITION)
 
 
-def _floats(shape: tuple[int, ...], plan: Plan, rng: np.random.Generator, is_fixed: bool) -> NDArray[Any]:
-    if is_fixed and math.prod(shape) <= _MAX_SETTINGS and plan.scale >= 1:
+def _floats(shape: tuple[int, ...], scenario: Scenario, rng: np.random.Generator, is_fixed: bool) -> NDArray[Any]:
+    if is_fixed and math.prod(shape) <= _MAX_SETTINGS and scenario.scale >= 1:
         return rng.uniform(0.5, 1.5, shape)
     is_embedding = is_fixed and len(shape) > 1 and math.prod(shape) == shape[-1]
-    scale = plan.scale * (_EMBEDDING_SCALE if is_embedding else 1)
-    return rng.random(shape, np.float32) if plan.positive else rng.standard_normal(shape, np.float32) * scale
+    scale = scenario.scale * (_EMBEDDING_SCALE if is_embedding else 1)
+    return rng.random(shape, np.float32) if scenario.positive else rng.standard_normal(shape, np.float32) * scale
 
 
-def _mask(shape: tuple[int, ...], plan: Plan, number: int) -> NDArray[np.bool_]:
+def _mask(shape: tuple[int, ...], scenario: Scenario, number: int) -> NDArray[np.bool_]:
     """True where a token counts. Rows and masks are padded by different amounts, and each row keeps a token."""
     width, rows = shape[-1], math.prod(shape[:-1])
-    padded = (np.arange(rows) + number + 1) % 3 * max(width // 4, 1) if plan.padding else np.zeros(rows, int)
+    padded = (np.arange(rows) + number + 1) % 3 * max(width // 4, 1) if scenario.padding else np.zeros(rows, int)
     mask = np.arange(width) < np.maximum(width - padded, 1)[:, None]
-    return (mask[:, ::-1] if plan.padding == "left" else mask).reshape(shape)
+    return (mask[:, ::-1] if scenario.padding == "left" else mask).reshape(shape)

@@ -8,8 +8,8 @@ from symdims._algebra.parser import parse_conditions
 from symdims._inference.result import Inference
 from symdims._validation import from_proto
 from symdims._verify import verify
-from symdims._verify.plans import PLANS, Fallback, wished_sizes
 from symdims._verify.roles import axis_kinds
+from symdims._verify.scenarios import SCENARIOS, Fallback, wished_sizes
 from symdims._verify.solving import Solver
 from symdims._verify.space import Space
 from symdims._verify.values import Values
@@ -20,9 +20,9 @@ def made_up(model):
     space = Space(Inference(from_proto(model)), from_proto(model))
     kinds = axis_kinds(space)
     solver, values = Solver(space.names, space.demanded), Values(space, kinds)
-    for plan in PLANS:
-        sizes = solver.solve(wished_sizes(space, kinds, plan, Fallback()))
-        yield sizes, values.feed(sizes, plan, None)
+    for scenario in SCENARIOS:
+        sizes = solver.solve(wished_sizes(space, kinds, scenario, Fallback()))
+        yield sizes, values.feed(sizes, scenario, None)
 
 
 def solve(*texts, **wishes):

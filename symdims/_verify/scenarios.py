@@ -12,7 +12,7 @@ from symdims._verify.roles import Axis
 from symdims._verify.space import Sizes, Space
 
 
-class Plan(NamedTuple):
+class Scenario(NamedTuple):
     """One run. The dims of a kind take its sizes in turn."""
 
     batch: tuple[int, ...]
@@ -25,13 +25,13 @@ class Plan(NamedTuple):
     spare: int = 0  # By how much a mask is longer than it needs to be.
 
 
-PLANS = (
-    Plan((2, 4), (5, 11, 13, 17), (7, 9), (67, 83, 45, 39), "right"),
-    Plan((3, 2), (19, 9, 7, 4), (6, 5), (131, 97, 71, 59), "left", scale=0.01),
-    Plan((1,), (1,), (12,), (64, 96, 32, 48), None, positive=True),
-    Plan((5, 3), (3, 2, 4, 6), (0,), (48, 32, 40, 56), "left", scale=4.0),
-    Plan((1, 3), (134, 1, 21, 8), (0,), (160, 128, 80, 64), "right", scale=0.01),  # Longer than a local window.
-    Plan((2, 1), (1, 6, 10, 3), (3, 1), (33, 57, 65, 41), "left", positive=True, spare=2),
+SCENARIOS = (
+    Scenario((2, 4), (5, 11, 13, 17), (7, 9), (67, 83, 45, 39), "right"),
+    Scenario((3, 2), (19, 9, 7, 4), (6, 5), (131, 97, 71, 59), "left", scale=0.01),
+    Scenario((1,), (1,), (12,), (64, 96, 32, 48), None, positive=True),
+    Scenario((5, 3), (3, 2, 4, 6), (0,), (48, 32, 40, 56), "left", scale=4.0),
+    Scenario((1, 3), (134, 1, 21, 8), (0,), (160, 128, 80, 64), "right", scale=0.01),  # Longer than a local window.
+    Scenario((2, 1), (1, 6, 10, 3), (3, 1), (33, 57, 65, 41), "left", positive=True, spare=2),
 )
 
 
@@ -63,12 +63,12 @@ FALLBACKS = (
 )
 
 
-def wished_sizes(space: Space, kinds: Mapping[str, Axis], plan: Plan, fallback: Fallback) -> Sizes:
+def wished_sizes(space: Space, kinds: Mapping[str, Axis], scenario: Scenario, fallback: Fallback) -> Sizes:
     last = {dims[-1] for dims in space.inputs.values() if dims}
-    options = {Axis.BATCH: (1,) if fallback.single else plan.batch, Axis.CACHE: plan.cache}
-    options[Axis.PIXELS] = (fallback.length,) if fallback.length else plan.pixels
-    options[Axis.LENGTH] = (fallback.length,) if fallback.length else plan.lengths
-    spare = plan.spare if fallback.ties is Ties.NONE else 0
+    options = {Axis.BATCH: (1,) if fallback.single else scenario.batch, Axis.CACHE: scenario.cache}
+    options[Axis.PIXELS] = (fallback.length,) if fallback.length else scenario.pixels
+    options[Axis.LENGTH] = (fallback.length,) if fallback.length else scenario.lengths
+    spare = scenario.spare if fallback.ties is Ties.NONE else 0
     options[Axis.TOTAL] = (options[Axis.CACHE][0] + options[Axis.LENGTH][0] + spare,)
     seen: Counter[Axis] = Counter()
     wishes = {}
