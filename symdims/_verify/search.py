@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import symbol
 from symdims._inference.result import Inference
@@ -111,8 +113,9 @@ class Search:
 
     def _edges(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
         reach = Reach(self._solver, self._kinds, base.trial.sizes, tied=base.fallback.ties is not Ties.NONE)
+        settings = [None, *_other_flags(base.trial.feed)]  # Only one branch may take an empty input.
         for name in (name for name, kind in self._kinds.items() if kind is not Axis.WIDTH):
-            if options := [_Option(sizes, base.fallback) for sizes in reach.empty(name)]:
+            if options := [_Option(sizes, base.fallback, each) for sizes in reach.empty(name) for each in settings]:
                 yield _Goal(options[0].sizes, base.scenario, options, (equals(symbol(name), 0),))
         end = time.monotonic() + _EDGE_SECONDS
         for side in sides(self._space, rewritten):
@@ -171,9 +174,10 @@ class Search:
             if seconds is None:
                 raise TimedOut
         feed = self._values.feed(sizes, goal.scenario, option.fallback.integers) | (option.changes or {})
+        enforced = self._space.branches.inputs(self._space.branches.broken(sizes))
         start = time.monotonic()
         try:
-            outputs = self._runtime.run(feed, seconds=seconds)
+            outputs = self._runtime.run(feed | enforced, seconds=seconds)
         except (Failed, OutOfMemory):
             self._budget.record_loss(time.monotonic() - start if self._found else 0.0)
             raise
@@ -183,3 +187,9 @@ class Search:
         label, is_exact = (goal.variant.label, goal.variant.is_exact) if goal.variant else ("", False)
         trial = Trial(sizes, feed, outputs, taken, label, is_ordinary, is_exact)
         self._found.append(_Found(trial, goal.scenario, option.fallback))
+
+
+def _other_flags(feed: Feed) -> Iterator[Feed]:
+    for name, array in feed.items():
+        if isinstance(array, np.ndarray) and array.dtype == bool and array.size == 1:
+            yield {name: np.array(~array)}

@@ -17,6 +17,7 @@ from symdims._inference.facts import Basis
 from symdims._inference.premises import Metadata, list_dims
 from symdims._inference.result import Inference
 from symdims._inference.tensor import Sequence
+from symdims._verify.branches import BranchAssumptions
 from symdims._verify.feeds import Feed, required_inputs
 
 Sizes: TypeAlias = dict[str, int]
@@ -53,7 +54,9 @@ class Space:
         # What the rewritten model's nodes demand is left out: accepting fewer sizes is a fault to find.
         self.assumed = [fact.condition for fact in shapes.facts if fact.basis is Basis.USER]
         self.assumed += self._pinned(pins)
-        self.assumed += self._assumptions_of(rewritten)
+        stored = list(self._assumptions_of(rewritten))
+        self.assumed += [condition for basis, condition in stored if basis is not Basis.BRANCH]
+        self.branches = BranchAssumptions(shapes, [condition for basis, condition in stored if basis is Basis.BRANCH])
         demands = (fact.condition for fact in shapes.facts if fact.basis is Basis.DEMANDED)
         self.demanded = [each for each in demands if all(name.name in self.names for name in condition_symbols(each))]
 
@@ -114,13 +117,13 @@ class Space:
             raise SymdimsError(f"{unknown[0]!r} is not an input dim; {list_dims(meanings)}")
         return [(equals(meanings[name], size),) for name, size in pins.items()]
 
-    def _assumptions_of(self, rewritten: ir.Model) -> Iterator[Condition]:
+    def _assumptions_of(self, rewritten: ir.Model) -> Iterator[tuple[Basis, Condition]]:
         meanings: dict[str, Dim] = dict(self.shapes.input_dims)
         for _, _, old, new in self._restated(rewritten):
             if isinstance(new, str):
                 meanings.setdefault(new, old)
-        for _, text in Metadata.read(rewritten).assumptions:
-            yield from _conditions(text, meanings)
+        for basis, text in Metadata.read(rewritten).assumptions:
+            yield from ((basis, condition) for condition in _conditions(text, meanings))
 
 
 def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:

@@ -7,7 +7,9 @@ import re
 import time
 from typing import Any, NamedTuple
 
+from symdims._algebra.condition import show_condition
 from symdims._errors import SymdimsError
+from symdims._verify.branches import BranchAssumptions
 from symdims._verify.copies import Copies
 from symdims._verify.feeds import Feed, bad_feed, lacks_numpy_type
 from symdims._verify.memory import Memory
@@ -33,7 +35,8 @@ def load_original(space: Space, original: Copies, runtime: Runtime) -> float:
     for value in (*space.inputs, *space.shapes.model.graph.outputs):
         if value.dtype is not None and lacks_numpy_type(value):
             raise Unverifiable(f"{value.name!r} is {value.dtype.numpy()}, which ONNX Runtime cannot pass to Python")
-    path, start = original.bare, time.monotonic()
+    path = original.variant("enforcing", space.branches.enforcing) if space.branches.conditions else original.bare
+    start = time.monotonic()
     try:
         runtime.open(path)
     except Failed as error:
@@ -59,10 +62,24 @@ def given_trials(space: Space, memory: Memory, runtime: Runtime, feeds: list[Fee
         if objection := memory.objection(sizes):
             raise Unverifiable(objection)
         try:
-            trials.append(Trial(sizes, feed, runtime.run(feed, seconds=math.inf)))
+            enforced = space.branches.inputs(space.branches.broken(sizes))
+            trials.append(Trial(sizes, feed, runtime.run(feed | enforced, seconds=math.inf)))
         except Failed as error:
-            raise bad_feed(number, len(feeds), f"the original fails: {error}") from None
+            raise bad_feed(number, len(feeds), _cause(space.branches, runtime, feed, sizes, error)) from None
     return trials
+
+
+def _cause(branches: BranchAssumptions, runtime: Runtime, feed: Feed, sizes: Sizes, error: Failed) -> str:
+    """The original fails by itself, or for the first assumption without which it would run."""
+    broken = branches.broken(sizes)
+    while broken:
+        condition = broken.pop()
+        try:
+            runtime.run(feed | branches.inputs(broken), seconds=math.inf)
+            return f"the rewritten model assumes {show_condition(condition)} in a branch that is taken"
+        except Failed as remaining:
+            error = remaining
+    return f"the original fails: {error}"
 
 
 def drawn_afresh(trials: list[Trial], original: Copies, runtime: Runtime) -> list[Trial]:
