@@ -73,7 +73,8 @@ class Inside:
         suspects = [value for value in self._indices if value in reached]
         for value in suspects:
             if (fault := finding(value)).grade is Grade.WRONG:
-                text = f"the first tensor that differs is {fault.name!r}{maker(value, self._indices)}"
+                cause = maker(value, self._indices, self._pair.shapes.model)
+                text = f"the first tensor that differs is {fault.name!r}{cause}"
                 return Survey([], "", fault._replace(text=text))
         noisy = [finding(value).name for value in suspects if finding(value).grade is Grade.UNCLEAR]
         count, total = sum(judge.is_close(number, i, actual) for i in self._indices.values()), len(self._indices)

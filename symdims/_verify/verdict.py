@@ -90,9 +90,8 @@ class Comparison:
 
     def _finding(self, number: int, run: list[Any] | Failed) -> Finding:
         if isinstance(run, Failed):
-            return Finding(
-                Grade.WRONG, f"the rewritten model {run}{advice([str(run)])}", None, Levels(largest=math.inf)
-            )
+            text = f"the rewritten model {run}{advice([str(run)], self._pair.shapes.model)}"
+            return Finding(Grade.WRONG, text, None, Levels(largest=math.inf))
         finding = self._judge.worst(number, run)
         if finding.grade is Grade.WRONG and (drawn := self._pair.original.random):
             for name, op_type in self._pair.rewritten.random.items():
