@@ -68,7 +68,8 @@ class Search:
 
     def trials(self, rewritten: Inference | None) -> list[Trial]:
         ordinary = [_Goal(first.sizes, each, self._options(each)) for each in SCENARIOS if (first := self._first(each))]
-        pending, tried = self._cheapest_first(ordinary), 0
+        ordinary = sorted(self._cheapest_first(ordinary), key=self._cost_as_only_run)
+        pending, tried = [*ordinary[:1], *self._cheapest_first(ordinary[1:])], 0
         while pending and (not self._found or any(goal.scenario is SCENARIOS[0] for goal in pending)):
             self._pursue(pending.pop(0))
             if (tried := tried + 1) >= _MAX_FRUITLESS_SCENARIOS and not self._found:
@@ -96,6 +97,10 @@ class Search:
 
     def _cheapest_first(self, goals: list[_Goal]) -> list[_Goal]:
         return sorted(goals, key=lambda goal: self._memory.work(goal.sizes))
+
+    def _cost_as_only_run(self, goal: _Goal) -> int:
+        """Time may allow no second. A size of 1 hides faults, and where it only broadcasts it saves nothing either."""
+        return self._memory.work(goal.sizes) * (1 + list(goal.sizes.values()).count(1))
 
     def _first(self, scenario: Scenario) -> _Option | None:
         return next(self._options(scenario), None)

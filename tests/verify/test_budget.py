@@ -49,6 +49,12 @@ def test_a_slow_model_keeps_a_run_beyond_size_1(slow):
     assert result.sizes == ({"n": 2},) and "time left out" in result.message and slow.now <= 1.25 * budget.SECONDS
 
 
+def test_the_only_run_is_not_one_that_merely_broadcasts(slow):
+    slow.per_row = 9
+    model = parse("g (float[1,n,8] x) => (float[1,?,8] y) { y = Add(x, positions) }", positions=(300, 8))
+    assert verify(model, model).sizes == ({"n": 300},)
+
+
 def test_given_inputs_are_never_cut_short(slow):
     slow.per_row = 100
     result = verify(parse(MODEL), parse(MODEL), [{"x": np.ones((n, 100000), np.float32)} for n in (3, 1, 2)])
