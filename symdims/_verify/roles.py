@@ -18,6 +18,7 @@ class Axis(Enum):
     BATCH = auto()
     CACHE = auto()
     TOTAL = auto()  # A mask's length: the cache and the new tokens together.
+    WIDTH = auto()  # The head size of a cache, where it is a name and the model shows what it has to be.
     PIXELS = auto()
     LENGTH = auto()
 
@@ -34,6 +35,7 @@ class Role(Enum):
 
 
 _CACHE = re.compile("past|cache", re.IGNORECASE)
+_ENCODER = re.compile(r"(\b|_)enc|encoder", re.IGNORECASE)
 _INTEGER_NAMES = {
     Role.LAST_POSITION: "seqlens_k",
     Role.TOTAL_LENGTH: "total.*len",
@@ -59,6 +61,8 @@ def axis_kinds(space: Space) -> dict[str, Axis]:
                 kind = _axis_kind(value, dim.atom.name, axis, len(dims))
                 if kind is Axis.LENGTH and _is_mask(value) and Axis.CACHE in kinds.values():
                     kind = Axis.TOTAL
+                if kind is Axis.CACHE and axis == len(dims) - 1 and dim.atom.name in space.suggested:
+                    kind = Axis.WIDTH
                 kinds.setdefault(dim.atom.name, kind)
     return {name: kinds.get(name, Axis.LENGTH) for name in space.names}
 
@@ -66,7 +70,7 @@ def axis_kinds(space: Space) -> dict[str, Axis]:
 def _axis_kind(value: ir.Value, name: str, axis: int, rank: int) -> Axis:
     if "batch" in name.lower() or (axis == 0 and rank > 1):
         return Axis.BATCH
-    if _is_mask(value) or "enc" in name.lower():  # A cache of the encoder's keys is never empty.
+    if _is_mask(value) or _ENCODER.search(name):  # A cache of the encoder's keys is never empty.
         return Axis.LENGTH
     if _CACHE.search(f"{name} {value.name}") or _is_appended_to(value, axis, rank):
         return Axis.CACHE
@@ -91,6 +95,11 @@ def _is_appended_to(value: ir.Value, axis: int, rank: int) -> bool:
 
 def _is_mask(value: ir.Value) -> bool:
     return "mask" in (value.name or "").lower()
+
+
+def keeps_values(node: ir.Node) -> bool:
+    """Whether each element of the result is one of the first operand."""
+    return node.op_type in _KEEP_VALUES
 
 
 def role_of(value: ir.Value) -> Role:
