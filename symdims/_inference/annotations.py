@@ -84,6 +84,8 @@ class Annotations:
         info, declared = self.inferred.info(value), declared_dims(value)
         if isinstance(info, Tensor) and info.shape is not None and declared is not None:
             self.shapes[value] = tuple(map(self._input_dim, declared, info.shape))
+            if value in self.hazards.hidden:  # for a pin
+                self.shapes[value] = self._as_text(value, self.shapes[value])
             if any(isinstance(dim, str) and dim not in self.inferred.input_dims for dim in declared):
                 self.mismatches.append(Mismatch(value, tuple(declared), self.shapes[value]))
 
@@ -117,10 +119,7 @@ class Annotations:
             offered = same_rank or [None] * len(dims)
             spelled = self._spelled[table, dims] = tuple(self.spelling.text(d, table, o) for d, o in zip(dims, offered))
         if value in self.hazards.hidden:
-            pairs = zip(spelled, self.hazards.spared_numbers(value))
-            spelled = tuple(
-                d if known or isinstance(d, str) else self.spelling.identifier(str(d)) for d, known in pairs
-            )
+            spelled = self._as_text(value, spelled)
         elif value in self.withheld:  # a shape that is left out altogether, it would derive again
             spelled = tuple(self.spelling.identifier(f"({dim})") if isinstance(dim, str) else dim for dim in spelled)
         self.shapes[value] = spelled
@@ -134,6 +133,10 @@ class Annotations:
                 self._on_output(stated, own) if agrees else own
                 for stated, own, agrees in zip(same_rank, spelled, agreements)
             )
+
+    def _as_text(self, value: ir.Value, spelled: Spelled) -> Spelled:
+        pairs = zip(spelled, self.hazards.spared_numbers(value))
+        return tuple(d if known or isinstance(d, str) else self.spelling.identifier(str(d)) for d, known in pairs)
 
     def _agrees(self, stated: int | str | None, dim: Dim, own: int | str, table: Table) -> bool:
         """Whether a declared dim is consistent with the inferred one. A new name becomes its alias."""

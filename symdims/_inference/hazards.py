@@ -82,9 +82,8 @@ class Hazards:
         if value not in self.hidden:
             return False
         # Values that share a buffer are chosen by their shapes, as onnx completes them. An output has its own.
-        return self.hidden[value] or (
-            value.shape is None and self._is_seen_wrongly(value) and not self._is_output(value)
-        )
+        is_output = value.is_graph_output() and value.graph is self._inferred.model.graph
+        return self.hidden[value] or (value.shape is None and self._is_seen_wrongly(value) and not is_output)
 
     def spared_numbers(self, value: ir.Value) -> list[bool]:
         """For each axis of a hidden value, whether onnx knows its size already."""
@@ -109,6 +108,7 @@ class Hazards:
             first, second = (self._inferred[value].shape for value in pair)
             if first != second:
                 self._hide(pair, with_rank=first is None or second is None or len(first) != len(second))
+                self._protect(node)
 
     def _is_misjudged(self, node: ir.Node) -> bool:
         inferred, op = self._inferred, op_name(node)
@@ -131,9 +131,6 @@ class Hazards:
                 for value in filter(self._is_seen_wrongly, node.outputs):
                     self.hidden.setdefault(value, False)
                     pending += value.consumers()
-
-    def _is_output(self, value: ir.Value) -> bool:
-        return value.is_graph_output() and value.graph is self._inferred.model.graph
 
     def _is_seen_wrongly(self, value: ir.Value) -> bool:
         pairs = zip(self._inferred.seen_by_onnx(value) or (), self._inferred[value].shape or ())
@@ -162,5 +159,6 @@ class Hazards:
 
 
 def _says_more(tensor: Tensor, seen: list[int | None]) -> bool:
-    has_contents = any(isinstance(element, int | float) for element in (*(tensor.elements or ()), tensor.fill))
+    known = (*(tensor.elements or ()), tensor.fill)
+    has_contents = tensor.elements == () or any(isinstance(element, int | float) for element in known)
     return has_contents or any(isinstance(dim, int) and size is None for dim, size in zip(tensor.shape or (), seen))

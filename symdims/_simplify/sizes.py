@@ -84,7 +84,10 @@ class _Walk:
         return recipe is not None and (node.op_type in _SCATTERS or not self._follows(node, recipe))
 
     def _find(self, operand: object) -> ir.Value | None:
-        value = self._made.get(operand) if isinstance(operand, Sizes) else operand
+        value = operand
+        if isinstance(operand, Sizes):  # those of an outer graph may be simpler in this one
+            simpler = Sizes(tuple(map(self._table.simplify, operand.elements)), operand.shape)
+            value = self._made.get(operand) or self._made.get(simpler)
         return value if isinstance(value, ir.Value) and is_present(value) else None
 
     def _follows(self, node: ir.Node, recipe: Planned) -> bool:

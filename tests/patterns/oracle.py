@@ -11,6 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 import symdims
 from symdims._conversion import copied, to_ir
+from symdims._rewriting.shadowing import rename_shadowing
 from symdims.passes import FusePass, SimplifyShapesPass
 from tests.patterns.builder import FEEDS
 from tests.patterns.generator import generate
@@ -61,6 +62,12 @@ def broken_assumptions(result, sizes, feed):
     return {a["basis"] for a in assumptions(result) if not eval(a["condition"], {"Min": min, "Max": max}, sizes)}
 
 
+def by_reference(model, feed):
+    unshadowed = to_ir(copied(model))  # the evaluator mixes such names up
+    rename_shadowing(unshadowed.graph)
+    return ReferenceEvaluator(ir.to_proto(unshadowed)).run(None, feed)
+
+
 def concat_is_ragged(model, feed):
     """symdims always assumes that it is not. ONNX Runtime does not check an empty part."""
     computed = attempt("the original's tensors", computed_tensors, model, [feed])
@@ -70,7 +77,7 @@ def concat_is_ragged(model, feed):
         if len({tuple(np.delete(part.shape, node.attribute[0].i)) for part in parts if part.ndim}) > 1:
             return True
     try:  # for a Concat in a body
-        ReferenceEvaluator(model).run(None, feed)
+        by_reference(model, feed)
     except Exception as error:
         return "the concatenation axis" in f"{error} {error.__cause__}"
     return False
@@ -117,7 +124,7 @@ class Original:
         self.runner = cache(lambda optimized: runner("the original", self.model, optimized))
         self.outputs = cache(lambda index, optimized: self.runner(optimized)(f"feed {index}", self.feeds[index]))
         self.noise = cache(self.measure_noise)
-        self.exact = cache(self.run_in_float32)
+        self.other_roundings = cache(self.round_otherwise)
         self.compared = 0
 
     def measure_noise(self, index):
@@ -135,11 +142,16 @@ class Original:
                     np.maximum(total, np.nan_to_num(np.abs(a.astype(float) - e), posinf=0), out=total)
         return [4 * total for total in noise]
 
-    def run_in_float32(self, index):
-        """A rewrite may spare a rounding or an overflow of float16."""
+    def round_otherwise(self, index):
+        """ONNX Runtime skips some roundings to float16, and a rewrite may change which: with none, and with all."""
+        if (wide := widened(self.model)) == ir.to_proto(ir.from_proto(self.model)):
+            return []
         feed = {name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in self.feeds[index].items()}
-        outputs = runner("the widened original", widened(self.model))(f"feed {index}", feed)
-        return outputs if failed(outputs) else [x.astype(e.dtype) for x, e in zip(outputs, self.outputs(index, False))]
+        found = [runner("the widened original", wide)(f"feed {index}", feed)]
+        if self.g.dtype != np.float16:  # only casts round
+            found.append(attempt("the reference", by_reference, self.model, self.feeds[index]))
+        types = [x.dtype for x in self.outputs(index, False)]
+        return [list(map(np.asarray, outputs, types)) for outputs in found if not failed(outputs)]
 
     def objection(self, index, actual, optimized):
         """With optimizations on, whatever the original does with them on is right too."""
@@ -152,8 +164,8 @@ class Original:
                 if reason and optimized and not failed(twin := self.outputs(index, True)):
                     same_noise = noise if twin[slot].shape == expected.shape else 0.0
                     reason = difference(twin[slot], actual[slot], self.g.dtype, same_noise) and reason
-                if reason and self.g.dtype == np.float16 and not failed(exact := self.exact(index)):
-                    reason = difference(exact[slot], actual[slot], self.g.dtype, noise) and reason
+                for other in self.other_roundings(index) if reason else ():
+                    reason = difference(other[slot], actual[slot], self.g.dtype, noise) and reason
                 if reason:
                     return f"differs: {info.name} {reason}"
         return None
@@ -209,6 +221,9 @@ def faults(original, result, label, options):
                 if info.name in g.size_tests and a != e:
                     yield f"lets an assumption decide the If that gives {info.name} ({where})"
     original.compared += len(feeds)
+    for before, after in zip(model.graph.output, result.graph.output):
+        if dims_of(before) is not None and dims_of(after) == [None] * len(dims_of(before)):
+            after.type.tensor_type.ClearField("shape")  # a rank that only the author claims
     if feeds and failed(attempt(f"claims of {label}", assert_claims_hold, result, feeds)):
         feeds = [feed for feed in feeds if not concat_is_ragged(model, feed)]
         if failed(error := attempt(f"claims of {label} again", assert_claims_hold, result, feeds)):

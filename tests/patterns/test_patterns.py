@@ -18,7 +18,8 @@ from tests.support import op_counts
 
 SHORT_RUN = len(PATTERNS)
 SEEDS = range(*map(int, os.environ.get("SYMDIMS_SEEDS", str(SHORT_RUN)).split(":")))
-HARD_SEEDS = [236, 470, 812, 1625, 1733]  # a long proof, Ifs before opset 11, a malformed dead node, a spared overflow
+# Long proofs and loops, Ifs before opset 11, malformed nodes in dead branches, pins that reach them, float16 rounding.
+HARD_SEEDS = [236, 3255, 470, 812, 2957, 4589, 1625, 2439, 2351, 3263, 4991, 1733, 3133]
 
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < SHORT_RUN, reason="too few seeds to tell")
 

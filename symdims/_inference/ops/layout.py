@@ -53,7 +53,9 @@ def unsqueeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
         return x.rearranged(Unknown() for _ in (*x.dims, *sizes_in(axes)))
     added = constant_axes(op, x, axes) or ()
     dims = list(x.dims)
-    for axis in sorted(op.axes(added, x.rank + len(added))):
+    if len(places := set(op.axes(added, x.rank + len(added)))) < len(added):
+        raise Invalid("it names an axis twice")
+    for axis in sorted(places):
         dims.insert(axis, 1)
     return x.rearranged(dims)
 

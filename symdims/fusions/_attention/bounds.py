@@ -99,12 +99,19 @@ def largest_shown(site: Site, value: ir.Value, depth: int = 2 * _MAX_DEPTH) -> f
                 return largest_shown(site, factor, depth - 1)
         return math.inf
     if node.op_type == "Where":
-        test = producer(parts[0], "Cast")  # `x.masked_fill(x.bool(), lowest)` leaves only zeros of `x`
-        parts = parts[1:2] if test is not None and test.inputs[0] is parts[2] else parts[1:]
+        kept = _kept_only_if_zero(site, parts[0])
+        parts = [part for position, part in enumerate(parts) if position and (position, part) != kept]
     elif node.op_type not in ("Add", "Concat"):
         parts = parts[::2] if node.op_type == "ScatterND" else parts[:1]
     sizes = [largest_shown(site, part, (depth - 1) // (1 + (len(parts) > 2))) for part in dict.fromkeys(parts)]
     return sum(sizes) if node.op_type == "Add" else max(sizes)
+
+
+def _kept_only_if_zero(site: Site, condition: ir.Value) -> tuple[int, ir.Value] | None:
+    """The input of a Where that shows only its zeros, as in `x.masked_fill(x != 0, -100)`, with its position."""
+    if test := producer(condition, "Cast"):
+        return 2, operand(test, 0)
+    return next(((1, x) for x, zero in both_orders(producer(condition, "Equal")) if uniform(site, zero) == 0), None)
 
 
 def _is_coarse(site: Site, value: ir.Value) -> bool:
