@@ -159,7 +159,7 @@ def _fusions(report: Report) -> str:
 def _notes(report: Report) -> Iterator[str]:
     if report.withheld:
         names = _some([_short(name) for name in report.withheld], _MAX_EXAMPLES)
-        yield f"the shape of {names} is withheld from ONNX Runtime, which would fuse the norm after it wrongly"
+        yield f"the shape of {names} is withheld from ONNX Runtime, whose fusion at load would change the result"
     if slower := [fused.op_type for fused in report.fusions if f"com.microsoft.{fused.op_type}" in CPU.avoids]:
         yield f"{slower[0]} is slow on a CPU: use --target cpu"
     if count := sum(fused.count for fused in report.fusions if fused.op_type == _KEPT_APART):

@@ -21,27 +21,41 @@ from symdims._rewriting.worklist import GUARD, RuleSet
 SUM_BROADCASTS_OPSET = 8
 _DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
 _LOW_BIT_MATMUL = "com.microsoft.MatMulNBits"  # above level 1 it rounds its input, at 4 to int8
+_NORM_PARTS, _NORM_STEPS = ("Sub", "Div", "Mul", "Add"), 4  # from the mean to the result
 # ONNX Runtime first drops these where they do nothing, and arithmetic with a neutral number.
 _DROPPED_AT_LOAD = (*KEEP_ORDER, "Transpose", "Expand", "Slice", "Dropout", "Cast", "CastLike")
 
 
 def is_quantized(norm: ir.Node) -> bool:
-    """The fused kernel rounds differently, and a dynamic quantizer can turn the last bit into a whole step."""
-    pending = list(norm.outputs[:1])
+    """The fused kernel rounds differently, and a dynamic quantizer can turn the last bit into a whole step.
+
+    A norm that is spelled out goes by its first ReduceMean.
+    """
+    steps_left = dict.fromkeys(norm.outputs[:1], _NORM_STEPS if norm.op_type == "ReduceMean" else 0)
+    pending = list(steps_left)
     for value in pending:
         for user, index in value.uses():
             op, level = op_name(user), user.attributes.get_int("accuracy_level", 0)
             if op in _DYNAMIC_QUANTIZERS or (op == _LOW_BIT_MATMUL and level > 1):
                 return True
-            if op in (*MOVES, "Cast") and index == 0:
+            is_moved = op in (*MOVES, "Cast") and index == 0
+            if (is_moved or (op in _NORM_PARTS and steps_left[value])) and user.outputs[0] not in steps_left:
+                steps_left.update(dict.fromkeys(user.outputs, steps_left[value] - (not is_moved)))
                 pending += user.outputs
     return False
+
+
+def _must_stay_apart(inferred: Inference, node: ir.Node) -> bool:
+    """Whether `node` is a norm that must not be fused with an Add. ONNX Runtime first fuses one that is spelled out."""
+    if op_name(node) == "LayerNormalization":
+        return _fuses_wrongly(inferred, node) or is_quantized(node)
+    return op_name(node) == "ReduceMean" and is_quantized(node)
 
 
 def misfused_addends(inferred: Inference) -> Iterator[ir.Value]:
     """One computed addend of each Add that would be fused wrongly, with what may take its place at load."""
     for norm in inferred.model.graph.all_nodes():
-        if op_name(norm) == "LayerNormalization" and _fuses_wrongly(inferred, norm):
+        if _must_stay_apart(inferred, norm):
             for add in _adds_before(inferred, norm):
                 first, second = (_stand_ins(inferred, value) for value in operands(add))
                 chains = [chain for chain in (first, second) if chain[-1].producer() and first[-1] is not second[-1]]
@@ -93,10 +107,8 @@ def prevent_slow_fusion(site: Site) -> Plan | None:
 
 @on()
 def prevent_wrong_fusion(site: Site) -> Plan | None:
-    if op_name(site.node) != "LayerNormalization":  # with any attributes
-        return None
-    is_wrong = _fuses_wrongly(site.editor.inferred, site.node) or is_quantized(site.node)
-    return _keep_apart(site, counted=False) if is_wrong else None
+    """On every node, so that it also meets a norm whose attributes are not understood."""
+    return _keep_apart(site, counted=False) if _must_stay_apart(site.editor.inferred, site.node) else None
 
 
 GUARDS: RuleSet = {"skip_layer_norm": [prevent_slow_fusion], GUARD: [prevent_wrong_fusion]}

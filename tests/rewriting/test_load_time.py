@@ -73,3 +73,14 @@ def test_an_output_keeps_its_shape_if_the_other_addend_will_do():
     text = """g (float[b,s,4] x) => (float[?,?,?] y, float[?,?,?] k) {
         k = Sin(x)  j = Cos(x)  t = Add(k, j)  y = LayerNormalization<axis=1>(t, g) }"""
     assert InferShapesPass()(ir.from_proto(parse(text, g=(4,)))).report.withheld == ("j",)
+
+
+@pytest.mark.parametrize("rewrite", [symdims.infer, lambda m: symdims.optimize(m, target="onnx")])
+def test_a_spelled_out_norm_before_a_quantizer_is_kept_apart(rewrite, tmp_path):
+    text = """g (float[?,?,4] x) => (uint8[?,?,?] y) {
+        k = Sin(x)  t = Add(k, x)  mean = ReduceMean<axes=[-1]>(t)  d = Sub(t, mean)  squares = Pow(d, two)
+        v = ReduceMean<axes=[-1]>(squares)  e = Add(v, tiny)  r = Sqrt(e)  n = Div(d, r)  m = Mul(n, g)  o = Add(m, h)
+        y, scale, zero = DynamicQuantizeLinear(o) }"""
+    result = rewrite(parse(text, 13, g=(4,), h=(4,), two=np.float32(2), tiny=np.float32(1e-5)))
+    loaded = ops_after_loading(result, tmp_path)
+    assert (loaded["LayerNormalization"], loaded["SkipLayerNormalization"]) == (1, 0)
