@@ -111,4 +111,13 @@ def prevent_wrong_fusion(site: Site) -> Plan | None:
     return _keep_apart(site, counted=False) if _must_stay_apart(site.editor.inferred, site.node) else None
 
 
-GUARDS: RuleSet = {"skip_layer_norm": [prevent_slow_fusion], GUARD: [prevent_wrong_fusion]}
+@on("LayerNormalization")
+def prevent_half_fusion(site: Site) -> Plan | None:
+    """Such models run on GPUs, some of which have no Sum."""
+    add = next(_adds_before(site.editor.inferred, site.node), None)
+    if add is None or site.target.half_skip_norm or site[add.outputs[0]].dtype is not ir.DataType.FLOAT16:
+        return None
+    return Plan({add.outputs[0]: new("Sub", add.inputs[0], new("Neg", add.inputs[1]))})
+
+
+GUARDS: RuleSet = {"skip_layer_norm": [prevent_slow_fusion], GUARD: [prevent_half_fusion, prevent_wrong_fusion]}

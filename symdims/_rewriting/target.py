@@ -14,22 +14,34 @@ SKIP_LAYER_NORM = "com.microsoft.SkipLayerNormalization"
 SKIP_RMS_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
+def _since(opset: int) -> range:
+    return range(opset, 2**31)
+
+
+_ALWAYS, _NEVER = _since(1), range(0)
+
+
 @dataclass(frozen=True)
 class Target:
-    """A runtime that the result is for. A fused operator is illegal unless it is listed here."""
+    """The runtimes that the result is for. An operator or a form is illegal unless it is allowed here.
+
+    docs/deploying.md has the fault behind each field.
+    """
 
     name: str
     operators: Mapping[str, range]  # the fused operators to emit, each with the opsets at which to do so
     avoids: tuple[str, ...] = ()  # slower than their parts: taken apart, and kept from being formed at load
     # At load, ONNX Runtime makes a skip norm of an Add and a LayerNormalization, whatever the norm's axis.
     fuses_skip_norm_at_load: bool = True
+    broadcast_skip: bool = False  # a skip norm whose skip lacks the batch
+    half_skip_norm: bool = False  # a skip norm in float16
+    attention_cache: bool = False  # a past and a present on an attention operator
+    folded_groups_cache: bool = False  # the same where grouped heads have become further queries
+    lowest_bias: bool = False  # the lowest float32 in the bias of MultiHeadAttention
+    bias_without_batch: bool = False  # a bias of [1, heads or 1, queries, keys]
+    bias_without_heads: range = _NEVER  # the opsets that may have one of [batch, 1, queries, keys]
 
 
-def _since(opset: int) -> range:
-    return range(opset, 2**31)
-
-
-_ALWAYS = _since(1)
 _ATTENTION = {"Attention": range(23, LAST_ATTENTION_KERNEL + 1)}
 _PORTABLE = {
     "LayerNormalization": _since(17),
@@ -44,13 +56,29 @@ _ONNX_RUNTIME = _PORTABLE | {
     "com.microsoft.FastGelu": _ALWAYS,
     "com.microsoft.QuickGelu": _ALWAYS,
     "com.microsoft.RotaryEmbedding": _since(11),  # its positions take a Range
-    "com.microsoft.Attention": _ALWAYS,
     "com.microsoft.MultiHeadAttention": _ALWAYS,
 }
 
-ORT = Target("ort", _ONNX_RUNTIME | dict.fromkeys([SKIP_LAYER_NORM, SKIP_RMS_NORM, "com.microsoft.BiasGelu"], _ALWAYS))
-# No BiasGelu: ONNX Runtime makes it at load, unless it can give the bias to a quantized MatMul instead.
-CPU = Target("cpu", _ONNX_RUNTIME | _ATTENTION, avoids=(SKIP_LAYER_NORM, SKIP_RMS_NORM))
-ONNX = Target("onnx", _PORTABLE | _ATTENTION | {"Swish": range(24, 25)})  # ONNX Runtime has it for that opset alone
+# Every provider of ONNX Runtime, from 1.20.
+ORT = Target(
+    "ort",
+    _ONNX_RUNTIME | dict.fromkeys([SKIP_LAYER_NORM, SKIP_RMS_NORM, "com.microsoft.BiasGelu"], _ALWAYS),
+    attention_cache=True,
+)
+# Its CPU provider, from 1.20. No BiasGelu: it makes that at load, unless a quantized MatMul can take the bias instead.
+CPU = Target(
+    "cpu",
+    _ONNX_RUNTIME | _ATTENTION,
+    avoids=(SKIP_LAYER_NORM, SKIP_RMS_NORM),
+    broadcast_skip=True,
+    half_skip_norm=True,
+    attention_cache=True,
+    folded_groups_cache=True,
+    lowest_bias=True,
+    bias_without_batch=True,
+    bias_without_heads=_since(23),  # wrong before 1.21.1, and this opset needs 1.23
+)
+# TensorRT and OpenVINO.
+ONNX = Target("onnx", _PORTABLE | _ATTENTION, half_skip_norm=True)
 
 TARGETS = {target.name: target for target in (ORT, CPU, ONNX)}

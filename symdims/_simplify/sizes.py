@@ -15,11 +15,18 @@ from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
 from symdims._simplify.size_recipes import Places, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
+_QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def holds_sizes(tensor: Tensor) -> bool:
     """Whether it is of int64 with known elements, some of which are not constant."""
     return tensor.elements is not None and tensor.dtype is DataType.INT64 and tensor.ints is None
+
+
+def _is_in_quantized_group(value: ir.Value) -> bool:
+    """A runtime makes one integer kernel of such a group, unless something else reads a value of it."""
+    node = value.producer()
+    return node is not None and any(each.op_type in _QUANTIZERS for each in (node, *value.consumers()))
 
 
 def share_sizes(editor: Editor) -> Iterator[Plan]:
@@ -61,6 +68,8 @@ class _Walk:
         if tensor.elements is None and first is not None and is_present(first):
             return
         if value.producer() is not None and not is_used(value):  # the node may leave it out
+            return
+        if tensor.elements is None and _is_in_quantized_group(value):
             return
         if tensor.elements is None:
             self._noted[tensor.shape] = value

@@ -29,7 +29,7 @@ _FAST_GELU, _BIAS_GELU = "com.microsoft.FastGelu", "com.microsoft.BiasGelu"
 _OPERATORS = {
     "Erf": ("Gelu", "com.microsoft.Gelu"),
     "Tanh": ("Gelu", _FAST_GELU),
-    "Sigmoid": ("com.microsoft.QuickGelu", "Swish"),
+    "Sigmoid": ("com.microsoft.QuickGelu",),
 }
 
 

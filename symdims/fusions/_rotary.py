@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import permutation
 from symdims._rewriting.plan import Declined, Operand, Plan, ints, new
@@ -130,6 +132,8 @@ def _positions_and_caches(site: Site, rotation: Rotation, layout: HeadAxes) -> l
     if not site.table.at_least(site[rotation.x].dims[0], 1):
         # The kernel refuses a cache that is shorter than the sequence, even if the batch is empty.
         spare = new("Gather", shape, ints([layout.sequence_axis]))
-        pads = new("Concat", ints([0, 0]), spare, ints([0]), axis=0)
-        caches = [new("Pad", cache, pads) for cache in caches]
+        dtype = site[rotation.cos].dtype
+        assert dtype is not None
+        zeros = new("Expand", np.zeros((), dtype.numpy()), new("Concat", spare, ints([rotation.width // 2]), axis=0))
+        caches = [new("Concat", cache, zeros, axis=0) for cache in caches]  # CUDA lacks Pad at some opsets
     return [new("Add", starts, columns), *caches]

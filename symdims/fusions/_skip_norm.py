@@ -37,10 +37,11 @@ def _fuse(site: Site) -> Plan | None:
     # Other readers of the sum may come before the norm, so the fused node can serve them only from the Add's place.
     # A computed weight may not exist there yet; then the Add stays for them.
     gives_sum = sole_user(total) is not norm and not any(weight and weight.producer() for weight in weights)
+    is_taken = site.target.broadcast_skip or site.same_dims(addends.skip, addends.full)
     fused = new(
         op,
         addends.full,
-        addends.skip,
+        addends.skip if is_taken else new("Expand", addends.skip, new("Shape", addends.full)),
         *(weight and trimmed(site, weight, 1) for weight in weights),
         addends.bias,
         outputs=SUM_OUTPUT + 1 if gives_sum else 1,
@@ -67,6 +68,8 @@ def _check_norm(site: Site) -> tuple[Dim, ...]:
     total, *weights = [value for value in norm.inputs if value is not None]
     for value in (total, *weights):
         site.require_float(value)
+    if site[total].dtype is ir.DataType.FLOAT16 and not site.target.half_skip_norm:
+        raise Declined("some GPU kernels of a skip norm overflow in float16")
     if any(site[weight].dtype != site[total].dtype for weight in weights):
         raise Declined("the scale has another element type than the input")
     dims = site.require_dims(total)

@@ -132,16 +132,17 @@ def test_empty_inputs(name):
     assert fused(model, SIZES + EMPTY[:2], target="cpu", allow_empty=True)["MultiHeadAttention"] == 1
 
 
-@pytest.mark.parametrize(("target", "opset"), TARGETS)
+@pytest.mark.parametrize(("target", "opset"), [*TARGETS, ("cpu", 21), ("cpu", 23)])
 @pytest.mark.parametrize(
     "heads", [(2, 1, "Expand"), (2, 3, "Expand"), (1, 4, "Expand"), (3, 2, "Tile")], ids=lambda x: str(x)
 )
-def test_the_cache_is_taken_over_and_never_repeated(heads, target, opset):
+def test_the_cache_is_never_repeated_and_is_taken_over_where_that_is_safe(heads, target, opset):
     counts = fused(cached(*heads, opset=opset), DECODING, target=target)
     assert counts["Expand"] == counts["Tile"] == 0
     result = symdims.optimize(cached(*heads, opset=opset), target=target)
     (attention,) = (node for node in result.graph.node if "Attention" in node.op_type)
-    assert attention.output[1:] == ["all_k", "all_v"]
+    is_safe = target == "cpu" or (target == "ort" and heads[1] == 1)
+    assert attention.output[1:] == ["all_k", "all_v"] * is_safe
 
 
 @pytest.mark.parametrize(("target", "opset"), TARGETS)
@@ -164,22 +165,9 @@ def test_one_key_head_that_matmul_broadcasts():
     assert fused(block(inputs=inputs, key="", value=""))["Expand"] == 0
 
 
-@pytest.mark.parametrize("key_bias", ["k = Add(bk, k0)", "k = Identity(k0)"])
-def test_projections_of_one_input_move_into_the_operator(key_bias):
-    layers = f"q0 = MatMul(x0, wq) q = Add(q0, bq) k0 = MatMul(x0, wk) {key_bias} v0 = MatMul(x0, wv) v = Add(v0, bv)"
-    weights = {"wq": (5, 8), "wk": (5, 8), "wv": (5, 12), "bq": (8,), "bk": (8,), "bv": (12,)}
-    changes = SPELLINGS["wider values"] | {"inputs": "float[b,s,5] x0", "before": layers}
-    model = masked("scores = Add(x, m)", "float[b,1,1,s] m", **changes, **weights)
-    counts = fused(model, SIZES + EMPTY[:2], allow_empty=True)
-    assert (counts["Attention"], counts["MatMul"]) == (1, 0)
-
-
-@pytest.mark.parametrize(
-    ("inputs", "key"), [("float[b,s,5] x, float[b,s,5] z", "z, wk"), ("float[b,s,5] x, float[5,8] w", "x, w")]
-)
-def test_other_projections_stay(inputs, key):
-    layers = f"q = MatMul(x, wq) k = MatMul({key}) v = MatMul(x, wv)"
-    assert fused(block(inputs=inputs, before=layers, wq=(5, 8), wk=(5, 8), wv=(5, 8)))["MatMul"] == 3
+def test_projections_stay_where_quantizers_look_for_them():
+    layers = "q = MatMul(x, wq) k = MatMul(x, wk) v = MatMul(x, wv)"
+    assert fused(block(inputs="float[b,s,5] x", before=layers, wq=(5, 8), wk=(5, 8), wv=(5, 8)))["MatMul"] == 3
 
 
 def test_inside_a_branch():

@@ -103,9 +103,7 @@ def test_twins(twin, expected):
     assert reasons(twin) == expected
 
 
-@pytest.mark.parametrize(
-    ("body", "opset", "fused"), [(GELU, 20, "Gelu"), (f"{TANH} {ENDINGS[0]}", 20, "Gelu"), (QUICK, 24, "Swish")]
-)
+@pytest.mark.parametrize(("body", "opset", "fused"), [(GELU, 20, "Gelu"), (f"{TANH} {ENDINGS[0]}", 20, "Gelu")])
 def test_onnx_needs_the_opset(body, opset, fused):
     assert reasons(model(body, opset - 1), "onnx") == []
     result = check_optimization(model(body, opset, biased=True), *SIZES, target="onnx")
@@ -124,3 +122,7 @@ def test_a_scalar(curve, opset):
     for info in (*original.graph.input, *original.graph.output):
         del info.type.tensor_type.shape.dim[:]
     assert (len(check_optimization(original, {}).graph.node) == 1) == (curve == ERF or opset == 20)
+
+
+def test_onnx_gets_no_swish():
+    assert op_counts(symdims.optimize(model(QUICK, 24), target="onnx")) == {"Mul": 2, "Sigmoid": 1}

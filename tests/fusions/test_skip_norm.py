@@ -42,11 +42,13 @@ def test_becomes_one_node(total, outputs, norm, fused):
     ("x", "k"), [("b,s,4", "1,s,4"), ("1,s,4", "b,s,4"), ("s,4", "b,s,4"), ("b,s,4", "s,4"), ("s,4", "s,4")]
 )
 def test_the_skip_may_be_shared_over_the_batch(x, k):
-    assert op_counts(check_optimization(model(x=x, k=k), *SIZES)) == {LAYER: 1}
+    expansion = {} if x == k else {"Shape": 1, "Expand": 1}  # the web's kernel misreads a smaller skip
+    assert op_counts(check_optimization(model(x=x, k=k), *SIZES)) == {LAYER: 1} | expansion
 
 
-def test_float16():
-    assert op_counts(check_optimization(model(dtype="float16"), *SIZES, tolerance=1e-2)) == {LAYER: 1}
+def test_float16_is_kept_from_the_kernel_that_overflows():
+    counts = op_counts(check_optimization(model(dtype="float16"), *SIZES, tolerance=1e-2))
+    assert counts == {"Neg": 1, "Sub": 1, "LayerNormalization": 1}
 
 
 def test_the_sum_is_read_before_the_norm():

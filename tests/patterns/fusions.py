@@ -125,7 +125,7 @@ def tanh_gelu(g):
     return product(g, x, 0.5, 1.0 + g.Tanh(math.sqrt(2 / math.pi) * (x + g.mostly(0.044715, 0.045) * cube)))
 
 
-@pattern(makes="QuickGelu Swish")
+@pattern(makes="QuickGelu")
 def quick_gelu(g):
     x = activation_input(g)
     return x * g.Sigmoid(x * g.mostly(1.702, -1.0, 0.0) if g.chance(0.6) else x)

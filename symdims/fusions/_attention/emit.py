@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Operand, Plan, Planned, new
 from symdims._rewriting.views import Layout, View, composed, dense, divided, is_in_order, size_of
 from symdims.fusions._attention.block import Block, heads_swapped, is_packed
-from symdims.fusions._attention.masks import Masks, scalar, spread
-from symdims.fusions._attention.projections import Projection
+from symdims.fusions._attention.masks import Masks, for_multi_head, scalar, spread
 
-MULTI_HEAD, PROJECTING = "com.microsoft.MultiHeadAttention", "com.microsoft.Attention"
+MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 
 
 class Form(NamedTuple):
@@ -36,7 +33,7 @@ def multi_head(draft: Draft, block: Block, masks: Masks) -> Form:
     is_same_size = size_of(key.axes[3]) == size_of(value.axes[3])  # which the kernel demands of 4-D inputs
     if block.caches or not is_same_size or _fewer_transposes_packed(key, value):
         key, value = _packed(key), _packed(value)
-    bias = None if masks.bias is None else spread(draft, block, masks.bias, block.group)
+    bias = for_multi_head(draft, block, masks)
     batch, _, queries, width = block.output_dims
     output = new(
         MULTI_HEAD,
@@ -52,30 +49,6 @@ def multi_head(draft: Draft, block: Block, masks: Masks) -> Form:
     )
     batches, members, rows, heads, columns = dense((batch, block.group, queries, block.kv_heads, width))
     return Form(output, (batches, heads + members, rows, columns))
-
-
-def projecting(draft: Draft, block: Block, masks: Masks, layers: list[Projection]) -> Form:
-    """ONNX Runtime's Attention, which applies the three linear layers itself.
-
-    The weights are joined by a node, which the runtime folds as it loads the model: here they stay unread.
-    """
-    widths = [layer.width for layer in layers]
-    biases = [layer.bias or np.zeros(layer.width, block.dtype.numpy()) for layer in layers]
-    batch, heads, queries, width = block.output_dims
-    output = new(
-        PROJECTING,
-        layers[0].input,
-        new("Concat", *(layer.weight for layer in layers), axis=1),
-        new("Concat", *biases, axis=0),
-        None,
-        None,
-        None if masks.bias is None else spread(draft, block, masks.bias, 1),
-        dims=(batch, queries, heads * width),
-        num_heads=heads,
-        qkv_hidden_sizes=widths,
-        scale=block.scale,
-    )
-    return Form(output, heads_swapped(dense((batch, queries, heads, width))))
 
 
 def standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, Any]) -> Form:

@@ -20,7 +20,6 @@ from symdims.fusions._attention import emit, operands
 from symdims.fusions._attention.block import Block, Result, is_packed
 from symdims.fusions._attention.bounds import UNBOUNDED
 from symdims.fusions._attention.masks import Masks, gather_masks, lifted, spread
-from symdims.fusions._attention.projections import shared_projections
 
 _OLDEST_OPSET = 9  # of Where, IsNaN and broadcasting as they are today
 
@@ -43,9 +42,9 @@ def fuse(site: Site, block: Block) -> Plan | None:
         bias = lifted(draft, block, masks)
         masks = masks._replace(bias=None if bias is None else spread(draft, block, bias, 1))
         return _plan_standard(draft, block, masks, {"scale": block.scale}, keeps_guard)
-    if site.allowed(emit.PROJECTING) and not masks.row_scales and (layers := shared_projections(site, block)):
-        return emit.plan(draft, block, emit.projecting(draft, block, masks, layers), keeps_guard)
     if site.allowed(emit.MULTI_HEAD):
+        if block.group > 1 and not site.target.folded_groups_cache:
+            block = dataclasses.replace(block, caches=None)
         return emit.plan(draft, block, emit.multi_head(draft, block, masks), keeps_guard)
     if block.group > 1 or block.has_guard:
         return emit.plan(draft, block, emit.plain(draft, block, masks), keeps_guard)

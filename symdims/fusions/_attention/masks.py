@@ -16,6 +16,7 @@ from symdims.fusions._attention.block import Block, Term
 from symdims.fusions._attention.bounds import ABSORBING, ValueRange, bounds, largest_shown, uniform
 
 _OUTWEIGHING = -6e4  # next to any unmasked score, this gets no weight
+_OVERFLOWING = -2e38  # a kernel may multiply the scores by log2(e)
 _MODEST = 1e3  # a bias that leaves the above true
 
 
@@ -159,12 +160,31 @@ def _aligned(draft: Draft, block: Block, term: Term) -> Operand:
     return draft.broadcast("Cast", aligned, to=block.dtype.value)
 
 
-def spread(draft: Draft, block: Block, bias: Operand, group: int) -> Operand:
+def for_multi_head(draft: Draft, block: Block, masks: Masks) -> Operand | None:
+    """The bias in a form that every MultiHeadAttention kernel of the target computes rightly."""
+    if (bias := masks.bias) is None:
+        return None
+    target = draft.site.target
+    if not target.lowest_bias and block.dtype == ir.DataType.FLOAT and masks.bounds.low < _OVERFLOWING:
+        # Halve what lies below ABSORBING. A floor would lose the order within a masked row, and -inf.
+        halved = draft.broadcast("Add", draft.broadcast("Mul", bias, scalar(block, 0.5)), scalar(block, ABSORBING / 2))
+        bias = draft.broadcast("Max", bias, halved)
+    has_batch = draft.dims(bias)[0] != 1 or not target.bias_without_batch
+    has_heads = has_batch and draft.site.opset not in target.bias_without_heads
+    return spread(draft, block, bias, block.group, has_batch, has_heads)
+
+
+def spread(
+    draft: Draft, block: Block, bias: Operand, group: int, full_batch: bool = False, full_heads: bool = False
+) -> Operand:
     """`bias` as the kernels want it: with all queries and keys, and each `group` of heads among the queries."""
     batch, heads, queries, keys = broadcast_layout(draft.dims(bias), block.score_dims)
     split = divided(heads, group)
     assert split is not None
-    leading = [() if is_repeated(axis) else axis for axis in (batch, split[0])]
+    leading = [
+        axis if is_full or not is_repeated(axis) else ()
+        for axis, is_full in ((batch, full_batch), (split[0], full_heads))
+    ]
     return draft.arranged(bias, (*leading, split[1] + queries, keys))
 
 

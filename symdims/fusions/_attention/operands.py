@@ -66,6 +66,8 @@ def _repeats(view: View) -> int:
 
 
 def caches(site: Site, key: View, value: View) -> tuple[Cache, Cache] | None:
+    if not site.target.attention_cache:
+        return None
     keys, values = _cache(site, key), _cache(site, value)
     if keys is None or values is None or site.dims(keys.past) != site.dims(values.past):
         return None
