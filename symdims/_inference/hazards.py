@@ -4,6 +4,7 @@ At load, ONNX Runtime runs onnx's shape inference, and acts on it. True knowledg
 
 - A branch that never runs may hold a node that could not, as in `Squeeze(x) if x.shape[1] == 1 else x`.
 - onnx and the kernel disagree about some sizes.
+- It folds a Cast of a constant to float16, and so rounds what it would otherwise pass on in float32.
 - A Loop that makes no turn gives its outputs whatever sizes onnx has found for them.
 
 So what leads to such a node stays as opaque to onnx as it is: it is not rewritten, and its numbers are written as text.
@@ -14,6 +15,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from symdims._graphs import op_name, subgraphs
@@ -67,8 +69,11 @@ class Hazards:
         self._inferred = inferred
         self.hidden: dict[ir.Value, bool] = {}  # with whether even its rank must not be declared
         self.frozen: set[ir.Value] = set()
+        self._foldable: set[ir.Value] = set()  # constant once sizes are, although inference may not know to what
         self._hide(withheld, with_rank=False)
         for node in self._nodes(inferred.model.graph, live_only):
+            if all(value is None or value in self._foldable or _is_constant(inferred, value) for value in node.inputs):
+                self._foldable.update(node.outputs)
             if node.op_type == "Loop" and not node.domain:
                 self._hide(self._stacked_without_turn(node), with_rank=True)
             elif node.op_type == "If" and inferred.decode(lambda op, _: op.version < _BRANCHES_MAY_DIFFER, node):
@@ -114,8 +119,11 @@ class Hazards:
         inferred, op = self._inferred, op_name(node)
         if op in ("Div", "Mod", "Expand"):
             # The runtime refuses a constant divisor of 0, and drops an Expand to 0 as if it did nothing.
-            second = inferred[node.inputs[-1] or node.outputs[0]]
-            return second.dtype in INTEGER_RANGES and (0 in (second.elements or ()) or second.fill == 0)
+            second = inferred[value := node.inputs[-1] or node.outputs[0]]
+            may_be_zero = second.ints is None and value in self._foldable and node.graph is not inferred.model.graph
+            return second.dtype in INTEGER_RANGES and (0 in (second.elements or ()) or second.fill == 0 or may_be_zero)
+        if op in ("Cast", "CastLike") and inferred[node.outputs[0]].dtype is ir.DataType.FLOAT16:
+            return any(map(_is_rounded_in_float16, _numbers(inferred[node.inputs[0] or node.outputs[0]])))
         if node.domain or (op in _AGREED and op not in _MAY_DISAGREE):
             return False
         is_worth_asking = op not in _MAY_DISAGREE or inferred.decode(_MAY_DISAGREE[op], node)
@@ -145,7 +153,8 @@ class Hazards:
                 continue
             tensor, seen = inferred[value], inferred.seen_by_onnx(value)
             hides_rank = with_rank and seen is None
-            if self.hidden.get(value, -1) >= hides_rank or (seen is not None and not _says_more(tensor, seen)):
+            says_more = seen is None or value in self._foldable or _says_more(tensor, seen)
+            if self.hidden.get(value, -1) >= hides_rank or not says_more:
                 continue
             self.hidden[value] = hides_rank
             if (node := value.producer()) is None:  # a body's input, or one of the model without a rank
@@ -158,7 +167,19 @@ class Hazards:
                 pending += [each for graph in subgraphs(node) for each in graph.outputs]
 
 
+def _numbers(tensor: Tensor) -> list[float]:
+    return [element for element in (*(tensor.elements or ()), tensor.fill) if isinstance(element, int | float)]
+
+
+def _is_constant(inferred: Inference, value: ir.Value) -> bool:
+    return value.is_initializer() or inferred[value].ints is not None
+
+
+def _is_rounded_in_float16(number: float) -> bool:
+    with np.errstate(over="ignore"):
+        return float(np.float16(number)) != number
+
+
 def _says_more(tensor: Tensor, seen: list[int | None]) -> bool:
-    known = (*(tensor.elements or ()), tensor.fill)
-    has_contents = tensor.elements == () or any(isinstance(element, int | float) for element in known)
+    has_contents = tensor.elements == () or bool(_numbers(tensor))
     return has_contents or any(isinstance(dim, int) and size is None for dim, size in zip(tensor.shape or (), seen))

@@ -40,7 +40,9 @@ class Inference:
             self._engine = Engine(model, self.premises.allow_empty, self.rule_failures, tested)
             establish(self.premises, self.metadata, self.input_dims, self._engine.scope)
             self._engine.run()
-            assumed = [condition_symbols(fact.condition) for fact in self.facts if fact.basis in NONEMPTY_BASES]
+            nonempty = [fact for fact in self.facts if fact.basis in NONEMPTY_BASES]
+            assumed = [condition_symbols(fact.condition) for fact in nonempty]
+            tested.update(*(names for fact, names in zip(nonempty, assumed) if self._steers(fact.node)))
             if before[0] == len(self.rule_failures) and all(map((tested - before[1]).isdisjoint, assumed)):
                 break
         self._refuse_incomplete_nodes()
@@ -142,6 +144,16 @@ class Inference:
     def update(self, node: ir.Node) -> None:
         """Infer a node that a rewrite has added."""
         self._engine.visit(node, self._engine.frame, self.scope(node.graph))
+
+    def _steers(self, node: ir.Node | None) -> bool:
+        """Whether the contents that were assumed for `node`, such as the maximum of ones, reach a condition."""
+        reached = [] if node is None or not node.op_type.startswith("Reduce") else list(node.outputs)
+        for value in reached:
+            for user in value.consumers() if self[value].fill is not None else ():
+                if user.op_type in ("If", "Loop") and self[value].dtype is ir.DataType.BOOL:
+                    return True
+                reached += [output for output in user.outputs if output not in reached]
+        return False
 
     def _refuse_incomplete_nodes(self) -> None:
         """They trip their rules, and would trip a rewrite halfway."""

@@ -21,7 +21,7 @@ from symdims._rewriting.worklist import GUARD, RuleSet
 SUM_BROADCASTS_OPSET = 8
 _DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
 _LOW_BIT_MATMUL = "com.microsoft.MatMulNBits"  # above level 1 it rounds its input, at 4 to int8
-_NORM_PARTS, _NORM_STEPS = ("Sub", "Div", "Mul", "Add"), 4  # from the mean to the result
+_NORM_PARTS, _NORM_STEPS = ("Sub", "Div", "Mul", "Add"), 4  # from the mean to the shifted result
 # ONNX Runtime first drops these where they do nothing, and arithmetic with a neutral number.
 _DROPPED_AT_LOAD = (*KEEP_ORDER, "Transpose", "Expand", "Slice", "Dropout", "Cast", "CastLike")
 
@@ -31,14 +31,14 @@ def is_quantized(norm: ir.Node) -> bool:
 
     A norm that is spelled out goes by its first ReduceMean.
     """
-    steps_left = dict.fromkeys(norm.outputs[:1], _NORM_STEPS if norm.op_type == "ReduceMean" else 0)
+    steps_left = dict.fromkeys(norm.outputs, _NORM_STEPS)
     pending = list(steps_left)
     for value in pending:
         for user, index in value.uses():
             op, level = op_name(user), user.attributes.get_int("accuracy_level", 0)
             if op in _DYNAMIC_QUANTIZERS or (op == _LOW_BIT_MATMUL and level > 1):
                 return True
-            is_moved = op in (*MOVES, "Cast") and index == 0
+            is_moved = op == "Concat" or (op in (*MOVES, "Cast") and index == 0)
             if (is_moved or (op in _NORM_PARTS and steps_left[value])) and user.outputs[0] not in steps_left:
                 steps_left.update(dict.fromkeys(user.outputs, steps_left[value] - (not is_moved)))
                 pending += user.outputs

@@ -67,3 +67,34 @@ def test_nothing_is_assumed_of_a_size_that_the_model_tests(test):
 def test_an_allowzero_that_onnx_runtime_reads_in_two_ways_is_refused():
     with pytest.raises(symdims.SymdimsError, match="allowzero=2"):
         symdims.infer(parse("g (float[n,4] x) => (float[?,?] y) { y = Reshape<allowzero=2>(x, to) }", to=[0, 4]))
+
+
+def test_nor_of_one_that_it_tests_through_a_maximum():
+    text = """g (float[n,4] x) => (float[?,?] y) {
+        n = Shape<end=1>(x) ones = ConstantOfShape<value=int64[1]{1}>(n) any = ReduceMax(ones) c = Less(any, one)
+        y = If(c) <then_branch = a () => (float[?,?] t) { t = ConstantOfShape(size) },
+                   else_branch = b () => (float[?,?] u) { u = ReduceMax(x, zero) }> }"""
+    check_optimization(parse(text, one=[1], zero=[0], size=[1, 4]), {"n": 0}, {"n": 2})
+
+
+@pytest.mark.parametrize(
+    "body", ["c = CastLike(tiny, x) y = Div(x, c)", "n = Shape<start=1>(x) c = Cast<to=10>(n) y = Sub(c, even)"]
+)
+def test_a_cast_that_rounds_does_not_become_one_of_a_constant(body):
+    text = f"g (float16[b,2049] x) => (float16[] y) {{ {body} }}"
+    check_optimization(parse(text, tiny=np.float32(1e-8), even=np.float16(2048)), {"x": np.zeros((1, 2049))})
+
+
+@pytest.mark.parametrize("divisor", ["d = Gather(table, n)", "f = Cast<to=1>(n) g = Log(f) d = Cast<to=7>(g)"])
+def test_a_divisor_in_a_branch_is_not_folded_to_0(divisor):
+    text = f"""g (int64[b,1] x, bool c) => (int64[?,?] y) {{ n = Shape<start=1>(x)
+        y = If(c) <then_branch = a () => (int64[?,?] t) {{ {divisor} t = Div(x, d) }},
+                   else_branch = e () => (int64[?,?] u) {{ u = Neg(x) }}> }}"""
+    check_optimization(parse(text, table=np.arange(5000) - 1), {"b": 2, "c": False})
+
+
+@pytest.mark.parametrize("between", ["n = Mul(m, g)", "n = Concat<axis=1>(x, m)"])
+def test_a_quantizer_is_seen_through_a_scale_or_a_concat(between):
+    body = f"t = Add(x, r) m = SimplifiedLayerNormalization(t, g) {between}"
+    model = parse(SKIP.format(body, LOW_BITS.format(4)), **WEIGHTS)
+    assert op_counts(symdims.optimize(model))["SimplifiedLayerNormalization"] == 1
