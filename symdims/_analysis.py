@@ -21,13 +21,14 @@ from symdims._reporting.describe import describe, with_rewrites
 from symdims._reporting.explain import explain, read_dim
 from symdims._reporting.records import Constraint, Report
 from symdims._rewriting.context import Context
-from symdims.passes._pipeline import ALL_STAGES, rewrite
+from symdims.passes._pipeline import ALL_STAGES, adapt, rewrite
 
 
 class Analysis:
     """The facts about a model as it was when `symdims.analyze` returned this."""
 
     def __init__(self, model: ir.Model, context: Context) -> None:
+        adapt(model, context)
         self._inferred = Inference(model, context.premises)
         self._annotations = Annotations(self._inferred)
         self._context = context

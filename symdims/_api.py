@@ -23,7 +23,7 @@ def infer(model: Model, **options: Unpack[InferOptions]) -> Model:
     Args:
         model: An `ir.Model` is changed in place and returned. A `ModelProto` gives a new one.
         assume: Conditions on the input dims that every input will meet, such as "total == past + seq".
-        dims: Input dims to pin to a size.
+        dims: Input dims to pin to a size, or to rename. Two dims that get one name are taken to be equal.
         allow_empty: Never assume that an input dim is at least 1.
         plain_names: Write identifiers in place of formulas, and keep the formulas in the model's metadata.
 
@@ -31,7 +31,7 @@ def infer(model: Model, **options: Unpack[InferOptions]) -> Model:
         SymdimsError: The model is malformed, or an argument does not fit it. The model is left as it was.
     """
     context = context_of(**options)
-    return changed(model, lambda m: annotate(annotations_of(infer_for_writing(m, context.premises)[0], context)))
+    return changed(model, lambda m: annotate(annotations_of(infer_for_writing(m, context)[0], context)))
 
 
 @takes(OptimizeOptions)
@@ -42,9 +42,11 @@ def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
         target: "ort" for ONNX Runtime's fused operators, "cpu" for what is fastest on its CPU provider, or
             "onnx" for standard operators only.
         skip: Names of fusions and of families of simplifications to turn off.
+        opset: Convert the model to this opset first.
+        freeze: Make constants of the initializers that are listed as inputs.
     """
     context = context_of(**options)
-    return changed(model, lambda m: rewrite(infer_for_writing(m, context.premises)[0], context, ALL_STAGES))
+    return changed(model, lambda m: rewrite(infer_for_writing(m, context)[0], context, ALL_STAGES))
 
 
 @takes(OptimizeOptions)

@@ -28,7 +28,7 @@ def optimize(model: Model, **onnxscript_options: Any) -> Model:
             optimizer.inline(infer(model))  # so that the functions' values get dims too
         optimizer.optimize(infer(model), **onnxscript_options)
         context = Context()
-        rewrite(infer_for_writing(model, context.premises)[0], context, stages=())  # only guards and annotates
+        rewrite(infer_for_writing(model, context)[0], context, stages=())  # only guards and annotates
 
     if isinstance(model, onnx.ModelProto):
         return changed(copied(model), run)  # onnxscript renames tensors, which the proto would share

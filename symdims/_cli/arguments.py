@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from symdims._algebra.printer import PLAIN_NAME
 from symdims._errors import SymdimsError
 from symdims._rewriting.target import TARGETS
 from symdims._rewriting.worklist import names_in
@@ -44,14 +45,14 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
                 parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
     elif args.explain is not None:
         parser.error("--explain writes no model: leave out OUTPUT")
-    if args.infer_only and (args.skip or args.target != parser.get_default("target")):
-        parser.error("--infer-only changes no node: leave out --target and --skip")
+    if args.infer_only and (args.skip or args.freeze or args.opset or args.target != parser.get_default("target")):
+        parser.error("--infer-only changes no node: leave out --target, --skip, --opset and --freeze")
     if args.inputs and args.no_verify:
         parser.error("--inputs is for the check that --no-verify skips")
     pins = args.dim
     args.dim = dict(pins)
     if len(set(pins)) > len(args.dim):
-        parser.error("--dim gives two sizes for one dim")
+        parser.error("--dim gives two sizes or names for one dim")
     return args
 
 
@@ -72,7 +73,14 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--report", metavar="FILE", type=_file, help="write all findings as JSON")
 
     add = parser.add_argument_group("what the inputs will be").add_argument
-    add("--dim", metavar="NAME=SIZE", type=_pin, action="append", default=[], help="pin an input dim (repeatable)")
+    add(
+        "--dim",
+        metavar="NAME=SIZE|NAME",
+        type=_dim,
+        action="append",
+        default=[],
+        help="pin or rename an input dim (repeatable)",
+    )
     add(
         "--assume",
         metavar="CONDITION",
@@ -91,6 +99,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     names = ", ".join(names_in(ALL_STAGES))
     add("--skip", metavar="NAME", action="append", default=[], help=f"turn a rewrite off (repeatable): {names}")
+    add("--opset", metavar="N", type=int, help="convert the model to this opset first")
+    add("--freeze", action="store_true", help="make constants of the initializers that are listed as inputs")
     add("--infer-only", action="store_true", help="add shapes and change no node")
     add("--plain-names", action="store_true", help="write identifiers in place of formulas")
 
@@ -106,8 +116,9 @@ def _file(text: str) -> Path:
     return Path(text)
 
 
-def _pin(text: str) -> tuple[str, int]:
-    name, _, size = (part.strip() for part in text.rpartition("="))
-    if not name or not (size.isascii() and size.isdigit() and len(size) < 19):
-        raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, not {text!r}")
-    return name, int(size)
+def _dim(text: str) -> tuple[str, int | str]:
+    name, _, given = (part.strip() for part in text.rpartition("="))
+    is_size = given.isascii() and given.isdigit() and len(given) < 19
+    if not name or not (is_size or PLAIN_NAME.fullmatch(given)):
+        raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, or NAME=NEW_NAME, not {text!r}")
+    return name, int(given) if is_size else given

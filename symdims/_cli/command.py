@@ -12,6 +12,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnx_ir as ir
+
 from symdims import _files
 from symdims._api import analyze, infer
 from symdims._cli import screens
@@ -19,8 +21,11 @@ from symdims._cli.arguments import parse_arguments
 from symdims._cli.terminal import Terminal
 from symdims._errors import SymdimsError
 from symdims._reporting.records import Check, Report
+from symdims._rewriting.context import Context
 from symdims._verify import Verification, read_feeds, verify
 from symdims.passes import InferShapesPass, OptimizePass
+from symdims.passes._options import context_of
+from symdims.passes._pipeline import adapt, snapshot
 
 DONE, MISMATCH, REFUSED, INTERRUPTED = 0, 1, 2, 130
 
@@ -63,7 +68,7 @@ def _inspect(args: argparse.Namespace, terminal: Terminal) -> int:
     with terminal.working("Analyzing"):
         model = _files.load(args.model)
         options = {"assume": args.assume, "dims": args.dim, "allow_empty": args.allow_empty}
-        analysis = analyze(model, target=args.target, skip=args.skip, **options)
+        analysis = analyze(model, target=args.target, skip=args.skip, opset=args.opset, freeze=args.freeze, **options)
         explanation = analysis.explain(args.explain) if args.explain is not None else None
         report = analysis.report if explanation is None or args.report else None
     if report is not None and args.report:
@@ -77,7 +82,7 @@ def _inspect(args: argparse.Namespace, terminal: Terminal) -> int:
 
 def _write(args: argparse.Namespace, terminal: Terminal) -> int:
     options = {"assume": args.assume, "dims": args.dim, "allow_empty": args.allow_empty}
-    optimization = OptimizePass(target=args.target, skip=args.skip, **options)
+    optimization = OptimizePass(target=args.target, skip=args.skip, opset=args.opset, freeze=args.freeze, **options)
     with terminal.working("Reading"):
         model = _files.load(args.model)
         feeds = read_feeds(args.inputs) if args.inputs else None
@@ -88,7 +93,8 @@ def _write(args: argparse.Namespace, terminal: Terminal) -> int:
     verification = None
     if not args.no_verify:
         with terminal.working("Verifying"):
-            verification = verify(args.model, model, feeds, dims=args.dim)
+            context = context_of(dims=args.dim, freeze=args.freeze)
+            verification = verify(_reference(args.model, context), model, feeds, dims=context.premises.dims)
     matches = verification is None or verification.status != "mismatch"
     if matches:
         with terminal.working("Writing"):
@@ -103,6 +109,14 @@ def _write(args: argparse.Namespace, terminal: Terminal) -> int:
     if verification is not None and not verification and terminal.quiet:
         terminal.complain(f"symdims: {verification}")
     return DONE
+
+
+def _reference(path: Path, context: Context) -> Path | ir.Model:
+    """The original, with the interface that the result was to get."""
+    if not (context.renames or context.freeze):
+        return path
+    adapt(original := snapshot(_files.load(path)), context)
+    return original
 
 
 def _save_report(path: Path, report: Report, verification: Verification | None) -> None:

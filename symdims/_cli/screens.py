@@ -129,10 +129,14 @@ def _equivalences(report: Report) -> Iterator[Row]:
 
 
 def _corrections(report: Report) -> list[Row]:
-    groups: dict[tuple[Shape, Shape], list[str]] = {}
-    for correction in report.corrections:
-        groups.setdefault((correction.declared, correction.derived), []).append(_short(correction.value))
-    return [[f"{_some(names, 1)}: {_shape(old)} -> {_shape(new)}"] for (old, new), names in groups.items()]
+    groups: dict[tuple[Shape, Shape, NodeRef | None], list[str]] = {}
+    for correction in sorted(report.corrections, key=lambda each: each.within is not None):
+        groups.setdefault((correction.declared, correction.derived, correction.within), []).append(correction.value)
+    rows: list[Row] = []
+    for (old, new, node), names in groups.items():
+        place = "" if node is None else f"inside {_node(node)}, "
+        rows.append([f"{place}{_some([*map(_short, names)], 1)}: {_shape(old)} -> {_shape(new)}"])
+    return rows
 
 
 def _fresh_dims(report: Report) -> list[Row]:
@@ -143,6 +147,8 @@ def _fresh_dims(report: Report) -> list[Row]:
 
 def _fresh_dim(dim: FreshDim) -> Row:
     bounds = f"{dim.low} or more" if dim.high is None else f"{dim.low} to {dim.high}"
+    if dim.cases is not None:
+        return [f"{_short(dim.name)}: {dim.cases}"]
     return f"{_short(dim.name)}: {bounds}", f"from {_node(dim.node) if dim.node else _short(dim.value)}"
 
 
@@ -157,6 +163,9 @@ def _fusions(report: Report) -> str:
 
 
 def _notes(report: Report) -> Iterator[str]:
+    if report.overridable and report.target is not None:
+        listed = _count(report.overridable, "initializer")
+        yield f"{listed} listed as input cannot be folded or fused: add --freeze, unless you override them"
     if report.withheld:
         names = _some([_short(name) for name in report.withheld], _MAX_EXAMPLES)
         yield f"the shape of {names} is withheld from ONNX Runtime, whose fusion at load would change the result"

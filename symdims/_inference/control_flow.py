@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 
 import onnx_ir as ir
@@ -38,7 +39,14 @@ def _if(op: Op, walker: SubgraphWalker, condition: Tensor) -> list[Info]:
                 return pick(a, b)
         return b + flag * (a - b)
 
-    return [_join(a, b, either) for a, b in zip(*results)]
+    unknowns: defaultdict[tuple[Dim, Dim], Unknown] = defaultdict(Unknown)
+
+    def unknown(a: Dim, b: Dim) -> Unknown:
+        """Sizes that are equal in each branch share one."""
+        is_twin = (pair for pair in unknowns if if_true.table.equal(a, pair[0]) and if_false.table.equal(b, pair[1]))
+        return unknowns[next(is_twin, (a, b))]
+
+    return [_join(a, b, either, unknown) for a, b in zip(*results)]
 
 
 def _broadcasts(dim: Dim) -> bool:
@@ -46,7 +54,7 @@ def _broadcasts(dim: Dim) -> bool:
     return any(atom.kind is Kind.BROADCAST for atom in all_atoms(dim))
 
 
-def _join(a: Info, b: Info, either: Callable[[Dim, Dim], Dim | None]) -> Info:
+def _join(a: Info, b: Info, either: Callable[[Dim, Dim], Dim | None], unknown: Callable[[Dim, Dim], Unknown]) -> Info:
     """What holds of a value that is one of `a` and `b`."""
     dtype = b.dtype if a.dtype is None else a.dtype
     if isinstance(a, Sequence) and isinstance(b, Sequence):
@@ -58,7 +66,9 @@ def _join(a: Info, b: Info, either: Callable[[Dim, Dim], Dim | None]) -> Info:
         return Sequence(dtype, None, Tensor(dtype))
     if a.shape is None or b.shape is None or a.rank != b.rank:
         return Tensor(dtype, numel=either(a.size, b.size) if a.has_size and b.has_size else None)
-    result = Tensor(dtype).with_dims(Unknown() if dim is None else dim for dim in map(either, a.dims, b.dims))
+    result = Tensor(dtype).with_dims(
+        unknown(*pair) if (dim := either(*pair)) is None else dim for pair in zip(a.dims, b.dims)
+    )
     if a.symbolic_ints is not None and b.symbolic_ints is not None and a.shape == b.shape:
         elements = tuple(element for element in map(either, a.symbolic_ints, b.symbolic_ints) if element is not None)
         if len(elements) == len(a.symbolic_ints):

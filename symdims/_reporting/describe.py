@@ -13,9 +13,10 @@ import onnx_ir as ir
 from symdims._algebra.condition import Relation, equals, show_condition
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
 from symdims._algebra.printer import show
+from symdims._graphs import op_name, subgraphs
 from symdims._inference.annotations import Annotations, Spelled
 from symdims._inference.declared import declared_dims, is_sequence
-from symdims._inference.facts import Basis
+from symdims._inference.facts import Basis, Origin
 from symdims._inference.table import Source, Table
 from symdims._inference.tensor import Tensor
 from symdims._reporting import records
@@ -32,6 +33,7 @@ def describe(annotations: Annotations) -> Report:
     inferred, graph = annotations.inferred, annotations.inferred.model.graph
     constraints = tuple(demand.constraint for demand in simplest_demands(inferred.facts, inferred.input_dims))
     mismatches = annotations.mismatches
+    owners = {each: node_ref(node) for node in graph.all_nodes() for each in subgraphs(node)} | {None: None}
     outputs = [value for node in graph.all_nodes() for value in node.outputs if value.name]
     return Report(
         inputs=tuple(
@@ -43,7 +45,9 @@ def describe(annotations: Annotations) -> Report:
         constraints=constraints,
         assumptions=_distinct(_assumptions(annotations), constraints, annotations),
         equivalences=dict(annotations.aliases),
-        corrections=tuple(records.Correction(m.value.name or "", m.declared, m.derived) for m in mismatches),
+        corrections=tuple(
+            records.Correction(m.value.name or "", m.declared, m.derived, owners.get(m.value.graph)) for m in mismatches
+        ),
         conflicts=tuple(_trouble(node, c.message) for c in inferred.conflicts if (node := c.value.producer())),
         fresh_dims=tuple(_fresh_dim(name, dim, annotations) for name, dim in annotations.spelling.fresh.items()),
         declared_only=tuple(value.name or "" for value in inferred.from_declaration),
@@ -56,6 +60,7 @@ def describe(annotations: Annotations) -> Report:
         nodes=_count_nodes(inferred.model),
         rule_failures=tuple(_trouble(node, message) for node, message in inferred.rule_failures.items()),
         withheld=tuple(value.name or "" for value in annotations.withheld),
+        overridable=sum(value.is_initializer() for value in graph.inputs) * (inferred.model.ir_version > 3),
     )
 
 
@@ -117,9 +122,18 @@ def _fresh_dim(name: str, dim: Dim, annotations: Annotations) -> records.FreshDi
     table = inferred.table(origin.value.graph)
     low, high = table.bounds(table.simplify(dim))
     limit = int(high) if high < math.inf else _symbolic_limit(dim, table, annotations)
-    return records.FreshDim(
-        name, origin.value.name or "", None if node is None else node_ref(node), int(max(low, 0)), limit
-    )
+    place = origin.value.name or "", None if node is None else node_ref(node)
+    return records.FreshDim(name, *place, int(max(low, 0)), limit, _cases(origin, annotations))
+
+
+def _cases(origin: Origin, annotations: Annotations) -> str | None:
+    node = origin.value.producer()
+    if node is None or op_name(node) != "If" or node.inputs[0] is None:
+        return None
+    index, branches = node.outputs.index(origin.value), ("then_branch", "else_branch")
+    shapes = [annotations.formulas(node.attributes[name].as_graph().outputs[index]) or () for name in branches]
+    sizes = [shape[origin.axis] for shape in shapes if origin.axis < len(shape)]
+    return f"{sizes[0]} if {node.inputs[0].name}, else {sizes[1]}" if len(sizes) == 2 else None
 
 
 def _symbolic_limit(dim: Dim, table: Table, annotations: Annotations) -> int | str | None:

@@ -71,6 +71,7 @@ class Correction:
     value: str
     declared: Shape
     derived: Shape
+    within: NodeRef | None = None  # the If or Loop whose subgraph declares it
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class FreshDim:
     node: NodeRef | None
     low: int
     high: int | str | None
+    cases: str | None = None  # of the result of an If, such as "past + seq if use_cache, else seq"
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,7 @@ class Report:
     verification: Check | None = None
     rule_failures: tuple[Conflict, ...] = ()  # a bug in a shape rule, and no fault of the model
     withheld: tuple[str, ...] = ()  # values whose shape is kept from ONNX Runtime, which would fuse them wrongly
+    overridable: int = 0  # initializers that are also inputs, and so no constants
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

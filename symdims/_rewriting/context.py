@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from symdims._inference.premises import Premises
@@ -14,5 +15,8 @@ class Context:
     target: Target = ORT
     skip: frozenset[str] = frozenset()
     plain_names: bool = False
+    renames: Mapping[str, str] = field(default_factory=dict)  # `premises` are in the new names
+    opset: int | None = None
+    freeze: bool = False
     fold_growth: int = 2**14  # the bytes that one fold may add to the model
     edits_per_node: int = 200  # ends a run in which rules undo each other; real models take a few

@@ -7,19 +7,23 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, TypeVar, cast
 
+import onnx
+
+from symdims._algebra.printer import PLAIN_NAME
 from symdims._errors import SymdimsError
 from symdims._inference.premises import Premises, checked_sizes
 from symdims._rewriting.context import Context
 from symdims._rewriting.target import TARGETS
 from symdims._rewriting.worklist import names_in
-from symdims.passes._pipeline import ALL_STAGES
+from symdims.passes._interface import restated
+from symdims.passes._pipeline import ALL_STAGES, FIRST_OPSET
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class SizeOptions(TypedDict, total=False):
     assume: Iterable[str]
-    dims: Mapping[str, int] | None
+    dims: Mapping[str, int | str] | None
     allow_empty: bool
 
 
@@ -30,16 +34,20 @@ class InferOptions(SizeOptions, total=False):
 class OptimizeOptions(SizeOptions, total=False):
     target: str
     skip: Iterable[str]
+    opset: int | None
+    freeze: bool
 
 
 def context_of(
     *,
     target: str = "ort",
     assume: Iterable[str] = (),
-    dims: Mapping[str, int] | None = None,
+    dims: Mapping[str, int | str] | None = None,
     skip: Iterable[str] = (),
     allow_empty: bool = False,
     plain_names: bool = False,
+    opset: int | None = None,
+    freeze: bool = False,
 ) -> Context:
     if target not in list(TARGETS):
         raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
@@ -50,8 +58,19 @@ def context_of(
     conditions = (assume,) if isinstance(assume, str) else tuple(assume)
     if not all(isinstance(text, str) for text in conditions):
         raise SymdimsError('an assumption must be text, such as "total == past + seq"')
-    premises = Premises(conditions, checked_sizes(dims or {}), allow_empty)
-    return Context(premises, TARGETS[target], frozenset(skipped), plain_names)
+    if opset is not None and (type(opset) is not int or not FIRST_OPSET <= opset <= onnx.defs.onnx_opset_version()):
+        raise SymdimsError(f"the opset must be from {FIRST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset!r}")
+    pins, renames = _pins_and_renames(dims or {})
+    gone = {old: new for old, new in renames.items() if old not in renames.values()}
+    premises = Premises(tuple(restated(text, gone) for text in conditions), pins, allow_empty)
+    return Context(premises, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze)
+
+
+def _pins_and_renames(dims: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str]]:
+    if not isinstance(dims, Mapping):
+        return checked_sizes(dims), {}
+    renames = {old: new for old, new in dims.items() if isinstance(new, str) and PLAIN_NAME.fullmatch(new)}
+    return checked_sizes({name: size for name, size in dims.items() if name not in renames}), renames
 
 
 def takes(options: type) -> Callable[[Function], Function]:

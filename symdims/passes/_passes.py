@@ -27,7 +27,7 @@ class InferShapesPass(ReportingPass):
         self._context = context_of(**options)
 
     def call(self, model: ir.Model) -> PassResult:
-        inferred, reordered = infer_for_writing(model, self._context.premises)
+        inferred, reordered = infer_for_writing(model, self._context)
         annotations = annotations_of(inferred, self._context)
         report = describe(annotations)
         return PassResult(model, annotate(annotations) or reordered, report)
@@ -38,7 +38,7 @@ class _RewritingPass(ReportingPass):
     _context: Context
 
     def call(self, model: ir.Model) -> PassResult:
-        inferred, reordered = infer_for_writing(model, self._context.premises)
+        inferred, reordered = infer_for_writing(model, self._context)
         report = describe(Annotations(inferred))
         after, log, modified = rewrite(inferred, self._context, self._stages)
         target = self._context.target.name if FUSIONS in self._stages else None

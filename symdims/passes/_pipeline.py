@@ -20,9 +20,11 @@ from symdims._rewriting.worklist import Log, Stage, names_in, settle
 from symdims._simplify import SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
+from symdims.passes._interface import freeze, rename
+from symdims.passes._opset import convert
 
 ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS)
-_FIRST_OPSET = 7  # older operators broadcast by other rules
+FIRST_OPSET = 7  # older operators broadcast by other rules
 
 
 def snapshot(model: ir.Model) -> ir.Model:
@@ -39,11 +41,29 @@ def read_only_shapes(model: ir.Model, premises: Premises) -> Inference:
     return Inference(model if _validation.check(model) else snapshot(model), premises)
 
 
-def infer_for_writing(model: ir.Model, premises: Premises) -> tuple[Inference, bool]:
-    """Whatever symdims refuses, it refuses here, before any change. Also tells whether nodes had to be sorted."""
+def adapt(model: ir.Model, context: Context) -> bool:
+    """Give a checked and sorted model the interface and the opset that the user asked for. Tells whether it changed."""
+    before = len(model.graph.inputs), model.opset_imports.get("")
+    if context.opset is not None and context.opset != before[1]:
+        _prepare(model)
+        rename_shadowing(model.graph)
+        convert(model, context.opset)
+    if context.freeze:
+        freeze(model)
+    if context.renames:
+        rename(model, context.renames)
+    return bool(context.renames) or before != (len(model.graph.inputs), model.opset_imports.get(""))
+
+
+def infer_for_writing(model: ir.Model, context: Context) -> tuple[Inference, bool]:
+    """Whatever symdims refuses, it refuses here, before any change. Also tells whether the model had to change."""
+    if context.renames or context.freeze or context.opset is not None:
+        adapt(trial := snapshot(model), context)
+        Inference(trial, context.premises)
     old_order = _sort(model)
     try:
-        return Inference(model, premises), bool(old_order)
+        is_adapted = adapt(model, context)
+        return Inference(model, context.premises), is_adapted or bool(old_order)
     except BaseException:
         _restore(old_order)
         raise
@@ -71,7 +91,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     while True:
         editor = Editor(inferred, context, Hazards(inferred, live_only=inlines).frozen)
         log.misses.clear()
-        settle(editor, stages if editor.opset >= _FIRST_OPSET else (), log)
+        settle(editor, stages if editor.opset >= FIRST_OPSET else (), log)
         if not editor.edits:
             break
         record_assumptions(inferred, inferred.metadata.formulas)

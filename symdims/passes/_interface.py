@@ -1,0 +1,71 @@
+"""Change what the user asked for about a model's interface, before anything is inferred."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from symdims._algebra.condition import Relation, show_condition
+from symdims._algebra.expr import Dim, substitute, symbol
+from symdims._algebra.parser import ParseError, parse_conditions
+from symdims._algebra.printer import show
+from symdims._errors import SymdimsError
+from symdims._graphs import defined_values
+from symdims._inference.declared import InputDims, declared_dims, read_formula
+from symdims._inference.facts import Basis
+from symdims._inference.names import NamePool
+from symdims._inference.premises import Metadata, list_dims
+from symdims._inference.table import Table
+from symdims._inference.tensor import Tensor
+from symdims.passes._annotate import with_dims
+
+
+def freeze(model: ir.Model) -> None:
+    """Make constants of the initializers that are listed as inputs."""
+    for value in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(value)
+    model.ir_version = max(model.ir_version, 4)
+
+
+def rename(model: ir.Model, renames: Mapping[str, str]) -> None:
+    """Rename input dims, all at once. What that says beyond the model is stored as the user's assumption."""
+    inputs = InputDims(model, NamePool(model), Table())
+    meanings = inputs.meanings
+    if unknown := [name for name in renames if name not in meanings]:
+        raise SymdimsError(f"cannot rename {unknown[0]!r}: it is not an input dim; {list_dims(meanings)}")
+    symbols: dict[str, Dim] = {old: symbol(new) for old, new in renames.items()}
+
+    def renamed(dim: int | str | None) -> int | str | None:
+        if not isinstance(dim, str) or dim in renames:
+            return renames.get(dim, dim) if isinstance(dim, str) else dim
+        formula = read_formula(dim, meanings)
+        return dim if formula is None or (new := substitute(formula, symbols)) == formula else show(new)
+
+    for value in defined_values(model.graph):
+        if value.shape is not None and (dims := declared_dims(value)):
+            if isinstance(info := inputs.infos.get(value), Tensor):  # with the names that unnamed dims are given
+                dims = [old if old in meanings or isinstance(old, int) else show(d) for old, d in zip(dims, info.dims)]
+            value.shape = with_dims(value.shape, tuple(map(renamed, dims)))
+
+    stored = Metadata.read(model)
+    stored.assumptions = [(basis, restated(text, renames)) for basis, text in stored.assumptions]
+    stored.formulas = {name: str(renamed(text)) for name, text in stored.formulas.items() if name not in renames}
+    first: dict[str, str] = {}
+    for old, meaning in meanings.items():
+        if (other := first.setdefault(renames.get(old, old), old)) != old:
+            stored.assumptions.append((Basis.USER, f"{other} == {old}"))
+        if old in renames and meaning != symbol(old):
+            stored.assumptions.append((Basis.USER, f"{renames[old]} == {show(substitute(meaning, symbols))}"))
+    stored.write(model)
+
+
+def restated(condition: str, renames: Mapping[str, str]) -> str:
+    """In the new names. One that cannot be read stays, for inference to report."""
+    symbols = {old: symbol(new) for old, new in renames.items()}
+    with suppress(ParseError, ZeroDivisionError):
+        old = parse_conditions(condition, renames)
+        new = [tuple(Relation(substitute(dim, symbols), exact) for dim, exact in each) for each in old]
+        return condition if new == old else " and ".join(map(show_condition, new))
+    return condition
