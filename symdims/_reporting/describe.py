@@ -49,7 +49,7 @@ def describe(annotations: Annotations) -> Report:
             records.Correction(m.value.name or "", m.declared, m.derived, owners.get(m.value.graph)) for m in mismatches
         ),
         conflicts=tuple(_trouble(node, c.message) for c in inferred.conflicts if (node := c.value.producer())),
-        fresh_dims=tuple(_fresh_dim(name, dim, annotations) for name, dim in annotations.spelling.fresh.items()),
+        fresh_dims=tuple(_fresh_dim(name, dim, annotations) for name, dim in [*annotations.spelling.fresh.items()]),
         declared_only=tuple(value.name or "" for value in inferred.from_declaration),
         unknown_rank=tuple(
             value.name or ""
@@ -132,7 +132,7 @@ def _cases(origin: Origin, annotations: Annotations) -> str | None:
         return None
     index, branches = node.outputs.index(origin.value), ("then_branch", "else_branch")
     shapes = [annotations.formulas(node.attributes[name].as_graph().outputs[index]) or () for name in branches]
-    sizes = [shape[origin.axis] for shape in shapes if origin.axis < len(shape)]
+    sizes = [shape[origin.index] for shape in shapes if origin.index < len(shape)]
     return f"{sizes[0]} if {node.inputs[0].name}, else {sizes[1]}" if len(sizes) == 2 else None
 
 

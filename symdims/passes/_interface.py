@@ -50,22 +50,23 @@ def rename(model: ir.Model, renames: Mapping[str, str]) -> None:
             value.shape = with_dims(value.shape, tuple(map(renamed, dims)))
 
     stored = Metadata.read(model)
-    stored.assumptions = [(basis, restated(text, renames)) for basis, text in stored.assumptions]
+    stored.assumptions = [(basis, new) for basis, text in stored.assumptions for new in restated(text, renames)]
     stored.formulas = {name: str(renamed(text)) for name, text in stored.formulas.items() if name not in renames}
     first: dict[str, str] = {}
+    remaining = {renames.get(old, old) for old in meanings}  # an equation of these would be read in their new sense
     for old, meaning in meanings.items():
-        if (other := first.setdefault(renames.get(old, old), old)) != old:
+        if (other := first.setdefault(renames.get(old, old), old)) != old and not {other, old} <= remaining:
             stored.assumptions.append((Basis.USER, f"{other} == {old}"))
         if old in renames and meaning != symbol(old):
             stored.assumptions.append((Basis.USER, f"{renames[old]} == {show(substitute(meaning, symbols))}"))
     stored.write(model)
 
 
-def restated(condition: str, renames: Mapping[str, str]) -> str:
+def restated(condition: str, renames: Mapping[str, str]) -> list[str]:
     """In the new names. One that cannot be read stays, for inference to report."""
     symbols = {old: symbol(new) for old, new in renames.items()}
     with suppress(ParseError, ZeroDivisionError):
         old = parse_conditions(condition, renames)
         new = [tuple(Relation(substitute(dim, symbols), exact) for dim, exact in each) for each in old]
-        return condition if new == old else " and ".join(map(show_condition, new))
-    return condition
+        return [condition] if new == old else list(map(show_condition, new))
+    return [condition]

@@ -37,7 +37,7 @@ def convert(model: ir.Model, opset: int) -> None:
         what = node_ref(light.graph[count]) if count < len(light.graph) else "the model"
         raise SymdimsError(f"cannot convert {what} to opset {opset}: {converted}")
     result = ir.from_proto(converted)
-    _map_tensors(result, lambda tensor: weights[int(tensor.location)] if _is_external(tensor) else tensor)
+    _map_tensors(result, lambda tensor: weights[int(str(tensor.location))] if _is_external(tensor) else tensor)
     _restore_declarations(model.graph, result.graph)
     model.graph = result.graph
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))

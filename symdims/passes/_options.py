@@ -62,7 +62,7 @@ def context_of(
         raise SymdimsError(f"the opset must be from {FIRST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset!r}")
     pins, renames = _pins_and_renames(dims or {})
     gone = {old: new for old, new in renames.items() if old not in renames.values()}
-    premises = Premises(tuple(restated(text, gone) for text in conditions), pins, allow_empty)
+    premises = Premises(tuple(new for text in conditions for new in restated(text, gone)), pins, allow_empty)
     return Context(premises, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze)
 
 

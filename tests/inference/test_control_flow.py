@@ -140,3 +140,20 @@ def test_a_branch_that_cannot_run_does_not_keep_the_model_from_loading(condition
     assert session(inferred).run(None, feed(model, n=3, flag=False))[0].shape == (6, 8)
     assert shapes(inferred)["b"] == ["2*n", "8"]
     assert symdims.infer(inferred) == inferred
+
+
+def test_results_that_are_equal_in_each_branch_share_a_name():
+    text = """g (float[past] cache, float[seq] x, bool use_cache) => (float[?] k, float[?] v, float[?] w) {
+        k, v, w = If(use_cache) <
+            then_branch = a () => (float[?] a1, float[?] a2, float[7] a3) {
+                a1 = Concat<axis=0>(cache, x) a2 = Neg(a1) a3 = Neg(cache) },
+            else_branch = b () => (float[?] b1, float[?] b2, float[?] b3) { b1 = Neg(x) b2 = Abs(x) b3 = Relu(x) }> }"""
+    sizes = [{"past": 2, "seq": 3, "use_cache": flag} for flag in (True, False)]
+    dims = check_inference(parse(text), *sizes, exact=False)
+    assert dims["k"] == dims["v"] != dims["w"]
+    report = symdims.analyze(parse(text)).report
+    assert [each.cases for each in report.fresh_dims] == [
+        "past + seq if use_cache, else seq",
+        "past if use_cache, else seq",
+    ]
+    assert [(each.value, each.within.op_type) for each in report.corrections] == [("a3", "If")]

@@ -1,0 +1,108 @@
+"""Renaming dims, converting the opset and freezing initializers."""
+
+import json
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+import symdims
+from symdims._cli import main
+from symdims.passes import OptimizePass
+from tests.support import assert_same_outputs, feed, load, op_counts, parse, shapes, stored_feeds
+
+PAIR = (
+    "g (float[unk__0,4] x, float[unk__1,4] z, float[?] w) => (float[?,?] y) { t = Add(x, z) y = Concat<axis=0>(t, x) }"
+)
+NORM = (
+    "g (float[b,s,4] x, float[b,s,4] r, float[4] g) => (float[?,?,?] y) { t = Add(x, r) y = LayerNormalization(t, g) }"
+)
+
+
+def assumptions(model):
+    return [(a["basis"], a["condition"]) for e in model.metadata_props for a in json.loads(e.value)["assumptions"]]
+
+
+@pytest.mark.parametrize("rewrite", [symdims.infer, symdims.optimize])
+def test_two_dims_with_one_name_are_equal_by_the_users_word(rewrite):
+    result = rewrite(parse(PAIR), dims={"unk__0": "batch", "unk__1": "batch", "w_dim_0": "n"})
+    assert [shapes(result)[name] for name in "xzwy"] == [["batch", 4], ["batch", 4], ["n"], ["2*batch", 4]]
+    assert assumptions(result) == [("user", "unk__0 == unk__1")]
+    assert rewrite(result) == result
+
+
+def test_formulas_and_assumptions_follow_a_rename():
+    text = 'g (float[a] x, float[b] z, float["a + b"] w) => (float["2*a"] y) { y = Concat<axis=0>(x, x) }'
+    assumed = symdims.infer(parse(text), assume=["a <= 8"])
+    result = symdims.infer(assumed, dims={"a": "b", "b": "a", "a + b": "total"})
+    assert [shapes(result)[name] for name in "xzwy"] == [["b"], ["a"], ["total"], ["2*b"]]
+    analysis = symdims.analyze(result)
+    assert analysis.equal("total", "a + b")
+    assert analysis.violations({"b": 9}) and not analysis.violations({"a": 9})
+
+
+@pytest.mark.parametrize("name", ["unk__0", "batch"])
+def test_a_new_assumption_may_use_either_name(name):
+    analysis = symdims.analyze(parse(PAIR), dims={"unk__0": "batch"}, assume=[f"2 <= {name} <= 8"])
+    assert [len(analysis.violations({"batch": size})) for size in (1, 2, 9)] == [1, 0, 1]
+
+
+@pytest.mark.parametrize("dims", [{"nope": "batch"}, {"unk__0": "batch", "nope": 1}, {"unk__0": "a + b"}])
+def test_a_bad_rename_changes_nothing(dims):
+    model = ir.from_proto(parse(PAIR))
+    before = ir.to_proto(model)
+    with pytest.raises(symdims.SymdimsError, match=r"nope|a \+ b"):
+        symdims.optimize(model, dims=dims)
+    assert ir.to_proto(model) == before
+
+
+def test_frozen_initializers_are_constants():
+    text = "g (float[b,4] x, float one) => (float[?,?] y) { t = Mul(x, one) y = Relu(t) }"
+    model = parse(text, one=np.float32(1))
+    assert OptimizePass()(ir.from_proto(model)).report.overridable == 1
+    assert op_counts(symdims.optimize(model)) == {"Mul": 1, "Relu": 1}
+    result = symdims.optimize(model, freeze=True)
+    assert (op_counts(result), [each.name for each in result.graph.input]) == ({"Relu": 1}, ["x"])
+
+
+def test_the_command_line_hints_at_freeze_and_verifies_the_new_interface(tmp_path, capsys):
+    onnx.save(parse(NORM, g=(4,)), source := tmp_path / "in.onnx")
+    assert main([str(source), str(tmp_path / "a.onnx")]) == 0
+    assert "--freeze" in capsys.readouterr().out
+    assert main([str(source), str(tmp_path / "b.onnx"), "--freeze", "--dim", "b=batch", "--dim", "s=3"]) == 0
+    shown = capsys.readouterr().out
+    assert "--freeze" not in shown and "verified" in shown and "not verified" not in shown
+    assert shapes(onnx.load(tmp_path / "b.onnx"))["y"] == ["batch", 3, 4]
+
+
+def test_an_old_export_gets_standard_attention(tmp_path):
+    model = load("corpus/bert.ts")
+    onnx.helper.set_model_props(model, {"author": "someone"})
+    onnx.save(load("corpus/bert.ts"), tmp_path / "in.onnx", save_as_external_data=True, size_threshold=512)
+    result = symdims.optimize(model, target="onnx", opset=23)
+    assert (op_counts(result)["Attention"], result.metadata_props[0].value) == (2, "someone")
+    assert (result.graph.input, result.opset_import[0].version) == (model.graph.input, 23)
+    onnx.checker.check_model(result, full_check=True)
+    assert_same_outputs(model, result, stored_feeds("corpus/bert.ts"))
+    lazy = symdims.optimize(ir.load(tmp_path / "in.onnx"), target="onnx", opset=23)
+    assert any(isinstance(value.const_value, ir.ExternalTensor) for value in lazy.graph.initializers.values())
+    ir.external_data.load_to_model(lazy)
+    assert_same_outputs(model, ir.to_proto(lazy), stored_feeds("corpus/bert.ts"))
+
+
+def test_branches_are_converted_too():
+    text = """g (float[n,1] x, bool c) => (float[?] y) {
+        y = If(c) <then_branch = a () => (float[?] t) { t = Squeeze<axes=[1]>(x) },
+                   else_branch = b () => (float[?] u) { u = ReduceSum<axes=[1], keepdims=0>(x) }> }"""
+    model = parse(text, 11)
+    assert_same_outputs(model, symdims.optimize(model, opset=18), [feed(model, n=3, c=c) for c in (True, False)])
+
+
+@pytest.mark.parametrize(("opset", "message"), [(13, "cannot convert LayerNormalization y"), (999, "from 7 to")])
+def test_what_cannot_be_converted_is_named(opset, message):
+    model = ir.from_proto(parse(NORM, 17))
+    before = ir.to_proto(model)
+    with pytest.raises(symdims.SymdimsError, match=message):
+        symdims.optimize(model, opset=opset)
+    assert ir.to_proto(model) == before
