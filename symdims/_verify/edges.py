@@ -16,7 +16,7 @@ from symdims._graphs import subgraphs
 from symdims._inference.declared import declared_dims, read_formula
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
-from symdims._inference.tensor import Element, Real, Tensor
+from symdims._inference.tensor import INTEGER_RANGES, Element, Real, Tensor
 from symdims._verify.space import Space
 
 Side: TypeAlias = tuple[Relation, ...]  # All of these hold.
@@ -66,7 +66,7 @@ def _of_graph(shapes: Inference, graph: ir.Graph, path: Side) -> Iterator[Side]:
             formulas |= dict.fromkeys([*(tensor.shape or ()), *(_ratio(each)[0] for each in _known_elements(tensor))])
             declared |= dict.fromkeys(declared_dims(value) or ())
         operands = [shapes[value] for value in node.inputs if value is not None]
-        if node.op_type in COMPARING:
+        if node.op_type in COMPARING or _wraps(node, operands):
             for other in operands[1:]:
                 compared |= dict.fromkeys(_gaps(operands[0], other))
         flag = operands[0].fill if node.op_type == "If" and operands else None
@@ -81,6 +81,13 @@ def _of_graph(shapes: Inference, graph: ir.Graph, path: Side) -> Iterator[Side]:
     for dim in compared:
         if isinstance(dim, Expr):
             yield from ((*path, relation) for relation in (at_least(dim, 1), equals(dim, 0), at_least(-1, dim)))
+
+
+def _wraps(node: ir.Node, operands: list[Tensor]) -> bool:
+    """Below the divisor, a remainder changes nothing, and a quotient of positions is always 0."""
+    if node.op_type == "Div" and operands:
+        return operands[0].dtype in INTEGER_RANGES and operands[0].extremes is not None
+    return node.op_type == "Mod"
 
 
 def _refused(shapes: Inference) -> Iterator[Side]:

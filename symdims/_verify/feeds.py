@@ -28,6 +28,8 @@ class Variant(NamedTuple):
     options: list[Feed]
     is_exact: bool = False  # Some lie exactly on a threshold.
     is_owed: bool = False  # If the original runs none, the verdict says so.
+    is_last: bool = False  # It is a long shot, or may take far longer than its sizes say, so it must displace no run.
+    is_degenerate: bool = False  # See `Trial`.
 
 
 def read_feeds(path: str | os.PathLike[str]) -> list[dict[str, NDArray[Any]]]:

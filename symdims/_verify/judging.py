@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from symdims._verify.comparing import Difference, Levels, difference
+from symdims._verify.comparing import Difference, Levels, difference, has_content
 from symdims._verify.noise import Noise
 
 NOISE_MARGIN = 3
@@ -45,7 +46,10 @@ class Judge:
     def finding(self, number: int, index: int, actual: Sequence[Any]) -> Finding:
         """About one tensor of one trial. It may load another model into the runtime."""
         name, tolerance = self._tolerances[index]
-        gap = difference(self._noise.trials[number].expected[index], actual[index])
+        trial = self._noise.trials[number]
+        gap = difference(trial.expected[index], actual[index])
+        if trial.is_degenerate and (gap.relative.largest < math.inf or _is_all_nan(trial.expected[index])):
+            gap = Difference()
         grade = self._grade(gap, tolerance if gap.is_rounding else 0.0, number, index)
         return Finding(grade, gap.text, gap.absolute if gap.is_rounding else None, gap.relative, name)
 
@@ -74,6 +78,10 @@ class Judge:
             if not self._noise.measure_more(number):
                 return Grade.WRONG
         return Grade.WITHIN_NOISE if _is_slight(gap, tolerance) else Grade.UNCLEAR
+
+
+def _is_all_nan(output: Any) -> bool:
+    return bool(getattr(output, "size", 0)) and not has_content(output)
 
 
 def _is_slight(gap: Difference, tolerance: float) -> bool:

@@ -8,6 +8,9 @@ import onnx_ir as ir
 
 from symdims._graphs import subgraphs
 
+# By operator: the operand of which only the shape or the type is read.
+_FORM_ONLY = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}
+
 
 def sources(value: ir.Value) -> list[ir.Value]:
     """The values from which `value` is computed directly, across the borders of subgraphs too."""
@@ -21,13 +24,25 @@ def sources(value: ir.Value) -> list[ir.Value]:
     return found
 
 
-def ancestors(values: Iterable[ir.Value], through: Callable[[ir.Value], bool] = lambda _: True) -> Iterator[ir.Value]:
+def element_sources(value: ir.Value) -> list[ir.Value]:
+    """The sources whose elements are read."""
+    found = sources(value)
+    if (node := value.producer()) is not None and (index := _FORM_ONLY.get(node.op_type)) is not None:
+        del found[index : index + 1]
+    return found
+
+
+def ancestors(
+    values: Iterable[ir.Value],
+    through: Callable[[ir.Value], bool] = lambda _: True,
+    step: Callable[[ir.Value], list[ir.Value]] = sources,
+) -> Iterator[ir.Value]:
     """`values` and all that feeds them, nearest first. What feeds an ancestor only counts if `through` accepts it."""
     found = list(dict.fromkeys(values))
     starts, seen = len(found), set(found)
     for position, value in enumerate(found):
         yield value
         if position < starts or through(value):
-            fresh = [source for source in dict.fromkeys(sources(value)) if source not in seen]
+            fresh = [source for source in dict.fromkeys(step(value)) if source not in seen]
             seen.update(fresh)
             found += fresh

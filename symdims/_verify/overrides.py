@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._verify.feeds import Variant, lacks_numpy_type
+from symdims._verify.lineage import ancestors, element_sources
 from symdims._verify.space import Sizes, Space, size_at
 
 _MAX_SETTINGS = 8
+_FAR = (1, 0, -1, 100)
 
 
 def overridden(space: Space, sizes: Sizes) -> Iterator[Variant]:
@@ -34,6 +38,32 @@ def overridden(space: Space, sizes: Sizes) -> Iterator[Variant]:
             yield Variant(f"another shape for {value.name!r}", resized)
     if weights:
         yield Variant("other values for the weights that are inputs", [weights], is_owed=True)
+
+
+def lost_readers(space: Space, rewritten: ir.Graph) -> dict[ir.Value, int]:
+    """The overridable inputs whose elements reach an output through fewer nodes than before, and through how many.
+
+    That is a suspicion and no fault: a reader may have been a duplicate, or in a branch that never runs.
+    """
+    if not space.overridable:
+        return {}
+    before, after = _readers(space.shapes.model.graph), _readers(rewritten)
+    return {value: after[value.name] for value in space.overridable if after[value.name] < before[value.name]}
+
+
+def far_from_default(values: Iterable[ir.Value]) -> Iterator[Variant]:
+    """Near its default, a limit may never be reached, and an epsilon has no effect."""
+    for number, value in itertools.product(_FAR, values):
+        assert value.name is not None and value.const_value is not None
+        if not lacks_numpy_type(value) and (default := value.const_value.numpy()).dtype.kind in "fiu":
+            if number >= 0 or default.dtype.kind != "u":
+                yield Variant(f"{value.name!r} set to {number}", [{value.name: np.full_like(default, number)}])
+
+
+def _readers(graph: ir.Graph) -> Counter[str | None]:
+    live = ancestors(graph.outputs, step=element_sources)
+    read = (source for value in live for source in element_sources(value))
+    return Counter(value.name for value in (*graph.outputs, *read) if value.graph is graph)
 
 
 def _shape(space: Space, value: ir.Value, sizes: Sizes) -> tuple[int, ...] | None:

@@ -41,10 +41,12 @@ class Gaps:
     for_time: list[Mapping[str, int] | str] = field(default_factory=list)
     for_memory: list[Mapping[str, int] | str] = field(default_factory=list)
     rejected: list[Mapping[str, int] | str] = field(default_factory=list)
+    unread: list[Mapping[str, int] | str] = field(default_factory=list)  # Inputs whose runs may have missed a use.
 
     def remarks(self) -> Iterator[str]:
         causes = {"time left out": self.for_time, "memory left out": self.for_memory}
-        for cause, runs in (causes | {"the original rejects": self.rejected}).items():
+        causes |= {"the original rejects": self.rejected, "only the original reads": self.unread}
+        for cause, runs in causes.items():
             labels = list(dict.fromkeys(run for run in runs if isinstance(run, str)))
             if (more := len(labels) - _MAX_SHOWN_LABELS) > 0:
                 labels[_MAX_SHOWN_LABELS:] = [f"{more} more"]

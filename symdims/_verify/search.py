@@ -15,7 +15,7 @@ from symdims._verify.budget import Budget
 from symdims._verify.edges import Side, sides
 from symdims._verify.feeds import Feed, Variant
 from symdims._verify.memory import Memory
-from symdims._verify.overrides import overridden
+from symdims._verify.overrides import far_from_default, lost_readers, overridden
 from symdims._verify.reaching import Reach, holds
 from symdims._verify.result import Gaps, Unverifiable, at_sizes
 from symdims._verify.roles import Axis, axis_kinds
@@ -23,7 +23,7 @@ from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut
 from symdims._verify.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
 from symdims._verify.solving import Solver
 from symdims._verify.space import Sizes, Space
-from symdims._verify.thresholds import around_thresholds
+from symdims._verify.thresholds import around_thresholds, near_zero
 from symdims._verify.trials import Trial
 from symdims._verify.values import Values
 
@@ -96,7 +96,9 @@ class Search:
             self._gaps.for_time.append(dropped.trial.label or dropped.trial.sizes)
 
     def _cheapest_first(self, goals: list[_Goal]) -> list[_Goal]:
-        return sorted(goals, key=lambda goal: self._memory.work(goal.sizes))
+        return sorted(
+            goals, key=lambda goal: (bool(goal.variant and goal.variant.is_last), self._memory.work(goal.sizes))
+        )
 
     def _cost_as_only_run(self, goal: _Goal) -> int:
         """Time may allow no second. A size of 1 hides faults, and where it only broadcasts it saves nothing either."""
@@ -135,7 +137,14 @@ class Search:
     def _variants(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
         sizes = base.trial.sizes
         models = [self._space.shapes, *([rewritten] if rewritten else [])]
-        for variant in (*overridden(self._space, sizes), *around_thresholds(models, base.trial.feed)):
+        lost = lost_readers(self._space, rewritten.model.graph) if rewritten else {}
+        self._gaps.unread += [repr(value.name) for value, remaining in lost.items() if not remaining]
+        for variant in (
+            *overridden(self._space, sizes),
+            *far_from_default(lost),
+            *around_thresholds(models, base.trial.feed),
+            *near_zero(self._space.shapes, base.trial.feed),
+        ):
             options = [_Option(sizes, base.fallback, changes) for changes in variant.options]
             yield _Goal(sizes, base.scenario, options, variant=variant)
 
@@ -189,8 +198,8 @@ class Search:
         taken = self._runtime.last_seconds
         self._budget.record_loss(time.monotonic() - start - taken)  # To load the model again after a crash.
         self._budget.record(taken, None if self._is_empty(sizes) else work)
-        label, is_exact = (goal.variant.label, goal.variant.is_exact) if goal.variant else ("", False)
-        trial = Trial(sizes, feed, outputs, taken, label, is_ordinary, is_exact)
+        variant = goal.variant or Variant("", [])
+        trial = Trial(sizes, feed, outputs, taken, variant.label, is_ordinary, variant.is_exact, variant.is_degenerate)
         self._found.append(_Found(trial, goal.scenario, option.fallback))
 
 

@@ -28,6 +28,7 @@ class Trial(NamedTuple):
     label: str = ""  # What is special about its values, if anything.
     is_ordinary: bool = True  # Not at an edge, a threshold or 0, where a model may well give noise.
     is_exact: bool = False  # Its inputs lie on a threshold, so disturbing them would be no mere rounding.
+    is_degenerate: bool = False  # All is ties and cancellation, so only a NaN, an infinity or a shape shows a fault.
 
 
 def load_original(space: Space, original: Copies, runtime: Runtime) -> float:

@@ -72,7 +72,7 @@ def agreement(
 
 def silent_outputs(outputs: Sequence[ir.Value], trials: Sequence[Trial]) -> tuple[list[str | None], list[str | None]]:
     """The outputs that are always empty or NaN, and those that are always 0."""
-    columns = list(zip(outputs, zip(*(trial.expected for trial in trials))))
+    columns = list(zip(outputs, zip(*(trial.expected for trial in trials if not trial.is_degenerate))))
     blank = [value.name for value, results in columns if not any(map(has_content, results))]
     telling = ((value, list(filter(has_content, results))) for value, results in columns)
     return blank, [value.name for value, results in telling if results and all(map(is_zero, results))]

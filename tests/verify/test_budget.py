@@ -39,7 +39,7 @@ def test_a_quick_model_gets_every_run(slow):
 def test_the_cheapest_runs_come_first_and_the_rest_are_named(slow):
     slow.per_row = 0.55
     result = verify(parse(MODEL), parse(MODEL))
-    assert result and result.message.endswith("time left out 2 runs at n = 3, 5")
+    assert result and "time left out 2 runs at n = 3, 5" in result.message
     assert slow.rows[:3] == [1, 1, 2] and slow.now <= budget.SECONDS
 
 

@@ -63,6 +63,13 @@ def test_a_wrong_branch_inside_another():
     assert_mismatch(verify(right, wrong), "batch=10, seq=301")
 
 
+@pytest.mark.parametrize(("op", "wrong"), [("Mod", "Identity(r)"), ("Div", "Sub(r, r)")])
+def test_positions_that_wrap_around(op, wrong):
+    text = SIZES + "r = Range(zero, n, one) p = {} f = Cast<to=1>(p) u = Unsqueeze(f, last) y = Add(x, u)"
+    right, wrong = (unary(text.format(each), zero=0, one=1, k=300, last=[1]) for each in (f"{op}(r, k)", wrong))
+    assert_mismatch(verify(right, wrong), "seq=301")
+
+
 def test_a_lost_window_over_positions():
     positions = SIZES + "r = Range(zero, n, one) c = Less(r, k) f = Cast<to=1>(c) m = Unsqueeze(f, last) y = Mul(x, m)"
     assert_mismatch(verify(unary(positions, zero=0, one=1, k=512, last=[1]), unary("y = Identity(x)")), "seq=513")

@@ -74,7 +74,7 @@ PHASE = "g = Mul(h, gain) f = Mul(g, k) s = Sin(f) t = Mul(s, volume) y = Tanh(t
 
 
 def oscillator(gain=1, volume=1):
-    return reordered(PHASE, width=64, **scalars(k=1e7, gain=gain, volume=volume))
+    return reordered(PHASE, width=64, **scalars(k=1e11, gain=gain, volume=volume))
 
 
 def test_a_noisy_output_is_judged_on_the_shared_tensors():

@@ -20,6 +20,7 @@ from tests.verify.support import assert_mismatch, scalars, unary
         ("h = Sub(big, x) y = Max(h, k)", "y = Sub(big, x)"),
         ("h = MatMul(x, w) y = Clip(h, zero, k)", "h = MatMul(x, w) y = Relu(h)"),
         ("c = Greater(x, k) y = Where(c, zero, x)", "c = GreaterOrEqual(x, k) y = Where(c, zero, x)"),
+        ("h = Sub(x, k) r = Relu(h) y = Sub(x, r)", "y = Identity(x)"),
         ("a = Abs(x) m = Max(a, least) y = Log(m)", "a = Abs(x) y = Log(a)"),
         ("m = ReduceL2(x) c = Max(m, least) y = Div(x, c)", "m = ReduceL2(x) y = Div(x, m)"),
     ],
@@ -28,6 +29,48 @@ def test_a_threshold_that_ordinary_values_never_reach(right, wrong):
     weights = scalars(zero=0, k=255, tiny=1e-4, big=9000, least=1e-9) | {"w": np.eye(8, dtype=np.float32) / 20}
     assert_mismatch(verify(unary(right, **weights), unary(wrong, **weights)), " with ", "output 'y'")
     assert verify(unary(right, **weights), symdims.optimize(unary(right, **weights)))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "start", "dtype"),
+    [
+        ("float[4] x, float[4] u", "h = Add(x, u)", "float"),
+        ("float[n,1] x, float[1] u", "g = Mul(u, u) h = Unsqueeze(g, axes)", "float"),
+        ("int32[n,8] x", "f = Cast<to=1>(x) h = Add(f, f)", "float"),
+        ("int64[n,8] x", "h = Add(x, x)", "int64"),
+        ("float16[n,8] x", "h = MatMul(x, w)", "float16"),
+    ],
+)
+def test_a_threshold_behind_inputs_of_any_size_and_type(inputs, start, dtype):
+    k = np.array(255, "float32" if dtype == "float" else dtype)
+    text = f"g ({inputs}) => ({dtype}[{'?' if '[4]' in inputs else '?,?'}] y) {{{{ {start} y = {{}} }}}}"
+    weights = {"k": k, "w": np.eye(8, dtype=np.float16) / 2, "axes": [0]}
+    right, wrong = (parse(text.format(last), **weights) for last in ("Min(h, k)", "Identity(h)"))
+    assert_mismatch(verify(right, wrong), "inputs of magnitude")
+    assert verify(right, symdims.optimize(right))
+
+
+@pytest.mark.parametrize("body", ["y = Min(x, k)", "t = Transpose(k) y = Min(x, t)"])
+def test_a_bound_for_each_channel(body):
+    text, k = "g (float[n,768] x) => (float[n,768] y)", 255 + np.arange(768, dtype=np.float32)
+    assert_mismatch(verify(parse(f"{text} {{ {body} }}", k=k), parse(text + "{ y = Identity(x) }")), "'x' around")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "epsilon", "other", "run"),
+    [("float16", 1e-8, 0, "inputs of 0"), ("float", 1e-30, 0, "inputs of 0"), ("float", 1e-12, 1e-10, "magnitude")],
+)
+def test_a_small_epsilon(dtype, epsilon, other, run):
+    text = f"""g ({dtype}[n,4] x) => ({dtype}[n,4] y) {{
+        p = CastLike(e, x) a = Mul(x, x) b = Add(a, p) r = Sqrt(b) y = Div(x, r) }}"""
+    right, wrong = (parse(text, **scalars(e=each)) for each in (epsilon, other))
+    assert_mismatch(verify(right, wrong), run)
+    assert verify(right, right)
+
+
+def test_a_result_for_zeros_where_the_original_has_none():
+    right = unary("n = ReduceL2(x, last) y = Div(x, n)", last=[-1])
+    assert verify(right, unary("y = LpNormalization(x)"))
 
 
 def test_a_bound_in_an_attribute():
@@ -62,6 +105,33 @@ def test_an_ignored_override(declared, default, body):
 
     assert_mismatch(verify(reading("k"), reading("frozen")), " with ", "other value")
     assert verify(reading("k"), symdims.optimize(reading("k")))
+
+
+@pytest.mark.parametrize(
+    ("declared", "default", "body"),
+    [
+        ("float", np.float32(1000), "y = Min(x, {})"),
+        ("float", np.float32(np.inf), "y = Min(x, {})"),
+        ("float", np.float32(1e-6), "y = Add(x, {})"),
+        ("float[4,8]", np.full((4, 8), 1000, np.float32), "y = Min(x, {})"),
+        ("int64[1]", [512], "y = Slice(x, start, {})"),
+        ("float", np.float32(1000), "m = Min(x, {}) s = Sign(k) y = Add(m, s)"),
+    ],
+)
+def test_an_ignored_override_that_has_no_effect_near_its_default(declared, default, body):
+    text = f"g (float[4,8] x, {declared} k) => (float[?,?] y) {{{{ {body} }}}}"
+    right, wrong = (parse(text.format(name), k=default, frozen=default, start=[0]) for name in ("k", "frozen"))
+    assert_mismatch(verify(right, wrong), "'k' set to")
+
+
+@pytest.mark.parametrize(
+    ("start", "is_named"),
+    [("s = Shape(k)", False), ("a = Add(x, k) s = Shape(a)", False), ("z = Sub(k, k) s = Add(z, size)", True)],
+)
+def test_an_override_that_is_rightly_not_read(start, is_named):
+    text, weights = "g (int64[1] x, int64[1] k) => (int64[1] y)", {"k": [3], "size": [1]}
+    result = verify(*(parse(f"{text} {{ {each} y = Add(x, s) }}", **weights) for each in (start, "s = Abs(size)")))
+    assert result and ("only the original reads 'k'" in result.message) == is_named
 
 
 def test_an_override_of_another_shape():

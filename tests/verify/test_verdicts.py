@@ -79,7 +79,7 @@ def test_a_lost_overridable_input():
 
 
 def test_an_output_that_is_always_zero_is_pointed_out():
-    model = unary("a = Sub(x, k) y = Relu(a)", k=np.float32(100))
+    model = unary("t = Tanh(x) a = Sub(t, k) y = Relu(a)", k=np.float32(100))
     assert "output 'y' was always 0" in verify(model, model).message
 
 
