@@ -10,6 +10,9 @@ from symdims._graphs import subgraphs
 
 # By operator: the operand of which only the shape or the type is read.
 _FORM_ONLY = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}
+# By operator: the first operand whose elements can make a result of any size.
+_SIZING = dict.fromkeys(["ConstantOfShape", "Range"], 0)
+_SIZING |= dict.fromkeys(["AffineGrid", "CenterCropPad", "Expand", "OneHot", "Pad", "Resize", "Tile", "Upsample"], 1)
 
 
 def sources(value: ir.Value) -> list[ir.Value]:
@@ -30,6 +33,16 @@ def element_sources(value: ir.Value) -> list[ir.Value]:
     if (node := value.producer()) is not None and (index := _FORM_ONLY.get(node.op_type)) is not None:
         del found[index : index + 1]
     return found
+
+
+def sizing(graph: ir.Graph) -> set[str | None]:
+    """The names of the values whose elements may decide how much memory a run takes."""
+    operands: list[ir.Value | None] = []
+    for node in graph.all_nodes():
+        operands += (
+            node.inputs[:1] if node.op_type == "Loop" else node.inputs[_SIZING.get(node.op_type, len(node.inputs)) :]
+        )
+    return {value.name for value in ancestors(filter(None, operands), step=element_sources)}
 
 
 def ancestors(

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._verify.feeds import Variant, lacks_numpy_type
-from symdims._verify.lineage import ancestors, element_sources
+from symdims._verify.lineage import ancestors, element_sources, sizing
 from symdims._verify.space import Sizes, Space, size_at
 
 _MAX_SETTINGS = 8
@@ -51,12 +51,13 @@ def lost_readers(space: Space, rewritten: ir.Graph) -> dict[ir.Value, int]:
     return {value: after[value.name] for value in space.overridable if after[value.name] < before[value.name]}
 
 
-def far_from_default(values: Iterable[ir.Value]) -> Iterator[Variant]:
+def far_from_default(graph: ir.Graph, values: Iterable[ir.Value]) -> Iterator[Variant]:
     """Near its default, a limit may never be reached, and an epsilon has no effect."""
+    sizes = sizing(graph)
     for number, value in itertools.product(_FAR, values):
         assert value.name is not None and value.const_value is not None
         if not lacks_numpy_type(value) and (default := value.const_value.numpy()).dtype.kind in "fiu":
-            if number >= 0 or default.dtype.kind != "u":
+            if (number >= 0 or default.dtype.kind != "u") and (number <= 1 or value.name not in sizes):
                 yield Variant(f"{value.name!r} set to {number}", [{value.name: np.full_like(default, number)}])
 
 

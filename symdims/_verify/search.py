@@ -141,7 +141,7 @@ class Search:
         self._gaps.unread += [repr(value.name) for value, remaining in lost.items() if not remaining]
         for variant in (
             *overridden(self._space, sizes),
-            *far_from_default(lost),
+            *far_from_default(self._space.shapes.model.graph, lost),
             *around_thresholds(models, base.trial.feed),
             *near_zero(self._space.shapes, base.trial.feed),
         ):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from symdims._inference.result import Inference
 from symdims._verify.edges import COMPARING
 from symdims._verify.feeds import Feed, Variant
-from symdims._verify.lineage import ancestors, element_sources
+from symdims._verify.lineage import ancestors, element_sources, sizing
 from symdims._verify.roles import Role, keeps_values, role_of, tables_indexed_by
 
 _ATTRIBUTES = {"Clip": ("min", "max"), "ThresholdedRelu": ("alpha",), "Shrink": ("lambd",)}
@@ -62,13 +62,15 @@ def around_thresholds(models: Sequence[Inference], feed: Feed) -> Iterator[Varia
         for array in _near(number, data[name], is_exact):
             yield Variant(f"{name!r} around {number:.6g}", [{name: array}], is_exact)
     counts = {value.name for shapes in models for value in shapes.model.graph.inputs if _counts(value, shapes)}
+    sizes = {name for shapes in models for name in sizing(shapes.model.graph)}
+    counts |= {name for name, array in data.items() if name in sizes and not _is_bulk(array)}
     for scale, values in scaled.items():
         sources = {value.name for value in ancestors(values, step=element_sources)} - counts
         arrays = ((name, _scaled(array, scale)) for name, array in data.items() if name in sources)
         changes = {name: array for name, array in arrays if array is not None}
         if bulk := {name: array for name, array in changes.items() if _is_bulk(array)}:
             yield Variant(f"inputs of magnitude {scale:.2g}", [bulk])
-        if len(bulk) < len(changes):  # The others may be settings, which the original rejects or takes as sizes.
+        if len(bulk) < len(changes):  # The others may be settings, which the original rejects.
             yield Variant(f"all inputs of magnitude {scale:.2g}", [changes], is_last=True)
 
 

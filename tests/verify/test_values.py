@@ -73,6 +73,12 @@ def test_a_result_for_zeros_where_the_original_has_none():
     assert verify(right, unary("y = LpNormalization(x)"))
 
 
+def test_a_setting_that_decides_a_size_is_not_scaled():
+    text = "g (int64[1] n) => (int64[?] y) { a = Add(n, n) e = Expand(a, n) y = Min(e, k) }"
+    result = verify(parse(text, k=255), parse(text.replace("Min(e, k)", "Identity(e)")))
+    assert "magnitude" not in result.message
+
+
 def test_a_bound_in_an_attribute():
     text = "g (float[n] x) => (float[n] y) {{ y = {}(x) }}"
     right, wrong = (parse(text.format(op), opset=10) for op in ("Clip<min=0.0, max=255.0>", "Relu"))
