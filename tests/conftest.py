@@ -1,3 +1,4 @@
+import onnx
 import onnxruntime
 import pytest
 from packaging.version import Version
@@ -13,6 +14,16 @@ NEED_CURRENT_KERNELS = [
     "test_a_branch_goes_on_giving_an_optional",
     "test_an_optional_is_not_replaced_by_its_content",
     "test_demands_are_exactly_what_onnx_runtime_enforces",
+    "allowzero_target_folds",
+    "ceil_mode_pool",
+    "core_scalar_max_of_empty",
+    "pool_ceil_mode_before_opset_22",
+    "test_cpu_lets_a_quantized_matmul_have_the_bias",
+    "test_every_way_in_guards_against_it",
+    "test_infer_changes_no_node_and_reports_the_shape_that_it_withholds",
+    "test_infer_withholds_what_takes_the_place_of_an_addend_at_load",
+    "test_nor_of_one_that_it_tests_through_a_maximum",
+    "test_onnx_runtime_rounds_square_roots_as_ieee_does",
     "test_empty_inputs",
     "test_grouped_heads",
     "test_minus_one_beside_a_zero_counts_only_the_other_dims",
@@ -23,6 +34,12 @@ NEED_CURRENT_KERNELS = [
     "test_the_standard_operator_is_not_used_where_a_cache_may_be_empty",
     "test_violations_never_reject_a_size_that_runs",
 ]
+
+
+IS_ONNX_OLD = Version(onnx.__version__) < Version("1.23")
+IS_RUNTIME_OLD = Version(onnxruntime.__version__) < Version("1.32")
+# They parse formulas as dims while they are imported.
+collect_ignore = ["inference/test_quantized_rules.py", "inference/test_image_and_signal_rules.py"] * IS_ONNX_OLD
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +57,20 @@ def no_rule_has_a_bug(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    if Version(onnxruntime.__version__) < Version("1.32"):
+    if IS_RUNTIME_OLD:
         for item in items:
             if any(name in item.nodeid for name in NEED_CURRENT_KERNELS):
-                item.add_marker(pytest.mark.skip(reason="needs ONNX Runtime 1.32, which needs Python 3.11"))
+                item.add_marker(pytest.mark.skip(reason="needs ONNX Runtime 1.32"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """With older libraries, skip a test whose own model they cannot parse or load."""
+    try:
+        return (yield)
+    except Exception as error:
+        if IS_ONNX_OLD and isinstance(error, onnx.parser.ParseError):
+            pytest.skip("this onnx cannot parse the test's model")
+        if IS_RUNTIME_OLD and "official support for domain" in str(error):
+            pytest.skip("this ONNX Runtime lacks the opset of the test's model")
+        raise

@@ -175,7 +175,8 @@ def assert_same_outputs(original, rewritten, feeds, tolerance=1e-4, optimized=Tr
         for inputs in feeds:
             for name, expected, actual in zip(names, reference.run(names, inputs), candidate.run(names, inputs)):
                 if isinstance(expected, np.ndarray) and expected.dtype.kind == "f":
-                    np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=name, strict=True)
+                    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
+                    np.testing.assert_allclose(actual, expected, tolerance, tolerance, err_msg=name)
                 else:
                     np.testing.assert_equal(actual, expected, err_msg=name)
 

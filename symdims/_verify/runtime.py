@@ -163,3 +163,10 @@ def _plain(message: str) -> str:
     text = _BOILERPLATE.sub("", " ".join(message.split()))
     text = text.replace("Non-zero status code returned while running ", "").replace(" Name:''", "").strip(" .")
     return text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + "..."
+
+
+def runs_empty_attention() -> bool:
+    """Older attention kernels kill the process on an empty batch or query, which is a documented limit."""
+    import onnxruntime  # late, since it is slow
+
+    return tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)

@@ -19,7 +19,7 @@ from symdims._verify.overrides import far_from_default, lost_readers, overridden
 from symdims._verify.reaching import Reach, holds
 from symdims._verify.result import Gaps, Unverifiable, at_sizes
 from symdims._verify.roles import Axis, axis_kinds
-from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut
+from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut, runs_empty_attention
 from symdims._verify.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
 from symdims._verify.solving import Solver
 from symdims._verify.space import Sizes, Space
@@ -121,7 +121,8 @@ class Search:
     def _edges(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
         reach = Reach(self._solver, self._kinds, base.trial.sizes, tied=base.fallback.ties is not Ties.NONE)
         settings = [None, *_other_flags(base.trial.feed)]  # Only one branch may take an empty input.
-        for name in (name for name, kind in self._kinds.items() if kind is not Axis.WIDTH):
+        may_be_empty = set(Axis) - {Axis.WIDTH} if runs_empty_attention() else {Axis.CACHE}
+        for name in (name for name, kind in self._kinds.items() if kind in may_be_empty):
             if options := [_Option(sizes, base.fallback, each) for sizes in reach.empty(name) for each in settings]:
                 yield _Goal(options[0].sizes, base.scenario, options, (equals(symbol(name), 0),))
         end = time.monotonic() + _EDGE_SECONDS

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
-from typing import TypeGuard
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
 
 import onnx
 import onnx_ir as ir
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
 from symdims._reporting.records import node_ref
+from symdims._rewriting.constants import read
 
 _MAX_SHOWN_BYTES = 1024  # the converter may need an operand's contents
 
@@ -20,31 +21,30 @@ def convert(model: ir.Model, opset: int) -> None:
     """The model must be sorted, and have no functions."""
     if model.opset_imports.get("", opset) == opset:
         return
-    weights: list[ir.TensorProtocol] = []
+    weights: defaultdict[Hashable, deque[ir.TensorProtocol]] = defaultdict(deque)  # sibling graphs may share a name
 
-    def hidden(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype is ir.DataType.STRING or (tensor.nbytes <= _MAX_SHOWN_BYTES and not _is_external(tensor)):
-            return tensor
-        weights.append(tensor)
-        shape = ir.Shape(tensor.shape.numpy())
-        return ir.ExternalTensor(str(len(weights) - 1), 0, 0, tensor.dtype, shape=shape, name=tensor.name or "")
+    def hidden(name: str | None, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype is ir.DataType.STRING or tensor.nbytes <= _MAX_SHOWN_BYTES:
+            return ir.Tensor(read(tensor), name=name) if isinstance(tensor, ir.ExternalTensor) else tensor
+        weights[name, tensor.dtype, tensor.shape.numpy()].append(tensor)
+        return ir.ExternalTensor("hidden", 0, 0, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name or "")
+
+    def restored(name: str | None, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        return (weights[name, tensor.dtype, tensor.shape.numpy()] or deque([tensor])).popleft()
 
     light = model.clone()
     _map_tensors(light, hidden)
     proto = ir.to_proto(light)
     if isinstance(converted := _converted(proto, opset), str):
-        count = bisect_left(range(len(light.graph)), True, key=lambda n: _fails_by(proto, n + 1, opset))
+        count = bisect_left(range(len(light.graph)), True, key=lambda n: bool(_objection(proto, n + 1, opset)))
         what = node_ref(light.graph[count]) if count < len(light.graph) else "the model"
-        raise SymdimsError(f"cannot convert {what} to opset {opset}: {converted}")
+        reason = _objection(proto, count + 1, opset) or converted
+        raise SymdimsError(f"cannot convert {what} to opset {opset}: {reason}")
     result = ir.from_proto(converted)
-    _map_tensors(result, lambda tensor: weights[int(str(tensor.location))] if _is_external(tensor) else tensor)
+    _map_tensors(result, restored)
     _restore_declarations(model.graph, result.graph)
     model.graph = result.graph
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
-
-
-def _is_external(tensor: ir.TensorProtocol) -> TypeGuard[ir.ExternalTensor]:
-    return isinstance(tensor, ir.ExternalTensor)
 
 
 def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto | str:
@@ -55,22 +55,23 @@ def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto | str:
         return " ".join(str(error).rpartition("failed: ")[2].split())
 
 
-def _fails_by(proto: onnx.ModelProto, count: int, opset: int) -> bool:
+def _objection(proto: onnx.ModelProto, count: int, opset: int) -> str | None:
+    """To the first `count` nodes."""
     start = onnx.ModelProto()
     start.CopyFrom(proto)
     del start.graph.node[count:], start.graph.output[:]
-    return isinstance(_converted(start, opset), str)
+    return result if isinstance(result := _converted(start, opset), str) else None
 
 
-def _map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.TensorProtocol]) -> None:
+def _map_tensors(model: ir.Model, change: Callable[[str | None, ir.TensorProtocol], ir.TensorProtocol]) -> None:
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None:
-                value.const_value = change(value.const_value)
+                value.const_value = change(value.name, value.const_value)
         for node in graph:
             for name, attribute in list(node.attributes.items()):
                 if attribute.type is ir.AttributeType.TENSOR:
-                    node.attributes[name] = ir.AttrTensor(name, change(attribute.value))
+                    node.attributes[name] = ir.AttrTensor(name, change(node.outputs[0].name, attribute.value))
 
 
 def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:

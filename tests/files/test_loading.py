@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 import pytest
+from packaging.version import Version
 
 from symdims._errors import SymdimsError
 from symdims._files import load, save
@@ -112,6 +113,8 @@ def test_bad_external_entry(tmp_path, write_model, key, value, cause):
 @pytest.mark.parametrize("dtype", ["FLOAT", "FLOAT16", "INT4", "UINT2", "FLOAT6E2M3", "COMPLEX64", "BOOL", "UINT32"])
 def test_contents_must_fit_the_shape(tmp_path, dtype, raw):
     dtype = ir.DataType[dtype]
+    if dtype.bitwidth < 8 and Version(onnx.__version__) < Version("1.23"):
+        pytest.skip("this onnx cannot write such a tensor")
     values = np.ones(5, dtype.numpy())
     tensor = onnx.numpy_helper.from_array(values, "w") if raw else onnx.helper.make_tensor("w", dtype, [5], values)
     proto = onnx.ModelProto(ir_version=10, graph=onnx.GraphProto(initializer=[tensor]))

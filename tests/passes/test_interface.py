@@ -99,7 +99,7 @@ def test_branches_are_converted_too():
     assert_same_outputs(model, symdims.optimize(model, opset=18), [feed(model, n=3, c=c) for c in (True, False)])
 
 
-@pytest.mark.parametrize(("opset", "message"), [(13, "cannot convert LayerNormalization y"), (999, "from 7 to")])
+@pytest.mark.parametrize(("opset", "message"), [(16, "cannot convert LayerNormalization y"), (999, "from 7 to")])
 def test_what_cannot_be_converted_is_named(opset, message):
     model = ir.from_proto(parse(NORM, 17))
     before = ir.to_proto(model)

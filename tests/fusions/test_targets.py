@@ -1,0 +1,63 @@
+"""Each target gets only the forms that its record allows. Most kernels that demand them cannot be run here."""
+
+import numpy as np
+import onnx
+import pytest
+
+import symdims
+from tests.fusions.attention_models import LOWEST, cached, masked
+from tests.fusions.support import ops_after_loading
+from tests.support import computed_tensors, feed, load, op_counts
+
+SIZES = {"b": 3, "s": 2, "t": 5}
+
+
+def bias(model, target, **given):
+    result = symdims.optimize(model, target=target)
+    (node,) = (node for node in result.graph.node if node.op_type == "MultiHeadAttention")
+    inputs = feed(model, **SIZES | given)
+    return (inputs | computed_tensors(result, [inputs])[0])[node.input[5]]
+
+
+@pytest.mark.parametrize(
+    ("target", "mask", "shape"),
+    [
+        ("ort", "b,1,1,t", (3, 2, 2, 5)),
+        ("ort", "s,t", (3, 2, 2, 5)),
+        ("ort", "1,2,s,t", (3, 2, 2, 5)),
+        ("cpu", "b,1,s,t", (3, 2, 2, 5)),
+        ("cpu", "s,t", (1, 1, 2, 5)),
+        ("cpu", "1,2,s,t", (1, 2, 2, 5)),
+    ],
+)
+def test_the_shape_of_the_bias(target, mask, shape):
+    assert bias(masked("scores = Add(x, m)", f"float[{mask}] m"), target).shape == shape
+
+
+def test_a_bias_survives_the_scaling_of_a_gpu_kernel_and_keeps_its_order():
+    row = np.array([-np.inf, LOWEST, -2e38, -1e30, -7], np.float32)
+    found = bias(masked("scores = Add(x, m)", "float[t] m"), "ort", m=row)[0, 0, 0]
+    assert np.isfinite(found[1:] * np.float32(np.log2(np.e))).all()
+    assert (np.diff(found) > 0).all() and (found[0], found[-1]) == (-np.inf, -7)
+
+
+def test_layers_share_one_bias():
+    result = symdims.optimize(load("corpus/bert.ts"))
+    biases = [node.input[5] for node in result.graph.node if node.op_type == "MultiHeadAttention"]
+    assert len(biases) == 2 and len(set(biases)) == 1
+
+
+def test_standard_attention_gets_grouped_heads_and_no_cache():
+    result = symdims.optimize(cached(opset=23), target="onnx")
+    (node,) = (node for node in result.graph.node if node.op_type == "Attention")
+    assert (list(node.input[1:]), len(node.output)) == (["all_k", "all_v"], 1)
+    onnx.checker.check_model(result, full_check=True)
+
+
+@pytest.mark.parametrize("target", ["ort", "cpu", "onnx"])
+def test_no_size_is_read_inside_a_quantized_group(target, tmp_path):
+    model = load("faults/qdq_size_read_inside_group")
+    result = symdims.optimize(model, target=target)
+    assert {node.input[0] for node in result.graph.node if node.op_type == "Shape"} == {"x"}
+    assert op_counts(result)["Conv"] == 1
+    assert ops_after_loading(result, tmp_path)["Conv"] == ops_after_loading(model, tmp_path)["Conv"]
