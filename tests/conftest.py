@@ -1,3 +1,5 @@
+import re
+
 import onnx
 import onnxruntime
 import pytest
@@ -71,6 +73,6 @@ def pytest_runtest_call():
     except Exception as error:
         if IS_ONNX_OLD and isinstance(error, onnx.parser.ParseError):
             pytest.skip("this onnx cannot parse the test's model")
-        if IS_RUNTIME_OLD and "official support for domain" in str(error):
+        if IS_RUNTIME_OLD and re.search("official support for domain|Unsupported model IR", str(error)):
             pytest.skip("this ONNX Runtime lacks the opset of the test's model")
         raise

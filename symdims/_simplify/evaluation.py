@@ -42,7 +42,7 @@ def evaluate(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> lis
             arrays = [np.array(result, np.float16 if rounds else None, order="C") for result in results]
     except Exception:  # the reference has no error type of its own; the node stays, for the runtime to judge
         return None
-    # Widened by hand, since NumPy 1 compares a scalar in the other operand's type.
+    # In float64, since NumPy 1 compares a scalar in the other operand's type.
     if rounds and not np.array_equal(arrays[0].astype(float), inputs[0] if node.op_type == "Cast" else results[0]):
         return None
     if node.op_type not in _MOVING and not all(map(_is_finite, arrays)) and all(map(_is_finite, inputs)):

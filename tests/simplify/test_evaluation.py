@@ -41,7 +41,7 @@ CONSTANTS = {
     "unit": np.float32(1),
     "huge": FLOATS[0] * 1e30,
     "nan": np.where(INTS[0] > 0, np.nan, FLOATS[0]),
-    "half": FLOATS[0].astype(np.float16) * 1000,
+    "half": (FLOATS[0] * 1000).astype(np.float16),
     "wide": INTS[0] * 2**40,
 }
 FOLDED = """Abs(i) Add(f,g) Add(i,j) And(p,q) Cast<to=7>(f) Cast<to=9>(f) Cast<to=2>(i) Cast<to=10>(i) Ceil(f)
