@@ -14,7 +14,7 @@ from symdims._rewriting.plan import Declined, Operand, Planned, ints, new
 from symdims._rewriting.site import Site
 from symdims._rewriting.views import Factor, Layout, joined, size_of
 
-_ALLOWZERO_OPSET = 14
+ALLOWZERO_OPSET = 14
 
 
 class Draft:
@@ -89,7 +89,7 @@ class Draft:
         if (target := constant_target(self.table, own, dims)) is not None:
             return new("Reshape", x, ints(target), dims=dims)
         if not all(self.table.at_least(dim, 1) for dim in computed):  # a computed 0 would copy the input's dim
-            if self.site.opset >= _ALLOWZERO_OPSET:
+            if self.site.opset >= ALLOWZERO_OPSET:
                 return new("Reshape", x, self._vector(dims), dims=dims, allowzero=1)
             if not self.assume_nonempty(*computed):
                 raise Declined("a size may be 0, which Reshape cannot express before opset 14")

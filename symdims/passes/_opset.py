@@ -11,8 +11,13 @@ import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
+from symdims._inference.annotations import Annotations
+from symdims._inference.premises import Premises
+from symdims._inference.result import Inference
 from symdims._reporting.records import node_ref
 from symdims._rewriting.constants import read
+from symdims._rewriting.draft import ALLOWZERO_OPSET
+from symdims.passes._annotate import annotate
 
 _MAX_SHOWN_BYTES = 1024  # the converter may need an operand's contents
 
@@ -33,6 +38,7 @@ def convert(model: ir.Model, opset: int) -> None:
         return (weights[name, tensor.dtype, tensor.shape.numpy()] or deque([tensor])).popleft()
 
     light = model.clone()
+    annotate(Annotations(Inference(light, Premises(allow_empty=True))))  # without ranks, it flattens each Softmax
     _map_tensors(light, hidden)
     proto = ir.to_proto(light)
     if isinstance(converted := _converted(proto, opset), str):
@@ -88,3 +94,5 @@ def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:
             value.metadata_props.update(twin.metadata_props)
             if (node := value.producer()) and (former := twin.producer()):
                 node.metadata_props.update(former.metadata_props)
+                if node.op_type == "Reshape" != former.op_type and new.opset_imports[""] >= ALLOWZERO_OPSET:
+                    node.attributes.add(ir.AttrInt64("allowzero", 1))  # it restores a shape, which may hold a 0

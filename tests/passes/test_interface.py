@@ -106,3 +106,12 @@ def test_what_cannot_be_converted_is_named(opset, message):
     with pytest.raises(symdims.SymdimsError, match=message):
         symdims.optimize(model, opset=opset)
     assert ir.to_proto(model) == before
+
+
+@pytest.mark.parametrize(("axis", "flattens"), [(2, 0), (1, 1)])
+def test_an_old_softmax_is_only_flattened_where_it_must_be(axis, flattens):
+    text = f"""g (float[b,s,4] x) => (float[?,?,?] y) {{
+        n = Shape(x) m = Abs(n) r = Reshape(x, m) y = Softmax<axis={axis}>(r) }}"""
+    result = symdims.optimize(model := parse(text, 11), opset=18, skip=["reshapes"])
+    assert op_counts(result)["Flatten"] == flattens
+    assert_same_outputs(model, result, [feed(model, b=2, s=s) for s in (0, 3)])
