@@ -17,7 +17,7 @@ from symdims.passes._pipeline import ALL_STAGES
 
 _DESCRIPTION = """\
 Give every dim of an ONNX model a true name, then use the names to optimize it.
-Without OUTPUT, describe the model and write nothing."""
+Without OUTPUT, describe the model and write nothing. MODEL may be a folder."""
 _EXAMPLES = """\
 examples:
   symdims model.onnx                         which sizes does it accept?
@@ -25,9 +25,11 @@ examples:
   symdims model.onnx out.onnx                optimize, verify, write
   symdims model.onnx out.onnx --target cpu   fastest on ONNX Runtime's CPU
   symdims model.onnx out.onnx --infer-only   add shapes, change no node
+  symdims in/ out/                           every model of a folder
   symdims model.onnx out.onnx --dim batch=1 --assume "total == past + seq"
 
-exit status: 0 done; 1 the result did not match, and nothing was written;
+exit status: 0 done; 1 the result did not match, and nothing was written
+(in a folder: a model failed or did not match, and was copied unchanged);
 2 a bad file or option, and nothing was written"""
 
 
@@ -39,6 +41,13 @@ class _Parser(argparse.ArgumentParser):
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
+    # Path drops a trailing slash, so look at the text first.
+    args.is_folder = os.path.isdir(args.model) or (_has_slash(args.model) and not os.path.lexists(Path(args.model)))
+    if args.output is not None and _has_slash(args.output) and not args.is_folder and os.path.lexists(args.model):
+        parser.error(f"argument OUTPUT: expected a file, not the folder {args.output!r}")
+    if "" in (args.model, args.output):  # An unset shell variable must not mean the current folder.
+        parser.error("MODEL and OUTPUT cannot be empty")
+    args.model, args.output = Path(args.model), None if args.output is None else Path(args.output)
     if args.output is None:
         for flag in ("infer_only", "plain_names", "inputs"):
             if getattr(args, flag):
@@ -65,8 +74,8 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,  # or every new flag could break a script
     )
-    parser.add_argument("model", metavar="MODEL", type=Path, help="an ONNX model, binary or text")
-    parser.add_argument("output", metavar="OUTPUT", type=_file, nargs="?", help="where to write the result")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX model, binary or text, or a folder with models")
+    parser.add_argument("output", metavar="OUTPUT", nargs="?", help="where to write the result: a file, or a folder")
     parser.add_argument("--version", action="version", version=f"symdims {__version__}")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors and a missing verification")
     parser.add_argument("--explain", metavar="NAME", help="show where a value, dim or node gets its sizes")
@@ -110,8 +119,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _has_slash(text: str) -> bool:
+    return text.endswith(("/", os.sep))
+
+
 def _file(text: str) -> Path:
-    if text.endswith(("/", os.sep)):  # Path would drop the slash.
+    if _has_slash(text):  # Path would drop the slash.
         raise argparse.ArgumentTypeError(f"expected a file, not the folder {text!r}")
     return Path(text)
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Protocol
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -60,7 +61,11 @@ class Field:
             yield Text.assemble((("" if number else self.label).ljust(_LABEL_WIDTH), "bold"), (line, self.style))
 
 
-Screen = Sequence[Rows | Field]
+class Part(Protocol):
+    def lines(self, width: int) -> Iterator[Text]: ...
+
+
+Screen = Sequence[Part]
 
 
 class _Console(Console):
@@ -91,5 +96,5 @@ class Terminal:
         if self.quiet or not self._err.is_terminal:
             yield
             return
-        with self._err.status(activity, spinner="line"):
+        with self._err.status(Text(printable(activity)), spinner="line"):
             yield

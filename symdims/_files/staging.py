@@ -1,4 +1,4 @@
-"""Replace a model and its data together, or not at all."""
+"""Replace a model and its data, or the files of a folder, together or not at all."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import shutil
 import signal
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from symdims._files.target import nearest_existing_parent
@@ -17,24 +17,57 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 @contextlib.contextmanager
 def staged(target: Path, obsolete: Iterable[Path]) -> Iterator[Path]:
     """Yield a path to write in place of `target`. On success, it and its siblings replace `target` and `obsolete`."""
-    scratch = nearest_existing_parent(target) / f".symdims-{uuid.uuid4().hex}"  # Renaming needs the same file system.
+    with _scratch(nearest_existing_parent(target)) as (new, old):
+        yield new / target.name
+        data = [file for file in new.iterdir() if file.name != target.name]
+        for file in *data, new / target.name:
+            _flush_to_disk(file)
+        moves = [(file, old / file.name) for file in obsolete]
+        if moves:  # The old model goes first, so that not even a power cut can pair it with the new data.
+            moves.insert(0, (target, old / target.name))
+        moves += [(file, target.with_name(file.name)) for file in (*data, new / target.name)]
+        with _uninterrupted():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _move_all(moves)
+
+
+@contextlib.contextmanager
+def staged_folder(target: Path, obsolete: Iterable[Path], model_suffixes: Collection[str]) -> Iterator[Path]:
+    """Yield a folder to fill. On success, its files replace their namesakes in `target`, and `obsolete` there."""
+
+    def models_last(path: Path) -> tuple[bool, Path]:
+        return path.suffix.lower() in model_suffixes, path
+
+    with _scratch(nearest_existing_parent(target / "file")) as (new, old):
+        yield new
+        entries = [path.relative_to(new) for path in (new, *new.rglob("*"))]
+        files = {entry for entry in entries if (new / entry).is_file()}
+        for file in files:
+            _flush_to_disk(new / file)
+        # An existing folder is not swapped: it may be a mount point, the shell's folder, or hold a .git.
+        merged = {entry for entry in entries if entry not in files and (target / entry).is_dir()}
+        incoming = sorted((e for e in entries if e not in merged and e.parent in merged), key=models_last)
+        # The old models go first and the new come last, so that not even a power cut pairs one with the wrong data.
+        outgoing = {file for file in (*obsolete, *files) if os.path.lexists(target / file)}
+        moves = [(target / file, old / file) for file in sorted(outgoing, key=models_last, reverse=True)]
+        for _, destination in moves:
+            destination.parent.mkdir(parents=True, exist_ok=True)
+        with _uninterrupted():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            _move_all(moves + [(new / entry, target / entry) for entry in incoming] if merged else [(new, target)])
+
+
+@contextlib.contextmanager
+def _scratch(parent: Path) -> Iterator[tuple[Path, Path]]:
+    """Yield folders for the new and the old files. They lie in `parent`, as renaming needs the same file system."""
+    scratch = parent / f".symdims-{uuid.uuid4().hex}"
     new, old = scratch / "new", scratch / "old"
     fatal = [number for number in _STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
     with _handling(fatal, _exit):
         try:
             new.mkdir(parents=True)
             old.mkdir()
-            yield new / target.name
-            data = [file for file in new.iterdir() if file.name != target.name]
-            for file in *data, new / target.name:
-                _flush_to_disk(file)
-            moves = [(file, old / file.name) for file in obsolete]
-            if moves:  # The old model goes first, so that not even a power cut can pair it with the new data.
-                moves.insert(0, (target, old / target.name))
-            moves += [(file, target.with_name(file.name)) for file in (*data, new / target.name)]
-            with _uninterrupted():
-                target.parent.mkdir(parents=True, exist_ok=True)
-                _move_all(moves)
+            yield new, old
         finally:
             with _uninterrupted():
                 shutil.rmtree(scratch, ignore_errors=True)

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import os
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -18,6 +18,8 @@ from symdims._files.tensor_slots import Slot, tensor_slots
 MAX_INLINE_BYTES = 2 * 10**9  # Leaves room for the graph under protobuf's limit of 2 GiB.
 MIN_EXTERNAL_BYTES = 1024  # Shape inference cannot read external data, so axes and shapes must stay inline.
 
+Store = Callable[[ir.TensorProtocol], tuple[str, int]]  # Gives the location and offset at which it put a tensor.
+
 
 class Writer:
     """Writes one model, and leaves it as it was."""
@@ -25,19 +27,23 @@ class Writer:
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._slots = list(tensor_slots(model))
-        self.data_paths = {Path(s.tensor.path) for s in self._slots if isinstance(s.tensor, ir.ExternalTensor)}
+        self.tensors = [slot.tensor for slot in self._slots]
+        self.data_paths = {Path(tensor.path) for tensor in self.tensors if isinstance(tensor, ir.ExternalTensor)}
 
     def write(self, path: Path, data_name: str, *, external: bool = False, reuse_data_in: Path | None = None) -> None:
         """Create `path` and, if `external` is set or the model needs one, a data file beside it.
 
         Tensors that already lie in files under `reuse_data_in` are referred to there, not copied.
         """
+        self.write_with(path, _DataWriter(path.with_name(data_name), reuse_data_in).store, external=external)
+
+    def write_with(self, path: Path, store: Store, *, external: bool) -> None:
+        """Like `write`, but `store` decides where the data goes."""
         external = external or bool(self.data_paths) or sum(s.tensor.nbytes for s in self._slots) > MAX_INLINE_BYTES
         with contextlib.ExitStack() as cleanup:
-            data = _DataWriter(path.with_name(data_name), reuse_data_in)
             for slot in self._slots:
                 try:
-                    stand_in = _stand_in(slot, data if external else None)
+                    stand_in = _stand_in(slot, store if external else None)
                 except (FileNotFoundError, ValueError) as error:
                     raise SymdimsError(f"tensor {slot.tensor.name!r} is unreadable: {error}") from error
                 if stand_in is not slot.tensor:
@@ -67,28 +73,32 @@ class _DataWriter:
                 return file.relative_to(self._reuse_data_in).as_posix(), tensor.offset or 0
             key = tensor.path, tensor.offset, tensor.nbytes
         if key not in self._offsets:
-            self._offsets[key] = self._append(tensor)
+            if not self._offsets:
+                self._path.write_bytes(b"")
+            self._offsets[key] = append(tensor, self._path)
         return self._path.name, self._offsets[key]
 
-    def _append(self, tensor: ir.TensorProtocol) -> int:
-        alignment = 2**16 if tensor.nbytes >= 2**20 else 64  # Large tensors can then be memory-mapped on any system.
-        # Not mode "a", in which the kernel refuses to copy between files.
-        with self._path.open("r+b" if self._offsets else "wb") as file:
-            file.write(bytes(-file.seek(0, os.SEEK_END) % alignment))
-            offset = file.tell()
-            _copy(tensor, file)
-        return offset
+
+def append(tensor: ir.TensorProtocol, path: Path) -> int:
+    """Add a tensor to a data file, and return its offset."""
+    alignment = 2**16 if tensor.nbytes >= 2**20 else 64  # Large tensors can then be memory-mapped on any system.
+    # Not mode "a", in which the kernel refuses to copy between files.
+    with path.open("r+b" if path.exists() else "wb") as file:
+        file.write(bytes(-file.seek(0, os.SEEK_END) % alignment))
+        offset = file.tell()
+        _copy(tensor, file)
+    return offset
 
 
-def _stand_in(slot: Slot, data: _DataWriter | None) -> ir.TensorProtocol:
+def _stand_in(slot: Slot, store: Store | None) -> ir.TensorProtocol:
     """Return the tensor to serialize in a slot's place."""
     tensor = slot.tensor
     if tensor.dtype == ir.DataType.STRING:
         return tensor
     is_external = isinstance(tensor, ir.ExternalTensor)
     stand_in: ir.TensorProtocol
-    if data and (slot.is_weight or is_external) and tensor.nbytes >= MIN_EXTERNAL_BYTES:
-        location, offset = data.store(tensor)
+    if store and (slot.is_weight or is_external) and tensor.nbytes >= MIN_EXTERNAL_BYTES:
+        location, offset = store(tensor)
         shape, name = ir.Shape(tensor.shape.numpy()), tensor.name or ""
         stand_in = ir.ExternalTensor(
             location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name, doc_string=tensor.doc_string

@@ -1,0 +1,88 @@
+"""List a folder: its models, the data files of each, and the rest."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from symdims._files.data_files import data_paths
+from symdims._files.errors import reporting
+
+MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
+DATA_NAME = re.compile(r".+\.onnx(\.\d+)?[._]data(_\d+)?", re.IGNORECASE | re.DOTALL)
+
+
+class Folder:
+    """All paths but `root` are relative to it. A link counts as what it points to, as a hub cache has only links."""
+
+    def __init__(self, root: Path, without: Collection[Path] = ()) -> None:
+        self.root = root
+        self.folders: list[Path] = []
+        self.files: list[Path] = []
+        self.left_out: dict[Path, str] = {}  # With the reason.
+        self._without = {real(path) for path in without} - {real(root)}
+        self._walk(Path(), [real(root)])
+        named = [file for file in self.files if file.suffix.lower() in MODEL_SUFFIXES and not is_hidden(file)]
+        data = {model: self._data_of(model) for model in named}
+        all_data = {file for files in data.values() for file in files}
+        self.models = {model: files for model, files in data.items() if model not in all_data}
+
+    def groups(self) -> list[list[Path]]:
+        """The models, with those together that share data files."""
+        groups: list[list[Path]] = []
+        for model, files in self.models.items():
+            sharing = [group for group in groups if any(files & self.models[other] for other in group)]
+            groups = [group for group in groups if group not in sharing]
+            groups.append(sorted([model, *(other for group in sharing for other in group)]))
+        return sorted(groups)
+
+    def rest(self, unchanged: Collection[Path]) -> tuple[list[Path], list[Path]]:
+        """The files that belong to no model: those to copy, and those that hold weights which nothing would read."""
+        used = {*self.models, *(file for files in self.models.values() for file in files)}
+        blobs = {real(self.root / file) for file in used}
+
+        def is_stale(file: Path) -> bool:
+            if any(str(file).startswith(str(model)) for model in unchanged):  # A damaged model cannot name its data.
+                return False
+            path = self.root / file
+            # An empty data file is there because a loader asks for it.
+            is_data = DATA_NAME.fullmatch(file.name) and path.stat().st_size
+            return bool(is_data) or (real(path) in blobs and not path.is_symlink())
+
+        others = {file: is_stale(file) for file in self.files if file not in used}
+        return [file for file in others if not others[file]], [file for file in others if others[file]]
+
+    def _walk(self, folder: Path, ancestors: list[Path]) -> None:
+        with reporting("read", self.root / folder):
+            entries = sorted(os.listdir(self.root / folder))
+        for entry in (folder / name for name in entries):
+            path = self.root / entry
+            if (target := real(path)) in self._without:
+                continue
+            if os.path.isfile(path):
+                self.files.append(entry)
+            elif not os.path.isdir(path):
+                self.left_out[entry] = "not a regular file" if os.path.exists(path) else "a broken link"
+            elif is_hidden(entry):  # .git holds the old weights, and .cache describes them.
+                self.left_out[entry] = "a hidden folder"
+            elif any(ancestor.is_relative_to(target) for ancestor in ancestors):
+                self.left_out[entry] = "a link to a folder that holds it"
+            else:
+                self.folders.append(entry)
+                self._walk(entry, [*ancestors, target])
+
+    def _data_of(self, model: Path) -> set[Path]:
+        """Those that exist inside the folder. Loading refuses a model that has others."""
+        path = self.root / model
+        inside = (file.relative_to(path.parent) for file in data_paths(path) if file.is_relative_to(path.parent))
+        files = {Path(os.path.normpath(model.parent / file)) for file in inside}
+        return {f for f in files if not f.anchor and ".." not in f.parts and os.path.isfile(self.root / f)}
+
+
+def real(path: Path) -> Path:
+    """Unlike `resolve`, this does not raise on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def is_hidden(path: Path) -> bool:
+    return path.name.startswith(".")
