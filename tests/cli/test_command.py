@@ -7,25 +7,12 @@ import onnx
 import pytest
 
 import symdims
-from symdims._cli import main
 from symdims._rewriting.site import on
 from symdims.fusions._rules import FUSIONS
 from tests.support import TESTDATA, load, op_counts, parse, shapes
 
 BERT = TESTDATA / "corpus/bert.ts.onnx"
 SMALL = TESTDATA / "cases/core_skipln_batch_from_minus_one.onnxtxt"
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def run(*args):
-        status = main([str(arg) for arg in args])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_optimizes_verifies_and_writes(run):
