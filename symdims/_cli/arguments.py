@@ -42,8 +42,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
     # Path drops a trailing slash, so look at the text first.
-    args.is_folder = os.path.isdir(args.model) or (_has_slash(args.model) and not os.path.lexists(Path(args.model)))
-    if args.output is not None and _has_slash(args.output) and not args.is_folder and os.path.lexists(args.model):
+    exists = os.path.lexists(Path(args.model))
+    args.is_folder = os.path.isdir(args.model) if exists else any(map(_has_slash, (args.model, args.output or "")))
+    if _has_slash(args.output or "") and not args.is_folder:
         parser.error(f"argument OUTPUT: expected a file, not the folder {args.output!r}")
     if "" in (args.model, args.output):  # An unset shell variable must not mean the current folder.
         parser.error("MODEL and OUTPUT cannot be empty")
