@@ -63,6 +63,8 @@ def _earlier_result(source: Folder, target: Path, without: Collection[Path]) -> 
     if any(real(source.root / file).is_relative_to(inside) for file in (Path(), *source.files)):
         raise SymdimsError("it holds files of the input")
     earlier = Folder(target, without)
+    if earlier.models and inside.is_relative_to(real(source.root)):  # they could as well be variants of the input's
+        raise SymdimsError("it lies inside the input and holds models; remove it, or choose a new folder")
     ours = {*source.files, *(file for model in source.models for file in earlier.models.get(model, ()))}
     if foreign := [file for file in earlier.files if file not in ours and not is_hidden(file)]:
         raise SymdimsError(f"it holds {foreign[0]}, which the input does not; choose a new or empty folder")

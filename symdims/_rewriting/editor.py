@@ -27,6 +27,13 @@ _BECAME_INPUTS = {
 }
 
 
+def _is_quantized_core(value: object) -> bool:
+    if not isinstance(value, ir.Value) or (node := value.producer()) is None:
+        return False
+    is_quantized = any(user.op_type == "QuantizeLinear" for user in value.consumers())
+    return is_quantized and any(source.op_type == "DequantizeLinear" for source in node.predecessors())
+
+
 class Editor:
     """All that rules do to a model goes through `commit`, which leaves it sorted, inferred and free of what died."""
 
@@ -56,7 +63,9 @@ class Editor:
             self.positions[node] = (len(self.positions), math.inf)
 
     def forbids(self, plan: Plan) -> bool:
-        """Whether `plan` would change how a frozen value is computed."""
+        """Whether `plan` would change how a frozen value is computed, or take the core out of a quantized group."""
+        if any(isinstance(x, ir.Value) and _is_quantized_core(old) for old, x in plan.replacements.items()):
+            return True
         changed = (old for old, x in plan.replacements.items() if x is not None)
         values = (value for old in changed for value in (old.node.outputs if isinstance(old, Input) else [old]))
         return bool(self._frozen) and not self._frozen.isdisjoint(values)

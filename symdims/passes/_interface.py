@@ -10,7 +10,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import Relation, show_condition
 from symdims._algebra.expr import Dim, substitute, symbol
 from symdims._algebra.parser import ParseError, parse_conditions
-from symdims._algebra.printer import show
+from symdims._algebra.printer import PLAIN_NAME, show
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
 from symdims._inference.declared import InputDims, declared_dims, read_formula
@@ -36,10 +36,13 @@ def rename(model: ir.Model, renames: Mapping[str, str]) -> None:
     if unknown := [name for name in renames if name not in meanings]:
         raise SymdimsError(f"cannot rename {unknown[0]!r}: it is not an input dim; {list_dims(meanings)}")
     symbols: dict[str, Dim] = {old: symbol(new) for old, new in renames.items()}
+    taken_over = set(renames.values()) - meanings.keys()  # what the model says in these names is about something else
 
     def renamed(dim: int | str | None) -> int | str | None:
         if not isinstance(dim, str) or dim in renames:
             return renames.get(dim, dim) if isinstance(dim, str) else dim
+        if taken_over.intersection(PLAIN_NAME.findall(dim)) and dim not in meanings:
+            return None
         formula = read_formula(dim, meanings)
         return dim if formula is None or (new := substitute(formula, symbols)) == formula else show(new)
 
@@ -50,7 +53,8 @@ def rename(model: ir.Model, renames: Mapping[str, str]) -> None:
             value.shape = with_dims(value.shape, tuple(map(renamed, dims)))
 
     stored = Metadata.read(model)
-    stored.assumptions = [(basis, new) for basis, text in stored.assumptions for new in restated(text, renames)]
+    kept = [(basis, text) for basis, text in stored.assumptions if taken_over.isdisjoint(PLAIN_NAME.findall(text))]
+    stored.assumptions = [(basis, new) for basis, text in kept for new in restated(text, renames)]
     stored.formulas = {name: str(renamed(text)) for name, text in stored.formulas.items() if name not in renames}
     first: dict[str, str] = {}
     remaining = {renames.get(old, old) for old in meanings}  # an equation of these would be read in their new sense

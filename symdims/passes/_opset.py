@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graphs import defined_values
+from symdims._graphs import defined_values, op_name
 from symdims._inference.annotations import Annotations
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
@@ -20,11 +20,13 @@ from symdims._rewriting.draft import ALLOWZERO_OPSET
 from symdims.passes._annotate import annotate
 
 _MAX_SHOWN_BYTES = 1024  # the converter may need an operand's contents
+_RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")  # ONNX Runtime has them in every opset
+_PASSED_THROUGH = "symdims.unconverted"
 
 
 def convert(model: ir.Model, opset: int) -> None:
     """The model must be sorted, and have no functions."""
-    if model.opset_imports.get("", opset) == opset:
+    if (current := model.opset_imports.get("", opset)) == opset:
         return
     weights: defaultdict[Hashable, deque[ir.TensorProtocol]] = defaultdict(deque)  # sibling graphs may share a name
 
@@ -38,7 +40,13 @@ def convert(model: ir.Model, opset: int) -> None:
         return (weights[name, tensor.dtype, tensor.shape.numpy()] or deque([tensor])).popleft()
 
     light = model.clone()
-    annotate(Annotations(Inference(light, Premises(allow_empty=True))))  # without ranks, it flattens each Softmax
+    inferred = Inference(light, Premises(allow_empty=True))
+    annotate(Annotations(inferred))  # without ranks, it flattens each Softmax
+    for node in light.graph.all_nodes():
+        if _is_misconverted(inferred, node, current, opset):
+            raise SymdimsError(f"cannot convert {node_ref(node)} to opset {opset}: it would compute something else")
+        if not node.domain and node.op_type in _RUNTIME_NORMS and not onnx.defs.has(node.op_type, current):
+            node.domain, light.opset_imports[_PASSED_THROUGH] = _PASSED_THROUGH, 1
     _map_tensors(light, hidden)
     proto = ir.to_proto(light)
     if isinstance(converted := _converted(proto, opset), str):
@@ -48,9 +56,25 @@ def convert(model: ir.Model, opset: int) -> None:
         raise SymdimsError(f"cannot convert {what} to opset {opset}: {reason}")
     result = ir.from_proto(converted)
     _map_tensors(result, restored)
+    if result.opset_imports.pop(_PASSED_THROUGH, None):
+        for node in result.graph.all_nodes():
+            node.domain = node.domain.removeprefix(_PASSED_THROUGH)
     _restore_declarations(model.graph, result.graph)
     model.graph = result.graph
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+
+
+def _is_misconverted(inferred: Inference, node: ir.Node, old: int, new: int) -> bool:
+    """The changes of meaning that the converter overlooks."""
+    op, inputs = op_name(node), [inferred[value] for value in node.inputs if value is not None]
+    if op in ("Softmax", "LogSoftmax", "Hardmax") and new < 13 <= old:
+        return node.attributes.get_int("axis", -1) not in (-1, len(inputs[0].shape or ()) - 1) or (
+            "axis" not in node.attributes and len(inputs[0].shape or ()) != 2
+        )
+    if op == "Resize" and old < 11 <= new and node.attributes.get_string("mode", "nearest") == "nearest":
+        scales = inputs[-1].elements or [0]  # it used to round up when shrinking
+        return not all(isinstance(scale, int | float) and scale >= 1 for scale in scales)
+    return op == "GroupNormalization" and (old < 21) != (new < 21)
 
 
 def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto | str:
@@ -91,6 +115,8 @@ def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:
             value.shape = twin.shape if twin is not None and value.graph is new else None
         if twin is not None:
             value.doc_string = twin.doc_string
+            value.type = twin.type or value.type if value.graph is new else value.type  # with its denotation
+            value.meta.update(twin.meta)  # with its quantization annotation
             value.metadata_props.update(twin.metadata_props)
             if (node := value.producer()) and (former := twin.producer()):
                 node.metadata_props.update(former.metadata_props)

@@ -70,6 +70,8 @@ def _pins_and_renames(dims: Mapping[str, Any]) -> tuple[dict[str, int], dict[str
     if not isinstance(dims, Mapping):
         return checked_sizes(dims), {}
     renames = {old: new for old, new in dims.items() if isinstance(new, str) and PLAIN_NAME.fullmatch(new)}
+    if "None" in renames.values():
+        raise SymdimsError("a dim cannot be renamed to 'None', which exporters write for a dim without a name")
     return checked_sizes({name: size for name, size in dims.items() if name not in renames}), renames
 
 

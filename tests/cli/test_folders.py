@@ -128,12 +128,19 @@ def test_quiet_still_says_what_is_not_verified(run):
     assert err.startswith("symdims: encoder.onnx: not verified")
 
 
-@pytest.mark.parametrize(("output", "report"), [("out", "out/r.json"), ("in/out", "in/r.json"), ("in", "in/r.json")])
+@pytest.mark.parametrize(("output", "report"), [("out", "out/r.json"), ("in", "in/r.json")])
 def test_a_second_run_gives_the_same_folder(run, output, report):
     for _ in range(2):
         assert run("in", output, "--no-verify", "--report", report)[0] == 0
         assert set(contents(output)) - {"r.json"} == FILES
         assert op_counts(onnx.load(f"{output}/onnx/decoder.onnx")) == {"MatMul": 1}
+
+
+def test_models_in_a_folder_of_the_input_are_not_overwritten(run):
+    assert run("in", "in/out", "--no-verify")[0] == 0
+    before = contents("in")
+    assert set(contents("in/out")) == FILES
+    assert (run("in", "in/out", "--no-verify", "--target", "cpu")[0], contents("in")) == (2, before)
 
 
 @pytest.mark.parametrize("output", ["out", "earlier", "in"])

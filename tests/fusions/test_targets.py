@@ -7,7 +7,7 @@ import pytest
 import symdims
 from tests.fusions.attention_models import LOWEST, cached, masked
 from tests.fusions.support import ops_after_loading
-from tests.support import computed_tensors, feed, load, op_counts
+from tests.support import computed_tensors, feed, load, op_counts, parse
 
 SIZES = {"b": 3, "s": 2, "t": 5}
 
@@ -61,3 +61,13 @@ def test_no_size_is_read_inside_a_quantized_group(target, tmp_path):
     assert {node.input[0] for node in result.graph.node if node.op_type == "Shape"} == {"x"}
     assert op_counts(result)["Conv"] == 1
     assert ops_after_loading(result, tmp_path)["Conv"] == ops_after_loading(model, tmp_path)["Conv"]
+
+
+def test_the_core_of_a_quantized_group_is_neither_dropped_nor_merged():
+    def group(core, name):
+        return f"{name}d = DequantizeLinear(q, step) {name}c = {core} {name} = QuantizeLinear({name}c, step)"
+
+    groups = [group("Reshape(ad, same)", "a"), group("Sigmoid(bd)", "b"), group("Sigmoid(bd)", "c")]
+    text = f"g (uint8[n,4] q) => (uint8[?,?] a, uint8[?,?] b, uint8[?,?] c) {{ {' '.join(groups)} }}"
+    counts = op_counts(symdims.optimize(parse(text, step=np.float32(0.1), same=[0, 4])))
+    assert (counts["Reshape"], counts["Sigmoid"]) == (1, 2)

@@ -115,3 +115,38 @@ def test_an_old_softmax_is_only_flattened_where_it_must_be(axis, flattens):
     result = symdims.optimize(model := parse(text, 11), opset=18, skip=["reshapes"])
     assert op_counts(result)["Flatten"] == flattens
     assert_same_outputs(model, result, [feed(model, b=2, s=s) for s in (0, 3)])
+
+
+def test_an_old_merge_does_not_bind_the_dims_that_later_get_its_names():
+    text = "g (float[a] x, float[b] z, float[c] w) => (float[?] y) { y = Concat<axis=0>(x, z, w) }"
+    merged = symdims.infer(parse(text), dims={"a": "n", "b": "n"})
+    assert not symdims.analyze(merged, dims={"n": "a", "c": "b"}).equal("a", "b")
+
+
+def test_a_new_name_does_not_capture_a_declared_one():
+    text = "g (float[a] x) => (float[?] y) <float[n] z> { z = local.Mine(x) y = Neg(z) }"
+    assert symdims.analyze(parse(text), dims={"a": "n"}).shape("y") != ("n",)
+
+
+@pytest.mark.parametrize(
+    ("node", "old", "new", "is_refused"),
+    [
+        ("Resize(x, less)", 10, 23, True),
+        ("Resize(x, more)", 10, 21, False),
+        ('Resize<mode="linear">(x, more)', 10, 21, False),
+        ('Resize<mode="linear">(x, less)', 10, 21, False),
+        ("Softmax<axis=1>(x)", 13, 11, True),
+        ("Softmax<axis=3>(x)", 13, 11, False),
+        ("GroupNormalization<num_groups=1>(x, one, one)", 18, 21, True),
+        ("SimplifiedLayerNormalization(x, g)", 14, 21, False),
+        ("LayerNormalization(x, g)", 14, 21, False),
+    ],
+)
+def test_a_conversion_keeps_the_outputs_or_is_refused(node, old, new, is_refused):
+    scales = {"less": np.float32([1, 1, 0.6, 0.6]), "more": np.float32([1, 1, 2.5, 1.5])}
+    model = parse(f"g (float[b,2,5,5] x) => (float[?,?,?,?] y) {{ y = {node} }}", old, g=(5,), one=(1,), **scales)
+    if is_refused:
+        with pytest.raises(symdims.SymdimsError, match=r"cannot convert \w+ y"):
+            symdims.optimize(model, opset=new)
+    else:
+        assert_same_outputs(model, symdims.optimize(model, opset=new), [feed(model, b=2)])
