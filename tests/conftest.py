@@ -26,6 +26,7 @@ NEED_CURRENT_KERNELS = [
     "test_infer_withholds_what_takes_the_place_of_an_addend_at_load",
     "test_nor_of_one_that_it_tests_through_a_maximum",
     "test_onnx_runtime_rounds_square_roots_as_ieee_does",
+    "test_shown_output_is_the_real_output",
     "test_empty_inputs",
     "test_grouped_heads",
     "test_minus_one_beside_a_zero_counts_only_the_other_dims",

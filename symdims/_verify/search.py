@@ -121,7 +121,8 @@ class Search:
     def _edges(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
         reach = Reach(self._solver, self._kinds, base.trial.sizes, tied=base.fallback.ties is not Ties.NONE)
         settings = [None, *_other_flags(base.trial.feed)]  # Only one branch may take an empty input.
-        may_be_empty = set(Axis) - {Axis.WIDTH} if runs_empty_attention() else {Axis.CACHE}
+        has_attention = rewritten and any("Attention" in node.op_type for node in rewritten.model.graph.all_nodes())
+        may_be_empty = {Axis.CACHE} if has_attention and not runs_empty_attention() else set(Axis) - {Axis.WIDTH}
         for name in (name for name, kind in self._kinds.items() if kind in may_be_empty):
             if options := [_Option(sizes, base.fallback, each) for sizes in reach.empty(name) for each in settings]:
                 yield _Goal(options[0].sizes, base.scenario, options, (equals(symbol(name), 0),))

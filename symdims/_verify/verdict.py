@@ -90,6 +90,8 @@ class Comparison:
 
     def _finding(self, number: int, run: list[Any] | Failed) -> Finding:
         if isinstance(run, Failed):
+            if any(sign in str(run) for sign in ("only *guarantees* support", "Unsupported model IR version")):
+                raise Unverifiable("the installed ONNX Runtime is too old for the opset of the rewritten model")
             text = f"the rewritten model {run}{advice([str(run)], self._pair.shapes.model)}"
             return Finding(Grade.WRONG, text, None, Levels(largest=math.inf))
         finding = self._judge.worst(number, run)

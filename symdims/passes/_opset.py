@@ -21,6 +21,7 @@ from symdims.passes._annotate import annotate
 
 _MAX_SHOWN_BYTES = 1024  # the converter may need an operand's contents
 _RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")  # ONNX Runtime has them in every opset
+_OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 _PASSED_THROUGH = "symdims.unconverted"
 
 
@@ -120,5 +121,8 @@ def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:
             value.metadata_props.update(twin.metadata_props)
             if (node := value.producer()) and (former := twin.producer()):
                 node.metadata_props.update(former.metadata_props)
+                if node.op_type == "Resize" and old.opset_imports[""] < 11 <= new.opset_imports[""]:
+                    for name, text in _OLD_RESIZE.items():  # some versions of the converter leave them out
+                        node.attributes.add(ir.AttrString(name, text))
                 if node.op_type == "Reshape" != former.op_type and new.opset_imports[""] >= ALLOWZERO_OPSET:
                     node.attributes.add(ir.AttrInt64("allowzero", 1))  # it restores a shape, which may hold a 0

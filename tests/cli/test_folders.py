@@ -166,6 +166,7 @@ def test_an_interruption_changes_nothing(run, monkeypatch, output, number, expec
 @pytest.mark.skipif(os.name == "nt", reason="no such file names")
 def test_a_terminal_gets_progress_and_names_are_never_markup(run, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")  # for rich before 14
     monkeypatch.setenv("TERM", "xterm")
     os.rename("in/encoder.onnx", "in/[red]:smile:\x1b[2J.onnx")
     status, out, err = run("in", "out", "--no-verify")

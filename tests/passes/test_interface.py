@@ -133,6 +133,7 @@ def test_a_new_name_does_not_capture_a_declared_one():
     [
         ("Resize(x, less)", 10, 23, True),
         ("Resize(x, more)", 10, 21, False),
+        ('Upsample<mode="linear">(x, more)', 9, 21, False),
         ('Resize<mode="linear">(x, more)', 10, 21, False),
         ('Resize<mode="linear">(x, less)', 10, 21, False),
         ("Softmax<axis=1>(x)", 13, 11, True),
@@ -150,3 +151,9 @@ def test_a_conversion_keeps_the_outputs_or_is_refused(node, old, new, is_refused
             symdims.optimize(model, opset=new)
     else:
         assert_same_outputs(model, symdims.optimize(model, opset=new), [feed(model, b=2)])
+
+
+def test_a_result_that_is_too_new_for_the_runtime_is_no_mismatch():
+    model = parse("g (float[b] x) => (float[?] y) { y = Neg(x) }")
+    newer = parse("g (float[b] x) => (float[?] y) { y = Neg(x) }", onnx.defs.onnx_opset_version() + 1)
+    assert symdims.verify(model, newer).status == "not verified"

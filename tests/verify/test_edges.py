@@ -145,6 +145,6 @@ def test_the_command_line_accepts_only_the_pins_that_it_was_given(tmp_path, monk
     def narrowing(**options):
         return symdims.passes.OptimizePass(**options | {"dims": {"batch": 1}})
 
-    monkeypatch.setattr("symdims._cli.command.OptimizePass", narrowing)
+    monkeypatch.setattr("symdims._cli.steps.OptimizePass", narrowing)
     assert main(arguments) == 1
     assert "fixes axis 0" in capsys.readouterr().err

@@ -124,7 +124,7 @@ def test_quantization_steps_are_stated_with_their_size(kind):
 def test_the_summary_tells_of_quantization_steps(tmp_path, monkeypatch, capsys):
     original, rewritten = quantized("DynamicQuantizeLinear")
     onnx.save(original, source := tmp_path / "model.onnx")
-    monkeypatch.setattr("symdims._cli.command.verify", lambda path, _, *rest, **options: verify(path, rewritten))
+    monkeypatch.setattr("symdims._cli.steps.verify", lambda path, _, *rest, **options: verify(path, rewritten))
     assert main([str(source), str(tmp_path / "out.onnx")]) == 0
     assert re.search(
         r"verified: output 'y' differs by up to .* quantization steps", " ".join(capsys.readouterr().out.split())
