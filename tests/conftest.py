@@ -1,4 +1,5 @@
 import re
+import signal
 
 import onnx
 import onnxruntime
@@ -57,6 +58,11 @@ def no_rule_has_a_bug(request, monkeypatch):
     monkeypatch.setattr(Engine, "run", watched)
     yield
     assert bool(failures) == bool(request.node.get_closest_marker("rule_bug")), failures
+
+
+def pytest_sessionstart():
+    # A shell starts background jobs with SIGINT ignored, and the tests of interruptions need it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
