@@ -70,3 +70,6 @@ def _gives_same_shape(site: Site, index: int, smaller: Sequence[Dim] | None) -> 
         return False
     columns = zip(result, *(padded(shape, len(result)) for shape in shapes))
     return all(any(site.table.equal(dim, wanted) for dim in dims) for wanted, *dims in columns)
+
+
+RULES = [drop_single_tile, make_target_constant, drop_expansion]

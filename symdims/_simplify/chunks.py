@@ -102,3 +102,6 @@ def drop_empty_chunks(site: Site) -> Plan | None:
 def _is_empty(site: Site, value: ir.Value, axis: int) -> bool:
     shape = site[value].shape
     return shape is not None and -len(shape) <= axis < len(shape) and shape[axis] == 0
+
+
+RULES = [drop_empty_parts, absorb_inner_concats, undo_concat, take_part, drop_empty_chunks]

@@ -62,3 +62,6 @@ def _attribute_key(attribute: ir.Attr) -> Hashable:
     if kind is _Type.TENSOR and value.size == 1 and (key := sharing_key(value)) is not None:
         return attribute.name, key
     return object()  # equal to nothing: a subgraph, say
+
+
+RULES = [merge_duplicate]

@@ -94,3 +94,13 @@ def _widens(narrow: DataType | None, wide: DataType | None) -> bool:
         (low, high), (wide_low, wide_high) = INTEGER_RANGES[narrow], INTEGER_RANGES[wide]
         return wide_low <= low and high <= wide_high
     return narrow in TRACKED_FLOATS and wide in TRACKED_FLOATS and narrow.bitwidth < wide.bitwidth
+
+
+RULES = [
+    drop_copy,
+    drop_inactive_dropout,
+    drop_double_negation,
+    drop_neutral_operand,
+    drop_decided_choice,
+    swap_instead_of_negating,
+]

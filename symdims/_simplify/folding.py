@@ -70,3 +70,6 @@ def _meets_step(site: Site) -> bool:
 
 def _fits(array: Array, expected: Tensor) -> bool:
     return expected.dtype is not None and array.dtype == expected.dtype.numpy() and array.shape == expected.shape
+
+
+RULES = [fold]

@@ -104,3 +104,6 @@ def _counts_along(site: Site, value: ir.Value, axis: int, steps: int = MAX_CHAIN
             return False
         return _counts_along(site, source, len(before) + from_end, steps - 1)
     return keeps_order(site, node) and _counts_as(site, operand(node, 0), tensor.dims, axis, steps - 1)
+
+
+RULES = [drop_gather, reshape_gather, take_updates, skip_overwritten]

@@ -89,3 +89,6 @@ def multiply_unflattened(site: Site) -> Plan | None:
         return None
     result = new("MatMul", source, weight)
     return site.replace(result if bias is None else new("Add", result, bias))
+
+
+RULES = [merge_reshapes, multiply_unflattened]

@@ -46,3 +46,6 @@ def split_into_tensors(site: Site) -> Plan | None:
 
 def _reads_one_item(site: Site, node: ir.Node) -> bool:
     return kind(node) == "SequenceAt" and isinstance(site[operand(node, 1)].fill, int)
+
+
+RULES = [take_item, concat_items, split_into_tensors]

@@ -68,3 +68,6 @@ def _constant_bound(site: Site, bound: Dim | None, length: Dim) -> int | None:
         return None
     # A negative bound counts from the end. One below the length is only negative where there is nothing to cut.
     return from_end if from_end == -1 or site.table.at_least(bound, 0) else None
+
+
+RULES = [drop_empty_pad, simplify_slice, merge_slices]

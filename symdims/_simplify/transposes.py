@@ -52,3 +52,6 @@ def _groups(site: Site, fine: Sequence[Dim], coarse: Sequence[Dim]) -> list[rang
         groups.append(range(start, end))
         start = end
     return groups if start == len(fine) else None
+
+
+RULES = [merge_transposes, transpose_without_regrouping]

@@ -6,7 +6,17 @@ from random import Random
 import numpy as np
 import onnx
 
-from tests.patterns import attention, control_flow, disturbances, fusions, nesting, simplifications  # noqa: F401
+from tests.patterns import (  # noqa: F401
+    attention,
+    control_flow,
+    disturbances,
+    fusions,
+    layouts,
+    nesting,
+    simplifications,
+    spellings,
+    weights,
+)
 from tests.patterns.builder import PATTERNS, Graph, UnfitError, type_code
 from tests.patterns.runtime import failed, runner
 
