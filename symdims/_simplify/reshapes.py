@@ -10,12 +10,10 @@ from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import RESHAPES
 from symdims._inference.tensor import TRACKED_FLOATS
 from symdims._rewriting.draft import added_ones, constant_target
-from symdims._rewriting.plan import Plan, Planned, ints, new
-from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
+from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
+from symdims._rewriting.site import Site, on, operand
 from symdims._simplify.order import MAX_CHAIN, RESHAPES_AT_TIMES, keeps_order, same_count
 from symdims._simplify.sizes import holds_sizes
-
-_PLAIN_GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
 
 
 @on(*RESHAPES, *RESHAPES_AT_TIMES)
@@ -41,7 +39,15 @@ def merge_reshapes(site: Site) -> Plan | None:
 
 
 def reshaped_by_constants(site: Site, source: ir.Value, dims: Sequence[Dim]) -> Planned | None:
-    before = site[source].shape
+    return _by_constants(site, source, site[source].shape, dims)
+
+
+def with_dims(site: Site, x: Operand, before: Sequence[Dim], dims: Sequence[Dim]) -> Operand | None:
+    """`x`, whose dims are `before`, with as many elements under `dims`, if that needs no computed target."""
+    return x if site.same_dims(before, dims) else _by_constants(site, x, before, dims)
+
+
+def _by_constants(site: Site, source: Operand, before: Sequence[Dim] | None, dims: Sequence[Dim]) -> Planned | None:
     if before is not None:
         if axes := added_ones(site.table, before, dims):
             return new("Unsqueeze", source, axes=axes)
@@ -49,7 +55,7 @@ def reshaped_by_constants(site: Site, source: ir.Value, dims: Sequence[Dim]) -> 
             return new("Squeeze", source, axes=axes)
     if (target := constant_target(site.table, before or (), dims)) is not None:
         return new("Reshape", source, ints(target))
-    if before is not None and len(dims) == 2 and (site.opset >= 9 or site[source].dtype in TRACKED_FLOATS):
+    if before is not None and len(dims) == 2 and (site.opset >= 9 or site.result.dtype in TRACKED_FLOATS):
         for axis in range(1, len(before)):
             if same_count(site, before[:axis], dims[:1]) and same_count(site, before[axis:], dims[1:]):
                 return new("Flatten", source, axis=axis)
@@ -69,26 +75,4 @@ def _reshaped_by_same_target(site: Site, source: ir.Value) -> Planned | None:
     return None
 
 
-@on("Reshape")
-def multiply_unflattened(site: Site) -> Plan | None:
-    """Multiply a tensor by a matrix without flattening it first and restoring its dims afterwards."""
-    flat_result = operand(site.node, 0)
-    product = producer(flat_result, "Gemm", "MatMul")
-    if product is None or sole_user(flat_result) is None:
-        return None
-    flatten = producer(product.inputs[0], *RESHAPES)
-    if flatten is None or any(_PLAIN_GEMM.get(name) != a.value for name, a in product.attributes.items()):
-        return None
-    source, weight, bias = operand(flatten, 0), operand(product, 1), optional_operand(product, 2)
-    before, flat, matrix = site[source].shape, site[flatten.outputs[0]].shape, site[weight].static
-    if not before or flat is None or len(flat) != 2 or matrix is None or len(matrix) != 2 or 0 in matrix:
-        return None
-    if before[-1] != matrix[0] or (bias is not None and site[bias].shape != matrix[1:]):
-        return None
-    if not site.same_dims((*before[:-1], matrix[1]), site.result.shape):
-        return None
-    result = new("MatMul", source, weight)
-    return site.replace(result if bias is None else new("Add", result, bias))
-
-
-RULES = [merge_reshapes, multiply_unflattened]
+RULES = [merge_reshapes]

@@ -25,14 +25,30 @@ def _by_label(term: str, x: Tensor) -> list[tuple[str, tuple[Dim, ...]]]:
     return parts
 
 
+def _terms(op: Op) -> tuple[list[str], str]:
+    """Those of the operands, and that of the result, which an equation may leave out."""
+    left, arrow, right = op.attr("equation").replace(" ", "").partition("->")
+    if not arrow:
+        right = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
+    return left.split(","), right
+
+
+def subscripts(op: Op, *inputs: Tensor) -> list[list[str]]:
+    """A label for each axis of each operand, and of the result. Those of an ellipsis are numbered from the back."""
+    terms, result = _terms(op)
+    spans = [len(dict(_by_label(term, x)).get(".", ())) for term, x in zip(terms, inputs, strict=True)]
+    return [
+        [each for label in _labels(term) for each in (map(str, range(-span, 0)) if label == "." else [label])]
+        for term, span in zip([*terms, result], [*spans, max(spans)])
+    ]
+
+
 @rule("Einsum")
 def einsum(op: Op, *inputs: Tensor) -> Tensor:
     """ONNX Runtime broadcasts the axes that share a letter, as it does those of the ellipsis."""
-    left, arrow, right = op.attr("equation").replace(" ", "").partition("->")
+    terms, right = _terms(op)
     found: dict[str, tuple[Dim, ...]] = {".": ()}
-    for term, x in zip(left.split(","), inputs, strict=True):
+    for term, x in zip(terms, inputs, strict=True):
         for label, dims in _by_label(term, x):
             found[label] = op.broadcast(found.get(label, ()), dims)
-    if not arrow:
-        right = "..." + "".join(sorted(label for label in found if label != "." and left.count(label) == 1))
     return inputs[0].with_dims(dim for label in _labels(right) for dim in found[label])
