@@ -19,14 +19,24 @@ from symdims._inference.tensor import Info, Sequence, Tensor, Unknown
 def _if(op: Op, walker: SubgraphWalker, condition: Tensor) -> list[Info]:
     branches = op.attr("else_branch"), op.attr("then_branch")
     flag = op.table.simplify(condition.fill) if isinstance(condition.fill, int | Expr) else None
+
+    def take(index: int) -> list[Info]:
+        walker.walk(branches[1 - index], walker.scope.dead_branch())
+        return walker.walk(branches[index], walker.scope)
+
     if isinstance(flag, int):
-        walker.walk(branches[1 - flag], walker.scope.dead_branch())
-        return walker.walk(branches[flag], walker.scope)
+        return take(flag)
     if_false, if_true = walker.scope.branch(), walker.scope.branch()
     if flag is not None:
         if_false.table.learn((equals(flag, 0),))
         if_true.table.learn((equals(flag, 1),))
     results = walker.walk(branches[1], if_true), walker.walk(branches[0], if_false)
+    if flag is not None and any(map(_differ_in_rank, *results)):  # as for `x.squeeze(1)`; what follows may need one
+        refused = [walker.is_refused(*each) for each in zip(results[::-1], (if_false, if_true))]
+        if refused.count(True) == 1:
+            op.require(equals(flag, refused.index(False)))
+            if op.table.equal(flag, refused.index(False)):
+                return take(refused.index(False))
 
     def either(a: Dim, b: Dim) -> Dim | None:
         for kept, other, elsewhere in ((a, b, if_false), (b, a, if_true)):
@@ -47,6 +57,10 @@ def _if(op: Op, walker: SubgraphWalker, condition: Tensor) -> list[Info]:
         return unknowns[next(is_twin, (a, b))]
 
     return [_join(a, b, either, unknown) for a, b in zip(*results)]
+
+
+def _differ_in_rank(a: Info, b: Info) -> bool:
+    return isinstance(a, Tensor) and isinstance(b, Tensor) and None not in (a.shape, b.shape) and a.rank != b.rank
 
 
 def _broadcasts(dim: Dim) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 
+import onnx
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, substitute, symbol, symbols
@@ -80,11 +81,19 @@ class InputDims:
                         formula = read_formula(formulas.get(text, text), plain)
                         self.meanings[text] = formula if isinstance(formula, Expr) else symbol(text)
                     dims.append(self.meanings[text])
-            tensor = Tensor(declared_dtype(value), None if value.shape is None else tuple(dims))
+            tensor = Tensor(declared_dtype(value) or _dtype_in_map(value), None if value.shape is None else tuple(dims))
             self.infos[value] = Sequence(tensor.dtype, None, tensor) if is_sequence(value.type) else tensor
         for text, meaning in self.meanings.items():
             if meaning == symbol(text):
                 table.register(symbol(text), Source.INPUT)
+
+
+def _dtype_in_map(value: ir.Value) -> DataType | None:
+    """That of the values of a map, which loading has disguised as an opaque type."""
+    if not isinstance(value.type, ir.OpaqueType) or value.type.domain != "symdims.map":
+        return None
+    code = onnx.TypeProto.Map.FromString(bytes.fromhex(value.type.name)).value_type.tensor_type.elem_type
+    return DataType(code) if code else None
 
 
 def _is_misnamed_mask(text: str, input_names: Collection[str]) -> bool:

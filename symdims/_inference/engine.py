@@ -25,6 +25,7 @@ from symdims._inference.tensor import UNKNOWN, Info, Sequence, Tensor, UnknownRa
 
 _MAX_ROUNDS = 6
 _MAX_REPEATED_DEPTH = 3  # deeper subgraphs get one round, or nesting would cost exponential time
+_MAX_LOOKAHEAD = 100
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
@@ -42,11 +43,20 @@ class Engine:
         self.frame = Frame(model.opset_imports)
         self.fresh = FreshNames()
         self.scopes: dict[ir.Graph, Scope] = {}
+        self._places: dict[ir.Node, tuple[list[ir.Node], int]] = {}
         self.declared = DeclaredFallback(self.inputs.meanings)
 
     @cached_property
     def seen_by_onnx(self) -> dict[ir.Value, list[int | None]]:
         return shapes_found_by_onnx(self.model)
+
+    def next_nodes(self, node: ir.Node) -> list[ir.Node]:
+        """Some of those that follow `node` in its graph."""
+        if node not in self._places:
+            nodes = list(node.graph or ())
+            self._places.update((each, (nodes, index + 1)) for index, each in enumerate(nodes))
+        nodes, start = self._places[node]
+        return nodes[start : start + _MAX_LOOKAHEAD]
 
     def run(self) -> None:
         frame, graph = self.frame, self.model.graph
@@ -147,7 +157,7 @@ class Engine:
                 raise UnknownRank
             if decoded.key in RULES:
                 return RULES[decoded.key].apply(op, inputs)
-            return CONTROL_FLOW[decoded.key](op, SubgraphWalker(self, frame, scope), *inputs)
+            return CONTROL_FLOW[decoded.key](op, SubgraphWalker(self, frame, scope, decoded.node), *inputs)
         except (UnknownRank, TooLarge):
             pass
         except Invalid as error:

@@ -25,7 +25,9 @@ class FreshNames:
     ones that users see.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, mark: str = "\udc80") -> None:
+        """No name in a model can hold a lone surrogate, so names that start with one collide with none."""
+        self._mark = mark
         self.origins: dict[Atom, Origin] = {}
         self._names: dict[Hashable, Expr] = {}
 
@@ -74,8 +76,7 @@ class FreshNames:
 
     def _name(self, key: Hashable, origin: Origin, *, signed: bool) -> Expr:
         if key not in self._names:
-            # No name in a model can hold a lone surrogate, so these collide with none.
-            name = self._names[key] = symbol(f"\udc80{len(self._names):06}", signed=signed)
+            name = self._names[key] = symbol(f"{self._mark}{len(self._names):06}", signed=signed)
             assert name.atom is not None
             self.origins[name.atom] = origin
         return self._names[key]

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, Expr, maximum, minimum, split, substitute
+from symdims._inference.counters import MAX_COUNT, Counter
 from symdims._inference.ops.integers import is_modest
 from symdims._inference.ops.sequences import merged
 from symdims._inference.rules import Invalid, Op
@@ -16,7 +17,7 @@ from symdims._inference.subgraph_walker import SubgraphWalker
 from symdims._inference.tensor import VARIES, DataType, Element, Info, Sequence, Tensor, Unknown
 
 _NO_LIMIT = 2**62  # exporters give a while loop the largest integer as its limit
-_MAX_COUNT = 2**31
+_MAX_DEPTH = 2  # a deeper body is spared the further walks, or nesting would cost exponential time
 
 
 def loop(
@@ -29,6 +30,7 @@ def loop(
     turn = _Turn(walker, body, most, initial)
     starts = go is None or go.fill == 1
     turns = turn.count(1 if go is None else go.fill, most, is_limited=limit is not None)
+    turn.scope.turns = None if isinstance(turns, Unknown) else turns
     results = turn.finals(turns)
     if not turn.scanned:
         return results
@@ -59,26 +61,39 @@ class _Turn:
     """What holds in any turn of a loop.
 
     Induction finds the carried dims that never change. Each other one gets a name for its size on entry;
-    if a turn adds a fixed amount to that, it has a formula after the loop.
+    if a turn adds a fixed amount to that, it has a formula after the loop. A carried number that seems to grow
+    so is then taken to be a formula of the turn's number, which a second induction confirms.
     """
 
     def __init__(self, walker: SubgraphWalker, body: ir.Graph, most: Dim | None, initial: tuple[Info, ...]) -> None:
         self._walker = walker
         general = [_counter(body.inputs[1], DataType.BOOL), *map(_without_elements, initial)]
+        counters: dict[int, Counter] | None = None  # by position; None until the dims are settled
         while True:
             inner = walker.scope.branch()
             number = walker.name(body.inputs[0], 0, inner)
             if most is not None:
                 inner.table.learn((at_least(most, number + 1),))
+                inner.last_turns.update(dict.fromkeys(number.symbols, most - 1))
             go, *entry = (walker.named(value, info, inner) for value, info in zip(body.inputs[1:], general))
             assert isinstance(go, Tensor)
+            for index, counted in (counters or {}).items():
+                entry[index] = counted.at(number)
             counter = _counter(body.inputs[0], DataType.INT64).filled(number)
             outputs = walker.walk(body, inner, [counter, go.filled(1), *entry])
             wider = [self._widened(*each, inner) for each in zip(general, outputs[: len(general)], strict=True)]
-            if wider == general:
+            if wider != general:
+                general, counters = wider, counters and {}
+                continue
+            if counters is None:
+                guesses = map(Counter.guess, initial, entry, outputs[1:]) if inner.depth <= _MAX_DEPTH else ()
+                kept, counters = {index: each for index, each in enumerate(guesses) if each}, {}
+            else:
+                kept = {i: each for i, each in counters.items() if each.is_at(number + 1, outputs[1 + i], inner.table)}
+            if kept == counters:
                 break
-            general = wider
-        self._table = inner.table
+            counters = kept
+        self.scope, self._table = inner, inner.table
         self._number = number
         self._carried = list(zip(general[1:], initial, entry, outputs[1:]))
         self.scanned = outputs[len(general) :]
@@ -167,7 +182,7 @@ def _numbers(first: Tensor, entry: Tensor, result: Tensor) -> list[tuple[Dim, Di
     """The elements of a carried tensor, if they are known and too far from the limits of int64 to wrap."""
     if first.dtype is not DataType.INT64 or not (first.symbolic_ints and entry.symbolic_ints and result.symbolic_ints):
         return []
-    if not all(is_modest(number, _MAX_COUNT) for number in (*first.symbolic_ints, *result.symbolic_ints)):
+    if not all(is_modest(number, MAX_COUNT) for number in (*first.symbolic_ints, *result.symbolic_ints)):
         return []
     return list(zip(first.symbolic_ints, entry.symbolic_ints, result.symbolic_ints))
 

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from symdims._algebra.condition import Condition, Relation, at_least, show_condition, without_broadcast
-from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, substitute
+from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, split, substitute, symbols
 from symdims._inference.facts import Basis, Conflict, Fact
 from symdims._inference.table import Outcome, Source, Table
 
@@ -30,6 +30,8 @@ class Scope:
         self.tested = tested  # the names that the model itself tests for 0; shared by all scopes
         self.parent = parent
         self.depth = depth
+        self.turns: Dim | None = None  # of a loop body: how often it runs, where that is known
+        self.last_turns: dict[Atom, Dim] = dict(parent.last_turns) if parent else {}  # the most that a turn's number is
         self.facts: dict[tuple[Basis, Condition], Fact] = {}
         self.conflicts: dict[ir.Value, Conflict] = {}
         self._memo: dict[Hashable, Any] = {}
@@ -105,6 +107,13 @@ class Scope:
         low, high = self.table.bounds(dim)
         if -limit <= low and high <= limit:
             return True
+        for number in self.last_turns.keys() & symbols(dim):
+            assert isinstance(dim, Expr)
+            step, first = split(dim, number)
+            if isinstance(step, int) and self.last_turns.keys().isdisjoint(symbols(first)):  # then its ends bound it
+                last = first + step * self.last_turns[number]
+                if self.assume_fits(first, limit, node) and self.assume_fits(last, limit, node):
+                    return True
         if isinstance(dim, int) or self.table.source(dim) is Source.ELEMENT or not _stays_small(dim, limit):
             return False
         for bounded, end in ((dim, high), (-dim, -low)):

@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
+import copy
+from collections import ChainMap
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
+from symdims._graphs import subgraphs
 from symdims._inference.decoding import Frame
-from symdims._inference.facts import Origin
+from symdims._inference.facts import Basis, Origin
+from symdims._inference.fresh import FreshNames
 from symdims._inference.scope import Scope
-from symdims._inference.tensor import VARIES, Info, Sequence, Tensor, Unknown
+from symdims._inference.tensor import UNKNOWN, VARIES, Info, Sequence, Tensor, Unknown
 
 if TYPE_CHECKING:
     from symdims._inference.engine import Engine
 
 
 class SubgraphWalker:
-    def __init__(self, engine: Engine, frame: Frame, scope: Scope) -> None:
+    def __init__(self, engine: Engine, frame: Frame, scope: Scope, node: ir.Node) -> None:
         self.scope = scope  # that of the node itself
-        self._engine, self._frame = engine, frame
+        self._engine, self._frame, self._node = engine, frame, node
 
     def walk(self, graph: ir.Graph, inner: Scope, inputs: Iterable[Info] = ()) -> list[Info]:
         self._frame.infos.update(zip(graph.inputs, inputs, strict=True))
         if inner is self.scope:
             return self._engine.walk(graph, self._frame, inner)
         return self._engine.walk_until_stable(graph, self._frame, inner)
+
+    def is_refused(self, outputs: Iterable[Info], inner: Scope) -> bool:
+        """Whether one of the next nodes could not run if the node gave these `outputs`. Leaves no trace."""
+        engine, trial = copy.copy(self._engine), inner.dead_branch()
+        engine.fresh, engine.failures = FreshNames("\udc81"), dict(engine.failures)
+        infos: Any = ChainMap(dict(zip(self._node.outputs, outputs)), self._frame.infos)  # type: ignore[arg-type]
+        frame = Frame(self._frame.opsets, self._frame.arguments, infos, self._frame.decoded)
+        for node in engine.next_nodes(self._node):
+            if subgraphs(node) or node.op_identifier() in engine.model.functions:
+                infos.update(dict.fromkeys(node.outputs, UNKNOWN))
+            else:
+                engine.visit(node, frame, trial)
+            if trial.conflicts:
+                return all(basis is Basis.DEMANDED for basis, _ in trial.facts)
+        return False
 
     def seen_by_onnx(self, value: ir.Value) -> list[int | None] | None:
         return self._engine.seen_by_onnx.get(value)

@@ -170,7 +170,7 @@ class Sequence(NamedTuple):
     chunks: tuple[int, Dim, Dim] | None = None  # if cut from one tensor: the axis, the chunk size, the whole size
 
 
-# An optional is described by its content. A map or an opaque type is a Tensor of which nothing is known.
+# An optional is described by its content. A map is a Tensor with the dtype of its values and no shape.
 Info: TypeAlias = "Tensor | Sequence"
 
 UNKNOWN = Tensor(None)

@@ -23,6 +23,7 @@ _FORMS = [
     (("Pad",), 4, "mode pads value"),
     (("GatherND",), 2, "batch_dims"),
     (("ScatterND",), 3, "reduction"),
+    (("ScatterElements",), 3, "axis reduction"),
     (("Cast", "CastLike"), 2, "to saturate round_mode"),
     (("Constant",), 0, "value value_int value_ints value_float value_floats value_string value_strings"),
     (("ConstantOfShape",), 1, "value"),
@@ -45,7 +46,8 @@ _FORMS = [
     (
         ("Resize",),
         4,
-        "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value keep_aspect_ratio_policy mode nearest_mode",
+        "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value "
+        "keep_aspect_ratio_policy mode nearest_mode",
     ),
     (("Einsum",), None, "equation"),
     (("Gemm",), 3, "alpha beta transA transB"),
@@ -56,6 +58,9 @@ _FORMS = [
     ((SKIP_RMS_NORM,), 4, "epsilon"),
     (("Attention",), 4, "scale is_causal? q_num_heads kv_num_heads softcap softmax_precision qk_matmul_output_mode"),
     (("If",), 1, "then_branch else_branch"),
+    (("Loop",), None, "body"),
+    (("SequenceEmpty",), 0, "dtype"),
+    (("SequenceInsert",), 3, ""),
     (("SplitToSequence",), 2, "axis keepdims?"),
     (("ConcatFromSequence",), 1, "axis new_axis?"),
     (("DequantizeLinear",), 3, "axis block_size output_dtype"),

@@ -12,9 +12,13 @@ from symdims._graphs import is_used
 from symdims._inference.tensor import DataType, Tensor
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
+from symdims._rewriting.site import Site
+from symdims._rewriting.understood import kind
+from symdims._simplify import narrow_sizes, resizing
 from symdims._simplify.size_recipes import Places, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
+_RESPELLINGS = (*narrow_sizes.RULES, *resizing.RULES)
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -31,6 +35,15 @@ def _is_in_quantized_group(value: ir.Value) -> bool:
 
 def share_sizes(editor: Editor) -> Iterator[Plan]:
     return _Walk(editor, editor.model.graph, None).run()
+
+
+def _respelled(editor: Editor, node: ir.Node) -> Plan | None:
+    plans = (
+        rule.apply(Site(editor, node))
+        for rule in _RESPELLINGS
+        if node.op_type in rule.anchors and kind(node) == node.op_type
+    )
+    return next(filter(None, plans), None)
 
 
 class _Walk:
@@ -52,7 +65,9 @@ class _Walk:
                 continue
             for subgraph in editor.inferred.live_subgraphs(node):
                 yield from _Walk(editor, subgraph, self).run()
-            for output in node.outputs:
+            if (plan := _respelled(editor, node)) is not None:
+                yield plan
+            for output in filter(is_present, node.outputs):
                 tensor = editor[output]
                 if holds_sizes(tensor) and is_used(output) and self._has_better(node, tensor):
                     planned: dict[Sizes, Planned] = {}

@@ -17,7 +17,7 @@ from symdims._inference.rules import RULES
 from tests.inference.operator_cases import model_of
 from tests.support import assert_claims_hold, evaluate, feed, parse, shapes, stripped
 
-WITHOUT_RULE = {"CastMap", "DictVectorizer", "ZipMap", "Gradient"}  # three work on maps, and one on a whole graph
+WITHOUT_RULE = {"Gradient"}  # it works on a whole graph
 NEWEST_OPSET = 29
 DOCS = Path(__file__).parents[2] / "docs" / "operators.md"
 

@@ -8,6 +8,7 @@ from symdims._inference.ops import (  # noqa: F401
     einsum,
     elementwise,
     gathering,
+    generation,
     images,
     layout,
     linear,

@@ -13,7 +13,7 @@ import numpy as np
 from symdims._algebra.condition import Relation
 from symdims._algebra.expr import MAX_SIZE, Dim, Expr, size
 from symdims._inference.ops.integers import OPERATIONS, RELATIONS, through_double, truth, wrapped
-from symdims._inference.ops.reals import as_real, compare_reals, compute_real, to_integer
+from symdims._inference.ops.reals import as_real, compare_reals, compute_real, fixed_ratio, to_integer
 from symdims._inference.rules import Op
 from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType, Element, Real, is_plain_float
 
@@ -65,8 +65,11 @@ def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element 
         return (through_double if name == "Pow" else wrapped)(op, result, dtype)
     if name == "Relu":
         name, values = "Max", (*values, 0.0)
-    if dtype not in (DataType.FLOAT, DataType.DOUBLE) or name not in EXACT_ON_FLOATS:  # ONNX Runtime widens float16
+    if dtype not in TRACKED_FLOATS or name not in EXACT_ON_FLOATS:
         return None
+    if dtype is DataType.FLOAT16:  # ONNX Runtime widens it, so only a result that needs no rounding is certain
+        wide = compute(op, name, DataType.FLOAT, *values) if all(type(value) is float for value in values) else None
+        return cast(op, wide, DataType.FLOAT, dtype) if isinstance(wide, float) else wide
     if all(isinstance(value, int | float) for value in values):  # an exponent may be an integer
         with np.errstate(all="ignore"):
             number = EXACT_ON_FLOATS[name](*map(dtype.numpy().type, values))
@@ -76,6 +79,8 @@ def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element 
         return None
     if name in RELATIONS:
         return compare_reals(op, name, *reals)
+    if name == "Div" and (ratio := fixed_ratio(op, *reals)) is not None:
+        return compute(op, name, dtype, *map(float, ratio))
     real = compute_real(op, name, *reals)
     return real if real is None or size(real.numerator) + size(real.denominator) + len(real.peaks) <= MAX_SIZE else None
 

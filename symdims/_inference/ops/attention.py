@@ -69,6 +69,8 @@ def multi_head_attention(
     _same_batch(op, q, k, v, past_key)
     _, _, new, value_size = _by_head(v, heads)
     y = q.with_dims([batch, length, v.dims[2] if v.rank == 3 else v.dims[1] * value_size])
+    if past_length is not None and past_key is not None and past_value is not None:  # the caches are filled in place
+        return [y, past_key.like(), past_value.like()]
     if past_length is not None or (past_key is not None and past_key.shape is None):
         return [y, *vague]
     total = new if past_key is None else past_key.dims[2] + new
@@ -168,6 +170,31 @@ def decoder_attention(op: Op, q: Tensor, k: Tensor | None, *rest: Tensor | None)
     y = q.like() if k is not None else q.with_dims([*q.dims[:2], q.dims[2] // 3])
     caches = [cache.like() for cache in rest[3:5] if cache is not None and op.attr("past_present_share_buffer", 0)]
     return [y, *(caches or [Tensor(q.dtype)] * 2)]
+
+
+@contrib("DecoderMaskedSelfAttention")
+def decoder_self_attention(op: Op, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor, past: Tensor) -> list[Tensor]:
+    return attention_with_weights(op, x, weight, bias, mask, past)
+
+
+@contrib("DecoderAttention")
+def cached_attention(op: Op, q: Tensor) -> list[Tensor]:
+    """The length comes first here. Flags that are fed at run time settle how long the caches become."""
+    _, batch, hidden = q.dims
+    heads = op.attr("num_heads")
+    cache = q.with_dims([batch, heads, Unknown(), hidden // heads])
+    return [q.like(), cache, cache]
+
+
+@contrib("QOrderedAttention")
+def ordered_attention(op: Op, x: Tensor) -> Tensor:
+    sizes = op.attr("qkv_hidden_sizes")
+    return x.with_dims([*x.dims[:2], sizes[2] if sizes else Unknown()])
+
+
+@contrib("GemmaRotaryEmbedding", dtypes=(1,))
+def gemma_rotary_embedding(op: Op, angles: Tensor, q: Tensor, turned: Tensor, k: Tensor) -> list[Tensor]:
+    return [q.like(), k.like()]
 
 
 @contrib("PackedAttention")

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from symdims._algebra.expr import Dim
+from symdims._inference import tensor
 from symdims._inference.rules import Op, rule
-from symdims._inference.tensor import DataType, Tensor, Unknown
+from symdims._inference.tensor import UNKNOWN, DataType, Tensor, Unknown
 
 _ML = "ai.onnx.ml"
 _FLOAT, _INT64, _STRING = DataType.FLOAT, DataType.INT64, DataType.STRING
@@ -64,6 +65,26 @@ def extract_features(op: Op, x: Tensor, indices: Tensor) -> Tensor:
 @rule("FeatureVectorizer", domain=_ML)
 def join_features(op: Op, first: Tensor) -> Tensor:
     return first.with_dims([_rows(first), sum(op.attr("inputdimensions"))], _FLOAT)
+
+
+@rule("ZipMap", domain=_ML)
+def zip_map(op: Op, x: Tensor) -> tensor.Sequence:
+    """One map for each row."""
+    rows = _rows(x)
+    if x.shape:
+        op.equal(x.dims[-1], len(_labels(op)))
+    return tensor.Sequence(None, None if isinstance(rows, Unknown) else rows, UNKNOWN)
+
+
+@rule("CastMap", domain=_ML)
+def cast_map(op: Op) -> Tensor:
+    dtype = {"TO_FLOAT": _FLOAT, "TO_INT64": _INT64, "TO_STRING": _STRING}.get(op.attr("cast_to", "TO_FLOAT"))
+    return Tensor(dtype).with_dims([1, op.attr("max_map", 1) if op.attr("map_form") == "SPARSE" else Unknown()])
+
+
+@rule("DictVectorizer", domain=_ML)
+def vectorize_dict(op: Op, entries: Tensor) -> Tensor:
+    return entries.with_dims([1, len(op.attr("string_vocabulary") or op.attr("int64_vocabulary", ()))])
 
 
 @rule("LinearRegressor", "SVMRegressor", "TreeEnsemble", "TreeEnsembleRegressor", domain=_ML)

@@ -6,6 +6,7 @@ import math
 
 from symdims._inference.ops.contrib import contrib
 from symdims._inference.ops.creation import sizes_in
+from symdims._inference.ops.windows import resize
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
@@ -14,6 +15,21 @@ from symdims._inference.tensor import DataType, Tensor, Unknown
 @contrib("GridSample")
 def grid_sample(op: Op, x: Tensor, grid: Tensor) -> Tensor:
     return x.with_dims([op.equal(x.dims[0], grid.dims[0]), x.dims[1], *grid.dims[1:-1]])
+
+
+@rule("Resize", "Upsample")
+def resize_in_part(op: Op, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    """Scales of which only some are known still settle their axes."""
+    position = int(op.type == "Resize" and op.version >= 11)
+    scales = inputs[position] if position < len(inputs) else None
+    if scales is None or scales.columns is None:
+        return resize(op, x, *inputs)
+    factors = [span[0] if span and span[0] == span[1] else None for span in scales.columns]
+    known = scales._replace(elements=tuple(1.0 if factor is None else factor for factor in factors))
+    dims = list(resize(op, x, *inputs[:position], known).open_dims)
+    for axis, factor in zip(op.axes(op.attr("axes") or range(x.rank), x), factors):
+        dims[axis] = Unknown() if factor is None else dims[axis]
+    return x.with_dims(dims)
 
 
 @rule("AffineGrid")
@@ -68,6 +84,27 @@ def center_crop_pad(op: Op, x: Tensor, shape: Tensor) -> Tensor:
     axes = op.axes(op.attr("axes") or range(x.rank), x)
     changed = dict(zip(axes, shape.symbolic_ints or [Unknown() for _ in axes], strict=True))
     return x.with_dims(changed.get(axis, dim) for axis, dim in enumerate(x.dims))
+
+
+@rule("Affine", "ImageScaler")
+def rescale(op: Op, x: Tensor) -> Tensor:
+    return x.like()
+
+
+@rule("Crop")
+def crop(op: Op, x: Tensor) -> Tensor:
+    batch, channels, height, width = x.dims
+    left, top, right, bottom = op.attr("border")
+    return x.with_dims([batch, channels, *(op.attr("scale") or (height - top - bottom, width - left - right))])
+
+
+@rule("EfficientNMS_TRT")
+@rule("EfficientNMS_TRT", domain="TRT")
+def padded_detections(op: Op, boxes: Tensor) -> list[Tensor]:
+    """TensorRT's plugin fills every image up to the same number of boxes."""
+    batch, most = boxes.dims[0] if boxes.shape else Unknown(), op.attr("max_output_boxes")
+    counts, classes = (boxes.with_dims([batch, width], DataType.INT32) for width in (1, most))
+    return [counts, boxes.with_dims([batch, most, 4]), boxes.with_dims([batch, most]), classes]
 
 
 @rule("ImageDecoder")

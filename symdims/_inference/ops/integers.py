@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from symdims._algebra.condition import Relation
-from symdims._algebra.expr import Dim, all_terms, indicator
+from symdims._algebra.expr import Dim, Expr, all_terms, indicator
 from symdims._inference.rules import Op
 from symdims._inference.tensor import INTEGER_RANGES, DataType
 
@@ -63,6 +63,16 @@ def truth(op: Op, relation: Relation) -> Dim:
     return 1 - op.min(op.max(dim, -dim), 1) if relation.exact else indicator(dim)
 
 
+def _product(op: Op, a: Dim, b: Dim) -> Dim:
+    """A flag that is 0 only where the other factor is, as in `n * (n != 0)`, gives no more than its sign."""
+    if isinstance(a, Expr) and isinstance(b, Expr) and a.symbols == b.symbols:
+        for flag, other in ((a, b), (b, a)):
+            low, high = op.table.bounds(flag)
+            if (low, high) in ((0, 1), (-1, 0)) and op.implies(flag, 0, other):
+                return other * int(low + high)
+    return a * b
+
+
 def _integer_mod(op: Op, a: Dim, b: Dim) -> Dim | None:
     if b == 0 or any(isinstance(value, int) and abs(value) > _DOUBLE_EXACT for value in (a, b)):  # fmod uses double
         return None
@@ -103,7 +113,7 @@ def _extreme(op: Op, pick: Callable[..., Dim], *values: Dim) -> Dim:
 OPERATIONS: dict[str, Callable[..., Dim | None]] = {
     "Add": lambda op, a, b: a + b,
     "Sub": lambda op, a, b: a - b,
-    "Mul": lambda op, a, b: a * b,
+    "Mul": _product,
     "Div": truncated_div,
     "Mod": _integer_mod,
     "Pow": _integer_pow,

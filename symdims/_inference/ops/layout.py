@@ -10,7 +10,7 @@ from symdims._algebra.expr import Dim, product, total
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.ops.elementwise import mapped
 from symdims._inference.rules import Invalid, Op, rule
-from symdims._inference.tensor import Tensor, Unknown, UnknownRank, from_array
+from symdims._inference.tensor import MAX_FLOAT_ELEMENTS, Extremes, Tensor, Unknown, UnknownRank, from_array
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 KEEP_ORDER = (*RESHAPES, "Identity")
@@ -135,9 +135,17 @@ def concat(op: Op, *parts: Tensor) -> Tensor:
         return from_array(dtype, np.concatenate([part.array for part in compared], axis))
     if len({part.fill for part in parts}) == 1 and parts[0].fill is not None:
         return result.filled(parts[0].fill)
-    if axis == len(dims) - 1 and all(part.dims[axis] == 1 for part in parts) and any(part.span for part in parts):
-        return result._replace(columns=tuple(part.span for part in parts))
+    if axis == len(dims) - 1 and isinstance(length, int) and length <= MAX_FLOAT_ELEMENTS:
+        spans = tuple(span for part in parts for span in _columns(part))
+        return result._replace(columns=spans) if any(spans) and len(spans) == length else result
     return result
+
+
+def _columns(x: Tensor) -> Sequence[Extremes | None]:
+    if x.rank == 1 and x.elements is not None:
+        return [(element, element) for element in x.elements]
+    width = x.dims[-1]
+    return x.columns or [x.span if width == 1 else None] * (width if isinstance(width, int) else 0)
 
 
 @rule("DepthToSpace", "SpaceToDepth")

@@ -80,6 +80,49 @@ def matmul_packed(op: Op, a: Tensor) -> Tensor:
     return a.with_dims(matmul_dims(op, a.dims, weight if op.attr("transB", 1) else weight[::-1]))
 
 
+@contrib("MatMulNBitsMlp")
+def packed_mlp(op: Op, a: Tensor) -> list[Tensor]:
+    return [a.with_dims([*a.dims[:-1], op.attr("N")]), a.like()]
+
+
+@contrib("MatMulNBitsQkv")
+def packed_projections(op: Op, a: Tensor) -> list[Tensor]:
+    return [*(a.with_dims([*a.dims[:-1], op.attr(width)]) for width in ("Nq", "Nkv", "Nkv")), a.like()]
+
+
+@contrib("MatMulBlockQuantizedFp4Weight", "MatMulBlockQuantizedFp8Weight")
+def matmul_by_rows(op: Op, a: Tensor, weight: Tensor) -> Tensor:
+    return a.with_dims([*a.dims[:-1], weight.dims[0]])
+
+
+@contrib("MatMulFpQ4")
+def matmul_blob(op: Op, a: Tensor, blob: Tensor, shape: Tensor) -> Tensor:
+    dims = shape.symbolic_ints
+    return a.with_dims([*a.dims[:-1], Unknown()] if dims is None else matmul_dims(op, a.dims, dims))
+
+
+@contrib("GemmFloat8")
+def gemm_float8(op: Op, a: Tensor, b: Tensor) -> Tensor:
+    dims = None if a.shape is None or b.shape is None else gemm(op, a, b, None).shape
+    return Tensor(DataType(op.attr("dtype", DataType.FLOAT)), dims)
+
+
+@contrib("QuantizeWithOrder")
+def quantize_with_order(op: Op, x: Tensor) -> Tensor:
+    return x.like(DataType.INT8)
+
+
+@contrib("DequantizeWithOrder")
+def dequantize_with_order(op: Op, x: Tensor) -> Tensor:
+    return x.like(DataType(op.attr("to")))
+
+
+@contrib("QOrderedMatMul")
+def ordered_matmul(op: Op, a: Tensor, scale: Tensor, b: Tensor) -> Tensor:
+    """The order of a matrix says how it is stored, and leaves its dims as they are."""
+    return _product(op, a, b, a.dtype)
+
+
 @contrib("QGemm")
 def quantized_gemm(op: Op, *inputs: Tensor) -> Tensor:
     a, b, zero = inputs[0], inputs[3], inputs[8] if len(inputs) > 8 else None
@@ -104,6 +147,7 @@ def qlinear_binary(op: Op, a: Tensor, a_scale: Tensor, a_zero: Tensor | None, b:
 
 
 @contrib("QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax")
+@contrib("QOrderedGelu", "QOrderedLayerNormalization", "QOrderedLongformerAttention")
 def qlinear_unary(op: Op, x: Tensor) -> Tensor:
     return x.like()
 

@@ -61,6 +61,19 @@ def compute_real(op: Op, name: str, a: Real, *others: Real) -> Real | None:
     return Real(numerator, denominator, (*peaks, numerator)) if denominator <= FLOAT32_EXACT else None
 
 
+def fixed_ratio(op: Op, a: Real, b: Real) -> tuple[int, int] | None:
+    """Two numbers with the same quotient, as 2 and 1 for `2*height` and `height`. A divisor of 0 would give NaN."""
+    if a.rounded or b.rounded or isinstance(b.numerator, int):
+        return None
+    x, y = (op.table.simplify(p.numerator * q.denominator) for p, q in ((a, b), (b, a)))
+    if isinstance(x, int) or isinstance(y, int):
+        return None
+    ratio = x.terms[0][1], y.terms[0][1]
+    if max(map(abs, ratio)) > FLOAT32_EXACT or x * ratio[1] != y * ratio[0] or not op.assume_nonempty(y):
+        return None
+    return ratio if all(op.assume_fits(peak, FLOAT32_EXACT) for peak in (*a.peaks, *b.peaks)) else None
+
+
 def _nearest(a: Real) -> Real | None:
     """A tie goes to the even number. Telling a tie from a near miss takes one more bit."""
     x, y = a.numerator, a.denominator

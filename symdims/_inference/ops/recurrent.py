@@ -80,6 +80,6 @@ def gated_delta_net(
         y = q.with_dims([*q.dims[:-2], *v.dims[-2:]])
     else:  # packed into one tensor, so the state gives the heads
         y = q.with_dims([*q.dims[:-1], *(state or UNKNOWN).dims[1:3]])
-    if state is None and v is not None and offsets is not None:
-        state = q.with_dims([offsets.dims[0] - 1, *v.dims[-2:], q.dims[-1]])
+    if state is None and v is not None and (offsets is not None or q.rank == 4):
+        state = q.with_dims([q.dims[0] if offsets is None else offsets.dims[0] - 1, *v.dims[-2:], q.dims[-1]])
     return [y, (state or UNKNOWN).like(DataType.FLOAT), Tensor(DataType.FLOAT)]

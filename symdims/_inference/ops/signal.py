@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim
+from symdims._inference.ops.contrib import contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
@@ -59,3 +60,16 @@ def window(op: Op, size: Tensor) -> Tensor:
 def mel_weight_matrix(op: Op, mel_bins: Tensor, length: Tensor) -> Tensor:
     dtype = DataType(op.attr("output_datatype", DataType.FLOAT))
     return length.with_dims([_bins(_size_in(length)), _size_in(mel_bins)], dtype)
+
+
+@contrib("UnfoldTensor")
+def unfold(op: Op, x: Tensor) -> Tensor:
+    (axis,), size = op.axes([op.attr("dim", -1)], x), op.attr("size")
+    op.require_at_least(x.dims[axis], size)
+    return x.with_dims([*x.dims[:axis], (x.dims[axis] - size) // op.attr("step", 1) + 1, *x.dims[axis + 1 :], size])
+
+
+@contrib("DynamicTimeWarping", dtypes=(DataType.INT32,))
+def warp_time(op: Op, costs: Tensor) -> Tensor:
+    """Each step of the path goes on by a row, a column or both."""
+    return costs.with_dims([2, Unknown(0, sum(costs.dims[-2:]))], DataType.INT32)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from symdims._algebra.condition import at_least, equals
-from symdims._algebra.expr import Dim, ceil_div, indicator, total
+from symdims._algebra.expr import Dim, all_terms, ceil_div, indicator, term, total
 from symdims._inference.ops.creation import sign_of_step, sizes_in
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import Tensor, Unknown, from_array, ramp_of
@@ -23,12 +23,25 @@ def slice_bounds(op: Op, length: Dim, start: Dim, end: Dim, step: Dim) -> tuple[
     """The first index and the number of elements, clamped as ONNX Runtime does."""
     if op.table.at_least(step, 1):
         first = op.max(_from_front(op, length, start), 0)
-        last = length if end == _INT32_MAX else op.min(_from_front(op, length, end), length)
+        cropped = _cropped_by(op, end)
+        last = op.min(_from_front(op, length, end), length) if cropped is None else length - cropped
         return op.min(first, length), ceil_div(op.max(last - first, 0), step)
     first = op.min(op.max(_from_front(op, length, start), 0), length - 1)
     # ONNX Runtime reads the largest integer as "to the end", backward too.
     last = -1 if end in TO_THE_END else op.max(_from_front(op, length, end), -1)
     return first, ceil_div(op.max(first - last, 0), -step)
+
+
+def _cropped_by(op: Op, end: Dim) -> Dim | None:
+    """The `n` of an end that is `-n if n else INT32_MAX`, which is how tf2onnx crops by an amount that may be 0."""
+    if isinstance(end, int):
+        return 0 if end == _INT32_MAX else None
+    flag = total(term(monomial) * round(number / _INT32_MAX) for monomial, number in all_terms(end))
+    if op.table.bounds(flag) != (0, 1):
+        return None
+    amount = flag * _INT32_MAX - end
+    is_crop = op.table.at_least(amount + flag, 1) and op.implies(1 - flag, 0, amount)
+    return amount if is_crop else None
 
 
 def _from_front(op: Op, length: Dim, index: Dim) -> Dim:

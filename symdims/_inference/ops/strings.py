@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from symdims._inference.ops.contrib import contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
@@ -21,6 +22,13 @@ def string_normalizer(op: Op, x: Tensor) -> Tensor:
     """One empty string stands in if no word is left."""
     most = op.max(x.dims[-1], 1)
     return x.with_dims([*x.dims[:-1], Unknown(1, most) if op.attr("stopwords") else most])
+
+
+@contrib("Tokenizer")
+def tokenizer(op: Op, x: Tensor) -> Tensor:
+    """The longest text sets the new axis. An empty input gets none."""
+    is_filled = all(op.assume_nonempty(dim) for dim in x.dims)
+    return x.with_dims([*x.dims, Unknown()]) if is_filled else Tensor(x.dtype)
 
 
 @rule("TfIdfVectorizer")

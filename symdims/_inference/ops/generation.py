@@ -1,0 +1,40 @@
+"""ONNX Runtime's operators for language models. The subgraphs of a search are its own, and are not inferred."""
+
+from __future__ import annotations
+
+from symdims._algebra.expr import Dim
+from symdims._inference.ops.contrib import contrib
+from symdims._inference.rules import Op
+from symdims._inference.tensor import DataType, Tensor, Unknown
+
+
+@contrib("SwiGLU")
+def gated_unit(op: Op, gate: Tensor, up: Tensor | None) -> Tensor:
+    """A lone input holds both halves."""
+    return gate.like() if up is not None else gate.with_dims([*gate.dims[:-1], gate.dims[-1] // 2])
+
+
+def _number(x: Tensor) -> Dim | Unknown:
+    return x.symbolic_ints[0] if x.symbolic_ints else Unknown()
+
+
+@contrib("GreedySearch", "Sampling")
+def search_greedily(op: Op, ids: Tensor, max_length: Tensor) -> list[Tensor]:
+    """A sequence that ends early is padded."""
+    batch = ids.dims[0] if ids.shape else Unknown()
+    return [ids.with_dims([batch, _number(max_length)], DataType.INT32), Tensor(None).with_dims([batch, Unknown()])]
+
+
+@contrib("BeamSearch", "WhisperBeamSearch")
+def search_by_beams(
+    op: Op, x: Tensor, max_length: Tensor, min_length: Tensor | None, beams: Tensor, returned: Tensor
+) -> list[Tensor]:
+    """The scores have the type of the subgraph's logits, which only a declaration tells."""
+    batch, count, scores = x.dims[0] if x.shape else Unknown(), _number(returned), Tensor(None)
+    return [
+        x.with_dims([batch, count, _number(max_length)], DataType.INT32),
+        scores.with_dims([batch, count]),
+        scores.with_dims([Unknown(), batch, _number(beams), Unknown()]),
+        Tensor(DataType.FLOAT).with_dims([batch, count, Unknown(), Unknown(), Unknown()]),
+        scores.with_dims([batch]),
+    ]

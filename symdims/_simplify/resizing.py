@@ -1,0 +1,38 @@
+"""Give constant scales to a Resize whose computed sizes are fixed multiples of its input's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from symdims._algebra.expr import Dim
+from symdims._rewriting.plan import Plan, new
+from symdims._rewriting.site import Site, on, operand, optional_operand
+
+_SCALES = [(times, 1) for times in (*range(1, 17), 32, 64)] + [(1, 2), (1, 4), (1, 8), (1, 16)]  # all exact in float32
+
+
+@on("Resize")
+def scale_by_constants(site: Site) -> Plan | None:
+    """Given sizes, ONNX Runtime samples by their quotient with the input's, which is then the same float."""
+    node, x, sizes = site.node, operand(site.node, 0), optional_operand(site.node, 3)
+    before, after = site[x].shape, site.result.shape
+    if sizes is None or site[sizes].symbolic_ints is None or site[sizes].ints is not None or not before or not after:
+        return None
+    attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
+    if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":  # there the spec scales the crop
+        return None
+    scales = [_scale(site, before[axis], after[axis]) for axis in attributes.get("axes") or range(len(before))]
+    if None in scales:
+        return None
+    return site.replace(new("Resize", x, node.inputs[1], np.array(scales, np.float32), **attributes))
+
+
+def _scale(site: Site, before: Dim, after: Dim) -> float | None:
+    return next((times / parts for times, parts in _SCALES if site.table.equal(before * times, after * parts)), None)
+
+
+RULES = [scale_by_constants]
