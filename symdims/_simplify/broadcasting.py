@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
-from symdims._inference.ops.elementwise import BROADCASTING
+from symdims._inference.ops.elementwise import BROADCASTING, COMMUTATIVE, NEUTRAL
+from symdims._inference.ops.layout import MOVES
 from symdims._inference.tensor import TRACKED_FLOATS
 from symdims._rewriting.plan import Plan, ints
-from symdims._rewriting.site import Site, on, operand, producer
-from symdims._simplify.order import padded
+from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._simplify.order import MAX_CHAIN, padded
+
+_MASK_RANK = 2  # a vector is a bias or a gain, which fused operators take
+_MAX_MASK = 2**18
 
 
 @on("Tile")
@@ -48,6 +53,38 @@ def drop_expansion(site: Site) -> Plan | None:
     return None
 
 
+@on("Add", "Sub", "Mul", "And", "Or", "Where")
+def drop_idle_mask(site: Site) -> Plan | None:
+    """A mask that hides nothing, where inference cannot tell: it is -0.0, or a large constant."""
+    node = site.node
+    if node.op_type == "Where":
+        flag = _uniform(site, operand(node, 0))
+        chosen = operand(node, 1 if flag else 2)
+        return site.replace(chosen if flag is not None and site.same_dims(chosen, site.result.shape) else None)
+    for index in (1, 0) if node.op_type in COMMUTATIVE else (1,):
+        mask, kept = operand(node, index), operand(node, 1 - index)
+        is_weight = site.stored(mask) is not None and site[mask].size != 1 and site[mask].rank < _MASK_RANK
+        if not is_weight and _uniform(site, mask) == NEUTRAL[node.op_type] and site.same_dims(kept, site.result.shape):
+            return site.replace(kept)
+    return None
+
+
+def _uniform(site: Site, value: ir.Value, steps: int = MAX_CHAIN) -> float | None:
+    """The number that every element is, the sign of a zero aside."""
+    if isinstance(fill := site[value].fill, int | float):
+        return fill
+    if (array := site.array(value, _MAX_MASK)) is not None:
+        is_uniform = array.dtype.kind in "biuf" and array.size and (array == array.flat[0]).all()
+        return float(array.flat[0]) if is_uniform else None
+    if not steps or (node := producer(value, *MOVES, "Cast", "Neg", "Mul")) is None:
+        return None
+    if node.op_type == "Mul":
+        factors = [site[factor].fill for factor in operands(node)]
+        return 0 if 0 in factors and all(isinstance(x, float) and math.isfinite(x) for x in factors) else None
+    number = _uniform(site, operand(node, 0), steps - 1)
+    return number if node.op_type in MOVES or (number == 0 and site[value].dtype in TRACKED_FLOATS) else None
+
+
 def _is_safe_divisor(site: Site, value: ir.Value) -> bool:
     """ONNX Runtime refuses an integer divisor of 0 even if the result is empty, unless the divisor is empty too."""
     tensor, fill = site[value], site[value].fill
@@ -72,4 +109,4 @@ def _gives_same_shape(site: Site, index: int, smaller: Sequence[Dim] | None) -> 
     return all(any(site.table.equal(dim, wanted) for dim in dims) for wanted, *dims in columns)
 
 
-RULES = [drop_single_tile, make_target_constant, drop_expansion]
+RULES = [drop_single_tile, make_target_constant, drop_expansion, drop_idle_mask]

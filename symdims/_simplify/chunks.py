@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from symdims._algebra.expr import Dim
 from symdims._inference.ops.slicing import Cut, cuts
 from symdims._rewriting.plan import Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer, sole_user
 from symdims._simplify.sizes import holds_sizes
-from symdims._simplify.slices import sliced
+from symdims._simplify.slices import END, sliced
 
 _MAX_PARTS = 64  # merging a longer chain link by link would take quadratic time
 
@@ -40,6 +41,40 @@ def absorb_inner_concats(site: Site) -> Plan | None:
         else:
             parts.append(part)
     return site.replace(new("Concat", *parts, axis=axis) if len(node.inputs) < len(parts) <= _MAX_PARTS else None)
+
+
+@on("Concat")
+def rejoin_chunks(site: Site) -> Plan | None:
+    """Parts that were cut out of one tensor, and follow each other in order, are that tensor."""
+    node, result = site.node, site.result
+    if not result.shape or holds_sizes(result) or len(node.inputs) > _MAX_PARTS:
+        return None
+    parts, axis = operands(node), node.attributes.get_int("axis", 1) % result.rank
+    for index, part in enumerate(parts):
+        if (cut := producer(part, "Split", "Slice")) and (count := _count_of_whole(site, cut, parts[index:], axis)):
+            return site.replace(new("Concat", *parts[:index], cut.inputs[0], *parts[index + count :], axis=axis))
+    return None
+
+
+def _count_of_whole(site: Site, first: ir.Node, parts: list[ir.Value], axis: int) -> int:
+    """How many of `parts` make up the tensor that `first` cuts; 0 if they do not."""
+    whole, count = operand(first, 0), len(first.outputs)
+    if not site[whole].shape:
+        return 0
+    if first.op_type == "Split":
+        is_along = (first.attributes.get_int("axis", 0) - axis) % site[whole].rank == 0
+        return count if is_along and parts[:count] == list(first.outputs) else 0
+    reached: Dim | None = 0
+    for count, part in enumerate(parts, 1):
+        made = site.decode(cuts, cut) if (cut := producer(part, "Slice")) and cut.inputs[0] is whole else None
+        if not made or len(made) > 1 or reached is None or made[0] != Cut(axis, reached, made[0].end):
+            break
+        start, reached = reached, made[0].end
+        if reached is not None and (reached == END or site.table.at_least(reached, site[whole].dims[axis])):
+            return count
+        if reached is None or not site.table.at_least(reached, start):
+            break
+    return 0
 
 
 @on("Split")
@@ -104,4 +139,4 @@ def _is_empty(site: Site, value: ir.Value, axis: int) -> bool:
     return shape is not None and -len(shape) <= axis < len(shape) and shape[axis] == 0
 
 
-RULES = [drop_empty_parts, absorb_inner_concats, undo_concat, take_part, drop_empty_chunks]
+RULES = [drop_empty_parts, rejoin_chunks, absorb_inner_concats, undo_concat, take_part, drop_empty_chunks]

@@ -1,109 +1,205 @@
-"""Gathers and scatters that are needless, mostly because their indices name every element in order."""
+"""Gathers and scatters whose indices only count, and so stand for a slice or for the whole."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._rewriting.plan import Plan
+from symdims._rewriting.draft import ALLOWZERO_OPSET
+from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
-from symdims._rewriting.understood import kind
-from symdims._simplify.order import MAX_CHAIN, keeps_order, same_count
-from symdims._simplify.reshapes import reshaped_by_constants
+from symdims._simplify.progressions import Progression, box, progression
+from symdims._simplify.reshapes import with_dims
+from symdims._simplify.sizes import holds_sizes
+from symdims._simplify.slices import END, constant_bound
 
-_MAX_INDICES = 2**16  # of a constant that is worth comparing
+_RANGE_OPSET = 11
+_MAX_SHUFFLED = 4096  # positions of an axis that a constant may list
+
+
+class _Window(NamedTuple):
+    """The part of one axis that indices name. Its bounds are None at the ends of the axis."""
+
+    axis: int
+    side: Progression
+    dim: Dim
+    start: Operand | None
+    end: Operand | None
+
+    def of(self, x: Operand) -> Planned:
+        return _cut(x, self.axis, self.start, self.end, self.side.step)
 
 
 @on("Gather")
 def drop_gather(site: Site) -> Plan | None:
-    data, indices = operand(site.node, 0), operand(site.node, 1)
+    data, indices = operands(site.node)
     shape = site[indices].shape
     if shape is None or len(shape) != 1 or not site.same_dims(data, site.result.shape):
         return None
-    return site.replace(data if _counts_along(site, indices, 0) else None)
+    side = (found := progression(site, indices)) and found.from_front(site, shape[0])
+    return site.replace(data if side and side.covers(site, shape[0]) else None)
 
 
 @on("GatherND")
-def reshape_gather(site: Site) -> Plan | None:
-    node = site.node
-    result = site[node.outputs[0]].shape
-    if result is None or node.attributes.get_int("batch_dims") or not _lists_all_in_order(site):
+def slice_instead_of_gathering(site: Site) -> Plan | None:
+    (data, indices), result = operands(site.node), site.result.shape
+    if result is None or site.node.attributes.get_int("batch_dims") or (sides := box(site, data, indices)) is None:
         return None
-    data = operand(node, 0)
-    return site.replace(data if site.same_dims(data, result) else reshaped_by_constants(site, data, result))
-
-
-@on("ScatterND")
-def take_updates(site: Site) -> Plan | None:
-    node = site.node
-    if node.attributes.get_string("reduction", "none") != "none":
+    if (windows := _windows(site, data, dict(enumerate(sides)), indices)) == []:
+        return site.replace(with_dims(site, data, site[data].dims, result))
+    if windows is None or site.stored(indices) is not None or site.opset < ALLOWZERO_OPSET:
         return None
-    updates = operand(node, 2)
-    same_shape = site.same_dims(updates, operand(node, 0))
-    return site.replace(updates if same_shape and _lists_all_in_order(site) else None)
+    part: Operand = data
+    for window in windows:
+        part = window.of(part)
+    # A Slice clamps where a Gather refuses, so the Reshape goes on saying how large the result is.
+    leading = new("Gather", new("Shape", indices), ints(range(site[indices].rank - 1)))
+    trailing = new("Gather", new("Shape", data), ints(range(len(sides), site[data].rank)))
+    return site.replace(new("Reshape", part, new("Concat", leading, trailing, axis=0), allowzero=1))
 
 
 @on("ScatterND")
 def skip_overwritten(site: Site) -> Plan | None:
     """TorchScript writes `x[i] /= y` as the same assignment twice."""
     node, earlier = site.node, producer(site.node.inputs[0], "ScatterND")
-    if earlier is not None and earlier.inputs[1] is node.inputs[1]:
-        if node.attributes.get_string("reduction", "none") == "none":
-            return site.replace_input(0, operand(earlier, 0))
+    if earlier is not None and earlier.inputs[1] is node.inputs[1] and _overwrites(node):
+        return site.replace_input(0, operand(earlier, 0))
     return None
 
 
-def _lists_all_in_order(site: Site) -> bool:
-    """Whether the node's index tuples run once through the leading axes of its data."""
-    indices = operand(site.node, 1)
-    data, shape = site[operand(site.node, 0)].shape, site[indices].shape
-    if data is None or not shape or not isinstance(depth := shape[-1], int) or not 0 < depth <= len(data):
-        return False
-    if not same_count(site, shape[:-1], data[:depth]):
-        return False
-    if (array := site.array(indices, _MAX_INDICES)) is not None:
-        lengths = [dim for dim in data[:depth] if isinstance(dim, int)]
-        places = array.reshape(-1, depth).T
-        return len(lengths) == depth and np.array_equal(places, np.indices(lengths).reshape(depth, -1))
-    concat = producer(indices, "Concat")
-    if concat is None and depth > 1:
-        return False
-    columns = [indices] if depth == 1 or concat is None else operands(concat)
-    if len(columns) != depth or not all(site.same_dims(column, (*shape[:-1], 1)) for column in columns):
-        return False
-    return all(_counts_as(site, column, site[operand(site.node, 0)].dims, axis) for axis, column in enumerate(columns))
+@on("ScatterND")
+def assign_box(site: Site) -> Plan | None:
+    data, indices, updates = operands(site.node)
+    if not _overwrites(site.node) or site[updates].shape is None or (sides := box(site, data, indices)) is None:
+        return None
+    dims = [*(side.length for side in sides), *site[data].dims[len(sides) :]]
+    return _assign(site, dict(enumerate(sides)), with_dims(site, updates, site[updates].dims, dims))
 
 
-def _counts_as(site: Site, value: ir.Value, dims: tuple[Dim, ...], axis: int, steps: int = MAX_CHAIN) -> bool:
-    """Whether `value`, read in order as a tensor of `dims`, holds each element's own index along `axis`."""
-    own = site[value].shape
-    if own is None or dims[axis] == 1:
-        return dims[axis] == 1 and site[value].fill == 0
-    return any(
-        site.table.equal(dim, dims[axis])
-        and same_count(site, own[:index], dims[:axis])
-        and _counts_along(site, value, index, steps)
-        for index, dim in enumerate(own)
-    )
+@on("ScatterElements")
+def assign_along_axis(site: Site) -> Plan | None:
+    data, indices, updates = operands(site.node)
+    dims, shape, axis = site[data].shape, site[indices].shape, site.node.attributes.get_int("axis", 0)
+    if not _overwrites(site.node) or not dims or not shape or not -len(dims) <= axis < len(dims) == len(shape):
+        return None
+    axis %= len(dims)
+    if not site.same_dims(updates, shape) or not site.same_dims((*dims[:axis], shape[axis], *dims[axis + 1 :]), shape):
+        return None
+    side = (found := progression(site, indices)) and found.from_front(site, dims[axis])
+    return _assign(site, {axis: side}, updates) if side and side.runs_along(site, shape, axis) else None
 
 
-def _counts_along(site: Site, value: ir.Value, axis: int, steps: int = MAX_CHAIN) -> bool:
-    """Whether each element of `value` is its own index along `axis`."""
-    tensor, node = site[value], value.producer()
-    if (array := site.array(value, _MAX_INDICES)) is not None:
-        return bool((np.moveaxis(array, axis, -1) == np.arange(array.shape[axis])).all())
-    if node is None or not kind(node) or not steps:
-        return False
-    if node.op_type == "Range":
-        return site[operand(node, 0)].fill == 0 and site[operand(node, 2)].fill == 1
-    if node.op_type == "Expand":
-        source, from_end = operand(node, 0), axis - tensor.rank
-        before = site[source].shape
-        if before is None or len(before) < -from_end or not site.table.equal(before[from_end], tensor.dims[axis]):
-            return False
-        return _counts_along(site, source, len(before) + from_end, steps - 1)
-    return keeps_order(site, node) and _counts_as(site, operand(node, 0), tensor.dims, axis, steps - 1)
+@on("NonZero")
+def count_instead_of_searching(site: Site) -> Plan | None:
+    """The places of a vector of ones are an old spelling of `arange`."""
+    x = operand(site.node, 0)
+    fill = site[x].fill
+    if site.opset < _RANGE_OPSET or len(site[x].shape or ()) != 1 or not isinstance(fill, int | float) or fill == 0:
+        return None
+    return site.replace(new("Unsqueeze", new("Range", ints(0), new("Size", x), ints(1)), axes=[0]))
 
 
-RULES = [drop_gather, reshape_gather, take_updates, skip_overwritten]
+def _overwrites(scatter: ir.Node) -> bool:
+    return scatter.attributes.get_string("reduction", "none") == "none"
+
+
+def _assign(site: Site, sides: dict[int, Progression], updates: Operand | None) -> Plan | None:
+    data = operand(site.node, 0)
+    windows = _windows(site, data, sides, operand(site.node, 2))
+    if updates is None or windows is None or (windows and holds_sizes(site.result)):
+        return None
+    if not all(window.side.step == 1 or _positions(window) is not None for window in windows):
+        return None
+    result = _joined(data, windows, updates)
+    if all(_is_inside(site, window) for window in windows):
+        return site.replace(result)
+    # Only an empty tensor lets indices pass that are out of range, and its axis must not grow by them.
+    axis = windows[0].axis
+    return site.replace(_cut(result, axis, None, _size(data, axis)) if len(windows) == 1 else None)
+
+
+def _joined(data: Operand, windows: Sequence[_Window], updates: Operand) -> Operand:
+    """`data` with `updates` in the place that `windows` cut out."""
+    if not windows:
+        return updates
+    window, axis = windows[0], windows[0].axis
+    inside = _joined(window.of(data), windows[1:], updates)
+    if (positions := _positions(window)) is not None and window.side.step > 1:
+        return new("Gather", new("Concat", data, inside, axis=axis), ints(positions), axis=axis)
+    before = [] if window.start is None else [_cut(data, axis, None, window.start)]
+    after = [] if window.end is None else [_cut(data, axis, window.end, None)]
+    return new("Concat", *before, inside, *after, axis=axis)
+
+
+def _positions(window: _Window) -> list[int] | None:
+    """Where each position of the axis is found once the updates are appended to it."""
+    first, step, count, _ = window.side
+    if not (isinstance(dim := window.dim, int) and isinstance(first, int) and isinstance(count, int)):
+        return None
+    if not 0 <= first <= first + step * (count - 1) < dim <= _MAX_SHUFFLED:
+        return None
+    positions = np.arange(dim)
+    positions[first::step][:count] = dim + np.arange(count)
+    return list(positions)
+
+
+def _is_inside(site: Site, window: _Window) -> bool:
+    return site.table.at_least(window.side.first, 0) and site.table.at_least(window.dim, _past_last(window.side))
+
+
+def _past_last(side: Progression) -> Dim:
+    return side.first + side.step * (side.length - 1) + 1
+
+
+def _windows(site: Site, data: ir.Value, sides: dict[int, Progression], sized: ir.Value) -> list[_Window] | None:
+    """Of the axes that are not taken whole. A bound is a constant, or comes from a dim of `data` or of `sized`."""
+    windows = []
+    for axis, side in sides.items():
+        dim = site[data].dims[axis]
+        if side.covers(site, dim):
+            continue
+        if side.step > 1 and not isinstance(side.length, int):
+            return None
+        bounds: list[Operand | None] = []
+        for bound, edge in ((side.first, 0), (_past_last(side), dim)):
+            is_at_edge = site.table.equal(bound, edge)
+            bounds.append(None if is_at_edge else _bound(site, site.table.simplify(bound), data, axis, sized))
+            if bounds[-1] is None and not is_at_edge:
+                return None
+        windows.append(_Window(axis, side, dim, *bounds))
+    return windows
+
+
+def _bound(site: Site, bound: Dim, data: ir.Value, axis: int, sized: ir.Value) -> Operand | None:
+    dim = site[data].dims[axis]
+    if (number := constant_bound(site, bound, dim)) is not None:
+        return ints([number])
+    for value, index, held in [(data, axis, dim), *((sized, *each) for each in enumerate(site[sized].dims))]:
+        if isinstance(offset := site.table.simplify(bound - held), int):
+            return new("Add", _size(value, index), ints([offset]))
+        if site.table.equal(bound, dim - held):
+            return new("Sub", _size(data, axis), _size(value, index))
+    return None
+
+
+def _size(value: ir.Value, axis: int) -> Planned:
+    return new("Gather", new("Shape", value), ints([axis]))
+
+
+def _cut(x: Operand, axis: int, start: Operand | None, end: Operand | None, step: int = 1) -> Planned:
+    bounds = ints([0]) if start is None else start, ints([END]) if end is None else end
+    return new("Slice", x, *bounds, ints([axis]), None if step == 1 else ints([step]))
+
+
+RULES = [
+    drop_gather,
+    slice_instead_of_gathering,
+    skip_overwritten,
+    assign_box,
+    assign_along_axis,
+    count_instead_of_searching,
+]

@@ -1,5 +1,105 @@
+"""Unroll short Loops, and let a body read from outside what it only hands on."""
+
 from __future__ import annotations
 
-from symdims._rewriting.site import Rule
+from typing import Any
 
-RULES: list[Rule] = []
+import numpy as np
+import onnx_ir as ir
+
+from symdims._graphs import op_name, subgraphs
+from symdims._inference.ops.creation import RANDOM
+from symdims._inference.rules import RULES as SHAPE_RULES
+from symdims._rewriting.plan import Input, Operand, Plan, new
+from symdims._rewriting.site import Site, on, operand, producer
+
+MAX_TURNS, MAX_NODES = 16, 256  # the latter of all turns together
+_ANY_IDENTITY_OPSET = 14  # before it, no Identity could give a sequence the name of an output
+
+
+@on("Loop")
+def read_invariants_from_outside(site: Site) -> Plan | None:
+    """TensorFlow carries the weights through every turn, where nothing could be folded into them."""
+    body = _body(site)
+    if body is None or _has_optionals(body):
+        return None
+    reads: dict[Input, Operand] = {}
+    for outer, entry, result in zip(site.node.inputs[2:], body.inputs[2:], body.outputs[1:]):
+        copy = producer(result, "Identity")
+        if outer is not None and entry is (result if copy is None else copy.inputs[0]):
+            reads.update((Input(*use), outer) for use in entry.uses() if use.node is not copy)
+    return Plan(reads) if reads else None
+
+
+@on("Loop")
+def unroll(site: Site) -> Plan | None:
+    node, body = site.node, _body(site)
+    if body is None or (turns := _turns(site, body)) is None or not _always_runs(site, node.graph):
+        return None
+    carried: list[Operand] = [operand(node, index) for index in range(2, len(node.inputs))]
+    scanned: list[list[Operand]] = [[] for _ in body.outputs[1 + len(carried) :]]
+    if turns > MAX_TURNS or turns * (len(body) + len(scanned)) > MAX_NODES or (scanned and not turns):
+        return None
+    if _has_optionals(body) or not all(map(_can_be_copied, body)):
+        return None
+    if site.opset < _ANY_IDENTITY_OPSET and any(y.is_graph_output() and not site[y].dtype for y in node.outputs):
+        return None
+    if site.editor.forbids(Plan({value: new("Identity") for inner in body for value in inner.outputs})):
+        return None
+    # One copy serves all turns, so that a weight is stored once.
+    shared: dict[ir.Value, Operand] = {
+        value: new("Identity", value.const_value) for value in body.initializers.values()
+    }
+    kept: list[Operand] = []
+    for number in range(turns):
+        heads = [np.full(site[x].static or (), fill) for x, fill in zip(body.inputs, (np.int64(number), True))]
+        results = _turn(body, shared | dict(zip(body.inputs, [*heads, *carried])), kept)
+        carried = results[1 : 1 + len(carried)]
+        for items, item in zip(scanned, results[1 + len(carried) :]):
+            items.append(new("Unsqueeze", item, axes=[0]))
+    finals = [*carried, *(new("Concat", *items, axis=0) for items in scanned)]
+    # A plan leaves out the outputs that it does not mention, which a node such as Split cannot do without.
+    return Plan(dict(zip(node.outputs, finals)) | {ir.Value(): output for output in kept})
+
+
+def _turn(body: ir.Graph, copies: dict[ir.Value, Operand], kept: list[Operand]) -> list[Operand]:
+    """The outputs of one copy of `body`. Those of its nodes that have several are added to `kept`."""
+    for node in body:
+        attributes: dict[str, Any] = dict(node.attributes)
+        inputs = [None if value is None else copies.get(value, value) for value in node.inputs]
+        outputs = new(op_name(node), *inputs, outputs=len(node.outputs), **attributes).outputs
+        copies.update(zip(node.outputs, outputs))
+        kept += [new for old, new in zip(node.outputs, outputs) if old.name and len(outputs) > 1]
+    return [copies.get(value, value) for value in body.outputs]
+
+
+def _body(site: Site) -> ir.Graph | None:
+    return next(iter(site.editor.inferred.live_subgraphs(site.node)), None)
+
+
+def _turns(site: Site, body: ir.Graph) -> int | None:
+    turns = site.editor.inferred.scope(body).turns
+    return turns if turns is not None and isinstance(turns := site.table.simplify(turns), int) else None
+
+
+def _always_runs(site: Site, graph: ir.Graph | None) -> bool:
+    """Elsewhere, the number of a turn could show a runtime at load that a node fails which never runs."""
+    while graph is not site.editor.model.graph:
+        if graph is None or not _turns(site, graph):
+            return False
+        graph = site.editor.outer.get(graph)
+    return True
+
+
+def _has_optionals(body: ir.Graph) -> bool:
+    is_declared = any(isinstance(value.type, ir.OptionalType) for value in (*body.inputs, *body.outputs))
+    return is_declared or any(node.op_type.startswith("Optional") for node in body)
+
+
+def _can_be_copied(node: ir.Node) -> bool:
+    """Copies of a node that has a state, such as a seeded generator, would each start afresh."""
+    is_known = (node.domain, node.op_type) in SHAPE_RULES and node.domain in ("", "ai.onnx.ml", "com.microsoft")
+    return is_known and node.op_type not in (*RANDOM, "Dropout") and not subgraphs(node)
+
+
+RULES = [unroll, read_invariants_from_outside]

@@ -1,51 +1,119 @@
-"""Take tensors out of a sequence without making the sequence."""
+"""Take tensors out of a sequence without making the sequence.
+
+A sequence of known length first becomes a SequenceConstruct, whose readers then take its inputs.
+"""
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx_ir as ir
 
-from symdims._inference.tensor import Sequence
-from symdims._rewriting.plan import Plan, new
+from symdims._inference.tensor import DataType, Sequence
+from symdims._rewriting.plan import Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer
 from symdims._rewriting.understood import kind
+
+_MAX_ITEMS = 256  # listing a longer chain of insertions link by link would take quadratic time
+_SPLIT_INPUT_OPSET = 13
 
 
 @on("SequenceAt")
 def take_item(site: Site) -> Plan | None:
-    construct, position = producer(site.node.inputs[0], "SequenceConstruct"), site[operand(site.node, 1)].fill
-    items = construct.inputs if construct else ()
+    items, position = _items(operand(site.node, 0)) or [], site[operand(site.node, 1)].fill
     return site.replace(items[position]) if isinstance(position, int) and -len(items) <= position < len(items) else None
+
+
+@on("SequenceInsert", "SequenceErase")
+def edit_items(site: Site) -> Plan | None:
+    node, items = site.node, _items(operand(site.node, 0))
+    inserts = node.op_type == "SequenceInsert"
+    if items is None or len(items) >= _MAX_ITEMS:
+        return None
+    last, given = len(items) - (not inserts), optional_operand(node, 1 + inserts)
+    position = last if given is None else site[given].fill
+    if not isinstance(position, int) or not -len(items) <= position <= last or last < 0:
+        return None
+    if inserts:
+        items.insert(position, operand(node, 1))
+    else:
+        del items[position]
+    return site.replace(new("SequenceConstruct", *items) if items else None)
 
 
 @on("ConcatFromSequence")
 def concat_items(site: Site) -> Plan | None:
-    node, construct = site.node, producer(site.node.inputs[0], "SequenceConstruct")
-    if construct is None or (axis := node.attributes.get_int("axis")) is None:
+    node, items = site.node, _items(operand(site.node, 0))
+    if not items or (axis := node.attributes.get_int("axis")) is None:
         return None
     stacks = node.attributes.get_int("new_axis")
-    items = [new("Unsqueeze", item, axes=[axis]) if stacks else item for item in operands(construct)]
-    return site.replace(new("Concat", *items, axis=axis))
+    return site.replace(new("Concat", *(new("Unsqueeze", x, axes=[axis]) if stacks else x for x in items), axis=axis))
+
+
+@on("SplitToSequence")
+def drop_unit_width(site: Site) -> Plan | None:
+    """Chunks of 1 are the default. Only there do onnx and ONNX Runtime agree on what `keepdims` does."""
+    node, widths = site.node, optional_operand(site.node, 1)
+    if widths is None or site[widths].shape != () or site[widths].fill != 1:
+        return None
+    attributes: dict[str, Any] = dict(node.attributes)
+    return site.replace(new("SplitToSequence", node.inputs[0], **attributes))
 
 
 @on("SplitToSequence")
 def split_into_tensors(site: Site) -> Plan | None:
-    """Where the chunks have constant widths and are only read one by one."""
+    """Where the number of chunks is known, and no reader needs them as a sequence."""
     node, result = site.node, site.node.outputs[0]
-    sequence, data = site.editor.inferred.info(result), operand(node, 0)
-    if not isinstance(sequence, Sequence) or not sequence.items or optional_operand(node, 1) is None:
+    sequence, data, given = site.editor.inferred.info(result), operand(node, 0), optional_operand(node, 1)
+    if not isinstance(sequence, Sequence) or not sequence.items or site[data].shape is None:
         return None
-    if result.is_graph_output() or not all(_reads_one_item(site, user) for user in result.consumers()):
+    if result.is_graph_output() or not all(_takes_items(site, user) for user in result.consumers()):
         return None
-    axis = node.attributes.get_int("axis", 0)
-    if any(item.rank != site[data].rank for item in sequence.items):
+    axis, count = node.attributes.get_int("axis", 0), len(sequence.items)
+    widths = [1 if given is None else item.dims[axis] for item in sequence.items]
+    if all(isinstance(width, int) for width in widths):
+        split = new("Split", data, outputs=count, axis=axis, split=widths)
+    elif given and site[given].shape and site[given].dtype is DataType.INT64 and site.opset >= _SPLIT_INPUT_OPSET:
+        split = new("Split", data, given, outputs=count, axis=axis)
+    else:
         return None
-    widths = [width for item in sequence.items if isinstance(width := item.dims[axis], int)]
-    chunks = new("Split", data, outputs=len(widths), axis=axis, split=widths).outputs
-    return site.replace(new("SequenceConstruct", *chunks)) if len(widths) == len(sequence.items) else None
+    squeezes = given is None and not node.attributes.get_int("keepdims", 1)
+    items = [new("Squeeze", chunk, axes=[axis]) if squeezes else chunk for chunk in split.outputs]
+    return site.replace(new("SequenceConstruct", *items))
 
 
-def _reads_one_item(site: Site, node: ir.Node) -> bool:
-    return kind(node) == "SequenceAt" and isinstance(site[operand(node, 1)].fill, int)
+@on("SequenceAt")
+def cut_chunk(site: Site) -> Plan | None:
+    """Chunks of one width need no sequence, however many there are and whichever is read."""
+    split, position = producer(site.node.inputs[0], "SplitToSequence"), operand(site.node, 1)
+    if split is None or site[position].shape != ():
+        return None
+    data, width, axis = operand(split, 0), optional_operand(split, 1), split.attributes.get_int("axis", 0)
+    keeps_axis, number = split.attributes.get_int("keepdims", 1), site[position].symbolic_ints
+    if width is None:
+        return site.replace(new("Gather", data, _vector(position) if keeps_axis else position, axis=axis))
+    if not keeps_axis or site[width].shape != () or not site[width].dtype is site[position].dtype is DataType.INT64:
+        return None
+    if number is None or not site.table.at_least(number[0], 0):
+        return None
+    start = new("Mul", _vector(position), width)
+    return site.replace(new("Slice", data, start, new("Add", start, width), ints([axis])))
 
 
-RULES = [take_item, concat_items, split_into_tensors]
+def _vector(scalar: ir.Value) -> Operand:
+    return new("Unsqueeze", scalar, axes=[0])
+
+
+def _items(sequence: ir.Value) -> list[ir.Value] | None:
+    listing = producer(sequence, "SequenceConstruct", "SequenceEmpty")
+    return None if listing is None else operands(listing)
+
+
+def _takes_items(site: Site, node: ir.Node) -> bool:
+    index = {"SequenceAt": 1, "SequenceErase": 1, "SequenceInsert": 2}.get(kind(node) or "")
+    if index is None:
+        return kind(node) in ("ConcatFromSequence", "SequenceLength")
+    return (position := optional_operand(node, index)) is None or isinstance(site[position].fill, int)
+
+
+RULES = [take_item, edit_items, concat_items, drop_unit_width, split_into_tensors, cut_chunk]

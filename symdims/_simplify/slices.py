@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, maximum, minimum
 from symdims._inference.ops.slicing import Cut, cuts
 from symdims._inference.tensor import DataType
 from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
 from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
 from symdims._simplify.sizes import holds_sizes
 
-_END = 2**63 - 1
+END = 2**63 - 1
 
 
 def sliced(data: Operand, made: Sequence[Cut]) -> Planned:
@@ -37,7 +37,7 @@ def simplify_slice(site: Site) -> Plan | None:
     if site.opset >= 10 and site[operand(node, 1)].dtype is DataType.INT64:
         for index in (1, 2):  # starts and ends, among the inputs as in a Cut
             if site[operand(node, index)].ints is None:
-                numbers = [_constant_bound(site, cut[index], site[source].dims[cut.axis]) for cut in made]
+                numbers = [constant_bound(site, cut[index], site[source].dims[cut.axis]) for cut in made]
                 if None not in numbers:
                     return site.replace_input(index, ints([n for n in numbers if n is not None]))
     return None
@@ -57,17 +57,20 @@ def merge_slices(site: Site) -> Plan | None:
     return site.replace(sliced(operand(inner, 0), sorted(first + second)))
 
 
-def _constant_bound(site: Site, bound: Dim | None, length: Dim) -> int | None:
+def constant_bound(site: Site, bound: Dim | None, length: Dim) -> int | None:
     """A number that means the same as `bound` in a forward slice."""
     if bound is None or isinstance(bound, int):
         return bound
     if site.table.at_least(bound, length):
-        return _END
-    from_end = site.table.simplify(bound - length)
-    if not isinstance(from_end, int):
-        return None
+        return END
+    table = site.table
+    most, margin = table.bounds(bound)[1], table.bounds(table.simplify(length - bound))[1]
+    if 0 <= most < END and table.equal(bound, minimum(int(most), length)):
+        return int(most)
     # A negative bound counts from the end. One below the length is only negative where there is nothing to cut.
-    return from_end if from_end == -1 or site.table.at_least(bound, 0) else None
+    if 0 < margin < END and table.equal(bound, maximum(length - int(margin), 0)):
+        return -int(margin)
+    return -1 if table.equal(bound, length - 1) else None
 
 
 RULES = [drop_empty_pad, simplify_slice, merge_slices]

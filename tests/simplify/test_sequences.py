@@ -4,7 +4,7 @@ from tests.simplify.support import FILLED, ops_left
 
 
 @pytest.mark.parametrize("opset", [11, 21])
-@pytest.mark.parametrize(("axis", "left"), [(1, "Concat Split"), (0, "Concat SequenceAt SequenceAt SplitToSequence")])
+@pytest.mark.parametrize(("axis", "left"), [(1, "Concat Split"), (0, "Concat SequenceAt Slice SplitToSequence")])
 def test_a_static_split_needs_no_sequence(opset, axis, left):
     text = f"""g (float[a,5] x) => (float[?,?] y) {{
         s = SplitToSequence<axis={axis}>(x, two)  p = SequenceAt(s, first)  q = SequenceAt(s, last)

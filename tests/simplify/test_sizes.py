@@ -84,7 +84,7 @@ def test_a_size_that_changes_in_a_loop_is_read_on_every_turn():
     text = """g (float[a] x) => (float[?] y) {
         y = Loop(turns, yes, x) <body = turn (int64 i, bool go, float[?] v) => (bool on, float[?] w) {
             on = Identity(go)  m = Neg(v)  s = Shape(m)  f = Cast<to=1>(s)  w = Concat<axis=0>(v, f) }> }"""
-    assert ops_left(text, FILLED, turns=3, yes=True) == "Cast Concat Identity Loop Shape"
+    assert ops_left(text, FILLED, turns=17, yes=True) == "Cast Concat Identity Loop Shape"
 
 
 @pytest.mark.parametrize("name", ["corpus/llama.ts", "corpus/rf_detr.ts", "corpus/d_fine.ts"])

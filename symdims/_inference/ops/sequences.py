@@ -111,7 +111,7 @@ def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> Sequence:
     before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
     if split is None:
         dims = before + (1,) * op.attr("keepdims", 1) + after
-        if x.elements and isinstance(length, int):
+        if isinstance(length, int) and length <= _MAX_ITEMS:
             return _of_items(op, x.dtype, [item.rearranged(dims) for item in pieces(x, axis, [1] * length)])
         return Sequence(x.dtype, length, x.with_dims(dims))
     if not split.rank and not op.attr("keepdims", 1):  # ONNX Runtime drops the axis then; the spec keeps it

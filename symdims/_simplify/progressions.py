@@ -1,0 +1,106 @@
+"""Recognise indices that count, and index tuples that run once through a box."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from symdims._algebra.expr import Dim, Expr, product
+from symdims._inference.tensor import DataType
+from symdims._rewriting.site import Site, operand, operands, producer
+from symdims._rewriting.understood import kind
+from symdims._simplify.order import MAX_CHAIN, keeps_order, padded, same_count
+
+_MAX_INDICES = 2**22  # of a constant that is worth comparing
+
+
+class Progression(NamedTuple):
+    """Element `i` of a tensor, in row-major order, is `first + step * (i // repeats % length)`.
+
+    `[[2, 2, 2], [4, 4, 4]]` has first 2, step 2, length 2 and 3 repeats. No reshape changes that.
+    """
+
+    first: Dim
+    step: int = 1
+    length: Dim = 1
+    repeats: Dim = 1
+
+    def covers(self, site: Site, dim: Dim) -> bool:
+        return self.step == 1 and site.table.equal(self.first, 0) and site.table.equal(self.length, dim)
+
+    def runs_along(self, site: Site, dims: tuple[Dim, ...], axis: int) -> bool:
+        """Whether, in a tensor of `dims`, it takes one step for each position of `axis`."""
+        is_aligned = self.length == 1 or same_count(site, dims[axis + 1 :], [self.repeats])
+        return is_aligned and site.table.equal(dims[axis], self.length)
+
+    def from_front(self, site: Site, dim: Dim) -> Progression | None:
+        """As indices into an axis of size `dim`. None unless they rise, and all count from the same end."""
+        if self.step < 1:
+            return None
+        if site.table.at_least(self.first, 0):
+            return self
+        is_from_end = site.table.at_least(-1, self.first + self.step * (self.length - 1))
+        return self._replace(first=self.first + dim) if is_from_end and isinstance(self.first, int) else None
+
+
+def progression(site: Site, value: ir.Value, steps: int = MAX_CHAIN) -> Progression | None:
+    tensor, node = site[value], value.producer()
+    if isinstance(tensor.fill, int | Expr):
+        return Progression(tensor.fill)
+    if tensor.ramp is not None and isinstance(step := tensor.ramp[1], int):
+        return Progression(tensor.ramp[0], step, tensor.dims[0])
+    if (array := site.array(value, _MAX_INDICES)) is not None:
+        return _of_array(array.ravel())
+    if node is None or not steps or tensor.shape is None:
+        return None
+    is_widened = kind(node) == "Cast" and site[operand(node, 0)].dtype is DataType.INT32
+    if keeps_order(site, node) or (is_widened and tensor.dtype is DataType.INT64):
+        return progression(site, operand(node, 0), steps - 1)
+    if kind(node) != "Expand" or (before := site[operand(node, 0)].shape) is None:
+        return None
+    if (source := progression(site, operand(node, 0), steps - 1)) is not None:
+        for axis, dim in enumerate(tensor.dims):
+            if site.table.equal(dim, source.length) and source.runs_along(site, padded(before, tensor.rank), axis):
+                return source._replace(repeats=product(tensor.dims[axis + 1 :]))
+    return None
+
+
+def _of_array(indices: NDArray[Any]) -> Progression | None:
+    if not indices.size:
+        return None
+    first = int(indices[0])
+    if not (repeats := int(np.argmax(indices != first))):
+        return Progression(first)
+    heads = indices[::repeats]
+    step, length = int(heads[1]) - first, int(np.argmax(np.append(heads[1:], first) == first)) + 1
+    expected = first + step * (np.arange(indices.size) // repeats % length)
+    return Progression(first, step, length, repeats) if np.array_equal(indices, expected) else None
+
+
+def box(site: Site, data: ir.Value, indices: ir.Value) -> list[Progression] | None:
+    """For each leading axis of `data`, what the tuples take of it, if they name each combination once, in order."""
+    dims, shape = site[data].shape, site[indices].shape
+    if dims is None or not shape or not isinstance(depth := shape[-1], int) or not 0 < depth <= len(dims):
+        return None
+    sides: list[Progression] = []
+    for column, dim in reversed(list(zip(_columns(site, indices, depth), dims))):
+        if column is None or (side := column.from_front(site, dim)) is None:
+            return None
+        if side.length != 1 and not same_count(site, [inner.length for inner in sides], [side.repeats]):
+            return None
+        sides.insert(0, side)
+    return sides if same_count(site, shape[:-1], [side.length for side in sides]) else None
+
+
+def _columns(site: Site, indices: ir.Value, depth: int) -> list[Progression | None]:
+    if depth == 1:
+        return [progression(site, indices)]
+    if (array := site.array(indices, _MAX_INDICES)) is not None:
+        return [_of_array(column) for column in array.reshape(-1, depth).T]
+    concat, dims = producer(indices, "Concat"), (*site[indices].dims[:-1], 1)
+    if concat is None or len(concat.inputs) != depth or not all(site.same_dims(x, dims) for x in operands(concat)):
+        return [None]
+    return [progression(site, column) for column in operands(concat)]
