@@ -24,6 +24,8 @@ def reshape_once(site: Site) -> Plan | None:
     last, after = operand(site.node, 0), site.result.shape
     if after is None or site[last].shape is None or holds_sizes(site.result) or not (nodes := _run_before(site, last)):
         return None
+    if len(after) == 2 and any(user.op_type in ("Gemm", "MatMul") for user in site.node.outputs[0].consumers()):
+        return None  # the product is to take the dims that this would lose
     inner, computed = site.dims(last), {node.outputs[0] for node in nodes}
     read = [value for node in nodes for value in operands(node) if value not in computed]
     reshapes = {value: node for value in read if (node := producer(value, *RESHAPES)) and site.same_dims(value, inner)}

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from symdims._rewriting.plan import Declined, Plan, new
-from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
+from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer, sole_user
 from symdims.fusions._matching import next_node, scalar, without_bias
 
 # Coefficients by the powers of the input `x` and of the Erf, Tanh or Sigmoid.
@@ -22,8 +22,8 @@ Polynomial: TypeAlias = dict[tuple[int, int], float]
 _ONE, _X, _X_CUBED, _CURVE, _X_CURVE = (0, 0), (1, 0), (3, 0), (0, 1), (1, 1)
 _TANH_SLOPE = math.sqrt(2 / math.pi)
 _ARGUMENTS = {"Erf": {_X: math.sqrt(0.5)}, "Tanh": {_X: _TANH_SLOPE, _X_CUBED: 0.044715 * _TANH_SLOPE}}
-_GELU, _QUICK_GELU = {_X: 0.5, _X_CURVE: 0.5}, {_X_CURVE: 1.0}
-_ARITHMETIC = ("Add", "Mul", "Div", "Pow")
+_QUICK_GELU, _MINUS_ONE = {_X_CURVE: 1.0}, {_ONE: -1.0}
+_ARITHMETIC = ("Add", "Sub", "Neg", "Mul", "Div", "Pow")
 _MAX_DEPTH = 6
 _FAST_GELU, _BIAS_GELU = "com.microsoft.FastGelu", "com.microsoft.BiasGelu"
 _OPERATORS = {
@@ -44,9 +44,10 @@ def fuse_activation(site: Site) -> Plan | None:
         argument = _expand(site, operand(curve, 0), x)
         if argument is None or argument.keys() != _ARGUMENTS.get(curve.op_type, {_X: 1.0}).keys():
             continue
-        if (last := _last_node(site, x, _QUICK_GELU if is_quick else _GELU)) is None:
+        sign = math.copysign(1, argument[_X])  # Erf and Tanh are odd: erfc(-z) is 1 - erf(-z)
+        if (last := _last_node(site, x, _QUICK_GELU if is_quick else {_X: 0.5, _X_CURVE: 0.5 * sign})) is None:
             continue
-        if not is_quick and not _is_close(site, argument, _ARGUMENTS[curve.op_type]):
+        if not is_quick and not _is_close(site, _multiply(argument, {_ONE: sign}), _ARGUMENTS[curve.op_type]):
             declined = Declined("the constants are not those of Gelu")
             continue
         site.require_float(x)
@@ -66,7 +67,7 @@ def _ancestors(value: ir.Value) -> Iterator[ir.Value]:
     for _ in range(_MAX_DEPTH):
         yield from level
         nodes = [node for each in level if (node := producer(each, *_ARITHMETIC))]
-        level = list(dict.fromkeys(operand(node, index) for node in nodes for index in (0, 1)))
+        level = list(dict.fromkeys(each for node in nodes for each in operands(node)))
 
 
 def _last_node(site: Site, x: ir.Value, wanted: Polynomial) -> ir.Node | None:
@@ -89,14 +90,17 @@ def _expand(site: Site, value: ir.Value, x: ir.Value, depth: int = _MAX_DEPTH) -
         return {_ONE: number}
     if not depth or (node := producer(value, *_ARITHMETIC)) is None:
         return None
-    a, b = (_expand(site, operand(node, index), x, depth - 1) for index in (0, 1))
+    a = _expand(site, operand(node, 0), x, depth - 1)
+    b = _MINUS_ONE if node.op_type == "Neg" else _expand(site, operand(node, 1), x, depth - 1)
     return None if a is None or b is None else _combine(node.op_type, a, b)
 
 
 def _combine(op_type: str, a: Polynomial, b: Polynomial) -> Polynomial | None:
     if op_type == "Add":
         return {powers: a.get(powers, 0) + b.get(powers, 0) for powers in a | b}
-    if op_type == "Mul":
+    if op_type == "Sub":
+        return _combine("Add", a, _multiply(b, _MINUS_ONE))
+    if op_type in ("Mul", "Neg"):
         return _multiply(a, b)
     number = b[_ONE] if b.keys() == {_ONE} else None
     if op_type == "Div":

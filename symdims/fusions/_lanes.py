@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -134,3 +134,8 @@ def _sliced(site: Site, node: ir.Node, picks: NDArray[np.int64]) -> NDArray[np.i
             return None
         index[axis - leading] = slice(*numbers)
     return picks[tuple(index)]
+
+
+def unpaired(array: NDArray[Any], interleaved: bool) -> tuple[NDArray[Any], NDArray[Any]]:
+    half = array.shape[-1] // 2
+    return (array[..., 0::2], array[..., 1::2]) if interleaved else (array[..., :half], array[..., half:])

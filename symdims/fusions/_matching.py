@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 import onnx_ir as ir
 
-from symdims._rewriting.site import Site, operand, producer, sole_user
+from symdims._rewriting.site import Site, operand, optional_operand, producer, sole_user
 from symdims._rewriting.understood import kind
 
 
@@ -32,3 +34,24 @@ def without_bias(site: Site, value: ir.Value) -> tuple[ir.Value, ir.Value] | Non
             if site.same_dims(bias, dims[-1:]) and site.same_dims(rest, dims):
                 return rest, bias
     return None
+
+
+def clamped(site: Site, value: ir.Value) -> tuple[ir.Value, float, float]:
+    """`value` as another one between two numbers, which may be infinite: a Clip, or a Min of a Max or a Relu."""
+    if (clip := producer(value, "Clip")) is not None:
+        x, bounds = operand(clip, 0), []
+        for index, (name, unbounded) in enumerate([("min", -math.inf), ("max", math.inf)], 1):
+            given = optional_operand(clip, index)
+            bounds.append(clip.attributes.get_float(name, unbounded) if given is None else scalar(site, given, x))
+        low, high = bounds
+        return (value, -math.inf, math.inf) if low is None or high is None else (x, low, high)
+    value, high = _limited(site, value, "Min") or (value, math.inf)
+    if (relu := producer(value, "Relu")) is not None:
+        return operand(relu, 0), 0, high
+    return *(_limited(site, value, "Max") or (value, -math.inf)), high
+
+
+def _limited(site: Site, value: ir.Value, op: str) -> tuple[ir.Value, float] | None:
+    node = producer(value, op)
+    orders = both_orders(node) if node is not None and len(node.inputs) == 2 else []
+    return next(((x, number) for x, limit in orders if (number := scalar(site, limit, x)) is not None), None)

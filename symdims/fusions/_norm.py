@@ -10,10 +10,9 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim
 from symdims._rewriting.plan import Declined, Operand, Plan, new
 from symdims._rewriting.site import Site, on
+from symdims.fusions._group_norm import group_axis
 from symdims.fusions._matching import both_orders, next_node
-from symdims.fusions._norm_spellings import Normalized, recognize
-
-DEFAULT_EPSILON = 1e-5
+from symdims.fusions._norm_spellings import CHANNEL_NORMS, Normalized, recognize
 
 
 def norm_operator(site: Site, centered: bool) -> str | None:
@@ -30,6 +29,8 @@ def _fuse(site: Site, centered: bool) -> Plan | None:
     dims = site.require_dims(found.x)
     axis = len(dims) - len(found.axes)
     if found.axes != tuple(range(axis, len(dims))):
+        if group_axis(site, found) is not None:
+            return None
         raise Declined("the normalized axes are not the last ones")
     if not all(site.table.at_least(dim, 1) for dim in dims[axis:]):
         raise Declined("a normalized axis may be empty")
@@ -84,5 +85,5 @@ def trimmed(site: Site, weight: ir.Value, rank: int) -> Operand:
     return new("Squeeze", weight, axes=axes) if axes else weight
 
 
-fuse_layer_norm = on("Div", "Mul", "Add")(partial(_fuse, centered=True))
+fuse_layer_norm = on("Div", "Mul", "Add", *CHANNEL_NORMS)(partial(_fuse, centered=True))
 fuse_rms_norm = on("Div", "Mul")(partial(_fuse, centered=False))

@@ -6,20 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import permutation
 from symdims._rewriting.plan import Declined, Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, producer
-from symdims.fusions._rotary_spellings import Rotation, has_equal_pairs, recognize
+from symdims.fusions._rotary_spellings import Rotation, recognize
+from symdims.fusions._rotary_tables import halved, has_equal_pairs
 
 _SWAP_HEADS = [0, 2, 1, 3]
+# By the rank of `x`: the axes of the batch, the sequence and the heads. Those that need no Transpose come first.
+_ROLES: dict[int, list[tuple[int | None, int, int | None]]] = {
+    2: [(None, 0, None)],
+    3: [(0, 1, None), (None, 0, 1), (1, 0, None)],
+    4: [(0, 2, 1), (0, 1, 2), (1, 0, 2), (2, 0, 1)],
+}
 
 
-class HeadAxes(NamedTuple):
-    rank: int
+class Roles(NamedTuple):
+    """Which of the leading axes of `x` is which for the kernel. None stands for a size of 1."""
+
+    batch: int | None
+    sequence: int
+    head: int | None
     heads: int
-    head_axis: int | None  # None for rank 3, which is one head
-    sequence_axis: int
     shared: bool  # one table serves the whole batch
 
 
@@ -29,109 +37,103 @@ def fuse_rotary(site: Site) -> Plan | None:
     if op is None or (rotation := recognize(site)) is None:
         return None
     site.require_float(rotation.x)
-    layout = _layout(site, rotation)
+    roles = _roles(site, rotation)
     if 0 in site.dims(rotation.x):
         raise Declined("the tensor is always empty")
     tables = (rotation.cos, rotation.sin)
     if rotation.doubled and not all(has_equal_pairs(site, table, rotation.interleaved) for table in tables):
         raise Declined("cos and sin are not proved to be the same for both lanes of a pair")
-    return _plan(site, op, rotation, layout)
+    return _plan(site, op, rotation, roles)
 
 
-def _layout(site: Site, rotation: Rotation) -> HeadAxes:
+def _roles(site: Site, rotation: Rotation) -> Roles:
+    """The tables span the sequence, span the batch or not, and do not span the heads. Any axes may play these parts."""
     dims = site.require_dims(rotation.x)
     rank = len(dims)
     cos, sin = site.require_dims(rotation.cos), site.require_dims(rotation.sin)
-    if rank not in (3, 4) or max(len(cos), len(sin)) > rank:
-        raise Declined("the rank is not 3 or 4")
+    if rank not in (2, 3, 4) or max(len(cos), len(sin)) > rank:
+        raise Declined("the rank is not 2, 3 or 4")
     cos, sin = ((1,) * (rank - len(table)) + table for table in (cos, sin))
     site.require_equal("cos and sin may differ in shape", *zip(cos, sin))
-    head_axis, sequence_axis = _axes(site, dims, cos)
-    shared = site.table.equal(cos[0], 1)
-    site.require_equal(
-        "cos and sin may be broadcast",
-        (cos[0], 1 if shared else dims[0]),
-        (cos[sequence_axis], dims[sequence_axis]),
-        (cos[-1], rotation.width if rotation.doubled else rotation.width // 2),
-    )
-    heads = 1 if head_axis is None else dims[head_axis]
-    if not isinstance(heads, int) or heads < 1:
-        raise Declined("the number of heads is not fixed")
-    return HeadAxes(rank, heads, head_axis, sequence_axis, shared)
+    unproved = site.unproved_broadcast(cos[:-1], dims[:-1])
+    width = rotation.width if rotation.doubled else rotation.width // 2
+    site.require_equal("cos and sin may be broadcast", *unproved, (cos[-1], width))
+    reasons = []
+    for batch, sequence, head in _ROLES[rank]:
+        heads, shared = 1 if head is None else dims[head], batch is None or site.table.equal(cos[batch], 1)
+        if not site.table.equal(cos[sequence], dims[sequence]) or not (shared or batch == 0):
+            continue
+        if head is not None and not site.table.equal(cos[head], 1):
+            reasons.append("cos and sin may differ between heads")
+        elif isinstance(heads, int):
+            return Roles(batch, sequence, head, heads, shared)
+        else:
+            reasons.append("the number of heads is not fixed")
+    raise Declined(reasons[0] if reasons else "cos and sin do not span a sequence")
 
 
-def _axes(site: Site, dims: tuple[Dim, ...], table: tuple[Dim, ...]) -> tuple[int | None, int]:
-    """The axis of the heads, along which the table is broadcast, and that of the sequence."""
-    if len(dims) == 3:
-        return None, 1
-    options = [(head, 3 - head) for head in (1, 2) if site.table.equal(table[head], 1)]
-    if not options:
-        raise Declined("cos and sin may differ between heads")
-    return next((option for option in options if site.table.equal(table[option[1]], dims[option[1]])), options[0])
-
-
-def _plan(site: Site, op: str, rotation: Rotation, layout: HeadAxes) -> Plan:
+def _plan(site: Site, op: str, rotation: Rotation, roles: Roles) -> Plan:
     """The kernel takes `[batch, heads, seq, size]` or `[batch, seq, heads*size]`. Attention kernels want the second."""
     x: Operand = rotation.x
     size = site[rotation.x].dims[-1]
     assert isinstance(size, int)
-    transpose = producer(rotation.x, "Transpose") if layout.head_axis == 1 else None
-    swapped = transpose is not None and site.decode(permutation, transpose) == _SWAP_HEADS
-    if transpose is not None and swapped:
-        x = operand(transpose, 0)
-    if merged := swapped or layout.head_axis == 2:
-        x = new("Reshape", x, ints([0, 0, layout.heads * size]))
+    if rotation.partner is not None:
+        x, size = new("Concat", x, rotation.partner, axis=-1), 2 * size
+    perm = [axis for axis in roles[:3] if axis is not None] + [site[rotation.x].rank - 1]
+    transpose = producer(rotation.x, "Transpose") if rotation.partner is None else None
+    inverse = np.argsort(perm).tolist()
+    is_undone = transpose is not None and site.decode(permutation, transpose) == inverse
+    is_taken = roles[:3] == (0, 1, None) or (perm == _SWAP_HEADS and not is_undone)
+    moves = not is_taken and perm != sorted(perm)
+    if moves:
+        x = operand(transpose, 0) if transpose is not None and is_undone else new("Transpose", x, perm=perm)
+    if not is_taken:
+        x = new("Reshape", x, ints([*([1, -1] if roles.batch is None else [0, 0]), roles.heads * size]))
+    tables = [
+        halved(site, table, rotation.width, rotation.interleaved) if rotation.doubled else table
+        for table in (rotation.cos, rotation.sin)
+    ]
     result = fused = new(
         op,
         x,
-        *(_tables_by_token if op == "RotaryEmbedding" else _positions_and_caches)(site, rotation, layout),
+        *(_tables_by_token if op == "RotaryEmbedding" else _positions_and_caches)(site, rotation, roles, tables),
         interleaved=int(rotation.interleaved),
-        num_heads=layout.heads,
+        num_heads=roles.heads,
         rotary_embedding_dim=rotation.width if rotation.width < size else None,
     )
-    if merged:
-        result = new("Reshape", result, ints([0, 0, layout.heads, size]))
-    if swapped:
-        result = new("Transpose", result, perm=_SWAP_HEADS)
+    if not is_taken:
+        leading = [-1] if roles.batch is None else [0, 0]
+        result = new("Reshape", result, ints([*leading, *([] if roles.head is None else [roles.heads]), size]))
+    if moves:
+        result = new("Transpose", result, perm=inverse)
+    if rotation.before or rotation.after:
+        result = new("Concat", *rotation.before, result, *rotation.after, axis=-1)
     return Plan({rotation.result: result}, fused=fused)
 
 
-def _halves(rotation: Rotation) -> list[Operand]:
-    """Cos and sin with one column for each pair."""
-    tables: list[Operand] = [rotation.cos, rotation.sin]
-    if not rotation.doubled:
-        return tables
-    end, step = (rotation.width, 2) if rotation.interleaved else (rotation.width // 2, 1)
-    return [new("Slice", table, starts=[0], ends=[end], axes=[-1], steps=[step]) for table in tables]
-
-
-def _tables_by_token(site: Site, rotation: Rotation, layout: HeadAxes) -> list[Operand]:
+def _tables_by_token(site: Site, rotation: Rotation, roles: Roles, tables: list[Operand]) -> list[Operand]:
     """For the standard operator: `[batch, seq, pairs]`, with no broadcasting."""
-    tables = []
-    for table, whole in zip(_halves(rotation), (rotation.cos, rotation.sin)):
-        if missing := layout.rank - site[whole].rank:
-            table = new("Unsqueeze", table, axes=range(missing))
-        if layout.head_axis is not None:
-            table = new("Squeeze", table, axes=[layout.head_axis])
-        tables.append(table)
-    if not layout.shared or site.table.equal(site[rotation.x].dims[0], 1):
+    if not roles.shared:
+        return tables if roles.head is None else [new("Squeeze", table, axes=[roles.head]) for table in tables]
+    tables = [new("Reshape", table, ints([1, -1, rotation.width // 2])) for table in tables]
+    if roles.batch is None or site.table.equal(site[rotation.x].dims[roles.batch], 1):
         return tables
-    shape = new("Concat", new("Shape", rotation.x, end=1), ints([1, 1]), axis=0)
+    shape = new("Concat", new("Shape", rotation.x, start=roles.batch, end=roles.batch + 1), ints([1, 1]), axis=0)
     return [new("Expand", table, shape) for table in tables]
 
 
-def _positions_and_caches(site: Site, rotation: Rotation, layout: HeadAxes) -> list[Operand]:
+def _positions_and_caches(site: Site, rotation: Rotation, roles: Roles, tables: list[Operand]) -> list[Operand]:
     """For ONNX Runtime's operator: the tables as lists of rows, and the row of each token."""
-    caches = [new("Reshape", table, ints([-1, rotation.width // 2])) for table in _halves(rotation)]
-    if layout.shared:
+    caches = [new("Reshape", table, ints([-1, rotation.width // 2])) for table in tables]
+    if roles.batch is None or roles.shared:
         return [ints([0]), *caches]  # a single position is where every sequence starts
-    shape = new("Shape", rotation.cos)
-    batch, length = (new("Gather", shape, ints(axis)) for axis in (0, layout.sequence_axis))
+    shape = new("Shape", rotation.x)
+    batch, length = (new("Gather", shape, ints(axis)) for axis in (roles.batch, roles.sequence))
     rows, columns = (new("Range", ints(0), size, ints(1)) for size in (batch, length))
     starts = new("Reshape", new("Mul", rows, length), ints([-1, 1]))
-    if not site.table.at_least(site[rotation.x].dims[0], 1):
+    if not site.table.at_least(site[rotation.x].dims[roles.batch], 1):
         # The kernel refuses a cache that is shorter than the sequence, even if the batch is empty.
-        spare = new("Gather", shape, ints([layout.sequence_axis]))
+        spare = new("Gather", shape, ints([roles.sequence]))
         dtype = site[rotation.cos].dtype
         assert dtype is not None
         zeros = new("Expand", np.zeros((), dtype.numpy()), new("Concat", spare, ints([rotation.width // 2]), axis=0))

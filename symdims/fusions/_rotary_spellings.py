@@ -1,25 +1,22 @@
-"""Recognize a rotation of pairs of lanes, and prove that a table holds one angle for each pair."""
+"""Recognize a rotation of pairs of lanes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import product
-from typing import Any, NamedTuple
+from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._inference.ops.elementwise import ELEMENTWISE
-from symdims._inference.ops.layout import KEEP_ORDER, permutation
-from symdims._inference.ops.slicing import cuts
+from symdims._inference.ops.layout import KEEP_ORDER
 from symdims._rewriting.site import Site, operand, operands, producer
-from symdims.fusions._lanes import Lanes, axis_from_back, trace
+from symdims.fusions._lanes import Lanes, axis_from_back, trace, unpaired
 from symdims.fusions._matching import both_orders, next_node
 
 _MAX_STEPS = 8
-_MAX_TABLE_NODES = 64
-_MAX_TABLE_ELEMENTS = 1 << 24
+_MAX_PARTS = 4
 
 
 class Rotation(NamedTuple):
@@ -30,6 +27,9 @@ class Rotation(NamedTuple):
     width: int  # how many lanes of `x`, from the front, are rotated
     interleaved: bool
     doubled: bool  # the tables have a column for each lane, not for each pair
+    partner: ir.Value | None = None  # where no value has both halves side by side: the second, and `x` is the first
+    before: tuple[ir.Value, ...] = ()  # further lanes of `result`, around the rotated ones
+    after: tuple[ir.Value, ...] = ()
 
 
 def recognize(site: Site) -> Rotation | None:
@@ -45,7 +45,7 @@ def _with_turned_copy(site: Site) -> Iterator[Rotation]:
         if lanes is None or lanes.picks.size % 2 or not site.same_dims(turned, site[x].dims):
             continue
         for interleaved in (False, True):
-            a, b = _unpaired(lanes.picks, interleaved)
+            a, b = unpaired(lanes.picks, interleaved)
             if lanes.picking(_paired(-b, a, interleaved)).matches(trace(site, turned)):
                 rotation = Rotation(x, cos, sin, result, lanes.picks.size, interleaved, doubled=True)
                 yield _widened(site, rotation, lanes) or rotation
@@ -54,23 +54,24 @@ def _with_turned_copy(site: Site) -> Iterator[Rotation]:
 def _pair_by_pair(site: Site) -> Iterator[Rotation]:
     """`a*cos - b*sin` and `b*cos + a*sin`, side by side or stacked and flattened."""
     concat = site.node
-    if len(concat.inputs) not in (2, 3) or axis_from_back(site, concat) != -1:
+    if len(concat.inputs) > _MAX_PARTS or axis_from_back(site, concat) != -1:
         return
-    first, second, result, interleaved = operand(concat, 0), operand(concat, 1), concat.outputs[0], False
-    if stack := _stack(site, concat):
-        (first, second, result), interleaved = stack, True
-    sums = list(_products(producer(second, "Add")))
-    for (a, cos), (b, sin) in _products(producer(first, "Sub")):
-        if ((b, cos), (a, sin)) not in sums or (lanes := _paired_lanes(site, a, b, interleaved)) is None:
-            continue
-        rotation = Rotation(a, cos, sin, result, lanes.picks.size, interleaved, doubled=False)
-        if len(concat.inputs) == 3:
-            whole = _with_rest(site, rotation, lanes, concat)
-        else:
-            x = _holder(site, a, lanes)
-            whole = _widened(site, rotation, lanes) or (rotation._replace(x=x) if x else None)
-        if whole:
-            yield whole
+    stack = _stack(site, concat)
+    *parts, result = stack or (*operands(concat), concat.outputs[0])
+    for start, (first, second) in enumerate(pairwise(parts)):
+        sums = list(_products(producer(second, "Add")))
+        for (a, cos), (b, sin) in _products(producer(first, "Sub")):
+            if ((b, cos), (a, sin)) not in sums or (lanes := _paired_lanes(site, a, b, bool(stack))) is None:
+                continue
+            rotation = Rotation(a, cos, sin, result, lanes.picks.size, bool(stack), doubled=False)
+            before, after = tuple(parts[:start]), tuple(parts[start + 2 :])
+            if not before and len(after) < 2:
+                if whole := _with_rest(site, rotation, lanes, concat) if after else _widened(site, rotation, lanes):
+                    yield whole
+            if x := _holder(site, a, lanes):
+                yield rotation._replace(x=x, before=before, after=after)
+            if not stack:
+                yield rotation._replace(partner=b, before=before, after=after)
 
 
 def _stack(site: Site, concat: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value] | None:
@@ -134,55 +135,5 @@ def _holder(site: Site, part: ir.Value, lanes: Lanes) -> ir.Value | None:
     return None
 
 
-def _unpaired(array: NDArray[Any], interleaved: bool) -> tuple[NDArray[Any], NDArray[Any]]:
-    half = array.shape[-1] // 2
-    return (array[..., 0::2], array[..., 1::2]) if interleaved else (array[..., :half], array[..., half:])
-
-
 def _paired(a: NDArray[np.int64], b: NDArray[np.int64], interleaved: bool) -> NDArray[np.int64]:
     return np.stack([a, b], -1 if interleaved else 0).ravel()
-
-
-def has_equal_pairs(site: Site, table: ir.Value, interleaved: bool) -> bool:
-    """Whether both lanes of each pair are proved to hold the same number."""
-    pending, budget = [table], _MAX_TABLE_NODES
-    while pending:
-        value, budget = pending.pop(), budget - 1
-        if (dims := site[value].shape) is None or budget < 0:
-            return False
-        if not dims or dims[-1] == 1:
-            continue
-        lanes = trace(site, value)
-        if lanes is not None and np.array_equal(*_unpaired(lanes.picks, interleaved)):
-            continue
-        if (inputs := _lanewise_inputs(site, value)) is not None:
-            pending += inputs
-            continue
-        array = site.array(value, _MAX_TABLE_ELEMENTS)
-        if array is None or not np.array_equal(*_unpaired(array, interleaved)):
-            return False
-    return True
-
-
-def _lanewise_inputs(site: Site, value: ir.Value) -> list[ir.Value] | None:
-    """The inputs of the node that computes `value`, if it treats all lanes alike and keeps each in its place."""
-    if node := producer(value, *ELEMENTWISE):
-        return operands(node)
-    node = producer(value, *KEEP_ORDER, "Expand", "Transpose", "Slice", "Gather", "GatherND")
-    dims = None if node is None else site[operand(node, 0)].shape
-    if node is None or not dims or dims[-1] != site[value].dims[-1]:
-        return None
-    return None if _touches_last_axis(site, node, len(dims)) else [operand(node, 0)]
-
-
-def _touches_last_axis(site: Site, node: ir.Node, rank: int) -> bool:
-    if node.op_type == "Transpose":
-        return (site.decode(permutation, node) or [-1])[-1] != rank - 1
-    if node.op_type == "Slice":
-        return (made := site.decode(cuts, node)) is None or any(cut.axis == rank - 1 for cut in made)
-    if node.op_type == "Gather":
-        return axis_from_back(site, node) == -1
-    if node.op_type == "GatherND":
-        indices = site[operand(node, 1)].shape
-        return not indices or not site.table.at_least(rank - 1, indices[-1] + node.attributes.get_int("batch_dims", 0))
-    return False

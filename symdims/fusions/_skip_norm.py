@@ -13,7 +13,8 @@ from symdims._rewriting.plan import Declined, Plan, new
 from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
 from symdims._rewriting.target import SKIP_LAYER_NORM, SKIP_RMS_NORM
 from symdims.fusions._matching import without_bias
-from symdims.fusions._norm import DEFAULT_EPSILON, trimmed
+from symdims.fusions._norm import trimmed
+from symdims.fusions._norm_spellings import DEFAULT_EPSILON
 
 SUM_OUTPUT = 3
 

@@ -51,6 +51,18 @@ def test_every_order_of_the_factors(ending):
     assert op_counts(check_optimization(model(f"{ERF} {ending}"), *SIZES)) == {"Gelu": 1}
 
 
+ERFC = "n = Neg(x) a = Mul(n, root_half) c = Erf(a) u = Sub(one, c) v = Mul(half, x) y = Mul(v, u)"
+
+
+def test_erfc():
+    assert op_counts(check_optimization(model(ERFC), *SIZES)) == {"Gelu": 1}
+
+
+@pytest.mark.parametrize(("old", "changed"), [("Neg", "Identity"), ("Sub(one, c)", "Sub(c, one)"), ("Sub", "Add")])
+def test_erfc_with_another_sign_is_left_alone(old, changed):
+    assert "Erf" in op_counts(check_optimization(model(ERFC.replace(old, changed)), SIZES[0]))
+
+
 @pytest.mark.parametrize("body", [QUICK, "c = Sigmoid(x) y = Mul(c, x)"])
 def test_quick(body):
     assert op_counts(check_optimization(model(body), *SIZES)) == {"QuickGelu": 1}

@@ -1,10 +1,11 @@
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 import symdims
 from tests.fusions.support import SIZES, reasons
-from tests.support import check_optimization, op_counts, parse
+from tests.support import check_optimization, op_counts, parse, session
 
 CENTER = "m = ReduceMean(x, axes) d = Sub(x, m)"
 ROOT = "q = Pow(d, two) v = ReduceMean(q, axes) e = Add(v, eps) r = Sqrt(e)"
@@ -136,7 +137,7 @@ def test_a_scale_that_cannot_be_taken_in_stays_outside(changed):
 @pytest.mark.parametrize(
     ("twin", "reason"),
     [
-        (model(AFFINE, x="b,4,4", axes=(1,)), "the normalized axes are not the last ones"),
+        (model(AFFINE, x="b,4,4", axes=(0,)), "the normalized axes are not the last ones"),
         (model(AFFINE, dtype="double"), "the element type is not float32 or float16"),
         (model(f"{CENTER} {SPELLINGS[0]}", x="b,s"), "a normalized axis may be empty"),
         (
@@ -185,3 +186,106 @@ def test_onnx_needs_the_opset(body, opset):
 def test_skipping():
     assert "Sqrt" in op_counts(symdims.optimize(model(AFFINE), skip=["layer_norm"]))
     assert "Sqrt" in op_counts(symdims.optimize(model(uncentered(SPELLINGS[1])), skip=["rms_norm"]))
+
+
+def moments(of, clamp="c = Max(zero, v)"):
+    """The root `r` of a variance that is written as the mean of the squares less the square of the mean."""
+    return f"""q = Mul({of}, {of}) p = ReduceMean(q, axes) a = ReduceMean({of}, axes) aa = Mul(a, a) v = Sub(p, aa)
+        {clamp} e = Add(c, eps) r = Sqrt(e)"""
+
+
+KERAS_3 = "i = Reciprocal(r) k = Mul(i, g) xk = Mul(x, k) n = Neg(m) nk = Mul(n, k) o = Add(nk, beta) y = Add(xk, o)"
+FLAX = f"{CENTER} {moments('x')} y = Div(d, r)"
+
+
+@pytest.mark.parametrize("clamp", ["c = Max(zero, v)", "c = Relu(v)", "c = Clip(v, zero)", "c = Identity(v)"])
+@pytest.mark.parametrize("of", "xd")
+@pytest.mark.parametrize("end", ["y = Div(d, r)", KERAS_3, KERAS_3.replace("Add(xk, o)", "Add(xk, nk)")])
+def test_a_variance_from_moments(clamp, of, end):
+    original = model(f"{CENTER} {moments(of, clamp)} {end}", zero=0)
+    assert op_counts(check_optimization(original, *SIZES)) == {"LayerNormalization": 1}
+
+
+@pytest.mark.parametrize(
+    ("old", "changed"),
+    [
+        ("Max(zero", "Max(half"),
+        ("Max(zero", "Min(zero"),
+        ("Max(zero, v)", "Clip(v, zero, one)"),
+        ("Sub(p, aa)", "Sub(aa, p)"),
+        ("Sub(p, aa)", "Sub(p, a)"),
+        ("a = ReduceMean(x", "a = ReduceMean(q"),
+        ("a = ReduceMean(x", "a = ReduceMean(d"),
+        ("Div(d, r)", "Div(x, r)"),
+    ],
+)
+def test_other_moments_are_left_alone(old, changed):
+    assert reasons(model(FLAX.replace(old, changed), zero=0)) == []
+
+
+@pytest.mark.skipif(ort.__version__ < "1.29", reason="older kernels sum the squares in one pass")
+def test_the_kernel_is_no_worse_than_moments():
+    original = model(FLAX, x="b,s,256", zero=0, eps=1e-6)
+    x = np.random.default_rng(0).normal(100, 1, (4, 4, 256)).astype(np.float32)
+    exact = (x - x.mean(-1, np.float64, keepdims=True)) / x.std(-1, np.float64, keepdims=True)
+    before, after = (
+        abs(session(m).run(None, {"x": x})[0] - exact).max() for m in (original, symdims.optimize(original))
+    )
+    assert after < before * 0.1
+
+
+STATISTICS = """m = ReduceMean(c, across) d = Sub(c, m) mean = Squeeze(m, across)
+    q = ReduceSumSquare<keepdims=0>(d, across) v = Div(q, four)"""
+BY_BATCH_NORM = f"{STATISTICS} n = BatchNormalization<epsilon=0.1>(c, ones, zeros, mean, v)"
+BY_INSTANCE_NORM = "n = InstanceNormalization(c, ones, zeros)"
+
+
+def as_channels(norm, rows=(1, -1, 4, 1), **changed):
+    body = f"""c = Reshape(x, rows) count = Shape<start=1, end=2>(c) ones = Expand(one, count)
+        zeros = Expand(zero, count) {norm} back = Shape(x) u = Reshape(n, back) w = Mul(u, g) y = Add(w, beta)"""
+    result = model(body, **{"zero": 0, "four": 4} | changed)
+    for name, numbers in (("rows", rows), ("across", (0, 2, 3))):
+        result.graph.initializer.append(onnx.numpy_helper.from_array(np.array(numbers, np.int64), name))
+    return result
+
+
+@pytest.mark.parametrize("norm", [BY_BATCH_NORM, BY_INSTANCE_NORM])
+def test_rows_that_are_normalized_as_channels(norm):
+    assert op_counts(check_optimization(as_channels(norm), *SIZES[:3])) == {"LayerNormalization": 1}
+
+
+@pytest.mark.parametrize(
+    "twin",
+    [
+        as_channels(BY_INSTANCE_NORM, one=2),
+        as_channels(BY_INSTANCE_NORM, zero=1),
+        as_channels(BY_INSTANCE_NORM, rows=(1, -1, 2, 1)),
+        as_channels(BY_BATCH_NORM, four=3),
+        as_channels(BY_BATCH_NORM, rows=(2, -1, 4, 1), four=8),
+        as_channels(BY_BATCH_NORM.replace("mean, v)", "zeros, v)")),
+        as_channels(BY_BATCH_NORM.replace("(d, across)", "(c, across)")),
+    ],
+)
+def test_other_channel_norms_stay(twin):
+    assert "LayerNormalization" not in op_counts(check_optimization(twin, SIZES[0]))
+
+
+@pytest.mark.parametrize("body", [AFFINE, FLAX, f"{CENTER} {moments('d')} {KERAS_3}"])
+@pytest.mark.parametrize(("x", "axes"), [("b,s,3,2,4", (1, 2, 4)), ("b,s,3,4", (1, 2))])
+def test_group_norm(body, x, axes):
+    original = model(body, x=x, axes=axes, zero=0)
+    counts = op_counts(check_optimization(original, *SIZES[:4], target="onnx"))
+    assert (counts["InstanceNormalization"], counts["Sqrt"]) == (1, 0)
+    assert "InstanceNormalization" not in op_counts(check_optimization(original, *SIZES, allow_empty=True))
+
+
+@pytest.mark.parametrize(
+    ("twin", "reason"),
+    [
+        (model(AFFINE, x="b,3,s,4", axes=(1, 3)), "the number of groups is not fixed"),
+        (model(AFFINE, x="b,3,2,2,4", axes=(1, 4)), "the normalized axes are not the last ones"),
+        (model(uncentered(SPELLINGS[0]), x="b,3,2,4", axes=(1, 3)), "the normalized axes are not the last ones"),
+    ],
+)
+def test_what_is_no_group_norm(twin, reason):
+    assert reasons(twin) == [reason]

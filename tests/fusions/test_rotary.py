@@ -42,6 +42,7 @@ SPELLINGS = [
     pair_by_pair(HALVES, beside),
     pair_by_pair(PAIRS, stacked),
 ]
+REORDERING = pair_by_pair(STRIDES, beside)
 
 
 def model(body, x="b,2,s,8", t="b,1,s,4", opset=17, dtype="float", source="x", result="y", **weights):
@@ -74,6 +75,11 @@ def test_spellings(body):
         ("b,s,2,8", "b,s,1,4"),
         ("b,s,2,8", "1,s,1,4"),
         ("b,s,8", "b,s,4"),
+        ("s,b,2,8", "s,1,1,4"),
+        ("b,2,s,8", "b,1,1,4"),
+        ("s,2,8", "s,1,4"),
+        ("s,b,8", "s,1,4"),
+        ("s,8", "s,4"),
     ],
 )
 def test_layouts(body, opset, domain, x, t):
@@ -116,6 +122,37 @@ def test_other_lanes_beside_the_result_stay_outside(rest, joined):
     assert fused_node(model(text, "b,2,s,12", source="whole", result="z")).output[0] != "z"
 
 
+@pytest.mark.parametrize("body", [REORDERING, SPELLINGS[3]])
+@pytest.mark.parametrize("parts", ["first, second", "x, first, second", "lo, first, second, x"])
+def test_halves_among_other_lanes(body, parts):
+    fused_node(model(body.replace("(first, second)", f"({parts})")))
+
+
+def repeated(t, result):
+    return f"{result}_a = Unsqueeze({t}, last) {result}_b = Expand({result}_a, i2) {result} = Reshape({result}_b, to)"
+
+
+def test_tables_that_repeat_their_lanes_part_by_part():
+    table = f"n = Neg(t) {repeated('t', 'p')} {repeated('n', 'q')} {beside('p', 'q', 'angles')} {TRIG}"
+    original = model(with_turned_copy(STRIDES, stacked, table), t="1,1,s,2", to=[0, 0, 0, 4])
+    counts = op_counts(check_optimization(original, *SIZES))
+    assert (counts["RotaryEmbedding"], counts["Expand"], counts["Slice"]) == (1, 0, 0)
+    assert reasons(model(with_turned_copy(HALVES, beside, table), t="1,1,s,2", to=[0, 0, 0, 4])) == [UNPAIRED]
+
+
+def test_a_part_of_odd_width_shifts_the_pairs():
+    table = f"{repeated('t', 'p')} m = ReduceMax<axes=[3]>(t) n = Neg(m) angles = Concat<axis=3>(m, p, n) {TRIG}"
+    assert reasons(model(with_turned_copy(STRIDES, stacked, table), t="1,1,s,3", to=[0, 0, 0, 6])) == [UNPAIRED]
+
+
+def test_cos_and_sin_that_are_stacked():
+    table = f"""{DOUBLED} c = Cos(doubled) n = Sin(doubled) both = Concat<axis=0>(c, n)
+        cos = Gather(both, zero) sin = Gather(both, one)"""
+    fused_node(model(with_turned_copy(HALVES, beside, table), t="1,1,s,4"))
+    twin = table.replace("Sin(doubled)", "Mul(doubled, w)")
+    assert reasons(model(with_turned_copy(HALVES, beside, twin), t="1,1,s,4", w=(8,))) == [UNPAIRED]
+
+
 def cached(cache):
     """Rows of a constant table at positions -1, 0 or 1."""
     table = """signs = Sign(t) ids = Cast<to=7>(signs) rows = Gather(cache, ids) cos = Unsqueeze(rows, i1)
@@ -152,11 +189,11 @@ DOUBLED = beside("t", "t", "doubled")
             UNPAIRED,
         ),
         (model(HALF_SPLIT, t="c,1,s,4"), BROADCAST),
-        (model(HALF_SPLIT, t="b,1,1,4"), BROADCAST),
+        (model(HALF_SPLIT, t="1,1,1,4"), "cos and sin do not span a sequence"),
         (model(HALF_SPLIT, x="1,2,s,8"), BROADCAST),
         (model(HALF_SPLIT, t="b,2,s,4"), "cos and sin may differ between heads"),
         (model(HALF_SPLIT, x="b,n,s,8"), "the number of heads is not fixed"),
-        (model(HALF_SPLIT, "s,8", "s,4"), "the rank is not 3 or 4"),
+        (model(HALF_SPLIT, "b,2,2,s,8", "s,4"), "the rank is not 2, 3 or 4"),
         (model(HALF_SPLIT, dtype="double"), "the element type is not float32 or float16"),
     ],
 )
@@ -172,8 +209,9 @@ def test_near_misses(twin, reason):
         HALF_SPLIT.replace("Neg(hi)", "Neg(lo)"),
         HALF_SPLIT.replace("lo = Slice(x", "other = Relu(x) lo = Slice(other"),
         with_turned_copy(HALVES, stacked),
-        pair_by_pair(STRIDES, beside),
-        pair_by_pair(HALVES, beside).replace("Sub(lc, hs)", "Sub(hs, lc)"),
+        pair_by_pair(HALVES, stacked),
+        pair_by_pair(HALVES, beside).replace("lo = Slice(x", "other = Relu(x) lo = Slice(other"),
+        pair_by_pair(HALVES, beside).replace("Sub(lc, hs)", "Sub(lc, hc)"),
         pair_by_pair(HALVES, beside).replace("Mul(lo, sin)", "Mul(lo, cos)"),
     ],
 )

@@ -56,3 +56,19 @@ def test_an_input_that_is_passed_through_keeps_both_names():
 def test_a_divisor_of_zeros_does_not_become_a_constant(op_type, zeros):
     text = f"g (int64[a] x) => (int64[?] y) {{ s = Shape(x)  z = {zeros}  y = {op_type}(x, z) }}"
     assert "Shape" in ops_left(text, [{"a": 0}], zero=0)
+
+
+@pytest.mark.parametrize(
+    ("old", "changed", "left"),
+    [
+        ("", "", "Add Less Where"),
+        ("Less(f, nought)", "Less(f, half)", "Add Cast Less Where"),
+        ("Not(flag)", "Greater(f, half)", "Add Add Cast Cast Cast Greater Less Mul Mul"),
+    ],
+)
+def test_a_choice_by_multiplication(old, changed, left):
+    body = """f = Cast<to=1>(x) flag = Less(f, nought) other = Not(flag) p = Cast<to=7>(flag) q = Cast<to=7>(other)
+        s = Add(x, one) u = Mul(p, s) v = Mul(x, q) y = Add(v, u)""".replace(old, changed)
+    text = f"g (int64[a,b] x) => (int64[a,b] y) {{ {body} }}"
+    sizes = [{"x": [[-(2**40), -1, 0, 1, 2**40 + 1]]}]
+    assert ops_left(text, sizes, nought=np.float32(0), half=np.float32(0.5), one=1) == left

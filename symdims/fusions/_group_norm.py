@@ -1,0 +1,41 @@
+"""A group norm or an instance norm that is spelled out, as Keras and Flax do with the channels last."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from symdims._rewriting.draft import Draft
+from symdims._rewriting.plan import Declined, Plan, new
+from symdims._rewriting.site import Site, on
+from symdims.fusions._norm_spellings import Normalized, recognize
+
+_MAX_RANK = 5  # of TensorRT
+
+
+def group_axis(site: Site, found: Normalized) -> int | None:
+    """The only axis besides the first that is not normalized. If it is the second, a layer norm serves."""
+    rank = site[found.x].rank
+    kept = [axis for axis in range(rank) if axis not in found.axes]
+    return kept[1] if found.centered and rank <= _MAX_RANK and len(kept) == 2 and kept[0] == 0 < kept[1] - 1 else None
+
+
+@on("Div", "Mul", "Add")
+def fuse_group_norm(site: Site) -> Plan | None:
+    found = recognize(site)
+    if found is None or (axis := group_axis(site, found)) is None:
+        return None
+    site.require_float(found.x)
+    dims, dtype, draft = site.dims(found.x), site[found.x].dtype, Draft(site, ())
+    groups = dims[axis]
+    if not isinstance(groups, int) or groups < 1:
+        raise Declined("the number of groups is not fixed")
+    if not draft.assume_nonempty(*(dims[each] for each in found.axes)):  # ONNX Runtime would crash
+        raise Declined("a normalized axis may be empty")
+    assert dtype is not None
+    perm = [0, axis, *found.axes]
+    neutral = np.ones(groups, dtype.numpy()), np.zeros(groups, dtype.numpy())
+    fused = new("InstanceNormalization", new("Transpose", found.x, perm=perm), *neutral, epsilon=found.epsilon)
+    result = new("Transpose", fused, perm=np.argsort(perm).tolist())
+    for op, weight in (("Mul", found.scale), ("Add", found.shift)):
+        result = result if weight is None else new(op, result, weight)
+    return Plan({found.result: result}, draft.assumptions, fused=fused)

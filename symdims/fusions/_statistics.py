@@ -1,0 +1,144 @@
+"""Recognize a mean, a variance and its root, however an exporter spells them."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import product
+from symdims._inference.ops.layout import RESHAPES, constant_axes
+from symdims._rewriting.site import Site, operand, producer
+from symdims.fusions._matching import both_orders, clamped, scalar
+
+_MAX_STEPS = 3
+_FLOAT32_ROUNDING = 1e-6
+_MEANS, _SUMS = ("ReduceMean", "GlobalAveragePool"), ("ReduceSum", "ReduceSumSquare")
+
+
+class Mean(NamedTuple):
+    of: ir.Value
+    axes: tuple[int, ...]
+    power: int = 1  # 2 for the mean of the squares
+
+
+class Deviation(NamedTuple):
+    """`sqrt(mean(of*of) + epsilon)`, where `of` first loses its mean if `centered`."""
+
+    of: ir.Value
+    axes: tuple[int, ...]
+    epsilon: float
+    centered: bool
+
+
+def inverse_root(site: Site, value: ir.Value) -> Deviation | None:
+    if node := producer(value, "Reciprocal"):
+        return root(site, operand(node, 0))
+    if (node := producer(value, "Div")) and scalar(site, operand(node, 0), operand(node, 1)) == 1:
+        return root(site, operand(node, 1))
+    variance = _base(site, value, -0.5)
+    return None if variance is None else _deviation(site, variance)
+
+
+def root(site: Site, value: ir.Value) -> Deviation | None:
+    node = producer(value, "Sqrt")
+    variance = operand(node, 0) if node else _base(site, value, 0.5)
+    return None if variance is None else _deviation(site, variance)
+
+
+def _deviation(site: Site, variance: ir.Value) -> Deviation | None:
+    epsilon = 0.0
+    for rest, constant in both_orders(producer(variance, "Add")):
+        if (number := scalar(site, constant, rest)) is not None and number >= 0:
+            variance, epsilon = rest, number
+            break
+    inner, *bounds = clamped(site, variance)
+    variance = inner if bounds == [0, math.inf] else variance  # that only catches the rounding
+    difference = producer(variance, "Sub")  # mean(x*x) - mean(x)**2
+    squares = mean(site, operand(difference, 0) if difference else variance)
+    if squares is None or squares.power != 2:
+        return None
+    if difference is None:
+        x = centered(site, squares.of, squares.axes)
+        return Deviation(x or squares.of, squares.axes, epsilon, x is not None)
+    base = _squared(site, operand(difference, 1))
+    if base is None or not is_mean_of(site, base, squares.of, squares.axes):
+        return None
+    return Deviation(centered(site, squares.of, squares.axes) or squares.of, squares.axes, epsilon, True)
+
+
+def _squared(site: Site, value: ir.Value) -> ir.Value | None:
+    square = producer(value, "Mul")
+    if square is not None and is_same(site, operand(square, 0), operand(square, 1)):
+        return operand(square, 0)
+    return _base(site, value, 2)
+
+
+def _base(site: Site, value: ir.Value, exponent: float) -> ir.Value | None:
+    node = producer(value, "Pow")
+    return operand(node, 0) if node and scalar(site, operand(node, 1), operand(node, 0)) == exponent else None
+
+
+def mean(site: Site, value: ir.Value, *, keeps_axes: bool = True) -> Mean | None:
+    """A mean over constant axes, which have size 1 in `value` or else are gone."""
+    reduced, factor = _unscaled(site, value)
+    node = producer(reduced, *_MEANS, *_SUMS)
+    if node is None or not (dims := site[x := operand(node, 0)].shape):
+        return None
+    named = range(2, len(dims)) if node.op_type == "GlobalAveragePool" else site.decode(constant_axes, node)
+    axes = tuple(sorted({axis % len(dims) for axis in named or ()}))
+    count = product(dims[axis] for axis in axes) if node.op_type in _SUMS else 1
+    if not axes or not isinstance(count, int) or not math.isclose(factor * count, 1, rel_tol=_FLOAT32_ROUNDING):
+        return None
+    kept = [1 if axis in axes else dim for axis, dim in enumerate(dims) if keeps_axes or axis not in axes]
+    if not site.same_dims(value, kept):
+        return None
+    base = x if node.op_type == "ReduceSumSquare" else _squared(site, x)
+    return Mean(x, axes) if base is None else Mean(base, axes, 2)
+
+
+def is_mean_of(site: Site, value: ir.Value, x: ir.Value, axes: tuple[int, ...], *, keeps_axes: bool = True) -> bool:
+    found = mean(site, value, keeps_axes=keeps_axes)
+    if found is None or found.axes != axes:
+        return False
+    base = x if found.power == 1 else _squared(site, x)
+    return base is not None and is_same(site, found.of, base)
+
+
+def _unscaled(site: Site, value: ir.Value) -> tuple[ir.Value, float]:
+    """`value` as the elements of another, in their order, times a constant."""
+    factor = 1.0
+    for _ in range(_MAX_STEPS):
+        if (node := producer(value, "Mul", "Div", *RESHAPES)) is None:
+            break
+        if node.op_type in RESHAPES:
+            value = operand(node, 0)
+            continue
+        for rest, constant in both_orders(node)[: 2 if node.op_type == "Mul" else 1]:
+            if number := scalar(site, constant, rest):
+                value, factor = rest, factor * number if node.op_type == "Mul" else factor / number
+                break
+    return value, factor
+
+
+def centered(site: Site, value: ir.Value, axes: tuple[int, ...]) -> ir.Value | None:
+    """`x`, if `value` is `x - mean(x)`."""
+    node = producer(value, "Sub")
+    return operand(node, 0) if node and is_mean_of(site, operand(node, 1), operand(node, 0), axes) else None
+
+
+def is_same(site: Site, a: ir.Value, b: ir.Value) -> bool:
+    """Exporters repeat the Cast, or the subtraction of the mean, for each use."""
+    a, b = uncast(site, a), uncast(site, b)
+    first, second = producer(a, "Sub"), producer(b, "Sub")
+    return a is b or (first is not None and second is not None and tuple(first.inputs) == tuple(second.inputs))
+
+
+def uncast(site: Site, value: ir.Value) -> ir.Value:
+    """`value` before the casts to float32 that lost nothing."""
+    while (cast := producer(value, "Cast")) and site[value].dtype == ir.DataType.FLOAT:
+        if site[operand(cast, 0)].dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            break
+        value = operand(cast, 0)
+    return value
