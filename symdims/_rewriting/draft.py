@@ -8,13 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.condition import Condition
-from symdims._algebra.expr import Dim, exact_quotient
+from symdims._algebra.expr import Dim, Kind, exact_quotient
 from symdims._inference.table import Table
 from symdims._rewriting.plan import Declined, Operand, Planned, ints, new
 from symdims._rewriting.site import Site
 from symdims._rewriting.views import Factor, Layout, joined, size_of
 
 ALLOWZERO_OPSET = 14
+_INTEGER_MAX_OPSET = 12
+_COMMON_SIZES = (Kind.MAX, Kind.BROADCAST)
 
 
 class Draft:
@@ -63,7 +65,7 @@ class Draft:
         """The tensor that this view of `source` stands for."""
         factors = [factor for axis in axes for factor in joined([axis]) or (Factor(1, 0),)]
         wanted = [factor for factor in factors if factor.stride != 0]
-        if (stored := _in_stored_order(wanted)) != wanted:
+        if (stored := in_stored_order(wanted)) != wanted:
             source = self.reshape(source, [factor.size for factor in stored])
             order = [stored.index(factor) for factor in wanted]
             source = new("Transpose", source, dims=[factor.size for factor in wanted], perm=order)
@@ -74,6 +76,8 @@ class Draft:
 
     def expand(self, x: Operand, dims: Sequence[Dim]) -> Operand:
         """To `dims`, which are as many as `x` has."""
+        if self.dims(x) == tuple(dims):
+            return x
         target = [1 if own == dim else dim for own, dim in zip(self.dims(x), dims, strict=True)]
         return new("Expand", x, self._vector(target), dims=dims)
 
@@ -112,6 +116,11 @@ class Draft:
         if dim in self._holders:
             value, axis = self._holders[dim]
             return new("Gather", new("Shape", value), ints([axis]))
+        if dim.atom is not None and dim.atom.kind in _COMMON_SIZES and self.site.opset >= _INTEGER_MAX_OPSET:
+            parts = [self._computed(each, steps) for each in dim.atom.args]
+            if all(part is not None for part in parts):
+                largest = new("Max", *parts)
+                return largest if dim.atom.kind is Kind.MAX else new("Mul", largest, new("Min", *parts, ints([1])))
         for budget in range(steps):
             for held in self._holders:
                 if isinstance(times := exact_quotient(held, dim), int):
@@ -150,7 +159,7 @@ def constant_target(table: Table, before: Sequence[Dim], dims: Sequence[Dim]) ->
     return target if target.count(-1) == 1 and others_filled else None
 
 
-def _in_stored_order(factors: list[Factor]) -> list[Factor]:
+def in_stored_order(factors: list[Factor]) -> list[Factor]:
     by_stride = {factor.stride: factor for factor in factors}
     stored: list[Factor] = []
     stride: Dim = 1

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import symdims
-from tests.fusions.attention_models import EMPTY, GUARD, SIZES, block, cached, fused, masked
+from tests.fusions.attention_models import EMPTY, GUARD, LOWEST, SIZES, block, cached, fused, masked
 from tests.fusions.support import misses
 from tests.support import assert_same_outputs, check_optimization, feed, load, op_counts, parse, stored_feeds
 
@@ -41,6 +41,23 @@ SPELLINGS = {
         "product": 'dots = Einsum<equation="bjhd,bihd->bhij">(kt, qh)',
         "mix": 'back = Einsum<equation="...hij, ...jhd -> ...ihd">(p, vh)',
         "merge": "y = Reshape(back, merged)",
+    },
+    "heads between queries and keys": {
+        "query": "qh = Reshape(q, heads)",
+        "key": "kt = Reshape(k, heads)",
+        "value": "vh = Reshape(v, heads)",
+        "product": 'dots = Einsum<equation="btnh,bsnh->btns">(qh, kt)',
+        "mix": 'back = Einsum<equation="btns,bsnh->btnh">(p, vh)',
+        "merge": "y = Reshape(back, merged)",
+    },
+    "keys first": {
+        "query": "q4 = Reshape(q, heads) qh = Transpose<perm=[0,2,3,1]>(q4)",
+        "key": "k4 = Reshape(k, heads) kt = Transpose<perm=[0,2,1,3]>(k4)",
+        "product": "dots = MatMul(kt, qh)",
+        "softmax": "raw = Softmax<axis=2>(scores) p = Transpose<perm=[0,1,3,2]>(raw)",
+    },
+    "scores transposed there and back": {
+        "softmax": "a = Transpose<perm=[3,0,2,1]>(scores) raw = Softmax<axis=0>(a) p = Transpose<perm=[1,3,2,0]>(raw)",
     },
     "values first": {
         "value": "v4 = Reshape(v, heads) vh = Transpose<perm=[0,2,3,1]>(v4)",
@@ -151,6 +168,66 @@ def test_grouped_heads_get_their_own_mask(mask, target, opset):
     fused(cached(also=f"float[{mask}] m", scores="scores = Add(dots, m)", opset=opset), DECODING, target=target)
 
 
+@pytest.mark.parametrize(("target", "opset"), TARGETS)
+@pytest.mark.parametrize(("scores", "mask"), [("btkgs", "b,s,1,1,t"), ("bkgts", "b,2,3,1,t"), ("bgkts", "3,1,s,t")])
+def test_an_einsum_with_grouped_heads(scores, mask, target, opset):
+    model = parse(
+        f"""g (float[b,s,2,3,4] q, float[b,t,2,4] k, float[b,t,2,4] v, float[{mask}] m) => (float[?,?,?,?,?] y) {{
+            x = Einsum<equation="btkgh,bskh->{scores}">(q, k) z = Add(x, m) p = Softmax<axis=-1>(z)
+            y = Einsum<equation="{scores},bskh->btkgh">(p, v) }}""",
+        opset,
+    )
+    options = {"target": target, "assume": ["t >= 1"]}
+    fused(model, **options)
+    (node,) = (node for node in symdims.optimize(model, **options).graph.node if "Attention" in node.op_type)
+    if scores != "bgkts":
+        assert {each.name: each.i for each in node.attribute}.get("kv_num_heads" if opset == 23 else "num_heads") == 2
+
+
+def test_an_image_whose_channels_come_first():
+    text = """g (float[b,4,h,w] image) => (float[?,?,?,?] y) {
+        x = Conv<strides=[2,2]>(image, weight) flat = Reshape(x, heads) q, k, v = Split<axis=2>(flat, parts)
+        qt = Transpose<perm=[0,1,3,2]>(q) dots = MatMul(qt, k) p = Softmax<axis=-1>(dots)
+        pt = Transpose<perm=[0,1,3,2]>(p) mixed = MatMul(v, pt)
+        area = Shape<start=2>(x) size = Concat<axis=0>(front, area) y = Reshape(mixed, size) }"""
+    model = parse(text, weight=(16, 4, 1, 1), heads=[0, 2, 8, -1], parts=[2, 2, 4], front=[0, 8])
+    fused(model, [{"b": 2, "h": 3, "w": 5}, {"b": 1, "h": 1, "w": 1}])
+
+
+CAPPED = "a = Div(dots, cap) c = Tanh(a) x = Mul(c, cap) scores = "
+
+
+def test_a_soft_cap():
+    fused(block(23, scores=CAPPED + "Mul(x, half)", cap=1.5), target="cpu")
+
+
+@pytest.mark.parametrize(
+    ("target", "last"), [("ort", "Identity(x)"), ("onnx", "Identity(x)"), ("cpu", "Add(x, m)")], ids=str
+)
+def test_a_soft_cap_stays_where_a_kernel_lacks_it_or_applies_it_to_the_mask(target, last):
+    (miss,) = misses(block(23, also="float[s,t] m", scores=CAPPED + last, cap=1.5), target)
+    assert "capped" in miss.reason
+
+
+def with_sink(end=-1, start=0, sinks=(1, 6, 1, 1), **changes):
+    softmax = """rows = Shape<end=3>(qh) size = Concat<axis=0>(rows, one) column = Expand(sinks, size)
+        joined = Concat<axis=-1>(scores, column) top = ReduceMax(joined, last) low = Sub(joined, top)
+        raw = Softmax(low) p = Slice(raw, start, end, last)"""
+    return cached(softmax=softmax, sinks=sinks, one=[1], last=[-1], start=[start], end=[end], **changes)
+
+
+@pytest.mark.parametrize(("target", "opset"), [*TARGETS, ("cpu", 21)])
+@pytest.mark.parametrize("mask", [{}, {"also": 'float[b,1,s,"p+s"] m', "scores": "scores = Add(dots, m)"}], ids=len)
+def test_a_sink_becomes_one_more_key(mask, target, opset):
+    closed = [DECODING[0] | {"m": np.full((2, 1, 3, 3), fill)} for fill in (-np.inf, LOWEST) if mask]
+    fused(with_sink(opset=opset, **mask), DECODING + closed, target=target)
+
+
+def test_a_column_that_is_not_the_one_dropped_is_no_sink():
+    (miss,) = misses(with_sink(start=1, end=2**62))
+    assert "joined with others" in miss.reason
+
+
 def test_heads_repeated_in_turn_are_not_taken_for_groups():
     fused(cached(two=[1], copies=[1, 3, 1, 1, 1]), DECODING)
 
@@ -222,7 +299,7 @@ def test_a_standard_attention_groups_the_heads_itself(attributes):
 
 
 NEAR_MISSES = {
-    "not over the last axis": block(softmax="p = Softmax<axis=2>(scores)"),
+    "weights are not summed": block(softmax="p = Softmax<axis=2>(scores)"),
     "Softmax is not over": block(12, softmax="p = Softmax(scores)"),
     "used elsewhere": block(outputs="float[?,?,?] y, float[?,?,?,?] p"),
     "used elsewhere too": block(
@@ -231,7 +308,20 @@ NEAR_MISSES = {
     "capped": block(scores="scores = Tanh(dots)"),
     "clipped": block(scores="scores = Max(dots, zero)"),
     "weights are used": block(scores="top = ReduceMax(dots, axes) scores = Sub(dots, top)", axes=[2]),
-    "changed after": block(softmax="raw = Softmax(scores) p = Mul(raw, half)"),
+    "changed after": block(also="float[s,t] m", softmax="raw = Softmax(scores) p = Mul(raw, m)"),
+    "are changed after": block(softmax="raw = Softmax(scores) p = Sqrt(raw)"),
+    "neither a scale nor a mask": block(scores="scores = Relu(dots)"),
+    "are quantized": block(softmax="raw = Softmax(scores) n = QuantizeLinear(raw, half) p = DequantizeLinear(n, half)"),
+    "scores or weights are quantized": block(
+        softmax="n = QuantizeLinear(scores, half) w = com.microsoft.QLinearSoftmax<axis=-1, opset=13>"
+        "(n, half, point, half, point) p = DequantizeLinear(w, half)",
+        point=np.uint8(0),
+    ),
+    "values of its own": block(
+        inputs="float[b,s,4] qh, float[b,4,t] kt, float[b,s,t,4] vh",
+        **dict.fromkeys(["query", "key", "value", "merge"], ""),
+        mix='y = Einsum<equation="bst,bstd->bsd">(p, vh)',
+    ),
     "changed after the Softmax": block(softmax=GUARD.replace("zero", "half")),
     "weights are changed": block(also="bool on", softmax="raw = Softmax(scores) p = Dropout(raw, half, on)"),
     "not summed over the keys": block(
@@ -240,14 +330,14 @@ NEAR_MISSES = {
     ),
     "multiplied by a tensor": masked("scores = Mul(x, m)"),
     "not filled with a constant": masked("scores = Where(c, x, m)", "bool[b,1,s,t] c, float[b,1,s,t] m"),
-    "not low enough": masked("scores = Where(m, x, low)", "bool[b,1,s,t] m", low=-1e4),
+    "not low enough": masked("scores = Where(m, x, low)", "bool[b,1,s,t] m", low=-1e3),
     "not low enough to": masked("w = Where(c, x, low) scores = Add(w, m)", "bool[s,t] c, float[s,t] m", low=-1e9),
-    "larger than the scores": masked("scores = Add(x, m)", "float[other,1,s,t] m"),
+    "larger than the scores": masked("scores = Add(x, m)", "float[b,1,other,t] m"),
     "differ in batch": block(inputs="float[b,s,8] q, float[other,t,8] k, float[other,t,8] v"),
     "may differ in batch": block(inputs="float[b,s,8] q, float[b,t,8] k, float[other,t,8] v"),
     "only float32 and float16": block(dtype="double"),
     "narrower": block(scores="low = Cast<to=10>(dots) scores = Cast<to=1>(low)"),
-    "regroups": block(
+    "not over the keys": block(
         inputs="float[b,2,8] q, float[b,6,8] k, float[b,3,8] v",
         scores="scores = Reshape(dots, other)",
         other=[0, 2, 4, 3],

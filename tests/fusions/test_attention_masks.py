@@ -51,7 +51,7 @@ def test_any_numbers_in_an_additive_mask(check, changes):
 
 
 @pytest.mark.parametrize("changes", [{}, {"softmax": GUARD}], ids=["bare", "guarded"])
-@pytest.mark.parametrize("fill", [LOWEST, -np.inf, -1e9, -2e5])
+@pytest.mark.parametrize("fill", [LOWEST, -np.inf, -1e9, -2e4])
 @pytest.mark.parametrize(
     "where", ["scores = Where(m, x, fill)", "n = Not(m) w = Where(n, fill, x) scores = Mul(w, half)"]
 )
@@ -98,6 +98,99 @@ def test_an_order_that_shows_in_a_masked_row_is_kept(how):
 def test_two_fills_that_mask_a_row_between_them(check, first, second):
     how = "a = Where(m, x, first) scores = Where(c, second, a)"
     check(how, "bool[b,1,s,t] m, bool[b,1,1,t] c", KEPT | {"c": [[[[1, 0, 0]]]]}, first=first, second=second)
+
+
+PADDED = {"b": 3, "s": 2, "t": 3, "m": [[[[1, 1, 1]]], [[[0, 1, 1]]], [[[0, 0, 0]]]]}
+MULTIPLIED = "k1 = Cast<to=1>(m) a = Mul(x, k1) "
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        "scores = Where(m, x, fill)",
+        MULTIPLIED + "n = Sub(one, k1) w = Mul(n, fill) scores = Add(a, w)",
+        MULTIPLIED + "n = Not(m) f = Cast<to=1>(n) w = Mul(fill, f) scores = Add(w, a)",
+        MULTIPLIED + "n = Sub(k1, one) w = Mul(n, fill) scores = Sub(a, w)",
+    ],
+)
+def test_a_fill_of_minus_1e4_hides_even_a_larger_score(check, how):
+    loud = KEPT | {"q": np.ones((1, 4, 8)), "k": np.ones((1, 3, 8)) * [[2e4], [1], [2]]}
+    check(how, "bool[b,1,s,t] m", KEPT, loud, fill=-1e4, one=1.0)
+
+
+@pytest.mark.parametrize("fill", [-1e4, -3.0, 0.0])
+def test_any_fill_of_whole_keys_is_exact(check, fill):
+    lower = PADDED | {"q": np.ones((3, 2, 8)), "k": np.full((3, 3, 8), -1e4)}
+    check("scores = Where(m, x, fill)", "bool[b,1,1,t] m", PADDED, lower, fill=fill)
+
+
+def test_any_factor_for_each_key(check):
+    check(MULTIPLIED + "scores = Add(a, r)", "int64[b,1,1,t] m, float[s,t] r", PADDED | {"m": [[[[2, 0, -1]]]] * 3})
+    check("scores = Identity(x)", "float[b,1,1,t] m", softmax="raw = Softmax(scores) p = Mul(raw, m)")
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        MULTIPLIED + "w = Where(c, zero, fill) scores = Add(a, w)",
+        MULTIPLIED + "w = Where(m, fill, zero) scores = Add(a, w)",
+        "a = Mul(x, r) n = Sub(one, r) w = Mul(n, fill) scores = Add(a, w)",
+        "z = Add(x, r) k1 = Cast<to=1>(m) a = Mul(z, k1) w = Where(m, zero, fill) scores = Add(a, w)",
+    ],
+)
+def test_a_product_that_is_no_fill(how):
+    model = masked(how, "bool[s,t] m, bool[s,t] c, float[s,t] r", fill=-1e4, one=1.0)
+    assert len(reasons(model)) == 1
+
+
+AGAIN = "raw = Softmax(scores) k1 = Cast<to=1>(m) n = Not(m) "
+
+
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST, -1e4])
+@pytest.mark.parametrize("how", ["scores = Where(m, x, fill)", "w = Where(m, zero, fill) scores = Add(x, w)"])
+@pytest.mark.parametrize("again", ["p = Where(n, zero, raw)", "p = Mul(raw, k1)"])
+def test_a_mask_that_is_applied_again(check, how, again, fill):
+    check(how, "bool[b,1,s,t] m", KEPT, softmax=AGAIN + again, fill=fill)
+
+
+@pytest.mark.parametrize(
+    ("how", "again"),
+    [
+        ("scores = Where(m, x, ninf)", "p = Where(m, zero, raw)"),
+        ("scores = Where(c, x, ninf)", "p = Where(n, zero, raw)"),
+        ("scores = Where(m, x, half)", "p = Where(n, zero, raw)"),
+        ("a = Where(m, x, lowest) scores = Where(c, a, ninf)", "p = Where(n, zero, raw)"),
+    ],
+)
+def test_a_late_mask_that_changes_an_open_row(how, again):
+    model = masked(how, "bool[s,t] m, bool[s,t] c", softmax=AGAIN + again)
+    assert reasons(model) == ["the weights are changed after the Softmax"]
+
+
+RENORMALISED = (
+    AGAIN
+    + """a = Mul(raw, k1) total = ReduceSum(a, last) any = Greater(total, least)
+    safe = Where(any, total, one) d = Div(a, safe) p = Where(any, d, zero)"""
+)
+
+
+def test_weights_that_are_masked_and_renormalised(check):
+    check("scores = Identity(x)", "bool[b,1,s,t] m", KEPT, softmax=RENORMALISED, last=[3], least=0.0, one=1.0)
+
+
+@pytest.mark.parametrize(
+    ("how", "changes"), [("Identity(x)", {"last": [2]}), ("Identity(x)", {"least": 0.1}), ("Add(x, r)", {})]
+)
+def test_a_division_that_is_no_mask(how, changes):
+    constants = {"last": [3], "least": 0.0, "one": 1.0} | changes
+    model = masked(f"scores = {how}", "bool[s,t] m, float[s,t] r", softmax=RENORMALISED, **constants)
+    assert reasons(model) == ["the weights are changed after the Softmax"]
+
+
+@pytest.mark.parametrize("target", ["ort", "cpu"])
+def test_a_mask_may_have_the_larger_batch(target):
+    sizes = [{"b": b, "n": n, "s": 2, "t": 3} for b, n in [(2, 2), (1, 3), (3, 1), (1, 1), (0, 1), (1, 0)]]
+    fused(masked("scores = Add(x, m)", "float[n,1,1,t] m"), sizes, target=target)
 
 
 def test_a_low_row_keeps_its_scores_in_float16():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.patterns.builder import pattern
+from tests.patterns.builder import END, pattern
 
 SIZE = 4
 
@@ -69,7 +69,8 @@ def fill(g):
 
 
 def mask_dims(g, heads, length):
-    return g.pick(["batch", 1, "seq", length], ["batch", 1, 1, length], ["seq", length], [1, heads, "seq", length])
+    batch = g.mostly("batch", "masks")
+    return g.pick([batch, 1, "seq", length], [batch, 1, 1, length], ["seq", length], [1, heads, "seq", length])
 
 
 def causal(g, scores):
@@ -86,6 +87,13 @@ def additive_mask(g, dims):
     return (1.0 - g.cast(g.input(*dims, dtype=np.int64, draw=keep), g.dtype)) * low
 
 
+def multiplied(g, scores, dims):
+    mask = g.input(*dims, dtype=g.pick(bool, bool, np.int64), draw=keep)
+    kept, low = g.cast(mask, g.dtype), g.mostly(fill(g), -3.0)
+    other = g.mostly(lambda: kept, lambda: g.cast(g.input(*dims, dtype=bool, draw=keep), g.dtype))()
+    return scores * kept + (1.0 - other) * low if g.chance(0.5) else scores * kept - (1.0 - other) * -low
+
+
 def masked(g, scores, dims):
     return g.pick(
         lambda: scores + additive_mask(g, dims),
@@ -96,6 +104,7 @@ def masked(g, scores, dims):
         lambda: g.Where(causal(g, scores), scores, fill(g)),
         lambda: g.Where(g.input(*dims, dtype=bool, draw=keep), scores, fill(g)),
         lambda: g.Where(g.Not(g.input(*dims, dtype=bool, draw=keep)), fill(g), scores),
+        lambda: multiplied(g, scores, dims),
         lambda: g.Max(scores + additive_mask(g, dims), float(np.finfo(g.dtype).min)),
     )()
 
@@ -120,7 +129,7 @@ def attention(g):
     scores = g.Einsum(q, k, equation="bhqd,bhkd->bhqk") if einsum else q @ swapped(g, k)
     if scaled == "scores":
         scores = scores * g.mostly(scale, g.weight(heads, 1, 1)) if g.chance(0.5) else scores / (1 / scale)
-    scores = g.mostly(lambda: scores, lambda: scores, lambda: g.Tanh(scores), lambda: g.Min(scores, 1.0))()
+    scores = g.mostly(lambda: scores, lambda: scores, lambda: g.Tanh(scores) * 2.0, lambda: g.Min(scores, 1.0))()
     for _ in range(g.pick(0, 1, 1, 1, 2)):
         scores = masked(g, scores, mask_dims(g, heads, length))
     weights = softmax(g, scores * scale if scaled == "masked" else scores)
@@ -156,6 +165,53 @@ def attention_with_heads_in_batch(g):
         scores = g.Reshape(scores, g.vector(batch * [heads], seq, keys))
     mixed = g.Reshape(g.Softmax(scores, axis=2) @ v, g.vector(*g.mostly([batch, heads], [heads, batch]), seq, SIZE))
     return [merge_heads(g, mixed, heads), *present]
+
+
+@pattern(makes="MultiHeadAttention Attention", weight=2)
+def attention_masked_afterwards(g):
+    q, k, v, heads, length, present = operands(g)
+    scores, dims = q @ swapped(g, k) * 0.5, mask_dims(g, heads, length)
+    mask, is_renormalised = g.input(*dims, dtype=bool, draw=keep), g.chance(0.3)
+    scores = g.mostly(lambda: scores, lambda: masked(g, scores, dims), lambda: scores + g.weight(heads, 1, 1))()
+    if is_renormalised:
+        g.loudest = 1.5  # the original underflows once a masked score is far above the others
+    else:
+        scores = g.Where(mask, scores, fill(g)) if g.chance(0.6) else scores + g.Where(mask, 0.0, fill(g))
+    weights = softmax(g, scores)
+    mask = g.mostly(lambda: mask, lambda: g.Not(mask), lambda: g.input(*dims, dtype=bool, draw=keep))()
+    weights = weights * g.cast(mask, g.dtype) if g.chance(0.5) else g.Where(g.Not(mask), g.mostly(0.0, 1.0), weights)
+    if is_renormalised:
+        total = g.ReduceSum(weights, axes=[g.mostly(3, 2)])
+        is_open = g.Greater(total, g.mostly(0.0, 0.5))
+        weights = weights / g.Where(is_open, total, g.mostly(1.0, 0.0))
+        weights = g.Where(is_open, weights, g.mostly(0.0, 1.0)) if g.chance(0.7) else weights
+    return [merge_heads(g, weights @ v, heads), *present]
+
+
+@pattern(makes="MultiHeadAttention Attention")
+def attention_with_sinks(g):
+    q, k, v, heads, length, present = operands(g)
+    scores = q @ swapped(g, k) * 0.5
+    scores = masked(g, scores, mask_dims(g, heads, length)) if g.chance(0.7) else scores
+    sinks = g.Expand(g.weight(1, heads, 1, 1), g.vector(g.size(q, 0), 1, g.size(q, 2), 1))
+    weights = softmax(g, g.Concat(*g.mostly([scores, sinks], [sinks, scores]), axis=g.pick(3, -1)))
+    return [merge_heads(g, g.cut(weights, *g.mostly((0, -1), (1, END))) @ v, heads), *present]
+
+
+@pattern(makes="MultiHeadAttention Attention", weight=2)
+def attention_by_einsum(g):
+    few, group, order = g.pick(1, 2), g.pick(1, 2, 3), g.pick("btkgs", "bkgts", "bgkts", "bskgt", "kgbts")
+    q, k, v = g.input("batch", "seq", few, group, SIZE), *(g.input("batch", "keys", few, SIZE) for _ in range(2))
+    scores = g.Einsum(q * 0.5, k, equation=f"btkgh,bskh->{order}")
+    if g.chance(0.5):
+        moved = "".join(g.random.sample(order, len(order)))
+        scores, order = g.Transpose(scores, perm=[order.index(label) for label in moved]), moved
+    dims = {"b": "batch", "t": g.pick("seq", 1), "s": "keys", "k": g.pick(1, few), "g": g.pick(1, group)}
+    if g.chance(0.7):
+        mask = g.input(*[dims[label] for label in order], dtype=bool, draw=keep)
+        scores = g.Where(mask, scores, fill(g))
+    weights = g.Softmax(scores, axis=order.index(g.mostly("s", "t", "g")))
+    return g.Einsum(weights, v, equation=f"{order},bskh->{g.pick('btkgh', 'bkgth')}")
 
 
 @pattern(drops="Transpose Expand Tile", weight=3)

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from symdims._graphs import op_name
 from symdims._rewriting.plan import Plan
 from symdims._rewriting.site import Site, on
 from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
 from symdims.fusions._attention.recognise import recognise
+from symdims.fusions._attention.search import QUANTIZED_SOFTMAX
 
 
 @on("Softmax")
 def fuse_attention(site: Site) -> Plan | None:
     return None if (match := recognise(site)) is None else forms.fuse(site, describe(site, match))
+
+
+@on()
+def report_quantized_attention(site: Site) -> None:
+    """On every node, since no rule understands this operator."""
+    if op_name(site.node) == QUANTIZED_SOFTMAX:
+        recognise(site)
 
 
 refit_attention = on("Attention")(forms.refit)

@@ -16,7 +16,7 @@ from symdims.fusions._matching import both_orders
 
 ABSORBING = -1e30  # adding a score to this float32 leaves it as it is
 _MAX_DEPTH = 8
-_MAX_ELEMENTS, _MAX_MASK_ELEMENTS = 1 << 16, 1 << 22
+_MAX_ELEMENTS, MAX_MASK_ELEMENTS = 1 << 16, 1 << 22
 _LOWEST = -1e38  # it still absorbs when multiplied by the least `1 - x`
 _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}
 
@@ -55,8 +55,8 @@ def bounds(site: Site, value: ir.Value, depth: int = _MAX_DEPTH) -> ValueRange:
     tensor, node = site[value], value.producer()
     if isinstance(tensor.fill, (int, float)):
         return ValueRange(tensor.fill, tensor.fill)
-    if tensor.dtype == ir.DataType.BOOL:
-        return ValueRange(0, 1)
+    if tensor.dtype in INTEGER_RANGES:
+        return ValueRange(*INTEGER_RANGES[tensor.dtype])
     if tensor.dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
         return UNBOUNDED
     if (array := site.array(value, _MAX_ELEMENTS)) is not None and array.size:
@@ -86,7 +86,7 @@ def largest_shown(site: Site, value: ir.Value, depth: int = 2 * _MAX_DEPTH) -> f
     low, high = bounds(site, value)
     if high <= ABSORBING or low > ABSORBING:
         return 0 if high <= ABSORBING else max(-low, high)
-    if (array := site.array(value, _MAX_MASK_ELEMENTS)) is not None:
+    if (array := site.array(value, MAX_MASK_ELEMENTS)) is not None:
         magnitudes = np.abs(array)
         return float(magnitudes[magnitudes < -ABSORBING].max(initial=0))
     node = producer(value, *MOVES, "Cast", "Trilu", "Where", "Add", "Concat", "Mul", "ScatterND")

@@ -3,93 +3,98 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.site import Site, operand
-from symdims._rewriting.views import View, broadcast_layout, dense, divided, joined, size_of
-from symdims.fusions._attention import operands
-from symdims.fusions._attention.block import Block, Result, Term
+from symdims._rewriting.views import View, dense, divided, joined, size_of
+from symdims.fusions._attention import operands, places
+from symdims.fusions._attention.block import Block, Place, Term
 from symdims.fusions._attention.bounds import uniform
-from symdims.fusions._attention.products import Labelled, Labels
-from symdims.fusions._attention.recognise import Match, PathNode
+from symdims.fusions._attention.recognise import Match
+from symdims.fusions._attention.search import PathNode
+from symdims.fusions._attention.terms import gain
 
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT)  # narrowest first
 _SCALES = (1e-30, 1e30)  # well within a float32 attribute
 
 
 def describe(site: Site, match: Match) -> Block:
-    matrices, output = _matrices(site, match)
+    place_of = places.follow(site, match)
+    matrices = places.matrices(site, match, place_of)
     if any(size_of(axis) == 0 for view in matrices for axis in view.axes):
         raise Declined("a tensor of the block is always empty")
-    (_, _, query_size), (_, key_length, key_size), (_, value_length, _) = (map(size_of, view.axes) for view in matrices)
-    site.require_equal("an Einsum may broadcast what it sums over", (query_size, key_size), (key_length, value_length))
-    heads = _head_count(site, match, matrices)
+    heads = _head_count(site, place_of[match.path[0]], matrices)
     query, key, value = (_with_heads(view, heads) for view in matrices)
     queries, keys = (operands.origin(site, view, through_scales=True) for view in (query, key))
     values = operands.origin(site, value)
     key, value = operands.ungrouped(keys.view, values.view)
-    terms = tuple(_term(site, step) for step in match.steps)
-    if any(term.value in match.path for term in terms):
+    masked = [step.node.outputs[0] for step in match.steps + match.late_steps if step.node.op_type != "Concat"]
+    place_of |= (grown := _grown(site, match, place_of, heads))
+    needs_scores = not grown and not all(site.same_dims(value, place_of[value].dims) for value in masked)
+    at_weights = place_of[match.path[-1]]
+    terms, late_terms = (
+        tuple(_term(site, step, place_of[step.node.outputs[0]]) for step in steps if step.node.op_type != "Tanh")
+        for steps in (match.steps, match.late_steps)
+    )
+    if any(term.value in match.path for term in terms + late_terms):
         raise Declined("the attention scores or weights are used elsewhere too")
-    scale = queries.scale * keys.scale * math.prod(term.multiplier or 1 for term in terms)
-    if not _SCALES[0] < scale < _SCALES[1]:
+    scale, soft_cap = queries.scale * keys.scale * gain(terms), _soft_cap(match, terms)
+    if not all(_SCALES[0] < each < _SCALES[1] for each in (scale, soft_cap or 1)):
         raise Declined("the scale is too large or too small")
     dtype = _working_type(site, match)
     if _combines_masks(terms):
         dtype = ir.DataType.FLOAT
+    batch = exact_quotient(size_of(at_weights.axes[0]), heads)
+    assert batch is not None
     # Whatever reads the scores' shape would keep the old key, and with it the Concat.
     is_measured = any(user.op_type == "Shape" for each in match.path for user in each.consumers())
-    can_cache = keys.is_private and values.is_private and not is_measured
+    can_cache = keys.is_private and values.is_private and not is_measured and batch == size_of(key.axes[0])
     can_cache = can_cache and site[key.source].dtype == site[value.source].dtype == dtype
-    caches = operands.caches(site, key, value) if can_cache else None
-    return Block(queries.view, key, value, caches, operands.results(site, output), dtype, scale, terms, match.has_guard)
+    return Block(
+        queries.view,
+        key,
+        value,
+        operands.caches(site, key, value) if can_cache else None,
+        operands.results(site, places.output(site, match, at_weights)),
+        dtype,
+        batch,
+        scale,
+        soft_cap,
+        terms,
+        late_terms,
+        match.has_guard,
+        match.is_renormalised,
+        needs_scores,
+    )
 
 
-def _matrices(site: Site, match: Match) -> tuple[list[View], Result]:
-    """Query, key and value with the axes (all leading ones, length, head size), and the output."""
-    scoring, mixing = match.scoring, match.mixing
-    *leading, row, column = scoring.result.labels
-    query, key = scoring.operands if row in scoring.operands[0].labels else scoring.operands[::-1]
-    lead = site.dims(scoring.result.value)[:-2]
-    views = [
-        _matrix(site, query, (*leading, row, scoring.summed), lead),
-        _matrix(site, key, (*leading, column, scoring.summed), lead),
-    ]
-    *leading, row, column = match.weights.labels
-    value = mixing.operands[mixing.operands[0].value is match.weights.value]
-    own = [label for label in value.labels if label not in match.weights.labels]
-    if len(own) != 1:
-        raise Declined("the values have other leading axes than the weights")
-    lead = site.dims(match.weights.value)[:-2]
-    views.append(_matrix(site, value, (*leading, column, *own), lead))
-    labels = (*leading, row, *own)
-    stored = dict(zip(mixing.result.labels, site.dims(mixing.result.value)))
-    axes = dict(zip(labels, dense([stored[label] for label in labels])))
-    return views, Result(mixing.result.value, tuple(axes[label] for label in mixing.result.labels))
+def _grown(site: Site, match: Match, place_of: dict[ir.Value, Place], heads: int) -> dict[ir.Value, Place]:
+    """The places of the masks and the weights, if a mask may have a larger batch than the operands."""
+    place, dims = place_of[match.path[-1]], site.dims(match.path[-1])
+    if site.same_dims(dims, place.dims):
+        return {}
+    values = [match.path[-1], *(step.node.outputs[0] for step in match.steps + match.late_steps)]
+    split = divided(place.axes[0], heads)
+    if split is None or split[0] != dense(place.dims)[0] or any(place_of[value] != place for value in values):
+        site.require_equal(places.LARGER_MASK, *zip(place.dims, dims))
+    site.require_equal(places.LARGER_MASK, *zip(place.dims[1:], dims[1:]))
+    assert split is not None
+    return dict.fromkeys(values, Place(dims, (joined([dense(dims)[0], split[1]]), *place.axes[1:])))
 
 
-def _matrix(site: Site, given: Labelled, labels: Labels, lead: Sequence[Dim]) -> View:
-    if not set(labels[-2:]) <= set(given.labels) <= set(labels):
-        raise Declined("an Einsum is no plain matrix product")
-    dims = site.dims(given.value)
-    sizes, axes = dict(zip(given.labels, dims)), dict(zip(given.labels, dense(dims)))
-    if unproved := site.unproved_broadcast([sizes.get(label, 1) for label in labels[:-2]], lead):
-        raise Declined("query, key and value may differ in batch or heads", *unproved)
-    leading = [axes.get(label) or spread for label, spread in zip(labels, broadcast_layout((), lead))]
-    return View(given.value, (joined(leading), axes[labels[-2]], axes[labels[-1]]))
-
-
-def _head_count(site: Site, match: Match, matrices: list[View]) -> int:
+def _head_count(site: Site, scores: Place, matrices: list[View]) -> int:
     """Any division of the leading axes is correct. The model's own saves the transposes."""
-    lead = site.dims(match.scoring.result.value)[:-2]
+    lead = [dim for dim, axis in zip(scores.dims, dense(scores.dims)) if axis not in scores.axes[1:]]
     candidates: list[Dim | None] = [lead[1]] if len(lead) == 2 else []
     for view in matrices:
         source = operands.origin(site, view, through_scales=True).view.source
-        candidates += [exact_quotient(width, size_of(view.axes[2])) for width in site.dims(source)[-1:]]
+        stored = [exact_quotient(width, size_of(view.axes[2])) for width in site.dims(source)[-1:]]
+        candidates += [
+            count * operands.repeats(view.axes[0]) for count in stored if isinstance(count, int) and count > 1
+        ]
     candidates += [product(lead[1:]), *lead[-1:]]
     for count in candidates:
         if isinstance(count, int) and count > 1 and all(divided(view.axes[0], count) for view in matrices):
@@ -103,23 +108,33 @@ def _with_heads(view: View, heads: int) -> View:
     return View(view.source, (*leading, *view.axes[1:]))
 
 
-def _term(site: Site, step: PathNode) -> Term:
+def _term(site: Site, step: PathNode, place: Place) -> Term:
     node, index = step
     if node.op_type == "Max" and len(node.inputs) != 2:
         raise Declined("the scores are capped or clipped")
     if node.op_type == "Sum" and len(node.inputs) != 2:
         raise Declined("the scores are one of several addends of a Sum")
-    dims = site.dims(node.outputs[0])
     other = operand(node, 0 if node.op_type == "Where" else 1 - index)
     if site[other].shape is None:
         raise Declined("the rank of a mask is unknown")
     if node.op_type == "Where":
         if (fill := uniform(site, operand(node, 3 - index))) is None:
             raise Declined("masked scores are not filled with a constant")
-        return Term("Where", other, dims, fill, fills_if=index == 2)
+        return Term("Where", other, place, fill, fills_if=index == 2)
     number = uniform(site, other) if node.op_type in ("Mul", "Div") else None
     op_type = "Add" if node.op_type == "Sum" else node.op_type
-    return Term(op_type, other, dims, number if number is not None and 0 < number < math.inf else None)
+    return Term(op_type, other, place, number if number is not None and 0 < number < math.inf else None)
+
+
+def _soft_cap(match: Match, terms: tuple[Term, ...]) -> float | None:
+    """The `cap` of `cap * Tanh(scores / cap)`, which must come before every mask."""
+    caps = [index for index, step in enumerate(match.steps) if step.node.op_type == "Tanh"]
+    if not caps:
+        return None
+    is_late = len(caps) > 1 or not all(term.multiplier for term in terms[: caps[0]])
+    if is_late or any(term.op_type in ("Mul", "Div") and not term.multiplier for term in terms):
+        raise Declined("the scores are capped or clipped")
+    return gain(terms[caps[0] :])
 
 
 def _combines_masks(terms: tuple[Term, ...]) -> bool:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from symdims._rewriting.draft import Draft
-from symdims._rewriting.plan import Declined, Operand, Plan, Planned, new
-from symdims._rewriting.views import Layout, View, composed, dense, divided, is_in_order, size_of
+from symdims._rewriting.plan import Declined, Operand, Plan, Planned, ints, new
+from symdims._rewriting.views import Layout, composed, dense, divided, is_in_order, size_of
+from symdims.fusions._attention.bias import for_multi_head, spread
 from symdims.fusions._attention.block import Block, heads_swapped, is_packed
-from symdims.fusions._attention.masks import Masks, for_multi_head, scalar, spread
+from symdims.fusions._attention.masks import Masks, Scale, scalar
 
 MULTI_HEAD = "com.microsoft.MultiHeadAttention"
+_ROLES = ("query", "key", "value")
 
 
 class Form(NamedTuple):
@@ -28,8 +31,8 @@ class PlannedView(NamedTuple):
 
 def multi_head(draft: Draft, block: Block, masks: Masks) -> Form:
     """It has no grouped heads, so the heads of a group become further queries of their one key head."""
-    query = _folded(_query(draft, block, masks), block.group)
-    key, value = _new_keys_and_values(draft, block)
+    query, key, value = (_operand(draft, block, masks, role) for role in _ROLES)
+    query = _folded(query, block.group)
     is_same_size = size_of(key.axes[3]) == size_of(value.axes[3])  # which the kernel demands of 4-D inputs
     if block.caches or not is_same_size or _fewer_transposes_packed(key, value):
         key, value = _packed(key), _packed(value)
@@ -53,7 +56,7 @@ def multi_head(draft: Draft, block: Block, masks: Masks) -> Form:
 
 def standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, Any]) -> Form:
     """The Attention of opset 23. It takes `masks.bias` as it is."""
-    inputs = [_query(draft, block, masks), *_new_keys_and_values(draft, block)]
+    inputs = [_operand(draft, block, masks, role) for role in _ROLES]
     batch, heads, queries, width = dims = block.output_dims
     axes = dense(dims)
     if _fewer_transposes_packed(*inputs):
@@ -68,9 +71,9 @@ def standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, 
 
 def plain(draft: Draft, block: Block, masks: Masks) -> Form:
     """Two MatMuls and a Softmax, with the heads of a group as further queries."""
-    query = draft.arranged(*_folded(_query(draft, block, masks), block.group))
-    source, (batch, heads, keys, width) = _widened(draft, block, block.key)
-    value, leading = _widened(draft, block, block.value), draft.dims(query)[:3]
+    queries, (source, (batch, heads, keys, width)), value = (_operand(draft, block, masks, role) for role in _ROLES)
+    query = draft.arranged(*_folded(queries, block.group))
+    leading = draft.dims(query)[:3]
     scaled = draft.broadcast("Mul", query, scalar(block, block.scale))
     scores = new("MatMul", scaled, draft.arranged(source, (batch, heads, width, keys)))
     if (bias := masks.bias) is not None:
@@ -81,19 +84,27 @@ def plain(draft: Draft, block: Block, masks: Masks) -> Form:
     return Form(output, dense(block.output_dims))
 
 
-def plan(draft: Draft, block: Block, form: Form, keeps_guard: bool) -> Plan:
+def plan(draft: Draft, block: Block, masks: Masks, form: Form, keeps_guard: bool) -> Plan:
     """To replace the block by `form`."""
-    site, output = draft.site, form.output
+    site, axes = draft.site, form.axes
+    output: Operand = form.output
     if keeps_guard:  # a row of NaN weights gives a row of NaN outputs, which is much shorter
         output = draft.broadcast("Where", draft.broadcast("IsNaN", output), scalar(block, 0), output)
+    for scale in masks.scales:
+        if scale.of == "output":
+            output, axes = _scaled(draft, block, PlannedView(output, axes), scale)
     if (dtype := site[block.results[0].value].dtype) is not None and dtype != block.dtype:
         output = draft.broadcast("Cast", output, to=dtype.value)
-    views = [(result.value, composed(result.axes, form.axes)) for result in block.results]
+    views = [(result.value, composed(result.axes, axes)) for result in block.results]
     if views[0][1] is None:
         raise Declined("the layout of the output cannot be followed")
-    followed = [(value, axes) for value, axes in views if axes is not None]
     # The output itself is only left over if a Shape reads it.
-    results = {value: draft.arranged(output, axes) for value, axes in (followed[0], followed[-1])}
+    results = {views[0][0]: draft.arranged(output, views[0][1])}
+    for value, layout in reversed(views[1:]):
+        if layout is not None:
+            with suppress(Declined):  # the model's own Reshape may know a size that no operand has
+                results[value] = draft.arranged(output, layout)
+                break
     presents = {cache.present: present for cache, present in zip(block.caches or (), form.output.outputs[1:])}
     fused = None if form.output.op == "MatMul" else form.output  # the plain form is cheaper, but not fused
     return Plan({**results, **presents}, draft.assumptions, fused)
@@ -116,20 +127,42 @@ def _folded(query: PlannedView, group: int) -> PlannedView:
     return PlannedView(query.source, (batch, split[0], split[1] + length, size))
 
 
-def _widened(draft: Draft, block: Block, view: View) -> PlannedView:
-    if draft.site[view.source].dtype == block.dtype:
-        return PlannedView(*view)
-    return PlannedView(draft.broadcast("Cast", view.source, to=block.dtype.value), view.axes)
+def _stored(draft: Draft, given: PlannedView, may_pack: bool = True) -> PlannedView:
+    """As a tensor whose first axis is the batch: by head if it is stored so, else with the heads side by side."""
+    dims = tuple(map(size_of, given.axes))
+    if (is_in_order(given.axes) and not is_packed(given.axes)) or not may_pack:
+        return PlannedView(draft.arranged(*given), dense(dims))
+    return PlannedView(draft.arranged(*_packed(given)), heads_swapped(dense((dims[0], dims[2], dims[1], dims[3]))))
 
 
-def _query(draft: Draft, block: Block, masks: Masks) -> PlannedView:
-    query = _widened(draft, block, block.query)
-    for op_type, factor in masks.row_scales:
-        scaled = draft.broadcast(op_type, draft.arranged(*query), factor)
-        query = PlannedView(scaled, dense(draft.dims(scaled)))
-    return query
+def _scaled(draft: Draft, block: Block, given: PlannedView, scale: Scale) -> PlannedView:
+    batch, heads, queries, keys = draft.dims(scale.factor)
+    source, axes = _stored(draft, given, may_pack=heads == 1)
+    length = queries * keys  # one of them is 1
+    factor = draft.reshape(
+        scale.factor, (batch, heads, length, 1) if len(draft.dims(source)) == 4 else (batch, length, 1)
+    )
+    inputs = (factor, source, scalar(block, 0)) if scale.op_type == "Where" else (source, factor)
+    return PlannedView(draft.broadcast(scale.op_type, *inputs), axes)
 
 
-def _new_keys_and_values(draft: Draft, block: Block) -> list[PlannedView]:
-    views = [cache.new for cache in block.caches] if block.caches else [block.key, block.value]
-    return [_widened(draft, block, view) for view in views]
+def _operand(draft: Draft, block: Block, masks: Masks, role: str) -> PlannedView:
+    """The query, or the keys or values that are not in the cache."""
+    new_ones = [cache.new for cache in block.caches] if block.caches else [block.key, block.value]
+    view = dict(zip(_ROLES, (block.query, *new_ones)))[role]
+    given = PlannedView(*view)
+    if draft.site[view.source].dtype != block.dtype:
+        given = PlannedView(draft.broadcast("Cast", view.source, to=block.dtype.value), view.axes)
+    if size_of(given.axes[0]) != block.batch:
+        source, axes = _stored(draft, given)
+        source = draft.expand(source, (block.batch, *draft.dims(source)[1:]))
+        given = PlannedView(source, (dense(draft.dims(source))[0], *axes[1:]))
+    for scale in masks.scales:
+        if scale.of == role:
+            given = _scaled(draft, block, given, scale)
+    if masks.sink is not None and role != "query":
+        batch, heads, length, size = map(size_of, given.axes)
+        dims = (batch, heads, length + 1, size)
+        padded = new("Pad", draft.arranged(*given), ints([0, 0, 0, 0, 0, 0, 1, 0]), dims=dims)
+        given = PlannedView(padded, dense(dims))
+    return given

@@ -17,18 +17,29 @@ from symdims._rewriting.site import Site, operand, optional_operand, producer
 from symdims._rewriting.target import KERNEL_FLOATS
 from symdims._rewriting.views import View, dense, size_of
 from symdims.fusions._attention import emit, operands
+from symdims.fusions._attention.bias import lifted, spread, with_sink
 from symdims.fusions._attention.block import Block, Result, is_packed
 from symdims.fusions._attention.bounds import UNBOUNDED
-from symdims.fusions._attention.masks import Masks, gather_masks, lifted, spread
+from symdims.fusions._attention.masks import Masks, gather_masks
+from symdims.fusions._attention.places import LARGER_MASK
+from symdims.fusions._attention.terms import normalised
 
 _OLDEST_OPSET = 9  # of Where, IsNaN and broadcasting as they are today
+_PADS_INPUT_OPSET = 11
 
 
 def fuse(site: Site, block: Block) -> Plan | None:
     if site.opset < _OLDEST_OPSET:
         raise Declined("the model's opset is below 9")
+    block = normalised(site, block)
     draft = _draft(site, block)
+    if block.needs_scores and not draft.assume_nonempty(*block.score_dims):
+        raise Declined(LARGER_MASK)
     masks = gather_masks(draft, block)
+    if block.has_sink or any(scale.of in ("key", "value") for scale in masks.scales):
+        block = dataclasses.replace(block, caches=None)
+    if block.has_sink and site.opset < _PADS_INPUT_OPSET:
+        raise Declined("a sink needs opset 11")
     # In float16 even a finite mask can overflow to -inf once a score is added.
     may_give_nan = not masks.bounds.is_finite or (masks.bias is not None and block.dtype == ir.DataType.FLOAT16)
     is_scaled_by_tensor = any(term.op_type in ("Mul", "Div") and term.number is None for term in block.terms)
@@ -38,16 +49,22 @@ def fuse(site: Site, block: Block) -> Plan | None:
             raise Declined("the head size may be 0")  # which kills the kernels' process
     # ONNX Runtime's standard kernel keeps float16 scores, which overflow where those of the original do not.
     has_standard = site.allowed("Attention") and block.dtype != ir.DataType.FLOAT16
+    if block.soft_cap is not None:
+        opsets = site.target.soft_cap if masks.bias is None and not block.has_sink else site.target.masked_soft_cap
+        has_standard = has_standard and site.opset in opsets
     if has_standard and _assume_nonempty(draft, block):
-        bias = lifted(draft, block, masks)
+        bias = with_sink(draft, block, masks.bias, masks.sink)
+        bias = lifted(draft, block, masks._replace(bias=bias))
         masks = masks._replace(bias=None if bias is None else spread(draft, block, bias, 1))
-        return _plan_standard(draft, block, masks, {"scale": block.scale}, keeps_guard)
+        return _plan_standard(draft, block, masks, {"scale": block.scale, "softcap": block.soft_cap}, keeps_guard)
+    if block.soft_cap is not None:
+        raise Declined("the scores are capped, and no operator does that rightly on this target and opset")
     if site.allowed(emit.MULTI_HEAD):
         if block.group > 1 and not site.target.folded_groups_cache:
             block = dataclasses.replace(block, caches=None)
-        return emit.plan(draft, block, emit.multi_head(draft, block, masks), keeps_guard)
-    if block.group > 1 or block.has_guard:
-        return emit.plan(draft, block, emit.plain(draft, block, masks), keeps_guard)
+        return emit.plan(draft, block, masks, emit.multi_head(draft, block, masks), keeps_guard)
+    if (block.group > 1 or block.has_guard) and not block.has_sink:
+        return emit.plan(draft, block, masks, emit.plain(draft, block, masks), keeps_guard)
     if has_standard:
         raise Declined("the standard Attention operator fails on an empty batch or sequence")
     if site.allowed("Attention"):
@@ -79,9 +96,12 @@ def refit(site: Site) -> Plan | None:
     if dtype is None or dtype not in KERNEL_FLOATS or any(site[each].dtype != dtype for each in given):
         return None
     caches = operands.caches(site, key, value) if can_cache else None
-    block = Block(queries.view, key, value, caches, operands.results(site, output), dtype)
+    batch = size_of(queries.view.axes[0])
+    if any(size_of(view.axes[0]) != batch for view in (key, value)):
+        return None
+    block = Block(queries.view, key, value, caches, operands.results(site, output), dtype, batch)
     draft = _draft(site, block)
-    masks = Masks(optional_operand(node, 3), UNBOUNDED, [])
+    masks = Masks(optional_operand(node, 3), UNBOUNDED)
     return _plan_standard(draft, block, masks, attributes, keeps_guard=False)
 
 
@@ -89,7 +109,7 @@ def _plan_standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping
     """The kernel fails if no key is new, so it may have to do without the cache."""
     if block.caches and not _comes_with_queries(draft.site, block, size_of(block.caches[0].new.axes[2])):
         block = dataclasses.replace(block, caches=None)
-    return emit.plan(draft, block, emit.standard(draft, block, masks, attributes), keeps_guard)
+    return emit.plan(draft, block, masks, emit.standard(draft, block, masks, attributes), keeps_guard)
 
 
 def _draft(site: Site, block: Block) -> Draft:

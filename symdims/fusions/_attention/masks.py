@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,18 @@ from numpy.typing import NDArray
 
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Operand
-from symdims._rewriting.views import Layout, View, broadcast_layout, divided, is_repeated, joined, traced
+from symdims._rewriting.views import View, is_repeated, traced
 from symdims.fusions._attention.block import Block, Term
 from symdims.fusions._attention.bounds import ABSORBING, ValueRange, bounds, largest_shown, uniform
+from symdims.fusions._attention.terms import MODEST, OUTWEIGHING, gain, is_per_key
 
-_OUTWEIGHING = -6e4  # next to any unmasked score, this gets no weight
-_OVERFLOWING = -2e38  # a kernel may multiply the scores by log2(e)
-_MODEST = 1e3  # a bias that leaves the above true
+
+class Scale(NamedTuple):
+    """A factor for each row of the query, the key, the value or the output."""
+
+    of: str
+    op_type: str  # Mul, Div, or Where, which zeroes the rows in which `factor` is false
+    factor: Operand
 
 
 class Masks(NamedTuple):
@@ -25,30 +31,31 @@ class Masks(NamedTuple):
 
     bias: Operand | None
     bounds: ValueRange
-    row_scales: list[tuple[str, Operand]]  # Mul or Div, to apply to the query
+    scales: tuple[Scale, ...] = ()
+    sink: Operand | None = None  # the score of one more key, whose value is 0
+
+    def scaled(self, of: str, op_type: str, factor: Operand) -> Masks:
+        return self._replace(scales=(*self.scales, Scale(of, op_type, factor)))
 
 
 def gather_masks(draft: Draft, block: Block) -> Masks:
-    masks = Masks(None, ValueRange(0, 0), [])
-    terms = [term for term in block.terms if not _is_idle(draft, term)]
+    masks, terms = Masks(None, ValueRange(0, 0)), block.terms
     _require_harmless_order(draft, terms)
     first_fill = next((position for position, term in enumerate(terms) if term.op_type == "Where"), None)
     for position, term in enumerate(terms):
         if position == first_fill:
-            open_rows = _open_rows(draft, block, masks.bounds, terms[position:])
-            masks = masks._replace(row_scales=masks.row_scales + open_rows)
-        if term.op_type == "Where":
-            masks = _filled(draft, block, masks, term)
-        elif term.op_type in ("Add", "Sub"):
-            masks = _added(draft, block, masks, term)
-        elif term.op_type == "Max":
-            masks = _floored(draft, block, masks, term)
+            masks = _without_masked_scores(draft, block, masks, terms[position:])
+        masks = _GATHER[term.op_type](draft, block, masks, term)
+    for term in block.late_terms:
+        if term.op_type == "Mul":
+            masks = masks.scaled("value", "Mul", _aligned(draft, block, term))
         else:
-            masks = _scaled(draft, block, masks, term)
+            is_open = draft.broadcast("Greater", draft.reduce_max(_kept(draft, block, [term])), scalar(block, 0))
+            masks = masks.scaled("output", "Where", is_open)
     return masks
 
 
-def _require_harmless_order(draft: Draft, terms: list[Term]) -> None:
+def _require_harmless_order(draft: Draft, terms: Sequence[Term]) -> None:
     """The kernels add one bias to the scaled scores, which is not the order in which the model rounds.
 
     That shows in a row that is masked completely, by whole units at -1e9. It does not where each element of a mask is
@@ -60,14 +67,8 @@ def _require_harmless_order(draft: Draft, terms: list[Term]) -> None:
             is_half = draft.site[term.value].dtype == ir.DataType.FLOAT16  # too small to round a float32 by much
             sizes.append(1 if is_half else largest_shown(draft.site, term.value))
         is_rounded = term.multiplier is not None and math.frexp(term.multiplier)[0] != 0.5
-        if (is_rounded or sum(map(bool, sizes)) > 1) and max(sizes, default=0) > _MODEST:
+        if (is_rounded or sum(map(bool, sizes)) > 1) and max(sizes, default=0) > MODEST:
             raise Declined("one bias for the masks would round a completely masked row differently")
-
-
-def _is_idle(draft: Draft, term: Term) -> bool:
-    if term.op_type == "Where":
-        return uniform(draft.site, term.value) == (not term.fills_if)
-    return term.op_type in ("Add", "Sub") and bounds(draft.site, term.value) == (0, 0)
 
 
 def _added(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
@@ -82,9 +83,12 @@ def _scaled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     """The block's scale has the constants already, but only for the product."""
     if (times := term.multiplier) is None:
         factor = _aligned(draft, block, term)
-        if masks.bias is not None or draft.dims(factor)[-1] != 1:
+        is_per_query = draft.dims(factor)[-1] == 1
+        if masks.bias is not None or not (
+            is_per_query or (term.op_type == "Mul" and is_per_key(draft.site, block, term))
+        ):
             raise Declined("the scores are multiplied by a tensor")
-        return masks._replace(row_scales=[*masks.row_scales, (term.op_type, factor)])
+        return masks.scaled("query" if is_per_query else "key", term.op_type, factor)
     if masks.bias is None:
         return masks
     bias = draft.broadcast("Mul", masks.bias, scalar(block, times))
@@ -96,7 +100,9 @@ def _floored(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     floor = uniform(draft.site, term.value)
     if floor is None or floor > ABSORBING:
         raise Declined("the scores are capped or clipped")
-    return masks._replace(bias=None if masks.bias is None else draft.broadcast("Max", masks.bias, scalar(block, floor)))
+    if masks.bias is None or (masks.bounds.is_finite and masks.bounds.low >= floor):
+        return masks
+    return masks._replace(bias=draft.broadcast("Max", masks.bias, scalar(block, floor)))
 
 
 def _filled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
@@ -105,27 +111,49 @@ def _filled(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
     return masks._replace(bias=bias, bounds=masks.bounds.union(ValueRange(term.number, term.number)))
 
 
-def _open_rows(draft: Draft, block: Block, earlier: ValueRange, terms: list[Term]) -> list[tuple[str, Operand]]:
-    """A Where replaces a score, while a bias is added to it. The two agree if the fill is low enough.
+def _with_sink(draft: Draft, block: Block, masks: Masks, term: Term) -> Masks:
+    return masks._replace(sink=_aligned(draft, block, term))
 
-    `terms` start at the first Where. Unless every fill absorbs its score, the scores would show through in a fully
-    masked row, so this returns a factor that makes the query of such a row 0.
+
+_GATHER = {
+    "Add": _added,
+    "Sub": _added,
+    "Mul": _scaled,
+    "Div": _scaled,
+    "Max": _floored,
+    "Where": _filled,
+    "Concat": _with_sink,
+}
+
+
+def _without_masked_scores(draft: Draft, block: Block, masks: Masks, terms: Sequence[Term]) -> Masks:
+    """A Where replaces a score, while a bias is added to it. The two agree if the fill absorbs it, or if it is 0.
+
+    `terms` start at the first Where. If the fills are low, only a fully masked row would show its scores, so its query
+    is zeroed. Other fills need their keys zeroed.
     """
-    fills = [
-        term.number * min(1, math.prod(later.multiplier or 1 for later in terms[position:]))
+    fills = {
+        term: term.number * min(1, gain(terms[position:]))
         for position, term in enumerate(terms)
         if term.op_type == "Where" and term.number is not None
-    ]
-    if all(fill <= ABSORBING for fill in fills):
-        return []
+    }
+    showing = [term for term, fill in fills.items() if fill > ABSORBING]
+    if not showing:
+        return masks
     only_fills = all(term.multiplier or term.op_type == "Where" for term in terms)
-    if not (all(fill <= _OUTWEIGHING for fill in fills) and only_fills and max(map(abs, earlier)) <= _MODEST):
-        raise Declined("masked scores are filled with a number that is not low enough to hide them")
+    if max(fills.values()) <= OUTWEIGHING and only_fills and max(map(abs, masks.bounds)) <= MODEST:
+        return masks.scaled("query", "Mul", draft.reduce_max(_kept(draft, block, list(fills))))
+    if all(is_per_key(draft.site, block, term) for term in showing):
+        return masks.scaled("key", "Mul", _kept(draft, block, showing))
+    raise Declined("masked scores are filled with a number that is not low enough to hide them")
+
+
+def _kept(draft: Draft, block: Block, wheres: Sequence[Term]) -> Operand:
+    """1 where none of them fills anything in, and 0 elsewhere."""
     is_kept: Operand = scalar(block, 1)
-    for term in terms:
-        if term.op_type == "Where":
-            is_kept = _chosen(draft, block, term, scalar(block, 0), is_kept)
-    return [("Mul", draft.reduce_max(is_kept))]
+    for where in wheres:
+        is_kept = _chosen(draft, block, where, scalar(block, 0), is_kept)
+    return is_kept
 
 
 def _chosen(draft: Draft, block: Block, where: Term, masked: Operand, kept: Operand) -> Operand:
@@ -142,61 +170,14 @@ def scalar(block: Block, number: float) -> NDArray[Any]:
 
 
 def _aligned(draft: Draft, block: Block, term: Term) -> Operand:
-    """The term's value with four axes, in the block's type."""
+    """The term's value with four axes, in the block's type unless it is a condition."""
     site = draft.site
     source: Operand = term.value
-    own = draft.dims(source)
-    if site.unproved_broadcast(own, term.dims):  # it may be 1 or the full size, so make it the full size
-        source = draft.expand(source, [1 if a == 1 else b for a, b in zip(own, term.dims[-len(own) :])])
-    *leading, queries, keys = broadcast_layout(draft.dims(source), term.dims)
-    if (split := divided(joined(leading), block.heads)) is None:
-        raise Declined("a mask does not divide into batch and heads")
-    axes: Layout = (*split, queries, keys)
+    if site.unproved_broadcast(own := draft.dims(source), term.place.dims):
+        source = draft.expand(source, term.full_dims(own))
+    axes = term.axes(draft.dims(source), block.heads)
     if isinstance(source, ir.Value):
         source, axes = max(traced(site, View(source, axes)), key=lambda view: sum(map(is_repeated, view.axes)))
     aligned = draft.arranged(source, tuple(() if is_repeated(axis) else axis for axis in axes))
-    if site[term.value].dtype in (block.dtype, ir.DataType.BOOL):
-        return aligned
-    return draft.broadcast("Cast", aligned, to=block.dtype.value)
-
-
-def for_multi_head(draft: Draft, block: Block, masks: Masks) -> Operand | None:
-    """The bias in a form that every MultiHeadAttention kernel of the target computes rightly."""
-    if (bias := masks.bias) is None:
-        return None
-    target = draft.site.target
-    if not target.lowest_bias and block.dtype == ir.DataType.FLOAT and masks.bounds.low < _OVERFLOWING:
-        # Halve what lies below ABSORBING. A floor would lose the order within a masked row, and -inf.
-        halved = draft.broadcast("Add", draft.broadcast("Mul", bias, scalar(block, 0.5)), scalar(block, ABSORBING / 2))
-        bias = draft.broadcast("Max", bias, halved)
-    has_batch = draft.dims(bias)[0] != 1 or not target.bias_without_batch
-    has_heads = has_batch and draft.site.opset not in target.bias_without_heads
-    return spread(draft, block, bias, block.group, has_batch, has_heads)
-
-
-def spread(
-    draft: Draft, block: Block, bias: Operand, group: int, full_batch: bool = False, full_heads: bool = False
-) -> Operand:
-    """`bias` as the kernels want it: with all queries and keys, and each `group` of heads among the queries."""
-    batch, heads, queries, keys = broadcast_layout(draft.dims(bias), block.score_dims)
-    split = divided(heads, group)
-    assert split is not None
-    leading = [
-        axis if is_full or not is_repeated(axis) else ()
-        for axis, is_full in ((batch, full_batch), (split[0], full_heads))
-    ]
-    return draft.arranged(bias, (*leading, split[1] + queries, keys))
-
-
-def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
-    """The bias for the standard operator, which gives zeros for a row that is nowhere above the lowest number.
-
-    Such a row is moved up. One of -inf alone turns into NaN, as it does in a Softmax.
-    """
-    lowest = float(np.finfo(block.dtype.numpy()).min)
-    if masks.bias is None or masks.bounds.low > lowest:
-        return masks.bias
-    peak = draft.reduce_max(masks.bias)
-    shift = draft.broadcast("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
-    is_above = draft.broadcast("Greater", peak, scalar(block, lowest))
-    return draft.broadcast("Sub", masks.bias, draft.broadcast("Where", is_above, scalar(block, 0), shift))
+    dtype = ir.DataType.BOOL if term.op_type == "Where" else block.dtype
+    return aligned if site[term.value].dtype == dtype else draft.broadcast("Cast", aligned, to=dtype.value)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from symdims._inference.ops.layout import KEEP_ORDER
 from symdims._rewriting.site import Site, operand, producer, sole_user
 from symdims._rewriting.understood import kind
-from symdims._rewriting.views import MAX_STEPS, View, as_view_of, dense, divided, is_in_order, size_of, step_back
+from symdims._rewriting.views import MAX_STEPS, Axis, View, as_view_of, dense, divided, is_in_order, size_of, step_back
 from symdims.fusions._attention.block import Cache, Result
 from symdims.fusions._attention.bounds import uniform
 
@@ -51,7 +51,7 @@ def _unscaled(site: Site, value: ir.Value) -> tuple[ir.Value, float] | None:
 
 def ungrouped(key: View, value: View) -> tuple[View, View]:
     """Without the repeats of each head that the two have in common."""
-    group = math.gcd(_repeats(key), _repeats(value))
+    group = math.gcd(repeats(key.axes[1]), repeats(value.axes[1]))
     keys, values = divided(key.axes[1], group), divided(value.axes[1], group)
     assert keys is not None and values is not None
     return (
@@ -60,8 +60,8 @@ def ungrouped(key: View, value: View) -> tuple[View, View]:
     )
 
 
-def _repeats(view: View) -> int:
-    heads = view.axes[1]
+def repeats(heads: Axis) -> int:
+    """How often in a row each head is repeated."""
     return heads[-1].size if heads and heads[-1].stride == 0 and isinstance(heads[-1].size, int) else 1
 
 

@@ -1,159 +1,148 @@
-"""From a Softmax, find the product that makes its scores and the one that uses its weights."""
+"""Tell what each node between the two products does, and that nothing else depends on them."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import product
+from symdims._graphs import op_name
 from symdims._inference.ops.elementwise import is_inactive
-from symdims._inference.ops.layout import KEEP_ORDER, constant_axes, permutation
+from symdims._inference.ops.layout import KEEP_ORDER, constant_axes
+from symdims._inference.ops.slicing import cuts
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.site import Site, operand, producer
 from symdims._rewriting.understood import kind
-from symdims._rewriting.views import MAX_STEPS
 from symdims.fusions._attention.bounds import uniform
-from symdims.fusions._attention.products import Labelled, Product, as_product
+from symdims.fusions._attention.products import Product, as_product
+from symdims.fusions._attention.search import QUANTIZED, Path, PathNode, find_path
 
-_NEUTRAL = (*KEEP_ORDER, "Cast")
-# The inputs through which scores may pass. The search also crosses operators that cannot fuse, to report them.
-_SCORE_INPUTS = {"Add": (0, 1), "Sum": (0, 1), "Mul": (0, 1), "Where": (1, 2), "Max": (0, 1), "Sub": (0,), "Div": (0,)}
-_OBSTACLES = ("Tanh", "Clip", "Min")
-
-
-class PathNode(NamedTuple):
-    """A node on the path, and the input by which the path enters it."""
-
-    node: ir.Node
-    port: int
+LAYOUT = (*KEEP_ORDER, "Transpose")
+_NEUTRAL = (*LAYOUT, "Cast")
+_CHANGES = {"Add": (0, 1), "Sum": (0, 1), "Mul": (0, 1), "Where": (1, 2), "Max": (0, 1), "Sub": (0,), "Div": (0,)}
+_CHANGES |= {"Tanh": (0,), "Concat": (0,)}
 
 
 class Match(NamedTuple):
     scoring: Product
-    steps: list[PathNode]  # what changes the scores, in order
     mixing: Product
-    weights: Labelled  # the operand of `mixing`, labelled in the order of the Softmax's axes
-    has_guard: bool
     path: list[ir.Value]  # every value from the scores to the weights
+    steps: list[PathNode]  # what changes the scores, in order
+    late_steps: list[PathNode]  # each Mul or Where that changes the weights
+    has_guard: bool
+    is_renormalised: bool  # after the late steps, each row that is not 0 is divided by its sum
 
 
 def recognise(site: Site) -> Match | None:
-    softmax = site.node
-    if len(site[softmax.outputs[0]].shape or ()) < 2:
+    if (found := find_path(site)) is None:
         return None
-    if (found := _find_scoring(site)) is None or (used := _find_mixing(site)) is None:
-        return None
-    (scoring, before), (mixing, after) = found, used
-    rank = site[softmax.outputs[0]].rank
-    if softmax.attributes.get_int("axis", -1 if site.opset >= 13 else 1) not in (-1, rank - 1):
-        raise Declined("the Softmax is not over the last axis")
-    if any(step.node.op_type in _OBSTACLES for step in before):
-        raise Declined("the scores are capped or clipped")
-    nodes = [step.node for step in (*before, PathNode(softmax, 0), *after[:-1])]
+    nodes = found.nodes
+    if any(op_name(node) in QUANTIZED for node in (found.scoring, *nodes, found.mixing.node)):
+        raise Declined("the scores or weights are quantized")
+    scoring, mixing = as_product(site, found.scoring), as_product(site, found.mixing.node)
+    if scoring is None or mixing is None:
+        raise Declined("a product is no MatMul, and no Einsum that could be one")
+    steps, helpers = _score_steps(site, found)
+    late_steps = _weight_steps(site, found, [step.node for step in steps])
+    guard = _nan_test(site, late_steps[0]) if late_steps else []
+    late_steps, divisor = _without_renormalising(site, found, late_steps[len(guard) :])
+    for node, port in late_steps:
+        if node.op_type == "Div" or (node.op_type == "Where" and uniform(site, operand(node, 3 - port)) != 0):
+            raise Declined("the weights are changed after the Softmax")
+    helpers += guard + divisor
     path = [scoring.result.value, *(node.outputs[0] for node in nodes)]
-    guards = [test for step in after if (test := _nan_test(site, step))]
-    is_transposed = _check_weights(site, after[:-1])
-    steps = [step for step in before if step.node.op_type not in _NEUTRAL]
-    helpers = list(guards)
-    if steps and (peak := _row_maximum(site, steps[-1].node)):
-        helpers.append(peak)
-        steps.pop()
     _require_private(path + [node.outputs[0] for node in helpers], {*nodes, *helpers, mixing.node})
-    _require_same_matrices(site, path)
-    weights = mixing.operands[after[-1].port]
-    if is_transposed:
-        weights = weights._replace(labels=(*weights.labels[:-2], weights.labels[-1], weights.labels[-2]))
-    if weights.labels[-1] != mixing.summed:
-        raise Declined("the weights are not summed over the keys")
-    return Match(scoring, steps, mixing, weights, bool(guards), path)
+    return Match(scoring, mixing, path, steps, late_steps, bool(guard), bool(divisor))
 
 
-def _find_scoring(site: Site) -> tuple[Product, list[PathNode]] | None:
-    """The nearest product as large as the scores, if there is one: a bias may be a product too."""
-    found = list(_products_above(site))
-    size = site.result.size
-    return min(found, key=lambda each: not site.table.equal(site[each[0].result.value].size, size), default=None)
+def softmax_axes(site: Site) -> list[int]:
+    """Before opset 13, a Softmax also runs over all that follow its axis."""
+    rank = site.result.rank
+    first = site.node.attributes.get_int("axis", -1 if site.opset >= 13 else 1) % rank
+    return [first] if site.opset >= 13 else list(range(first, rank))
 
 
-def _products_above(site: Site) -> Iterator[tuple[Product, list[PathNode]]]:
-    pending: deque[tuple[ir.Value, list[PathNode]]] = deque([(operand(site.node, 0), [])])
-    seen = set()
-    while pending:
-        value, steps = pending.popleft()
-        node = value.producer()
-        if node is None or node in seen or len(steps) > MAX_STEPS or len(site[value].shape or ()) < 2:
-            continue
-        seen.add(node)
-        if (found := as_product(site, node)) is not None:
-            if not any(_is_weight_matrix(site, each.value) for each in found.operands):
-                yield found, steps
-        elif kind(node) in (*_SCORE_INPUTS, *_NEUTRAL, *_OBSTACLES):
-            ports = _SCORE_INPUTS.get(node.op_type, (0,))[: len(node.inputs)]
-            pending += [(operand(node, i), [PathNode(node, i), *steps]) for i in ports]
+def _score_steps(site: Site, found: Path) -> tuple[list[PathNode], list[ir.Node]]:
+    """Also returns the ReduceMax of `x - ReduceMax(x)`, which the Softmax does anyway."""
+    steps = [step for step in found.before if kind(step.node) not in _NEUTRAL]
+    if any(step.node.op_type in ("Clip", "Min") for step in steps):
+        raise Declined("the scores are capped or clipped")
+    if any(step.port not in _CHANGES.get(kind(step.node) or "", ()) for step in steps):
+        raise Declined("the scores pass an operator that is neither a scale nor a mask")
+    if steps and steps[-1].node.op_type == "Sub":
+        last = steps[-1].node
+        peak = _of_each_row(site, "ReduceMax", operand(last, 1), operand(last, 0))
+        if peak and not _is_rearranged(found, last, site.node):
+            return steps[:-1], [peak]
+    return steps, []
 
 
-def _is_weight_matrix(site: Site, value: ir.Value) -> bool:
-    while (node := producer(value, "Identity", "Transpose", "Cast", "DequantizeLinear")) is not None:
-        value = operand(node, 0)
-    is_stored = value.is_initializer() or producer(value, "Constant") is not None
-    return is_stored and len(site[value].shape or ()) == 2
+def _weight_steps(site: Site, found: Path, changes: list[ir.Node]) -> list[PathNode]:
+    steps = [
+        step
+        for step in found.after
+        if kind(step.node) not in _NEUTRAL
+        and not (kind(step.node) == "Dropout" and site.decode(is_inactive, step.node))
+    ]
+    joins = [node for node in changes if node.op_type == "Concat"]
+    if joins and not (joins == changes[-1:] and steps and _drops_sink(site, found, joins[0], steps.pop(0).node)):
+        raise Declined("the scores are joined with others before the Softmax")
+    if any(kind(step.node) not in ("Mul", "Where", "Div") for step in steps):
+        raise Declined("the weights are changed after the Softmax")
+    return steps
 
 
-def _find_mixing(site: Site) -> tuple[Product, list[PathNode]] | None:
-    """The product that reads the weights, and the steps to it, its own included."""
-    pending: deque[tuple[ir.Value, list[PathNode]]] = deque([(site.node.outputs[0], [])])
-    seen = set()
-    while pending:
-        value, steps = pending.popleft()
-        if len(steps) > MAX_STEPS or len(site[value].shape or ()) < 2:
-            continue
-        for node, index in value.uses():
-            if node.graph is not site.node.graph or node in seen:
-                continue
-            seen.add(node)
-            if (found := as_product(site, node)) is not None:
-                return found, [*steps, PathNode(node, index)]
-            if kind(node) in (*_NEUTRAL, "Dropout", "Transpose", "Where", "Mul"):
-                pending.append((node.outputs[0], [*steps, PathNode(node, index)]))
-    return None
+def _drops_sink(site: Site, found: Path, concat: ir.Node, cut: ir.Node) -> bool:
+    """Whether this is `Softmax(Concat(scores, sink))[..., :-1]`, with one sink for each row."""
+    if kind(cut) != "Slice" or _is_rearranged(found, concat, cut):
+        return False
+    scores, last = operand(concat, 0), site.result.rank - 1
+    if len(concat.inputs) != 2 or concat.attributes.get_int("axis") not in (-1, last) or softmax_axes(site) != [last]:
+        return False
+    is_prefix = all(each.start == 0 and each.step == 1 for each in site.decode(cuts, cut) or ())
+    is_single = site.same_dims(concat.inputs[1], (*site.dims(scores)[:-1], 1))
+    return bool(site.decode(cuts, cut)) and is_prefix and is_single and site.same_dims(cut.outputs[0], scores)
 
 
-def _row_maximum(site: Site, node: ir.Node) -> ir.Node | None:
-    """The ReduceMax of `x - ReduceMax(x)`, which the Softmax does anyway."""
-    peak = producer(node.inputs[1], "ReduceMax") if node.op_type == "Sub" else None
-    if peak is None or peak.inputs[0] is not node.inputs[0] or not peak.attributes.get_int("keepdims", 1):
+def _of_each_row(site: Site, op: str, reduced: ir.Value, rows: ir.Value) -> ir.Node | None:
+    """The node, if `reduced` is `op` of `rows` over the Softmax's axes."""
+    node = producer(reduced, op)
+    if node is None or node.inputs[0] is not rows or not node.attributes.get_int("keepdims", 1):
         return None
-    axes = site.decode(constant_axes, peak)
-    return peak if list(axes or ()) in ([-1], [site[node.outputs[0]].rank - 1]) else None
+    axes = sorted(axis % site[rows].rank for axis in site.decode(constant_axes, node) or ())
+    return node if axes == softmax_axes(site) else None
 
 
-def _nan_test(site: Site, step: PathNode) -> ir.Node | None:
+def _is_rearranged(found: Path, first: ir.Node, last: ir.Node) -> bool:
+    return any(node.op_type in LAYOUT for node in found.nodes[found.nodes.index(first) : found.nodes.index(last)])
+
+
+def _nan_test(site: Site, step: PathNode) -> list[ir.Node]:
     """The IsNaN of `Where(IsNaN(p), 0, p)`."""
     node = step.node
     if node.op_type != "Where" or step.port != 2 or uniform(site, operand(node, 1)) != 0:
-        return None
+        return []
     test = producer(node.inputs[0], "IsNaN")
-    return test if test is not None and test.inputs[0] is node.inputs[2] else None
+    return [test] if test is not None and test.inputs[0] is node.inputs[2] else []
 
 
-def _check_weights(site: Site, steps: list[PathNode]) -> bool:
-    """Nothing may change the weights on their way. Returns whether their last two axes are swapped."""
-    is_transposed = False
-    for step in steps:
-        node = step.node
-        is_idle_dropout = node.op_type == "Dropout" and site.decode(is_inactive, node)
-        if node.op_type == "Transpose":
-            axes = list(range(site[node.outputs[0]].rank))
-            if site.decode(permutation, node) != [*axes[:-2], axes[-1], axes[-2]]:
-                raise Declined("the weights are rearranged after the Softmax")
-            is_transposed = not is_transposed
-        elif not (node.op_type in _NEUTRAL or _nan_test(site, step) or is_idle_dropout):
-            raise Declined("the weights are changed after the Softmax")
-    return is_transposed
+def _without_renormalising(site: Site, found: Path, steps: list[PathNode]) -> tuple[list[PathNode], list[ir.Node]]:
+    """Takes `p / Where(sum > 0, sum, 1)` off the end, and a `Where(sum > 0, ..., 0)` around it. Returns its nodes."""
+    at = next((index for index, step in enumerate(steps) if step.node.op_type == "Div" and step.port == 0), None)
+    divisor = None if at is None else producer(steps[at].node.inputs[1], "Where")
+    if at is None or divisor is None or uniform(site, operand(divisor, 2)) != 1:
+        return steps, []
+    if _is_rearranged(found, site.node, steps[-1].node):
+        return steps, []
+    total = _of_each_row(site, "ReduceSum", operand(divisor, 1), operand(steps[at].node, 0))
+    test = producer(divisor.inputs[0], "Greater")
+    if total is None or test is None or test.inputs[0] is not total.outputs[0] or uniform(site, operand(test, 1)) != 0:
+        return steps, []
+    for node, port in steps[at + 1 :]:
+        is_same_test = node.op_type == "Where" and port == 1 and node.inputs[0] is test.outputs[0]
+        if not is_same_test or uniform(site, operand(node, 2)) != 0:
+            return steps, []
+    return steps[:at], [total, test, divisor]
 
 
 def _require_private(values: list[ir.Value], block: set[ir.Node]) -> None:
@@ -161,15 +150,3 @@ def _require_private(values: list[ir.Value], block: set[ir.Node]) -> None:
         others = [user for user in value.consumers() if user not in block and user.op_type != "Shape"]
         if others or value.is_graph_output():
             raise Declined("the attention scores or weights are used elsewhere too")
-
-
-def _require_same_matrices(site: Site, path: list[ir.Value]) -> None:
-    """Reshapes may regroup the leading axes alone, and no mask may broadcast the scores to more."""
-    for earlier, later in pairwise(path):
-        node = later.producer()
-        assert node is not None
-        if node.op_type != "Transpose":
-            a, b = site[earlier].dims, site[later].dims
-            is_reshape = node.op_type in KEEP_ORDER
-            reason = "a Reshape regroups the queries or keys" if is_reshape else "a mask may be larger than the scores"
-            site.require_equal(reason, (product(a[:-2]), product(b[:-2])), *zip(a[-2:], b[-2:]))
