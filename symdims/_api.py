@@ -44,6 +44,7 @@ def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
         skip: Names of fusions and of families of simplifications to turn off.
         opset: Convert the model to this opset first.
         freeze: Make constants of the initializers that are listed as inputs.
+        fold_limit: The bytes that folding may add to the model. By default 1 MiB or 1% of the weights, if that is more.
     """
     context = context_of(**options)
     return changed(model, lambda m: rewrite(infer_for_writing(m, context)[0], context, ALL_STAGES))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from symdims._algebra.printer import PLAIN_NAME
+from symdims._cli.byte_sizes import byte_size
 from symdims._errors import SymdimsError
 from symdims._rewriting.target import TARGETS
 from symdims._rewriting.worklist import names_in
@@ -55,8 +56,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
                 parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
     elif args.explain is not None:
         parser.error("--explain writes no model: leave out OUTPUT")
-    if args.infer_only and (args.skip or args.freeze or args.opset or args.target != parser.get_default("target")):
-        parser.error("--infer-only changes no node: leave out --target, --skip, --opset and --freeze")
+    rewriting = ("target", "skip", "opset", "freeze", "fold_limit")
+    if args.infer_only and any(getattr(args, flag) != parser.get_default(flag) for flag in rewriting):
+        parser.error("--infer-only changes no node: leave out --target, --skip, --opset, --freeze and --fold-limit")
     if args.inputs and args.no_verify:
         parser.error("--inputs is for the check that --no-verify skips")
     pins = args.dim
@@ -111,6 +113,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--skip", metavar="NAME", action="append", default=[], help=f"turn a rewrite off (repeatable): {names}")
     add("--opset", metavar="N", type=int, help="convert the model to this opset first")
     add("--freeze", action="store_true", help="make constants of the initializers that are listed as inputs")
+    add(
+        "--fold-limit",
+        metavar="SIZE",
+        type=byte_size,
+        help="how much folding may add to the model, such as 0 or 16MB (default: 1MiB or 1%% of the weights, if more)",
+    )
     add("--infer-only", action="store_true", help="add shapes and change no node")
     add("--plain-names", action="store_true", help="write identifiers in place of formulas")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,23 @@ from numpy.typing import NDArray
 
 from symdims._rewriting.names import Names
 
-_MAX_SHARED_BYTES = 1024
+SMALL_BYTES = 1024
+UNREADABLE = (OSError, ValueError)  # what external data raises that is missing or misplaced
 
 
 class ConstantPool:
-    """The initializers of the main graph, of which small ones that are equal bit for bit are one."""
+    """The initializers of the main graph, of which those that are equal bit for bit are one."""
 
-    def __init__(self, graph: ir.Graph, names: Names) -> None:
-        self._graph, self._names = graph, names
+    def __init__(self, graph: ir.Graph, names: Names, identity: Callable[[ir.TensorProtocol], Hashable]) -> None:
+        """`identity` tells large tensors apart."""
+        self._graph, self._names, self._identity = graph, names, identity
         self._shared: dict[Hashable, ir.Value] = {}
         self._keys: dict[ir.Value, Hashable] = {}
 
     def add(self, contents: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
-        """A large tensor stays unread."""
-        if (value := self._find(key := sharing_key(contents))) is None:
-            tensor = named(contents, self._names.fresh("const"))
+        tensor = named(contents, "")
+        if (value := self._find(key := self._key(tensor))) is None or value.graph is not self._graph:
+            tensor.name = self._names.fresh("const")
             shape = ir.Shape(tensor.shape.numpy(), frozen=True)
             value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
             self._graph.register_initializer(value)
@@ -34,11 +36,14 @@ class ConstantPool:
         return value
 
     def first_equal(self, initializer: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
-        """The one that stands for all that hold `tensor`, which is `initializer` if no other was asked about."""
+        """The first that was asked about of all that hold `tensor`, in whichever graph."""
         if initializer not in self._keys:
-            self._keys[initializer] = sharing_key(tensor)
+            self._keys[initializer] = self._key(tensor)
         first = self._shared[self._keys[initializer]] = self._find(self._keys[initializer]) or initializer
         return first
+
+    def _key(self, tensor: ir.TensorProtocol) -> Hashable:
+        return None if tensor.dtype is ir.DataType.STRING else sharing_key(tensor) or self._identity(tensor)
 
     def _find(self, key: Hashable) -> ir.Value | None:
         return value if key is not None and (value := self._shared.get(key)) and value.is_initializer() else None
@@ -53,12 +58,15 @@ def read(tensor: ir.TensorProtocol) -> NDArray[Any]:
 
 
 def sharing_key(contents: NDArray[Any] | ir.TensorProtocol) -> Hashable:
-    """Equal for tensors that are the same bit for bit; None for one that is not worth comparing."""
-    if contents.dtype is ir.DataType.STRING or contents.nbytes > _MAX_SHARED_BYTES:
+    """Equal for tensors that are the same bit for bit; None for all but small ones."""
+    if contents.dtype is ir.DataType.STRING or contents.nbytes > SMALL_BYTES:
         return None
     if isinstance(contents, ir.ExternalTensor) and contents.dtype.bitwidth < 8:  # `read` would map its file
         return None
-    array = contents if isinstance(contents, np.ndarray) else read(contents)
+    try:
+        array = contents if isinstance(contents, np.ndarray) else read(contents)
+    except UNREADABLE:
+        return None
     return array.dtype, array.shape, array.tobytes()
 
 

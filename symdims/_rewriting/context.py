@@ -18,5 +18,5 @@ class Context:
     renames: Mapping[str, str] = field(default_factory=dict)  # `premises` are in the new names
     opset: int | None = None
     freeze: bool = False
-    fold_growth: int = 2**14  # the bytes that one fold may add to the model
+    fold_limit: int | None = None  # the bytes that folding may add to the model; by default, it depends on its weights
     edits_per_node: int = 200  # ends a run in which rules undo each other; real models take a few

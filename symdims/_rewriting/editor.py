@@ -11,11 +11,13 @@ import onnx_ir as ir
 from symdims._graphs import is_used, subgraphs
 from symdims._inference.result import Inference
 from symdims._inference.tensor import UNKNOWN, Tensor
+from symdims._rewriting.budget import FoldBudget
 from symdims._rewriting.constants import ConstantPool
 from symdims._rewriting.context import Context
 from symdims._rewriting.names import Names
 from symdims._rewriting.optionals import optionals_in
 from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, ints, new
+from symdims._rewriting.storage import Storage
 
 # The opset from which these attributes are inputs.
 _BECAME_INPUTS = {
@@ -37,11 +39,17 @@ def _is_quantized_core(value: object) -> bool:
 class Editor:
     """All that rules do to a model goes through `commit`, which leaves it sorted, inferred and free of what died."""
 
-    def __init__(self, inferred: Inference, context: Context, frozen: Set[ir.Value] = frozenset()) -> None:
+    def __init__(
+        self, inferred: Inference, context: Context, frozen: Set[ir.Value] = frozenset(), earlier: Editor | None = None
+    ) -> None:
+        """`earlier` is the editor of the run's last round."""
         self.inferred, self.context, self.model = inferred, context, inferred.model
         self.opset = self.model.opset_imports.get("") or self.model.opset_imports.get("ai.onnx", 1)
         self._names = Names(self.model.graph)
-        self.constants = ConstantPool(self.model.graph, self._names)
+        self.budget: FoldBudget = earlier.budget if earlier else FoldBudget(self.model, context.fold_limit)
+        self.storage: Storage = earlier.storage if earlier else Storage()
+        self.unfoldable: set[ir.Node] = set()  # computing them has failed
+        self.constants = ConstantPool(self.model.graph, self._names, self.storage.identity)
         self.edits, self._frozen = 0, frozen
         self.built: dict[Planned, ir.Node] = {}  # by the last commit
         self.computed: dict[Hashable, ir.Node] = {}  # an index of the nodes seen so far, for finding duplicates
@@ -62,8 +70,13 @@ class Editor:
                 self._number(subgraph)
             self.positions[node] = (len(self.positions), math.inf)
 
+    def is_frozen(self, node: ir.Node) -> bool:
+        return not self._frozen.isdisjoint(node.outputs)
+
     def forbids(self, plan: Plan) -> bool:
-        """Whether `plan` would change how a frozen value is computed, or take the core out of a quantized group."""
+        """Whether `plan` would exceed the budget, change a frozen value, or take the core out of a quantized group."""
+        if not self.budget.allows(plan.growth):
+            return True
         if any(isinstance(x, ir.Value) and _is_quantized_core(old) for old, x in plan.replacements.items()):
             return True
         changed = (old for old, x in plan.replacements.items() if x is not None)
@@ -75,6 +88,7 @@ class Editor:
         first = next(iter(plan.replacements))
         anchor = first.node if isinstance(first, Input) else first.producer()
         self.built = {}
+        self.budget.spend(plan.growth)
         if anchor is not None:
             for condition in plan.assumptions:
                 self.inferred.scope(anchor.graph).assume(condition, anchor)

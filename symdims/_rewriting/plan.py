@@ -69,6 +69,7 @@ class Plan:
     assumptions: tuple[Condition, ...] = ()  # that input dims are not empty
     fused: Planned | None = None  # the node that the report counts
     inlined: ir.Graph | None = None  # a subgraph whose nodes move out of that node
+    growth: int = 0  # the bytes of constants that it adds to the model, less those that it frees
 
 
 class Declined(Exception):

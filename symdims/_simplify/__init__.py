@@ -5,6 +5,7 @@ from __future__ import annotations
 from symdims._rewriting.worklist import GUARD, Stage, Walk
 from symdims._simplify import (
     broadcasting,
+    chains,
     chunks,
     constants,
     duplicates,
@@ -12,6 +13,7 @@ from symdims._simplify import (
     folding,
     indexing,
     loops,
+    padding,
     portable,
     products,
     regrouping,
@@ -43,8 +45,11 @@ SIMPLIFICATIONS: tuple[Stage, ...] = (
         "transposes": transposes.RULES,
         "loops": loops.RULES,
         "spellings": spellings.RULES,
-        "weights": weights.RULES,
+        "weights": [*weights.RULES, *padding.RULES],
         "duplicates": duplicates.RULES,
     },
+    Walk("folding", chains.fold_chains),
     Walk("sizes", sizes.share_sizes),
 )
+# These would hide patterns from the fusions, and so wait for them.
+LAST_SIMPLIFICATIONS: tuple[Stage, ...] = ({"weights": weights.LAST_RULES}, Walk("folding", chains.fold_repeats))

@@ -8,21 +8,33 @@ import onnx_ir as ir
 
 from symdims._graphs import is_used
 from symdims._inference.tensor import MAX_INTEGER_ELEMENTS
+from symdims._rewriting.constants import SMALL_BYTES
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Operand, Plan
 from symdims._rewriting.site import Site, on
 
 
 def share_initializers(editor: Editor) -> Iterator[Plan]:
-    """Drop the unused ones, and keep the first of small ones that are equal."""
+    """Drop the unused ones, and keep the first of those that are equal. Two branches share one of the main graph."""
     main = editor.model.graph
     for value in [value for graph in (main, *editor.outer) for value in graph.initializers.values()]:
         if (stored := editor.inferred.stored(value)) is None or value.is_graph_output():
             continue
         if not value.uses():
             yield Plan({value: None})
-        elif value.graph is main and (first := editor.constants.first_equal(value, stored)) is not value:
-            yield Plan({value: first})
+        elif (
+            not _is_packed_at_load(value, stored)
+            and (first := editor.constants.first_equal(value, stored)) is not value
+        ):
+            is_visible = first.graph is main or first.graph is value.graph
+            yield Plan({value: first} if is_visible else dict.fromkeys((first, value), stored))
+
+
+def _is_packed_at_load(value: ir.Value, stored: ir.TensorProtocol) -> bool:
+    """ONNX Runtime makes a MatMulNBits of a quantized weight. If that is shared, it declines or fails to load."""
+    decoders = (user for user, _ in value.uses() if user.op_type == "DequantizeLinear")
+    readers = (reader for decoder in decoders for reader in decoder.successors())
+    return stored.nbytes > SMALL_BYTES and any(reader.op_type in ("MatMul", "Gemm") for reader in readers)
 
 
 @on()

@@ -1,8 +1,8 @@
-"""Compute one node from arrays, where the result is sure to be ONNX Runtime's."""
+"""Compute one node from arrays as ONNX Runtime does, where no runtime has reason to differ."""
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,103 +10,149 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from symdims._graphs import is_used
 from symdims._inference.ops.arithmetic import EXACT_ON_FLOATS
 from symdims._inference.ops.layout import MOVES, RESHAPES
 from symdims._inference.tensor import INTEGER_RANGES, DataType, Tensor
+from symdims._rewriting.understood import kind
+from symdims._simplify.kernels import CHILD
 
 Array: TypeAlias = NDArray[Any]
 
-_TAKE_FLOATS = "Ceil Cos Exp Floor Log MatMul Pow Reciprocal Round Sigmoid Sin Sqrt Tanh"
-_TAKE_NUMBERS = """Abs Add And Cast Clip CumSum Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg
-    Not Or Range ReduceMax ReduceMin ReduceSum Relu Sign Sub Trilu Xor"""
-_MOVING = frozenset([*MOVES, "Concat", "ConstantOfShape", "ScatterND", "Where"]) - {"Identity", "GatherElements"}
-_ON_FLOATS = frozenset(_TAKE_FLOATS.split())
-EVALUATED = _MOVING | _ON_FLOATS | frozenset(_TAKE_NUMBERS.split())
-
-_UFUNCS = {op: EXACT_ON_FLOATS[op] for op in ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt")} | {"Pow": operator.pow}
+_PLACING = """Compress Concat ConstantOfShape DepthToSpace OneHot Pad ReverseSequence Scatter ScatterElements ScatterND
+    SpaceToDepth Trilu Where"""
+MOVING = frozenset([*MOVES, *_PLACING.split()])
+_CASTS = ("Cast", "CastLike")
+_UFUNCS = {op: EXACT_ON_FLOATS[op] for op in ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt")}
+# On integers these may overflow. Of the second kind, only the first input is data.
+_COMBINING = ("Add", "Einsum", "Gemm", "MatMul", "Mul", "Pow", "Sub")
+_ACCUMULATING = ("Abs", "CumProd", "CumSum", "Neg", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare")
 _EXACT_IN_FLOAT32 = 2**24
 _EXACT_IN_INT32 = 2**31 - 1
+_OLDEST_KERNELS, _IR_VERSION = 7, 8
 
 
 def evaluate(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> list[Array] | None:
-    """`first` is what is known of the first output. An input that the node leaves out is None."""
+    """The outputs that are used. `first` is what is known of the first. An input that the node leaves out is None."""
+    op = node.op_type
+    is_move = op in MOVING and node.attributes.get_string("reduction", "none") == "none"
     # ONNX Runtime computes a chain of float16 nodes in float32, and so rounds none of the results in between.
-    rounds = first.dtype is DataType.FLOAT16 and node.op_type not in _MOVING
+    rounds = first.dtype is DataType.FLOAT16 and not is_move
     try:
         with np.errstate(all="raise", under="ignore"):
-            if not _is_well_defined(node, inputs):
+            if _scatters_twice(node, inputs) or not (is_move or _is_well_defined(op, inputs, first.dtype)):
                 return None
             if rounds:
                 inputs = [x.astype(np.float32) if x is not None and x.dtype == np.float16 else x for x in inputs]
-            results = _by_numpy(node, inputs, first.static or ()) or _by_reference(node, inputs, opset)
-            arrays = [np.array(result, np.float16 if rounds else None, order="C") for result in results]
-    except Exception:  # the reference has no error type of its own; the node stays, for the runtime to judge
+            results = _compute(node, inputs, first, opset)
+            if results is None or is_move:
+                return results
+            if first.dtype in INTEGER_RANGES and _overflows(node, inputs, first, opset, results[0]):
+                return None
+            if rounds:
+                exact = inputs[:1] if op in _CASTS else results
+                results = [x.astype(np.float16) if x.dtype == np.float32 else x for x in results]
+                # In float64, since NumPy 1 compares a scalar in the other operand's type.
+                if not all(np.array_equal(x.astype(float), y) for x, y in zip(results, exact)):
+                    return None
+    except (ArithmeticError, LookupError, ValueError, TypeError, AttributeError):  # the node is malformed, or overflows
         return None
-    # In float64, since NumPy 1 compares a scalar in the other operand's type.
-    if rounds and not np.array_equal(arrays[0].astype(float), inputs[0] if node.op_type == "Cast" else results[0]):
-        return None
-    if node.op_type not in _MOVING and not all(map(_is_finite, arrays)) and all(map(_is_finite, inputs)):
-        return None
-    return arrays
+    is_lost = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
+    return None if is_lost or any(map(_has_nan, results)) else results
 
 
-def _by_numpy(node: ir.Node, inputs: list[Any], shape: tuple[int, ...]) -> list[Array] | None:
-    """Most folds are of these kinds, and loading the reference takes longer than optimizing a small model."""
-    data = inputs[0]
-    if node.op_type in _UFUNCS and data.dtype.kind == "f":
-        return [np.asarray(_UFUNCS[node.op_type](*inputs), data.dtype)]
-    if node.op_type == "Cast":
-        return [data.astype(DataType(node.attributes["to"].as_int()).numpy())]
-    if node.op_type == "Concat":
-        return [np.concatenate(inputs, node.attributes["axis"].as_int())]
-    if node.op_type in RESHAPES:
-        return [data.reshape(shape)]
-    if node.op_type == "Expand":
-        return [np.broadcast_to(data, shape)]
-    if node.op_type == "Transpose":
-        return [data.transpose(node.attributes.get_ints("perm") or None)]
+def _compute(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> list[Array] | None:
+    if (result := _by_numpy(node, inputs, first)) is not None:
+        return [np.asarray(result, order="C")]
+    return _by_runtime(node, inputs, opset)
+
+
+def _by_numpy(node: ir.Node, inputs: list[Any], first: Tensor) -> Any:
+    """Most folds are of these kinds, and starting ONNX Runtime takes longer than optimizing a small model."""
+    op, data = kind(node), inputs[0]
+    if first.dtype is None or first.static is None:
+        return None
+    if op in _UFUNCS and (data.dtype.kind == "f" or op not in ("Div", "Sqrt")):
+        return _UFUNCS[op](*inputs)
+    if op in _CASTS:
+        return data.astype(first.dtype.numpy())
+    if op == "Concat":
+        return np.concatenate(inputs, node.attributes["axis"].as_int())
+    if op in RESHAPES:
+        return data.reshape(first.static)
+    if op == "Expand":
+        return np.broadcast_to(data, first.static)
+    if op == "Gather":
+        return data.take(inputs[1], node.attributes.get_int("axis", 0))
+    if op == "Transpose":
+        return data.transpose(node.attributes.get_ints("perm") or None)
     return None
 
 
-def _by_reference(node: ir.Node, inputs: list[Any], opset: int) -> list[Any]:
-    from onnx.reference import ReferenceEvaluator
-
+def _by_runtime(node: ir.Node, inputs: list[Any], opset: int) -> list[Array] | None:
+    if not onnx.defs.has(node.op_type, opset):
+        return None
     names = ["" if array is None else f"in{index}" for index, array in enumerate(inputs)]
-    outputs = [f"out{index}" for index in range(len(node.outputs))]
-    proto = onnx.helper.make_node(node.op_type, names, outputs)
-    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    outputs = [f"out{index}" if output.name else "" for index, output in enumerate(node.outputs)]
     feeds = {name: array for name, array in zip(names, inputs) if name}
-    return list(ReferenceEvaluator(onnx.GraphProto(node=[proto]), opsets={"": opset}).run(outputs, feeds))
+    # The operator's own version, which the installed runtime may know although it lacks the model's opset.
+    version = max(onnx.defs.get_schema(node.op_type, opset).since_version, _OLDEST_KERNELS)
+    model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid("", version)])
+    proto = model.graph.node.add(op_type=node.op_type, input=names, output=outputs)
+    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
+    for name, array in feeds.items():
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, DataType.from_numpy(array.dtype), None))
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name, x in zip(outputs, node.outputs) if is_used(x))
+    return CHILD.run(model.SerializeToString(), feeds)
+
+
+def _overflows(node: ir.Node, inputs: list[Any], first: Tensor, opset: int, result: Array) -> bool:
+    """Whether arithmetic on integers gives something else in double."""
+    count = len(inputs) if node.op_type in _COMBINING else int(node.op_type in _ACCUMULATING)
+    if not count:
+        return False
+    wide = _compute(
+        node, [None if x is None else x.astype(float) for x in inputs[:count]] + inputs[count:], first, opset
+    )
+    return wide is None or not np.array_equal(result, wide[0])
 
 
 def _is_finite(array: Array | None) -> bool:
     return array is None or array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-def _is_well_defined(node: ir.Node, inputs: list[Any]) -> bool:
-    op_type, first = node.op_type, inputs[0]
-    if op_type == "ScatterND":  # which of two updates wins is left open
-        places = (inputs[1] % first.shape[: inputs[1].shape[-1]]).reshape(-1, inputs[1].shape[-1])
-        are_distinct = len(set(map(tuple, places.tolist()))) == len(places)
-        return are_distinct and node.attributes.get_string("reduction", "none") == "none"
-    if op_type == "Slice":  # backward, numpy clamps the bounds in another way
-        return len(inputs) < 5 or inputs[4] is None or bool((inputs[4] > 0).all())
-    if op_type in _MOVING:
-        return True
-    if op_type in ("Div", "Mod") and not inputs[1].all():
+def _has_nan(array: Array) -> bool:
+    return array.dtype.kind == "f" and bool(np.isnan(array).any())
+
+
+def _is_within(array: Array, low: int, high: int) -> bool:
+    return not array.size or (low <= array.min().item() and array.max().item() <= high)
+
+
+def _scatters_twice(node: ir.Node, inputs: list[Any]) -> bool:
+    """Which of two updates wins is left open, and so is the order of a sum."""
+    if not node.op_type.startswith("Scatter"):
         return False
-    if op_type == "ReduceSum" and (first.itemsize < 4 or abs(first.astype(float)).sum() > _EXACT_IN_INT32):
+    shape, indices = inputs[0].shape, inputs[1]
+    if node.op_type == "ScatterND":
+        places: Sequence[Array] = list(np.moveaxis(indices, -1, 0))
+    else:
+        places = list(np.indices(indices.shape, sparse=True))
+        places[node.attributes.get_int("axis", 0)] = indices
+    flat = np.ravel_multi_index(tuple(places), shape[: len(places)], mode="wrap")
+    return bool(np.unique(flat).size < np.size(flat))
+
+
+def _is_well_defined(op: str, inputs: list[Any], dtype: DataType | None) -> bool:
+    first, given = inputs[0], [array for array in inputs if array is not None]
+    if dtype is DataType.BFLOAT16 or any(array.dtype.kind not in "biuf" or _has_nan(array) for array in given):
         return False
-    given = [array for array in inputs if array is not None]
-    if first.dtype.kind != "f":
-        # Some of ONNX Runtime's integer kernels pass through narrower types.
-        is_moderate = all(np.all(abs(array.astype(float)) <= _EXACT_IN_INT32) for array in given)
-        return op_type not in _ON_FLOATS and (is_moderate or op_type == "Cast")
-    if any(np.isnan(array).any() for array in given):
+    if op in ("Div", "Mod") and not inputs[1].all():
         return False
-    if op_type == "Cast":
-        low, high = INTEGER_RANGES.get(DataType(node.attributes.get_int("to", 0)), (0, 1))
-        return high == 1 or not first.size or low <= float(first.min()) <= float(first.max()) <= high
-    if op_type == "Range":  # ONNX Runtime adds the step again and again
+    if first.dtype.kind != "f":  # some of ONNX Runtime's integer kernels pass through narrower types
+        return op in _CASTS or all(_is_within(array, -_EXACT_IN_INT32, _EXACT_IN_INT32) for array in given)
+    if op in _CASTS and dtype in INTEGER_RANGES and dtype is not DataType.BOOL:
+        return _is_within(first, *INTEGER_RANGES[dtype])
+    if op == "Range":  # ONNX Runtime adds the step again and again
         return all(number == int(number) and abs(number) < _EXACT_IN_FLOAT32 for number in given)
     return True

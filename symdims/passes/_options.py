@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import Any, TypedDict, TypeVar, cast
 
 import onnx
@@ -31,7 +32,11 @@ class InferOptions(SizeOptions, total=False):
     plain_names: bool
 
 
-class OptimizeOptions(SizeOptions, total=False):
+class SimplifyOptions(SizeOptions, total=False):
+    fold_limit: int | None
+
+
+class OptimizeOptions(SimplifyOptions, total=False):
     target: str
     skip: Iterable[str]
     opset: int | None
@@ -48,6 +53,7 @@ def context_of(
     plain_names: bool = False,
     opset: int | None = None,
     freeze: bool = False,
+    fold_limit: int | None = None,
 ) -> Context:
     if target not in list(TARGETS):
         raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
@@ -60,10 +66,15 @@ def context_of(
         raise SymdimsError('an assumption must be text, such as "total == past + seq"')
     if opset is not None and (type(opset) is not int or not FIRST_OPSET <= opset <= onnx.defs.onnx_opset_version()):
         raise SymdimsError(f"the opset must be from {FIRST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset!r}")
+    if fold_limit is not None and (
+        isinstance(fold_limit, bool) or not isinstance(fold_limit, Integral) or fold_limit < 0
+    ):
+        raise SymdimsError(f"the fold limit is a whole number of bytes, 0 or more, not {fold_limit!r}")
     pins, renames = _pins_and_renames(dims or {})
     gone = {old: new for old, new in renames.items() if old not in renames.values()}
     premises = Premises(tuple(new for text in conditions for new in restated(text, gone)), pins, allow_empty)
-    return Context(premises, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze)
+    limit = None if fold_limit is None else int(fold_limit)
+    return Context(premises, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze, limit)
 
 
 def _pins_and_renames(dims: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str]]:

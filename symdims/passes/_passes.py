@@ -11,10 +11,10 @@ from symdims._inference.annotations import Annotations
 from symdims._reporting.describe import describe, with_rewrites
 from symdims._rewriting.context import Context
 from symdims._rewriting.worklist import Stage
-from symdims._simplify import SIMPLIFICATIONS
+from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate
-from symdims.passes._options import InferOptions, OptimizeOptions, SizeOptions, context_of, takes
+from symdims.passes._options import InferOptions, OptimizeOptions, SimplifyOptions, context_of, takes
 from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_writing, rewrite
 from symdims.passes._result import PassResult, ReportingPass
 
@@ -48,10 +48,10 @@ class _RewritingPass(ReportingPass):
 class SimplifyShapesPass(_RewritingPass):
     """Remove shape arithmetic and needless layout operators. The arguments are those of `symdims.optimize`."""
 
-    _stages = SIMPLIFICATIONS
+    _stages = (*SIMPLIFICATIONS, *LAST_SIMPLIFICATIONS)
 
-    @takes(SizeOptions)
-    def __init__(self, **options: Unpack[SizeOptions]) -> None:
+    @takes(SimplifyOptions)
+    def __init__(self, **options: Unpack[SimplifyOptions]) -> None:
         self._context = context_of(**options)
 
 

@@ -17,13 +17,13 @@ from symdims._rewriting.editor import Editor
 from symdims._rewriting.load_time import GUARDS, misfused_addends
 from symdims._rewriting.shadowing import rename_shadowing
 from symdims._rewriting.worklist import Log, Stage, names_in, settle
-from symdims._simplify import SIMPLIFICATIONS
+from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
 from symdims.passes._interface import freeze, rename
 from symdims.passes._opset import convert
 
-ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS)
+ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, *LAST_SIMPLIFICATIONS)
 FIRST_OPSET = 7  # older operators broadcast by other rules
 
 
@@ -88,8 +88,9 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
         inferred, modified = Inference(model, premises), True
     log = Log(context.edits_per_node * sum(len(graph) + len(graph.initializers) for graph in model.graphs()))
     inlines = "branches" in names_in(stages) and "branches" not in context.skip
+    editor = None
     while True:
-        editor = Editor(inferred, context, Hazards(inferred, live_only=inlines).frozen)
+        editor = Editor(inferred, context, Hazards(inferred, live_only=inlines).frozen, editor)
         log.misses.clear()
         settle(editor, stages if editor.opset >= FIRST_OPSET else (), log)
         if not editor.edits:
@@ -97,6 +98,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
         record_assumptions(inferred, inferred.metadata.formulas)
         rename_shadowing(model.graph)
         inferred, modified = Inference(model, premises), True
+    editor.budget.record()
     log.edits_left = len(editor.positions)
     settle(editor, [GUARDS], log)
     after = annotations_of(inferred, context)

@@ -1,12 +1,9 @@
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims._rewriting.context import Context
-from symdims._simplify.folding import MAX_EXTERNAL_ELEMENTS
-from tests.simplify.support import NO_FUSIONS, ops_left, simplified
+from tests.simplify.support import ops_left, simplified
 from tests.support import op_counts, parse
 
 
@@ -52,19 +49,6 @@ def test_a_transposed_weight_is_folded():
     assert ops_left(text, w=(90, 100)) == "MatMul"
 
 
-def test_a_large_weight_that_stays_in_use_is_not_copied():
-    text = "g (float[a,100] x) => (float[a,100] y) { t = Transpose(w)  m = MatMul(x, t)  y = MatMul(m, w) }"
-    assert ops_left(text, w=(90, 100)) == "MatMul MatMul Transpose"
-
-
-@pytest.mark.parametrize(
-    ("length", "left"), [(Context.fold_growth // 8, "Identity"), (Context.fold_growth // 4, "Range")]
-)
-def test_a_fold_may_add_only_so_much(length, left):
-    text = "g (float[a] x) => (int64[?] y) { y = Range(zero, n, one) }"
-    assert ops_left(text, zero=0, n=length, one=1) == left
-
-
 def test_compressed_weights_stay_compressed():
     text = """g (float[a,100] x) => (float[a,100] y) {
         d = DequantizeLinear(q, scale)  c = Cast<to=1>(half)  m = Add(c, d)  y = MatMul(x, m) }"""
@@ -72,11 +56,62 @@ def test_compressed_weights_stay_compressed():
     assert ops_left(text, **weights) == "Add Cast DequantizeLinear MatMul"
 
 
-def test_large_external_weights_are_not_read(tmp_path):
-    text = "g (float[a,2] x) => (float[a,?] y) { t = Transpose(w)  y = MatMul(x, t) }"
-    onnx.save(parse(text, w=(MAX_EXTERNAL_ELEMENTS, 2)), tmp_path / "m.onnx", save_as_external_data=True, location="w")
-    model = symdims.optimize(ir.load(tmp_path / "m.onnx"), skip=NO_FUSIONS)
-    assert isinstance(model.graph.initializers["w"].const_value, ir.ExternalTensor)
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.float16])
+@pytest.mark.parametrize("cast", ["Cast<to=1>(t)", "CastLike(t, scale)"])
+def test_small_narrow_weights_are_moved_but_not_widened(dtype, cast):
+    text = f"g (float[a,6] x) => (float[a,5] y) {{ t = Transpose(w)  c = {cast}  m = Mul(c, scale)  y = MatMul(x, m) }}"
+    result = simplified(parse(text, w=np.arange(30, dtype=dtype).reshape(5, 6), scale=np.float32(0.5)))
+    assert "Transpose" not in op_counts(result)
+    assert [t.data_type for t in result.graph.initializer if t.dims] == [
+        onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    ]
+
+
+WEIGHT = np.random.default_rng(0).normal(size=(40, 40)).astype(np.float32)
+
+
+def changed_at(index):
+    other = WEIGHT.copy()
+    other.flat[index] += 1
+    return other
+
+
+@pytest.mark.parametrize(
+    ("other", "count"), [(WEIGHT, 1), (WEIGHT[None], 2), (changed_at(0), 2), (changed_at(800), 2), (changed_at(-1), 2)]
+)
+def test_equal_weights_are_stored_once(other, count):
+    text = "g (float[a,b,40] x) => (float[a,b,40] y) { p = MatMul(x, w)  q = Tanh(p)  y = MatMul(q, v) }"
+    assert len(simplified(parse(text, w=WEIGHT, v=other)).graph.initializer) == count
+
+
+def test_a_folded_weight_is_shared_with_its_equal():
+    text = "g (float[a,40] x) => (float[a,40] y) { p = MatMul(x, w)  q = Tanh(p)  t = Transpose(v)  y = MatMul(q, t) }"
+    assert len(simplified(parse(text, w=WEIGHT, v=WEIGHT.T)).graph.initializer) == 1
+
+
+@pytest.mark.parametrize(("other", "stored"), [(WEIGHT, [1, 0, 0]), (changed_at(0), [0, 1, 1])])
+def test_branches_share_equal_weights(other, stored):
+    model = parse("""g (float[a,40] x, bool c) => (float[a,40] y) { y = If(c) <
+        then_branch = t () => (float[a,40] p) { p = MatMul(x, w) },
+        else_branch = e () => (float[a,40] q) { n = Tanh(x)  q = MatMul(n, w) }> }""")
+    for branch, weight in zip(model.graph.node[0].attribute, (WEIGHT, other)):
+        branch.g.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    graph = simplified(model, [{"a": 2, "c": True}, {"a": 3, "c": False}]).graph
+    assert [len(each.initializer) for each in (graph, *(branch.g for branch in graph.node[0].attribute))] == stored
+
+
+def test_an_overridable_weight_is_not_shared():
+    text = "g (float[a,40] x, float[40,40] v) => (float[a,40] y) { p = MatMul(x, w)  y = MatMul(p, v) }"
+    assert len(simplified(parse(text, w=WEIGHT, v=WEIGHT)).graph.initializer) == 2
+
+
+@pytest.mark.parametrize(("op", "count"), [("MatMul", 2), ("Mul", 1)])
+def test_each_reader_of_a_quantized_weight_keeps_what_the_runtime_needs(op, count):
+    text = f"""g (float[40,40] x) => (float[40,40] y) {{
+        d = DequantizeLinear(w, scale)  e = DequantizeLinear(v, scale)  p = {op}(x, d)  y = {op}(p, e) }}"""
+    result = symdims.optimize(parse(text, w=WEIGHT.astype(np.int8), v=WEIGHT.astype(np.int8), scale=np.float32(0.1)))
+    assert op_counts(result)["DequantizeLinear"] == 2
+    assert sum(bool(tensor.dims) for tensor in result.graph.initializer) == count
 
 
 def test_random_operators_are_neither_folded_nor_merged():

@@ -1,0 +1,42 @@
+"""The bytes that rewrites of constants may add to a model."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import onnx_ir as ir
+
+from symdims._files.tensor_slots import tensor_slots
+
+SPENT_KEY = "symdims.folded_bytes"
+_LEAST_DEFAULT = 2**20
+
+
+class FoldBudget:
+    """One for the whole model. A run that had to refuse a fold notes what it spent, so that the next refuses it too."""
+
+    def __init__(self, model: ir.Model, limit: int | None) -> None:
+        self._model, self._limit = model, limit
+        noted = model.metadata_props.get(SPENT_KEY, "")
+        self._spent = int(noted) if noted.isdecimal() and len(noted) < 20 else 0
+        self._has_refused = False
+
+    @cached_property
+    def limit(self) -> int:
+        if self._limit is not None:
+            return self._limit
+        weights = sum(slot.tensor.nbytes for slot in tensor_slots(self._model)) - self._spent
+        return max(_LEAST_DEFAULT, weights // 100)
+
+    def allows(self, growth: int) -> bool:
+        fits = growth <= 0 or self._spent + growth <= self.limit
+        self._has_refused |= not fits
+        return fits
+
+    def spend(self, growth: int) -> None:
+        """A fold that frees bytes gives back what earlier ones took, and no more."""
+        self._spent = max(self._spent + growth, 0)
+
+    def record(self) -> None:
+        if (self._has_refused and self._spent) or SPENT_KEY in self._model.metadata_props:
+            self._model.metadata_props[SPENT_KEY] = str(self._spent)
