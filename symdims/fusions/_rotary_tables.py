@@ -85,13 +85,8 @@ def _undoubled(site: Site, value: ir.Value, interleaved: bool, depth: int) -> Op
         return None
     if not dims or dims[-1] == 1:
         return value
-    lanes = trace(site, value)
-    if lanes is not None and (own := site[lanes.source].shape) and own[-1] == lanes.width and dims[-1] % 2 == 0:
-        if all(np.array_equal(half, np.arange(1, lanes.width + 1)) for half in unpaired(lanes.picks, interleaved)):
-            half_dims = (*dims[:-1], lanes.width)
-            axes = added_ones(site.table, own[:-1], dims[:-1])
-            if axes or site.same_dims(own, half_dims):
-                return new("Unsqueeze", lanes.source, axes=axes) if axes else lanes.source
+    if (single := _repeated(site, value, interleaved)) is not None:
+        return single
     node = producer(value, *ELEMENTWISE, "Concat", "Unsqueeze", "Transpose", "Gather")
     inputs = _lanewise_inputs(site, value, interleaved)
     if not depth or node is None or node.graph is not site.node.graph or inputs is None or len(inputs) > _MAX_PARTS:
@@ -103,3 +98,20 @@ def _undoubled(site: Site, value: ir.Value, interleaved: bool, depth: int) -> Op
         halves.append(half)
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     return new(node.op_type, *halves, *node.inputs[len(halves) :], **attributes)
+
+
+def _repeated(site: Site, value: ir.Value, interleaved: bool) -> Operand | None:
+    """The earlier value whose lanes `value` holds twice each, with as many axes."""
+    lanes, earlier = trace(site, value), value
+    if lanes is None or not np.array_equal(*(halves := unpaired(lanes.picks, interleaved))):
+        return None
+    for _ in range(_MAX_DEPTH):
+        if earlier is lanes.source or (node := earlier.producer()) is None or not node.inputs:
+            break
+        if lanes.picking(halves[0]).matches(trace(site, earlier := operand(node, 0))):
+            own, leading = site.dims(earlier)[:-1], site.dims(value)[:-1]
+            if axes := added_ones(site.table, own, leading):
+                return new("Unsqueeze", earlier, axes=axes)
+            if site.same_dims(own, leading):
+                return earlier
+    return None
