@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from symdims._rewriting.draft import Draft
-from symdims._rewriting.plan import Declined, Operand, Plan, Planned, ints, new
+from symdims._rewriting.plan import Declined, Operand, Plan, Planned, new
 from symdims._rewriting.views import Layout, composed, dense, divided, is_in_order, size_of
 from symdims.fusions._attention.bias import for_multi_head, spread
 from symdims.fusions._attention.block import Block, heads_swapped, is_packed
@@ -163,6 +165,6 @@ def _operand(draft: Draft, block: Block, masks: Masks, role: str) -> PlannedView
     if masks.sink is not None and role != "query":
         batch, heads, length, size = map(size_of, given.axes)
         dims = (batch, heads, length + 1, size)
-        padded = new("Pad", draft.arranged(*given), ints([0, 0, 0, 0, 0, 0, 1, 0]), dims=dims)
-        given = PlannedView(padded, dense(dims))
+        zeros = draft.expand(np.zeros((1, 1, 1, 1), block.dtype.numpy()), (batch, heads, 1, size))  # CUDA may lack Pad
+        given = PlannedView(new("Concat", draft.arranged(*given), zeros, axis=2, dims=dims), dense(dims))
     return given

@@ -25,7 +25,6 @@ from symdims.fusions._attention.places import LARGER_MASK
 from symdims.fusions._attention.terms import normalised
 
 _OLDEST_OPSET = 9  # of Where, IsNaN and broadcasting as they are today
-_PADS_INPUT_OPSET = 11
 
 
 def fuse(site: Site, block: Block) -> Plan | None:
@@ -38,8 +37,6 @@ def fuse(site: Site, block: Block) -> Plan | None:
     masks = gather_masks(draft, block)
     if block.has_sink or any(scale.of in ("key", "value") for scale in masks.scales):
         block = dataclasses.replace(block, caches=None)
-    if block.has_sink and site.opset < _PADS_INPUT_OPSET:
-        raise Declined("a sink needs opset 11")
     # In float16 even a finite mask can overflow to -inf once a score is added.
     may_give_nan = not masks.bounds.is_finite or (masks.bias is not None and block.dtype == ir.DataType.FLOAT16)
     is_scaled_by_tensor = any(term.op_type in ("Mul", "Div") and term.number is None for term in block.terms)
