@@ -32,6 +32,8 @@ WITHOUT_FORMULA = {
     "nonzero_counts_are_distinct": {"pos", "neg", "picked", "both"},
     "overridable_initializer_sets_shape": {"y", "z"},
     "resize_scale_float32_product": {"y"},
+    "resize_scales_partly_constant": {"y"},
+    "sequence_unbind_scalar_split": {"y"},
     "squeeze_without_axes_rank_varies": {"q"},
 }
 
@@ -81,7 +83,7 @@ def test_optimized_model_matches_and_has_the_operators_in_the_header(case, targe
     assert_claims_hold(result, feeds)
     assert symdims.optimize(result, target=target, **options(case)) == result
     for negated, operators in re.findall(r"should (not )?contain (.*)\.", header(case)):
-        found = any(op_counts(result)[operator] for operator in operators.split(" or "))
+        found = any(op_counts(result)[operator] for operator in re.split(", | or ", operators))
         if negated or target == "ort":
             assert found == (not negated)
 
@@ -102,6 +104,7 @@ def test_optimized_model_matches_and_has_the_operators_in_the_header(case, targe
         ("slice_table_by_seq_is_clamped", "y", ["batch", "Min(seq, 5)", 2]),
         ("slice_last_k_when_k_is_zero", "inner", ["Max(n - 3, 0)"]),
         ("core_fresh_names_main_graph", "late", ["unk__1"]),
+        ("resize_scales_partly_constant", "y", ["batch", 2, "resize_0", "resize_1"]),
     ],
 )
 def test_spelling(case, value, dims):

@@ -33,6 +33,8 @@ _PLAIN = """ArgMax ArgMin BatchNormalization CastLike Clip Concat Constant Const
     TopK Trilu"""
 # Attention is here since onnx errs only about sizes that it does not know, which no rewrite changes.
 _AGREED = frozenset([*_PLAIN.split(), *ELEMENTWISE, *MOVES, "Attention"])
+# Of the Slices with computed bounds that would replace these, onnx would know less.
+_CLEARER_THAN_SLICES = ("GatherND", "ScatterElements", "ScatterND", "SequenceAt")
 _BRANCHES_MAY_DIFFER = 11  # before this opset, onnx demands that they give one shape
 
 
@@ -75,7 +77,9 @@ class Hazards:
             if all(value is None or value in self._foldable or _is_constant(inferred, value) for value in node.inputs):
                 self._foldable.update(node.outputs)
             if node.op_type == "Loop" and not node.domain:
-                self._hide(self._stacked_without_turn(node), with_rank=True)
+                self._hide(stacked := self._stacked_without_turn(node), with_rank=True)
+                inside = (each for body in subgraphs(node) for each in body.all_nodes()) if stacked else ()
+                self.frozen.update(each.outputs[0] for each in inside if each.op_type in _CLEARER_THAN_SLICES)
             elif node.op_type == "If" and inferred.decode(lambda op, _: op.version < _BRANCHES_MAY_DIFFER, node):
                 self._hide_differences(node)
             elif inferred.fails_in_branch(node) or self._is_misjudged(node):

@@ -12,8 +12,9 @@ from symdims._algebra.expr import Dim, Expr
 from symdims._inference.ops.elementwise import BROADCASTING, COMMUTATIVE, NEUTRAL
 from symdims._inference.ops.layout import MOVES
 from symdims._inference.tensor import TRACKED_FLOATS
-from symdims._rewriting.plan import Plan, ints
+from symdims._rewriting.plan import Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._rewriting.understood import kind
 from symdims._simplify.order import MAX_CHAIN, padded
 
 _MASK_RANK = 2  # a vector is a bias or a gain, which fused operators take
@@ -21,8 +22,18 @@ _MAX_MASK = 2**18
 
 
 @on("Tile")
-def drop_single_tile(site: Site) -> Plan | None:
-    return site.replace(site.node.inputs[0] if site[operand(site.node, 1)].fill == 1 else None)
+def drop_tile(site: Site) -> Plan | None:
+    """One that only repeats axes of size 1 is an Expand, which its readers may do without."""
+    x, repeats = operands(site.node)
+    if site[repeats].fill == 1:
+        return site.replace(x)
+    dims, counts = site[x].shape, site[repeats].symbolic_ints
+    if not dims or not counts or len(dims) != len(counts) or not all(1 in pair for pair in zip(dims, counts)):
+        return None
+    is_read_broadcast = all(kind(user) in BROADCASTING for user in site.node.outputs[0].consumers())
+    return site.replace(
+        new("Expand", x, repeats) if is_read_broadcast and 0 not in counts and site.opset >= 8 else None
+    )
 
 
 @on("Expand")
@@ -109,4 +120,4 @@ def _gives_same_shape(site: Site, index: int, smaller: Sequence[Dim] | None) -> 
     return all(any(site.table.equal(dim, wanted) for dim in dims) for wanted, *dims in columns)
 
 
-RULES = [drop_single_tile, make_target_constant, drop_expansion, drop_idle_mask]
+RULES = [drop_tile, make_target_constant, drop_expansion, drop_idle_mask]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
+from symdims._inference.ops.layout import constant_axes
 from symdims._inference.ops.slicing import Cut, cuts
 from symdims._rewriting.plan import Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer, sole_user
+from symdims._rewriting.understood import kind
 from symdims._simplify.sizes import holds_sizes
 from symdims._simplify.slices import END, sliced
 
@@ -104,6 +107,34 @@ def take_part(site: Site) -> Plan | None:
     return None
 
 
+@on("Gather")
+def take_stacked_part(site: Site) -> Plan | None:
+    """An index that picks a part of width 1 out of a Concat again."""
+    (data, index), axis = operands(site.node), site.node.attributes.get_int("axis", 0)
+    parts = _parts_along(site, data, axis) if site[index].shape == () and not holds_sizes(site[data]) else []
+    if not parts or not isinstance(position := site[index].fill, int) or not -len(parts) <= position < len(parts):
+        return None
+    is_stack = all(site[part].dims[axis] == 1 for part in parts)
+    return site.replace(new("Squeeze", parts[position], axes=[axis]) if is_stack else None)
+
+
+@on("Unsqueeze")
+def unsqueeze_before_splitting(site: Site) -> Plan | None:
+    """Once, where each chunk is only read to get the same new axes."""
+    split, axes = producer(site.node.inputs[0], "Split"), site.decode(constant_axes)
+    if split is None or not axes or not site.result.shape or holds_sizes(site.result) or len(split.outputs) < 2:
+        return None
+    users = [user for chunk in split.outputs if kind(user := sole_user(chunk)) == "Unsqueeze" and user]
+    if len(users) < len(split.outputs) or any(site.decode(constant_axes, user) != axes for user in users):
+        return None
+    kept = [axis for axis in range(site.result.rank) if not {axis, axis - site.result.rank} & set(axes)]
+    attributes: dict[str, Any] = {**split.attributes, "axis": kept[split.attributes.get_int("axis", 0)]}
+    data = new("Unsqueeze", split.inputs[0], axes=list(axes))
+    chunks = new("Split", data, *split.inputs[1:], outputs=len(users), **attributes).outputs
+    pairs = sorted(zip(users, chunks), key=lambda pair: site.editor.positions[pair[0]])
+    return Plan({user.outputs[0]: chunk for user, chunk in pairs})
+
+
 def _parts_along(site: Site, value: ir.Value, axis: int) -> list[ir.Value]:
     """What a Concat on this axis has made `value` of, if their ranks are known."""
     concat, shape = producer(value, "Concat"), site[value].shape
@@ -139,4 +170,13 @@ def _is_empty(site: Site, value: ir.Value, axis: int) -> bool:
     return shape is not None and -len(shape) <= axis < len(shape) and shape[axis] == 0
 
 
-RULES = [drop_empty_parts, rejoin_chunks, absorb_inner_concats, undo_concat, take_part, drop_empty_chunks]
+RULES = [
+    drop_empty_parts,
+    rejoin_chunks,
+    absorb_inner_concats,
+    undo_concat,
+    take_part,
+    take_stacked_part,
+    unsqueeze_before_splitting,
+    drop_empty_chunks,
+]

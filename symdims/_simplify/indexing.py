@@ -12,12 +12,13 @@ from symdims._algebra.expr import Dim
 from symdims._rewriting.draft import ALLOWZERO_OPSET
 from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._simplify import index_arithmetic
+from symdims._simplify.order import same_count
 from symdims._simplify.progressions import Progression, box, progression
 from symdims._simplify.reshapes import with_dims
 from symdims._simplify.sizes import holds_sizes
 from symdims._simplify.slices import END, constant_bound
 
-_RANGE_OPSET = 11
 _MAX_SHUFFLED = 4096  # positions of an axis that a constant may list
 
 
@@ -37,11 +38,15 @@ class _Window(NamedTuple):
 @on("Gather")
 def drop_gather(site: Site) -> Plan | None:
     data, indices = operands(site.node)
-    shape = site[indices].shape
-    if shape is None or len(shape) != 1 or not site.same_dims(data, site.result.shape):
+    dims, shape, axis = site[data].shape, site[indices].shape, site.node.attributes.get_int("axis", 0)
+    if not dims or not shape or not -len(dims) <= axis < len(dims) or not same_count(site, shape, [dims[axis]]):
         return None
-    side = (found := progression(site, indices)) and found.from_front(site, shape[0])
-    return site.replace(data if side and side.covers(site, shape[0]) else None)
+    side = (found := progression(site, indices)) and found.from_front(site, dims[axis])
+    if not side or not side.covers(site, dims[axis]) or (side.length != 1 and side.repeats != 1):
+        return None
+    if (reshaped := with_dims(site, data, dims, site.result.dims)) is None:
+        reshaped = _reshaped_as_gathered(site, data, axis % len(dims), axis % len(dims) + 1, len(shape))
+    return site.replace(reshaped if reshaped is data or not holds_sizes(site.result) else None)
 
 
 @on("GatherND")
@@ -51,15 +56,21 @@ def slice_instead_of_gathering(site: Site) -> Plan | None:
         return None
     if (windows := _windows(site, data, dict(enumerate(sides)), indices)) == []:
         return site.replace(with_dims(site, data, site[data].dims, result))
-    if windows is None or site.stored(indices) is not None or site.opset < ALLOWZERO_OPSET:
+    if windows is None or site.stored(indices) is not None:
         return None
     part: Operand = data
     for window in windows:
         part = window.of(part)
     # A Slice clamps where a Gather refuses, so the Reshape goes on saying how large the result is.
-    leading = new("Gather", new("Shape", indices), ints(range(site[indices].rank - 1)))
-    trailing = new("Gather", new("Shape", data), ints(range(len(sides), site[data].rank)))
-    return site.replace(new("Reshape", part, new("Concat", leading, trailing, axis=0), allowzero=1))
+    return site.replace(_reshaped_as_gathered(site, part, 0, len(sides), site[indices].rank - 1))
+
+
+def _reshaped_as_gathered(site: Site, x: Operand, start: int, end: int, rank: int) -> Planned | None:
+    """To the dims of the node's data, with those from `start` to `end` replaced by the first `rank` of its indices."""
+    data, indices = operands(site.node)
+    runs = (data, range(start)), (indices, range(rank)), (data, range(end, site[data].rank))
+    target = new("Concat", *(new("Gather", new("Shape", value), ints(axes)) for value, axes in runs), axis=0)
+    return new("Reshape", x, target, allowzero=1) if site.opset >= ALLOWZERO_OPSET else None
 
 
 @on("ScatterND")
@@ -91,16 +102,6 @@ def assign_along_axis(site: Site) -> Plan | None:
         return None
     side = (found := progression(site, indices)) and found.from_front(site, dims[axis])
     return _assign(site, {axis: side}, updates) if side and side.runs_along(site, shape, axis) else None
-
-
-@on("NonZero")
-def count_instead_of_searching(site: Site) -> Plan | None:
-    """The places of a vector of ones are an old spelling of `arange`."""
-    x = operand(site.node, 0)
-    fill = site[x].fill
-    if site.opset < _RANGE_OPSET or len(site[x].shape or ()) != 1 or not isinstance(fill, int | float) or fill == 0:
-        return None
-    return site.replace(new("Unsqueeze", new("Range", ints(0), new("Size", x), ints(1)), axes=[0]))
 
 
 def _overwrites(scatter: ir.Node) -> bool:
@@ -201,5 +202,5 @@ RULES = [
     skip_overwritten,
     assign_box,
     assign_along_axis,
-    count_instead_of_searching,
+    *index_arithmetic.RULES,
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,17 +55,40 @@ def progression(site: Site, value: ir.Value, steps: int = MAX_CHAIN) -> Progress
         return Progression(tensor.ramp[0], step, tensor.dims[0])
     if (array := site.array(value, _MAX_INDICES)) is not None:
         return _of_array(array.ravel())
+    if (elements := tensor.symbolic_ints) and isinstance(first := elements[0], Expr):
+        offsets = [site.table.simplify(element - first) for element in elements]
+        found = _of_array(np.array(offsets)) if all(isinstance(offset, int) for offset in offsets) else None
+        return found and found._replace(first=first)
     if node is None or not steps or tensor.shape is None:
         return None
     is_widened = kind(node) == "Cast" and site[operand(node, 0)].dtype is DataType.INT32
     if keeps_order(site, node) or (is_widened and tensor.dtype is DataType.INT64):
         return progression(site, operand(node, 0), steps - 1)
-    if kind(node) != "Expand" or (before := site[operand(node, 0)].shape) is None:
-        return None
-    if (source := progression(site, operand(node, 0), steps - 1)) is not None:
-        for axis, dim in enumerate(tensor.dims):
-            if site.table.equal(dim, source.length) and source.runs_along(site, padded(before, tensor.rank), axis):
-                return source._replace(repeats=product(tensor.dims[axis + 1 :]))
+    if kind(node) == "Expand":
+        return _broadcast(site, operand(node, 0), tensor.dims, steps - 1)
+    return _of_flat_index(site, node, steps // 2) if kind(node) == "Add" and tensor.dtype is DataType.INT64 else None
+
+
+def _broadcast(site: Site, value: ir.Value, dims: tuple[Dim, ...], steps: int) -> Progression | None:
+    """Of `value` once it is expanded to `dims`."""
+    if (before := site[value].shape) is not None and (source := progression(site, value, steps)) is not None:
+        for axis, dim in enumerate(dims):
+            if site.table.equal(dim, source.length) and source.runs_along(site, padded(before, len(dims)), axis):
+                return source._replace(repeats=product(dims[axis + 1 :]))
+    return None
+
+
+def _of_flat_index(site: Site, add: ir.Node, steps: int) -> Progression | None:
+    """`row * width + column`, as TorchScript writes `x[rows, columns]`."""
+    dims = site[add.outputs[0]].dims
+    for offsets, columns in permutations(operands(add)):
+        for rows, width in permutations(operands(scaled)) if (scaled := producer(offsets, "Mul")) else ():
+            if not isinstance(stride := site[width].fill, int | Expr):
+                continue
+            outer, inner = _broadcast(site, rows, dims, steps), _broadcast(site, columns, dims, steps)
+            if outer and inner and outer.step == 1 and inner.covers(site, stride):
+                if same_count(site, [stride, inner.repeats], [outer.repeats]):
+                    return Progression(outer.first * stride, 1, outer.length * stride, inner.repeats)
     return None
 
 

@@ -56,15 +56,16 @@ class Places:
         for position, size in enumerate(sizes.elements):
             if isinstance(size, Expr) and self._place(size) is None:
                 # Arithmetic is as cheap as reading a computed tensor, and keeps nothing from being fused.
-                if value.producer() is None or self._arithmetic(size, ()) is None:
+                if value.producer() is None or self._arithmetic(size) is None:
                     self._places[size] = Place(value, sizes, position, is_dim)
 
     def recipe(self, wanted: Sizes) -> Planned | None:
         """None if one of the sizes is nowhere to be had."""
         elements = wanted.elements
         if len(elements) == 1 and len(wanted.shape) < 2 and self._place(elements[0]) is None:
-            return self._arithmetic(elements[0], wanted.shape)
-        if not all(isinstance(size, int) or self._place(size) or self._arithmetic(size, ()) for size in elements):
+            computed = self._arithmetic(elements[0])
+            return computed if wanted.shape or computed is None else _recipe("Squeeze", Sizes.vector(elements))
+        if not all(isinstance(size, int) or self._place(size) or self._arithmetic(size) for size in elements):
             return None
         if len(wanted.shape) > 1:
             return _recipe("Reshape", Sizes.vector(elements), Sizes.vector(wanted.shape))
@@ -95,7 +96,7 @@ class Places:
         indices = Sizes(tuple(range(start, end)), wanted.shape)
         return _recipe("Gather", place.sizes if place.is_dim else place.value, indices)
 
-    def _arithmetic(self, size: Dim, shape: tuple[int, ...]) -> Planned | None:
+    def _arithmetic(self, size: Dim) -> Planned | None:
         """A single sum or product of input dims and numbers."""
         terms = all_terms(size)
         operands: list[Dim]
@@ -111,7 +112,7 @@ class Places:
         for operand in operands:
             if isinstance(operand, Expr) and (operand.atom is None or operand.atom.args or not self._place(operand)):
                 return None
-        return _recipe(op_type, *(Sizes((operand,), shape) for operand in operands))
+        return _recipe(op_type, *(Sizes.vector([operand]) for operand in operands))
 
 
 def is_present(value: ir.Value) -> bool:

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, MutableMapping
+from typing import Any
 
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._graphs import is_used
+from symdims._inference.ops.integers import is_modest
+from symdims._inference.ops.layout import RESHAPES
+from symdims._inference.ops.slicing import cuts
 from symdims._inference.tensor import DataType, Tensor
 from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
-from symdims._rewriting.site import Site
+from symdims._rewriting.plan import Input, Operand, Plan, Planned, ints, new
+from symdims._rewriting.site import Site, operand, operands
 from symdims._rewriting.understood import kind
 from symdims._simplify import narrow_sizes, resizing
 from symdims._simplify.size_recipes import Places, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
 _RESPELLINGS = (*narrow_sizes.RULES, *resizing.RULES)
+_ARITHMETIC = ("Add", "Div", "Max", "Min", "Mod", "Mul", "Neg", "Sub")
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -65,16 +70,35 @@ class _Walk:
                 continue
             for subgraph in editor.inferred.live_subgraphs(node):
                 yield from _Walk(editor, subgraph, self).run()
-            if (plan := _respelled(editor, node)) is not None:
+            if (plan := _respelled(editor, node) or self._end_at_size(node)) is not None:
                 yield plan
             for output in filter(is_present, node.outputs):
                 tensor = editor[output]
-                if holds_sizes(tensor) and is_used(output) and self._has_better(node, tensor):
-                    planned: dict[Sizes, Planned] = {}
-                    yield Plan({output: self._make(self._sizes(tensor), planned)})
+                planned: dict[Sizes, Planned] = {}
+                if (
+                    holds_sizes(tensor)
+                    and is_used(output)
+                    and (better := self._better(node, tensor, planned)) is not None
+                ):
+                    yield Plan({output: better})
                     self._made.update((s, editor.built[p].outputs[0]) for s, p in planned.items() if p in editor.built)
             for output in filter(is_present, node.outputs):  # only now, or one output could be made from another
                 self._note(output, editor[output])
+
+    def _end_at_size(self, node: ir.Node) -> Plan | None:
+        """A Slice from the front, whose end picks the largest integer by arithmetic, can end at its result's size."""
+        made = self._editor.inferred.decode(cuts, node) if kind(node) == "Slice" and len(node.inputs) > 2 else None
+        dims = self._editor[node.outputs[0]].shape if made else None
+        if not made or not dims or not holds_sizes(ends := self._editor[operand(node, 2)]):
+            return None
+        if any(cut.start != 0 or cut.step != 1 for cut in made):
+            return None
+        if all(map(is_modest, ends.symbolic_ints or ())):
+            return None
+        sizes = Sizes.vector([self._table.simplify(dims[cut.axis]) for cut in made])
+        return (
+            Plan({Input(node, 2): self._make(sizes, {})}) if self._find(sizes) or self._places.recipe(sizes) else None
+        )
 
     def _note(self, value: ir.Value, tensor: Tensor) -> None:
         if tensor.shape is None:
@@ -98,6 +122,30 @@ class _Walk:
     def _sizes(self, tensor: Tensor) -> Sizes:
         return Sizes(tuple(map(self._table.simplify, tensor.symbolic_ints or ())), tensor.static or ())
 
+    def _better(self, node: ir.Node, tensor: Tensor, planned: dict[Sizes, Planned]) -> Operand | None:
+        """Arithmetic is done on vectors, as Shape gives them and Concat takes them. A scalar comes last."""
+        sizes = self._sizes(tensor)
+        if self._has_better(node, tensor):
+            return self._make(sizes, planned)
+        if tensor.rank or kind(node) not in _ARITHMETIC:
+            return None
+        vectors = [Sizes.vector(self._sizes(self._editor[value]).elements) for value in operands(node)]
+        if not all(len(each.elements) == 1 and self._is_at_hand(each) for each in vectors):
+            return None
+        attributes: dict[str, Any] = dict(node.attributes)
+        inputs = [self._make(each, planned) for each in vectors]
+        vector = planned[Sizes.vector(sizes.elements)] = new(node.op_type, *inputs, **attributes)
+        return new("Squeeze", vector, axes=[0])
+
+    def _is_at_hand(self, vector: Sizes) -> bool:
+        """Without being made of a scalar."""
+        if vector.constants is not None:
+            return True
+        if (found := self._find(vector)) is not None:
+            made = found.producer()
+            return made is None or made.op_type not in RESHAPES
+        return (recipe := self._places.recipe(vector)) is not None and recipe.op != "Reshape"
+
     def _has_better(self, node: ir.Node, tensor: Tensor) -> bool:
         if node.op_type == "Identity" or (tensor.rank > 1 and node.op_type not in _SCATTERS):
             return False
@@ -107,11 +155,11 @@ class _Walk:
         recipe = self._places.recipe(sizes)
         return recipe is not None and (node.op_type in _SCATTERS or not self._follows(node, recipe))
 
-    def _find(self, operand: object) -> ir.Value | None:
-        value = operand
-        if isinstance(operand, Sizes):  # those of an outer graph may be simpler in this one
-            simpler = Sizes(tuple(map(self._table.simplify, operand.elements)), operand.shape)
-            value = self._made.get(operand) or self._made.get(simpler)
+    def _find(self, wanted: object) -> ir.Value | None:
+        value = wanted
+        if isinstance(wanted, Sizes):  # those of an outer graph may be simpler in this one
+            simpler = Sizes(tuple(map(self._table.simplify, wanted.elements)), wanted.shape)
+            value = self._made.get(wanted) or self._made.get(simpler)
         return value if isinstance(value, ir.Value) and is_present(value) else None
 
     def _follows(self, node: ir.Node, recipe: Planned) -> bool:
@@ -121,15 +169,15 @@ class _Walk:
             value for value in node.inputs if value is not None and not self._editor.inferred.stored(value)
         }
 
-    def _make(self, operand: object, planned: dict[Sizes, Planned]) -> Operand:
-        if (found := self._find(operand)) is not None:
+    def _make(self, wanted: object, planned: dict[Sizes, Planned]) -> Operand:
+        if (found := self._find(wanted)) is not None:
             return found
-        assert isinstance(operand, Sizes)
-        if (numbers := operand.constants) is not None:
-            return ints(numbers).reshape(operand.shape)
-        if operand not in planned:
-            recipe = self._places.recipe(operand)
+        assert isinstance(wanted, Sizes)
+        if (numbers := wanted.constants) is not None:
+            return ints(numbers).reshape(wanted.shape)
+        if wanted not in planned:
+            recipe = self._places.recipe(wanted)
             assert recipe is not None
             inputs = [self._make(each, planned) for each in recipe.inputs]
-            planned[operand] = new(recipe.op, *inputs, **recipe.attributes)
-        return planned[operand]
+            planned[wanted] = new(recipe.op, *inputs, **recipe.attributes)
+        return planned[wanted]

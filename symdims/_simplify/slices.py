@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from symdims._algebra.expr import Dim, maximum, minimum
+from symdims._inference.ops.layout import constant_axes
 from symdims._inference.ops.slicing import Cut, cuts
 from symdims._inference.tensor import DataType
 from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
@@ -57,6 +58,22 @@ def merge_slices(site: Site) -> Plan | None:
     return site.replace(sliced(operand(inner, 0), sorted(first + second)))
 
 
+@on("Squeeze")
+def gather_single_slice(site: Site) -> Plan | None:
+    """`x[i:i + 1]` without its axis is `x[i]`."""
+    part = operand(site.node, 0)
+    cut, axes = producer(part, "Slice"), site.decode(constant_axes)
+    made = site.decode(cuts, cut) if cut and sole_user(part) and not holds_sizes(site.result) else None
+    if not cut or not made or not axes or len(made) != 1 or len(axes) != 1:
+        return None
+    (axis, start, _, step), dims = made[0], site[operand(cut, 0)].dims
+    if axes[0] not in (axis, axis - len(dims)) or not isinstance(start, int) or step != 1:
+        return None
+    # A start past the end leaves nothing to squeeze, but one before the front is clamped.
+    is_inside = start >= 0 or start == -1 or site.table.at_least(dims[axis], -start)
+    return site.replace(new("Gather", cut.inputs[0], ints(start), axis=axis) if is_inside else None)
+
+
 def constant_bound(site: Site, bound: Dim | None, length: Dim) -> int | None:
     """A number that means the same as `bound` in a forward slice."""
     if bound is None or isinstance(bound, int):
@@ -73,4 +90,4 @@ def constant_bound(site: Site, bound: Dim | None, length: Dim) -> int | None:
     return -1 if table.equal(bound, length - 1) else None
 
 
-RULES = [drop_empty_pad, simplify_slice, merge_slices]
+RULES = [drop_empty_pad, simplify_slice, merge_slices, gather_single_slice]

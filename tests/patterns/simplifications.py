@@ -232,3 +232,127 @@ def neutral_operations(g):
             lambda y: g.op(g.pick("Identity", "Dropout", "Sum", "Mean"), y),
         )(y)
     return y
+
+
+@pattern(drops="ScatterND ScatterElements GatherND", weight=3)
+def slice_assignment(g):
+    """`x[:, a:b] = y` as TorchScript and Dynamo write it, and the Gather that reads such a box."""
+    x = g.input(g.pick("batch", 2), g.pick("seq", 6), 3)
+    every = [g.Range(0, g.Gather(g.Shape(x), axis), 1) for axis in (0, 1)]
+    n = g.size(g.input("other"), 0)
+    rows = g.mostly(every[0], g.cut(every[0], 1, END), g.cut(every[0], -1, -END, step=-1))
+    columns = g.pick(
+        lambda: g.cut(every[1], g.pick(0, 1, -2, n), g.pick(END, -1, 4, n), step=g.pick(None, None, 2)),
+        lambda: g.const(g.mostly(g.pick([0], [1], [-1], [0, 1], [-2, -1]), [1, 0], [-1, 0])),
+        lambda: g.Range(g.pick(0, 1), g.Squeeze(n, axes=[0]), 1),
+    )()
+    part = g.Neg(g.Gather(g.Gather(x, rows), columns, axis=1))
+    if g.chance(0.25):
+        indices = g.Expand(g.Unsqueeze(columns, axes=[1]), g.Shape(part))
+        return g.ScatterElements(x, indices, part, axis=1, reduction=g.mostly(None, "add"))
+    shape = g.vector(g.Shape(rows), g.Shape(columns))
+    grids = [g.Unsqueeze(g.Expand(each, shape), axes=[2]) for each in (g.Unsqueeze(rows, axes=[1]), columns)]
+    indices = g.Concat(*grids, axis=2)
+    return g.GatherND(x, indices) if g.chance(0.3) else g.ScatterND(x, indices, part, reduction=g.mostly(None, "add"))
+
+
+@pattern(drops="Gather")
+def flat_index(g):
+    x = g.input("batch", "seq")
+    batch, length = (g.Gather(g.Shape(x), axis) for axis in (0, 1))
+    rows = g.Unsqueeze(g.Range(0, batch, 1), axes=[1, 2]) * g.mostly(length, batch, 1)
+    return g.Gather(g.Flatten(x, axis=2), rows + g.Range(g.mostly(0, -1), length, 1))
+
+
+@pattern(drops="NonZero")
+def places_of_ones(g):
+    x = g.input("batch", "seq")
+    zeros = g.ConstantOfShape(g.mostly(g.size(x, 1), g.Shape(x)))
+    return g.NonZero(zeros + g.const(g.mostly(1, 0, -2), np.float32))
+
+
+@pattern(drops="Add Mul Where")
+def idle_mask(g):
+    x = g.input("batch", g.pick("seq", 20))
+    ones = g.Expand(g.mostly(1.0, 0.0, 2.0), g.pick(g.Shape(x), g.mostly([1, 1], [2, 1, 1])))
+    if g.chance(0.3) and g.inputs[x.name].dims[1] == 20:
+        ones = g.const([[1.0] * 19 + [g.mostly(1.0, 0.0)]], g.dtype)
+    bias = (1.0 - ones) * g.mostly(-1e4, -np.inf)
+    return g.pick(lambda: x + bias, lambda: x * ones + bias, lambda: g.Where(g.cast(ones, bool), x, -1e4))()
+
+
+@pattern(drops="Cast", weight=2)
+def narrow_sizes(g):
+    x = g.input("batch", "seq", 6)
+    shape = g.cast(g.Shape(x), g.mostly(np.int32, np.int8))
+    batch, n = (g.cast(g.cut(shape, axis, axis + 1, axis=0), np.int32) for axis in (0, 1))
+    for _ in range(g.pick(0, 1, 2)):
+        number = g.const([g.mostly(g.pick(1, 2, 3), -2, 2**31 - 1, 2**30)], np.int32)
+        n = g.op(g.pick("Add", "Sub", "Mul", "Div", "Mod", "Max"), n, g.pick(number, number, batch))
+    return g.pick(
+        lambda: g.cast(g.Concat(batch, n, axis=0), np.int64),
+        lambda: g.cut(x, 0, g.cast(n, np.int64), axis=1),
+        lambda: g.cast(g.Squeeze(n, axes=[0]), np.float32),
+        lambda: g.Less(n, batch),
+    )()
+
+
+@pattern(drops="Unsqueeze")
+def scalar_sizes(g):
+    x = g.input("batch", "seq")
+    batch, n = (g.Gather(g.Shape(x), axis) for axis in (0, 1))
+    for _ in range(g.pick(1, 2, 3)):
+        other = g.mostly(g.pick(2, 3, batch), -2, g.input(dtype=np.int64, draw=among(1, 2)))
+        n = g.op(g.pick("Add", "Sub", "Mul", "Div", "Mod", "Min"), n, other)
+    return [g.vector(g.Unsqueeze(n, axes=[0]), 1), *g.mostly([], [g.Range(0, n, 1)])]
+
+
+@pattern(drops="Equal")
+def crop_by_computed_amount(g):
+    x = g.input("batch", "seq")
+    amount = g.Mod(g.size(x, 1), [g.pick(2, 3)]) - [g.mostly(0, 1)]
+    is_none = g.Equal(amount, [g.mostly(0, 1)])
+    end = amount * g.Neg(g.cast(g.Not(is_none), np.int64)) + g.cast(is_none, np.int64) * [g.mostly(2**31 - 1, 2**31)]
+    kept = g.cut(x, 0, g.size(x, 1) - amount, axis=1)
+    return [g.Neg(kept), g.cut(x, g.mostly(0, 1), end, axis=1)]
+
+
+@pattern(drops="Shape")
+def resize_by_sizes(g):
+    x = g.input("batch", 2, "height", g.pick("width", 4))
+    old = g.cut(g.Shape(x), 2, 4, axis=0)
+    size = g.mostly(old * [g.pick(2, 3), g.pick(1, 2)], old + [1], old / [2])  # noqa: RUF005
+    modes = {"mode": g.pick("nearest", "linear")}
+    if g.opset < 11 or g.chance(0.3):
+        scales = g.Concat(np.float32([1, 1]), g.cast(size, np.float32) / g.cast(old, np.float32), axis=0)
+        return g.op("Upsample" if g.opset < 10 else "Resize", x, *[np.float32([])] * (g.opset > 10), scales, **modes)
+    modes["coordinate_transformation_mode"] = g.pick("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel")
+    return g.Resize(x, np.float32([]), np.float32([]), g.vector(g.size(x, 0), 2, size), **modes)
+
+
+@pattern(drops="Mul Less")
+def index_arithmetic(g):
+    dtype = g.pick(np.int64, np.int64, np.int32)
+    x = g.input("batch", 3, dtype=dtype)
+    zero, one, divisor = (g.const(n, dtype) for n in (g.mostly(0, 1), g.mostly(1, 2), g.mostly(g.pick(2, 5), -2)))
+    is_negative = g.Less(x, zero)
+    if g.chance(0.5):
+        other = g.mostly(g.Not(is_negative), is_negative)
+        return g.cast(is_negative, dtype) * (x + divisor) + g.cast(other, dtype) * x
+    quotient, is_inexact = x / divisor, g.Not(g.Equal(g.Mod(x, divisor, fmod=g.mostly(0, 1)), zero))
+    return g.Where(g.And(is_negative, is_inexact), quotient - one, quotient)
+
+
+@pattern(drops="Concat Unsqueeze Squeeze Tile", weight=2)
+def rejoined_chunks(g):
+    x = g.input("batch", g.mostly(4, "seq"))
+    halves = g.Split(x, split=[2, 2], axis=g.pick(1, -1), outputs=2)
+    cuts = [g.cut(x, g.mostly(0, 1), 2), g.cut(x, g.mostly(2, 1, -2), g.mostly(END, 3, -1))]
+    axes = g.pick([0], [1], [-1], [0, 2])
+    return g.pick(
+        lambda: g.Concat(*g.pick(cuts, g.mostly(halves, halves[::-1])), *g.pick([], [x]), axis=g.mostly(1, 0)),
+        lambda: [g.Neg(g.Unsqueeze(half, axes=g.mostly(axes, [2]))) for half in halves],
+        lambda: g.Squeeze(g.cut(x, *g.pick((0, 1), (2, 3), (-1, END), (-2, -1), (-9, 1))), axes=[1]),
+        lambda: g.Gather(g.Concat(*(g.Unsqueeze(half, axes=[1]) for half in halves), axis=1), g.pick(0, -1), axis=1),
+        lambda: x * g.Tile(g.input("batch", g.mostly(1, 2)), [1, g.pick(4, 4, 2, 1)]),
+    )()

@@ -19,6 +19,28 @@ def test_a_listed_sequence_is_joined_directly(new_axis, left):
     assert ops_left(text) == left
 
 
+@pytest.mark.parametrize(
+    ("edits", "left"),
+    [
+        ("t = SequenceInsert(s, n, first)", "Concat Sin"),
+        ("u = SequenceInsert(s, n)  t = SequenceErase(u, first)", "Concat Sin"),
+        ("u = SequenceInsert(s, n, last)  t = SequenceErase(u)", "Concat Sin"),
+        ("t = SequenceInsert(s, n, place)", "ConcatFromSequence SequenceConstruct SequenceInsert Sin"),
+    ],
+)
+def test_a_sequence_is_edited_at_known_positions(edits, left):
+    text = f"""g (float[a,b] x, int64 place) => (float[?,?] y) {{
+        n = Sin(x)  s = SequenceConstruct(x, x)  {edits}  y = ConcatFromSequence<axis=0>(t) }}"""
+    assert ops_left(text, FILLED, first=0, last=-1) == left
+
+
+@pytest.mark.parametrize(("keepdims", "dims", "left"), [(0, "?", "Gather"), (1, "?,?", "Gather Unsqueeze")])
+def test_any_row_is_read_without_a_sequence(keepdims, dims, left):
+    text = f"""g (float[a,b] x, int64 place) => (float[{dims}] y) {{
+        s = SplitToSequence<keepdims={keepdims}>(x)  y = SequenceAt(s, place) }}"""
+    assert ops_left(text, [size | {"place": place} for size in FILLED for place in (0, -1)]) == left
+
+
 @pytest.mark.parametrize("opset", [15, 18])
 @pytest.mark.parametrize(
     ("outputs", "body"),

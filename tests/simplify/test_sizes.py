@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import symdims
@@ -46,6 +47,36 @@ def test_an_optional_is_not_asked_for_its_shape():
     )
     result = symdims.optimize(parse(text))
     assert [node.op_type for node in result.graph.node] == ["OptionalGetElement", "Shape"]
+
+
+@pytest.mark.parametrize(("factor", "wraps"), [(2, 0), (2**31 - 1, 1)])
+def test_sizes_leave_int32_unless_they_wrap(factor, wraps):
+    text = """g (float[a,b] x) => (int64[2] y) {
+        s = Shape(x)  n = Cast<to=6>(s)  p, q = Split<num_outputs=2>(n)  m = Mul(q, factor)
+        c = Concat<axis=0>(m, p)  y = Cast<to=7>(c) }"""
+    assert ("Cast" in ops_left(text, factor=np.int32([factor]))) == wraps
+
+
+def test_scalar_sizes_are_computed_as_vectors():
+    text = """g (float[a,b] x) => (int64[1] y) {
+        s = Shape(x)  n = Gather(s, one)  m = Mod(n, four)  d = Sub(four, m)  y = Unsqueeze(d, front) }"""
+    assert ops_left(text, one=1, four=4, front=[0]) == "Mod Shape Sub"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "mode", "is_constant"),
+    [
+        ("Mul(s, twice)", "half_pixel", True),
+        ("Mul(s, twice)", "align_corners", True),
+        ("Mul(s, twice)", "tf_crop_and_resize", False),
+        ("Add(s, more)", "half_pixel", False),
+    ],
+)
+def test_a_resize_by_a_fixed_factor_gets_constant_scales(sizes, mode, is_constant):
+    text = f"""g (float[a,b] x) => (float[?,?] y) {{
+        s = Shape(x)  t = {sizes}  y = Resize<mode="linear", coordinate_transformation_mode="{mode}">(x, roi, , t) }}"""
+    left = ops_left(text, FILLED, twice=[1, 2], more=[0, 1], roi=np.float32([0, 0, 1, 0.5]))
+    assert (left == "Resize") == is_constant
 
 
 BRANCHES = """g (float[a,b] x) => (float[?,?] y) {{
