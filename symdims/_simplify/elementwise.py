@@ -30,6 +30,12 @@ def drop_double_negation(site: Site) -> Plan | None:
     return site.replace(None if inner is None else inner.inputs[0])
 
 
+@on("Abs", "Ceil", "Floor", "Relu", "Round", "Sign")
+def drop_repetition(site: Site) -> Plan | None:
+    x = site.node.inputs[0]
+    return site.replace(x if producer(x, site.node.op_type) else None)
+
+
 @on(*NEUTRAL)
 def drop_neutral_operand(site: Site) -> Plan | None:
     node = site.node
@@ -100,6 +106,7 @@ RULES = [
     drop_copy,
     drop_inactive_dropout,
     drop_double_negation,
+    drop_repetition,
     drop_neutral_operand,
     drop_decided_choice,
     swap_instead_of_negating,

@@ -128,3 +128,28 @@ def rotary_on_other_axes(g):
     left, right = g.Tanh(g.cut(angle, 0, 1)), g.Tanh(g.cut(angle, 1, 4))
     angle = g.Concat(interleaved(left, left, 2), interleaved(right, g.mostly(right, g.Neg(right)), 6), axis=-1)
     return x * g.Cos(angle) + interleaved(g.Neg(b), a, 8) * g.Sin(angle)
+
+
+@pattern(drops="Unsqueeze Squeeze Reshape")
+def reshaped_reduction(g):
+    x = g.input("batch", "seq", 2, 3)
+    if g.chance(0.3):
+        pooled = g.GlobalAveragePool(g.Reshape(x, g.mostly([-1, 1, 6], [-1, 2, 3])))
+        return g.Reshape(pooled, g.vector(g.size(x, 0), g.size(x, 1), *g.mostly(g.pick([], [1, 1]), [-1, 1])))
+    op_type, axes = g.pick("ReduceSum", "ReduceMean", "ReduceMax", "ReduceL2"), g.pick([1], [2, 3], [0, 3])
+    if g.chance(0.5):
+        return g.Squeeze(g.op(op_type, x, axes=axes), axes=g.mostly(axes, axes[:1]))
+    return g.Unsqueeze(g.op(op_type, x, axes=axes, keepdims=0), axes=g.mostly(axes, [0]))
+
+
+@pattern(makes="ReduceMean")
+def sum_over_count(g):
+    x = g.Pad(g.input("batch", "height", 3), pads=[0, g.mostly(1, 0), 0, 0, 0, 0])
+    count = g.cast(g.size(x, g.mostly(1, 0)) * g.mostly(3, 2), g.dtype)
+    return g.ReduceSum(x, axes=[1, 2], keepdims=g.pick(0, 1)) / count
+
+
+@pattern(drops="Abs Ceil Floor Relu Sign")
+def repeated_function(g):
+    op_type = g.pick("Abs", "Ceil", "Floor", "Relu", "Sign")
+    return g.op(op_type, g.op(g.mostly(op_type, "Neg"), g.input("batch", 4)))

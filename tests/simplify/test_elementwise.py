@@ -72,3 +72,8 @@ def test_a_choice_by_multiplication(old, changed, left):
     text = f"g (int64[a,b] x) => (int64[a,b] y) {{ {body} }}"
     sizes = [{"x": [[-(2**40), -1, 0, 1, 2**40 + 1]]}]
     assert ops_left(text, sizes, nought=np.float32(0), half=np.float32(0.5), one=1) == left
+
+
+@pytest.mark.parametrize(("inner", "left"), [("Relu", "Relu Sin"), ("Floor", "Floor Relu Sin")])
+def test_a_function_that_changes_nothing_the_second_time(inner, left):
+    assert ops_left(f"g (float[a,b] x) => (float[a,b] y) {{ i = {inner}(x) r = Relu(i) y = Sin(r) }}") == left

@@ -1,0 +1,82 @@
+"""A reduction takes in the reshapes around it, and a sum that is divided by its count is a mean."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, Expr, product
+from symdims._inference.ops.layout import RESHAPES, constant_axes
+from symdims._inference.tensor import DataType
+from symdims._rewriting.plan import Plan, Planned, ints, new
+from symdims._rewriting.site import Site, on, operand, producer, sole_user
+from symdims._simplify.order import same_count
+from symdims._simplify.sizes import holds_sizes
+
+_REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare")
+_POOL = "GlobalAveragePool"
+
+
+@on(*RESHAPES)
+def reduce_without_reshaping(site: Site) -> Plan | None:
+    """A pool stays unless its input was reshaped for it, since runtimes have their best kernels for that."""
+    reduced, result = operand(site.node, 0), site.result.shape
+    node = producer(reduced, *_REDUCTIONS, _POOL)
+    if node is None or result is None or sole_user(reduced) is None or holds_sizes(site.result):
+        return None
+    if not (axes := _axes(site, node)):
+        return None
+    x, op = operand(node, 0), "ReduceMean" if node.op_type == _POOL else node.op_type
+    for source, own in [*_before_reshape(site, x, axes), *([] if node.op_type == _POOL else [(x, axes)])]:
+        for keeps in (0, 1):
+            dims = [1 if axis in own else dim for axis, dim in enumerate(site.dims(source)) if keeps or axis not in own]
+            if site.same_dims(dims, result):
+                return site.replace(_reduce(site, op, source, own, keeps))
+    return None
+
+
+def _before_reshape(site: Site, x: ir.Value, axes: list[int]) -> list[tuple[ir.Value, list[int]]]:
+    """What `x` was reshaped from, with each run of last axes that holds the same elements as the last `axes` of `x`."""
+    reshape, reduced = producer(x, *RESHAPES), site.dims(x)[axes[0] :]
+    if reshape is None or len(reduced) != len(axes) or not _is_filled(site, reduced):
+        return []
+    dims = site[source := operand(reshape, 0)].shape or ()
+    return [(source, [*range(i, len(dims))]) for i in range(len(dims)) if same_count(site, dims[i:], reduced)]
+
+
+@on("Div")
+def make_mean(site: Site) -> Plan | None:
+    """JAX divides by the product of the sizes. A float16 may not hold that."""
+    total, divisor = operand(site.node, 0), operand(site.node, 1)
+    node = producer(total, "ReduceSum")
+    if node is None or site.result.dtype is not DataType.FLOAT or sole_user(total) is None:
+        return None
+    if not (axes := _axes(site, node)) or not site.same_dims(total, site.result.shape):
+        return None
+    x, cast = operand(node, 0), producer(divisor, "Cast")
+    count, reduced = site[operand(cast, 0) if cast else divisor].fill, [site.dims(x)[axis] for axis in axes]
+    count = int(count) if isinstance(count, float) and count.is_integer() else count
+    if not (isinstance(count, int | Expr) and _is_filled(site, reduced) and site.table.equal(count, product(reduced))):
+        return None
+    return site.replace(_reduce(site, "ReduceMean", x, axes, node.attributes.get_int("keepdims", 1)))
+
+
+def _is_filled(site: Site, dims: Sequence[Dim]) -> bool:
+    """Kernels differ on the mean of nothing."""
+    return all(site.table.at_least(dim, 1) for dim in dims)
+
+
+def _axes(site: Site, node: ir.Node) -> list[int]:
+    """In order, if they are stated."""
+    rank = len(site[operand(node, 0)].shape or ())
+    named = range(2, rank) if node.op_type == _POOL else site.decode(constant_axes, node)
+    return sorted({axis % rank for axis in named or ()}) if rank else []
+
+
+def _reduce(site: Site, op: str, x: ir.Value, axes: list[int], keeps: int) -> Planned:
+    takes_input = site.opset >= (13 if op == "ReduceSum" else 18)
+    return new(op, x, ints(axes), keepdims=keeps) if takes_input else new(op, x, axes=axes, keepdims=keeps)
+
+
+RULES = [reduce_without_reshaping, make_mean]
