@@ -14,6 +14,7 @@ LAYERS = [
     {"_inference", "_files"},
     {"_rewriting", "_conversion"},
     {"_simplify", "fusions"},
+    {"_moves"},
     {"_reporting"},
     {"passes"},
     {"_analysis", "_verify"},

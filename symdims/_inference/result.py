@@ -12,6 +12,7 @@ from symdims._algebra.condition import condition_symbols
 from symdims._algebra.expr import Atom, Dim
 from symdims._errors import SymdimsError
 from symdims._graphs import op_name, subgraphs
+from symdims._inference.axes import MAPS, AxisMap, build_map
 from symdims._inference.declared import constant_of
 from symdims._inference.engine import Engine
 from symdims._inference.facts import NONEMPTY_BASES, Basis, Conflict, Fact, Origin
@@ -106,6 +107,14 @@ class Inference:
             return decoder(op, *[value and self[value] for value in node.inputs])
         except (Invalid, UnknownRank, TypeError):  # the last for a node with surplus inputs
             return None
+
+    def axis_map(self, node: ir.Node) -> AxisMap | None:
+        if (mapper := MAPS.get((node.domain, node.op_type))) is None or node in self.rule_failures:
+            return None
+        if node.outputs[0] in self.scope(node.graph).conflicts:
+            return None
+        outputs = [self[value] for value in node.outputs]
+        return self.decode(lambda op, *inputs: build_map(op, mapper, inputs, outputs), node)
 
     def fails_in_branch(self, node: ir.Node) -> bool:
         """Whether `node` cannot run, but need not either."""

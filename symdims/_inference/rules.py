@@ -24,9 +24,18 @@ class ShapeRule(NamedTuple):
     arity: int  # inputs that the node leaves out are passed as None
     variadic: bool
 
-    def apply(self, op: Op, inputs: Inputs) -> list[Info]:
+    @staticmethod
+    def of(function: Callable[..., Any]) -> ShapeRule:
+        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
+        positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+        return ShapeRule(function, positional - 1, inspect.Parameter.VAR_POSITIONAL in kinds)
+
+    def call(self, op: Op, inputs: Inputs) -> Any:
         arguments = inputs if self.variadic else inputs[: self.arity]
-        result = self.function(op, *arguments, *[None] * (self.arity - len(arguments)))
+        return self.function(op, *arguments, *[None] * (self.arity - len(arguments)))
+
+    def apply(self, op: Op, inputs: Inputs) -> list[Info]:
+        result = self.call(op, inputs)
         outputs = [result] if isinstance(result, Tensor | Sequence) else list(result)
         if not all(isinstance(output, Tensor | Sequence) for output in outputs):
             raise TypeError("a rule must return tensors")
@@ -47,10 +56,7 @@ def rule(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
     """
 
     def register(function: Function) -> Function:
-        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-        positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-        for op_type in op_types:
-            RULES[domain, op_type] = ShapeRule(function, positional - 1, inspect.Parameter.VAR_POSITIONAL in kinds)
+        RULES.update({(domain, op_type): ShapeRule.of(function) for op_type in op_types})
         return function
 
     return register

@@ -26,11 +26,15 @@ class Draft:
         """Sizes are read off the model's inputs, or else off the `measurable` values."""
         self.site, self.table = site, site.table
         self.assumptions: tuple[Condition, ...] = ()
-        self._holders: dict[Dim, tuple[ir.Value, int]] = {}
+        self._holders: dict[Dim, tuple[Operand, int]] = {}
         for value in (*site.editor.model.graph.inputs, *measurable):
-            for axis, dim in enumerate(site[value].shape or ()):
-                if not isinstance(dim := site.table.simplify(dim), int):
-                    self._holders.setdefault(dim, (value, axis))
+            self.measure(value, site[value].shape or ())
+
+    def measure(self, x: Operand, dims: Sequence[Dim]) -> None:
+        """Let sizes be read off `x` too."""
+        for axis, dim in enumerate(dims):
+            if not isinstance(dim := self.site.table.simplify(dim), int):
+                self._holders.setdefault(dim, (x, axis))
 
     def assume_nonempty(self, *dims: Dim) -> bool:
         """Whether all are at least 1, if need be by assumptions that the plan will carry. Takes all or none."""
@@ -79,7 +83,7 @@ class Draft:
         if self.dims(x) == tuple(dims):
             return x
         target = [1 if own == dim else dim for own, dim in zip(self.dims(x), dims, strict=True)]
-        return new("Expand", x, self._vector(target), dims=dims)
+        return new("Expand", x, self.vector(target), dims=dims)
 
     def reshape(self, x: Operand, dims: Sequence[Dim]) -> Operand:
         own = self.dims(x)
@@ -94,13 +98,13 @@ class Draft:
             return new("Reshape", x, ints(target), dims=dims)
         if not all(self.table.at_least(dim, 1) for dim in computed):  # a computed 0 would copy the input's dim
             if self.site.opset >= ALLOWZERO_OPSET:
-                return new("Reshape", x, self._vector(dims), dims=dims, allowzero=1)
+                return new("Reshape", x, self.vector(dims), dims=dims, allowzero=1)
             if not self.assume_nonempty(*computed):
                 raise Declined("a size may be 0, which Reshape cannot express before opset 14")
         # No entry is a 0 that copies: ONNX Runtime would turn a lone computed one into -1, even beside that.
-        return new("Reshape", x, self._vector(dims), dims=dims)
+        return new("Reshape", x, self.vector(dims), dims=dims)
 
-    def _vector(self, dims: Sequence[Dim]) -> Operand:
+    def vector(self, dims: Sequence[Dim]) -> Operand:
         is_constant = all(isinstance(dim, int) for dim in dims)
         return ints(dims) if is_constant else new("Concat", *map(self._size, dims), axis=0)
 

@@ -94,7 +94,8 @@ class Editor:
                 self.inferred.scope(anchor.graph).assume(condition, anchor)
             if plan.inlined is not None:
                 self._inline(plan.inlined, anchor)
-        values = {old: self._build(x, anchor, rule) for old, x in plan.replacements.items() if x is not None}
+        planned = ((old, x) for old, x in plan.replacements.items() if x is not None)
+        values = {old: self._build(x, self._later(anchor, old), rule) for old, x in planned}
         unnamed = {output for node in self.built.values() for output in node.outputs}
         lost: list[ir.Value | None] = []
         for old, value in values.items():
@@ -106,6 +107,12 @@ class Editor:
                 unnamed.discard(value)
         mentioned = [each for each in (*plan.replacements, *values.values()) if isinstance(each, ir.Value)]
         self._prune(lost + [value for value in mentioned if not is_used(value)])
+
+    def _later(self, anchor: ir.Node | None, key: Input | ir.Value) -> ir.Node | None:
+        own = key.node if isinstance(key, Input) else key.producer()
+        if anchor is None or own is None or own.graph is not anchor.graph or own is anchor:
+            return anchor
+        return max(anchor, own, key=self.positions.__getitem__)
 
     def _build(self, x: Operand, anchor: ir.Node | None, rule: str) -> ir.Value:
         if isinstance(x, ir.Value):

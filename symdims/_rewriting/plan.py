@@ -61,8 +61,9 @@ def ints(numbers: Dim | Sequence[Dim]) -> NDArray[np.int64]:
 class Plan:
     """Each key of `replacements` is a value, or an `Input` of a node whose outputs stay as they are.
 
-    New nodes go before the node of the first key, so all that they read must be defined there. Whatever the
-    replacements leave unused is removed; None stands for a value that is unused already.
+    New nodes go before the node of the first key that needs them, and never before that of the very first, so all that
+    they read must be defined there. Whatever the replacements leave unused is removed; None stands for a value that is
+    unused already.
     """
 
     replacements: Mapping[Any, Operand | None]

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from symdims._algebra.expr import Dim
 from symdims._errors import SymdimsError
 from symdims._graphs import op_name
+from symdims._inference.axes import AxisMap
 from symdims._inference.tensor import Tensor
 from symdims._rewriting.constants import read
 from symdims._rewriting.editor import Editor
@@ -58,6 +59,9 @@ class Site:
 
     def decode(self, decoder: Callable[..., Answer], node: ir.Node | None = None) -> Answer | None:
         return self.editor.inferred.decode(decoder, node or self.node)
+
+    def axes(self, node: ir.Node | None = None) -> AxisMap | None:
+        return self.editor.inferred.axis_map(node or self.node) if kind(node or self.node) else None
 
     def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:
         """The contents of `value`, if they are stored or computed by inference, and at most `limit` elements."""

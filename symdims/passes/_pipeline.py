@@ -12,6 +12,7 @@ from symdims._inference.annotations import Annotations
 from symdims._inference.hazards import Hazards
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
+from symdims._moves import MOVES
 from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.load_time import GUARDS, misfused_addends
@@ -23,7 +24,7 @@ from symdims.passes._annotate import annotate, forget_function_shapes, record_as
 from symdims.passes._interface import freeze, rename
 from symdims.passes._opset import convert
 
-ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, *LAST_SIMPLIFICATIONS)
+ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, MOVES, *LAST_SIMPLIFICATIONS)
 FIRST_OPSET = 7  # older operators broadcast by other rules
 
 

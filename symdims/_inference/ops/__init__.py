@@ -12,6 +12,7 @@ from symdims._inference.ops import (  # noqa: F401
     images,
     layout,
     linear,
+    maps,
     normalization,
     quantized,
     recurrent,
