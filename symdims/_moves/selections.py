@@ -23,6 +23,7 @@ from symdims._simplify.slices import sliced
 
 _WORK_PER_COPY = 8  # so that the copies are next to nothing where the selection happens to take all
 _LARGE = 1024
+_SELECTIONS = ("Slice", "Gather", "Split")
 
 
 class Selection(NamedTuple):
@@ -41,7 +42,7 @@ class Step(NamedTuple):
     followed: Followed
 
 
-@on("Slice", "Gather", "Split")
+@on(*_SELECTIONS)
 def compute_only_what_is_read(site: Site) -> Plan | None:
     source = operand(site.node, 0)
     if source.producer() is None or len(source.uses()) > 1 or site[source].elements or site[source].shape is None:
@@ -156,6 +157,8 @@ def _worthwhile(site: Site, steps: Iterator[Step]) -> list[Step]:
         for read, part in zip(node.inputs, followed.inputs):
             if read is not None and part is not None:
                 edge.setdefault(read, set()).add(part)
+        if node.op_type in _SELECTIONS:  # two that only changed places would do so for ever
+            continue
         saved, has_products = saved + (own := work(site, node, axes)), has_products or axes.terms.macs != 0
         if (own == 0 and len(edge) >= before) or (not edge and site.node.op_type == "Gather"):
             continue  # without a Gather left, an index out of range would no longer fail
