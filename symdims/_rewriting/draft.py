@@ -73,6 +73,12 @@ class Draft:
             source = self.reshape(source, [factor.size for factor in stored])
             order = [stored.index(factor) for factor in wanted]
             source = new("Transpose", source, dims=[factor.size for factor in wanted], perm=order)
+        parts = [joined([axis]) for axis in axes]
+        if {i for axis in parts if axis[1:] for i, factor in enumerate(axis) if factor.stride == 0} == {0}:
+            once = [tuple(factor for factor in axis if factor.stride != 0) for axis in parts]
+            times = [size_of(tuple(factor for factor in axis if factor.stride == 0)) for axis in parts]
+            source = self.reshape(source, [size_of(axis) for axis in once])
+            return new("Tile", source, self._vector(times), dims=[size_of(axis) for axis in axes])
         if any(factor.stride == 0 and factor.size != 1 for factor in factors):
             source = self.reshape(source, [1 if factor.stride == 0 else factor.size for factor in factors])
             source = self.expand(source, [factor.size for factor in factors])

@@ -40,8 +40,7 @@ class Target:
     lowest_bias: bool = False  # the lowest float32 in the bias of MultiHeadAttention
     bias_without_batch: bool = False  # a bias of [1, heads or 1, queries, keys]
     bias_without_heads: range = _NEVER  # the opsets that may have one of [batch, 1, queries, keys]
-    soft_cap: range = _NEVER  # the opsets at which the standard Attention may cap its scores
-    masked_soft_cap: range = _NEVER  # the same if it also has a mask
+    soft_cap: bool = False  # on a standard Attention without a mask
 
 
 _ATTENTION = {"Attention": range(23, LAST_ATTENTION_KERNEL + 1)}
@@ -79,7 +78,7 @@ CPU = Target(
     lowest_bias=True,
     bias_without_batch=True,
     bias_without_heads=_since(23),  # wrong before 1.21.1, and this opset needs 1.23
-    soft_cap=_since(23),
+    soft_cap=True,
 )
 # TensorRT and OpenVINO.
 ONNX = Target("onnx", _PORTABLE | _ATTENTION, half_skip_norm=True)

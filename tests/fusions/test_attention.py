@@ -237,6 +237,26 @@ def test_a_cache_that_is_read_elsewhere_stays():
     assert fused(cached(outputs=outputs, product="z = Neg(all_k) dots = MatMul(qh, kt)"), DECODING)["Concat"] >= 2
 
 
+def test_heads_in_the_batch_are_found_behind_a_cache():
+    flat = {
+        "query": "q4 = Reshape(q, heads) qt = Transpose<perm=[0,2,1,3]>(q4) qh = Reshape(qt, flat_s)",
+        "before": FLAT["before"].replace("t1 = Shape<start=1,end=2>(k)", "t1 = Shape<start=2,end=3>(kb)"),
+    }
+    model = block(
+        **FLAT
+        | flat
+        | {"key": "k4 = Transpose<perm=[0,1,3,2]>(kb) kt = Reshape(k4, flat_k)", "value": "vh = Reshape(vb, flat_t)"},
+        inputs="float[b,s,2,4] q, float[b,2,t,4] kb, float[b,2,t,4] vb",
+    )
+    assert fused(model)["Transpose"] == 0
+
+
+def test_the_onnx_target_leaves_groups_that_are_not_copied():
+    inputs = "float[b,s,8] q, float[b,1,4,t] kt, float[b,1,t,4] vh"
+    (miss,) = misses(block(inputs=inputs, key="", value=""), "onnx")
+    assert "opset 23" in miss.reason
+
+
 def test_one_key_head_that_matmul_broadcasts():
     inputs = "float[b,s,8] q, float[b,1,4,t] kt, float[b,1,t,4] vh"
     assert fused(block(inputs=inputs, key="", value=""))["Expand"] == 0
@@ -317,6 +337,7 @@ NEAR_MISSES = {
         "(n, half, point, half, point) p = DequantizeLinear(w, half)",
         point=np.uint8(0),
     ),
+    "rank is unknown": block(inputs="float[b,s,8] q, float[] kt, float[b,t,8] v", key=""),
     "values of its own": block(
         inputs="float[b,s,4] qh, float[b,4,t] kt, float[b,s,t,4] vh",
         **dict.fromkeys(["query", "key", "value", "merge"], ""),

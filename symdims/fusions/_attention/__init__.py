@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symdims._graphs import op_name
-from symdims._rewriting.plan import Plan
+from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Site, on
 from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
@@ -13,7 +13,10 @@ from symdims.fusions._attention.search import QUANTIZED_SOFTMAX
 
 @on("Softmax")
 def fuse_attention(site: Site) -> Plan | None:
-    return None if (match := recognise(site)) is None else forms.fuse(site, describe(site, match))
+    plan = None if (match := recognise(site)) is None else forms.fuse(site, describe(site, match))
+    if plan is not None and site.editor.forbids(plan):
+        raise Declined("the runtime must learn no more about the block's sizes")
+    return plan
 
 
 @on()

@@ -90,6 +90,7 @@ class Block:
     has_guard: bool = False
     is_renormalised: bool = False
     needs_scores: bool = False  # only the number of scores proves that the masks fit, so it may not be 0
+    copies_heads: bool = False  # the model repeats the keys and values for a group
 
     @property
     def heads(self) -> int:

@@ -28,6 +28,7 @@ def describe(site: Site, match: Match) -> Block:
         raise Declined("a tensor of the block is always empty")
     heads = _head_count(site, place_of[match.path[0]], matrices)
     query, key, value = (_with_heads(view, heads) for view in matrices)
+    broadcast_heads = operands.repeats(key.axes[1])
     queries, keys = (operands.origin(site, view, through_scales=True) for view in (query, key))
     values = operands.origin(site, value)
     key, value = operands.ungrouped(keys.view, values.view)
@@ -68,6 +69,7 @@ def describe(site: Site, match: Match) -> Block:
         match.has_guard,
         match.is_renormalised,
         needs_scores,
+        copies_heads=operands.repeats(keys.view.axes[1]) > broadcast_heads,
     )
 
 
@@ -89,13 +91,13 @@ def _head_count(site: Site, scores: Place, matrices: list[View]) -> int:
     """Any division of the leading axes is correct. The model's own saves the transposes."""
     lead = [dim for dim, axis in zip(scores.dims, dense(scores.dims)) if axis not in scores.axes[1:]]
     candidates: list[Dim | None] = [lead[1]] if len(lead) == 2 else []
-    for view in matrices:
-        source = operands.origin(site, view, through_scales=True).view.source
+    origins = [operands.origin(site, view, through_scales=True).view for view in matrices]
+    for view, (source, _) in zip(matrices, origins):
         stored = [exact_quotient(width, size_of(view.axes[2])) for width in site.dims(source)[-1:]]
         candidates += [
             count * operands.repeats(view.axes[0]) for count in stored if isinstance(count, int) and count > 1
         ]
-    candidates += [product(lead[1:]), *lead[-1:]]
+    candidates += [product(lead[1:]), *lead[-1:], *(view.axes[0][-1].size for view in origins if view.axes[0][1:])]
     for count in candidates:
         if isinstance(count, int) and count > 1 and all(divided(view.axes[0], count) for view in matrices):
             return count

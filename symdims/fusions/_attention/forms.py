@@ -47,8 +47,8 @@ def fuse(site: Site, block: Block) -> Plan | None:
     # ONNX Runtime's standard kernel keeps float16 scores, which overflow where those of the original do not.
     has_standard = site.allowed("Attention") and block.dtype != ir.DataType.FLOAT16
     if block.soft_cap is not None:
-        opsets = site.target.soft_cap if masks.bias is None and not block.has_sink else site.target.masked_soft_cap
-        has_standard = has_standard and site.opset in opsets
+        # ONNX Runtime 1.23 and 1.24 cap the mask too.
+        has_standard = has_standard and site.target.soft_cap and masks.bias is None and not block.has_sink
     if has_standard and _assume_nonempty(draft, block):
         bias = with_sink(draft, block, masks.bias, masks.sink)
         bias = lifted(draft, block, masks._replace(bias=bias))
@@ -60,7 +60,7 @@ def fuse(site: Site, block: Block) -> Plan | None:
         if block.group > 1 and not site.target.folded_groups_cache:
             block = dataclasses.replace(block, caches=None)
         return emit.plan(draft, block, masks, emit.multi_head(draft, block, masks), keeps_guard)
-    if (block.group > 1 or block.has_guard) and not block.has_sink:
+    if ((block.group > 1 and block.copies_heads) or block.has_guard) and not block.has_sink:
         return emit.plan(draft, block, masks, emit.plain(draft, block, masks), keeps_guard)
     if has_standard:
         raise Declined("the standard Attention operator fails on an empty batch or sequence")

@@ -39,6 +39,8 @@ def recognise(site: Site) -> Match | None:
     nodes = found.nodes
     if any(op_name(node) in QUANTIZED for node in (found.scoring, *nodes, found.mixing.node)):
         raise Declined("the scores or weights are quantized")
+    for node in (found.scoring, *nodes, found.mixing.node):
+        site.require_dims(node.outputs[0])
     scoring, mixing = as_product(site, found.scoring), as_product(site, found.mixing.node)
     if scoring is None or mixing is None:
         raise Declined("a product is no MatMul, and no Einsum that could be one")

@@ -59,13 +59,21 @@ class Path(NamedTuple):
 
 
 def find_path(site: Site) -> Path | None:
-    if len(site.result.shape or ()) < 2 or (used := _to_mixing(site)) is None:
+    if _is_vector(site, site.node.outputs[0]) or (used := _to_mixing(site)) is None:
         return None
     # The nearest product as large as the scores, if there is one: a bias may be a product too.
     found = list(_products_above(site))
-    sizes = site.result.size, site[operand(*used[-1])].size
-    fitting = (each for each in found if any(site.table.equal(site[each[0].outputs[0]].size, n) for n in sizes))
+    ends = site.node.outputs[0], operand(*used[-1])
+    fitting = (each for each in found if any(_is_same_size(site, each[0].outputs[0], end) for end in ends))
     return Path(*next(fitting, found[0]), site.node, used[:-1], used[-1]) if found else None
+
+
+def _is_same_size(site: Site, *pair: ir.Value) -> bool:
+    return all(site[each].shape is not None for each in pair) and site.table.equal(*(site[each].size for each in pair))
+
+
+def _is_vector(site: Site, value: ir.Value) -> bool:
+    return (shape := site[value].shape) is not None and len(shape) < 2
 
 
 def _ports(node: ir.Node) -> list[int]:
@@ -78,7 +86,7 @@ def _products_above(site: Site) -> Iterator[tuple[ir.Node, list[PathNode]]]:
     while pending and len(seen) < _MAX_SEEN:
         value, steps = pending.popleft()
         node = value.producer()
-        if node is None or node in seen or len(steps) > _MAX_PATH or len(site[value].shape or ()) < 2:
+        if node is None or node in seen or len(steps) > _MAX_PATH or _is_vector(site, value):
             continue
         seen.add(node)
         if op_name(node) not in _PRODUCTS:
@@ -100,7 +108,7 @@ def _to_mixing(site: Site) -> list[PathNode] | None:
     seen: set[ir.Node] = set()
     while pending and len(seen) < _MAX_SEEN:
         value, steps = pending.popleft()
-        if len(steps) > _MAX_PATH or len(site[value].shape or ()) < 2:
+        if len(steps) > _MAX_PATH or _is_vector(site, value):
             continue
         for node, index in value.uses():
             if node.graph is site.node.graph and node not in seen and index in _ports(node):
