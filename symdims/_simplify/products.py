@@ -57,7 +57,8 @@ def _matrix(site: Site, product: ir.Node) -> tuple[Operand, int, int] | None:
 
 def _is_own_weight(site: Site, value: ir.Value) -> bool:
     """Whether folding can store it in another layout without keeping the old one."""
-    return site.stored(value) is not None and all(user.op_type in ("Gemm", "Einsum") for user in value.consumers())
+    readers = ("Gemm", "Einsum", "Transpose", "Reshape")  # the last two are layers that were rewritten before
+    return site.stored(value) is not None and all(user.op_type in readers for user in value.consumers())
 
 
 def _with_same_elements(site: Site, source: ir.Value) -> Iterator[ir.Value]:
