@@ -12,5 +12,5 @@ FUSIONS: RuleSet = {
     "gelu": [_gelu.fuse_activation, _gelu.fuse_bias],
     "hard_swish": [_hard_swish.fuse_hard_swish],
     "rotary": [_rotary.fuse_rotary],
-    "attention": [_attention.fuse_attention, _attention.refit_attention, _attention.report_quantized_attention],
+    "attention": _attention.RULES,
 }

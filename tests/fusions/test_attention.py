@@ -23,6 +23,13 @@ FLAT = {
     "two": [2],
     "four": [4],
 }
+SPELLED = {
+    "softmax": """top = ReduceMax<keepdims=0>(scores, last) floor = Max(ninf, top) wide = Unsqueeze(floor, last)
+        peak = Transpose<perm=[1,0,2,3]>(wide) x = Transpose<perm=[1,0,2,3]>(scores) low = Sub(x, peak) e = Exp(low)
+        total = ReduceSum(e, summed) raw = Div(e, total) p = Transpose<perm=[1,0,2,3]>(raw)""",
+    "last": [3],
+    "summed": [-1],
+}
 SPELLINGS = {
     "eager": {},
     "no scale": {"scores": "scores = Identity(dots)"},
@@ -59,6 +66,7 @@ SPELLINGS = {
     "scores transposed there and back": {
         "softmax": "a = Transpose<perm=[3,0,2,1]>(scores) raw = Softmax<axis=0>(a) p = Transpose<perm=[1,3,2,0]>(raw)",
     },
+    "softmax spelled out": SPELLED,
     "values first": {
         "value": "v4 = Reshape(v, heads) vh = Transpose<perm=[0,2,3,1]>(v4)",
         "mix": "pt = Transpose<perm=[0,1,3,2]>(p) mixed = MatMul(vh, pt)",
@@ -370,6 +378,20 @@ NEAR_MISSES = {
 def test_a_near_miss_says_why(reason):
     (miss,) = misses(NEAR_MISSES[reason])
     assert reason in miss.reason
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"summed": [2]},
+        {"summed": [2, 3]},
+        {"ninf": 0.0},
+        {"softmax": SPELLED["softmax"].replace("<perm=[1,0,2,3]>(wide)", "<perm=[1,0,3,2]>(wide)")},
+        {"softmax": SPELLED["softmax"].replace("<perm=[1,0,2,3]>(wide)", "<perm=[0,1,2,3]>(wide)")},
+    ],
+)
+def test_a_quotient_that_is_no_softmax(changes):
+    assert misses(block(inputs="float[2,s,8] q, float[2,s,8] k, float[2,s,8] v", **SPELLED | changes)) == []
 
 
 def test_a_near_miss_names_the_dims():

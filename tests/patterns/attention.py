@@ -214,6 +214,17 @@ def attention_by_einsum(g):
     return g.Einsum(weights, v, equation=f"{order},bskh->{g.pick('btkgh', 'bkgth')}")
 
 
+@pattern(makes="Softmax")
+def attention_softmax_spelled_out(g):
+    x, axis = g.input("batch", "seq", "seq"), g.pick(1, 2, 2)
+    peak = g.Unsqueeze(g.ReduceMax(x, axes=[g.mostly(axis, 1)], keepdims=0), axes=[g.mostly(axis, 1, 2)])
+    peak = g.Max(peak, g.mostly(-np.inf, 200.0)) if g.chance(0.5) else peak
+    if g.chance(0.4):
+        x, peak, axis = swapped(g, x, 3), g.mostly(swapped(g, peak, 3), peak), 3 - axis
+    powers = g.Exp(x - peak)
+    return powers / g.ReduceSum(powers, axes=[g.mostly(axis, 0, 1)])
+
+
 @pattern(drops="Transpose Expand Tile", weight=3)
 def standard_attention(g):
     g.opset = max(g.opset, g.pick(23, 24, 25))

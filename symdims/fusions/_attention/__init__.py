@@ -9,6 +9,7 @@ from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
 from symdims.fusions._attention.recognise import recognise
 from symdims.fusions._attention.search import QUANTIZED_SOFTMAX
+from symdims.fusions._attention.softmax import respell_softmax
 
 
 @on("Softmax")
@@ -26,4 +27,4 @@ def report_quantized_attention(site: Site) -> None:
         recognise(site)
 
 
-refit_attention = on("Attention")(forms.refit)
+RULES = [respell_softmax, fuse_attention, on("Attention")(forms.refit), report_quantized_attention]
