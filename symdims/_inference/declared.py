@@ -92,7 +92,7 @@ def _dtype_in_map(value: ir.Value) -> DataType | None:
     """That of the values of a map, which loading has disguised as an opaque type."""
     if not isinstance(value.type, ir.OpaqueType) or value.type.domain != "symdims.map":
         return None
-    code = onnx.TypeProto.Map.FromString(bytes.fromhex(value.type.name)).value_type.tensor_type.elem_type
+    code = onnx.TypeProto.Map.FromString(bytes.fromhex(value.type.name or "")).value_type.tensor_type.elem_type
     return DataType(code) if code else None
 
 

@@ -55,6 +55,9 @@ def shapes_found_by_onnx(model: ir.Model) -> dict[ir.Value, list[int | None]]:
     """What a runtime knows of `model` at load: the numbers that it declares, and those that onnx derives."""
     copy = model.clone()
     twins = list(zip(defined_values(model.graph), defined_values(copy.graph)))
+    for node in copy.graph.all_nodes():
+        if node.op_type in ("SequenceAt", "ConcatFromSequence"):  # ONNX Runtime keeps no shapes for a sequence's items
+            node.op_type = "Opaque"
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(copy)
     shapes = ((value, declared_dims(twin)) for value, twin in twins)
     return {

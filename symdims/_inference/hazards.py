@@ -34,7 +34,7 @@ _PLAIN = """ArgMax ArgMin BatchNormalization CastLike Clip Concat Constant Const
 # Attention is here since onnx errs only about sizes that it does not know, which no rewrite changes.
 _AGREED = frozenset([*_PLAIN.split(), *ELEMENTWISE, *MOVES, "Attention"])
 # Of the Slices with computed bounds that would replace these, onnx would know less.
-_CLEARER_THAN_SLICES = ("GatherND", "ScatterElements", "ScatterND", "SequenceAt")
+_CLEARER_THAN_SLICES = ("GatherND", "ScatterElements", "ScatterND")
 _BRANCHES_MAY_DIFFER = 11  # before this opset, onnx demands that they give one shape
 
 

@@ -36,7 +36,7 @@ class SubgraphWalker:
         """Whether one of the next nodes could not run if the node gave these `outputs`. Leaves no trace."""
         engine, trial = copy.copy(self._engine), inner.dead_branch()
         engine.fresh, engine.failures = FreshNames("\udc81"), dict(engine.failures)
-        infos: Any = ChainMap(dict(zip(self._node.outputs, outputs)), self._frame.infos)  # type: ignore[arg-type]
+        infos: Any = ChainMap(dict(zip(self._node.outputs, outputs)), self._frame.infos)
         frame = Frame(self._frame.opsets, self._frame.arguments, infos, self._frame.decoded)
         for node in engine.next_nodes(self._node):
             if subgraphs(node) or node.op_identifier() in engine.model.functions:

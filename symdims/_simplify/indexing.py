@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
+from symdims._inference.ops.layout import permutation
 from symdims._rewriting.draft import ALLOWZERO_OPSET
 from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
@@ -115,7 +116,15 @@ def _assign(site: Site, sides: dict[int, Progression], updates: Operand | None) 
         return None
     if not all(window.side.step == 1 or _positions(window) is not None for window in windows):
         return None
-    result = _joined(data, windows, updates)
+    result: Operand
+    turn = producer(data, "Transpose") if windows and producer(site.node.inputs[2], "Transpose") else None
+    if turn is not None and (perm := site.decode(permutation, turn)) is not None:
+        # Dynamo brings the axis to the front only for the scatter's sake. These Transposes cancel with its own.
+        unturned = new("Transpose", updates, perm=[perm.index(axis) for axis in range(len(perm))])
+        moved = [window._replace(axis=perm[window.axis]) for window in windows]
+        result = new("Transpose", _joined(operand(turn, 0), moved, unturned), perm=perm)
+    else:
+        result = _joined(data, windows, updates)
     if all(_is_inside(site, window) for window in windows):
         return site.replace(result)
     # Only an empty tensor lets indices pass that are out of range, and its axis must not grow by them.

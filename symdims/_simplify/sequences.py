@@ -73,7 +73,7 @@ def split_into_tensors(site: Site) -> Plan | None:
     widths = [1 if given is None else item.dims[axis] for item in sequence.items]
     if all(isinstance(width, int) for width in widths):
         split = new("Split", data, outputs=count, axis=axis, split=widths)
-    elif given and site[given].shape and site[given].dtype is DataType.INT64 and site.opset >= _SPLIT_INPUT_OPSET:
+    elif given and site[given][:2] == (DataType.INT64, (count,)) and site.opset >= _SPLIT_INPUT_OPSET:
         split = new("Split", data, given, outputs=count, axis=axis)
     else:
         return None

@@ -80,14 +80,14 @@ DECODER = """decoder = gpt (int32[B,S] input_ids, int32[B,S] position_ids, int32
     [
         ("y = com.microsoft.GreedySearch", "", {"y": ["b", 7]}),
         ("y = com.microsoft.Sampling", "", {"y": ["b", 7]}),
-        ("y, z = com.microsoft.BeamSearch", ", two, three, two", {"y": ["b", 2, 7], "z": ["b", 2]}),
+        ("y, z = com.microsoft.BeamSearch", ", two, three, two, penalty", {"y": ["b", 2, 7], "z": ["b", 2]}),
     ],
 )
 def test_generated_sequences_are_as_long_as_they_may_be(node, inputs, dims):
-    outputs = ", ".join({"y": "y", "z": "float[?,?] z"}[name] for name in dims)
+    outputs = ", ".join(dims)
     text = f"g (int32[b,s] x) => ({outputs}) {{ {node}<eos_token_id=4, pad_token_id=4, {DECODER}>(x, seven{inputs}) }}"
     numbers = {name: np.int32([n]) for name, n in (("two", 2), ("three", 3), ("seven", 7))}
-    model = parse(text, 17, words=(5, 5), keys=(5, 2), axes=[0, 2], **numbers)
+    model = parse(text, 17, penalty=np.float32([1]), words=(5, 5), keys=(5, 2), axes=[0, 2], **numbers)
     found = shapes(inferred := symdims.infer(model))
     assert {name: found[name] for name in dims} == dims
     for batch, length in ((1, 1), (3, 4)):

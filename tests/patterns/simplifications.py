@@ -250,6 +250,11 @@ def slice_assignment(g):
     if g.chance(0.25):
         indices = g.Expand(g.Unsqueeze(columns, axes=[1]), g.Shape(part))
         return g.ScatterElements(x, indices, part, axis=1, reduction=g.mostly(None, "add"))
+    if g.chance(0.3):
+        perm, turned = g.pick([1, 0, 2], [1, 2, 0]), g.Neg(g.Gather(x, columns, axis=1))
+        indices = g.Unsqueeze(columns, axes=[1])
+        y = g.ScatterND(g.Transpose(x, perm=perm), indices, g.Transpose(turned, perm=perm))
+        return g.Transpose(y, perm=np.argsort(perm).tolist())
     shape = g.vector(g.Shape(rows), g.Shape(columns))
     grids = [g.Unsqueeze(g.Expand(each, shape), axes=[2]) for each in (g.Unsqueeze(rows, axes=[1]), columns)]
     indices = g.Concat(*grids, axis=2)

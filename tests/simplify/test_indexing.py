@@ -61,6 +61,12 @@ def test_a_scatter_to_the_same_places_overwrites(reduction, count):
     assert ops_left(text, FILLED, rows=[[2], [0]]).count("ScatterND") == count
 
 
+def test_the_transposes_around_a_scatter_go_with_it():
+    body = """p = Slice(x, first, two, last)  u = Sin(p)  t = Transpose(x)  v = Transpose(u)
+        s = ScatterND(t, rows, v)  y = Transpose(s)"""
+    assert left_of(body, 5, rows=[[0], [1]]) == "Concat Sin Slice Slice"
+
+
 def test_a_gathered_box_is_a_slice():
     assert "GatherND" not in left_of(f"{PAIRS.format(columns='Slice(all, first, last)')}  y = GatherND(x, pairs)")
 

@@ -27,10 +27,15 @@ def search_greedily(op: Op, ids: Tensor, max_length: Tensor) -> list[Tensor]:
 
 @contrib("BeamSearch", "WhisperBeamSearch")
 def search_by_beams(
-    op: Op, x: Tensor, max_length: Tensor, min_length: Tensor | None, beams: Tensor, returned: Tensor
+    op: Op,
+    x: Tensor,
+    max_length: Tensor,
+    min_length: Tensor | None,
+    beams: Tensor,
+    returned: Tensor,
+    penalty: Tensor | None,
 ) -> list[Tensor]:
-    """The scores have the type of the subgraph's logits, which only a declaration tells."""
-    batch, count, scores = x.dims[0] if x.shape else Unknown(), _number(returned), Tensor(None)
+    batch, count, scores = x.dims[0] if x.shape else Unknown(), _number(returned), Tensor(penalty and penalty.dtype)
     return [
         x.with_dims([batch, count, _number(max_length)], DataType.INT32),
         scores.with_dims([batch, count]),
