@@ -55,7 +55,7 @@ def evaluate(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> lis
                 # In float64, since NumPy 1 compares a scalar in the other operand's type.
                 if not all(np.array_equal(x.astype(float), y) for x, y in zip(results, exact)):
                     return None
-    except (ArithmeticError, LookupError, ValueError, TypeError, AttributeError):  # the node is malformed, or overflows
+    except Exception:  # an overflow, or a malformed node, which stays for the runtime to judge
         return None
     is_lost = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
     return None if is_lost or any(map(_has_nan, results)) else results

@@ -12,7 +12,6 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import threading
 from typing import Any
 
@@ -59,7 +58,7 @@ class _Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                cwd=tempfile.gettempdir(),
+                cwd=os.path.dirname(__file__),  # so that it does not hold on to the caller's folder
             )
             requests.insert(0, [os.path.abspath(entry) for entry in sys.path])
         process = self._process
