@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from functools import cached_property
 from numbers import Integral
@@ -19,6 +20,7 @@ from symdims._inference.result import Inference
 from symdims._reporting.constraints import Demand, simplest_demands
 from symdims._reporting.describe import describe, with_rewrites
 from symdims._reporting.explain import explain, read_dim
+from symdims._reporting.hints import hints
 from symdims._reporting.records import Constraint, Report
 from symdims._rewriting.context import Context
 from symdims.passes._pipeline import ALL_STAGES, adapt, rewrite
@@ -40,7 +42,8 @@ class Analysis:
         """Everything that `--report` writes. For the fusions, first use optimizes a copy of the model."""
         copy = Inference(self._inferred.model.clone(), self._inferred.premises)
         after, log, _ = rewrite(copy, self._context, ALL_STAGES)
-        return with_rewrites(describe(self._annotations), after, log, self._context.target.name)
+        report = with_rewrites(describe(self._annotations), after, log, self._context.target.name)
+        return dataclasses.replace(report, hints=tuple(hints(after.inferred, self._context)))
 
     @property
     def constraints(self) -> tuple[Constraint, ...]:

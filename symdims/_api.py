@@ -45,6 +45,8 @@ def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
         opset: Convert the model to this opset first.
         freeze: Make constants of the initializers that are listed as inputs.
         fold_limit: The bytes that folding may add to the model. By default 1 MiB or 1% of the weights, if that is more.
+        keep: The outputs that stay, and which part of each, such as "logits[:, -1:]" or "present.*".
+        pack: Do not compute padded positions, which become 0 in the outputs.
     """
     context = context_of(**options)
     return changed(model, lambda m: rewrite(infer_for_writing(m, context)[0], context, ALL_STAGES))

@@ -56,9 +56,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
                 parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
     elif args.explain is not None:
         parser.error("--explain writes no model: leave out OUTPUT")
-    rewriting = ("target", "skip", "opset", "freeze", "fold_limit")
-    if args.infer_only and any(getattr(args, flag) != parser.get_default(flag) for flag in rewriting):
-        parser.error("--infer-only changes no node: leave out --target, --skip, --opset, --freeze and --fold-limit")
+    rewriting = ("target", "skip", "opset", "freeze", "fold_limit", "keep", "pack")
+    if args.infer_only and (given := [flag for flag in rewriting if getattr(args, flag) != parser.get_default(flag)]):
+        parser.error(f"--infer-only changes no node: leave out --{given[0].replace('_', '-')}")
     if args.inputs and args.no_verify:
         parser.error("--inputs is for the check that --no-verify skips")
     pins = args.dim
@@ -121,6 +121,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--infer-only", action="store_true", help="add shapes and change no node")
     add("--plain-names", action="store_true", help="write identifiers in place of formulas")
+
+    add = parser.add_argument_group("doing less work").add_argument
+    add(
+        "--keep",
+        metavar="NAME[INDEX]",
+        action="append",
+        help="keep only this output, or this part of it, such as 'logits[:, -1:]' or 'present.*' (repeatable)",
+    )
+    add("--pack", action="store_true", help="do not compute padded positions, which become 0 in the outputs")
 
     add = parser.add_argument_group("checking the result in ONNX Runtime").add_argument
     add("--inputs", metavar="FILE.npz", type=Path, help="check with these inputs instead of made-up ones")

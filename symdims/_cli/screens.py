@@ -38,6 +38,7 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Not derived", list(_not_derived(report))),
         *_section(fusing, [[text] for text in (_fusions(report), *_notes(report))]),
         *_section("Near misses", list(_near_misses(report)), limit=None),
+        *_section("Work that a flag could save", list(_hints(report))),
     ]
 
 
@@ -187,6 +188,12 @@ def _near_misses(report: Report) -> Iterator[Row]:
             yield [f"  {a} is not proved equal to {b}"]
         for number, condition in enumerate(first.assume):
             yield [f"  {'and' if number else 'if you know so, add'} --assume {shlex.quote(condition)}"]
+
+
+def _hints(report: Report) -> Iterator[Row]:
+    for hint in report.hints:
+        yield [hint.flag]
+        yield [f"  {hint.condition} {hint.share:.0%} of the multiply-adds at a length of 128"]
 
 
 def _shape(shape: Shape | None) -> str:

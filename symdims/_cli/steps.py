@@ -31,7 +31,11 @@ Working = Callable[[str], AbstractContextManager[None]]
 def options_of(args: argparse.Namespace) -> dict[str, Any]:
     sizes = {"assume": args.assume, "dims": args.dim, "allow_empty": args.allow_empty}
     rewrites = {"target": args.target, "skip": args.skip, "opset": args.opset, "freeze": args.freeze}
-    return sizes if args.infer_only else sizes | rewrites | {"fold_limit": args.fold_limit}
+    return (
+        sizes
+        if args.infer_only
+        else sizes | rewrites | {"fold_limit": args.fold_limit, "keep": args.keep, "pack": args.pack}
+    )
 
 
 def analyzed(args: argparse.Namespace) -> Analysis:

@@ -19,7 +19,8 @@ from symdims._inference.scope import Scope
 from symdims._inference.table import Outcome
 
 METADATA_KEY = "symdims"
-METADATA_FORMAT = 2  # 1 lacks the basis "branch", and is written where that is not needed
+METADATA_FORMAT = 3  # the oldest format that can hold the contents is written
+DAMAGED = f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Metadata:
 
     assumptions: list[tuple[Basis, str]] = field(default_factory=list)
     formulas: dict[str, str] = field(default_factory=dict)  # what each plain name stands for
+    changes: list[dict[str, Any]] = field(default_factory=list)  # of what the model takes and gives, on request
 
     @staticmethod
     def read(model: ir.Model) -> Metadata:
@@ -56,17 +58,20 @@ class Metadata:
             if data["format"] > METADATA_FORMAT:
                 raise SymdimsError(f"the model's {METADATA_KEY!r} metadata is of a newer format: upgrade symdims")
             assumptions = [(Basis(entry["basis"]), str(entry["condition"])) for entry in data["assumptions"]]
-            return Metadata(assumptions, {name: str(text) for name, text in dict(data["formulas"]).items()})
+            formulas = {name: str(text) for name, text in dict(data["formulas"]).items()}
+            return Metadata(assumptions, formulas, [dict(change) for change in data.get("changes", ())])
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise SymdimsError(f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry") from error
+            raise SymdimsError(DAMAGED) from error
 
     def write(self, model: ir.Model) -> bool:
         """Returns whether the model changed."""
         old = model.metadata_props.get(METADATA_KEY)
-        if self.assumptions or self.formulas:
+        if self.assumptions or self.formulas or self.changes:
             assumptions = [{"basis": basis.value, "condition": text} for basis, text in self.assumptions]
-            version = METADATA_FORMAT if any(basis is Basis.BRANCH for basis, _ in self.assumptions) else 1
+            version = 2 if any(basis is Basis.BRANCH for basis, _ in self.assumptions) else 1
             data: dict[str, Any] = {"format": version, "assumptions": assumptions, "formulas": self.formulas}
+            if self.changes:
+                data |= {"format": 3, "changes": self.changes}
             model.metadata_props[METADATA_KEY] = json.dumps(data)
         else:
             model.metadata_props.pop(METADATA_KEY, None)

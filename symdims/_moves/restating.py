@@ -31,7 +31,8 @@ def restated(
             array = np.array(value)
             operands += [None] * (place + 1 - len(operands))
             operands[place] = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
-    return new(op_name(node), *operands, outputs=len(node.outputs), dims=dims, **attributes)
+    planned = new(op_name(node), *operands, outputs=len(node.outputs), dims=dims, **attributes)
+    return dataclasses.replace(planned, required=tuple(index for index, x in enumerate(node.outputs) if x.name))
 
 
 def resized(

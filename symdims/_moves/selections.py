@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from symdims._inference.tensor import DataType
 from symdims._moves.restating import is_quantized, resized, result_of, with_dims, with_size, work
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Operand, Plan, Planned, ints, new
-from symdims._rewriting.site import Site, on, operand, operands
+from symdims._rewriting.site import Site, on, operand, operands, sole_user
 from symdims._simplify.slices import sliced
 
 _WORK_PER_COPY = 8  # so that the copies are next to nothing where the selection happens to take all
@@ -45,11 +45,15 @@ class Step(NamedTuple):
 @on(*_SELECTIONS)
 def compute_only_what_is_read(site: Site) -> Plan | None:
     source = operand(site.node, 0)
-    if source.producer() is None or len(source.uses()) > 1 or site[source].elements or site[source].shape is None:
+    if source.producer() is None or not sole_user(source) or len(source.uses()) > 1:
+        return None
+    if site[source].elements or site[source].shape is None:
         return None
     for selection in _selections(site):
         factor = factor_of(site.dims(source), selection.axis)
-        if _is_smaller(site, selection.size, factor.size) and (steps := _worthwhile(site, _steps(site, factor))):
+        if not _is_smaller(site, selection.size, factor.size):
+            continue
+        if steps := _worthwhile(site, steps_to(site, source, factor)):
             with suppress(Declined):
                 return _plan(site, selection, steps)
     return None
@@ -101,10 +105,10 @@ def _is_smaller(site: Site, count: Dim, size: Dim) -> bool:
     return filled.at_least(size, count) and filled.at_least(count, 1)
 
 
-def _steps(site: Site, factor: Factor) -> Iterator[Step]:
-    """The nodes that could do with the selected positions alone, the latest first."""
+def steps_to(site: Site, source: ir.Value, factor: Factor) -> Iterator[Step]:
+    """The nodes that could do with some positions alone if only these were read of `source`, the latest first."""
     positions, anchor = site.editor.positions, site.node
-    read: dict[tuple[ir.Node, int], Factor] = {(anchor, 0): factor}
+    read: dict[tuple[ir.Node, int], Factor] = {}
     waiting: list[tuple[list[float], int, ir.Node, int, Factor]] = []
     queued: set[ir.Node] = set()
 
@@ -117,9 +121,9 @@ def _steps(site: Site, factor: Factor) -> Iterator[Step]:
     def is_enough(value: ir.Value, part: Factor | None) -> bool:
         if part is None:  # a whole result, such as a cache, is computed as late as the selection
             return all(user.graph is anchor.graph and positions[user] > positions[anchor] for user in value.consumers())
-        return not value.is_graph_output() and all(read.get(use) == part for use in value.uses())
+        return value is source or (not value.is_graph_output() and all(read.get(use) == part for use in value.uses()))
 
-    want(anchor.inputs[0], factor)
+    want(source, factor)
     while waiting:
         *_, node, index, factor = heapq.heappop(waiting)
         if (axes := site.axes(node)) is None or (followed := axes.follow(axes.outputs[index], factor)) is None:
@@ -143,7 +147,7 @@ def _can_shrink(site: Site, step: Step) -> bool:
     return all(part is None or (value and locate(site.dims(value), part)) for value, part in parts)
 
 
-def _worthwhile(site: Site, steps: Iterator[Step]) -> list[Step]:
+def _worthwhile(site: Site, steps: Iterable[Step]) -> list[Step]:
     """The most of `steps` after which the operands that must be cut are few, or small beside the work."""
     source = operand(site.node, 0)
     taken: list[Step] = []

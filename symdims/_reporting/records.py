@@ -112,6 +112,15 @@ class NearMiss:
 
 
 @dataclass(frozen=True)
+class Hint:
+    """A flag that would save work, because it changes an output."""
+
+    flag: str
+    share: float  # of the multiply-adds, with 128 for the length and 1 for the other dims
+    condition: str  # under which it pays
+
+
+@dataclass(frozen=True)
 class Check:
     """How the command line's verification ended."""
 
@@ -145,6 +154,7 @@ class Report:
     rule_failures: tuple[Conflict, ...] = ()  # a bug in a shape rule, and no fault of the model
     withheld: tuple[str, ...] = ()  # values whose shape is kept from ONNX Runtime, which would fuse them wrongly
     overridable: int = 0  # initializers that are also inputs, and so no constants
+    hints: tuple[Hint, ...] = ()  # only from inspecting
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

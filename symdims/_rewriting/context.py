@@ -19,4 +19,6 @@ class Context:
     opset: int | None = None
     freeze: bool = False
     fold_limit: int | None = None  # the bytes that folding may add to the model; by default, it depends on its weights
+    keep: tuple[str, ...] = ()
+    pack: bool = False
     edits_per_node: int = 200  # ends a run in which rules undo each other; real models take a few

@@ -78,7 +78,7 @@ class Draft:
             once = [tuple(factor for factor in axis if factor.stride != 0) for axis in parts]
             times = [size_of(tuple(factor for factor in axis if factor.stride == 0)) for axis in parts]
             source = self.reshape(source, [size_of(axis) for axis in once])
-            return new("Tile", source, self._vector(times), dims=[size_of(axis) for axis in axes])
+            return new("Tile", source, self.vector(times), dims=[size_of(axis) for axis in axes])
         if any(factor.stride == 0 and factor.size != 1 for factor in factors):
             source = self.reshape(source, [1 if factor.stride == 0 else factor.size for factor in factors])
             source = self.expand(source, [factor.size for factor in factors])

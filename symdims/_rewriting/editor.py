@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Set
+from collections.abc import Callable, Hashable, Iterable, Set
 from typing import Any
 
 import onnx_ir as ir
@@ -98,15 +98,27 @@ class Editor:
         values = {old: self._build(x, self._later(anchor, old), rule) for old, x in planned}
         unnamed = {output for node in self.built.values() for output in node.outputs}
         lost: list[ir.Value | None] = []
+        fresh = set(self.built.values())
         for old, value in values.items():
             if isinstance(old, Input):
                 lost.append(old.node.inputs[old.position])
                 self._redirect([old], value)
             else:
+                self._redirect([use for use in old.uses() if use.node not in fresh], value)
                 self._replace(old, value, rule, takes_name=value in unnamed)
                 unnamed.discard(value)
         mentioned = [each for each in (*plan.replacements, *values.values()) if isinstance(each, ir.Value)]
         self._prune(lost + [value for value in mentioned if not is_used(value)])
+
+    def change_output(self, value: ir.Value, change: Callable[[ir.Value], Operand], rule: str) -> None:
+        """An output of the model, which a node computes, becomes `change(value)` and keeps its name."""
+        graph, name = self.model.graph, value.name
+        value.name = self._names.fresh("whole")
+        graph.append(copy := ir.node("Identity", [value], outputs=[ir.Value(name=name)]))
+        self.positions[copy] = (max(self.positions.values())[0] + 1, math.inf)
+        for index in [index for index, output in enumerate(graph.outputs) if output is value]:
+            graph.outputs[index] = copy.outputs[0]
+        self.commit(Plan({copy.outputs[0]: change(value)}), rule)
 
     def _later(self, anchor: ir.Node | None, key: Input | ir.Value) -> ir.Node | None:
         own = key.node if isinstance(key, Input) else key.producer()
@@ -126,6 +138,8 @@ class Editor:
             inputs = [None if each is None else self._build(each, anchor, rule) for each in operands]
             domain, _, op_type = planned.op.rpartition(".")
             outputs = [ir.Value(name="") for _ in range(planned.output_count)]
+            for index in planned.required:
+                outputs[index].name = self._names.fresh(op_type.lower())
             name = self._names.fresh(f"symdims/{rule}/{op_type}")
             node = self.built[planned] = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
             if domain:
@@ -169,7 +183,6 @@ class Editor:
             self.touched += (node, *node.successors())
 
     def _replace(self, old: ir.Value, value: ir.Value, rule: str, *, takes_name: bool) -> None:
-        self._redirect([use for use in old.uses() if use.node not in self.built.values()], value)
         producer, graph = old.producer(), old.graph
         if old.is_graph_output():
             assert producer is not None and graph is not None

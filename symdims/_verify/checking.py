@@ -22,6 +22,7 @@ from symdims._verify.feeds import Feed, checked_feeds
 from symdims._verify.interface import ModelSource, as_model, interface_change
 from symdims._verify.memory import Memory
 from symdims._verify.pair import Pair
+from symdims._verify.reference import as_asked
 from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
 from symdims._verify.search import Search
@@ -46,7 +47,7 @@ def verify(
     a model that cannot be read and for feeds that the original does not accept.
     """
     budget = Budget() if feeds is None else None
-    old, new = as_model(original), as_model(rewritten)
+    old, new = as_asked(as_model(original), as_model(rewritten))
     new = new if _validation.check(new) else snapshot(new)  # Sorted.
     space = Space(read_only_shapes(old, Premises()), new, None if dims is None else checked_sizes(dims))
     given = None if feeds is None else checked_feeds(old.graph, feeds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 import onnx_ir as ir
@@ -11,7 +12,6 @@ from symdims._algebra.expr import substitute
 from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations, Spelled
 from symdims._inference.facts import Basis
-from symdims._inference.premises import Metadata
 from symdims._inference.result import Inference
 from symdims._inference.tensor import Tensor
 from symdims._rewriting.optionals import optionals_in
@@ -79,7 +79,8 @@ def _withdraw_claim(value: ir.Value, *, keep_rank: bool) -> bool:
 
 def record_assumptions(inferred: Inference, formulas: dict[str, str]) -> bool:
     """Add this run's assumptions to those in the model's metadata. Returns whether that changed it."""
-    return Metadata(list(dict.fromkeys(_assumptions(inferred))), formulas).write(inferred.model)
+    assumptions = list(dict.fromkeys(_assumptions(inferred)))
+    return dataclasses.replace(inferred.metadata, assumptions=assumptions, formulas=formulas).write(inferred.model)
 
 
 def _assumptions(inferred: Inference) -> Iterator[tuple[Basis, str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -41,6 +42,8 @@ class OptimizeOptions(SimplifyOptions, total=False):
     skip: Iterable[str]
     opset: int | None
     freeze: bool
+    keep: Iterable[str] | None
+    pack: bool
 
 
 def context_of(
@@ -54,6 +57,8 @@ def context_of(
     opset: int | None = None,
     freeze: bool = False,
     fold_limit: int | None = None,
+    keep: Iterable[str] | None = None,
+    pack: bool = False,
 ) -> Context:
     if target not in list(TARGETS):
         raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
@@ -70,11 +75,15 @@ def context_of(
         isinstance(fold_limit, bool) or not isinstance(fold_limit, Integral) or fold_limit < 0
     ):
         raise SymdimsError(f"the fold limit is a whole number of bytes, 0 or more, not {fold_limit!r}")
+    kept = (keep,) if isinstance(keep, str) else tuple(keep) if isinstance(keep, Iterable) else ()
+    if keep is not None and not (kept and all(isinstance(text, str) for text in kept)):
+        raise SymdimsError('keep takes one or more names, such as "logits[:, -1:]" or "present.*"')
     pins, renames = _pins_and_renames(dims or {})
     gone = {old: new for old, new in renames.items() if old not in renames.values()}
     premises = Premises(tuple(new for text in conditions for new in restated(text, gone)), pins, allow_empty)
     limit = None if fold_limit is None else int(fold_limit)
-    return Context(premises, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze, limit)
+    context = Context(premises, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze, limit)
+    return dataclasses.replace(context, keep=kept, pack=bool(pack))
 
 
 def _pins_and_renames(dims: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str]]:

@@ -10,9 +10,10 @@ from onnx_ir.passes import common
 from symdims import _validation
 from symdims._inference.annotations import Annotations
 from symdims._inference.hazards import Hazards
-from symdims._inference.premises import Premises
+from symdims._inference.premises import Metadata, Premises
 from symdims._inference.result import Inference
 from symdims._moves import MOVES
+from symdims._moves.packing import pack
 from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.load_time import GUARDS, misfused_addends
@@ -22,6 +23,7 @@ from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
 from symdims.passes._interface import freeze, rename
+from symdims.passes._keep import KEEP, keep
 from symdims.passes._opset import convert
 
 ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, MOVES, *LAST_SIMPLIFICATIONS)
@@ -53,12 +55,17 @@ def adapt(model: ir.Model, context: Context) -> bool:
         freeze(model)
     if context.renames:
         rename(model, context.renames)
-    return bool(context.renames) or before != (len(model.graph.inputs), model.opset_imports.get(""))
+    if context.keep:
+        keep(model, context.keep)
+        stored = Metadata.read(model)
+        stored.changes.append({KEEP: list(context.keep)})
+        stored.write(model)
+    return bool(context.renames or context.keep) or before != (len(model.graph.inputs), model.opset_imports.get(""))
 
 
 def infer_for_writing(model: ir.Model, context: Context) -> tuple[Inference, bool]:
     """Whatever symdims refuses, it refuses here, before any change. Also tells whether the model had to change."""
-    if context.renames or context.freeze or context.opset is not None:
+    if context.renames or context.freeze or context.keep or context.opset is not None:
         adapt(trial := snapshot(model), context)
         Inference(trial, context.premises)
     old_order = _sort(model)
@@ -94,6 +101,8 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
         editor = Editor(inferred, context, Hazards(inferred, live_only=inlines).frozen, editor)
         log.misses.clear()
         settle(editor, stages if editor.opset >= FIRST_OPSET else (), log)
+        if not editor.edits and context.pack:
+            pack(editor, log)
         if not editor.edits:
             break
         record_assumptions(inferred, inferred.metadata.formulas)

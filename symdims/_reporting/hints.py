@@ -1,0 +1,61 @@
+"""Say where `--keep` or `--pack` would pay."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, Expr, substitute, symbols, total
+from symdims._inference.axes import factor_of
+from symdims._inference.result import Inference
+from symdims._moves.packing import find_stretches, is_packed
+from symdims._moves.selections import steps_to
+from symdims._reporting.records import Hint
+from symdims._rewriting.context import Context
+from symdims._rewriting.editor import Editor
+from symdims._rewriting.plan import Declined
+from symdims._rewriting.site import Site
+
+_LENGTH, _LEAST_SHARE = 128, 0.05
+
+
+def hints(inferred: Inference, context: Context) -> Iterator[Hint]:
+    """For the optimized model."""
+    editor, graph = Editor(inferred, context), inferred.model.graph
+    if not len(graph):
+        return
+    site = Site(editor, graph[-1])
+    for value in graph.outputs:
+        dims = site.dims(value) if len(site[value].shape or ()) == 3 and not value.uses() else ()
+        if dims and isinstance(dims[1], Expr) and not dims[1].symbols - {dims[1].atom} and isinstance(dims[2], int):
+            steps = steps_to(Site(editor, value.producer() or site.node), value, factor_of(dims, 1))
+            if (share := _share(site, [step.node for step in steps], dims[1])) >= _LEAST_SHARE:
+                yield _keep_hint(site, value, share)
+    with suppress(Declined):
+        if not is_packed(editor):
+            padding, stretches = find_stretches(site)
+            if (share := _share(site, stretches, site.dims(padding.mask.value)[1])) >= _LEAST_SHARE:
+                yield Hint("--pack", share, "if batches are padded, this skips the padded part of")
+
+
+def _keep_hint(site: Site, value: ir.Value, share: float) -> Hint:
+    """A model with a cache is read at its last position, and others at their first."""
+    others = [each for each in site.editor.model.graph.outputs if each is not value]
+    is_decoder = "logits" in (value.name or "") or any(len(site[each].shape or ()) == 4 for each in others)
+    part, which = ("[:, -1:]", "last") if is_decoder else ("[:, 0]", "first")
+    flag = f"--keep {shlex.quote(f'{value.name}{part}')}" + " --keep '*'" * bool(others)
+    return Hint(flag, share, f"if only the {which} position is read, this skips")
+
+
+def _share(site: Site, nodes: Iterable[ir.Node], length: Dim) -> float:
+    def macs(nodes: Iterable[ir.Node]) -> int:
+        amount = total(axes.terms.macs for node in nodes if (axes := site.axes(node)))
+        sizes = {atom.name: _LENGTH if atom in symbols(length) else 1 for atom in symbols(amount)}
+        with suppress(ZeroDivisionError):
+            return number if isinstance(number := substitute(amount, sizes), int) else 0
+        return 0
+
+    return round(macs(nodes) / max(macs(site.editor.model.graph), 1), 3)
