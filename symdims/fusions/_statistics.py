@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import product
 from symdims._inference.ops.layout import RESHAPES, constant_axes
-from symdims._rewriting.site import Site, operand, producer
+from symdims._rewriting.site import Site, operand, operands, producer
 from symdims.fusions._matching import both_orders, clamped, scalar
 
 _MAX_STEPS = 3
 _FLOAT32_ROUNDING = 1e-6
+_WIDE_FLOATS = (ir.DataType.FLOAT, ir.DataType.DOUBLE)
 _MEANS, _SUMS = ("ReduceMean", "GlobalAveragePool"), ("ReduceSum", "ReduceSumSquare")
 
 
@@ -82,7 +83,7 @@ def _base(site: Site, value: ir.Value, exponent: float) -> ir.Value | None:
 
 def mean(site: Site, value: ir.Value, *, keeps_axes: bool = True) -> Mean | None:
     """A mean over constant axes, which have size 1 in `value` or else are gone."""
-    reduced, factor = _unscaled(site, value)
+    reduced, factor = _unscaled(site, narrowed := _before_cast(site, value, ir.DataType.DOUBLE))
     node = producer(reduced, *_MEANS, *_SUMS)
     if node is None or not (dims := site[x := operand(node, 0)].shape):
         return None
@@ -94,6 +95,7 @@ def mean(site: Site, value: ir.Value, *, keeps_axes: bool = True) -> Mean | None
     kept = [1 if axis in axes else dim for axis, dim in enumerate(dims) if keeps_axes or axis not in axes]
     if not site.same_dims(value, kept):
         return None
+    x = x if narrowed is value else _before_cast(site, x, ir.DataType.FLOAT)  # jax2onnx sums in float64
     base = x if node.op_type == "ReduceSumSquare" else _squared(site, x)
     return Mean(x, axes) if base is None else Mean(base, axes, 2)
 
@@ -122,10 +124,41 @@ def _unscaled(site: Site, value: ir.Value) -> tuple[ir.Value, float]:
     return value, factor
 
 
+def _before_cast(site: Site, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    """`value` before a Cast from `dtype`, between float32 and float64."""
+    cast = producer(value, "Cast")
+    is_between = cast is not None and site[operand(cast, 0)].dtype is dtype and site[value].dtype in _WIDE_FLOATS
+    return operand(cast, 0) if cast is not None and is_between else value
+
+
 def centered(site: Site, value: ir.Value, axes: tuple[int, ...]) -> ir.Value | None:
     """`x`, if `value` is `x - mean(x)`."""
-    node = producer(value, "Sub")
-    return operand(node, 0) if node and is_mean_of(site, operand(node, 1), operand(node, 0), axes) else None
+    choice = producer(value, "Where")
+    node = producer(value if choice is None else choice.inputs[2], "Sub")
+    if node is None or not is_mean_of(site, operand(node, 1), operand(node, 0), axes):
+        return None
+    return operand(node, 0) if choice is None or _zeroes_constant_rows(site, choice, node, axes) else None
+
+
+def _zeroes_constant_rows(site: Site, choice: ir.Node, difference: ir.Node, axes: tuple[int, ...]) -> bool:
+    """jax2onnx puts an exact 0 where `min(x) == max(x) and mean - mean == 0`: the difference is 0 there anyway."""
+    x, average = operands(difference)
+
+    def is_extreme(value: ir.Value, op: str) -> bool:
+        node = producer(value, op)
+        named = site.decode(constant_axes, node) if node and node.inputs[0] is x else None
+        return {axis % site[x].rank for axis in named or ()} == set(axes) and site.same_dims(value, average)
+
+    for alike, finite in both_orders(producer(choice.inputs[0], "And")):
+        is_alike = any(is_extreme(a, "ReduceMin") and is_extreme(b, "ReduceMax") for a, b in _compared(alike))
+        for gap, zero in _compared(finite) if is_alike else ():
+            if (node := producer(gap, "Sub")) and operands(node) == [average, average]:
+                return scalar(site, zero, x) == 0 and scalar(site, operand(choice, 1), x) == 0
+    return False
+
+
+def _compared(value: ir.Value) -> list[tuple[ir.Value, ir.Value]]:
+    return both_orders(producer(value, "Equal"))
 
 
 def is_same(site: Site, a: ir.Value, b: ir.Value) -> bool:

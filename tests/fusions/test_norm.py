@@ -234,6 +234,32 @@ def test_the_kernel_is_no_worse_than_moments():
     assert after < before * 0.1
 
 
+CAREFUL = """m = ReduceMean(x, axes) raw = Sub(x, m)
+    lo = ReduceMin(x, axes) hi = ReduceMax(x, axes) same = Equal(lo, hi)
+    gap = Sub(m, m) finite = Equal(gap, zero) flat = And(same, finite) d = Where(flat, zero, raw) q = Mul(d, d)
+    wide = Cast<to=11>(q) p = ReduceMean(wide, axes) v = Cast<to=1>(p) e = Add(v, eps) r = Sqrt(e) y = Div(d, r)"""
+
+
+def test_a_variance_in_float64_with_exact_zeros():
+    constant_rows = {"x": [[[0.1] * 4, [np.inf] * 4, [1, 2, 3, 5]]]}
+    assert op_counts(check_optimization(model(CAREFUL, zero=0), *SIZES[:3], constant_rows)) == {"LayerNormalization": 1}
+
+
+@pytest.mark.parametrize(
+    ("old", "changed"),
+    [
+        ("flat, zero", "flat, one"),
+        ("And", "Or"),
+        ("ReduceMax", "ReduceMin"),
+        ("ReduceMax(x", "ReduceMax(raw"),
+        ("Sub(m, m)", "Sub(m, lo)"),
+        ("Cast<to=11>", "Cast<to=7>"),
+    ],
+)
+def test_other_guards_are_no_centering(old, changed):
+    assert "LayerNormalization" not in op_counts(symdims.optimize(model(CAREFUL.replace(old, changed), zero=0)))
+
+
 STATISTICS = """m = ReduceMean(c, across) d = Sub(c, m) mean = Squeeze(m, across)
     q = ReduceSumSquare<keepdims=0>(d, across) v = Div(q, four)"""
 BY_BATCH_NORM = f"{STATISTICS} n = BatchNormalization<epsilon=0.1>(c, ones, zeros, mean, v)"
