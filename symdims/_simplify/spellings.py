@@ -1,15 +1,18 @@
-"""A choice between integers, which TensorFlow spells in floats and products, is a comparison and a Where."""
+"""What tf2onnx writes for a choice between integers, and for erfc."""
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from symdims._inference.tensor import DataType
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._rewriting.target import KERNEL_FLOATS
 from symdims._simplify.sizes import holds_sizes
 
 _WHERE_OPSET = 9  # also that of comparing integers
+_ERF_OPSET = 9
 _INDICES = (DataType.INT32, DataType.INT64)
 
 
@@ -45,4 +48,15 @@ def compare_without_cast(site: Site) -> Plan | None:
     return site.replace(new(site.node.op_type, x, array.astype(dtype.numpy())))
 
 
-RULES = [choose_without_multiplying, compare_without_cast]
+@on("Erfc")
+def spell_out_erfc(site: Site) -> Plan | None:
+    """tf2onnx passes this operator of TensorFlow on, as in Keras's Gelu, although ONNX has none."""
+    node = site.node
+    if len(node.inputs) != 1 or len(node.outputs) != 1 or (dtype := site[operand(node, 0)].dtype) not in KERNEL_FLOATS:
+        return None
+    return site.replace(
+        new("Sub", np.ones((), dtype.numpy()), new("Erf", *node.inputs)) if site.opset >= _ERF_OPSET else None
+    )
+
+
+RULES = [choose_without_multiplying, compare_without_cast, spell_out_erfc]

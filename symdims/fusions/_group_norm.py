@@ -13,10 +13,12 @@ _MAX_RANK = 5  # of TensorRT
 
 
 def group_axis(site: Site, found: Normalized) -> int | None:
-    """The only axis besides the first that is not normalized. If it is the second, a layer norm serves."""
-    rank = site[found.x].rank
-    kept = [axis for axis in range(rank) if axis not in found.axes]
-    return kept[1] if found.centered and rank <= _MAX_RANK and len(kept) == 2 and kept[0] == 0 < kept[1] - 1 else None
+    """The only axis besides the first that is not normalized, unless a layer norm serves better."""
+    dims = site[found.x].shape or ()
+    kept = [axis for axis in range(len(dims)) if axis not in found.axes]
+    if not found.centered or len(dims) > _MAX_RANK or len(kept) != 2 or kept[0] != 0 or kept[1] == 1:
+        return None
+    return None if len(dims) == 3 and isinstance(dims[1], int) else kept[1]
 
 
 @on("Div", "Mul", "Add")

@@ -43,7 +43,7 @@ def _fuse(site: Site) -> Plan | None:
         op,
         addends.full,
         addends.skip if is_taken else new("Expand", addends.skip, new("Shape", addends.full)),
-        *(weight and trimmed(site, weight, 1) for weight in weights),
+        *(weight and trimmed(site, weight, [-1]) for weight in weights),
         addends.bias,
         outputs=SUM_OUTPUT + 1 if gives_sum else 1,
         epsilon=norm.attributes.get_float("epsilon", DEFAULT_EPSILON),

@@ -4,7 +4,7 @@ import pytest
 
 import symdims
 from tests.fusions.support import SIZES, ops_after_loading, reasons
-from tests.support import check_optimization, load, op_counts, parse
+from tests.support import assert_same_outputs, check_optimization, feed, load, op_counts, parse
 
 ERF = "a = Div(x, root2) c = Erf(a)"
 TANH = "p = Pow(x, three) q = Mul(p, cubic) r = Add(x, q) a = Mul(r, slope) c = Tanh(a)"
@@ -52,6 +52,13 @@ def test_every_order_of_the_factors(ending):
 
 
 ERFC = "n = Neg(x) a = Mul(n, root_half) c = Erf(a) u = Sub(one, c) v = Mul(half, x) y = Mul(v, u)"
+
+
+def test_the_operator_erfc_of_tensorflow():
+    unknown = model(ERFC.replace("c = Erf(a) u = Sub(one, c)", "u = Erfc(a)"))
+    result = symdims.optimize(unknown)
+    assert op_counts(result) == {"Gelu": 1}
+    assert_same_outputs(model(ERFC), result, [feed(unknown, **SIZES[0])])
 
 
 def test_erfc():

@@ -104,6 +104,21 @@ def test_what_is_no_mean(spelling):
     assert reasons(original) == []
 
 
+@pytest.mark.parametrize(
+    ("x", "axes", "weight", "outside"),
+    [
+        ("b,4,s", (1,), (4, 1), {}),
+        ("b,4,s,4", (1,), (1, 4, 1, 1), {}),
+        ("2,b,4,s", (0, 2), (2, 1, 4, 1), {}),
+        ("b,4,s,4", (1,), (4,), {"Mul": 1, "Add": 1}),
+    ],
+)
+def test_other_axes_are_moved_to_the_end(x, axes, weight, outside):
+    g, beta = np.random.default_rng(0).normal(size=(2, *weight))
+    counts = op_counts(check_optimization(model(AFFINE, x=x, axes=axes, g=g, beta=beta), *SIZES))
+    assert counts == {"LayerNormalization": 1, "Transpose": 2, **outside}
+
+
 def test_two_axes():
     original = model(AFFINE, x="b,3,4", axes=(2, 1), g=np.arange(12).reshape(3, 4))
     assert op_counts(check_optimization(original, *SIZES)) == {"LayerNormalization": 1, "Add": 1}
@@ -137,7 +152,6 @@ def test_a_scale_that_cannot_be_taken_in_stays_outside(changed):
 @pytest.mark.parametrize(
     ("twin", "reason"),
     [
-        (model(AFFINE, x="b,4,4", axes=(0,)), "the normalized axes are not the last ones"),
         (model(AFFINE, dtype="double"), "the element type is not float32 or float16"),
         (model(f"{CENTER} {SPELLINGS[0]}", x="b,s"), "a normalized axis may be empty"),
         (
@@ -309,8 +323,7 @@ def test_group_norm(body, x, axes):
     ("twin", "reason"),
     [
         (model(AFFINE, x="b,3,s,4", axes=(1, 3)), "the number of groups is not fixed"),
-        (model(AFFINE, x="b,3,2,2,4", axes=(1, 4)), "the normalized axes are not the last ones"),
-        (model(uncentered(SPELLINGS[0]), x="b,3,2,4", axes=(1, 3)), "the normalized axes are not the last ones"),
+        (model(uncentered(SPELLINGS[0]), x="b,s,2,4", axes=(1, 3)), "a normalized axis may be empty"),
     ],
 )
 def test_what_is_no_group_norm(twin, reason):

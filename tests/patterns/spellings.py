@@ -68,6 +68,8 @@ def by_moments(g, x, axes, scale):
 
 @pattern(makes="LayerNormalization")
 def norm_by_moments(g):
+    if g.chance(0.4):
+        return by_moments(g, g.input("batch", 8, "seq", 8), [1], g.mostly([8, 1, 1], [8]))
     return by_moments(g, g.input("batch", "seq", 8), [g.mostly(2, 0)], g.mostly([8], [1]))
 
 
