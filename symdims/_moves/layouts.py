@@ -80,7 +80,9 @@ class _Region:
             kept = [self._to[label] for label in axes.terms.outputs[0] if isinstance(label, int)]
             if kept != sorted(kept):
                 return None
-        if node.op_type != "Concat" and [axis for axis in range(-rank, 0) if axis not in axes.outputs[0]] == [-1]:
+        if node.op_type not in ("Concat", "Split", "Slice", "Pad") and [
+            axis for axis in range(-rank, 0) if axis not in axes.outputs[0]
+        ] == [-1]:
             if self._to[-1] != rank - 1:  # kernels, and a runtime's own fusions, work best along the last axis
                 return None
         if renumber(self._to, rank) is None:

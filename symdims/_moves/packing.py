@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, symbol
+from symdims._algebra.expr import Dim, Expr, symbol
 from symdims._graphs import is_used
 from symdims._inference.axes import AxisMap
 from symdims._inference.tensor import INTEGER_RANGES, DataType
@@ -62,6 +62,8 @@ def find_stretches(site: Site) -> tuple[Padding, dict[ir.Node, AxisMap]]:
     for padding in tried:
         if padding.is_proved and (stretches := _with_products(padding)):
             return padding, stretches
+    if not any(padding.is_proved for padding in tried):
+        _require_same_tokens(site, inputs)
     if stopped := [padding for padding in tried if padding.obstacles]:
         best = min(stopped, key=lambda padding: (not padding.is_proved, len(padding.obstacles)))
         raise Obstacle(
@@ -70,6 +72,17 @@ def find_stretches(site: Site) -> tuple[Padding, dict[ir.Node, AxisMap]]:
     if any(padding.tokens for padding in tried):
         raise Declined("no input is proved to be a padding mask")
     raise Declined("no input of [batch, length] could be the padding mask of a product's rows")
+
+
+def _require_same_tokens(site: Site, masks: Sequence[ir.Value]) -> None:
+    """Exporters often give the dims of each input names of their own."""
+    nodes = (node for node in site.editor.model.graph if (axes := site.axes(node)) and axes.terms.macs != 0)
+    products = (node.outputs[0] for node in nodes)
+    tokens = next((site.dims(value)[:2] for value in products if site[value].rank == 3), ())
+    for mask in masks:
+        pairs = list(zip(site.dims(mask), tokens))
+        if all(a == b or (isinstance(a, Expr) and isinstance(b, Expr) and a.atom and b.atom) for a, b in pairs):
+            site.require_equal("an input that may be the mask is not proved to be as large as the tokens", *pairs)
 
 
 def _may_be_mask(site: Site, value: ir.Value) -> bool:

@@ -188,6 +188,8 @@ def _of_spans(op: str, dtype: DataType | None, spans: Sequence[Span]) -> Span | 
     if op == "Where":
         chosen = spans[1 + (high == 0) : 3 - (low == 1)]
         return Span(min(span.low for span in chosen), max(span.high for span in chosen))
+    if op == "Mul" and ZERO in spans:
+        return ZERO
     if op == "Not":
         return Span(1 - high, 1 - low)
     if op == "IsNaN":
