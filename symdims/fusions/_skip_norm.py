@@ -17,6 +17,7 @@ from symdims.fusions._norm import trimmed
 from symdims.fusions._norm_spellings import DEFAULT_EPSILON
 
 SUM_OUTPUT = 3
+_EXPAND_OPSET = 8
 
 
 class Addends(NamedTuple):
@@ -39,6 +40,8 @@ def _fuse(site: Site) -> Plan | None:
     # A computed weight may not exist there yet; then the Add stays for them.
     gives_sum = sole_user(total) is not norm and not any(weight and weight.producer() for weight in weights)
     is_taken = site.target.broadcast_skip or site.same_dims(addends.skip, addends.full)
+    if not is_taken and site.opset < _EXPAND_OPSET:
+        raise Declined("an addend is broadcast, and the opset has no Expand")
     fused = new(
         op,
         addends.full,

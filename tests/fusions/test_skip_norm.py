@@ -168,3 +168,11 @@ def test_cpu_keeps_a_fused_node_whose_skip_may_be_the_larger():
 @pytest.mark.parametrize(("name", "fused", "count"), [("bert.ts", LAYER, 5), ("llama.dynamo", RMS, 4)])
 def test_real_exports(name, fused, count):
     assert op_counts(symdims.optimize(load(f"corpus/{name}")))[fused] == count
+
+
+def test_a_skip_is_not_expanded_before_expand_exists():
+    text = """m (float[b,s,4] x, float[s,4] z) => (float[b,s,4] y) {
+        t = Add(x, z) m = ReduceMean<axes=[2]>(t) d = Sub(t, m) q = Mul(d, d) v = ReduceMean<axes=[2]>(q)
+        r = Sqrt(v) y = Div(d, r) }"""
+    counts = op_counts(check_optimization(parse(text, 7), SIZES[0]))
+    assert (counts["LayerNormalization"], counts["Expand"]) == (1, 0)
