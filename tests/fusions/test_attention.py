@@ -326,6 +326,13 @@ def test_a_standard_attention_groups_the_heads_itself(attributes):
     assert fused(model, DECODING, target="onnx")["Expand"] == 0
 
 
+def test_a_standard_attention_with_one_head_that_nothing_splits_stays():
+    model = parse(
+        "g (float[b,1,s,4] q, float[b,1,t,4] k, float[b,1,t,4] v) => (float[?,?,?,?] y) { y = Attention(q, k, v) }", 23
+    )
+    assert op_counts(check_optimization(model, *SIZES)) == {"Attention": 1}
+
+
 NEAR_MISSES = {
     "weights are not summed": block(softmax="p = Softmax<axis=2>(scores)"),
     "Softmax is not over": block(12, softmax="p = Softmax(scores)"),

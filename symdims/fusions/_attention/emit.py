@@ -36,7 +36,8 @@ def multi_head(draft: Draft, block: Block, masks: Masks) -> Form:
     query, key, value = (_operand(draft, block, masks, role) for role in _ROLES)
     query = _folded(query, block.group)
     is_same_size = size_of(key.axes[3]) == size_of(value.axes[3])  # which the kernel demands of 4-D inputs
-    if block.caches or not is_same_size or _is_cheaper_packed(draft, key, value):
+    is_by_head = all(is_in_order(each.axes) and len(draft.dims(each.source)) == 4 for each in (key, value))
+    if block.caches or not is_same_size or (_fewer_transposes_packed(key, value) and not is_by_head):
         key, value = _packed(key), _packed(value)
     bias = for_multi_head(draft, block, masks)
     batch, _, queries, width = block.output_dims
@@ -61,7 +62,7 @@ def standard(draft: Draft, block: Block, masks: Masks, attributes: Mapping[str, 
     inputs = [_operand(draft, block, masks, role) for role in _ROLES]
     batch, heads, queries, width = dims = block.output_dims
     axes = dense(dims)
-    if _is_cheaper_packed(draft, *inputs):
+    if _fewer_transposes_packed(*inputs):
         inputs = [_packed(each) for each in inputs]
         attributes = {**attributes, "q_num_heads": heads, "kv_num_heads": block.kv_heads}
         dims, axes = (batch, queries, heads * width), heads_swapped(dense((batch, queries, heads, width)))
@@ -112,11 +113,8 @@ def plan(draft: Draft, block: Block, masks: Masks, form: Form, keeps_guard: bool
     return Plan({**results, **presents}, draft.assumptions, fused)
 
 
-def _is_cheaper_packed(draft: Draft, *inputs: PlannedView) -> bool:
-    """Transposes decide, and then Reshapes."""
-    ranks = [len(draft.dims(each.source)) for each in inputs]
-    packed, by_head = (sum(test(each.axes) for each in inputs) for test in (is_packed, is_in_order))
-    return (packed, ranks.count(3)) >= (by_head, ranks.count(4))
+def _fewer_transposes_packed(*inputs: PlannedView) -> bool:
+    return sum(is_packed(each.axes) for each in inputs) >= sum(is_in_order(each.axes) for each in inputs)
 
 
 def _packed(given: PlannedView) -> PlannedView:

@@ -83,7 +83,9 @@ def refit(site: Site) -> Plan | None:
     queries, keys, values = (operands.origin(site, View(value, dense(site.dims(value)))) for value in given)
     key, value = operands.ungrouped(keys.view, values.view)
     is_repeated = size_of(key.axes[1]) != shapes[1][1]
-    if not is_repeated and not all(is_packed(view.axes) for view in (queries.view, key, value)):
+    views = queries.view, key, value
+    is_split = all(is_packed(view.axes) for view in views) and any(view.source not in given for view in views)
+    if not (is_repeated or is_split):
         return None
     attributes = {name: each.value for name, each in node.attributes.items() if not name.endswith("num_heads")}
     # A past would move the causal diagonal.
