@@ -53,7 +53,7 @@ class Regrouped(NamedTuple):
 # A label for each axis, where None is mixed. In text, "_" is mixed, "*" is any number of mixed axes, and "..." is any
 # number of axes that are labelled from the back. Too few axes take the last labels, as in broadcasting.
 Term: TypeAlias = "str | Sequence[Hashable] | Regrouped"
-Slot: TypeAlias = Mapping[Hashable, Factor]  # where one operand or result has each factor; empty if it has none
+Slot: TypeAlias = Mapping[Hashable, Factor]  # where one operand or result has each factor, the innermost first
 # From the new number of each axis and the new rank, to the attributes (by name) and inputs (by position) that change.
 Renumbering: TypeAlias = Callable[[Sequence[int], int], "Mapping[str | int, Any] | None"]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import onnx_ir as ir
 
@@ -113,8 +113,11 @@ class Inference:
             return None
         if node.outputs[0] in self.scope(node.graph).conflicts:
             return None
-        outputs = [self[value] for value in node.outputs]
-        return self.decode(lambda op, *inputs: build_map(op, mapper, inputs, outputs), node)
+        outputs, memo = [self[value] for value in node.outputs], self.scope(node.graph).memo
+        key = (AxisMap, self._engine.frame.decoded[node].signature, *[x and self[x] for x in node.inputs], *outputs)
+        if key not in memo:
+            memo[key] = self.decode(lambda op, *inputs: build_map(op, mapper, inputs, outputs), node)
+        return cast("AxisMap | None", memo[key])
 
     def fails_in_branch(self, node: ir.Node) -> bool:
         """Whether `node` cannot run, but need not either."""

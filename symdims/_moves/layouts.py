@@ -14,6 +14,7 @@ from symdims._rewriting.site import Site, on, operand, producer
 from symdims._rewriting.understood import kind
 
 _MAX_NODES = 256
+_COPIES = ("Concat", "Split", "Slice", "Pad")
 
 
 @on("Transpose")
@@ -22,9 +23,12 @@ def cancel_transposes(site: Site) -> Plan | None:
     if (perm := site.decode(permutation)) is None or site.result.shape is None:
         return None
     for value, order in ((operand(site.node, 0), perm), (site.node.outputs[0], _inverse(perm))):
-        region = _Region(site, order)
-        if region.grow_from(value) and region.added_transposes() < 0:
-            return region.plan()
+        tried = site.scope.memo.setdefault((_Region, site.editor.edits, *order), set())  # many border on one region
+        if value not in tried:
+            region = _Region(site, order)
+            if region.grow_from(value) and region.added_transposes() < 0:
+                return region.plan()
+            tried.update(region.values)
     return None
 
 
@@ -38,9 +42,11 @@ class _Region:
     def __init__(self, site: Site, perm: list[int]) -> None:
         self._site, self._perm, self._to = site, perm, _inverse(perm)
         self._carried: dict[ir.Node, list[int]] = {}  # the inputs of each node that have axes
+        self.values: list[ir.Value] = []
 
     def grow_from(self, value: ir.Value) -> bool:
-        values, tried = [value], set[ir.Node | None]()
+        values, tried = self.values, set[ir.Node | None]()
+        values.append(value)
         for value in values:
             for node in (value.producer(), *value.consumers()):
                 if node is not None and node not in tried and (carried := self._admit(node)) is not None:
@@ -80,11 +86,9 @@ class _Region:
             kept = [self._to[label] for label in axes.terms.outputs[0] if isinstance(label, int)]
             if kept != sorted(kept):
                 return None
-        if node.op_type not in ("Concat", "Split", "Slice", "Pad") and [
-            axis for axis in range(-rank, 0) if axis not in axes.outputs[0]
-        ] == [-1]:
-            if self._to[-1] != rank - 1:  # kernels, and a runtime's own fusions, work best along the last axis
-                return None
+        mixes_last = [axis for axis in range(-rank, 0) if axis not in axes.outputs[0]] == [-1]
+        if mixes_last and node.op_type not in _COPIES and self._to[-1] != rank - 1:
+            return None  # kernels, and a runtime's own fusions, work best along the last axis
         if renumber(self._to, rank) is None:
             return None
         return [index for index in carried if any(dim != 1 for dim in site.dims(operand(node, index)))] or None

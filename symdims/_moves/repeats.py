@@ -7,12 +7,13 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._inference.axes import MAPS, AxisMap, Factor, locate
+from symdims._inference.axes import MAPS, AxisMap, Factor, in_any_order, locate
 from symdims._inference.ops.layout import REPEATS
 from symdims._moves.restating import is_quantized, resized, with_size
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Operand, Plan, new
 from symdims._rewriting.site import Site, on, operand, producer, sole_user
+from symdims._simplify.order import padded
 
 _MAPPED = [f"{domain}.{op_type}".lstrip(".") for domain, op_type in MAPS if op_type not in REPEATS]
 
@@ -60,14 +61,17 @@ def _plan(site: Site, axes: AxisMap, index: int, value: ir.Value) -> Plan | None
     if not shrunk or not (goes or axes.terms.macs != 0):
         return None
     draft = Draft(site, [x for x, factors in zip(node.inputs, moved) if x and not factors])
-    inputs = [_once(draft, x, factors) if x and factors else x for x, factors in zip(node.inputs, moved)]
+    is_elementwise = axes.terms.renumber is in_any_order
+    inputs = [
+        _once(draft, x, factors, is_elementwise) if x and factors else x for x, factors in zip(node.inputs, moved)
+    ]
     once = resized(draft, node, axes, inputs, dims)
     is_expansion = all(dim == 1 or count == 1 for dim, count in zip(dims, times))
     repeated = new("Expand" if is_expansion else "Tile", once, draft.vector(times))
     return Plan({node.outputs[0]: repeated}, draft.assumptions)
 
 
-def _once(draft: Draft, value: ir.Value, factors: list[Factor]) -> Operand:
+def _once(draft: Draft, value: ir.Value, factors: list[Factor], any_rank: bool) -> Operand:
     """The result of a repeat, with one position of each of `factors`."""
     repeat = value.producer()
     assert repeat is not None
@@ -77,4 +81,6 @@ def _once(draft: Draft, value: ir.Value, factors: list[Factor]) -> Operand:
     draft.measure(source, draft.dims(source))
     axes = draft.site.axes(repeat)
     assert axes is not None
-    return source if dims == draft.dims(source) else resized(draft, repeat, axes, repeat.inputs, dims)
+    if dims != padded(draft.dims(source), len(dims)):
+        return resized(draft, repeat, axes, repeat.inputs, dims)
+    return source if any_rank else draft.reshape(source, dims)

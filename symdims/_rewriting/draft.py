@@ -9,10 +9,11 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import Condition
 from symdims._algebra.expr import Dim, Kind, exact_quotient
+from symdims._inference.axes import Factor
 from symdims._inference.table import Table
 from symdims._rewriting.plan import Declined, Operand, Planned, ints, new
 from symdims._rewriting.site import Site
-from symdims._rewriting.views import Factor, Layout, joined, size_of
+from symdims._rewriting.views import Layout, joined, size_of
 
 ALLOWZERO_OPSET = 14
 _INTEGER_MAX_OPSET = 12

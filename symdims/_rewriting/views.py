@@ -8,16 +8,10 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, exact_quotient, product
-from symdims._inference.ops.layout import KEEP_ORDER, REPEATS, permutation
+from symdims._inference.axes import Factor, factor_of
 from symdims._rewriting.site import Site, operand
-from symdims._rewriting.understood import kind
 
 MAX_STEPS = 16  # of any walk along a chain, so that the work for one block is bounded
-
-
-class Factor(NamedTuple):
-    size: Dim
-    stride: Dim  # in elements of the source; 0 where the source is repeated
 
 
 Axis: TypeAlias = tuple[Factor, ...]  # outermost first; an axis of size 1 has none
@@ -33,7 +27,7 @@ class View(NamedTuple):
 
 def dense(dims: Sequence[Dim]) -> Layout:
     """The layout of a tensor as it is stored."""
-    return tuple(() if dim == 1 else (Factor(dim, product(dims[i + 1 :])),) for i, dim in enumerate(dims))
+    return tuple(() if dim == 1 else (factor_of(dims, i),) for i, dim in enumerate(dims))
 
 
 def repeated(size: Dim) -> Axis:
@@ -111,33 +105,17 @@ def traced(site: Site, view: View) -> Iterator[View]:
 
 
 def step_back(site: Site, view: View) -> View | None:
+    """Through a node that only moves or repeats elements."""
     node = view.source.producer()
-    if node is None or node.domain or not kind(node) or not node.inputs or node.inputs[0] is None:
+    if node is None or (axes := site.axes(node)) is None or not axes.terms.moves:
         return None
-    source = operand(node, 0)
-    if site[source].shape is None or 0 in site.dims(source):
-        return None
-    if node.op_type in KEEP_ORDER or (node.op_type == "Cast" and site[source].dtype == site[view.source].dtype):
-        return View(source, view.axes)
-    inner = _output_layout(site, node)
-    axes = None if inner is None else composed(view.axes, inner)
-    return None if axes is None else View(source, axes)
-
-
-def _output_layout(site: Site, node: ir.Node) -> Layout | None:
-    """The output of a node that moves or repeats elements, as a view of its input."""
-    if node.op_type not in ("Transpose", *REPEATS) or site[node.outputs[0]].shape is None:
-        return None
-    before, after = site.dims(operand(node, 0)), site.dims(node.outputs[0])
-    if node.op_type == "Transpose":
-        perm = site.decode(permutation, node)
-        return None if perm is None else tuple(dense(before)[axis] for axis in perm)
-    if node.op_type == "Expand":
-        return None if site.unproved_broadcast(before, after) else broadcast_layout(before, after)
-    repeats = site[operand(node, 1)].symbolic_ints
-    if repeats is None or len(repeats) != len(before):
-        return None
-    return tuple(repeated(site.table.simplify(times)) + axis for times, axis in zip(repeats, dense(before)))
+    (source, *_), (result,) = axes.inputs, axes.outputs
+    if product(factor.size for factor in result.values()) != product(site.dims(view.source)):
+        return None  # an axis may be repeated, or may not
+    steps = [Factor(size, source[label].stride if label in source else 0) for label, (size, _) in result.items()]
+    inner = tuple((factor,) for factor in reversed(steps) if factor.size != 1)
+    earlier = view.axes if is_in_order(inner) else composed(view.axes, inner)
+    return None if earlier is None else View(operand(node, 0), earlier)
 
 
 def broadcast_layout(dims: Sequence[Dim], target: Sequence[Dim]) -> Layout:

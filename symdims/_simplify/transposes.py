@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from itertools import islice
 
-from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import RESHAPES, permutation
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, producer, sole_user
-from symdims._simplify.order import same_count
+from symdims._rewriting.views import View, dense, traced
 
 
 @on("Transpose")
@@ -33,25 +32,17 @@ def transpose_without_regrouping(site: Site) -> Plan | None:
     if transpose is None or merge is None or sole_user(transposed) is None:
         return None
     source = operand(merge, 0)
-    before, merged, outer_perm = site[source].shape, site[merge.outputs[0]].shape, site.decode(permutation, transpose)
-    if before is None or merged is None or outer_perm is None or (groups := _groups(site, before, merged)) is None:
+    if not site.result.shape or len(site[source].shape or ()) != site.result.rank:
         return None
-    perm = [axis for group in outer_perm for axis in groups[group]]
-    if not site.same_dims([before[axis] for axis in perm], site.result.shape):
-        return None
-    return site.replace(new("Transpose", source, perm=perm) if perm != sorted(perm) else source)
-
-
-def _groups(site: Site, fine: Sequence[Dim], coarse: Sequence[Dim]) -> list[range] | None:
-    """For each of `coarse`, the run of `fine` axes that it is the product of."""
-    groups, start = [], 0
-    for dim in coarse:
-        end = next((end for end in range(start, len(fine) + 1) if same_count(site, fine[start:end], [dim])), None)
-        if end is None:
+    whole = View(result := site.node.outputs[0], dense(site.dims(result)))
+    view = next((view for view in islice(traced(site, whole), 4) if view.source is source), None)
+    unused, perm = dict(enumerate(dense(site.dims(source)))), []
+    for wanted in view.axes if view else ():
+        if (axis := next((axis for axis, own in unused.items() if own == wanted), None)) is None:
             return None
-        groups.append(range(start, end))
-        start = end
-    return groups if start == len(fine) else None
+        perm.append(axis)
+        del unused[axis]
+    return None if unused else site.replace(new("Transpose", source, perm=perm) if perm != sorted(perm) else source)
 
 
 RULES = [merge_transposes, transpose_without_regrouping]

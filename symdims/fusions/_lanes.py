@@ -59,47 +59,38 @@ def _row(site: Site, value: ir.Value, rank: int) -> tuple[int, ...] | None:
 
 
 def _moved(site: Site, value: ir.Value, node: ir.Node, row: tuple[int, ...], depth: int) -> Lanes | None:
-    if node.op_type == "Concat":
-        return _joined(site, node, len(row), depth)
-    rank = _input_rank(site, node, row)
-    lanes = None if rank is None else trace(site, operand(node, 0), rank, depth)
-    if lanes is None or (picks := _picks(site, value, node, lanes.picks, row)) is None:
-        return None
-    return lanes.picking(picks) if picks.shape == row else None
-
-
-def _input_rank(site: Site, node: ir.Node, row: tuple[int, ...]) -> int | None:
-    """How many axes of the node's input make up the row that becomes `row`."""
-    data = operand(node, 0)
-    if node.op_type in KEEP_ORDER:
-        ranks = range(1, len(site[data].shape or ()) + 1)
-        return next((rank for rank in ranks if math.prod(_row(site, data, rank) or (0,)) == math.prod(row)), None)
-    if node.op_type == "Gather":
-        indices = site[operand(node, 1)].shape
-        return None if indices is None or len(indices) > 1 else len(row) + 1 - len(indices)
-    return len(row)
-
-
-def _joined(site: Site, node: ir.Node, rank: int, depth: int) -> Lanes | None:
-    axis = axis_from_back(site, node)
-    if axis is None or axis < -rank:
-        return None
-    if len(node.inputs) > 2:  # nested wide Concats would take exponential time
+    count = len(node.inputs) if node.op_type == "Concat" else 1
+    if count > 2:  # nested wide Concats would take exponential time
         depth = min(depth, _MAX_DEPTH_BEHIND_WIDE_CONCAT)
     parts: list[Lanes] = []
-    for index in range(len(node.inputs)):
-        part = trace(site, operand(node, index), rank, depth)
+    for index in range(count):
+        rank = _input_rank(site, value, node, index, row)
+        part = trace(site, operand(node, index), rank, depth) if rank else None
         if part is None or (parts and not part.shares_source(parts[0])):
             return None
         parts.append(part)
-    others = {tuple(np.delete(part.picks.shape, axis)) for part in parts}
-    return parts[0].picking(np.concatenate([part.picks for part in parts], axis)) if len(others) == 1 else None
+    picks = _picks(site, value, node, [part.picks for part in parts], row)
+    return parts[0].picking(picks) if picks is not None and picks.shape == row else None
+
+
+def _input_rank(site: Site, value: ir.Value, node: ir.Node, index: int, row: tuple[int, ...]) -> int | None:
+    """How many axes of an operand make up the row that becomes `row`, if the node leaves the rows as they are."""
+    if (axes := site.axes(node)) is None:
+        return None
+    data, leading = operand(node, index), site.dims(value)[: -len(row)]
+    if node.op_type in KEEP_ORDER:
+        ranks = range(1, site[data].rank + 1)
+        return next((rank for rank in ranks if math.prod(_row(site, data, rank) or (0,)) == math.prod(row)), None)
+    labels = range(-site[data].rank, len(leading) - site[data].rank)
+    is_parallel = all(label in axes.inputs[index] for label in labels) and site[data].rank > len(leading)
+    return -labels.stop if is_parallel and site.same_dims(site.dims(data)[: len(leading)], leading) else None
 
 
 def _picks(
-    site: Site, value: ir.Value, node: ir.Node, picks: NDArray[np.int64], row: tuple[int, ...]
+    site: Site, value: ir.Value, node: ir.Node, parts: list[NDArray[np.int64]], row: tuple[int, ...]
 ) -> NDArray[np.int64] | None:
-    """What `node` makes of a row of its input, if it leaves the rows as they are."""
+    """What `node` makes of a row of each operand."""
+    picks, axis = parts[0], axis_from_back(site, node) or 0
     if node.op_type in KEEP_ORDER:
         return picks.reshape(row)
     if node.op_type == "Neg":
@@ -107,11 +98,9 @@ def _picks(
     if node.op_type == "Slice":
         return _sliced(site, node, picks)
     if node.op_type in REPEATS:
-        same_rows = site.same_dims(operand(node, 0), site[value].dims[: -len(row)] + picks.shape)
-        return np.tile(picks, np.floor_divide(row, picks.shape)) if same_rows else None
-    axis = axis_from_back(site, node)
-    if axis is None or axis < -picks.ndim:
-        return None
+        return np.tile(picks, np.floor_divide(row, picks.shape)) if picks.ndim == len(row) else None
+    if node.op_type == "Concat":
+        return np.concatenate(parts, axis)
     is_split = node.op_type == "Split"
     indices = _split_indices(site, value, node, axis) if is_split else site.array(operand(node, 1), _MAX_LANES)
     is_within = indices is not None and np.all((-picks.shape[axis] <= indices) & (indices < picks.shape[axis]))
@@ -130,7 +119,7 @@ def _sliced(site: Site, node: ir.Node, picks: NDArray[np.int64]) -> NDArray[np.i
     index, leading = [slice(None)] * picks.ndim, site[operand(node, 0)].rank - picks.ndim
     for axis, *bounds in made:
         numbers = [bound for bound in bounds if isinstance(bound, int)]
-        if axis < leading or len(numbers) < len(bounds) or numbers[-1] < 1:
+        if len(numbers) < len(bounds) or numbers[-1] < 1:
             return None
         index[axis - leading] = slice(*numbers)
     return picks[tuple(index)]

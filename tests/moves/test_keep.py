@@ -9,8 +9,8 @@ import symdims
 from symdims._cli.command import main
 from tests.support import assert_claims_hold, computed_tensors, feed, load, parse, session, stored_feeds
 
-TEXT = """g (float[b,s,4] x, float[b] spare) => (float[b,s,4] logits, float[b,s,4] "present.0", float[b,s,4] "present.1",
-    float[b,s,4] "a[0]", float[b,s,4] a, float[b,s,4] "*:0") {
+TEXT = """g (float[b,s,4] x, float[b] spare) => (float[b,s,4] logits, float[b,s,4] "present.0",
+    float[b,s,4] "present.1", float[b,s,4] "a[0]", float[b,s,4] a, float[b,s,4] "*:0") {
     hidden = Tanh(x) logits = MatMul(hidden, w) "present.0" = Neg(x) "present.1" = Abs(x)
     "a[0]" = Exp(x) a = Sin(x) "*:0" = Cos(x) }"""
 

@@ -63,8 +63,9 @@ def expand_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
 def tile_axes(op: Op, y: Tensor, x: Tensor, repeats: Tensor) -> Terms | None:
     if repeats.symbolic_ints is None:
         return None
+    labels = [label for axis in range(x.rank) for label in (axis, axis - x.rank)]
     dims = [dim for pair in zip(repeats.symbolic_ints, x.dims) for dim in pair]
-    return Terms([range(1, len(dims), 2)], [Regrouped(dims, range(len(dims)))], target=1, moves=True)
+    return Terms(["..."], [Regrouped(dims, labels)], target=1, moves=True)
 
 
 @axis_map("Concat")
