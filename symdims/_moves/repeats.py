@@ -67,7 +67,8 @@ def _plan(site: Site, axes: AxisMap, index: int, value: ir.Value) -> Plan | None
     ]
     once = resized(draft, node, axes, inputs, dims)
     is_expansion = all(dim == 1 or count == 1 for dim, count in zip(dims, times))
-    repeated = new("Expand" if is_expansion else "Tile", once, draft.vector(times))
+    same = producer(value, "Expand") if is_elementwise and goes and len(shrunk) == 1 else None
+    repeated = new("Expand" if is_expansion else "Tile", once, operand(same, 1) if same else draft.vector(times))
     return Plan({node.outputs[0]: repeated}, draft.assumptions)
 
 

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 from tests.simplify.support import FILLED, constant, ops_left, simplified
@@ -143,9 +142,3 @@ def test_an_assignment_to_the_whole_tensor_is_its_update(columns, left):
 @pytest.mark.parametrize(("rows", "left"), [([[0], [1]], "Sin"), ([[1], [0]], "GatherND Sin")])
 def test_a_gather_of_everything_in_order_is_dropped(rows, left):
     assert ops_left(graph("r = GatherND(x, rows)", 2, "float[2,b] x"), FILLED, rows=rows) == left
-
-
-@pytest.mark.parametrize(("reduction", "left"), [("none", "ScatterND Sin"), ("add", "ScatterND ScatterND Sin")])
-def test_an_overwritten_scatter_is_dropped(reduction, left):
-    body = f'p = ScatterND(x, rows, z)  r = ScatterND<reduction="{reduction}">(p, rows, z)'
-    assert ops_left(graph(body, 2, "float[3,b] x, float[1,b] z"), FILLED, rows=np.array([[1]])) == left

@@ -12,7 +12,6 @@ from symdims._inference.ops import (  # noqa: F401
     images,
     layout,
     linear,
-    maps,
     normalization,
     quantized,
     recurrent,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.axes import Terms, axis_map, equation, in_any_order
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor
 
@@ -29,3 +30,8 @@ def split_gelu(op: Op, x: Tensor) -> Tensor:
 @contrib("LinearAttentionGate")
 def linear_attention_gate(op: Op, x: Tensor) -> list[Tensor]:
     return [x.like(), x.like()]
+
+
+@axis_map("Gelu", "QuickGelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
+def activation_axes(op: Op, y: Tensor, x: Tensor, bias: Tensor | None) -> Terms:
+    return equation("...->...", renumber=in_any_order) if bias is None else equation("...c,c->...c")

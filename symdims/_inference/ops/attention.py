@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.axes import Terms, axis_map, equation
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
@@ -229,3 +230,45 @@ def gated_position_bias(op: Op, q: Tensor, *rest: Tensor | None) -> Tensor:
     offsets = rest[5] if len(rest) > 5 else None
     batch, length = (offsets or q).dims[:2]
     return q.with_dims([batch, op.attr("num_heads"), length, length])
+
+
+def _attention_macs(q: Tensor, y: Tensor, keys: Dim) -> Dim:
+    return (q.size + y.size) * keys
+
+
+@axis_map("Attention")
+def attention_axes(op: Op, y: Tensor, q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, past: Tensor | None) -> Terms:
+    keys = k.dims[-2] + (0 if past is None else past.dims[2])
+    s, t = "_" if op.attr("is_causal") else "s", "t" if past is None and op.output_count == 1 else "_"
+    queries, values = (f"b_{s}_", f"b_{t}_") if q.rank == 4 else (f"b{s}_", f"b{t}_")
+    text = f"{queries},{values},{values},b_{s}{t},b*,b*->{queries},b*,b*,b_{s}_"
+    return equation(text, macs=_attention_macs(q, y, keys), gate=3)
+
+
+@axis_map("MultiHeadAttention", domain=MICROSOFT)
+def multi_head_axes(
+    op: Op, y: Tensor, q: Tensor, k: Tensor | None, v: Tensor | None, *rest: Tensor | None
+) -> Terms | None:
+    _, padding, _, past = (*rest, *[None] * 4)[:4]
+    if k is None or v is None:
+        return None
+    keys = k.dims[-2] + (0 if past is None else past.dims[2])
+    s, t = "_" if op.attr("unidirectional") else "s", "t" if past is None and op.output_count == 1 else "_"
+    values = f"b_{t}_" if k.rank == 4 else f"b{t}_"
+    padded = f"b{s}_" if padding is not None and padding.rank == 3 else "b*"
+    text = f"b{s}_,{values},{values},,{padded},b_{s}{t},b*,b*->b{s}_,b*,b*,b_{s}_"
+    return equation(text, macs=_attention_macs(q, y, keys), gate=5)
+
+
+@axis_map("RotaryEmbedding")
+def rotary_axes(op: Op, y: Tensor, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None) -> Terms:
+    own = "bhs_" if x.rank == 4 else "bs_"
+    return equation(f"{own},bs_,bs_->{own}" if positions is None else f"{own},,,bs->{own}")
+
+
+@axis_map("RotaryEmbedding", domain=MICROSOFT)
+def contrib_rotary_axes(op: Op, y: Tensor, x: Tensor, positions: Tensor) -> Terms | None:
+    """A single position is where every row starts."""
+    own = "b_s_" if x.rank == 4 else "bs_"
+    is_listed = positions.rank == 2 and all(map(op.table.equal, positions.dims, (x.dims[0], x.dims[-2])))
+    return equation(f"{own},bs->{own}" if is_listed else "b*->b*") if is_listed or positions.size == 1 else None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, product
+from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import Tensor
 
@@ -52,3 +53,21 @@ def einsum(op: Op, *inputs: Tensor) -> Tensor:
         for label, dims in _by_label(term, x):
             found[label] = op.broadcast(found.get(label, ()), dims)
     return inputs[0].with_dims(dim for label in _labels(right) for dim in found[label])
+
+
+@axis_map("Einsum")
+def einsum_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms | None:
+    text = op.attr("equation").replace(" ", "")
+    if "->" not in text or len(inputs) > 2:
+        return None
+    terms = equation(text)
+    labels = [str(term).replace("...", "") for term in terms.inputs]
+    if any(len(set(each)) < len(each) for each in labels) or ("..." in text and "..." not in str(terms.outputs[0])):
+        return None
+    sizes = {k: d for t, x in zip(terms.inputs, inputs) for k, (d, *_) in _lettered(str(t), x) if d != 1}
+    depth = product(size for label, size in sizes.items() if label not in str(terms.outputs[0]))
+    return terms._replace(macs=y.size * depth if len(inputs) == 2 else 0)
+
+
+def _lettered(term: str, x: Tensor) -> list[tuple[str, tuple[Dim, ...]]]:
+    return [pair for pair in _by_label(term, x) if pair[0] != "."]

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from symdims._algebra.expr import Expr
+from symdims._inference.axes import Terms, axis_map, equation, in_any_order
 from symdims._inference.ops import arithmetic, integers
 from symdims._inference.rules import Op, rule
-from symdims._inference.tensor import DataType, Element, Info, Tensor, element_limit
+from symdims._inference.tensor import INTEGER_RANGES, DataType, Element, Info, Tensor, element_limit
 
 _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
     HardSwish LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
@@ -151,3 +152,16 @@ def is_inactive(op: Op, x: Tensor, ratio: Tensor | None = None, training: Tensor
 @rule("Dropout")
 def dropout(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
     return x.like(), x.like(DataType.BOOL if op.version >= 10 else None)
+
+
+@axis_map(*ELEMENTWISE, "IsNaN", "IsInf", "Identity", "PRelu")
+def elementwise_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms:
+    checks = op.type in ("Div", "Mod") and y.dtype in INTEGER_RANGES
+    moves = op.type in ("Identity", "Cast") and y.dtype is inputs[0].dtype
+    return Terms(["..."] * len(inputs), ["..."], moves=moves, checks=checks, renumber=in_any_order)
+
+
+@axis_map("Clip", "CastLike", "Dropout")
+def first_operand_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms | None:
+    is_random = op.type == "Dropout" and not is_inactive(op, *inputs)
+    return None if is_random else equation("...->...", renumber=in_any_order)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 
 import numpy as np
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, Expr, indicator
+from symdims._inference.axes import Terms, along, apart_from, axis_map, equation
 from symdims._inference.ops import arithmetic
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import DataType, Extremes, Tensor, Unknown, from_array
@@ -143,3 +145,53 @@ def top_k(op: Op, x: Tensor, k: Tensor | None) -> tuple[Tensor, Tensor]:
         op.require_at_least(x.dims[axis], count)
     dims = [*x.dims[:axis], count, *x.dims[axis + 1 :]]
     return x.part(dims), x.with_dims(dims, DataType.INT64)
+
+
+@axis_map("Gather")
+def gather_axes(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> Terms:
+    axis, own = op.axis(data), list(range(indices.rank))
+    labels = apart_from([axis], data.rank)
+    return Terms([labels, own], [[*labels[:axis], *own, *labels[axis + 1 :]]], checks=True)
+
+
+@axis_map("GatherElements")
+def gather_elements_axes(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> Terms:
+    axis = op.axis(data)
+    return Terms(
+        [apart_from([axis], data.rank), "..."], ["..."], checks=True, renumber=lambda to, _: {"axis": to[axis]}
+    )
+
+
+@axis_map("GatherND")
+def gather_nd_axes(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> Terms | None:
+    batch, depth = op.attr("batch_dims", 0), indices.dims[-1]
+    if not isinstance(depth, int):
+        return None
+    own: list[Hashable] = list(range(indices.rank - 1))
+    rest = apart_from((), data.rank)[batch + depth :]
+    return Terms([[*own[:batch], *[None] * depth, *rest], [*own, None]], [[*own, *rest]], checks=True)
+
+
+@axis_map("ScatterND")
+def scatter_nd_axes(op: Op, y: Tensor, data: Tensor, indices: Tensor, updates: Tensor) -> Terms | None:
+    if not isinstance(depth := indices.dims[-1], int):
+        return None
+    labels = apart_from(range(depth), data.rank)
+    return Terms([labels, "", apart_from(range(indices.rank - 1), updates.rank)], [labels], checks=True)
+
+
+@axis_map("ScatterElements")
+def scatter_elements_axes(op: Op, y: Tensor, data: Tensor, indices: Tensor, updates: Tensor) -> Terms | None:
+    axis = op.axis(data)
+    is_whole = all(op.table.equal(a, b) for i, (a, b) in enumerate(zip(data.dims, indices.dims)) if i != axis)
+    return along(op, axis, data, indices, updates, checks=True) if is_whole else None
+
+
+@axis_map("Trilu")
+def trilu_axes(op: Op, y: Tensor) -> Terms:
+    return equation("...__->...__")
+
+
+@axis_map("TopK")
+def top_k_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    return along(op, op.axis(x, -1), x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.ops.contrib import contrib
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.ops.windows import resize
@@ -111,3 +112,8 @@ def padded_detections(op: Op, boxes: Tensor) -> list[Tensor]:
 def image_decoder(op: Op) -> Tensor:
     channels = 1 if op.attr("pixel_format") == "Grayscale" else 3
     return Tensor(DataType.UINT8).with_dims([Unknown(), Unknown(), channels])
+
+
+@axis_map("GridSample")
+def grid_sample_axes(op: Op, y: Tensor) -> Terms:
+    return equation("bc*,b..._->bc...")

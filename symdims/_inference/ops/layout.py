@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from symdims._algebra.expr import Dim, product, total
+from symdims._inference.axes import Regrouped, Terms, along, axis_map, equation
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.ops.elementwise import mapped
 from symdims._inference.rules import Invalid, Op, rule
@@ -157,3 +158,39 @@ def move_blocks(op: Op, x: Tensor) -> Tensor:
         return x.with_dims([batch, channels // (block * block), height * block, width * block])
     op.equal(0, height % block, width % block)
     return x.with_dims([batch, channels * block * block, height // block, width // block])
+
+
+@axis_map(*RESHAPES)
+def reshape_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    """One factor spans all, so that each of its parts is parallel."""
+    flat = Regrouped([product(y.dims)], "n")
+    return Terms([flat], [flat], target=1 if op.type == "Reshape" else None, moves=True)
+
+
+@axis_map("Transpose")
+def transpose_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    return Terms([range(x.rank)], [permutation(op, x)], moves=True)
+
+
+@axis_map("Expand")
+def expand_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    return equation("...->...", target=1, moves=True)
+
+
+@axis_map("Tile")
+def tile_axes(op: Op, y: Tensor, x: Tensor, repeats: Tensor) -> Terms | None:
+    if repeats.symbolic_ints is None:
+        return None
+    labels = [label for axis in range(x.rank) for label in (axis, axis - x.rank)]
+    dims = [dim for pair in zip(repeats.symbolic_ints, x.dims) for dim in pair]
+    return Terms(["..."], [Regrouped(dims, labels)], target=1, moves=True)
+
+
+@axis_map("Concat")
+def concat_axes(op: Op, y: Tensor, *parts: Tensor) -> Terms:
+    return along(op, op.axis(y, 1), *parts)
+
+
+@axis_map("DepthToSpace", "SpaceToDepth")
+def block_axes(op: Op, y: Tensor) -> Terms:
+    return equation("b*->b*")

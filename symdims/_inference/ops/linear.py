@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim
+from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.ops.contrib import contrib
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import Tensor, Unknown
@@ -72,3 +73,21 @@ def distances(op: Op, a: Tensor, b: Tensor) -> Tensor:
 def determinant(op: Op, x: Tensor) -> Tensor:
     op.equal(x.dims[-2], x.dims[-1])
     return x.with_dims(x.dims[:-2])
+
+
+def product_terms(y: Tensor, a: Tensor, b: Tensor, text: str = "{},{}") -> Terms:
+    """Of a MatMul, whose operands stand in `text` among the node's others."""
+    rows, columns = "m" * (a.rank > 1), "n" * (b.rank > 1)
+    operands = text.format(f"...{rows}k", f"...k{columns}")
+    return equation(f"{operands}->...{rows}{columns}", macs=y.size * a.dims[-1])
+
+
+@axis_map("MatMul")
+def matmul_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Terms:
+    return product_terms(y, a, b)
+
+
+@axis_map("Gemm")
+def gemm_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Terms | None:
+    left, right = "km" if op.attr("transA") else "mk", "nk" if op.attr("transB") else "kn"
+    return equation(f"{left},{right},mn->mn", macs=y.size * b.dims[right.index("k")]) if a.rank == 2 else None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from symdims._algebra.condition import at_least, equals
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.axes import Terms, along, apart_from, axis_map, equation
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor
 
@@ -61,3 +62,42 @@ def embed_layer_normalization(
 @contrib("BranchwiseRMSNorm", "GatedRMSNorm", "GroupNorm", "SkipGroupNorm")
 def contrib_normalization(op: Op, x: Tensor) -> list[Tensor]:
     return [x.like(), x.like()]
+
+
+@axis_map("Softmax", "LogSoftmax", "Hardmax")
+def softmax_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    if op.version >= 13:
+        return along(op, op.axis(x, -1), x)
+    labels = apart_from(range(op.axis(x, 1), x.rank), x.rank)
+    return Terms([labels], [labels])
+
+
+@axis_map("LpNormalization")
+def lp_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    return along(op, op.axis(x, -1), x)
+
+
+@axis_map("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def layer_normalization_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    labels = apart_from(range(op.axis(x, -1), x.rank), x.rank)
+    return Terms([labels] * 3, [labels])
+
+
+@axis_map("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_normalization_axes(op: Op, y: Tensor) -> Terms:
+    return equation("..._,..._->..._")
+
+
+@axis_map("BatchNormalization")
+def batch_normalization_axes(op: Op, y: Tensor, x: Tensor) -> Terms | None:
+    return equation("bc...,c,c,c,c->bc...") if op.output_count == 1 and x.rank > 1 else None
+
+
+@axis_map("InstanceNormalization")
+def instance_normalization_axes(op: Op, y: Tensor) -> Terms:
+    return equation("bc*,c,c->bc*")
+
+
+@axis_map("GroupNormalization", "LRN")
+def per_image_axes(op: Op, y: Tensor) -> Terms:
+    return equation("b*->b*")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import ceil_div
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.axes import Terms, axis_map, equation
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.ops.layout import concat
-from symdims._inference.ops.linear import gemm, matmul_dims
+from symdims._inference.ops.linear import gemm, matmul_dims, product_terms
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
@@ -165,3 +166,23 @@ def qlinear_concat(op: Op, scale: Tensor, zero: Tensor, *triples: Tensor) -> Ten
 @contrib("QEmbedLayerNormalization", dtypes=(DataType.FLOAT, DataType.INT32))
 def quantized_embedding(op: Op, ids: Tensor, segments: Tensor | None, words: Tensor) -> list[Tensor]:
     return [ids.with_dims([*ids.dims, words.dims[1]], DataType.FLOAT), ids.with_dims(ids.dims[:1], DataType.INT32)]
+
+
+@axis_map("QuantizeLinear", "DequantizeLinear")
+def quantize_axes(op: Op, y: Tensor, x: Tensor, scale: Tensor) -> Terms | None:
+    if op.attr("block_size"):
+        return None
+    own = "" if scale.size == 1 else [op.axis(x, 1) - x.rank]
+    return Terms(["...", own, own], ["..."])
+
+
+@axis_map("MatMulInteger")
+def matmul_integer_axes(op: Op, y: Tensor, a: Tensor, b: Tensor, *zeros: Tensor | None) -> Terms | None:
+    a_zero, b_zero = (*zeros, None, None)[:2]
+    is_plain = (a_zero is None or a_zero.size == 1) and (b_zero is None or b_zero.rank < 2)
+    return product_terms(y, a, b, "{},{},,n") if is_plain else None
+
+
+@axis_map("MatMulNBits", domain=MICROSOFT)
+def matmul_packed_axes(op: Op, y: Tensor, a: Tensor) -> Terms:
+    return equation("..._->..._", macs=y.size * a.dims[-1])

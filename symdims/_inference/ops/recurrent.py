@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, product
+from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.ops.contrib import contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import UNKNOWN, DataType, Tensor
@@ -83,3 +84,9 @@ def gated_delta_net(
     if state is None and v is not None and (offsets is not None or q.rank == 4):
         state = q.with_dims([q.dims[0] if offsets is None else offsets.dims[0] - 1, *v.dims[-2:], q.dims[-1]])
     return [y, (state or UNKNOWN).like(DataType.FLOAT), Tensor(DataType.FLOAT)]
+
+
+@axis_map("RNN", "GRU", "LSTM")
+def recurrent_axes(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> Terms | None:
+    macs = product(x.dims[:2]) * (w.size + r.size)
+    return None if op.attr("layout", 0) else equation("_b_,,,,b,_b_,_b_->__b_,_b_", macs=macs)

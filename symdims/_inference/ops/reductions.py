@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from symdims._algebra.expr import MAX_SIZE, Dim, Expr, product, size, total
+from symdims._inference.axes import Terms, apart_from, axis_map
 from symdims._inference.ops import arithmetic, integers, reals
 from symdims._inference.ops.layout import constant_axes
 from symdims._inference.rules import Op, rule
@@ -112,3 +113,28 @@ def cumulative(op: Op, x: Tensor, axis: Tensor) -> Tensor:
         rows[index] = running[:-1] if op.attr("exclusive", 0) else running[1:]
     elements = tuple(array.flat)
     return x.like() if None in elements else x._replace(elements=elements)
+
+
+@axis_map(*_COMBINE, *_OTHERS, "ArgMax", "ArgMin")
+def reduce_axes(op: Op, y: Tensor, x: Tensor, axes_input: Tensor | None) -> Terms | None:
+    is_single = op.type in ("ArgMax", "ArgMin")
+    if not (given := [op.attr("axis", 0)] if is_single else constant_axes(op, x, axes_input)):
+        return None
+    axes = op.axes(given, x)
+    labels = apart_from(axes, x.rank)
+
+    def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any]:
+        moved = [to[axis] for axis in axes]
+        return {"axis": moved[0]} if is_single else {"axes" if axes_input is None else 1: moved}
+
+    kept = labels if op.attr("keepdims", 1) else [label for label in labels if label is not None]
+    return Terms(["..." if op.type in ("ReduceSum", "ReduceMean") else labels], [kept], renumber=renumber)
+
+
+@axis_map("CumSum")
+def cumulative_axes(op: Op, y: Tensor, x: Tensor, axis: Tensor) -> Terms | None:
+    if not axis.ints:
+        return None
+    (mixed,) = op.axes(axis.ints, x)
+    labels = apart_from([mixed], x.rank)
+    return Terms([labels], [labels], renumber=lambda to, _: {1: to[mixed]})

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, all_terms, ceil_div, indicator, term, total
+from symdims._inference.axes import Terms, along, apart_from, axis_map
 from symdims._inference.ops.creation import sign_of_step, sizes_in
 from symdims._inference.rules import Invalid, Op, rule
-from symdims._inference.tensor import Tensor, Unknown, from_array, ramp_of
+from symdims._inference.tensor import DataType, Tensor, Unknown, from_array, ramp_of
 
 _FAR = 2**62  # no size comes near
 _INT32_MAX = 2**31 - 1
@@ -168,3 +169,40 @@ def _padded_elements(x: Tensor, widths: Mapping[int, tuple[Dim, Dim]], backgroun
         window.append(slice(before, before + length))
     outer[tuple(window)] = inner
     return from_array(x.dtype, outer)
+
+
+@axis_map("Slice")
+def slice_axes(op: Op, y: Tensor, x: Tensor, *bounds: Tensor | None) -> Terms | None:
+    if (made := cuts(op, x, *bounds)) is None:
+        return None
+    labels = apart_from([cut.axis for cut in made], x.rank)
+
+    def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any] | None:
+        is_int64 = all(bound is None or bound.dtype is DataType.INT64 for bound in bounds)
+        return {3 if bounds else "axes": [to[cut.axis] for cut in made]} if is_int64 else None
+
+    return Terms([labels], [labels], renumber=renumber)
+
+
+@axis_map("Split")
+def split_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    return along(op, op.axis(x), x)
+
+
+@axis_map("Pad")
+def pad_axes(op: Op, y: Tensor, x: Tensor, pads: Tensor | None, _: Tensor | None, axes: Tensor | None) -> Terms | None:
+    amounts = op.attr("pads") if pads is None else pads.symbolic_ints
+    if amounts is None or (axes is not None and axes.ints is None):
+        return None
+    padded = range(x.rank) if axes is None else op.axes(axes.ints or (), x)
+    widths = {axis: pair for axis, *pair in zip(padded, amounts, amounts[len(padded) :]) if pair != [0, 0]}
+    labels = apart_from(widths, x.rank)
+
+    def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any] | None:
+        if axes is not None:
+            return {3: [to[axis] for axis in padded]}
+        moved = {to[axis]: pair for axis, pair in widths.items()}
+        listed = [moved.get(axis, (0, 0))[side] for side in (0, 1) for axis in range(rank)]
+        return {"pads": listed} if pads is None else {1: listed} if pads.ints else None
+
+    return Terms([labels], [labels], renumber=renumber)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from symdims._algebra.condition import at_least, equals
-from symdims._algebra.expr import Dim, ceil_div
+from symdims._algebra.expr import Dim, ceil_div, product
+from symdims._inference.axes import Terms, apart_from, axis_map, equation
 from symdims._inference.ops import arithmetic, reals
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Invalid, Op, rule
@@ -132,3 +134,43 @@ def _scaled(op: Op, length: Dim, factor: Element) -> Dim | Unknown:
     exact = arithmetic.compute(op, "Mul", DataType.FLOAT, Real(length, 1, ()), factor)
     result = reals.to_integer(op, exact) if isinstance(exact, Real) else None
     return Unknown(key=("Resize", length, factor)) if result is None else result
+
+
+@axis_map("Conv")
+def conv_axes(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Terms:
+    text = "bc*,nc*,n->bn*" if op.attr("group", 1) == 1 else "b*->b*"
+    return equation(text, macs=y.size * product(weight.dims[1:]))
+
+
+@axis_map("ConvTranspose")
+def conv_transpose_axes(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Terms:
+    return equation("b*->b*", macs=x.size * product(weight.dims[1:]))
+
+
+@axis_map("AveragePool", "LpPool", "MaxPool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
+def pool_axes(op: Op, y: Tensor) -> Terms | None:
+    """The indices of a MaxPool count through all axes."""
+    return equation("bc*->bc*") if op.output_count == 1 else None
+
+
+@axis_map("Resize")
+def resize_axes(op: Op, y: Tensor, x: Tensor, *inputs: Tensor | None) -> Terms | None:
+    first = 1 + (op.version >= 11)
+    scales, sizes = (None if t is None or t.shape == (0,) else t for t in (*inputs[first - 1 :], None, None)[:2])
+    mode = op.attr("coordinate_transformation_mode", "")
+    if op.attr("axes") or op.attr("keep_aspect_ratio_policy", "stretch") != "stretch" or mode.startswith("tf_"):
+        return None
+    if sizes is not None:
+        labels = apart_from([axis for axis in range(x.rank) if not op.table.equal(x.dims[axis], y.dims[axis])], x.rank)
+        return Terms([labels], [labels], target=3)
+    if scales is None or (factors := scales.elements) is None:
+        return None
+    labels = apart_from([axis for axis, factor in enumerate(factors) if factor != 1], x.rank)
+
+    def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any] | None:
+        """The kernels interpolate along the last two of four axes."""
+        moved = [dict(zip(to, factors)).get(axis, 1.0) for axis in range(rank)]
+        is_plain = all(isinstance(factor, float) for factor in moved) and (inputs[0] is None or inputs[0].shape == (0,))
+        return {first: moved} if is_plain and rank == 4 and moved[:2] == [1, 1] else None
+
+    return Terms([labels], [labels], renumber=renumber)
