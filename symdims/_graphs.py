@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
+MAP_DOMAIN = "symdims.map"  # of the opaque type that stands for a map, which onnx-ir lacks
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import onnx
 
-_DOMAIN = "symdims.map"
+from symdims._graphs import MAP_DOMAIN
 
 
 def has_maps(graph: onnx.GraphProto) -> bool:
@@ -15,12 +15,12 @@ def hide_maps(graph: onnx.GraphProto) -> None:
     for element in _element_types(graph):
         if element.HasField("map_type"):
             element.opaque_type.name = element.map_type.SerializeToString().hex()
-            element.opaque_type.domain = _DOMAIN
+            element.opaque_type.domain = MAP_DOMAIN
 
 
 def restore_maps(graph: onnx.GraphProto) -> None:
     for element in _element_types(graph):
-        if element.HasField("opaque_type") and element.opaque_type.domain == _DOMAIN:
+        if element.HasField("opaque_type") and element.opaque_type.domain == MAP_DOMAIN:
             element.map_type.CopyFrom(onnx.TypeProto.Map.FromString(bytes.fromhex(element.opaque_type.name)))
 
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, Expr, substitute, symbol, symbols
 from symdims._algebra.parser import ParseError, parse
 from symdims._algebra.printer import PLAIN_NAME
+from symdims._graphs import MAP_DOMAIN
 from symdims._inference.names import NamePool, declared_dim
 from symdims._inference.premises import Metadata
 from symdims._inference.table import Source, Table
@@ -90,7 +91,7 @@ class InputDims:
 
 def _dtype_in_map(value: ir.Value) -> DataType | None:
     """That of the values of a map, which loading has disguised as an opaque type."""
-    if not isinstance(value.type, ir.OpaqueType) or value.type.domain != "symdims.map":
+    if not isinstance(value.type, ir.OpaqueType) or value.type.domain != MAP_DOMAIN:
         return None
     code = onnx.TypeProto.Map.FromString(bytes.fromhex(value.type.name or "")).value_type.tensor_type.elem_type
     return DataType(code) if code else None

@@ -48,6 +48,7 @@ class Metadata:
     assumptions: list[tuple[Basis, str]] = field(default_factory=list)
     formulas: dict[str, str] = field(default_factory=dict)  # what each plain name stands for
     changes: list[dict[str, Any]] = field(default_factory=list)  # of what the model takes and gives, on request
+    folded_bytes: int = 0  # what folding has added, if the limit kept it from adding more
 
     @staticmethod
     def read(model: ir.Model) -> Metadata:
@@ -59,19 +60,20 @@ class Metadata:
                 raise SymdimsError(f"the model's {METADATA_KEY!r} metadata is of a newer format: upgrade symdims")
             assumptions = [(Basis(entry["basis"]), str(entry["condition"])) for entry in data["assumptions"]]
             formulas = {name: str(text) for name, text in dict(data["formulas"]).items()}
-            return Metadata(assumptions, formulas, [dict(change) for change in data.get("changes", ())])
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            changes = [dict(change) for change in data.get("changes", ())]
+            return Metadata(assumptions, formulas, changes, max(int(data.get("folded_bytes", 0)), 0))
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise SymdimsError(DAMAGED) from error
 
     def write(self, model: ir.Model) -> bool:
         """Returns whether the model changed."""
         old = model.metadata_props.get(METADATA_KEY)
-        if self.assumptions or self.formulas or self.changes:
+        if self.assumptions or self.formulas or self.changes or self.folded_bytes:
             assumptions = [{"basis": basis.value, "condition": text} for basis, text in self.assumptions]
             version = 2 if any(basis is Basis.BRANCH for basis, _ in self.assumptions) else 1
             data: dict[str, Any] = {"format": version, "assumptions": assumptions, "formulas": self.formulas}
-            if self.changes:
-                data |= {"format": 3, "changes": self.changes}
+            if self.changes or self.folded_bytes:
+                data |= {"format": 3, "changes": self.changes, "folded_bytes": self.folded_bytes}
             model.metadata_props[METADATA_KEY] = json.dumps(data)
         else:
             model.metadata_props.pop(METADATA_KEY, None)

@@ -7,8 +7,8 @@ from functools import cached_property
 import onnx_ir as ir
 
 from symdims._files.tensor_slots import tensor_slots
+from symdims._inference.premises import Metadata
 
-SPENT_KEY = "symdims.folded_bytes"
 _LEAST_DEFAULT = 2**20
 
 
@@ -17,8 +17,7 @@ class FoldBudget:
 
     def __init__(self, model: ir.Model, limit: int | None) -> None:
         self._model, self._limit = model, limit
-        noted = model.metadata_props.get(SPENT_KEY, "")
-        self._spent = int(noted) if noted.isdecimal() and len(noted) < 20 else 0
+        self._spent = Metadata.read(model).folded_bytes
         self._has_refused = False
 
     @cached_property
@@ -37,6 +36,6 @@ class FoldBudget:
         """A fold that frees bytes gives back what earlier ones took, and no more."""
         self._spent = max(self._spent + growth, 0)
 
-    def record(self) -> None:
-        if (self._has_refused and self._spent) or SPENT_KEY in self._model.metadata_props:
-            self._model.metadata_props[SPENT_KEY] = str(self._spent)
+    def record(self, metadata: Metadata) -> None:
+        if self._has_refused or metadata.folded_bytes:
+            metadata.folded_bytes = self._spent

@@ -33,6 +33,7 @@ class Target:
     avoids: tuple[str, ...] = ()  # slower than their parts: taken apart, and kept from being formed at load
     # At load, ONNX Runtime makes a skip norm of an Add and a LayerNormalization, whatever the norm's axis.
     fuses_skip_norm_at_load: bool = True
+    makes_gemm_at_load: bool = True  # of a MatMul and its bias
     broadcast_skip: bool = False  # a skip norm whose skip lacks the batch
     half_skip_norm: bool = False  # a skip norm in float16
     attention_cache: bool = False  # a past and a present on an attention operator
@@ -81,6 +82,6 @@ CPU = Target(
     soft_cap=True,
 )
 # TensorRT and OpenVINO.
-ONNX = Target("onnx", _PORTABLE | _ATTENTION, half_skip_norm=True)
+ONNX = Target("onnx", _PORTABLE | _ATTENTION, makes_gemm_at_load=False, half_skip_norm=True)
 
 TARGETS = {target.name: target for target in (ORT, CPU, ONNX)}

@@ -58,7 +58,7 @@ def absorb_scale_of_input(site: Site) -> Plan | None:
 @on("Add")
 def make_gemm(site: Site) -> Plan | None:
     """Not for ONNX Runtime, which does so at load, and whose 4-bit quantizer passes over a Gemm."""
-    if any(op.startswith("com.microsoft.") for op in site.target.operators) or site.result.dtype not in TRACKED_FLOATS:
+    if site.target.makes_gemm_at_load or site.result.dtype not in TRACKED_FLOATS:
         return None
     for x, bias in (operands(site.node), operands(site.node)[::-1]):
         if (product := producer(x, "MatMul")) and sole_user(x) and len(site[x].shape or ()) == 2:

@@ -108,7 +108,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
         record_assumptions(inferred, inferred.metadata.formulas)
         rename_shadowing(model.graph)
         inferred, modified = Inference(model, premises), True
-    editor.budget.record()
+    editor.budget.record(inferred.metadata)
     log.edits_left = len(editor.positions)
     settle(editor, [GUARDS], log)
     after = annotations_of(inferred, context)

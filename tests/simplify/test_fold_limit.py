@@ -9,7 +9,6 @@ import pytest
 
 import symdims
 from symdims import _files
-from symdims._rewriting.budget import SPENT_KEY
 from symdims.passes import OptimizePass, SimplifyShapesPass
 from tests.simplify.support import simplified
 from tests.support import assert_same_outputs, feed, op_counts, parse
@@ -36,7 +35,7 @@ def test_one_limit_holds_for_the_whole_model_and_for_a_second_run(limit, left):
     result = simplified(model, ONCE, fold_limit=limit)
     assert op_counts(result)["Range"] == left
     assert limit is None or stored_bytes(result) <= stored_bytes(model) + limit
-    assert any(entry.key == SPENT_KEY for entry in result.metadata_props) == (0 < left < 4)
+    assert any("folded_bytes" in entry.value for entry in result.metadata_props) == (0 < left < 4)
 
 
 def test_a_higher_limit_goes_on_from_an_earlier_run():

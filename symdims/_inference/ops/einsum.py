@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim, product
-from symdims._inference.axes import Terms, axis_map, equation
+from symdims._inference.axes import Terms, axis_map
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import Tensor
 
@@ -57,17 +57,8 @@ def einsum(op: Op, *inputs: Tensor) -> Tensor:
 
 @axis_map("Einsum")
 def einsum_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms | None:
-    text = op.attr("equation").replace(" ", "")
-    if "->" not in text or len(inputs) > 2:
+    *terms, result = subscripts(op, *inputs)
+    if len(inputs) > 2 or any(len(set(term)) < len(term) for term in terms):
         return None
-    terms = equation(text)
-    labels = [str(term).replace("...", "") for term in terms.inputs]
-    if any(len(set(each)) < len(each) for each in labels) or ("..." in text and "..." not in str(terms.outputs[0])):
-        return None
-    sizes = {k: d for t, x in zip(terms.inputs, inputs) for k, (d, *_) in _lettered(str(t), x) if d != 1}
-    depth = product(size for label, size in sizes.items() if label not in str(terms.outputs[0]))
-    return terms._replace(macs=y.size * depth if len(inputs) == 2 else 0)
-
-
-def _lettered(term: str, x: Tensor) -> list[tuple[str, tuple[Dim, ...]]]:
-    return [pair for pair in _by_label(term, x) if pair[0] != "."]
+    summed = {k: dim for term, x in zip(terms, inputs) for k, dim in zip(term, x.dims) if dim != 1 and k not in result}
+    return Terms(terms, [result], macs=y.size * product(summed.values()) if len(inputs) == 2 else 0)

@@ -7,7 +7,6 @@ import math
 from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.ops.contrib import contrib
 from symdims._inference.ops.creation import sizes_in
-from symdims._inference.ops.windows import resize
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
@@ -16,21 +15,6 @@ from symdims._inference.tensor import DataType, Tensor, Unknown
 @contrib("GridSample")
 def grid_sample(op: Op, x: Tensor, grid: Tensor) -> Tensor:
     return x.with_dims([op.equal(x.dims[0], grid.dims[0]), x.dims[1], *grid.dims[1:-1]])
-
-
-@rule("Resize", "Upsample")
-def resize_in_part(op: Op, x: Tensor, *inputs: Tensor | None) -> Tensor:
-    """Scales of which only some are known still settle their axes."""
-    position = int(op.type == "Resize" and op.version >= 11)
-    scales = inputs[position] if position < len(inputs) else None
-    if scales is None or scales.columns is None:
-        return resize(op, x, *inputs)
-    factors = [span[0] if span and span[0] == span[1] else None for span in scales.columns]
-    known = scales._replace(elements=tuple(1.0 if factor is None else factor for factor in factors))
-    dims = list(resize(op, x, *inputs[:position], known).open_dims)
-    for axis, factor in zip(op.axes(op.attr("axes") or range(x.rank), x), factors):
-        dims[axis] = Unknown() if factor is None else dims[axis]
-    return x.with_dims(dims)
 
 
 @rule("AffineGrid")

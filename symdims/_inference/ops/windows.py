@@ -121,6 +121,9 @@ def resize(op: Op, x: Tensor, *inputs: Tensor | None) -> Tensor:
             new = [int(float(ratio * np.float32(length)) + 0.5) for length in static]
     elif factors := op.attr("scales") if scales is None else scales.elements:
         new = [_scaled(op, x.dims[axis], factor) for axis, factor in zip(axes, factors, strict=True)]
+    elif scales is not None and scales.columns:  # those that are known still settle their axes
+        known = [span[0] if span and span[0] == span[1] else None for span in scales.columns]
+        new = [Unknown() if factor is None else _scaled(op, x.dims[axis], factor) for axis, factor in zip(axes, known)]
     changed = dict(zip(axes, new, strict=True))
     return x.with_dims(changed.get(axis, dim) for axis, dim in enumerate(x.dims))
 
