@@ -1,0 +1,38 @@
+"""The files in testdata/formats were written when their format was the newest. Each must open whole."""
+
+import json
+
+import onnx
+import pytest
+
+import symdims
+from tests.support import TESTDATA, load
+
+
+def stored(model):
+    return json.loads({entry.key: entry.value for entry in model.metadata_props}["symdims"])
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_model_metadata_opens_whole(version):
+    model = onnx.load(TESTDATA / f"formats/metadata-{version}.onnx")
+    assert stored(model)["format"] == version
+    again = stored(symdims.infer(model, plain_names=bool(stored(model)["formulas"])))
+    assert again == stored(model)
+
+
+def test_a_recorded_change_is_verified():
+    assert symdims.verify(load("formats/source"), load("formats/metadata-3"))
+
+
+def test_a_report_opens_whole():
+    text = (TESTDATA / "formats/report-1.json").read_text()
+    old, new = json.loads(text), json.loads(symdims.Report.from_json(text).to_json())
+
+    def holds(after, before):
+        if isinstance(before, dict):
+            return all(holds(after[key], value) for key, value in before.items() if key != "format")
+        return len(after) == len(before) and all(map(holds, after, before)) if type(before) is list else after == before
+
+    assert old["near_misses"]
+    assert holds(new, old)
