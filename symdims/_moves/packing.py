@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, symbol
 from symdims._graphs import is_used
-from symdims._inference.axes import AxisMap
 from symdims._inference.tensor import INTEGER_RANGES, DataType
 from symdims._moves.padding import ZEROED_TYPES, Padding
 from symdims._moves.probing import Mask
 from symdims._moves.restating import resized, result_of, with_dims
+from symdims._moves.sequences import Layout
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Declined, Operand, Plan, ints, new
 from symdims._rewriting.site import Site
 from symdims._rewriting.worklist import Log
+
+Stretches: TypeAlias = "dict[ir.Node, list[Layout | None]]"
 
 PACK = "pack"
 _OLDEST_OPSET = 11  # of CumSum and GatherND
@@ -54,18 +56,18 @@ def pack(editor: Editor, log: Log) -> None:
     editor.inferred.metadata.changes.append({PACK: record})
 
 
-def find_stretches(site: Site) -> tuple[Padding, dict[ir.Node, AxisMap]]:
+def find_stretches(site: Site) -> tuple[Padding, Stretches]:
     if site.opset < _OLDEST_OPSET:
         raise Declined(f"packing needs opset {_OLDEST_OPSET}")
     inputs = [value for value in site.editor.model.graph.inputs if _may_be_mask(site, value)]
-    tried = [Padding(site, Mask(value, number)) for number in (0, 1) for value in inputs]
-    for padding in tried:
-        if padding.is_proved and (stretches := _with_products(padding)):
-            return padding, stretches
-    if not any(padding.is_proved for padding in tried):
+    tried = [Padding(site, Mask(value, number)).of_one_sequence() for number in (0, 1) for value in inputs]
+    # An input that only chooses what is pooled hides less than the padding mask.
+    best = min(tried, key=lambda padding: (-len(padding.hidden), len(padding.obstacles)), default=None)
+    if best is None or not best.hidden:
         _require_same_tokens(site, inputs)
-    if stopped := [padding for padding in tried if padding.obstacles]:
-        best = min(stopped, key=lambda padding: (not padding.is_proved, len(padding.obstacles)))
+    elif stretches := _with_products(site, best):
+        return best, stretches
+    if best is not None and best.obstacles:
         raise Obstacle(
             "this node reads every position, and no mask is proved to hide the padded ones", best.obstacles[-1]
         )
@@ -92,18 +94,21 @@ def _may_be_mask(site: Site, value: ir.Value) -> bool:
     return is_number and len(site[value].shape or ()) == 2 and site.dims(value)[1] != 1 and not is_ids
 
 
-def _with_products(padding: Padding) -> dict[ir.Node, AxisMap]:
+def _with_products(site: Site, padding: Padding) -> Stretches:
     """The packable nodes that a product leads to."""
-    stretches: dict[ir.Node, AxisMap] = {}
-    for node, axes in padding.packable.items():
-        if axes.terms.macs != 0 or any(source in stretches for source in node.predecessors()):
-            stretches[node] = axes
+    stretches: Stretches = {}
+    for node, layouts in padding.packable.items():
+        is_product = (axes := site.axes(node)) and axes.terms.macs != 0
+        if is_product or any(source in stretches for source in node.predecessors()):
+            stretches[node] = layouts
     return stretches
 
 
 def is_real(mask: Operand, padding: int) -> Operand:
-    flags = new("Cast", mask, to=DataType.BOOL.value)
-    return new("Not", flags) if padding else flags
+    """Only the very number that the proof is about marks padding."""
+    if padding:
+        return new("Not", new("Equal", new("Cast", mask, to=DataType.FLOAT.value), np.ones((), np.float32)))
+    return new("Cast", mask, to=DataType.BOOL.value)
 
 
 def zero_padded_outputs(editor: Editor, record: Mapping[str, Any]) -> None:
@@ -142,7 +147,7 @@ class _Packer:
     """A packed tensor keeps its rank: it has 1 row, of all the tokens."""
 
     def __init__(self, site: Site, padding: Padding) -> None:
-        self._site, self._padding, self._draft = site, padding, Draft(site, ())
+        self._site, self._draft = site, Draft(site, ())
         batch, length = site.dims(padding.mask.value)
         self._real = is_real(*padding.mask)
         # Each row keeps its first position. So a padded one, which repeats the last that is kept, stays in its row.
@@ -154,31 +159,40 @@ class _Packer:
         places = new("Transpose", new("NonZero", kept), perm=[1, 0])
         swapped = new("Gather", places, ints([1, 0]), axis=1)
         # By the axis of the rows.
-        self._places = [new("Unsqueeze", places, axes=[0]), new("Unsqueeze", swapped, axes=[1])]
+        self._places, self._inner = [places, swapped], [length, batch]
         self._numbers = [numbered, new("Transpose", numbered, perm=[1, 0])]
+        self._lists = [new("Unsqueeze", each, axes=[rows]) for rows, each in enumerate(self._places)]
 
-    def plan(self, stretches: dict[ir.Node, AxisMap]) -> Plan:
-        packed: dict[ir.Value, Operand] = {}
+    def plan(self, stretches: Stretches) -> Plan:
+        packed: dict[tuple[ir.Value, Layout], Operand] = {}
         unpacked: dict[ir.Value, Operand] = {}
-        for node, axes in stretches.items():
-            own = self._padding.leading(node.outputs[0])
-            followed = own and axes.follow(axes.outputs[0], own.positions)
-            assert followed is not None
+        for node, layouts in stretches.items():
             inputs: list[Operand | None] = []
-            for value, part in zip(node.inputs, followed.inputs):
-                if value is not None and part is not None and value not in packed:
-                    packed[value] = new("GatherND", value, self._places[self._rows(value)], dims=self._dims(value))
-                inputs.append(value and (packed[value] if part else unpacked.get(value, value)))
-            result = resized(self._draft, node, axes, inputs, self._dims(node.outputs[0]))
-            for position, value in enumerate(node.outputs):
-                if is_used(value):
-                    packed[value] = with_dims(result_of(result, position), self._dims(value))
-                    rows = self._rows(value)
-                    unpacked[value] = new("Gather", new("Squeeze", packed[value], axes=[rows]), self._numbers[rows])
+            for value, layout in zip(node.inputs, layouts):
+                if value and layout and (value, layout) not in packed:
+                    packed[value, layout] = self._packed(value, layout)
+                inputs.append(value and (packed[value, layout] if layout else unpacked.get(value, value)))
+            axes, results = self._site.axes(node), layouts[len(node.inputs) :]
+            assert axes is not None and results[0] is not None
+            result = resized(self._draft, node, axes, inputs, self._dims(node.outputs[0], results[0]))
+            for position, (value, layout) in enumerate(zip(node.outputs, results)):
+                if is_used(value) and layout:
+                    packed[value, layout] = with_dims(result_of(result, position), self._dims(value, layout))
+                    unpacked[value] = self._unpacked(packed[value, layout], layout)
         return Plan(unpacked, self._draft.assumptions)
 
-    def _rows(self, value: ir.Value) -> int:
-        return int(self._site.dims(value)[:2] != self._site.dims(self._padding.mask.value))
+    def _packed(self, value: ir.Value, layout: Layout) -> Operand:
+        places: Operand = self._lists[layout.rows]
+        if layout.is_merged:
+            outer, inner = (new("Gather", self._places[layout.rows], ints([at]), axis=1) for at in (0, 1))
+            places = new("Add", new("Mul", outer, self._draft.vector([self._inner[layout.rows]])), inner)
+        return new("GatherND", value, places, dims=self._dims(value, layout))
 
-    def _dims(self, value: ir.Value) -> Sequence[Dim]:
-        return (*((_COUNT, 1) if self._rows(value) else (1, _COUNT)), *self._site.dims(value)[2:])
+    def _unpacked(self, x: Operand, layout: Layout) -> Operand:
+        if layout.is_merged:
+            return new("Gather", x, new("Reshape", self._numbers[layout.rows], ints([-1])))
+        return new("Gather", new("Squeeze", x, axes=[layout.rows]), self._numbers[layout.rows])
+
+    def _dims(self, value: ir.Value, layout: Layout) -> Sequence[Dim]:
+        leading = (_COUNT,) if layout.is_merged else (_COUNT, 1) if layout.rows else (1, _COUNT)
+        return (*leading, *self._site.dims(value)[len(leading) :])

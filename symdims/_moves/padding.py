@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Container
 
 import onnx_ir as ir
 
@@ -12,34 +12,29 @@ from symdims._inference.axes import AxisMap, Factor, Followed, factor_of
 from symdims._inference.tensor import DataType
 from symdims._moves.probing import MODEST, ZERO, Mask, Place, Probe, Role, carried, picked_position, place
 from symdims._moves.restating import is_quantized
+from symdims._moves.sequences import Layout, Positions, Tokens, dependence, layouts, same_sequence
 from symdims._rewriting.site import Site, operand
 
 ZEROED_TYPES = (DataType.FLOAT, DataType.FLOAT16, DataType.DOUBLE, DataType.INT64, DataType.INT32, DataType.BOOL)
 _PICKS = ("Gather", "GatherElements", "GatherND", "Slice")
 
 
-class Tokens(NamedTuple):
-    """Two factors of a tensor that stand for the mask's axes. Where the mask says padding, the tensor may be wrong."""
-
-    rows: Factor | None  # None in a batch of 1
-    positions: Factor
-
-
 class Padding:
     """Follows the main graph as if every product over the tokens were packed, and notes where that would show.
 
-    `packable` are the nodes that come before no such place.
+    `packable` are the nodes that come before no such place. A stretch starts only `within` these tensors, if given.
     """
 
-    def __init__(self, site: Site, mask: Mask) -> None:
-        self._site, self.mask = site, mask
+    def __init__(self, site: Site, mask: Mask, within: Container[Positions] | None = None) -> None:
+        self._site, self.mask, self._within = site, mask, within
         self._batch, self._length = site.dims(mask.value)
         self._probe = Probe(site, mask, lambda value: value in self.tokens)
         self.tokens: dict[ir.Value, set[Tokens]] = {}
         self.picks: dict[ir.Value, frozenset[tuple[ir.Node, int | None]]] = {}  # what takes one position, and which
-        self.packable: dict[ir.Node, AxisMap] = {}
+        self.packable: dict[ir.Node, list[Layout | None]] = {}  # of its inputs, then of its outputs
         self.obstacles: list[ir.Node] = []
-        self.is_proved = False  # whether the mask hides anything at all
+        self.hidden: list[Positions] = []  # by the mask. Without any, it is no mask
+        self._starts: set[Positions] = set()
         self._needed: list[ir.Value | None] = []  # in full
         graph = site.editor.model.graph
         for node in graph:
@@ -48,13 +43,10 @@ class Padding:
             self._visit_output(value)
         self._spare_ancestors()
 
-    def leading(self, value: ir.Value) -> Tokens | None:
-        """The first two axes, if they are as long as the mask's, in either order."""
-        dims = self._site.dims(value) if self._site[value].shape else ()
-        for rows in (0, 1):
-            if len(dims) > 1 and (dims[rows], dims[1 - rows]) == (self._batch, self._length):
-                return Tokens(None if self._batch == 1 else factor_of(dims, rows), factor_of(dims, 1 - rows))
-        return None
+    def of_one_sequence(self) -> Padding:
+        """Equal sizes do not prove that a product's rows are the mask's."""
+        own = same_sequence(self._site, self.hidden)
+        return self if not self.hidden or self._starts <= own else Padding(self._site, self.mask, own)
 
     def axes_of(self, value: ir.Value, tokens: Tokens) -> list[int | None] | None:
         """None unless both are whole axes."""
@@ -66,29 +58,30 @@ class Padding:
     def _visit(self, node: ir.Node) -> None:
         if node.op_type in ("Shape", "Size"):
             return
-        axes, read = self._site.axes(node), [(i, x) for i, x in enumerate(node.inputs) if x is not None]
+        axes, read = dependence(self._site, node), [(i, x) for i, x in enumerate(node.inputs) if x is not None]
         picks = frozenset(pick for _, value in read for pick in self.picks.get(value, ()))
         self._probe.picks = frozenset(position for _, position in picks)
-        ends: list[tuple[int, Followed | None, Followed | None]] = []
+        ends: list[tuple[int, Tokens, Followed | None, Followed | None]] = []
         for index, value in read:
             for tokens in self.tokens.get(value, ()):
                 rows, positions = (axes.follow(axes.inputs[index], part) if axes and part else None for part in tokens)
                 if axes and positions and positions.is_parallel and (not tokens.rows or (rows and rows.is_parallel)):
                     self._carry(node, rows, positions)
                 else:
-                    ends.append((index, rows, positions))
-        for index, rows, positions in ends:
+                    ends.append((index, tokens, rows, positions))
+        for index, tokens, rows, positions in ends:
             if axes is not None and self._is_hidden(node, axes, index, rows, positions):
-                self.is_proved = True
+                self.hidden.append((operand(node, index), tokens.positions))
                 if not picks and not self.tokens.get(node.outputs[0]):  # a row without a real position would show
                     picks |= {(node, None)}
-            elif index == 0 and self._is_pick(node):
+            elif index == 0 and positions is None and self._is_pick(node):
                 pick = picked_position(self._site, node, self._length)
                 picks |= {(node, pick and pick[1])}
             else:
                 self._stop(node, node.inputs[index])
-        if axes is not None and not self._is_overwritten(node) and not ends and self._can_pack(node, axes):
-            self.packable[node] = axes
+        if axes is not None and not self._is_overwritten(node) and not ends:
+            if found := self._layouts_to_pack(node, axes):
+                self.packable[node] = found
         for value in node.outputs:
             if picks:
                 self.picks[value] = picks
@@ -123,7 +116,8 @@ class Padding:
                 at = carried(axes, self._place(result, row), other) | {(Role.PADDED, keys)}
                 if other == axes.terms.gate and self._probe.hides(value, at, MODEST):
                     return True
-                if axes.terms.gate is None and node.op_type != "MatMulInteger" and self._probe.span(value, at) == ZERO:
+                is_product = axes.terms.gate is None and node.op_type != "MatMulInteger"
+                if is_product and self._probe.span(value, at) == ZERO != self._probe.span(value, place()):
                     return True
         return False
 
@@ -144,30 +138,46 @@ class Padding:
             low, high = self._probe.span(result, place((Role.ROW, tokens.rows), (Role.PADDED, tokens.positions)))
             if low == high:
                 self.tokens[result].remove(tokens)
-                self.is_proved = True
+                if self._probe.span(result, place()) != (low, high):
+                    self.hidden.append((result, tokens.positions))
                 return True
         return False
 
-    def _can_pack(self, node: ir.Node, axes: AxisMap) -> bool:
-        """Notes the tokens of its results too. A stretch starts with a product."""
+    def _layouts_to_pack(self, node: ir.Node, axes: AxisMap) -> list[Layout | None] | None:
+        """None if it cannot be packed. Notes the tokens of its results too. A stretch starts with a product."""
         result, site = node.outputs[0], self._site
-        if (axes.terms.macs == 0 and not self.tokens.get(result)) or (own := self.leading(result)) is None:
-            return False
-        if axes.terms.gate is not None or (axes.terms.target is not None and node.op_type != "Reshape"):
-            return False
+        if not (carried_in := self.tokens.get(result)) and axes.terms.macs == 0:
+            return None
+        possible = layouts(site, self.mask.value, result)
+        own = next((each for each, layout in possible.items() if self._is_own(result, each, layout)), None)
+        if own is None or axes.terms.gate is not None or (axes.terms.target is not None and node.op_type != "Reshape"):
+            return None
+        if node.op_type == "RotaryEmbedding":  # the kernels refuse a row that is longer than their tables
+            return None
         rows, positions = (part and axes.follow(axes.outputs[0], part) for part in own)
         if positions is None or (own.rows and rows is None) or is_quantized(node, positions.inputs):
-            return False
-        if self.tokens.get(result, {own}) != {own} or not all(isinstance(dim, int) for dim in site.dims(result)[2:]):
-            return False
+            return None
+        if not all(isinstance(dim, int) for dim in site.dims(result)[2 - possible[own].is_merged :]):
+            return None
         values = (*node.inputs, *node.outputs)
         in_rows = [None] * len(values) if rows is None else (*rows.inputs, *rows.outputs)
+        found: list[Layout | None] = []
         for value, row, position in zip(values, in_rows, (*positions.inputs, *positions.outputs)):
-            if (row or position) and (value is None or self.leading(value) != (row, position)):
-                return False
+            found.append(value and position and layouts(site, self.mask.value, value).get(Tokens(row, position)))
+            if (row or position) and found[-1] is None:
+                return None
+        if not carried_in:
+            self._starts.add((result, own.positions))
         self._carry(node, rows, positions)
         at_padding = place((Role.ROW, own.rows), (Role.PADDED, own.positions))
-        return self._probe.span(result, at_padding) == self._probe.span(result, place())  # or a proof may rest on it
+        is_plain = self._probe.span(result, at_padding) == self._probe.span(result, place())
+        return found if is_plain else None  # or a proof may rest on it
+
+    def _is_own(self, result: ir.Value, tokens: Tokens, layout: Layout) -> bool:
+        """No stretch starts in a merged axis, which does not tell the order of its factors."""
+        if carried_in := self.tokens.get(result):
+            return carried_in == {tokens}
+        return not layout.is_merged and (self._within is None or (result, tokens.positions) in self._within)
 
     def _visit_output(self, value: ir.Value) -> None:
         tokens, tensor = self.tokens.get(value, ()), self._site[value]

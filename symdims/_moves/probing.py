@@ -139,6 +139,8 @@ class Probe:
             return self._element(operand(node, 0), first, depth)
         if op in ("Softmax", "ReduceMax"):
             return self._along_keys(node, axes, at, depth)
+        if op == "CumSum" and dtype is DataType.INT64:  # positions that are counted from the mask
+            return Span(0, math.inf) if self.span(operand(node, 0), place(), depth).low >= 0 else None
         if op not in (*_ARITHMETIC, *_COMPARISONS, "Where", "Cast", "Not", "Neg", "Abs", "IsNaN"):
             return MODEST if axes.terms.macs != 0 or op in ("Sigmoid", "Tanh") else None
         known = [self._element(x, carried(axes, at, index), depth) for index, x in enumerate(operands(node))]

@@ -128,3 +128,66 @@ def test_an_export_is_recorded_hinted_and_verified():
     weight = next(each for each in result.graph.initializer if list(each.dims) == [64, 64])
     weight.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(weight) * 2, weight.name))
     assert symdims.verify(model, result).status == "mismatch"
+
+
+def with_input(declared, text, outputs="h", opset=20, **weights):
+    signature = f"g (float[b,s,8] x, {declared}, int64[b,s] m) => ({outputs})"
+    return parse(f"{signature} {{ {text} }}", opset, **WEIGHTS, **weights)
+
+
+@pytest.mark.parametrize("target", ["cpu", "onnx"])
+def test_another_sequence_of_the_same_length_is_left_alone(target):
+    crossed = ATTENTION.replace("(x, w)", "(y, w)").replace("(u, x)", "(u, y)")
+    model = with_input("float[b,s,8] y", f"{BIAS} {crossed}")
+    assert symdims.optimize(model, pack=True, target=target) == symdims.optimize(model, target=target)
+    model = with_input("float[b,s,8] y", f"{BIAS} {ATTENTION} other = MatMul(y, w)", "h, other")
+    result, inputs = symdims.optimize(model, pack=True, target=target), feed(model, b=3, s=5, m=MASKS[0])
+    assert packed_products(result, inputs) == 3
+    np.testing.assert_allclose(*(session(each).run(["other"], inputs) for each in (model, result)), 1e-4, 1e-4)
+
+
+def test_an_input_that_chooses_what_is_pooled_is_not_the_mask():
+    pooling = "z3 = Unsqueeze(z, a2) chosen = Mul(h, z3) y = ReduceSum(chosen, a1)"
+    model = with_input("float[b,s] z", f"{BIAS} {ATTENTION} {pooling}", "h, y")
+    assert symdims.optimize(model, pack=True) == symdims.optimize(model)
+
+
+@pytest.mark.parametrize("zeroing", ["r = Mul(q, nothing)", "r = MatMul(flat, q)"])
+def test_a_weight_of_zero_proves_no_mask(zeroing):
+    weights = {"nothing": np.zeros(8, np.float32), "flat": np.zeros((1, 5), np.float32)}
+    model = with_input("float[b,s] z", f"q = MatMul(x, w) {zeroing} h = Add(r, q)", "h, r", **weights)
+    assert symdims.optimize(model, pack=True) == symdims.optimize(model)
+
+
+def test_a_fraction_is_not_padding():
+    model = with_input("float[b,s] z", "q = MatMul(x, w) g = Sub(one, z) u = Unsqueeze(g, a2) h = Mul(q, u)")
+    result, inputs = symdims.optimize(model, pack=True), feed(model, b=1, s=4, z=[[0, 0.5, 1, 0.25]])
+    assert "NonZero" in {node.op_type for node in result.graph.node}
+    np.testing.assert_allclose(*(session(each).run(None, inputs) for each in (model, result)), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("positions", ["listed", "start"])
+def test_a_rotary_embedding_neither_stops_it_nor_outgrows_its_tables(positions):
+    rotated = f"k0 = MatMul(x, v) k = com.microsoft.RotaryEmbedding(k0, {positions}, angles, angles)"
+    text = f"{BIAS} {ATTENTION.replace('k = MatMul(x, v)', rotated)}"
+    model = with_input("int64[b,s] listed", text, angles=(5, 4), start=[0])
+    assert assert_right(model, symdims.optimize(model, pack=True)) == 3
+
+
+def test_a_bias_may_count_the_real_positions():
+    counted = "c = CumSum(m, unit) cm = Mul(c, m) cf = Cast<to=1>(cm) both = Add(n, cf) bias = Unsqueeze(both, a1)"
+    assert assert_right(*packed(f"{BIAS.replace('bias = Unsqueeze(n, a1)', counted)} {ATTENTION}")[:2]) == 3
+
+
+@pytest.mark.parametrize("pins", [{}, {"b": 1}, {"b": 3, "s": 3}])
+@pytest.mark.parametrize("perm", [[0, 1, 2], [1, 0, 2]])
+def test_rows_that_are_merged_into_one_axis_are_packed(perm, pins):
+    merged = f"""turned = Transpose<perm={perm}>(h) size = Shape(turned) flat = Flatten<axis=2>(turned)
+        g1 = Gemm(flat, w) g2 = Tanh(g1) g3 = Gemm(g2, v) x1 = Transpose<perm={perm}>(x) x2 = Flatten<axis=2>(x1)
+        g4 = Mul(g3, x2) g5 = Gemm(g4, w) back = Reshape(g5, size) y = Transpose<perm={perm}>(back)"""
+    model, result, _ = packed(f"{BIAS} {ATTENTION} {merged}", "y", dims=pins, target="onnx")
+    masks = [[row[: pins.get("s")] for row in mask[: pins.get("b")]] for mask in MASKS[:2]]
+    assert_right(model, result, masks)
+    (tensors,) = computed_tensors(result, [feed(model, b=len(masks[0]), s=len(masks[0][0]), m=masks[0])])
+    products = [tensors[node.output[0]] for node in result.graph.node if node.op_type in ("MatMul", "Gemm")]
+    assert {each.size for each in products} == {8 * np.sum(masks[0])}
