@@ -27,8 +27,9 @@ def pages_with(language, text=""):
 
 @pytest.fixture
 def workspace(tmp_path, monkeypatch):
-    """A folder with `model.onnx`, in which examples may also register rules."""
-    shutil.copy(TESTDATA / "corpus/llama.ts.onnx", tmp_path / "model.onnx")
+    """A folder with small models under the names that examples use, in which examples may also register rules."""
+    for name, export in {"model": "llama", "smollm2": "llama", "minilm": "bert", "reranker": "bert"}.items():
+        shutil.copy(TESTDATA / f"corpus/{export}.ts.onnx", tmp_path / f"{name}.onnx")
     os.symlink(TESTDATA, tmp_path / "testdata")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
