@@ -9,11 +9,12 @@ from typing import Any
 import onnx_ir as ir
 
 from symdims._algebra.condition import Condition, Relation, at_least, show_condition, without_broadcast
-from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, split, substitute, symbols
+from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, Kind, split, substitute, symbols
 from symdims._inference.facts import Basis, Conflict, Fact
 from symdims._inference.table import Outcome, Source, Table
 
 _ORDINARY_SIZE, _HEADROOM = 16, 256
+_MAX_CASE_PRODUCTS = 8
 
 
 class Scope:
@@ -54,6 +55,8 @@ class Scope:
 
     def demand(self, condition: Condition, node: ir.Node, unchecked_if_empty: tuple[Dim, ...] = ()) -> bool:
         """Note that `node` only runs if `condition` holds. False if it cannot hold."""
+        if any(_is_tangled(dim) for dim, _ in condition):
+            return True
         undecided = self.table.tightened(condition)
         if undecided is None:
             return True
@@ -147,3 +150,9 @@ def _stays_small(dim: Expr, limit: int) -> bool:
         if not isinstance(value, int) or abs(value) * _HEADROOM > limit:
             return False
     return True
+
+
+def _is_tangled(dim: Dim) -> bool:
+    """A sum of many products with a Min or Max. As a fact it decides nothing, and slows every later proof."""
+    products = [] if isinstance(dim, int) else [monomial for monomial, _ in dim.terms if len(monomial) > 1]
+    return sum(any(atom.kind in (Kind.MIN, Kind.MAX) for atom in each) for each in products) > _MAX_CASE_PRODUCTS
