@@ -50,6 +50,10 @@ def _has_zero_and_rest(op: Op, x: Tensor, to: Tensor) -> bool:
     return bool(op.attr("allowzero")) and {0, -1} <= set(to.elements or ())
 
 
+def _takes_vector(op: Op, a: Tensor, *_: Tensor) -> bool:
+    return a.rank == 1
+
+
 def _counts_in_floats(op: Op, start: Tensor, *_: Tensor) -> bool:
     return start.dtype not in INTEGER_RANGES
 
@@ -59,6 +63,7 @@ _MAY_DISAGREE: dict[str, Callable[..., bool]] = {
     "Slice": _has_steps,
     "Reshape": _has_zero_and_rest,
     "Range": _counts_in_floats,
+    "Gemm": _takes_vector,
     **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule),
 }
 

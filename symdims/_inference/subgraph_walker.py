@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
-from symdims._graphs import subgraphs
+from symdims._graphs import op_name, subgraphs
 from symdims._inference.decoding import Frame
 from symdims._inference.facts import Basis, Origin
 from symdims._inference.fresh import FreshNames
@@ -19,6 +19,11 @@ from symdims._inference.tensor import UNKNOWN, VARIES, Info, Sequence, Tensor, U
 
 if TYPE_CHECKING:
     from symdims._inference.engine import Engine
+
+# Their kernels check ranks as the rules do. Others are lax: a reduction takes any axis of a scalar, and Concat an
+# empty part of any rank.
+_STRICT_ON_RANKS = """Add AveragePool BatchNormalization Conv ConvTranspose Div Gather Gemm GlobalAveragePool GRU
+    InstanceNormalization LSTM MatMul MaxPool Mul Pad Reshape Resize Slice Softmax Sub Tile Transpose"""
 
 
 class SubgraphWalker:
@@ -44,7 +49,8 @@ class SubgraphWalker:
             else:
                 engine.visit(node, frame, trial)
             if trial.conflicts:
-                return all(basis is Basis.DEMANDED for basis, _ in trial.facts)
+                is_proved = all(basis is Basis.DEMANDED for basis, _ in trial.facts)
+                return is_proved and op_name(node) in _STRICT_ON_RANKS.split()
         return False
 
     def seen_by_onnx(self, value: ir.Value) -> list[int | None] | None:

@@ -24,9 +24,11 @@ def read_invariants_from_outside(site: Site) -> Plan | None:
     if body is None or _has_optionals(body):
         return None
     reads: dict[Input, Operand] = {}
+    runs = _always_runs(site, body)
     for outer, entry, result in zip(site.node.inputs[2:], body.inputs[2:], body.outputs[1:]):
         copy = producer(result, "Identity")
-        if outer is not None and entry is (result if copy is None else copy.inputs[0]):
+        is_handed_on = entry is (result if copy is None else copy.inputs[0])
+        if outer is not None and is_handed_on and (runs or not _may_give_sizes(site, outer)):
             reads.update((Input(*use), outer) for use in entry.uses() if use.node is not copy)
     return Plan(reads) if reads else None
 
@@ -42,6 +44,8 @@ def unroll(site: Site) -> Plan | None:
         return None
     if _has_optionals(body) or not all(map(_can_be_copied, body)):
         return None
+    if any(site[x].dtype and site[x].shape is None for x in body.inputs):
+        return None  # onnx would see the rank of each turn, and refuses some that a kernel takes
     if site.opset < _ANY_IDENTITY_OPSET and any(y.is_graph_output() and not site[y].dtype for y in node.outputs):
         return None
     if site.editor.forbids(Plan({value: new("Identity") for inner in body for value in inner.outputs})):
@@ -85,10 +89,17 @@ def _turns(site: Site, body: ir.Graph) -> int | None:
 def _always_runs(site: Site, graph: ir.Graph | None) -> bool:
     """Elsewhere, the number of a turn could show a runtime at load that a node fails which never runs."""
     while graph is not site.editor.model.graph:
-        if graph is None or not _turns(site, graph):
+        if graph is None or (turns := site.editor.inferred.scope(graph).turns) is None:
             return False
         graph = site.editor.outer.get(graph)
+        if not site.editor.inferred.table(graph).at_least(turns, 1):  # the body's own table takes that for granted
+            return False
     return True
+
+
+def _may_give_sizes(site: Site, value: ir.Value) -> bool:
+    """At load, a constant target, scale or bound could likewise show that a node fails, or size an empty result."""
+    return any(isinstance(element, int | float) for element in site[value].elements or ())
 
 
 def _has_optionals(body: ir.Graph) -> bool:

@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from symdims._algebra.expr import product
 from symdims._inference.ops.layout import MOVES
 from symdims._inference.tensor import MAX_INTEGER_ELEMENTS, DataType
 from symdims._rewriting.plan import Operand, Plan, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
 
-_MAY_WRAP: dict[str, Callable[..., Any]] = {
+_MAY_OVERFLOW: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Neg": operator.neg,
+    "ReduceProd": lambda x: product(x.ravel()),  # which saturates, where the Cast would wrap
 }
-_ON_ALL_INPUTS = (*_MAY_WRAP, "Concat", "Div", "Max", "Min", "Mod")
+_ON_ALL_INPUTS = ("Add", "Sub", "Mul", "Neg", "Concat", "Div", "Max", "Min", "Mod")
 _ON_FIRST_INPUT = (*(op for op in MOVES if op != "Identity"), "ReduceProd")
 
 
@@ -34,9 +36,10 @@ def narrow_afterwards(site: Site) -> Plan | None:
     inputs = [_widened(site, value) for value in narrow]
     if any(each is None for each in inputs) or not any(isinstance(each, ir.Value) for each in inputs):
         return None
-    if node.op_type in _MAY_WRAP:
-        exact = np.ravel(_MAY_WRAP[node.op_type](*(np.atleast_1d(site[value].array) for value in narrow)))  # type: ignore[arg-type]
-        if not all(map(site.table.equal, exact, site.result.symbolic_ints or ())):
+    if node.op_type in _MAY_OVERFLOW:
+        exact = np.ravel(_MAY_OVERFLOW[node.op_type](*(np.atleast_1d(site[value].array) for value in narrow)))  # type: ignore[arg-type]
+        found = site.result.symbolic_ints or ()
+        if len(exact) != len(found) or not all(map(site.table.equal, exact, found)):
             return None
     attributes: dict[str, Any] = dict(node.attributes)
     wide = new(node.op_type, *inputs, *node.inputs[len(narrow) :], outputs=len(results), **attributes)

@@ -54,8 +54,8 @@ def test_the_weight_of_a_body_is_stored_once():
 @pytest.mark.parametrize(("handed_on", "is_folded"), [("Identity(k)", True), ("Abs(k)", False)])
 def test_a_carried_constant_is_folded(handed_on, is_folded):
     text = f"""g (float[a,b] x) => (float[?,?] y) {{
-        n = Size(x)
+        size = Size(x)  n = Add(size, one)
         y, last = Loop(n, yes, x, c) <body = turn (int64 i, bool go, float[?,?] v, float k)
             => (bool on, float[?,?] w, float next) {{
             on = Identity(go)  m = Neg(k)  w = Add(v, m)  next = {handed_on} }}> }}"""
-    assert ("Neg" not in ops_left(text, yes=True, c=np.float32(-2))) == is_folded
+    assert ("Neg" not in ops_left(text, yes=True, one=1, c=np.float32(-2))) == is_folded
