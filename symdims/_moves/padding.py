@@ -181,7 +181,8 @@ class Padding:
 
     def _visit_output(self, value: ir.Value) -> None:
         tokens, tensor = self.tokens.get(value, ()), self._site[value]
-        if value in self.picks and (tokens or tensor.shape is None or self._length in self._site.dims(value)):
+        last = -1 if isinstance(self._length, int) else None  # a pinned length may equal the width by chance
+        if value in self.picks and (tokens or tensor.shape is None or self._length in self._site.dims(value)[:last]):
             for node, _ in self.picks[value]:
                 self._stop(node, *node.inputs)
         can_zero = tensor.dtype in ZEROED_TYPES and all(self.axes_of(value, each) for each in tokens)

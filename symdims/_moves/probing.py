@@ -125,6 +125,8 @@ class Probe:
         if isinstance(fill, float):
             return Span(fill, fill)
         if (array := site.array(value, _MAX_ELEMENTS)) is not None and array.size and array.dtype.kind in "biuf":
+            if len(own := _own_axes(array.shape, at)) == 2:
+                array = array.diagonal(0, *own)
             return ANY if np.isnan(array).any() else Span(float(array.min()), float(array.max()))
         return None
 
@@ -136,7 +138,9 @@ class Probe:
         if op in MOVES:
             if (pick := picked_position(site, node, site.dims(self._mask.value)[1])) and pick[1] in self.picks - {None}:
                 first |= {(Role.REAL, pick[0])}
-            return self._element(operand(node, 0), first, depth)
+            return self._element(operand(node, 0), first | self._from_the_start(node, at), depth)
+        if op == "Trilu":
+            return self._of_triangle(node, at, depth)
         if op in ("Softmax", "ReduceMax"):
             return self._along_keys(node, axes, at, depth)
         if op == "CumSum" and dtype is DataType.INT64:  # positions that are counted from the mask
@@ -155,6 +159,21 @@ class Probe:
         if op in ("Add", "Sub", "Mul") and dtype is DataType.INT64 and None not in exact:
             return _ARITHMETIC[op](*exact)  # type: ignore[no-any-return]
         return _of_spans(op, dtype, spans)
+
+    def _from_the_start(self, node: ir.Node, at: Place) -> Place:
+        """A Slice from 0, as of a stored causal mask, leaves each position its number."""
+        made = self._site.decode(cuts, node) if node.op_type == "Slice" else None
+        axes = [cut.axis for cut in made or () if (cut.start, cut.step) == (0, 1)]
+        whole, part = self._site.dims(operand(node, 0)), self._site.dims(node.outputs[0])
+        return place(*((role, factor_of(whole, i)) for i in axes for role in Role if (role, factor_of(part, i)) in at))
+
+    def _of_triangle(self, node: ir.Node, at: Place, depth: int) -> Span:
+        source, *shift = filter(None, node.inputs)
+        kept, dims = self.span(source, at, depth), self._site.dims(source)
+        offsets = self._site[shift[0]].ints if shift else (0,)
+        if offsets and _own_axes(dims, at) == [len(dims) - 2, len(dims) - 1]:
+            return kept if (offsets[0] <= 0 if node.attributes.get_int("upper", 1) else offsets[0] >= 0) else ZERO
+        return Span(min(kept.low, 0), max(kept.high, 0))
 
     def _along_keys(self, node: ir.Node, axes: AxisMap, at: Place, depth: int) -> Span | None:
         scores, dims = operand(node, 0), self._site.dims(operand(node, 0))
@@ -179,6 +198,11 @@ def picked_position(site: Site, node: ir.Node, length: Dim) -> tuple[Factor, int
                 axis, position = made[0].axis, start
     dims = site.dims(operand(node, 0))
     return None if axis is None or dims[axis] != length else (factor_of(dims, axis % len(dims)), position)
+
+
+def _own_axes(dims: Sequence[Dim], at: Place) -> list[int]:
+    """Along two of these, the place is on the diagonal."""
+    return [axis for axis in range(len(dims)) if (Role.REAL, factor_of(dims, axis)) in at]
 
 
 def _whole(span: Span) -> int | None:

@@ -51,6 +51,8 @@ def _leave_out_padding(model: ir.Model, record: Mapping[str, Any], *, is_origina
     if is_original:
         zero_padded_outputs(editor, record)
     for name, positions in record["picked"].items():
+        if name not in [value.name for value in graph.outputs]:  # a later `keep` has dropped it
+            continue
         real = is_real(mask, record["padding"])
         taken = real if positions is None else new("Gather", real, ints(positions), axis=1)
         least = new("ReduceMin", new("Cast", taken, to=DataType.FLOAT.value), keepdims=0)

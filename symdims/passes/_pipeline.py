@@ -55,9 +55,8 @@ def adapt(model: ir.Model, context: Context) -> bool:
         freeze(model)
     if context.renames:
         rename(model, context.renames)
-    if context.keep:
+    if context.keep and {KEEP: list(context.keep)} not in (stored := Metadata.read(model)).changes:  # never twice
         keep(model, context.keep)
-        stored = Metadata.read(model)
         stored.changes.append({KEEP: list(context.keep)})
         stored.write(model)
     return bool(context.renames or context.keep) or before != (len(model.graph.inputs), model.opset_imports.get(""))

@@ -122,3 +122,8 @@ def test_the_command_verifies_and_inspection_hints(tmp_path, capsys):
     assert "not verified" not in capsys.readouterr().out
     assert main([result]) == 0
     assert "--keep" not in capsys.readouterr().out
+
+
+def test_a_second_run_does_not_take_a_part_of_the_part(model):
+    result = symdims.optimize(model, keep=["logits[:, 0]"])
+    assert symdims.optimize(result, keep=["logits[:, 0]"]) == result

@@ -189,5 +189,43 @@ def test_rows_that_are_merged_into_one_axis_are_packed(perm, pins):
     masks = [[row[: pins.get("s")] for row in mask[: pins.get("b")]] for mask in MASKS[:2]]
     assert_right(model, result, masks)
     (tensors,) = computed_tensors(result, [feed(model, b=len(masks[0]), s=len(masks[0][0]), m=masks[0])])
-    products = [tensors[node.output[0]] for node in result.graph.node if node.op_type in ("MatMul", "Gemm")]
+    products = [tensors[node.output[0]] for node in result.graph.node if {"w", "v"} & set(node.input)]
     assert {each.size for each in products} == {8 * np.sum(masks[0])}
+
+
+SQUARE = "len = Shape<start=1>(m) square = Concat<axis=0>(len, len) full = Expand(low, square)"
+
+
+@pytest.mark.parametrize(
+    ("causal", "pins", "is_packed"),
+    [
+        (f"{SQUARE} later = Trilu(full, unit)", {}, True),
+        (f"{SQUARE} later = Trilu(full, unit)", {"s": 5}, True),
+        (f"{SQUARE} later = Trilu(full)", {}, False),
+        (f"{SQUARE} later = Trilu(full)", {"s": 5}, False),
+        (f"{SQUARE} later = Trilu<upper=0>(full)", {}, False),
+        (f"{SQUARE} later = Slice(stored, corner, square)", {}, True),
+        (f"{SQUARE} ends = Add(square, beside) later = Slice(stored, beside, ends)", {}, False),
+    ],
+)
+def test_a_second_mask_must_let_a_query_see_itself(causal, pins, is_packed):
+    bias = f"{BIAS.replace('bias', 'keys')} {causal} bias = Add(keys, later)"
+    stored = np.triu(np.full((9, 9), -1e4, np.float32), 1)
+    model = with_input("float spare", f"{bias} {ATTENTION}", stored=stored, corner=[0, 0], beside=[0, 1])
+    result = symdims.optimize(model, pack=True, dims=pins)
+    if is_packed:
+        assert assert_right(model, result, MASKS[:2]) == 3
+    else:
+        assert result == symdims.optimize(model, dims=pins)
+
+
+def test_a_pinned_length_may_equal_the_width():
+    _, _, misses = packed(
+        f"{BIAS} {ATTENTION} c = Gather<axis=1>(h, zero)", "h, c", dims={"b": 2, "s": 8}, target="onnx"
+    )
+    assert not misses
+
+
+def test_a_later_run_may_drop_an_output():
+    model, result, _ = packed(f"{BIAS} {ATTENTION} c = Gather<axis=1>(h, zero)", "h, c")
+    assert symdims.verify(model, symdims.optimize(result, keep=["h[:, 0]"]))
