@@ -163,7 +163,8 @@ class Padding:
         in_rows = [None] * len(values) if rows is None else (*rows.inputs, *rows.outputs)
         found: list[Layout | None] = []
         for value, row, position in zip(values, in_rows, (*positions.inputs, *positions.outputs)):
-            found.append(value and position and layouts(site, self.mask.value, value).get(Tokens(row, position)))
+            tokens = Tokens(row, position) if position else None
+            found.append(layouts(site, self.mask.value, value).get(tokens) if value and tokens else None)
             if (row or position) and found[-1] is None:
                 return None
         if not carried_in:

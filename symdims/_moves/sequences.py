@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from symdims._inference.axes import AxisMap, Factor, factor_of
+from symdims._inference.axes import AxisMap, Factor, Slot, factor_of
 from symdims._rewriting.site import Site
 
 Positions: TypeAlias = tuple[ir.Value, Factor]
@@ -46,7 +46,7 @@ def dependence(site: Site, node: ir.Node) -> AxisMap | None:
     if axes is None or node.op_type != "RotaryEmbedding" or any(axes.inputs[1:]):
         return axes
     dims = site.dims(node.outputs[0])
-    slot = {axis: factor_of(dims, axis) for axis in reversed(range(len(dims) - 1))}
+    slot: Slot = {axis: factor_of(dims, axis) for axis in reversed(range(len(dims) - 1))}
     return AxisMap([slot, *axes.inputs[1:]], [slot], axes.terms)
 
 
