@@ -100,9 +100,11 @@ class Scope:
         self.record(Fact(Basis.NONEMPTY if self.parent is None else Basis.BRANCH, condition, node))
 
     def note_test(self, relation: Relation) -> None:
-        """The model asks whether `relation` holds. No assumption of ours may answer for it."""
+        """The model asks whether `relation` holds. No assumption of ours may answer for it, under any equal name."""
         if isinstance(relation.dim, Expr) and _is_about_emptiness(relation):
-            self.tested.update(relation.dim.symbols)
+            names, table = relation.dim.symbols, self.table
+            inputs = (name for name in table.replacements if not name.args and table.source(name.dim) is Source.INPUT)
+            self.tested.update(names, [name for name in inputs if names & symbols(table.simplify(name.dim))])
 
     def assume_fits(self, dim: Dim, limit: int, node: ir.Node) -> bool:
         """Whether `abs(dim) <= limit`: proved, or now assumed because ordinary sizes stay far below it."""
