@@ -70,8 +70,8 @@ def session(model, optimized=False, without=()):
     )
 
 
-def stripped(model):
-    """A copy that declares shapes on its inputs alone."""
+def stripped(model, but=""):
+    """A copy that declares shapes on its inputs alone, and in the subgraphs of the operator `but`."""
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     graphs = [bare.graph]
@@ -81,7 +81,7 @@ def stripped(model):
         for output in graph.output:
             if output.type.HasField("tensor_type"):
                 output.type.tensor_type.ClearField("shape")
-        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+        graphs += [a.g for node in graph.node if node.op_type != but for a in node.attribute if a.HasField("g")]
     return bare
 
 
@@ -119,7 +119,7 @@ def evaluate(formula, sizes):
 
 def computed_tensors(model, feeds):
     """For each feed, every tensor that the main graph computes in ONNX Runtime."""
-    probe = stripped(model)
+    probe = stripped(model, but="Loop")  # without a turn, its outputs get the sizes that its body declares
     outputs = {output.name for output in probe.graph.output}
     used = outputs | {name for node in probe.graph.node for name in node.input}
     names = [n for node in probe.graph.node for i, n in enumerate(node.output) if n and (i == 0 or n in used)]
