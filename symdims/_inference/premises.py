@@ -23,6 +23,10 @@ METADATA_FORMAT = 3  # the oldest format that can hold the contents is written
 DAMAGED = f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry"
 
 
+class Contradiction(SymdimsError):
+    """The premises cannot all hold. `Inference` adds what could."""
+
+
 @dataclass(frozen=True)
 class Premises:
     """What the user says about the inputs. A run takes it as true, and refuses it if the model contradicts it."""
@@ -86,7 +90,7 @@ def establish(premises: Premises, stored: Metadata, meanings: Mapping[str, Dim],
         if name not in meanings:
             raise SymdimsError(f"cannot pin {name!r}: {_no_such_dim(name, meanings)}")
         if scope.table.learn((equals(meanings[name], size),)) is Outcome.FALSE:
-            raise SymdimsError(f"cannot pin {name!r} to {size}: that contradicts the other pinned dims")
+            raise Contradiction(f"cannot pin {name!r} to {size}: that contradicts the other pinned dims")
     for basis, text in stored.assumptions:
         if basis is Basis.USER or (basis is Basis.NONEMPTY and not premises.allow_empty):
             try:
@@ -94,9 +98,9 @@ def establish(premises: Premises, stored: Metadata, meanings: Mapping[str, Dim],
             except SymdimsError:
                 continue  # another tool has since renamed or fixed its dims
             if basis is Basis.USER or all(scope.tested.isdisjoint(condition_symbols(each)) for each in conditions):
-                _assume(basis, text, conditions, meanings, scope)
+                _assume(basis, text, conditions, scope)
     for text in premises.assume:
-        _assume(Basis.USER, text, _read(text, meanings), meanings, scope)
+        _assume(Basis.USER, text, _read(text, meanings), scope)
 
 
 def _read(text: str, meanings: Mapping[str, Dim]) -> list[Condition]:
@@ -110,12 +114,12 @@ def _read(text: str, meanings: Mapping[str, Dim]) -> list[Condition]:
         raise SymdimsError(f"cannot read the assumption {text[:200]!r}: {error}") from None
 
 
-def _assume(basis: Basis, text: str, conditions: list[Condition], meanings: Mapping[str, Dim], scope: Scope) -> None:
+def _assume(basis: Basis, text: str, conditions: list[Condition], scope: Scope) -> None:
     for condition in conditions:
         if scope.table.learn(condition) is Outcome.FALSE:
-            raise SymdimsError(
+            raise Contradiction(
                 f"cannot assume {text!r}: no sizes satisfy it together with the pinned dims and the other "
-                f"assumptions, those stored in the model included; {list_dims(meanings)}"
+                "assumptions, those stored in the model included"
             )
         scope.record(Fact(basis, condition))
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import TypeVar, cast
 
 import onnx_ir as ir
 
 from symdims import _validation
-from symdims._algebra.condition import condition_symbols
+from symdims._algebra.condition import condition_symbols, evaluate, show_condition
 from symdims._algebra.expr import Atom, Dim
 from symdims._errors import SymdimsError
 from symdims._graphs import op_name, subgraphs
@@ -17,11 +19,12 @@ from symdims._inference.declared import constant_of
 from symdims._inference.engine import Engine
 from symdims._inference.facts import NONEMPTY_BASES, Basis, Conflict, Fact, Origin
 from symdims._inference.fallback import disagrees, is_malformed
-from symdims._inference.premises import Metadata, Premises, establish, list_dims
+from symdims._inference.premises import Contradiction, Metadata, Premises, establish, list_dims
 from symdims._inference.rules import Invalid, Op
 from symdims._inference.scope import Scope
 from symdims._inference.table import Table
 from symdims._inference.tensor import UNKNOWN, VARIES, Info, Tensor, UnknownRank
+from symdims._inference.valid_sizes import ValidSizes, binding, broken_demand
 
 Answer = TypeVar("Answer")
 
@@ -35,10 +38,16 @@ class Inference:
         self.metadata = Metadata.read(model)
         self.rule_failures: dict[ir.Node, str] = {}  # the nodes on which a rule has a bug
         self._malformed: dict[Hashable, bool] = {}  # asking onnx is slow
+        try:
+            self._infer()
+        except Contradiction as error:
+            raise SymdimsError(f"{error}; {self._advice() or list_dims(self.input_dims)}") from None
+
+    def _infer(self) -> None:
         tested: set[Atom] = set()
         while True:
             before = len(self.rule_failures), set(tested)
-            self._engine = Engine(model, self.premises.allow_empty, self.rule_failures, tested)
+            self._engine = Engine(self.model, self.premises.allow_empty, self.rule_failures, tested)
             establish(self.premises, self.metadata, self.input_dims, self._engine.scope)
             self._engine.run()
             nonempty = [fact for fact in self.facts if fact.basis in NONEMPTY_BASES]
@@ -48,6 +57,7 @@ class Inference:
                 break
         self._refuse_incomplete_nodes()
         self._refuse_contradiction()
+        self._refuse_broken_constraint()
 
     @property
     def input_dims(self) -> Mapping[str, Dim]:
@@ -186,13 +196,35 @@ class Inference:
                 assert node is not None
                 pins = [f"{name}={size}" for name, size in self.premises.dims.items()]
                 stored = [text for basis, text in self.metadata.assumptions if basis is Basis.USER]
-                demands = [
-                    str(f.condition[0])
-                    for f in unsteered.scope.facts.values()
-                    if f.node is node and len(f.condition) == 1
-                ]
-                raise SymdimsError(
+                own = [fact.condition for fact in unsteered.scope.facts.values() if fact.node is node]
+                broken = [each for each in own if evaluate(each, self.premises.dims) is False]
+                possible = [each for each in own if len(each) == 1 and not evaluate(each, self.premises.dims)]
+                demands = [*map(show_condition, broken or possible)]
+                raise Contradiction(
                     f"{', '.join(map(repr, [*pins, *stored, *self.premises.assume]))} contradicts the model: "
                     f"{node.op_type} {node.name or conflict.value.name!r} cannot run, because "
-                    f"{f'it needs {demands[0]}' if demands else conflict.message}; {list_dims(self.input_dims)}"
+                    f"{f'it needs {demands[0]}' if demands else conflict.message}"
                 )
+
+    def _refuse_broken_constraint(self) -> None:
+        """Numbers in place of names can hide a demand, and `... or batch == 0` causes no conflict."""
+        if (unpinned := self._unpinned) is not None:
+            shapes = [unpinned[value].shape or () for value in self.model.graph.inputs]
+            batches = [dims[0] for dims in shapes if len(dims) > 1 and not self.premises.allow_empty]
+            if broken := broken_demand(unpinned.facts, self.premises.dims, batches):
+                pins = ", ".join(repr(f"{name}={size}") for name, size in self.premises.dims.items())
+                raise Contradiction(f"{pins} contradicts the model: it needs {show_condition(broken)}")
+
+    @cached_property
+    def _unpinned(self) -> Inference | None:
+        """None without pins, or if the assumptions are at fault by themselves."""
+        try:
+            return Inference(self.model, replace(self.premises, dims={})) if self.premises.dims else None
+        except SymdimsError:
+            return None
+
+    def _advice(self) -> str:
+        if (unpinned := self._unpinned) is None:
+            return ""
+        pins = {name: size for name, size in self.premises.dims.items() if name in self.input_dims}
+        return ValidSizes(unpinned.input_dims, binding(unpinned.facts)).advice(pins)

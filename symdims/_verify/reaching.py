@@ -10,9 +10,9 @@ from functools import cache
 
 from symdims._algebra.condition import evaluate
 from symdims._algebra.expr import Dim, Kind, all_atoms, symbols
+from symdims._inference.solving import Solver
 from symdims._verify.edges import Side, differences
 from symdims._verify.roles import Axis
-from symdims._verify.solving import Solver
 from symdims._verify.space import Sizes, size_at
 
 # Edges beyond these sizes are the limits of a number type, or a Slice's "to the end".

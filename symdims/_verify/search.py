@@ -11,6 +11,7 @@ import numpy as np
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import symbol
 from symdims._inference.result import Inference
+from symdims._inference.solving import Solver
 from symdims._verify.budget import Budget
 from symdims._verify.edges import Side, sides
 from symdims._verify.feeds import Feed, Variant
@@ -21,7 +22,6 @@ from symdims._verify.result import Gaps, Unverifiable, at_sizes
 from symdims._verify.roles import Axis, axis_kinds
 from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut, runs_empty_attention
 from symdims._verify.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
-from symdims._verify.solving import Solver
 from symdims._verify.space import Sizes, Space
 from symdims._verify.thresholds import around_thresholds, near_zero
 from symdims._verify.trials import Trial

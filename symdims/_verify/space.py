@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -16,11 +16,15 @@ from symdims._inference.declared import declared_dims
 from symdims._inference.facts import Basis
 from symdims._inference.premises import Metadata, list_dims
 from symdims._inference.result import Inference
+from symdims._inference.solving import Sizes, size_at
 from symdims._inference.tensor import Sequence
+from symdims._inference.valid_sizes import ValidSizes
+from symdims._reporting.constraints import simplest_demands
 from symdims._verify.branches import BranchAssumptions
 from symdims._verify.feeds import Feed, required_inputs
+from symdims._verify.result import at_sizes
 
-Sizes: TypeAlias = dict[str, int]
+__all__ = ["Sizes", "Space", "size_at"]
 
 
 class _Axis(NamedTuple):
@@ -77,8 +81,18 @@ class Space:
                 raise SymdimsError(f"input {name!r} has {dim}={size}, but other axes make it {size_at(dim, sizes)}")
         for condition in self.assumed:
             if evaluate(condition, sizes) is False:
-                raise SymdimsError(f"the rewritten model assumes {show_condition(condition)}")
+                raise SymdimsError(f"the rewritten model assumes {show_condition(condition)}{self._advice(sizes)}")
         return sizes
+
+    def objection(self, sizes: Sizes) -> str | None:
+        """The constraint of the original that `sizes` break, and what to take instead."""
+        demands = simplest_demands(self.shapes.facts, self.shapes.input_dims)
+        broken = next((demand.constraint.condition for demand in demands if demand.is_broken(sizes)), None)
+        return broken and f"the model needs {broken}{self._advice(sizes)}"
+
+    def _advice(self, sizes: Sizes) -> str:
+        advice = ValidSizes({name: symbol(name) for name in self.names}, [*self.assumed, *self.demanded]).advice(sizes)
+        return f", which is false {at_sizes(sizes)}" + (advice and f"; {advice}")
 
     def narrowing(self) -> str | None:
         """An input axis that the rewritten model fixes, although nothing says that it has only that size."""
@@ -124,14 +138,6 @@ class Space:
                 meanings.setdefault(new, old)
         for basis, text in Metadata.read(rewritten).assumptions:
             yield from ((basis, condition) for condition in _conditions(text, meanings))
-
-
-def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
-    try:
-        size = substitute(dim, sizes)
-    except ZeroDivisionError:
-        return None
-    return size if isinstance(size, int) else None
 
 
 def _input_dims(shapes: Inference, value: ir.Value) -> tuple[Dim, ...] | None:

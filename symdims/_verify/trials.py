@@ -66,7 +66,8 @@ def given_trials(space: Space, memory: Memory, runtime: Runtime, feeds: list[Fee
             enforced = space.branches.inputs(space.branches.broken(sizes))
             trials.append(Trial(sizes, feed, runtime.run(feed | enforced, seconds=math.inf)))
         except Failed as error:
-            raise bad_feed(number, len(feeds), _cause(space.branches, runtime, feed, sizes, error)) from None
+            cause = space.objection(sizes) or _cause(space.branches, runtime, feed, sizes, error)
+            raise bad_feed(number, len(feeds), cause) from None
     return trials
 
 

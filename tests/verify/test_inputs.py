@@ -6,11 +6,11 @@ import pytest
 import symdims
 from symdims._algebra.parser import parse_conditions
 from symdims._inference.result import Inference
+from symdims._inference.solving import Solver
 from symdims._validation import from_proto
 from symdims._verify import verify
 from symdims._verify.roles import axis_kinds
 from symdims._verify.scenarios import SCENARIOS, Fallback, wished_sizes
-from symdims._verify.solving import Solver
 from symdims._verify.space import Space
 from symdims._verify.values import Values
 from tests.support import load, parse

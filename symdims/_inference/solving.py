@@ -6,16 +6,21 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from typing import TypeAlias
 
-from symdims._algebra.condition import Condition, condition_symbols, evaluate
-from symdims._algebra.expr import symbol, symbols
-from symdims._inference.table import Source, Table
-from symdims._verify.space import Sizes, size_at
+from symdims._algebra.condition import Condition, Relation, condition_symbols, evaluate
+from symdims._algebra.expr import Dim, substitute, symbol, symbols
+from symdims._inference.table import Outcome, Source, Table
+
+Sizes: TypeAlias = dict[str, int]
 
 _MAX_DISTANCE = 2048
 _MAX_SQUARE = 1100
 _NEAREST = 12
 _MAX_STEPS = 3000
+_MAX_DEAD_ENDS = 512
+_MAX_SCAN = 1 << 14
+_MAX_DOUBLINGS = 40
 _ROUND_STEPS = (2, 4, 8, 14, 16, 32, 64, 128)
 
 
@@ -26,9 +31,8 @@ class Solver:
         self._table = Table()
         for name in names:
             self._table.register(symbol(name), Source.INPUT)
-        for condition in conditions:
-            self._table.learn(condition)
-        self._names = names
+        self._is_hopeless = Outcome.FALSE in [self._table.learn(condition) for condition in conditions]
+        self._names, self._conditions = names, conditions
         self._squares = cache(self._find_squares)
         self._formulas = {name: self._table.simplify(symbol(name)) for name in names}
         self._order = sorted(names, key=lambda name: self._formulas[name] != symbol(name))  # Free names come first.
@@ -43,6 +47,48 @@ class Solver:
                 last = max(involved, key=self._order.index)
                 self._joint[last].append(condition)
                 self._rivals[last].update(involved)
+
+    def given(self, sizes: Mapping[str, int]) -> Solver | None:
+        """A solver for the other names. None if `sizes` break a condition whatever those are."""
+        if not _hold(self._conditions, sizes):
+            return None
+        undecided = [each for each in self._conditions if evaluate(each, sizes) is None]
+        try:
+            left = [tuple(Relation(substitute(dim, sizes), exact) for dim, exact in each) for each in undecided]
+        except ZeroDivisionError:
+            return None
+        rest = Solver([name for name in self._names if name not in sizes], left)
+        return None if rest._is_hopeless else rest
+
+    def nearest(self, name: str, start: int, step: int) -> int | None:
+        """The first size from `start` on, going down (-1) or up (1), for which the other names have sizes too."""
+        low, high = self._table.bounds(self._formulas[name])
+        low = max(low, 0)
+        start = int(min(start, high) if step < 0 else max(start, low))
+
+        def is_allowed(size: int) -> bool:
+            return low <= size <= high and _hold(self._own[name], {name: size})
+
+        def works(size: int) -> bool:
+            rest = self.given({name: size}) if is_allowed(size) else None
+            return rest is not None and rest.solve_small() is not None
+
+        allowed = filter(is_allowed, range(start, start + step * _MAX_SCAN, step))
+        if (size := next(filter(works, itertools.islice(allowed, _MAX_DEAD_ENDS)), None)) is not None:
+            return size
+        # A limit that is far away, and that the table does not see: leap over it, then bisect.
+        leaps = ((start + 1) << power if step > 0 else start >> power for power in range(1, _MAX_DOUBLINGS))
+        if (good := next(filter(works, leaps), None)) is None:
+            return None
+        while abs(good - start) > 1:
+            middle = (good + start) // 2
+            good, start = (middle, start) if works(middle) else (good, middle)
+        return good
+
+    def solve_small(self) -> Sizes | None:
+        """A name is 0 only if nothing else is found."""
+        attempts = (self.solve(dict.fromkeys(self._names, wish)) for wish in (1, 0))
+        return next((sizes for sizes in attempts if sizes is not None), None)
 
     def solve(self, wishes: Mapping[str, int]) -> Sizes | None:
         sizes: Sizes = {}
@@ -107,7 +153,15 @@ class Solver:
         return []
 
 
-def _hold(conditions: Sequence[Condition], sizes: Sizes) -> bool:
+def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
+    try:
+        size = substitute(dim, sizes)
+    except ZeroDivisionError:
+        return None
+    return size if isinstance(size, int) else None
+
+
+def _hold(conditions: Sequence[Condition], sizes: Mapping[str, int]) -> bool:
     return all(evaluate(condition, sizes) is not False for condition in conditions)
 
 
