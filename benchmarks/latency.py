@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import random
-import statistics
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from benchmarks import feeds, runtime
-from benchmarks.isolation import isolated
+from benchmarks import feeds
 from benchmarks.models import Model
 from benchmarks.results import Score
 from benchmarks.scoring import Reference, attempt
 from benchmarks.tools import Tool
+from symdims._verify.timing import speedups
 
 _SENTENCES = {"1 x 16": partial(feeds.sentences, 1, 16), "8 x 128": partial(feeds.sentences, 8, 128)}
 WORKLOADS = {
@@ -28,10 +25,7 @@ WORKLOADS = {
     },
 }
 
-_LOADS = 5
-_FEWEST_ROUNDS = 5
-_SECONDS = 6  # a quick workload goes on with more rounds for this long
-_ORIGINAL = ""
+_SECONDS = 300  # for which further loads lessen the noise
 
 
 def score_latency(model: Model, tools: Mapping[str, Tool]) -> Iterator[Score]:
@@ -45,34 +39,8 @@ def score_latency(model: Model, tools: Mapping[str, Tool]) -> Iterator[Score]:
             for name, tool in tools.items()
         }
         sound = {name: path for name, path in paths.items() if not faults[name]}
-        # The model that a process loads first runs up to 8% slower, so each process starts with another.
-        order = [(_ORIGINAL, model.path), *sound.items()]
-        loads = [isolated(partial(_speedups, model, dict(order[i:] + order[:i]))) for i in range(_LOADS)]
+        workloads = {workload: make_feed() for workload, make_feed in WORKLOADS[model.name].items()}
+        found = speedups(model.path.resolve(), list(sound.values()), list(workloads.values()), Path(folder), _SECONDS)
+    ratios = {name: {w: each.ratio for w, each in zip(workloads, row)} for name, row in zip(sound, found)}
     for name in tools:
-        workloads = loads[0].get(name, {})
-        speedups = {workload: statistics.median(load[name][workload] for load in loads) for workload in workloads}
-        yield Score(name, model.name, model.group, speedups, faults[name])
-
-
-def _speedups(model: Model, paths: Mapping[str, Path]) -> dict[str, dict[str, float]]:
-    sessions = {name: runtime.session(path, optimized=True) for name, path in paths.items()}
-    shuffler = random.Random(0)
-
-    def one_round(feed: feeds.Feed) -> dict[str, float]:
-        seconds = {}
-        for name in shuffler.sample(list(sessions), len(sessions)):
-            sessions[name].run(None, feed)  # the model before it has emptied the caches
-            start = time.process_time()
-            sessions[name].run(None, feed)
-            seconds[name] = time.process_time() - start
-        return seconds
-
-    speedups: dict[str, dict[str, float]] = {name: {} for name in paths}
-    for workload, make_feed in WORKLOADS[model.name].items():
-        feed, deadline = make_feed(), time.process_time() + _SECONDS
-        rounds = [one_round(feed) for _ in range(_FEWEST_ROUNDS)]
-        while time.process_time() < deadline:
-            rounds.append(one_round(feed))
-        for name in paths:
-            speedups[name][workload] = statistics.median(each[_ORIGINAL] / each[name] for each in rounds)
-    return speedups
+        yield Score(name, model.name, model.group, ratios.get(name, {}), faults[name])

@@ -1,11 +1,14 @@
 import os
 import time
 
+import onnx
 import pytest
 
+from benchmarks.feeds import save
 from benchmarks.isolation import Failure, isolated
 from benchmarks.judge import judge_claims, judge_rewrite
 from benchmarks.runtime import real_outputs, real_shapes
+from symdims._verify import timing
 from tests.support import feed, parse
 
 SIZES = [{"a": 2, "b": 2}, {"a": 3, "b": 1}, {"a": 0, "b": 4}]
@@ -62,3 +65,18 @@ def test_a_broken_rewrite_is_caught():
 def test_a_tool_that_raises_dies_or_hangs_is_a_failure(job, limit, reason):
     with pytest.raises(Failure, match=reason):
         isolated(job, limit)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the benchmark forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_only_a_sound_result_is_timed(tmp_path, monkeypatch):
+    latency = pytest.importorskip("benchmarks.latency")
+    monkeypatch.setattr(timing, "LOADS", range(2, 3))
+    monkeypatch.setattr(timing, "ROUNDS_SECONDS", 0)
+    monkeypatch.setitem(latency.WORKLOADS, "joined", {"small": lambda: feed(joined(), a=2, b=3)})
+    onnx.save(joined(), tmp_path / "joined.onnx")
+    save(tmp_path / "joined.npz", [feed(joined(), a=2, b=2)])
+    tools = {"broken": lambda *_: joined(first="y", second="x"), "same": lambda model, _: model}
+    broken, same = latency.score_latency(latency.Model("tested", tmp_path / "joined.onnx"), tools)
+    assert (broken.figures, broken.fault) == ({}, "z differs")
+    assert (list(same.figures), same.fault) == (["small"], "")

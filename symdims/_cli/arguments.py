@@ -26,6 +26,8 @@ examples:
   symdims model.onnx out.onnx                optimize, verify, write
   symdims model.onnx out.onnx --target cpu   fastest on ONNX Runtime's CPU
   symdims model.onnx out.onnx --infer-only   add shapes, change no node
+  symdims model.onnx --benchmark             is the result faster here?
+  symdims model.onnx --range batch=1:8:32    shapes for trtexec
   symdims in/ out/                           every model of a folder
   symdims model.onnx out.onnx --dim batch=1 --assume "total == past + seq"
 
@@ -50,7 +52,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     if "" in (args.model, args.output):  # An unset shell variable must not mean the current folder.
         parser.error("MODEL and OUTPUT cannot be empty")
     args.model, args.output = Path(args.model), None if args.output is None else Path(args.output)
-    if args.output is None:
+    if args.benchmark and args.explain is not None:
+        parser.error("--explain times nothing: leave out --benchmark")
+    if args.output is None and not args.benchmark:
         for flag in ("infer_only", "plain_names", "inputs"):
             if getattr(args, flag):
                 parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
@@ -59,8 +63,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     rewriting = ("target", "skip", "opset", "freeze", "fold_limit", "keep", "pack")
     if args.infer_only and (given := [flag for flag in rewriting if getattr(args, flag) != parser.get_default(flag)]):
         parser.error(f"--infer-only changes no node: leave out --{given[0].replace('_', '-')}")
-    if args.inputs and args.no_verify:
+    if args.inputs and args.no_verify and not args.benchmark:
         parser.error("--inputs is for the check that --no-verify skips")
+    ranges, args.range = args.range, dict(args.range)
+    if len(set(ranges)) > len(args.range):
+        parser.error("--range gives two ranges for one dim")
     pins = args.dim
     args.dim = dict(pins)
     if len(set(pins)) > len(args.dim):
@@ -132,8 +139,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--pack", action="store_true", help="do not compute padded positions, which become 0 in the outputs")
 
     add = parser.add_argument_group("checking the result in ONNX Runtime").add_argument
-    add("--inputs", metavar="FILE.npz", type=Path, help="check with these inputs instead of made-up ones")
+    add("--inputs", metavar="FILE.npz", type=Path, help="check and time with these inputs instead of made-up ones")
     add("--no-verify", action="store_true", help="skip the check")
+
+    add = parser.add_argument_group("deploying").add_argument
+    add(
+        "--range",
+        metavar="NAME=LEAST:USUAL:MOST",
+        type=_range,
+        action="append",
+        default=[],
+        help="print trtexec's --minShapes, --optShapes and --maxShapes (repeat it for each free dim)",
+    )
+    add("--benchmark", action="store_true", help="time the original and the result, at --dim, --range or --inputs")
     return parser
 
 
@@ -147,9 +165,24 @@ def _file(text: str) -> Path:
     return Path(text)
 
 
+def _range(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, given = (part.strip() for part in text.rpartition("="))
+    parts = [part.strip() for part in given.split(":")]
+    if not name or len(parts) not in (1, 3) or not all(map(_is_size, parts)):
+        raise argparse.ArgumentTypeError(f"expected NAME=LEAST:USUAL:MOST, such as batch=1:8:32, not {text!r}")
+    sizes = [int(part) for part in parts] * (3 // len(parts))
+    if sizes != sorted(sizes):
+        raise argparse.ArgumentTypeError(f"expected least <= usual <= most, not {text!r}")
+    return name, tuple(sizes)
+
+
+def _is_size(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 19
+
+
 def _dim(text: str) -> tuple[str, int | str]:
     name, _, given = (part.strip() for part in text.rpartition("="))
-    is_size = given.isascii() and given.isdigit() and len(given) < 19
+    is_size = _is_size(given)
     if not name or not (is_size or PLAIN_NAME.fullmatch(given)):
         raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, or NAME=NEW_NAME, not {text!r}")
     return name, int(given) if is_size else given

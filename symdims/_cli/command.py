@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import json
 import logging
 import os
 import signal
@@ -13,10 +14,13 @@ from pathlib import Path
 from symdims import _files
 from symdims._cli import screens, steps
 from symdims._cli.arguments import parse_arguments
+from symdims._cli.extras import Extras
 from symdims._cli.folder_command import FolderCommand
+from symdims._cli.ranges import Profile, shapes_for_ranges
 from symdims._cli.steps import DONE, INTERRUPTED, MISMATCH, REFUSED
 from symdims._cli.terminal import Terminal
 from symdims._errors import SymdimsError
+from symdims._reporting.records import Report
 from symdims._verify import read_feeds
 
 
@@ -31,7 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.is_folder:
             return FolderCommand(args, terminal).run()
         _check_paths(args)
-        return _inspect(args, terminal) if args.output is None else _write(args, terminal)
+        extras = Extras()
+        if args.range:
+            with terminal.working("Analyzing"):
+                extras.profile = Profile(shapes_for_ranges(args), args.range)
+        status = (_rewrite if args.output or args.benchmark else _inspect)(args, terminal, extras)
+        if status == DONE:
+            terminal.show(extras.screen(quiet=args.quiet), even_if_quiet=True)
+        return status
     except SymdimsError as error:
         terminal.complain(f"symdims: {error}")
         return REFUSED
@@ -56,29 +67,37 @@ def _check_paths(args: argparse.Namespace) -> None:
             raise SymdimsError(f"--report would overwrite {args.report}")
 
 
-def _inspect(args: argparse.Namespace, terminal: Terminal) -> int:
+def _save_report(report: Report, extras: Extras, path: Path) -> None:
+    _files.save_text(json.dumps(extras.added_to(report), indent=2) + "\n", path)
+
+
+def _inspect(args: argparse.Namespace, terminal: Terminal, extras: Extras) -> int:
+    if args.range and args.explain is None and not args.report:
+        return DONE
     with terminal.working("Analyzing"):
         analysis = steps.analyzed(args)
         explanation = analysis.explain(args.explain) if args.explain is not None else None
         report = analysis.report if explanation is None or args.report else None
     if report is not None and args.report:
-        _files.save_text(report.to_json() + "\n", args.report)
+        _save_report(report, extras, args.report)
     if explanation is not None:
         terminal.show(screens.explanation(explanation))
-    elif report is not None:
+    elif report is not None and not args.range:
         terminal.show(screens.inspection(args.model.name, report))
     return DONE
 
 
-def _write(args: argparse.Namespace, terminal: Terminal) -> int:
+def _rewrite(args: argparse.Namespace, terminal: Terminal, extras: Extras) -> int:
     feeds = read_feeds(args.inputs) if args.inputs else None
     model, report, verification = steps.rewritten(args, feeds, terminal.working)
     matches = verification is None or verification.status != "mismatch"
     if matches:
+        extras.complete(args, model, report, feeds, terminal.working)
+    if matches and args.output:
         with terminal.working("Writing"):
             _files.save(model, args.output, source=args.model)
     if args.report:
-        _files.save_text(report.to_json() + "\n", args.report)
+        _save_report(report, extras, args.report)
     if not matches:
         terminal.show(screens.summary(args.model.name, report))
         terminal.complain(f"symdims: {verification}; no model was written")

@@ -13,9 +13,11 @@ import onnx_ir as ir
 
 from symdims import _files
 from symdims._cli import folder_table, screens, steps
+from symdims._cli.extras import Extras
 from symdims._cli.fitting import cause_of, jobs_of
 from symdims._cli.folder_table import FolderTable, Outcome
-from symdims._cli.terminal import Rows, Terminal
+from symdims._cli.ranges import profiles_of
+from symdims._cli.terminal import Field, Rows, Terminal
 from symdims._errors import SymdimsError
 from symdims._files.folders import Folder, real
 from symdims.passes._options import context_of
@@ -37,16 +39,21 @@ class FolderCommand:
             if args.report:
                 self._check_report(args.report)
             self._jobs = jobs_of(self._folder.models, args)
+            profiles = profiles_of(self._jobs, args.range)
+        self._extras = {name: Extras(profiles.get(name)) for name in self._jobs}
         self._numbers = {name: n for n, name in enumerate((m for group in self._folder.groups() for m in group), 1)}
         self._table = FolderTable(self._numbers)
 
     def run(self) -> int:
         if self._args.output is not None:
             self._write()
+        elif self._args.benchmark:
+            self._try_out()
         else:
             self._inspect()
+        self._show_extras()
         if self._args.report:
-            models = {name.as_posix(): _record(outcome) for name, outcome in self._outcomes.items()}
+            models = {name.as_posix(): _record(each, self._extras[name]) for name, each in self._outcomes.items()}
             _files.save_text(json.dumps({_FORMAT_KEY: _FORMAT, "models": models}, indent=2) + "\n", self._args.report)
         self._complain()
         return steps.MISMATCH if any(outcome.error is not None for outcome in self._outcomes.values()) else steps.DONE
@@ -116,13 +123,34 @@ class FolderCommand:
         show(folder_table.findings(self._outcomes))
         show(folder_table.written(target, self._outcomes, len(copied), left_out))
 
+    def _try_out(self) -> None:
+        self._terminal.show(self._table.heading())
+        for name in self._numbers:
+            self._rewrite(name)
+            gc.collect()  # A graph has cycles, and would keep its weights in memory.
+            self._terminal.show(self._table.row(name, self._outcomes[name]))
+        self._terminal.show(folder_table.findings(self._outcomes))
+
+    def _show_extras(self) -> None:
+        methods: dict[Field, None] = {}
+        for name, outcome in self._outcomes.items():
+            extras = self._extras[name]
+            if outcome.error is None and (screen := extras.screen(quiet=self._terminal.quiet, method=False)):
+                heading = Rows([[name.as_posix()]], indent=0, style="bold cyan")
+                self._terminal.show([heading, *screen], even_if_quiet=True)
+                methods |= dict.fromkeys(extras.benchmark.method() if extras.benchmark else ())
+        self._terminal.show(list(methods))
+
     def _rewrite(self, name: Path) -> ir.Model | None:
         job = self._jobs[name]
         outcome = self._outcomes[name] = Outcome("failed", error=job.error, unfit=job.unfit)
         if job.error is not None:
             return None
+        feeds, working = job.feeds or None, partial(self._working, name)
         try:
-            model, outcome.report, check = steps.rewritten(job.args, job.feeds or None, partial(self._working, name))
+            model, outcome.report, check = steps.rewritten(job.args, feeds, working)
+            if check is None or check.status != "mismatch":
+                self._extras[name].complete(job.args, model, outcome.report, feeds, working)
         except Exception as error:
             outcome.error = cause_of(error)
             return None
@@ -143,8 +171,8 @@ class FolderCommand:
                 self._terminal.complain(f"symdims: {name.as_posix()}: {check.status}: {check.message}")
 
 
-def _record(outcome: Outcome) -> dict[str, object]:
-    report = outcome.report and json.loads(outcome.report.to_json())
+def _record(outcome: Outcome, extras: Extras) -> dict[str, object]:
+    report = outcome.report and extras.added_to(outcome.report)
     return {"status": outcome.status, "error": outcome.error, "unused_options": outcome.unfit, "report": report}
 
 

@@ -61,9 +61,9 @@ def summary(name: str, report: Report) -> Screen:
     return [*fields, *(Field("Note", note) for note in _notes(report))]
 
 
-def outcome(verification: Verification | None, written: Path) -> Screen:
+def outcome(verification: Verification | None, written: Path | None) -> Screen:
     check = [] if verification is None else [Field("Check", str(verification), "green" if verification else "yellow")]
-    return [*check, Field("Wrote", str(written))]
+    return [*check, Field("Wrote", str(written or "nothing, as no OUTPUT is given"))]
 
 
 def explanation(text: str) -> Screen:

@@ -61,6 +61,16 @@ class Field:
             yield Text.assemble((("" if number else self.label).ljust(_LABEL_WIDTH), "bold"), (line, self.style))
 
 
+@dataclass(frozen=True)
+class Verbatim:
+    """One line to be copied, however narrow the screen."""
+
+    text: str
+
+    def lines(self, width: int) -> Iterator[Text]:
+        yield Text(printable(self.text))
+
+
 class Part(Protocol):
     def lines(self, width: int) -> Iterator[Text]: ...
 
@@ -81,8 +91,8 @@ class Terminal:
         self._out = _Console(highlight=False)
         self._err = Console(highlight=False, stderr=True)
 
-    def show(self, screen: Screen) -> None:
-        if not self.quiet:
+    def show(self, screen: Screen, *, even_if_quiet: bool = False) -> None:
+        if even_if_quiet or not self.quiet:
             for part in screen:
                 for line in part.lines(self._out.width):
                     self._out.print(line, soft_wrap=True)

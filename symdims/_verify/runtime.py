@@ -56,21 +56,30 @@ class Runtime:
         self._folder = folder
         self._end = time.monotonic() + (TOTAL_SECONDS if modest else math.inf)
         self._process: subprocess.Popen[bytes] | None = None
-        self._model: tuple[str, bool] | None = None
+        self._model: tuple[Any, ...] | None = None
         self._slowest = 0.0
         self.last_seconds = 0.0  # Of the last run that succeeded.
 
     def open(self, path: Path, *, default_options: bool = False) -> None:
         """Without `default_options`, the graph runs as it is written, and no buffer is shared."""
-        self._model = None
-        self._ask(("open", str(path), default_options), LOAD_SECONDS)
-        self._model = (str(path), default_options)
+        self._open(str(path), default_options)
+
+    def open_for_timing(self, path: Path, *, profiled: bool = False) -> None:
+        """With default options, but on one thread."""
+        self._open(str(path), True, True, profiled)
+
+    def time(self, feed: Feed, warm_ups: int) -> float:
+        """The seconds of one run."""
+        self._revive()
+        return float(self._ask(("time", feed, warm_ups), math.inf))
+
+    def trace(self, feeds: Sequence[Feed], runs: int) -> Path:
+        """Run each feed so often in a profiled model. Returns the file with ONNX Runtime's events."""
+        return Path(self._ask(("trace", feeds, runs), math.inf))
 
     def run(self, feed: Feed, *, seconds: float | None = None) -> list[Any]:
         """Unless `seconds` is given, a run is only stopped once it seems to hang."""
-        if self._process is None:  # The last run ended it.
-            assert self._model is not None
-            self._ask(("open", *self._model), LOAD_SECONDS)
+        self._revive()
         start = time.monotonic()
         outputs: list[Any] = self._ask(("run", feed), seconds or max(RUN_SECONDS, _MAX_SLOWDOWN * self._slowest))
         self.last_seconds = time.monotonic() - start
@@ -110,6 +119,16 @@ class Runtime:
             process.kill()
             with contextlib.suppress(OSError), process:  # Closes the pipes, and waits.
                 pass
+
+    def _open(self, *model: Any) -> None:
+        self._model = None
+        self._ask(("open", *model), LOAD_SECONDS)
+        self._model = model
+
+    def _revive(self) -> None:
+        if self._process is None:  # The last run ended it.
+            assert self._model is not None
+            self._ask(("open", *self._model), LOAD_SECONDS)
 
     def _start(self) -> subprocess.Popen[bytes]:
         try:

@@ -3,21 +3,52 @@
 import os
 import pickle
 import sys
+import time
 from typing import Any
 
+_LEAST_SECONDS = 0.01  # Of one timing.
+# CPU time leaves out what other programs take, but Windows counts it in steps of 16 ms.
+_clock = time.perf_counter if os.name == "nt" else time.process_time
 
-def _open(path: str, default_options: bool) -> Any:
+
+def _open(path: str, default_options: bool, timed: bool = False, profiled: bool = False) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.intra_op_num_threads = 1 if timed else 0
+    options.enable_profiling = profiled
     if not default_options:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_reuse = options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         # This order runs a Shape node as soon as it can, so that a probe keeps no tensor alive.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     return ort.InferenceSession(path, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def _run(session: Any, feed: dict[str, Any]) -> Any:
+    return session.run(None, feed)
+
+
+def _time(session: Any, feed: dict[str, Any], warm_ups: int) -> float:
+    for _ in range(warm_ups):
+        session.run(None, feed)
+    start, runs = _clock(), 0
+    while not runs or _clock() - start < _LEAST_SECONDS:
+        session.run(None, feed)
+        runs += 1
+    return (_clock() - start) / runs
+
+
+def _trace(session: Any, feeds: list[dict[str, Any]], runs: int) -> str:
+    for feed in feeds:
+        for _ in range(runs):
+            session.run(None, feed)
+    return os.path.abspath(str(session.end_profiling()))
+
+
+_COMMANDS: dict[str, Any] = {"run": _run, "time": _time, "trace": _trace}
 
 
 def _serve() -> None:
@@ -32,7 +63,7 @@ def _serve() -> None:
                 session = None  # Free the last model first.
                 session, outputs = _open(*arguments), None
             else:
-                outputs = session.run(None, *arguments)
+                outputs = _COMMANDS[command](session, *arguments)
             reply = pickle.dumps((None, outputs))
         except Exception as error:
             reply = pickle.dumps((str(error) or type(error).__name__, None))

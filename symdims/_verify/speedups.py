@@ -1,0 +1,54 @@
+"""What paired timings say about a speed-up."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+Round: TypeAlias = tuple[float, float]  # The seconds of the original and of the other model, taken back to back.
+
+# Student's t for 99%, by the number of loads. The last entry errs on the safe side for more.
+_STUDENT = dict(enumerate((63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11), 2))
+_LEAST_NOISE = 0.02  # What all loads share, such as the place of a file in memory, does not show in their spread.
+
+
+class Speedup(NamedTuple):
+    before: float  # Seconds a run.
+    after: float
+    noise: float  # The true ratio is within a factor of 1 + noise, with 99% confidence.
+    loads: int
+
+    @staticmethod
+    def of(loads: Sequence[Sequence[Round]]) -> Speedup:
+        """A load can be slow for as long as it lives, so it counts once, by its median round. Takes two or more."""
+        befores, afters = zip(*map(_median_round, loads))
+        spread = statistics.stdev(math.log(before / after) for before, after in zip(befores, afters))
+        error = _STUDENT[min(len(loads), max(_STUDENT))] * spread / math.sqrt(len(loads))
+        mean = statistics.geometric_mean
+        return Speedup(mean(befores), mean(afters), max(math.expm1(error), _LEAST_NOISE), len(loads))
+
+    @property
+    def ratio(self) -> float:
+        return self.before / self.after
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return self.ratio / (1 + self.noise), self.ratio * (1 + self.noise)
+
+    @property
+    def verdict(self) -> Literal["faster", "slower", "no gain"]:
+        low, high = self.interval
+        return "faster" if low > 1 else "slower" if high < 1 else "no gain"
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether more loads would tell no more."""
+        return self.noise <= _LEAST_NOISE
+
+
+def _median_round(rounds: Sequence[Round]) -> Round:
+    ranked = sorted(rounds, key=lambda each: each[0] / each[1])
+    before, after = zip(ranked[(len(ranked) - 1) // 2], ranked[len(ranked) // 2])
+    return statistics.geometric_mean(before), statistics.geometric_mean(after)
