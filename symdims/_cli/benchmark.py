@@ -32,7 +32,6 @@ from symdims.passes._options import context_of
 from symdims.passes._pipeline import adapt, snapshot
 
 _MAX_OPERATORS, _LEAST_SHARE = 5, 0.01
-_MUCH_NOISE = 0.1
 _STYLES = {"faster": "green", "no gain": "yellow", "slower": "red"}
 
 
@@ -61,8 +60,8 @@ class Benchmark:
         if self.timings:
             inputs = "made-up inputs (choose with --dim, --range or --inputs)" if self.is_made_up else "your inputs"
             yield Field("Timed", f"on one thread of ONNX Runtime's CPU provider; with {inputs}")
-        if any(each.speedup.noise > _MUCH_NOISE for each in self.timings):
-            yield Field("Note", "the noise is high: time again when the machine is idle")
+        if any(each.speedup.is_vague for each in self.timings):
+            yield Field("Note", "the noise is high and may hide a gain: time again when the machine is idle")
 
     def record(self) -> dict[str, Any]:
         timings = [

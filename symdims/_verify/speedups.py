@@ -11,6 +11,7 @@ Round: TypeAlias = tuple[float, float]  # The seconds of the original and of the
 
 # Student's t for 99%, by the number of loads. The last entry errs on the safe side for more.
 _STUDENT = dict(enumerate((63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11), 2))
+_MUCH_NOISE = 0.1
 _LEAST_NOISE = 0.02  # What all loads share, such as the place of a file in memory, does not show in their spread.
 
 
@@ -41,6 +42,11 @@ class Speedup(NamedTuple):
     def verdict(self) -> Literal["faster", "slower", "no gain"]:
         low, high = self.interval
         return "faster" if low > 1 else "slower" if high < 1 else "no gain"
+
+    @property
+    def is_vague(self) -> bool:
+        """Whether the noise could hide a gain that is worth having."""
+        return self.noise > _MUCH_NOISE and self.verdict == "no gain"
 
     @property
     def is_settled(self) -> bool:

@@ -18,7 +18,7 @@ from symdims._verify.speedups import Round, Speedup
 LOADS = range(5, 13)
 ROUNDS_SECONDS = 0.3  # For each load and feed: quick runs get more rounds.
 _FEWEST_ROUNDS = 3
-_FEWEST_SLOW_LOADS, _PATIENCE = 3, 6  # If the time is overrun so many times, fewer loads have to do.
+_FEWEST_SLOW_LOADS, _PATIENCE = 3, 6  # How many times the time may be overrun, for noise or slow loads.
 _LONG_RUN_SECONDS = 0.2  # Cold caches make no difference to it.
 _PROFILED_RUNS = 4
 _CONTAINERS = ("If", "Loop", "Scan", "SequenceMap")  # Their time is that of the nodes inside.
@@ -43,7 +43,8 @@ def speedups(
         spent = time.monotonic() - start
         if len(loads) >= (_FEWEST_SLOW_LOADS if spent > _PATIENCE * seconds else LOADS[0]):
             found = [[so_far(model + 1, feed) for feed in range(len(feeds))] for model in range(len(others))]
-            if spent > seconds or len(loads) >= LOADS[-1] or all(each.is_settled for row in found for each in row):
+            limit = seconds * (_PATIENCE if any(each.is_vague for row in found for each in row) else 1)
+            if spent > limit or len(loads) >= LOADS[-1] or all(each.is_settled for row in found for each in row):
                 return found
 
 

@@ -1,8 +1,10 @@
 """No test depends on how long anything takes."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -53,6 +55,13 @@ def test_further_loads_are_made_while_there_is_noise(monkeypatch, tmp_path):
         monkeypatch.setattr(timing, "_one_load", lambda *args, r=ratios: [[[r[args[-1] % len(r)], 1.0, 0.5]]])
         (first,), (second,) = timing.speedups(Path("a"), [Path("b"), Path("c")], [{}], tmp_path, float("inf"))
         assert (first.loads, second.ratio) == (expected, pytest.approx(2 * first.ratio))
+
+
+def test_the_time_limit_gives_way_only_to_an_open_verdict(monkeypatch, tmp_path):
+    for ratios, expected in (([1.0, 1.02], 5), ([2.0, 3.0], 5), ([0.7, 1.4], 7)):
+        monkeypatch.setattr(timing, "time", SimpleNamespace(monotonic=itertools.count(0, 10).__next__))
+        monkeypatch.setattr(timing, "_one_load", lambda *args, r=ratios: [[[r[args[-1] % 2], 1.0]]])
+        assert timing.speedups(Path("a"), [Path("b")], [{}], tmp_path, 10)[0][0].loads == expected
 
 
 def test_shares_leave_out_containers_and_disturbed_runs():
