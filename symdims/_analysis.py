@@ -11,17 +11,22 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import equals, evaluate, show_condition
 from symdims._algebra.expr import Dim
+from symdims._cost.footprint import Footprint
+from symdims._cost.meter import Meter
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations
 from symdims._inference.facts import Basis, Fact
 from symdims._inference.premises import checked_sizes, list_dims
 from symdims._inference.result import Inference
+from symdims._inference.table import Table
 from symdims._reporting.constraints import Demand, simplest_demands
+from symdims._reporting.costs import cost_of, input_sizes
 from symdims._reporting.describe import describe, with_rewrites
 from symdims._reporting.explain import explain, read_dim
+from symdims._reporting.fit import Line, largest_fit
 from symdims._reporting.hints import hints
-from symdims._reporting.records import Constraint, Report
+from symdims._reporting.records import Constraint, Cost, Fit, Report
 from symdims._rewriting.context import Context
 from symdims.passes._pipeline import ALL_STAGES, adapt, rewrite
 
@@ -83,6 +88,53 @@ class Analysis:
         Raises:
             SymdimsError: The sizes break a constraint or an assumption, so that the formulas do not apply.
         """
+        table, inferred = self._table_at(sizes), self._inferred
+        ranked = {name: dims for name, value in self._values.items() if (dims := inferred[value].shape) is not None}
+        numbers = {dim: table.simplify(dim) for dims in ranked.values() for dim in dims}
+        return {
+            name: tuple(n if isinstance(n := numbers[d], int) else None for d in dims) for name, dims in ranked.items()
+        }
+
+    def cost(self, sizes: Mapping[str, int] | None = None) -> Cost:
+        """The multiply-adds and bytes of one run: numbers, or formulas of the input dims that `sizes` leaves out.
+
+        Raises:
+            SymdimsError: The sizes break a constraint or an assumption.
+        """
+        sizes = self._checked(sizes or {})
+        settled = input_sizes(self._inferred, self._table_at(sizes), sizes)
+        return cost_of(self._meter.at(settled), self._annotations)
+
+    def largest(self, name: str, sizes: Mapping[str, int] | None = None, *, memory: int) -> int:
+        """The largest valid size of the input dim `name` at which ONNX Runtime's CPU provider stays within `memory`.
+
+        Args:
+            sizes: Of the other input dims, but for those that a constraint or an assumption ties to these.
+            memory: In bytes, for the weights, the inputs and all that the session allocates.
+
+        Raises:
+            SymdimsError: No size fits, a dim lacks a size, or ONNX Runtime does not load the model.
+        """
+        self._checked({name: 0})
+        return self._fit(name, sizes or {}, memory).size
+
+    def _fit(self, name: str | None, sizes: Mapping[str, int], memory: int) -> Fit:
+        """Without a `name`, for the one dim that has no size."""
+        if isinstance(memory, bool) or not isinstance(memory, Integral) or memory < 0:
+            raise SymdimsError(f"memory must be a number of bytes, not {memory!r}")
+        demands = self._demands_of(self._inferred.facts)
+        line = Line(self._inferred, self._table_at(sizes), self._checked(sizes), demands, name)
+        return largest_fit(line, self._footprint, int(memory))
+
+    @cached_property
+    def _meter(self) -> Meter:
+        return Meter(self._inferred)
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        return Footprint(self._meter)
+
+    def _table_at(self, sizes: Mapping[str, int]) -> Table:
         sizes = self._checked(sizes)
         inferred = self._inferred
         broken = [str(violation) for violation in self.violations(sizes)]
@@ -90,11 +142,7 @@ class Analysis:
         table = inferred.table().given(*(equals(inferred.input_dims[name], size) for name, size in sizes.items()))
         if broken or table is None:
             raise SymdimsError(f"these sizes break {broken[0] if broken else 'what the model demands'}")
-        ranked = {name: dims for name, value in self._values.items() if (dims := inferred[value].shape) is not None}
-        numbers = {dim: table.simplify(dim) for dims in ranked.values() for dim in dims}
-        return {
-            name: tuple(n if isinstance(n := numbers[d], int) else None for d in dims) for name, dims in ranked.items()
-        }
+        return table
 
     def _facts_valid_at(self, sizes: Mapping[str, int]) -> list[Fact]:
         """Later facts may rest on one that the model does not enforce, so stop at the first such that is false."""

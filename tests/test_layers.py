@@ -12,7 +12,7 @@ LAYERS = [
     {"_errors", "_graphs", "_version"},
     {"_algebra", "_validation"},
     {"_inference", "_files"},
-    {"_rewriting", "_conversion"},
+    {"_rewriting", "_conversion", "_cost"},
     {"_simplify", "fusions"},
     {"_moves"},
     {"_reporting"},

@@ -23,6 +23,7 @@ _EXAMPLES = """\
 examples:
   symdims model.onnx                         which sizes does it accept?
   symdims model.onnx --explain logits        where does this size come from?
+  symdims model.onnx --dim seq=64 --fit 4GB  which batch fits in memory?
   symdims model.onnx out.onnx                optimize, verify, write
   symdims model.onnx out.onnx --target cpu   fastest on ONNX Runtime's CPU
   symdims model.onnx out.onnx --infer-only   add shapes, change no node
@@ -56,6 +57,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
                 parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
     elif args.explain is not None:
         parser.error("--explain writes no model: leave out OUTPUT")
+    if args.fit is not None and (args.output or args.is_folder or args.explain is not None):
+        parser.error("--fit takes one model and writes none: leave out OUTPUT and --explain, and name a file")
     rewriting = ("target", "skip", "opset", "freeze", "fold_limit", "keep", "pack")
     if args.infer_only and (given := [flag for flag in rewriting if getattr(args, flag) != parser.get_default(flag)]):
         parser.error(f"--infer-only changes no node: leave out --{given[0].replace('_', '-')}")
@@ -82,6 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"symdims {__version__}")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors and a missing verification")
     parser.add_argument("--explain", metavar="NAME", help="show where a value, dim or node gets its sizes")
+    parser.add_argument(
+        "--fit", metavar="SIZE", type=byte_size, help="find how large the dim that is not pinned can be in this memory"
+    )
     parser.add_argument("--report", metavar="FILE", type=_file, help="write all findings as JSON")
 
     add = parser.add_argument_group("what the inputs will be").add_argument

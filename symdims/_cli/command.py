@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ from symdims import _files
 from symdims._cli import screens, steps
 from symdims._cli.arguments import parse_arguments
 from symdims._cli.folder_command import FolderCommand
+from symdims._cli.largest import largest
 from symdims._cli.steps import DONE, INTERRUPTED, MISMATCH, REFUSED
 from symdims._cli.terminal import Terminal
 from symdims._errors import SymdimsError
@@ -31,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.is_folder:
             return FolderCommand(args, terminal).run()
         _check_paths(args)
+        if args.fit is not None:
+            return largest(args, terminal)
         return _inspect(args, terminal) if args.output is None else _write(args, terminal)
     except SymdimsError as error:
         terminal.complain(f"symdims: {error}")
@@ -62,6 +66,7 @@ def _inspect(args: argparse.Namespace, terminal: Terminal) -> int:
         explanation = analysis.explain(args.explain) if args.explain is not None else None
         report = analysis.report if explanation is None or args.report else None
     if report is not None and args.report:
+        report = dataclasses.replace(report, file_bytes=_files.stored_bytes(args.model))
         _files.save_text(report.to_json() + "\n", args.report)
     if explanation is not None:
         terminal.show(screens.explanation(explanation))
@@ -76,14 +81,17 @@ def _write(args: argparse.Namespace, terminal: Terminal) -> int:
     matches = verification is None or verification.status != "mismatch"
     if matches:
         with terminal.working("Writing"):
+            before = _files.stored_bytes(args.model)
             _files.save(model, args.output, source=args.model)
+            report = dataclasses.replace(report, file_bytes=before, file_bytes_after=_files.stored_bytes(args.output))
     if args.report:
         _files.save_text(report.to_json() + "\n", args.report)
     if not matches:
         terminal.show(screens.summary(args.model.name, report))
         terminal.complain(f"symdims: {verification}; no model was written")
         return MISMATCH
-    terminal.show([*screens.summary(args.model.name, report), *screens.outcome(verification, args.output)])
+    summary = [*screens.summary(args.model.name, report), *screens.savings(report)]
+    terminal.show([*summary, *screens.outcome(verification, args.output)])
     if verification is not None and not verification and terminal.quiet:
         terminal.complain(f"symdims: {verification}")
     return DONE

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
-from symdims._reporting.records import FreshDim, NearMiss, NodeRef, Port, Report, Shape
+from symdims._cost.units import in_bytes
+from symdims._reporting.records import Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
 from symdims._rewriting.target import CPU
 from symdims._verify import Verification
 
@@ -36,6 +37,8 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
         *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
         *_section("Not derived", list(_not_derived(report))),
+        *_section("Cost of a run", list(_cost(report))),
+        *_section("Heaviest nodes (with 128 for each dim)", _heaviest(report), _MAX_EXAMPLES + 1),
         *_section(fusing, [[text] for text in (_fusions(report), *_notes(report))]),
         *_section("Near misses", list(_near_misses(report)), limit=None),
         *_section("Work that a flag could save", list(_hints(report))),
@@ -61,6 +64,19 @@ def summary(name: str, report: Report) -> Screen:
     return [*fields, *(Field("Note", note) for note in _notes(report))]
 
 
+def savings(report: Report) -> Screen:
+    """Work and file size, before and after."""
+    fields = []
+    if (old := report.cost) is not None and (old.macs != 0 or old.uncounted):
+        new = report.cost_after or old
+        after = "about the same" if _macs(new) == _macs(old) else f"now {_macs(new)}"
+        text = f"{_macs(old)} multiply-adds, {'unchanged' if new.macs == old.macs else after}"
+        fields.append(Field("Work", text + f"; not counted: {_uncounted(old)}" * bool(old.uncounted)))
+    if report.file_bytes is not None and report.file_bytes_after is not None:
+        fields.append(Field("File", f"{in_bytes(report.file_bytes)}, now {in_bytes(report.file_bytes_after)}"))
+    return fields
+
+
 def outcome(verification: Verification | None, written: Path) -> Screen:
     check = [] if verification is None else [Field("Check", str(verification), "green" if verification else "yellow")]
     return [*check, Field("Wrote", str(written))]
@@ -79,6 +95,36 @@ def _section(title: str, rows: Sequence[Row], limit: int | None = _MAX_ROWS) -> 
     if limit is not None and len(rows) > limit + 1:
         rows = [*rows[:limit], [f"... and {len(rows) - limit} more"]]
     return [_heading(title, "bold cyan"), Rows(rows)] if rows else []
+
+
+def _cost(report: Report) -> Iterator[Row]:
+    if (cost := report.cost) is None:
+        return
+    yield "multiply-adds", _macs(cost)
+    yield "weights", in_bytes(cost.weight_bytes)
+    yield "live tensors", "at most " * cost.peak_is_bound + cost.leading_peak
+    if (cache := report.cache_bytes_per_token) is not None:
+        count, _, names = str(cache).partition("*")
+        is_plain = count.isdigit() and " " not in names
+        yield "cache per token", in_bytes(int(count)) + f" * {names}" * bool(names) if is_plain else f"{cache} bytes"
+    if cost.uncounted:
+        yield "not counted", _uncounted(cost)
+
+
+def _macs(cost: Cost) -> str:
+    return "at most " * cost.macs_is_bound + cost.leading_macs
+
+
+def _uncounted(cost: Cost) -> str:
+    counts = Counter(node.op_type for node in cost.uncounted)
+    return _some([_times(count, op_type) for op_type, count in counts.items()], _MAX_ROWS)
+
+
+def _heaviest(report: Report) -> list[Row]:
+    return [
+        [f"{each.share:4.0%}  {_node(each.node)}" + f" and {each.count - 1} like it" * (each.count > 1)]
+        for each in report.heaviest
+    ]
 
 
 def _dims(report: Report) -> str:

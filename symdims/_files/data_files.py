@@ -82,6 +82,13 @@ def data_paths(model_path: Path) -> set[Path]:
     return {model_path.parent / location for location in locations if location and _is_path(location)}
 
 
+def stored_bytes(model_path: Path) -> int | None:
+    """Return the size of a model file with its data files. None for a pipe, which cannot be read again."""
+    if not model_path.is_file():
+        return None
+    return sum(path.stat().st_size for path in (model_path, *data_paths(model_path)) if path.is_file())
+
+
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import Relation, equals, show_condition
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
 from symdims._algebra.printer import show
+from symdims._cost.meter import Meter
 from symdims._graphs import op_name, subgraphs
 from symdims._inference.annotations import Annotations, Spelled
 from symdims._inference.declared import declared_dims, is_sequence
@@ -21,6 +22,7 @@ from symdims._inference.table import Source, Table
 from symdims._inference.tensor import Tensor
 from symdims._reporting import records
 from symdims._reporting.constraints import proves, simplest_demands
+from symdims._reporting.costs import cache_per_token, cost_of, heaviest
 from symdims._reporting.records import Report, node_ref
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.worklist import Log
@@ -35,6 +37,7 @@ def describe(annotations: Annotations) -> Report:
     mismatches = annotations.mismatches
     owners = {each: node_ref(node) for node in graph.all_nodes() for each in subgraphs(node)} | {None: None}
     outputs = [value for node in graph.all_nodes() for value in node.outputs if value.name]
+    meter = Meter(inferred)
     return Report(
         inputs=tuple(
             _port(value, annotations)
@@ -61,6 +64,9 @@ def describe(annotations: Annotations) -> Report:
         rule_failures=tuple(_trouble(node, message) for node, message in inferred.rule_failures.items()),
         withheld=tuple(value.name or "" for value in annotations.withheld),
         overridable=sum(value.is_initializer() for value in graph.inputs) * (inferred.model.ir_version > 3),
+        cost=cost_of(meter, annotations),
+        heaviest=heaviest(meter, annotations),
+        cache_bytes_per_token=cache_per_token(meter, annotations),
     )
 
 
@@ -74,6 +80,7 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
         report,
         assumptions=assumptions,
         nodes_after=_count_nodes(model),
+        cost_after=cost_of(Meter(after.inferred), after),
         target=target,
         withheld=tuple(value.name or "" for value in after.withheld),
         fusions=tuple(records.Fused(*key, count) for key, count in counts.items()),

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, Expr, substitute, symbols, total
+from symdims._algebra.expr import Dim, Expr, symbols
+from symdims._cost.meter import Meter
 from symdims._inference.axes import factor_of
 from symdims._inference.result import Inference
 from symdims._moves.packing import find_stretches, is_packed
@@ -51,11 +52,8 @@ def _keep_hint(site: Site, value: ir.Value, share: float) -> Hint:
 
 
 def _share(site: Site, nodes: Iterable[ir.Node], length: Dim) -> float:
-    def macs(nodes: Iterable[ir.Node]) -> int:
-        amount = total(axes.terms.macs for node in nodes if (axes := site.axes(node)))
-        sizes = {atom.name: _LENGTH if atom in symbols(length) else 1 for atom in symbols(amount)}
-        with suppress(ZeroDivisionError):
-            return number if isinstance(number := substitute(amount, sizes), int) else 0
-        return 0
-
-    return round(macs(nodes) / max(macs(site.editor.model.graph), 1), 3)
+    meter = Meter(site.editor.inferred)
+    part, whole = meter.macs(nodes), meter.macs(site.editor.model.graph)
+    sizes = {atom.name: _LENGTH if atom in symbols(length) else 1 for atom in symbols(part) | symbols(whole)}
+    part, whole = map(meter.at(sizes).sized, (part, whole))
+    return round(part / whole, 3) if isinstance(part, int) and isinstance(whole, int) and whole else 0

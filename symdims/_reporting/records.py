@@ -121,6 +121,43 @@ class Hint:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """What one run takes. An amount is a number, or a formula of the dims that were given no size."""
+
+    macs: int | str  # the multiply-adds of products and convolutions
+    weight_bytes: int
+    peak_bytes: int | str  # of the tensors that are alive at once, weights aside
+    macs_is_bound: bool = False  # an upper bound, because of a branch, a loop or a size that depends on data
+    peak_is_bound: bool = False
+    uncounted: tuple[NodeRef, ...] = ()  # whose work or result is unknown, and missing from the amounts
+    leading_macs: str = ""  # the leading terms, rounded for people
+    leading_peak: str = ""
+
+
+@dataclass(frozen=True)
+class Heavy:
+    """Nodes of one operator that have the same multiply-adds."""
+
+    node: NodeRef  # the first of them
+    count: int
+    macs: int | str  # of each
+    share: float  # of all multiply-adds, with 128 for each dim
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The largest size of a dim that a memory budget allows."""
+
+    dim: str
+    size: int
+    sizes: dict[str, int]  # of all input dims
+    memory: int
+    needed: int
+    limit: str | None  # the constraint that rules out more, where memory does not
+    provider: str = "CPUExecutionProvider"
+
+
+@dataclass(frozen=True)
 class Check:
     """How the command line's verification ended."""
 
@@ -155,6 +192,13 @@ class Report:
     withheld: tuple[str, ...] = ()  # values whose shape is kept from ONNX Runtime, which would fuse them wrongly
     overridable: int = 0  # initializers that are also inputs, and so no constants
     hints: tuple[Hint, ...] = ()  # only from inspecting
+    cost: Cost | None = None
+    cost_after: Cost | None = None
+    heaviest: tuple[Heavy, ...] = ()
+    cache_bytes_per_token: int | str | None = None
+    file_bytes: int | None = None  # with external data; only from the command line, like the next two
+    file_bytes_after: int | None = None
+    fit: Fit | None = None
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

@@ -12,9 +12,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from symdims._cost.meter import weight_bytes
 from symdims._files.writing import Writer
 from symdims._inference.ops.creation import RANDOM
-from symdims._verify.memory import weight_bytes
 from symdims._verify.probing import Probe
 from symdims._verify.protos import nodes, strip_shapes
 

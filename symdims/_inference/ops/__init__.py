@@ -3,6 +3,7 @@
 from symdims._inference.ops import (  # noqa: F401
     activations,
     attention,
+    attention_costs,
     classical,
     creation,
     einsum,

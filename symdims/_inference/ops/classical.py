@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, product
 from symdims._inference import tensor
+from symdims._inference.costs import macs, without_products
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import UNKNOWN, DataType, Tensor, Unknown
 
@@ -112,3 +113,14 @@ def svm_classifier(op: Op, x: Tensor) -> list[Tensor]:
 @rule("TreeEnsembleClassifier", domain=_ML)
 def tree_classifier(op: Op, x: Tensor) -> list[Tensor]:
     return _classified(op, x, len(_labels(op)))
+
+
+without_products("ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer", _ML)
+without_products("Imputer LabelEncoder Normalizer OneHotEncoder Scaler ZipMap", _ML)
+without_products("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", _ML)
+
+
+@macs("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor", domain=_ML)
+def coefficients_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
+    """Each row meets each coefficient and each support vector once."""
+    return product(x.dims[:-1]) * (len(op.attr("coefficients", ())) + len(op.attr("support_vectors", ())))

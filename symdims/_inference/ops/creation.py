@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from symdims._algebra.expr import Dim, Expr, ceil_div
+from symdims._inference.costs import without_products
 from symdims._inference.ops import reals
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import (
@@ -119,3 +120,7 @@ def like(op: Op, x: Tensor) -> Tensor:
 @rule(*_RANDOM_SHAPED)
 def random(op: Op) -> Tensor:
     return Tensor(DataType(op.attr("dtype", DataType.FLOAT)), op.attr("shape"))
+
+
+without_products("Constant Shape Size ConstantOfShape Range EyeLike Bernoulli")
+without_products("RandomNormal RandomNormalLike RandomUniform RandomUniformLike")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim, product
+from collections.abc import Iterator
+
+from symdims._algebra.expr import Dim, broadcast, product, total
 from symdims._inference.axes import Terms, axis_map
+from symdims._inference.costs import bytes_of, macs, scratch
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import Tensor
 
@@ -60,5 +63,35 @@ def einsum_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms | None:
     *terms, result = subscripts(op, *inputs)
     if len(inputs) > 2 or any(len(set(term)) < len(term) for term in terms):
         return None
-    summed = {k: dim for term, x in zip(terms, inputs) for k, dim in zip(term, x.dims) if dim != 1 and k not in result}
-    return Terms(terms, [result], macs=y.size * product(summed.values()) if len(inputs) == 2 else 0)
+    return Terms(terms, [result], macs=einsum_macs(op, y, *inputs))
+
+
+def _contractions(op: Op, inputs: tuple[Tensor, ...]) -> Iterator[tuple[Dim, Dim]]:
+    """The multiply-adds and the result's size of each step, if the operands are taken from left to right.
+
+    A letter that only one side has, and nothing later needs, is summed before the product.
+    """
+    *terms, result = subscripts(op, *inputs)
+    sizes: dict[str, Dim] = {}
+    for term, x in zip(terms, inputs):
+        sizes |= {label: broadcast(sizes.get(label, 1), dim) for label, dim in zip(term, x.dims)}
+    held = set(terms[0])
+    for index, term in enumerate(terms[1:], 2):
+        kept = {*held, *term} & set(result).union(*terms[index:])
+        yield product(sizes[label] for label in kept | (held & set(term))), product(sizes[label] for label in kept)
+        held = kept
+
+
+@macs("Einsum")
+def einsum_macs(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
+    return total(count for count, _ in _contractions(op, inputs))
+
+
+@scratch("Einsum")
+def einsum_scratch(op: Op, y: Tensor, *inputs: Tensor) -> list[Dim]:
+    """The kernel transposes the operands, and a product whose axes are not in the order of a MatMul's."""
+    *terms, result = subscripts(op, *inputs)
+    first = list(dict.fromkeys(label for term in terms for label in term))
+    natural = sorted(result, key=lambda label: (label not in terms[0], label not in terms[-1], first.index(label)))
+    products = [bytes_of(y, size) for _, size in _contractions(op, inputs)]
+    return [*map(bytes_of, inputs * 2), *products * (1 if natural == result and len(inputs) == 2 else 2)]

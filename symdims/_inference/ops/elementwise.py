@@ -5,12 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from symdims._algebra.expr import Expr
+from symdims._algebra.expr import Dim, Expr, broadcast, product
 from symdims._inference.axes import Terms, axis_map, equation, in_any_order
+from symdims._inference.costs import bytes_of, scratch, without_products
 from symdims._inference.ops import arithmetic, integers
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import INTEGER_RANGES, DataType, Element, Info, Tensor, element_limit
@@ -165,3 +167,13 @@ def elementwise_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms:
 def first_operand_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms | None:
     is_random = op.type == "Dropout" and not is_inactive(op, *inputs)
     return None if is_random else equation("...->...", renumber=in_any_order)
+
+
+without_products("RegexFullMatch")
+
+
+@scratch("Where")
+def where_scratch(op: Op, y: Tensor, condition: Tensor, *choices: Tensor) -> list[Dim]:
+    """The kernel selects from each choice apart, and then merges."""
+    pairs = (zip_longest(condition.dims[::-1], x.dims[::-1], fillvalue=1) for x in choices)
+    return [bytes_of(y, product(broadcast(a, b) for a, b in each)) for each in pairs]

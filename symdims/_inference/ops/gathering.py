@@ -8,8 +8,9 @@ from collections.abc import Hashable
 import numpy as np
 
 from symdims._algebra.condition import at_least, equals
-from symdims._algebra.expr import Dim, Expr, indicator
+from symdims._algebra.expr import Dim, Expr, indicator, product
 from symdims._inference.axes import Terms, along, apart_from, axis_map, equation
+from symdims._inference.costs import bytes_of, scratch, without_products
 from symdims._inference.ops import arithmetic
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import DataType, Extremes, Tensor, Unknown, from_array
@@ -195,3 +196,21 @@ def trilu_axes(op: Op, y: Tensor) -> Terms:
 @axis_map("TopK")
 def top_k_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
     return along(op, op.axis(x, -1), x)
+
+
+without_products("Scatter TensorScatter ReverseSequence NonZero")
+
+
+@scratch("NonZero")
+def non_zero_scratch(op: Op, y: Tensor, x: Tensor) -> list[Dim]:
+    return [bytes_of(y)]
+
+
+@scratch("GatherND", "ScatterND")
+def offsets_scratch(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> list[Dim]:
+    return [bytes_of(indices, product(indices.dims[:-1]))]
+
+
+@scratch("ScatterElements", "Scatter")
+def scatter_scratch(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> list[Dim]:
+    return [8 * indices.size]

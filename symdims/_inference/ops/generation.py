@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.costs import without_products
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
@@ -43,3 +44,6 @@ def search_by_beams(
         Tensor(DataType.FLOAT).with_dims([batch, count, Unknown(), Unknown(), Unknown()]),
         scores.with_dims([batch]),
     ]
+
+
+without_products("SwiGLU", MICROSOFT)

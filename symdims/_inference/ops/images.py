@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 
+from symdims._algebra.expr import Dim
 from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.costs import macs, without_products
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
@@ -101,3 +103,14 @@ def image_decoder(op: Op) -> Tensor:
 @axis_map("GridSample")
 def grid_sample_axes(op: Op, y: Tensor) -> Terms:
     return equation("bc*,b..._->bc...")
+
+
+without_products("Upsample RoiAlign MaxRoiPool Col2Im MaxUnpool CenterCropPad Affine ImageScaler Crop ImageDecoder")
+without_products("GridSample CropAndResize", MICROSOFT)
+without_products("EfficientNMS_TRT")
+without_products("EfficientNMS_TRT", "TRT")
+
+
+@macs("AffineGrid")
+def affine_grid_macs(op: Op, y: Tensor, theta: Tensor) -> Dim:
+    return y.size * theta.dims[2]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from symdims._algebra.expr import Dim
 from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.costs import macs
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import Tensor, Unknown
 
@@ -90,4 +91,20 @@ def matmul_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Terms:
 @axis_map("Gemm")
 def gemm_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Terms | None:
     left, right = "km" if op.attr("transA") else "mk", "nk" if op.attr("transB") else "kn"
-    return equation(f"{left},{right},mn->mn", macs=y.size * b.dims[right.index("k")]) if a.rank == 2 else None
+    return equation(f"{left},{right},mn->mn", macs=gemm_macs(op, y, a, b)) if a.rank == 2 else None
+
+
+@macs("Gemm")
+@macs("FusedGemm", "GemmFloat8", domain=MICROSOFT)
+def gemm_macs(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Dim:
+    return y.size * b.dims[-1 if op.attr("transB") else -2]
+
+
+@macs("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul", "GemmFastGelu", "CDist", domain=MICROSOFT)
+def fused_matmul_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
+    return y.size * _transposed(a.dims, op.attr("transA", 0), op.attr("transBatchA", 0))[-1]
+
+
+@macs("GroupedMatMul")
+def grouped_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
+    return y.size * x.dims[-1]

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from symdims._algebra.condition import at_least, equals
+from symdims._algebra.expr import Dim
 from symdims._inference.axes import Terms, along, apart_from, axis_map, equation
+from symdims._inference.costs import bytes_of, scratch, without_products
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor
@@ -101,3 +103,19 @@ def instance_normalization_axes(op: Op, y: Tensor) -> Terms:
 @axis_map("GroupNormalization", "LRN")
 def per_image_axes(op: Op, y: Tensor) -> Terms:
     return equation("b*->b*")
+
+
+without_products("MeanVarianceNormalization")
+without_products("EmbedLayerNormalization BranchwiseRMSNorm GatedRMSNorm GroupNorm SkipGroupNorm", MICROSOFT)
+
+
+@scratch("Softmax", "LogSoftmax", "Hardmax")
+def softmax_scratch(op: Op, y: Tensor) -> list[Dim]:
+    """The kernel moves the axis to the end, and back."""
+    return [bytes_of(y)] * 2 if op.version >= 13 and op.axis(y, -1) != y.rank - 1 else []
+
+
+@scratch("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_normalization_scratch(op: Op, y: Tensor) -> list[Dim]:
+    """The kernel computes in float32."""
+    return [4 * y.size] * (3 + (op.output_count > 3)) if y.dtype is DataType.FLOAT16 else []

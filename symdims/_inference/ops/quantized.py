@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import ceil_div
+from symdims._algebra.expr import Dim, ceil_div
 from symdims._inference.axes import Terms, axis_map, equation
+from symdims._inference.costs import macs, scratch, without_products
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.ops.layout import concat
@@ -186,3 +187,54 @@ def matmul_integer_axes(op: Op, y: Tensor, a: Tensor, b: Tensor, *zeros: Tensor 
 @axis_map("MatMulNBits", domain=MICROSOFT)
 def matmul_packed_axes(op: Op, y: Tensor, a: Tensor) -> Terms:
     return equation("..._->..._", macs=y.size * a.dims[-1])
+
+
+without_products("DynamicQuantizeLinear DequantizePacked Pack Unpack")
+without_products("QuantizeLinear DequantizeLinear QuantizeWithOrder DequantizeWithOrder QOrderedGelu", MICROSOFT)
+without_products("QLinearAdd QLinearMul QLinearLeakyRelu QLinearSigmoid QLinearSoftmax QLinearWhere", MICROSOFT)
+without_products("QLinearConcat GatherBlockQuantized QEmbedLayerNormalization QOrderedLayerNormalization", MICROSOFT)
+
+
+@macs("MatMulInteger", "QLinearMatMul")
+@macs("MatMulInteger16", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QOrderedMatMul", domain=MICROSOFT)
+@macs("MatMulBnb4", "MatMulFpQ4", "MatMulBlockQuantizedFp4Weight", "MatMulBlockQuantizedFp8Weight", domain=MICROSOFT)
+def quantized_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
+    return y.size * a.dims[-1]
+
+
+@macs("QGemm", domain=MICROSOFT)
+def quantized_gemm_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
+    return y.size * a.dims[0 if op.attr("transA") else -1]
+
+
+@macs("MatMulNBitsMlp", "MatMulNBitsQkv", domain=MICROSOFT)
+def packed_layers_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
+    return a.size * int(2 * op.attr("N", 0) + op.attr("Nq", 0) + 2 * op.attr("Nkv", 0))
+
+
+@scratch("QLinearMatMul")
+@scratch("QGemm", domain=MICROSOFT)
+def sums_scratch(op: Op, y: Tensor) -> list[Dim]:
+    return [] if y.dtype is DataType.FLOAT else [4 * y.size]
+
+
+@scratch("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_scratch(op: Op, y: Tensor, a: Tensor) -> list[Dim]:
+    return [a.size]
+
+
+@scratch("MatMulNBits", "MatMulBnb4", domain=MICROSOFT)
+def packed_scratch(op: Op, y: Tensor, a: Tensor) -> list[Dim]:
+    """The activations in eight bits, or else the weight as floats; and float32 copies of float16 tensors."""
+    own = a.size + a.size // 4 if op.attr("accuracy_level") == 4 else 4 * op.attr("K") * op.attr("N")
+    return [own, *(4 * x.size for x in (a, y) if x.dtype is not DataType.FLOAT)]
+
+
+@scratch("QLinearSoftmax", domain=MICROSOFT)
+def quantized_softmax_scratch(op: Op, y: Tensor) -> list[Dim]:
+    return [] if op.axis(y, -1) == y.rank - 1 else [y.size] * 2
+
+
+@scratch("QLinearWhere", domain=MICROSOFT)
+def quantized_where_scratch(op: Op, y: Tensor) -> list[Dim]:
+    return [y.size] * 2

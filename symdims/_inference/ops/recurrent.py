@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from symdims._algebra.expr import Dim, product
 from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.costs import bytes_of, macs, scratch
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import UNKNOWN, DataType, Tensor
 
@@ -88,5 +89,34 @@ def gated_delta_net(
 
 @axis_map("RNN", "GRU", "LSTM")
 def recurrent_axes(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> Terms | None:
-    macs = product(x.dims[:2]) * (w.size + r.size)
-    return None if op.attr("layout", 0) else equation("_b_,,,,b,_b_,_b_->__b_,_b_", macs=macs)
+    count = recurrent_macs(op, y, x, w, r)
+    return None if op.attr("layout", 0) else equation("_b_,,,,b,_b_,_b_->__b_,_b_", macs=count)
+
+
+@macs("RNN", "GRU", "LSTM")
+@macs("DynamicQuantizeLSTM", domain=MICROSOFT)
+def recurrent_macs(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> Dim:
+    return product(x.dims[:2]) * (w.size + r.size)
+
+
+@scratch("RNN", "GRU", "LSTM")
+@scratch("DynamicQuantizeLSTM", domain=MICROSOFT)
+def recurrent_scratch(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> list[Dim]:
+    """For each direction, the gates and the states of all steps; and going backwards, a copy of the input."""
+    hidden, gates = r.dims[1:] if op.type == "DynamicQuantizeLSTM" else r.dims[:0:-1]
+    each = [bytes_of(x, product(x.dims[:2]) * r.dims[0] * width) for width in (gates, hidden)]
+    return each if op.attr("direction", "forward") == "forward" else [*each, bytes_of(x)]
+
+
+@macs("CausalConvWithState")
+@macs("CausalConvWithState", domain=MICROSOFT)
+def causal_conv_macs(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Dim:
+    return y.size * product(weight.dims[1:])
+
+
+@macs("LinearAttention")
+@macs("LinearAttention", domain=MICROSOFT)
+def linear_attention_macs(op: Op, y: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Dim:
+    """Each step writes the state and reads it. The delta rule also reads it with the key."""
+    passes = 2 if "delta" in op.attr("update_rule", "gated_delta") else 1
+    return (y.size + passes * v.size) * (q.dims[2] // int(op.attr("q_num_heads")))

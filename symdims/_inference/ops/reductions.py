@@ -11,6 +11,7 @@ import numpy as np
 
 from symdims._algebra.expr import MAX_SIZE, Dim, Expr, product, size, total
 from symdims._inference.axes import Terms, apart_from, axis_map
+from symdims._inference.costs import without_products
 from symdims._inference.ops import arithmetic, integers, reals
 from symdims._inference.ops.layout import constant_axes
 from symdims._inference.rules import Op, rule
@@ -138,3 +139,6 @@ def cumulative_axes(op: Op, y: Tensor, x: Tensor, axis: Tensor) -> Terms | None:
     (mixed,) = op.axes(axis.ints, x)
     labels = apart_from([mixed], x.rank)
     return Terms([labels], [labels], renumber=lambda to, _: {1: to[mixed]})
+
+
+without_products("CumProd")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim, Expr
+from symdims._inference.costs import without_products
 from symdims._inference.ops import arithmetic
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Real, Tensor, Unknown
@@ -65,3 +66,6 @@ def one_hot(op: Op, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
 @rule("Multinomial")
 def multinomial(op: Op, x: Tensor) -> Tensor:
     return x.with_dims([x.dims[0], op.attr("sample_size", 1)], DataType(op.attr("dtype", DataType.INT32)))
+
+
+without_products("Compress Unique NonMaxSuppression OneHot Multinomial")

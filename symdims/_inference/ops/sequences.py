@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, Expr, ceil_div, total
+from symdims._inference.costs import without_products
 from symdims._inference.ops import layout
 from symdims._inference.ops.slicing import pieces
 from symdims._inference.rules import Invalid, Op, rule
@@ -168,3 +169,7 @@ def optional(op: Op, content: Info | None) -> Info:
 @rule("OptionalHasElement")
 def optional_has_element(op: Op) -> Tensor:
     return Tensor(DataType.BOOL, ())
+
+
+without_products("SequenceEmpty SequenceConstruct SequenceInsert SequenceErase SequenceAt SequenceLength")
+without_products("SplitToSequence ConcatFromSequence Optional OptionalGetElement OptionalHasElement")

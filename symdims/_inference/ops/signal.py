@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.costs import without_products
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
@@ -73,3 +74,7 @@ def unfold(op: Op, x: Tensor) -> Tensor:
 def warp_time(op: Op, costs: Tensor) -> Tensor:
     """Each step of the path goes on by a row, a column or both."""
     return costs.with_dims([2, Unknown(0, sum(costs.dims[-2:]))], DataType.INT32)
+
+
+without_products("BlackmanWindow HammingWindow HannWindow MelWeightMatrix")
+without_products("UnfoldTensor DynamicTimeWarping", MICROSOFT)

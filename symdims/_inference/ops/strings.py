@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from symdims._inference.ops.contrib import contrib
+from symdims._inference.costs import without_products
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
@@ -34,3 +35,7 @@ def tokenizer(op: Op, x: Tensor) -> Tensor:
 @rule("TfIdfVectorizer")
 def tf_idf(op: Op, x: Tensor) -> Tensor:
     return x.with_dims([*x.dims[:-1], max(op.attr("ngram_indexes")) + 1], DataType.FLOAT)
+
+
+without_products("StringConcat StringSplit StringNormalizer TfIdfVectorizer")
+without_products("Tokenizer", MICROSOFT)

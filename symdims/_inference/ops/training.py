@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from symdims._inference.costs import without_products
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import Tensor
 
@@ -17,3 +18,7 @@ def optimizer_step(op: Op, rate: Tensor, step: Tensor, *inputs: Tensor) -> list[
     """The inputs are the weights, their gradients, and then the state. All but the gradients come back."""
     count = len(inputs) - op.output_count
     return [x.like() for x in inputs[:count] + inputs[2 * count :]]
+
+
+without_products("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
+without_products("Adagrad Adam Momentum", "ai.onnx.preview.training")

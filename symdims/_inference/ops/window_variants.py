@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from symdims._algebra.expr import Dim, ceil_div
-from symdims._inference.ops.contrib import contrib
+from symdims._algebra.expr import Dim, ceil_div, maximum, product
+from symdims._inference.costs import bytes_of, macs, scratch, without_products
+from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.windows import conv_dims, pool_dims
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
@@ -83,3 +84,36 @@ def blocked_conv(op: Op, x: Tensor, weight: Tensor) -> Tensor:
 @contrib("Upsample", domain=_BLOCKED)
 def blocked_upsample(op: Op, x: Tensor) -> Tensor:
     return x.with_dims(dim * scale for dim, scale in zip(x.dims, op.attr("scales"), strict=True))
+
+
+without_products("NhwcMaxPool QLinearAveragePool QLinearGlobalAveragePool", MICROSOFT)
+without_products("AveragePool MaxPool GlobalAveragePool GlobalMaxPool ReorderInput ReorderOutput Upsample", _BLOCKED)
+
+
+@macs("ConvInteger", "QLinearConv", "DeformConv")
+@macs("FusedConv", "NhwcFusedConv", "NhwcConv", "QLinearConv", domain=MICROSOFT)
+@macs("Conv", domain=_BLOCKED)
+def conv_variant_macs(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
+    return y.size * product(inputs[3 if op.type == "QLinearConv" else 1].dims[1:])
+
+
+@scratch("ConvInteger", "DeformConv")
+def patches_scratch(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> list[Dim]:
+    """The patches of one image."""
+    return [bytes_of(x, product((*y.dims[2:], x.dims[1], *weight.dims[2:])))]
+
+
+@scratch("QLinearConv")
+@scratch("QLinearConv", domain=MICROSOFT)
+def qlinear_conv_scratch(op: Op, y: Tensor, x: Tensor, scale: Tensor, zero: Tensor, weight: Tensor) -> list[Dim]:
+    """One image's sums in int32 and its patches. The kernel for signed weights has pointers for the whole batch."""
+    _, channels, *positions = _to_channels_first(op, y).dims
+    taps = product((*positions, *weight.dims[2:]))
+    depth = weight.dims[1] * op.attr("group", 1)
+    is_symmetric = weight.dtype is DataType.INT8 and depth % 4 == 0 and product(weight.dims[2:]) != 1
+    return [4 * channels * product(positions), taps * maximum(8 * y.dims[0] if is_symmetric else 8, depth)]
+
+
+@scratch("QLinearAveragePool", domain=MICROSOFT)
+def quantized_pool_scratch(op: Op, y: Tensor, x: Tensor) -> list[Dim]:
+    return [4 * x.size]

@@ -10,6 +10,7 @@ import numpy as np
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, ceil_div, product
 from symdims._inference.axes import Terms, apart_from, axis_map, equation
+from symdims._inference.costs import bytes_of, scratch
 from symdims._inference.ops import arithmetic, reals
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Invalid, Op, rule
@@ -177,3 +178,9 @@ def resize_axes(op: Op, y: Tensor, x: Tensor, *inputs: Tensor | None) -> Terms |
         return {first: moved} if is_plain and rank == 4 and moved[:2] == [1, 1] else None
 
     return Terms([labels], [labels], renumber=renumber)
+
+
+@scratch("ConvTranspose")
+def conv_transpose_scratch(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> list[Dim]:
+    """The patches of one image and group."""
+    return [bytes_of(x, product((*x.dims[2:], *weight.dims[1:])))]

@@ -1,0 +1,122 @@
+"""Restate an amount in the input dims alone, as an upper bound where it depends on data."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Atom, Dim, Expr, Kind, all_terms, maximum, minimum, product, split, symbol, symbols
+from symdims._graphs import op_name
+from symdims._inference.result import Inference
+from symdims._inference.table import Source, Table
+from symdims._inference.tensor import Sequence
+
+_NO_LIMIT = 2**31 - 1  # a bound from here on only stands for the range of a type
+
+
+class Bounds:
+    """A size for which no bound is known keeps its name."""
+
+    def __init__(self, inferred: Inference) -> None:
+        self._inferred = inferred
+        self._upper: dict[tuple[Dim, ir.Graph | None], tuple[Dim, bool]] = {}
+        self._open: set[Atom] = set()  # names whose limit is being looked for
+        self._unknown_turns: dict[ir.Node, Expr] = {}
+
+    def depends_on_data(self, dim: Dim) -> bool:
+        ranks = self._inferred.table().ranks
+        return any(name not in ranks or ranks[name][0] is not Source.INPUT for name in symbols(dim))
+
+    def upper(self, dim: Dim, graph: ir.Graph | None) -> tuple[Dim, bool]:
+        """At least `dim`, which is an amount inside `graph`; and whether that may be more than `dim`."""
+        if isinstance(dim, int):
+            return dim, False
+        if (dim, graph) not in self._upper:
+            simple = (table := self._inferred.table(graph)).simplify(dim)
+            self._upper[dim, graph] = self._extreme(simple, table, up=True), self.depends_on_data(simple)
+        return self._upper[dim, graph]
+
+    def turns(self, node: ir.Node) -> tuple[Dim, bool]:
+        """How often a Loop, Scan or SequenceMap runs its body; and whether it may do so less often."""
+        if (count := self._exact_turns(node)) is not None:
+            return self.upper(count, node.graph)
+        limit = self._inferred[node.inputs[0]].fill if op_name(node) == "Loop" and node.inputs[0] else None
+        if isinstance(limit, int | Expr) and not self.depends_on_data(most := self.upper(limit, node.graph)[0]):
+            if not isinstance(most, int) or most < _NO_LIMIT:
+                return maximum(most, 0), True
+        return self._unknown_turns.setdefault(node, symbol(f"\udc80turns{len(self._unknown_turns)}")), True
+
+    def _exact_turns(self, node: ir.Node) -> Dim | None:
+        inferred = self._inferred
+        if op_name(node) == "Loop":
+            return inferred.scope(node.attributes["body"].as_graph()).turns
+        is_scan = op_name(node) == "Scan"
+        value = node.inputs[-1 if is_scan else 0]
+        info = value and inferred.info(value)
+        if isinstance(info, Sequence):
+            return info.length
+        if not is_scan or not info or not info.shape:
+            return None
+        if inferred.model.opset_imports[""] < 9:  # it has a batch axis
+            return product(info.shape[:2])
+        return info.shape[(node.attributes.get_ints("scan_input_axes") or [0])[-1]]
+
+    def _extreme(self, dim: Dim, table: Table, *, up: bool) -> Dim:
+        if not self.depends_on_data(dim):
+            return dim
+        result: Dim = 0
+        for monomial, factor in all_terms(dim):
+            if len(monomial) > 1 and any(table.bounds(atom.dim)[0] < 0 for atom in monomial):
+                result += factor * product(atom.dim for atom in monomial)  # such a product is not monotonic
+            else:
+                result += factor * product(self._of_atom(atom, table, up=up == (factor > 0)) for atom in monomial)
+        return result
+
+    def _of_atom(self, atom: Atom, table: Table, *, up: bool) -> Dim:
+        if not self.depends_on_data(atom.dim):
+            return atom.dim
+        if not atom.args:
+            low = table.bounds(atom.dim)[0]
+            return self._limit(atom, table) if up else int(low) if low > -_NO_LIMIT else atom.dim
+        args = [self._extreme(arg, table, up=up) for arg in atom.args]
+        if atom.kind is Kind.FLOOR_DIV:
+            if not isinstance(atom.args[1], int) and min(table.bounds(arg)[0] for arg in atom.args) < 0:
+                return atom.dim
+            return args[0] // maximum(self._extreme(atom.args[1], table, up=not up), 1)
+        if atom.kind is Kind.MIN:
+            return minimum(*([arg for arg in args if not self.depends_on_data(arg)] or args) if up else args)
+        return maximum(*args) if up or atom.kind is Kind.MAX else minimum(*args)
+
+    def _limit(self, name: Atom, table: Table) -> Dim:
+        """The most that a name can be, by the inequalities of the table and by the course of a loop."""
+        if name in self._open:
+            return name.dim
+        limits = list(self._loop_limits.get(name, ()))
+        for terms in table.floors_by_atom.get(name, ()):
+            factor, rest = split(Expr(terms, -table.floors[terms]), name)
+            if isinstance(factor, int) and factor < 0:
+                limits.append(rest // -factor)
+        self._open.add(name)
+        found = [self._extreme(table.simplify(limit), table, up=True) for limit in limits[:4]]
+        self._open.remove(name)
+        found += [int(high)] if (high := table.bounds(name.dim)[1]) < _NO_LIMIT else []
+        useful = [f for f in found if not self.depends_on_data(f) and not (isinstance(f, int) and f >= _NO_LIMIT)]
+        return table.simplify(minimum(*useful)) if useful else name.dim
+
+    @cached_property
+    def _loop_limits(self) -> dict[Atom, list[Dim]]:
+        """A turn's number is below the count. A carried size with a final formula lies between its first and last."""
+        inferred, limits = self._inferred, dict[Atom, list[Dim]]()
+        for node in inferred.model.graph.all_nodes():
+            for body in inferred.live_subgraphs(node) if op_name(node) == "Loop" else ():
+                pairs: list[tuple[object, Dim]] = []
+                if (turns := inferred.scope(body).turns) is not None:
+                    pairs.append((inferred[body.inputs[0]].fill, turns - 1))
+                for values in zip(body.inputs[2:], node.inputs[2:], node.outputs):
+                    columns = zip(*((value and inferred[value].shape) or () for value in values))
+                    pairs += [(entry, maximum(first, last)) for entry, first, last in columns]
+                for name, limit in pairs:
+                    if isinstance(name, Expr) and name.atom and not symbols(name) & symbols(limit):
+                        limits.setdefault(name.atom, []).append(limit)
+        return limits

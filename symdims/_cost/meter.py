@@ -1,0 +1,199 @@
+"""Add up the multiply-adds and the bytes of a graph."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, Expr, TooLarge, all_terms, maximum, polynomial, substitute, total
+from symdims._cost.bounds import Bounds
+from symdims._files.tensor_slots import tensor_slots
+from symdims._graphs import op_name, subgraphs
+from symdims._inference.axes import MAPS
+from symdims._inference.costs import MACS, SCRATCH, WITHOUT_PRODUCTS, bytes_of
+from symdims._inference.result import Inference
+from symdims._inference.rules import ShapeRule
+from symdims._inference.tensor import Sequence, Unknown
+
+_MAX_CONTENDERS = 48  # operands of the Max in a peak
+
+
+class Meter:
+    """Gives formulas, or numbers where `sizes` settle them. It notes what it had to bound or to leave out."""
+
+    def __init__(self, inferred: Inference) -> None:
+        self.inferred, self.bounds = inferred, Bounds(inferred)
+        self._formulas: dict[ir.Value | ir.Node, Dim | None] = {}  # of bytes and of multiply-adds, for all sizes
+        self._begin({}, least=False)
+
+    def at(self, sizes: Mapping[str, Dim], *, least: bool = False) -> Meter:
+        """A meter with nothing noted yet. With `least`, each size that stays open is taken as 1, and not bounded."""
+        meter = copy.copy(self)
+        meter._begin(sizes, least)
+        return meter
+
+    def afresh(self) -> Meter:
+        return self.at(self._sizes, least=self._least)
+
+    def _begin(self, sizes: Mapping[str, Dim], least: bool) -> None:
+        self._sizes, self._least, self._sized = sizes, least, dict[Dim, Dim]()
+        self.is_bound = False
+        self.uncounted: dict[ir.Node, None] = {}
+
+    def sized(self, amount: Dim) -> Dim:
+        if isinstance(amount, int) or not (self._sizes or self._least):
+            return amount
+        if amount not in self._sized:
+            try:
+                result = substitute(amount, self._sizes)
+                if self._least and isinstance(result, Expr):
+                    result = substitute(result, {name.name: 1 for name in result.symbols})
+            except ZeroDivisionError:  # in a branch that these sizes do not take
+                result = 0
+            self._sized[amount] = max(result, 0) if isinstance(result, int) else result
+        return self._sized[amount]
+
+    def macs(self, nodes: Iterable[ir.Node]) -> Dim:
+        return total(map(self.node_macs, nodes))
+
+    def node_macs(self, node: ir.Node) -> Dim:
+        if branches := self.branches(node):
+            once = self._largest(map(self.macs, branches))
+            if op_name(node) == "If" or once == 0:
+                return once
+            turns, may_be_fewer = self.bounds.turns(node)
+            self.is_bound |= may_be_fewer
+            return once * self.sized(turns)
+        if node not in self._formulas:
+            self._formulas[node] = self._macs_formula(node)
+        return self._read(self._formulas[node], node, node.graph)
+
+    def bytes(self, value: ir.Value) -> Dim:
+        if value not in self._formulas:
+            self._formulas[value] = self._bytes_formula(value)
+        formula = self._formulas[value]
+        return self._read(formula, value.producer() or next(iter(value.consumers()), None), value.graph)
+
+    def scratch(self, node: ir.Node) -> list[Dim]:
+        rule = SCRATCH.get((node.domain, node.op_type))
+        return [self._read(each, node, node.graph) for each in self._ask(rule, node, ())]
+
+    def peak(self, graph: ir.Graph) -> Dim:
+        """The most bytes alive at once, weights aside, if the nodes run in order and free what they read last."""
+        return self._largest(self._moments(graph))
+
+    def branches(self, node: ir.Node) -> list[ir.Graph]:
+        """The subgraphs that may run at these sizes."""
+        graphs = self.inferred.live_subgraphs(node)
+        if len(graphs) > 1 and (condition := node.inputs[0]) is not None:
+            flag = self.inferred[condition].fill
+            if isinstance(flag, Expr) and not self.bounds.depends_on_data(flag):
+                if isinstance(taken := self._read(flag, node, node.graph), int):
+                    return [node.attributes["then_branch" if taken else "else_branch"].as_graph()]
+            self.is_bound = True
+        return graphs
+
+    def _moments(self, graph: ir.Graph) -> Iterator[Dim]:
+        alive = total(self.bytes(value) for value in graph.inputs if not value.is_initializer())
+        for node, made, freed in lifetimes(graph):
+            alive += total(map(self.bytes, made))
+            inner = self._largest(map(self.peak, self.branches(node)))
+            self.is_bound |= inner != 0  # the results of a subgraph are counted inside it and outside
+            if freed or inner != 0:
+                yield alive + inner
+            alive -= total(map(self.bytes, freed))
+        yield alive
+
+    def _largest(self, amounts: Iterable[Dim]) -> Dim:
+        """Their maximum, without those that another one matches or exceeds in every term."""
+        kept: list[Dim] = [0]
+        for amount in dict.fromkeys(amounts):
+            if not any(self._covers(other, amount) for other in kept):
+                kept = [*(other for other in kept if not self._covers(amount, other)), amount]
+            if len(kept) > _MAX_CONTENDERS:
+                last, gap = kept.pop(), amount - kept[-1]
+                lack = {monomial: -factor for monomial, factor in all_terms(gap) if factor < 0}
+                kept[-1], self.is_bound = last + polynomial(lack, lack.pop((), 0)), True
+        return maximum(*kept) if len(kept) < 2 or kept[0] != 0 else maximum(*kept[1:])
+
+    def _covers(self, a: Dim, b: Dim) -> bool:
+        if isinstance(gap := a - b, int):
+            return gap >= 0
+        if gap.constant < 0 or any(factor < 0 for _, factor in gap.terms):
+            return False
+        return all(self.inferred.table().bounds(atom.dim)[0] >= 0 for atom in gap.atoms if atom.args)
+
+    def _read(self, amount: Dim | None, node: ir.Node | None, graph: ir.Graph | None) -> Dim:
+        if amount is None:
+            self.uncounted.update({} if node is None else {node: None})
+            return 0
+        if not self._least:
+            amount, is_bound = self.bounds.upper(amount, graph)
+            self.is_bound |= is_bound
+        return self.sized(amount)
+
+    def _macs_formula(self, node: ir.Node) -> Dim | None:
+        key = node.domain, node.op_type
+        if key in MACS:
+            return self._ask(MACS[key], node, None)  # type: ignore[no-any-return]
+        if key in MAPS:
+            terms = self._ask(MAPS[key], node, False)
+            return None if terms is False else 0 if terms is None else terms.macs
+        return 0 if key in WITHOUT_PRODUCTS else None
+
+    def _ask(self, rule: ShapeRule | None, node: ir.Node, otherwise: Any) -> Any:
+        inferred = self.inferred
+        if rule is None or node in inferred.rule_failures or node.outputs[0] in inferred.scope(node.graph).conflicts:
+            return otherwise
+        try:
+            answer = inferred.decode(lambda op, *inputs: [rule.call(op, [inferred[node.outputs[0]], *inputs])], node)
+        except (IndexError, AttributeError, ValueError, TooLarge):  # a rank or an input that no kernel takes
+            return otherwise
+        return otherwise if answer is None else answer[0]
+
+    def _bytes_formula(self, value: ir.Value) -> Dim | None:
+        info = self.inferred.info(value)
+        try:
+            if not isinstance(info, Sequence):
+                return bytes_of(info) if info.has_size else None
+            if info.items is not None and all(item.has_size for item in info.items):
+                return total(map(bytes_of, info.items))
+            if (item := info.common) is None:
+                return 0
+            if info.length is None or item.shape is None:
+                return None
+            dims = list(item.open_dims)
+            if info.chunks is not None:
+                dims[info.chunks[0]] = info.chunks[2]
+            if any(isinstance(dim, Unknown) for dim in dims):
+                return None
+            return bytes_of(item.with_dims(dims)) * (info.length if info.chunks is None else 1)
+        except TooLarge:
+            return None
+
+
+def lifetimes(graph: ir.Graph) -> Iterator[tuple[ir.Node, list[ir.Value], list[ir.Value]]]:
+    """Each node, the values that it makes, and the computed values that nothing needs after it."""
+    nodes = [node for node in graph if op_name(node) != "Constant"]
+    last: dict[ir.Value, ir.Node] = {}
+    for node in nodes:
+        last.update({value: node for value in _reads(node) if value in last})
+        last.update({value: node for value in node.outputs if value.name and not value.is_graph_output()})
+    freed: dict[ir.Node, list[ir.Value]] = {}
+    for value, node in last.items():
+        freed.setdefault(node, []).append(value)
+    for node in nodes:
+        yield node, [value for value in node.outputs if value.name], freed.get(node, [])
+
+
+def _reads(node: ir.Node) -> Iterator[ir.Value]:
+    yield from filter(None, node.inputs)
+    for graph in subgraphs(node):
+        yield from (value for inner in graph for value in _reads(inner))
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(slot.tensor.nbytes for slot in tensor_slots(model))
