@@ -6,13 +6,30 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Atom, Dim, Expr, Kind, all_terms, maximum, minimum, product, split, symbol, symbols
+from symdims._algebra.expr import (
+    Atom,
+    Dim,
+    Expr,
+    Kind,
+    Monomial,
+    all_terms,
+    map_atoms,
+    maximum,
+    minimum,
+    polynomial,
+    product,
+    split,
+    symbol,
+    symbols,
+)
+from symdims._cost.units import TYPICAL_SIZE
 from symdims._graphs import op_name
 from symdims._inference.result import Inference
 from symdims._inference.table import Source, Table
 from symdims._inference.tensor import Sequence
 
 _NO_LIMIT = 2**31 - 1  # a bound from here on only stands for the range of a type
+_MAX_CONTENDERS = 32  # operands of one Max
 
 
 class Bounds:
@@ -120,3 +137,42 @@ class Bounds:
                     if isinstance(name, Expr) and name.atom and not symbols(name) & symbols(limit):
                         limits.setdefault(name.atom, []).append(limit)
         return limits
+
+
+def largest(amounts: list[Dim], table: Table) -> tuple[Dim, bool]:
+    """Their maximum, without those that another covers term by term; and whether some had to be merged into a bound."""
+    if not any(isinstance(amount, Expr) for amount in amounts):
+        return maximum(0, *amounts), False
+    lows = {atom: table.bounds(atom.dim)[0] for each in amounts if isinstance(each, Expr) for atom in each.atoms}
+    signed = {atom for atom, low in lows.items() if low < 0}
+
+    def terms_of(amount: Dim) -> dict[Monomial, int]:
+        """With each size that is at least 1 counted from there, so that `2*n` is seen to cover `n + 1`."""
+        return dict(all_terms(map_atoms(amount, lambda atom: atom.dim + (lows[atom] >= 1))))
+
+    def covers(a: dict[Monomial, int], b: dict[Monomial, int]) -> bool:
+        gaps = ((monomial, a.get(monomial, 0) - b.get(monomial, 0)) for monomial in a | b)
+        return all(gap == 0 or (gap > 0 and signed.isdisjoint(monomial)) for monomial, gap in gaps)
+
+    kept: dict[Dim, dict[Monomial, int]] = {}
+    is_bound = False
+    for amount in reversed(amounts):  # a cache grows, so the late ones cover most
+        terms = terms_of(amount)
+        if any(covers(other, terms) for other in kept.values()):
+            continue
+        kept = {each: other for each, other in kept.items() if not covers(terms, other)}
+        if len(kept) >= _MAX_CONTENDERS and not signed:
+            del kept[nearest := min(kept, key=lambda each: _excess(terms, kept[each]))]
+            more = {monomial: factor for monomial, factor in all_terms(nearest - amount) if factor > 0}
+            constant = more.pop((), 0)
+            amount, is_bound = amount + polynomial(more, constant), True
+            terms = terms_of(amount)
+        kept[amount] = terms
+    return maximum(*kept), is_bound
+
+
+def _excess(a: dict[Monomial, int], b: dict[Monomial, int]) -> int:
+    """What the terms in which `a` is larger add to `b`, at typical sizes."""
+    return sum(
+        max(factor - b.get(monomial, 0), 0) * int(TYPICAL_SIZE ** len(monomial)) for monomial, factor in a.items()
+    )

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, Expr, TooLarge, all_terms, maximum, polynomial, substitute, total
-from symdims._cost.bounds import Bounds
+from symdims._algebra.expr import Dim, Expr, TooLarge, substitute, total
+from symdims._cost.bounds import Bounds, largest
 from symdims._files.tensor_slots import tensor_slots
 from symdims._graphs import op_name, subgraphs
 from symdims._inference.axes import MAPS
@@ -17,8 +17,6 @@ from symdims._inference.costs import MACS, SCRATCH, WITHOUT_PRODUCTS, bytes_of
 from symdims._inference.result import Inference
 from symdims._inference.rules import ShapeRule
 from symdims._inference.tensor import Sequence, Unknown
-
-_MAX_CONTENDERS = 48  # operands of the Max in a peak
 
 
 class Meter:
@@ -108,23 +106,9 @@ class Meter:
         yield alive
 
     def _largest(self, amounts: Iterable[Dim]) -> Dim:
-        """Their maximum, without those that another one matches or exceeds in every term."""
-        kept: list[Dim] = [0]
-        for amount in dict.fromkeys(amounts):
-            if not any(self._covers(other, amount) for other in kept):
-                kept = [*(other for other in kept if not self._covers(amount, other)), amount]
-            if len(kept) > _MAX_CONTENDERS:
-                last, gap = kept.pop(), amount - kept[-1]
-                lack = {monomial: -factor for monomial, factor in all_terms(gap) if factor < 0}
-                kept[-1], self.is_bound = last + polynomial(lack, lack.pop((), 0)), True
-        return maximum(*kept) if len(kept) < 2 or kept[0] != 0 else maximum(*kept[1:])
-
-    def _covers(self, a: Dim, b: Dim) -> bool:
-        if isinstance(gap := a - b, int):
-            return gap >= 0
-        if gap.constant < 0 or any(factor < 0 for _, factor in gap.terms):
-            return False
-        return all(self.inferred.table().bounds(atom.dim)[0] >= 0 for atom in gap.atoms if atom.args)
+        result, is_bound = largest(list(dict.fromkeys(amounts)), self.inferred.table())
+        self.is_bound |= is_bound
+        return result
 
     def _read(self, amount: Dim | None, node: ir.Node | None, graph: ir.Graph | None) -> Dim:
         if amount is None:

@@ -50,9 +50,13 @@ def _product(powers: Powers) -> str:
     return "*".join(name if power == 1 else f"{name}^{power}" for name, power in powers)
 
 
+def _degree(powers: Powers) -> int:
+    return sum(power for _, power in powers)
+
+
 def _value(growth: Growth) -> Fraction:
     size = Fraction(TYPICAL_SIZE)
-    return sum((factor * size ** sum(n for _, n in powers) for powers, factor in growth.items()), Fraction())
+    return sum((factor * size ** _degree(powers) for powers, factor in growth.items()), Fraction())
 
 
 def _growth(dim: Dim) -> Growth:
@@ -72,7 +76,11 @@ def _atom_growth(atom: Atom) -> Growth:
     args = [_growth(arg) for arg in atom.args]
     if atom.kind is not Kind.FLOOR_DIV:
         pick: Callable[..., Growth] = min if atom.kind is Kind.MIN else max
-        return pick(args, key=_value)
+        chosen = pick(args, key=_value)
+        for other in args if atom.kind is Kind.MAX else ():  # a term of a higher degree takes over at large sizes
+            degree = max(map(_degree, chosen), default=0)
+            chosen = chosen | {powers: factor for powers, factor in other.items() if _degree(powers) > degree}
+        return chosen
     powers, factor = max(args[1].items(), key=lambda term: abs(_value(dict([term]))), default=((), Fraction()))
     inverse = {tuple((name, -power) for name, power in powers): 1 / (factor or Fraction(1))}
     return _times({powers: factor for powers, factor in args[0].items() if powers} or args[0], inverse)

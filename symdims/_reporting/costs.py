@@ -38,7 +38,7 @@ def heaviest(meter: Meter, annotations: Annotations) -> tuple[Heavy, ...]:
     for node in meter.inferred.model.graph:
         if (macs := meter.node_macs(node)) != 0:
             groups.setdefault((node.op_type, macs), []).append(node)
-    weights = {key: max(typical(key[1]), 0) * len(nodes) for key, nodes in groups.items()}
+    weights = {key: abs(typical(key[1])) * len(nodes) for key, nodes in groups.items()}
     whole = sum(weights.values()) or 1
     return tuple(
         Heavy(node_ref(groups[key][0]), len(groups[key]), _text(*_named(annotations, key[1])), round(float(share), 3))

@@ -52,7 +52,7 @@ class Line:
                 self.low, self.high = -self.high, -self.low
         self._dims = dims
         stated = [(condition, demand.constraint.condition) for demand in demands for condition in demand.conditions]
-        stated += [(fact.condition, None) for fact in inferred.facts]
+        stated += [(fact.condition, "") for fact in inferred.facts]
         self._conditions = [pair for pair in stated if {s.name for s in condition_symbols(pair[0])} <= dims.keys()]
 
     def sizes(self, step: int) -> dict[str, int]:

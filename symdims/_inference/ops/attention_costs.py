@@ -43,10 +43,7 @@ def attention_scratch(
 def multi_head_macs(op: Op, y: Tensor, q: Tensor, k: Tensor | None, *rest: Tensor | None) -> Dim:
     """A cache that is filled in place counts at its capacity."""
     past, _, length = (*rest[4:7], None, None, None)[:3]
-    if past is not None and length is not None:
-        keys = past.dims[2]
-    else:
-        keys = _keys(q, k, past)
+    keys = past.dims[2] if past is not None and length is not None else _keys(q, k, past)
     return (y.size + (y if k is None else q).size) * keys
 
 
