@@ -66,7 +66,6 @@ def _inspect(args: argparse.Namespace, terminal: Terminal) -> int:
         explanation = analysis.explain(args.explain) if args.explain is not None else None
         report = analysis.report if explanation is None or args.report else None
     if report is not None and args.report:
-        report = dataclasses.replace(report, file_bytes=_files.stored_bytes(args.model))
         _files.save_text(report.to_json() + "\n", args.report)
     if explanation is not None:
         terminal.show(screens.explanation(explanation))

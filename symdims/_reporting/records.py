@@ -196,9 +196,9 @@ class Report:
     cost_after: Cost | None = None
     heaviest: tuple[Heavy, ...] = ()
     cache_bytes_per_token: int | str | None = None
-    file_bytes: int | None = None  # with external data; only from the command line, like the next two
+    file_bytes: int | None = None  # with external data; only when the command line writes a model
     file_bytes_after: int | None = None
-    fit: Fit | None = None
+    fit: Fit | None = None  # only from --fit
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)
