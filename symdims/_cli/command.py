@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import logging
 import os
@@ -16,6 +17,7 @@ from symdims._cli import screens, steps
 from symdims._cli.arguments import parse_arguments
 from symdims._cli.extras import Extras
 from symdims._cli.folder_command import FolderCommand
+from symdims._cli.largest import largest
 from symdims._cli.ranges import Profile, shapes_for_ranges
 from symdims._cli.steps import DONE, INTERRUPTED, MISMATCH, REFUSED
 from symdims._cli.terminal import Terminal
@@ -35,6 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.is_folder:
             return FolderCommand(args, terminal).run()
         _check_paths(args)
+        if args.fit is not None:
+            return largest(args, terminal)
         extras = Extras()
         if args.range:
             with terminal.working("Analyzing"):
@@ -95,14 +99,17 @@ def _rewrite(args: argparse.Namespace, terminal: Terminal, extras: Extras) -> in
         extras.complete(args, model, report, feeds, terminal.working)
     if matches and args.output:
         with terminal.working("Writing"):
+            before = _files.stored_bytes(args.model)
             _files.save(model, args.output, source=args.model)
+            report = dataclasses.replace(report, file_bytes=before, file_bytes_after=_files.stored_bytes(args.output))
     if args.report:
         _save_report(report, extras, args.report)
     if not matches:
         terminal.show(screens.summary(args.model.name, report))
         terminal.complain(f"symdims: {verification}; no model was written")
         return MISMATCH
-    terminal.show([*screens.summary(args.model.name, report), *screens.outcome(verification, args.output)])
+    summary = [*screens.summary(args.model.name, report), *screens.savings(report)]
+    terminal.show([*summary, *screens.outcome(verification, args.output)])
     if verification is not None and not verification and terminal.quiet:
         terminal.complain(f"symdims: {verification}")
     return DONE

@@ -119,7 +119,9 @@ def test_the_command_verifies_and_inspection_hints(tmp_path, capsys):
     assert main([source]) == 0
     assert "--keep 'logits[:, -1:]' --keep '*'" in capsys.readouterr().out
     assert main([source, result := str(tmp_path / "out.onnx"), "--keep", "logits[:, -1:]", "--keep", "*"]) == 0
-    assert "not verified" not in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "Kept     logits[:, -1:]; *" in out
+    assert "verified: outputs match" in out
     assert main([result]) == 0
     assert "--keep" not in capsys.readouterr().out
 
