@@ -160,7 +160,7 @@ def _labelled(table: Table, x: Tensor | None, term: Term) -> dict[Hashable, Fact
         return {}
     dims, labels = term if isinstance(term, Regrouped) else (x.dims, term)
     if isinstance(labels, str):
-        labels = _spelled_out(labels, len(dims))
+        labels = spelled_out(labels, len(dims))
     if len(labels) < len(dims):
         raise Invalid("the map does not fit the rank")
     slot: dict[Hashable, Factor] = {}
@@ -174,7 +174,7 @@ def _labelled(table: Table, x: Tensor | None, term: Term) -> dict[Hashable, Fact
     return slot
 
 
-def _spelled_out(term: str, rank: int) -> list[Hashable]:
+def spelled_out(term: str, rank: int) -> list[Hashable]:
     letters = term.replace("...", ".")
     spare = max(rank - len(letters) + 1, 0)
     several: dict[str, Sequence[Hashable]] = {".": range(-spare, 0), "*": [None] * spare, "_": [None]}

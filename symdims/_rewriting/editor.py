@@ -29,6 +29,16 @@ _BECAME_INPUTS = {
 }
 
 
+def in_form_of_opset(planned: Planned, opset: int) -> tuple[list[Operand | None], dict[str, Any]]:
+    operands, attributes = list(planned.inputs), dict(planned.attributes)
+    since, names = _BECAME_INPUTS.get(planned.op, (0, ()))
+    if opset >= since:
+        operands += [ints(attributes.pop(name)) for name in names if name in attributes]
+    while operands and operands[-1] is None:
+        operands.pop()
+    return operands, attributes
+
+
 def _is_quantized_core(value: object) -> bool:
     if not isinstance(value, ir.Value) or (node := value.producer()) is None:
         return False
@@ -134,7 +144,7 @@ class Editor:
         planned, position = x if isinstance(x, Output) else (x, 0)
         if planned not in self.built:
             assert anchor is not None
-            operands, attributes = self._in_form_of_opset(planned)
+            operands, attributes = in_form_of_opset(planned, self.opset)
             inputs = [None if each is None else self._build(each, anchor, rule) for each in operands]
             domain, _, op_type = planned.op.rpartition(".")
             outputs = [ir.Value(name="") for _ in range(planned.output_count)]
@@ -149,15 +159,6 @@ class Editor:
         output = self.built[planned].outputs[position]
         output.name = output.name or self._names.fresh(self.built[planned].op_type.lower())
         return output
-
-    def _in_form_of_opset(self, planned: Planned) -> tuple[list[Operand | None], dict[str, Any]]:
-        operands, attributes = list(planned.inputs), dict(planned.attributes)
-        since, names = _BECAME_INPUTS.get(planned.op, (0, ()))
-        if self.opset >= since:
-            operands += [ints(attributes.pop(name)) for name in names if name in attributes]
-        while operands and operands[-1] is None:
-            operands.pop()
-        return operands, attributes
 
     def _insert(self, node: ir.Node, anchor: ir.Node) -> None:
         assert anchor.graph is not None
