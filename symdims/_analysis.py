@@ -13,6 +13,7 @@ from symdims._algebra.condition import equals, evaluate, show_condition
 from symdims._algebra.expr import Dim
 from symdims._cost.footprint import Footprint
 from symdims._cost.meter import Meter
+from symdims._dynamic.candidates import candidates
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations
@@ -28,7 +29,7 @@ from symdims._reporting.fit import Line, largest_fit
 from symdims._reporting.hints import hints
 from symdims._reporting.records import Constraint, Cost, Fit, Report
 from symdims._rewriting.context import Context
-from symdims.passes._pipeline import ALL_STAGES, adapt, rewrite
+from symdims.passes._pipeline import ALL_STAGES, adapt, prepared, rewrite
 
 
 class Analysis:
@@ -48,7 +49,9 @@ class Analysis:
         copy = Inference(self._inferred.model.clone(), self._inferred.premises)
         after, log, _ = rewrite(copy, self._context, ALL_STAGES)
         report = with_rewrites(describe(self._annotations), after, log, self._context.target.name)
-        return dataclasses.replace(report, hints=tuple(hints(after.inferred, self._context)))
+        is_as_given = not self._context.dynamic_axes and not self._context.premises.dims
+        freeable = tuple(candidates(prepared(self._inferred.model.clone()))) if is_as_given else ()
+        return dataclasses.replace(report, hints=tuple(hints(after.inferred, self._context)), freeable=freeable)
 
     @property
     def constraints(self) -> tuple[Constraint, ...]:
@@ -150,7 +153,7 @@ class Analysis:
         for index, fact in enumerate(facts):
             if evaluate(fact.condition, sizes) is False:
                 excused = any(evaluate((equals(dim, 0),), sizes) for dim in fact.unchecked_if_empty)
-                if fact.basis is not Basis.DEMANDED or excused:
+                if fact.basis not in (Basis.DEMANDED, Basis.EXPORT) or excused:
                     return facts[:index]
         return facts
 

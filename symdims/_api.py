@@ -47,6 +47,7 @@ def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
         fold_limit: The bytes that folding may add to the model. By default 1 MiB or 1% of the weights, if that is more.
         keep: The outputs that stay, and which part of each, such as "logits[:, -1:]" or "present.*".
         pack: Do not compute padded positions, which become 0 in the outputs.
+        dynamic_axes: Fixed axes of the inputs to make dynamic, as for `torch.onnx.export`: {"x": {0: "batch"}}.
     """
     context = context_of(**options)
     return changed(model, lambda m: rewrite(infer_for_writing(m, context)[0], context, ALL_STAGES))

@@ -16,6 +16,7 @@ LAYERS = [
     {"_simplify", "fusions"},
     {"_moves"},
     {"_reporting"},
+    {"_dynamic"},
     {"passes"},
     {"_analysis", "_verify"},
     {"_api"},

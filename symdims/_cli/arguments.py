@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from symdims._algebra.printer import PLAIN_NAME
 from symdims._cli.byte_sizes import byte_size
+from symdims._dynamic.request import EVERY_INPUT
 from symdims._errors import SymdimsError
 from symdims._rewriting.target import TARGETS
 from symdims._rewriting.worklist import names_in
@@ -29,6 +31,7 @@ examples:
   symdims model.onnx out.onnx --infer-only   add shapes, change no node
   symdims model.onnx --benchmark             is the result faster here?
   symdims model.onnx --range batch=1:8:32    shapes for trtexec
+  symdims b1.onnx out.onnx --dynamic batch   free a fixed batch
   symdims in/ out/                           every model of a folder
   symdims model.onnx out.onnx --dim batch=1 --assume "total == past + seq"
 
@@ -63,7 +66,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--explain writes no model: leave out OUTPUT")
     if args.fit is not None and (args.output or args.is_folder or args.explain is not None):
         parser.error("--fit takes one model and writes none: leave out OUTPUT and --explain, and name a file")
-    rewriting = ("target", "skip", "opset", "freeze", "fold_limit", "keep", "pack")
+    rewriting = ("target", "skip", "opset", "freeze", "fold_limit", "keep", "pack", "dynamic")
     if args.infer_only and (given := [flag for flag in rewriting if getattr(args, flag) != parser.get_default(flag)]):
         parser.error(f"--infer-only changes no node: leave out --{given[0].replace('_', '-')}")
     if args.inputs and args.no_verify and not args.benchmark:
@@ -75,6 +78,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     args.dim = dict(pins)
     if len(set(pins)) > len(args.dim):
         parser.error("--dim gives two sizes or names for one dim")
+    freed, args.dynamic = args.dynamic or [], {}
+    for name, axis, dim in freed:
+        if args.dynamic.setdefault(name, {}).setdefault(axis, dim) != dim:
+            parser.error("--dynamic gives two names for one axis")
     return args
 
 
@@ -105,6 +112,13 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         help="pin or rename an input dim (repeatable)",
+    )
+    add(
+        "--dynamic",
+        metavar="[INPUT:AXIS=]NAME",
+        type=_axis,
+        action="append",
+        help="make a fixed axis dynamic, such as input_ids:1=seq; a name alone is axis 0 of every input (repeatable)",
     )
     add(
         "--assume",
@@ -184,6 +198,14 @@ def _range(text: str) -> tuple[str, tuple[int, ...]]:
 
 def _is_size(text: str) -> bool:
     return text.isascii() and text.isdigit() and len(text) < 19
+
+
+def _axis(text: str) -> tuple[str, int, str]:
+    if PLAIN_NAME.fullmatch(text):
+        return EVERY_INPUT, 0, text
+    if (match := re.fullmatch(r"(.+):(-?[0-9]{1,9})=(.+)", text, re.DOTALL)) is None:
+        raise argparse.ArgumentTypeError(f"expected NAME, such as batch, or INPUT:AXIS=NAME, not {text!r}")
+    return match[1], int(match[2]), match[3]
 
 
 def _dim(text: str) -> tuple[str, int | str]:

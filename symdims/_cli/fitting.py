@@ -15,6 +15,8 @@ from symdims import _files
 from symdims._algebra.condition import condition_symbols
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._cli.steps import Feeds
+from symdims._dynamic.request import EVERY_INPUT, resolve
+from symdims._dynamic.walk import with_names
 from symdims._errors import SymdimsError
 from symdims._inference.declared import InputDims
 from symdims._inference.names import NamePool
@@ -39,7 +41,7 @@ class Job:
 def jobs_of(models: Iterable[Path], args: argparse.Namespace) -> dict[Path, Job]:
     feeds = read_feeds(args.inputs) if args.inputs else []
     jobs = {name: Job(argparse.Namespace(**vars(args) | {"model": args.model / name})) for name in models}
-    for job in jobs.values() if args.dim or args.assume or feeds else ():
+    for job in jobs.values() if args.dim or args.assume or args.dynamic or feeds else ():
         try:
             _fit(job, feeds)
         except Exception as error:
@@ -58,6 +60,11 @@ def _fit(job: Job, feeds: Feeds) -> None:
     args = job.args
     model = snapshot(_files.load(args.model))
     adapt(model, context_of(freeze=args.freeze))
+    ports = {EVERY_INPUT, *(value.name for value in (*model.graph.inputs, *model.graph.outputs))}
+    flags = {name: [f"{name}:{axis}={dim}" for axis, dim in axes.items()] for name, axes in args.dynamic.items()}
+    job.unfit += [f"--dynamic {shlex.quote(flag)}" for name in flags if name not in ports for flag in flags[name]]
+    args.dynamic = {name: axes for name, axes in args.dynamic.items() if name in ports}
+    with_names(model, resolve(model, args.dynamic).names)
     renames = context_of(dims=args.dim).renames
     own = {name: renames[name] for name in _input_dims(model) if name in renames}
     adapt(model, context_of(dims=own))
@@ -80,6 +87,9 @@ def _refuse_unused(args: argparse.Namespace, feeds: Feeds, jobs: list[Job]) -> N
         if not any(name in job.args.dim for job in jobs):
             verb = "pin" if isinstance(given, int) else "rename"
             raise SymdimsError(f"cannot {verb} {name!r}: none of the models has it; {listing}")
+    for name in args.dynamic:
+        if not any(name in job.args.dynamic for job in jobs):
+            raise SymdimsError(f"cannot free an axis of {name!r}: none of the models has such an input")
     for text in args.assume:
         if not any(text in job.args.assume for job in jobs):
             try:

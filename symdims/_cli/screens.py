@@ -10,7 +10,7 @@ from pathlib import Path
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._cost.units import in_bytes
-from symdims._reporting.records import Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
+from symdims._reporting.records import Constraint, Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
 from symdims._rewriting.target import CPU
 from symdims._verify import Verification
 
@@ -42,6 +42,7 @@ def inspection(name: str, report: Report) -> Screen:
         *_section(fusing, [[text] for text in (_fusions(report), *_notes(report))]),
         *_section("Near misses", list(_near_misses(report)), limit=None),
         *_section("Work that a flag could save", list(_hints(report))),
+        *_section("Fixed axes that could be freed", list(_freeable(report)), limit=None),
     ]
 
 
@@ -155,9 +156,13 @@ def _ports(ports: Iterable[Port]) -> list[Row]:
 
 def _constraints(report: Report) -> list[Row]:
     return [
-        [each.condition, f"at {_node(each.node)}", *([f"it accepts {each.examples}"] if each.examples else [])]
+        [each.condition, _cause(each), *([f"it accepts {each.examples}"] if each.examples else [])]
         for each in report.constraints
     ]
+
+
+def _cause(constraint: Constraint) -> str:
+    return f"at {_node(constraint.node)}" if constraint.node else "the fixed-size export shows no other sizes"
 
 
 def _assumptions(report: Report) -> Iterator[Row]:
@@ -245,6 +250,16 @@ def _hints(report: Report) -> Iterator[Row]:
     for hint in report.hints:
         yield [hint.flag]
         yield [f"  {hint.condition} {hint.share:.0%} of the multiply-adds at a length of 128"]
+
+
+def _freeable(report: Report) -> Iterator[Row]:
+    for each in report.freeable:
+        is_batch = all(axis.endswith(":0=batch") for axis in each.axes)
+        flags = [f"--dynamic {shlex.quote(axis)}" for axis in (["batch"] if is_batch else each.axes)]
+        if each.refusal is not None:
+            yield [f"not the batch: {each.refusal}"]
+        else:
+            yield [_some(flags, _MAX_EXAMPLES + 1, " ") + "".join(f", if {text}" for text in each.limits)]
 
 
 def _shape(shape: Shape | None) -> str:

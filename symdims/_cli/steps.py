@@ -15,6 +15,8 @@ import onnx_ir as ir
 from symdims import _files
 from symdims._analysis import Analysis
 from symdims._api import analyze, infer
+from symdims._dynamic import DYNAMIC
+from symdims._inference.premises import Metadata
 from symdims._reporting.records import Check, Report
 from symdims._rewriting.context import Context
 from symdims._verify import Verification, verify
@@ -31,11 +33,8 @@ Working = Callable[[str], AbstractContextManager[None]]
 def options_of(args: argparse.Namespace) -> dict[str, Any]:
     sizes = {"assume": args.assume, "dims": args.dim, "allow_empty": args.allow_empty}
     rewrites = {"target": args.target, "skip": args.skip, "opset": args.opset, "freeze": args.freeze}
-    return (
-        sizes
-        if args.infer_only
-        else sizes | rewrites | {"fold_limit": args.fold_limit, "keep": args.keep, "pack": args.pack}
-    )
+    changes = {"keep": args.keep, "pack": args.pack, "dynamic_axes": args.dynamic}
+    return sizes if args.infer_only else sizes | rewrites | changes | {"fold_limit": args.fold_limit}
 
 
 def analyzed(args: argparse.Namespace) -> Analysis:
@@ -49,13 +48,18 @@ def rewritten(
     with working("Reading"):
         model = _files.load(args.model)
     with working("Inferring" if args.infer_only else "Optimizing"):
+        earlier = len(Metadata.read(model).changes)
         report = change(model).report
+        records = [each[DYNAMIC] for each in Metadata.read(model).changes[earlier:] if DYNAMIC in each]
+        freed = {dim["name"] for record in records for dims in record.values() for dim in dims}
         if args.plain_names:
             infer(model, allow_empty=args.allow_empty, plain_names=True)
     if args.no_verify:
         return model, report, None
     with working("Verifying"):
-        context = context_of(dims=args.dim, freeze=args.freeze)
+        # The original lacks the dims that were freed.
+        freed |= {given for name, given in args.dim.items() if name in freed and isinstance(given, str)}
+        context = context_of(dims={k: v for k, v in args.dim.items() if k not in freed}, freeze=args.freeze)
         verification = verify(_reference(args.model, context), model, feeds, dims=context.premises.dims)
     error = verification.max_error
     finite = error if error is not None and math.isfinite(error) else None  # JSON has no infinity

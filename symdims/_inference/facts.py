@@ -18,6 +18,7 @@ class Basis(Enum):
     USER = "user"  # the user said so
     NONEMPTY = "nonempty"  # assumed: a rule is exact only for a non-empty tensor
     BRANCH = "branch"  # the same, but only for inputs on which the branch or body of its node runs
+    EXPORT = "export"  # an axis was freed, and the fixed-size export holds nothing for other sizes
     FITS = "fits"  # assumed: a size passes through int32 or float32 unharmed
 
 

@@ -20,6 +20,7 @@ from symdims._inference.table import Outcome
 
 METADATA_KEY = "symdims"
 METADATA_FORMAT = 3  # the oldest format that can hold the contents is written
+_BINDING = (Basis.USER, Basis.EXPORT)
 DAMAGED = f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry"
 
 
@@ -92,12 +93,12 @@ def establish(premises: Premises, stored: Metadata, meanings: Mapping[str, Dim],
         if scope.table.learn((equals(meanings[name], size),)) is Outcome.FALSE:
             raise Contradiction(f"cannot pin {name!r} to {size}: that contradicts the other pinned dims")
     for basis, text in stored.assumptions:
-        if basis is Basis.USER or (basis is Basis.NONEMPTY and not premises.allow_empty):
+        if basis in _BINDING or (basis is Basis.NONEMPTY and not premises.allow_empty):
             try:
                 conditions = _read(text, meanings)
             except SymdimsError:
                 continue  # another tool has since renamed or fixed its dims
-            if basis is Basis.USER or all(scope.tested.isdisjoint(condition_symbols(each)) for each in conditions):
+            if basis in _BINDING or all(scope.tested.isdisjoint(condition_symbols(each)) for each in conditions):
                 _assume(basis, text, conditions, scope)
     for text in premises.assume:
         _assume(Basis.USER, text, _read(text, meanings), scope)

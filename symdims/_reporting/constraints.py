@@ -23,7 +23,7 @@ from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._algebra.printer import show
 from symdims._inference.facts import Basis, Fact
 from symdims._inference.table import Outcome, Source, Table
-from symdims._reporting.records import Constraint, node_ref
+from symdims._reporting.records import Constraint, NodeRef, node_ref
 
 _EXAMPLE_RUNS = 5
 
@@ -43,12 +43,13 @@ def simplest_demands(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> li
     """First the sizes that each dim may have by itself, then whatever else the facts say of several dims."""
     names = [dim.atom for dim in input_dims.values() if isinstance(dim, Expr) and dim.atom and not dim.atom.args]
     table = _input_table(names)
-    causes: dict[tuple[Atom, str], ir.Node] = {}
-    joint: dict[Condition, ir.Node] = {}
+    causes: dict[tuple[Atom, str], ir.Node | None] = {}
+    joint: dict[Condition, ir.Node | None] = {}
     alone = _input_table(names)  # learns no equality of two dims, which would move one's sizes to the other
     for fact in facts:
         used = condition_symbols(fact.condition)
-        if fact.basis is not Basis.DEMANDED or fact.node is None or not used <= table.ranks.keys():
+        is_binding = fact.basis is Basis.EXPORT or (fact.basis is Basis.DEMANDED and fact.node is not None)
+        if not is_binding or not used <= table.ranks.keys():
             continue
         table.learn(fact.condition)
         for condition in (*_inequalities(table), fact.condition):
@@ -75,6 +76,11 @@ def proves(constraints: Iterable[Constraint], text: str, input_dims: Mapping[str
     return all(table.open_relations(conclusion) is None for conclusion in conclusions)
 
 
+def _ref(node: ir.Node | None) -> NodeRef | None:
+    """No node demands what a fixed-size export has left open."""
+    return None if node is None else node_ref(node)
+
+
 def _input_table(names: Iterable[Atom]) -> Table:
     table = Table()
     for name in names:
@@ -97,7 +103,7 @@ def _changes(name: Atom, old: Domain, new: Domain) -> list[tuple[Atom, str]]:
     return [(name, part) for part in ("low", "high", "pattern") if getattr(old, part) != getattr(new, part)]
 
 
-def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[Demand]:
+def _not_implied(candidates: Mapping[Condition, ir.Node | None], table: Table) -> list[Demand]:
     def length(condition: Condition) -> tuple[int, bool]:
         return sum(size(relation.dim) for relation in condition), not condition[0].exact
 
@@ -108,9 +114,7 @@ def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[
         shortest = _without_needless_options(table.open_relations(condition) or (), table)
         if shortest and not any(_implies(demand.conditions[0], shortest, table) for demand in demands):
             if table.learn(shortest) is Outcome.NEW:
-                demands.append(
-                    Demand(Constraint(show_condition(shortest), node_ref(candidates[condition])), [shortest])
-                )
+                demands.append(Demand(Constraint(show_condition(shortest), _ref(candidates[condition])), [shortest]))
     return demands
 
 
@@ -139,10 +143,10 @@ def _implies(premise: Condition, conclusion: Condition, table: Table) -> bool:
 
 
 def _of_one_dim(
-    name: Atom, domain: Domain, causes: Mapping[tuple[Atom, str], ir.Node], input_dims: Mapping[str, Dim]
+    name: Atom, domain: Domain, causes: Mapping[tuple[Atom, str], ir.Node | None], input_dims: Mapping[str, Dim]
 ) -> Iterator[Demand]:
     def demand(part: str, text: str, conditions: Sequence[Condition], examples: str = "") -> Demand:
-        return Demand(Constraint(text, node_ref(causes[name, part]), examples), conditions)
+        return Demand(Constraint(text, _ref(causes[name, part]), examples), conditions)
 
     def comparison(part: str, condition: Condition) -> Demand:
         return demand(part, show_condition(condition), [condition])

@@ -202,7 +202,9 @@ class _Tracer:
 
 
 def _demanded(demands: Iterable[Demand]) -> Iterator[str]:
-    return (f"  {demand.constraint.node} demands that {demand.constraint}" for demand in demands)
+    return (
+        f"  {demand.constraint.node or 'the fixed-size export'} demands that {demand.constraint}" for demand in demands
+    )
 
 
 def _inputs(value: ir.Value) -> list[ir.Value]:

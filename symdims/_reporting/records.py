@@ -47,7 +47,7 @@ class Constraint:
     """A condition on the input dims, in the syntax of `assume=`."""
 
     condition: str
-    node: NodeRef | None  # that cannot run otherwise; None for a user's assumption or pin
+    node: NodeRef | None  # that cannot run otherwise; None for a user's assumption or pin, and a limit of an export
     examples: str = ""  # the first sizes that satisfy it, where they are hard to see
 
     def __str__(self) -> str:
@@ -57,7 +57,7 @@ class Constraint:
 @dataclass(frozen=True)
 class Assumption:
     condition: str
-    basis: str  # "user", "nonempty", "branch" or "fits"
+    basis: str  # "user", "nonempty", "branch", "fits" or "export"
     node: NodeRef | None  # that needed it; None if it is the user's, or was stored in the model
 
     def __str__(self) -> str:
@@ -158,6 +158,15 @@ class Fit:
 
 
 @dataclass(frozen=True)
+class Freeable:
+    """Fixed axes that `--dynamic` was tried on."""
+
+    axes: tuple[str, ...]  # as that flag takes them, such as "x:0=batch"
+    limits: tuple[str, ...]  # the constraints that the export would leave on them
+    refusal: str | None
+
+
+@dataclass(frozen=True)
 class Check:
     """How the command line's verification ended."""
 
@@ -200,6 +209,7 @@ class Report:
     file_bytes: int | None = None  # with external data; only when the command line writes a model
     file_bytes_after: int | None = None
     fit: Fit | None = None  # only from --fit
+    freeable: tuple[Freeable, ...] = ()  # only from inspecting
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

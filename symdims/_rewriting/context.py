@@ -21,4 +21,5 @@ class Context:
     fold_limit: int | None = None  # the bytes that folding may add to the model; by default, it depends on its weights
     keep: tuple[str, ...] = ()
     pack: bool = False
+    dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     edits_per_node: int = 200  # ends a run in which rules undo each other; real models take a few

@@ -19,6 +19,8 @@ from symdims._verify.budget import Budget
 from symdims._verify.claims import Claims
 from symdims._verify.copies import Copies
 from symdims._verify.feeds import Feed, checked_feeds
+from symdims._verify.freed import freed_dims
+from symdims._verify.freed_verdict import freed_verdict, is_exported
 from symdims._verify.interface import ModelSource, as_model, interface_change
 from symdims._verify.memory import Memory
 from symdims._verify.pair import Pair
@@ -27,7 +29,7 @@ from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
 from symdims._verify.search import Search
 from symdims._verify.space import Space
-from symdims._verify.trials import drawn_afresh, given_sizes, given_trials, load_original
+from symdims._verify.trials import Trial, drawn_afresh, given_sizes, given_trials, load_original
 from symdims._verify.verdict import Comparison
 from symdims.passes._pipeline import read_only_shapes, snapshot
 
@@ -49,8 +51,15 @@ def verify(
     budget = Budget() if feeds is None else None
     old, new = as_asked(as_model(original), as_model(rewritten))
     new = new if _validation.check(new) else snapshot(new)  # Sorted.
-    space = Space(read_only_shapes(old, Premises()), new, None if dims is None else checked_sizes(dims))
-    given = None if feeds is None else checked_feeds(old.graph, feeds)
+    freed = freed_dims(old, new)
+    names = {dim.name for dim in freed}
+    pins = None if dims is None else {name: size for name, size in checked_sizes(dims).items() if name not in names}
+    space = Space(read_only_shapes(old, Premises()), new, pins)
+    given = None if feeds is None else checked_feeds((new if freed else old).graph, feeds)
+    if freed and given:
+        given_sizes(Space(read_only_shapes(new, Premises()), new), given)
+    others = given and [feed for feed in given if not is_exported(freed, feed)]
+    given = given and [feed for feed in given if is_exported(freed, feed)]
     given_sizes(space, given or [])
     if change := interface_change(old, new) or space.narrowing():
         return Verification("mismatch", change)
@@ -61,21 +70,25 @@ def verify(
         ):
             memory = Memory(space.shapes, modest=given is None)
             pair = Pair(space.shapes, Copies(old, Path(name)), Copies(new, Path(name)), runtime)
-            result = _compared(space, pair, memory, budget, given)
+            trials = _trials(space, pair, memory, budget, given, gaps := Gaps())
+            comparison = Comparison(pair, trials, memory, budget, gaps)
+            if freed:
+                result = freed_verdict(pair, freed, trials, comparison, others)
+            else:
+                result = comparison.verdict(Claims(pair.original.model, pair.rewritten.model))
     except Unverifiable as reason:
         return Verification("not verified", str(reason))
     except OSError as error:
         return Verification("not verified", f"cannot write a temporary copy: {error.strerror or error}")
     if result and dims is None and space.fixed:
-        pins = ", ".join(dict.fromkeys(f"{each.old}={each.new}" for each in space.fixed))
-        return dataclasses.replace(result, message=f"{result.message}; the rewritten model takes only {pins}")
+        taken = ", ".join(dict.fromkeys(f"{each.old}={each.new}" for each in space.fixed))
+        return dataclasses.replace(result, message=f"{result.message}; the rewritten model takes only {taken}")
     return result
 
 
-def _compared(
-    space: Space, pair: Pair, memory: Memory, budget: Budget | None, given: list[Feed] | None
-) -> Verification:
-    gaps = Gaps()
+def _trials(
+    space: Space, pair: Pair, memory: Memory, budget: Budget | None, given: list[Feed] | None, gaps: Gaps
+) -> list[Trial]:
     load_seconds = load_original(space, pair.original, pair.runtime)
     if budget is None:
         trials = given_trials(space, memory, pair.runtime, given or [])
@@ -85,7 +98,7 @@ def _compared(
         trials = Search(space, memory, pair.runtime, budget, gaps).trials(rewritten)
         if pair.original.random:
             trials = drawn_afresh(trials, pair.original, pair.runtime)
-    return Comparison(pair, trials, memory, budget, gaps).verdict(Claims(pair.original.model, pair.rewritten.model))
+    return trials
 
 
 def _shapes_of(rewritten: ir.Model) -> Inference | None:

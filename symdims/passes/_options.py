@@ -12,6 +12,7 @@ from typing import Any, TypedDict, TypeVar, cast
 import onnx
 
 from symdims._algebra.printer import PLAIN_NAME
+from symdims._dynamic.request import DynamicAxes, checked_axes
 from symdims._errors import SymdimsError
 from symdims._inference.premises import Premises, checked_sizes
 from symdims._rewriting.context import Context
@@ -44,6 +45,7 @@ class OptimizeOptions(SimplifyOptions, total=False):
     freeze: bool
     keep: Iterable[str] | None
     pack: bool
+    dynamic_axes: DynamicAxes | None
 
 
 def context_of(
@@ -59,6 +61,7 @@ def context_of(
     fold_limit: int | None = None,
     keep: Iterable[str] | None = None,
     pack: bool = False,
+    dynamic_axes: DynamicAxes | None = None,
 ) -> Context:
     if target not in list(TARGETS):
         raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
@@ -83,7 +86,8 @@ def context_of(
     premises = Premises(tuple(new for text in conditions for new in restated(text, gone)), pins, allow_empty)
     limit = None if fold_limit is None else int(fold_limit)
     context = Context(premises, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze, limit)
-    return dataclasses.replace(context, keep=kept, pack=bool(pack))
+    freed = {} if dynamic_axes is None else checked_axes(dynamic_axes)
+    return dataclasses.replace(context, keep=kept, pack=bool(pack), dynamic_axes=freed)
 
 
 def _pins_and_renames(dims: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str]]:

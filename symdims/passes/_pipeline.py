@@ -8,6 +8,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from symdims import _validation
+from symdims._dynamic import free
+from symdims._dynamic.request import resolve
 from symdims._inference.annotations import Annotations
 from symdims._inference.hazards import Hazards
 from symdims._inference.premises import Metadata, Premises
@@ -48,23 +50,27 @@ def adapt(model: ir.Model, context: Context) -> bool:
     """Give a checked and sorted model the interface and the opset that the user asked for. Tells whether it changed."""
     before = len(model.graph.inputs), model.opset_imports.get("")
     if context.opset is not None and context.opset != before[1]:
-        _prepare(model)
-        rename_shadowing(model.graph)
-        convert(model, context.opset)
+        convert(prepared(model), context.opset)
     if context.freeze:
         freeze(model)
-    if context.renames:
-        rename(model, context.renames)
     if context.keep and {KEEP: list(context.keep)} not in (stored := Metadata.read(model)).changes:  # never twice
         keep(model, context.keep)
         stored.changes.append({KEEP: list(context.keep)})
         stored.write(model)
-    return bool(context.renames or context.keep) or before != (len(model.graph.inputs), model.opset_imports.get(""))
+    if is_freed := bool((request := resolve(model, context.dynamic_axes)).sizes):
+        free(prepared(model), request)
+    if context.renames:
+        rename(model, context.renames)
+    return (
+        is_freed
+        or bool(context.renames or context.keep)
+        or before != (len(model.graph.inputs), model.opset_imports.get(""))
+    )
 
 
 def infer_for_writing(model: ir.Model, context: Context) -> tuple[Inference, bool]:
     """Whatever symdims refuses, it refuses here, before any change. Also tells whether the model had to change."""
-    if context.renames or context.freeze or context.keep or context.opset is not None:
+    if context.renames or context.freeze or context.keep or context.dynamic_axes or context.opset is not None:
         adapt(trial := snapshot(model), context)
         Inference(trial, context.premises)
     old_order = _sort(model)
@@ -112,6 +118,13 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     settle(editor, [GUARDS], log)
     after = annotations_of(inferred, context)
     return after, log, annotate(after) or modified or bool(editor.edits)
+
+
+def prepared(model: ir.Model) -> ir.Model:
+    """The same model, without functions and with one value for each name."""
+    _prepare(model)
+    rename_shadowing(model.graph)
+    return model
 
 
 def _prepare(model: ir.Model) -> bool:

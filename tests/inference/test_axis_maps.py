@@ -11,6 +11,7 @@ import pytest
 from symdims._inference.axes import MAPS, locate
 from symdims._inference.ops.elementwise import BROADCASTING, ELEMENTWISE, VARIADIC
 from symdims._inference.result import Inference
+from tests.inference.more_map_cases import more_cases
 from tests.inference.operator_cases import model_of
 from tests.support import feed, session, stripped
 
@@ -121,6 +122,7 @@ CASES = [
     case("3 4", "float[3,2,4,8] x, int64[3,4] p", "y = @RotaryEmbedding(x, p, cos, sin)", **TABLES),
     case("3", "float[3,4,16] x, int64[1] p", "y = @RotaryEmbedding(x, p, cos, sin)", **TABLES),
 ]
+CASES += more_cases(case)
 
 
 class Node:
@@ -168,7 +170,7 @@ def test_some_positions_of_a_parallel_factor_give_the_same_positions(model, para
     axes, slot, shape = node.axes, node.axes.outputs[0], node.results[0].shape
     factors = [factor for factor in slot.values() if factor.size != 1]
     assert " ".join(map(str, sorted(factor.size for factor in factors))) == parallel
-    if factors[0].size == math.prod(shape):  # of a reshape, whose every part is parallel
+    if axes.terms.moves and factors[0].size == math.prod(shape):  # of a reshape, whose every part is parallel
         factors = [factors[0]._replace(size=5, stride=1), factors[0]._replace(size=3, stride=factors[0].size // 3)]
     for factor, picks in itertools.product(factors, ([1], [1, 0], [0, 1, 1, 0, 1, 0, 0])):
         followed = axes.follow(slot, factor)

@@ -13,6 +13,7 @@ from symdims._inference.ops import (  # noqa: F401
     images,
     layout,
     linear,
+    more_maps,
     normalization,
     quantized,
     recurrent,
