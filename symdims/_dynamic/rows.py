@@ -17,7 +17,7 @@ from symdims._moves.restating import with_dims
 from symdims._rewriting.plan import Declined, Operand, new
 from symdims._rewriting.site import Site
 
-MIXES = "it works across the axis that holds the batch, so rows mix"
+MIXES = "it works across the axis that holds the batch, so rows may mix"
 
 
 class Place(NamedTuple):

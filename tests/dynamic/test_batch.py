@@ -190,14 +190,14 @@ def test_a_branch_that_all_rows_take(old):
 
 
 REFUSED = [
-    *case("mean", M, "[mean] m = ReduceMean(x, a) y = Sub(x, m)", "ReduceMean 'mean': .* rows mix", a=[0]),
-    *case("softmax", M, "[soft] y = Softmax<axis=0>(x)", "Softmax 'soft': .* rows mix"),
-    *case("pairs", M, "t = Transpose(x) [pairs] y = MatMul(x, t)", "MatMul 'pairs': .* rows mix"),
+    *case("mean", M, "[mean] m = ReduceMean(x, a) y = Sub(x, m)", "ReduceMean 'mean': .* rows may mix", a=[0]),
+    *case("softmax", M, "[soft] y = Softmax<axis=0>(x)", "Softmax 'soft': .* rows may mix"),
+    *case("pairs", M, "t = Transpose(x) [pairs] y = MatMul(x, t)", "MatMul 'pairs': .* rows may mix"),
     *case("squeezed", M, "[drop] y = Squeeze(x, a)", "output 'y' of Squeeze 'drop' has no place", [1], a=[0]),
-    *case("flipped", M, "[flip] y = Gather(x, a)", "Gather 'flip': .* rows mix", [2], a=[1, 0]),
+    *case("flipped", M, "[flip] y = Gather(x, a)", "Gather 'flip': .* rows may mix", [2], a=[1, 0]),
     *case("by-row", M, "y = Add(x, k)", "constant 'k' differs from row to row", [2], k=(2, 4)),
     *case("numbers", "int64[B] x", "y = Add(x, k)", "constant 'k' differs from row to row", [2], k=[0, 3]),
-    *case("stride", IDS, "f = Reshape(x, s) j = Add(i, o) y = Gather(f, j)", "rows mix", [2], s=[-1, 4], o=[0, 2]),
+    *case("stride", IDS, "f = Reshape(x, s) j = Add(i, o) y = Gather(f, j)", "rows may mix", [2], s=[-1, 4], o=[0, 2]),
     *case("search", M, "[search] y = NonZero(x)", "NonZero 'search': it is not known"),
     *case("paths", f"{M}, bool[B] c", f"[if] y = If<{BRANCHES}>(c)", "If 'if': rows may take different", [1], k=(1, 4)),
 ]
