@@ -11,8 +11,8 @@ import pytest
 from symdims._inference.axes import MAPS, locate
 from symdims._inference.ops.elementwise import BROADCASTING, ELEMENTWISE, VARIADIC
 from symdims._inference.result import Inference
-from tests.inference.more_map_cases import more_cases
 from tests.inference.operator_cases import model_of
+from tests.inference.row_map_cases import row_cases
 from tests.support import feed, session, stripped
 
 X = "float[3,4,5] x"
@@ -122,7 +122,7 @@ CASES = [
     case("3 4", "float[3,2,4,8] x, int64[3,4] p", "y = @RotaryEmbedding(x, p, cos, sin)", **TABLES),
     case("3", "float[3,4,16] x, int64[1] p", "y = @RotaryEmbedding(x, p, cos, sin)", **TABLES),
 ]
-CASES += more_cases(case)
+CASES += row_cases(case)
 
 
 class Node:

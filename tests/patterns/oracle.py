@@ -211,7 +211,8 @@ def faults(original, result, label, options):
             feeds.append(feed)
             for optimized, run in runs.items():
                 reason = original.objection(index, run(f"feed {index}", feed), optimized)
-                if reason and optimized and any(0 in x.shape for x in feed.values()):
+                tensors = (*feed.values(), *original.outputs(index, False))
+                if reason and optimized and any(isinstance(x, np.ndarray) and not x.size for x in tensors):
                     again = runner(f"{label}, less Reshape fusion", result, True, without=["ReshapeFusion"])
                     reason = original.objection(index, again(f"feed {index}", feed), True)  # a documented limit
                 if reason and not concat_is_ragged(model, feed):

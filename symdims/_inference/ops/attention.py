@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, product
 from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.creation import sizes_in
@@ -272,3 +272,12 @@ def contrib_rotary_axes(op: Op, y: Tensor, x: Tensor, positions: Tensor) -> Term
     own = "b_s_" if x.rank == 4 else "bs_"
     is_listed = positions.rank == 2 and all(map(op.table.equal, positions.dims, (x.dims[0], x.dims[-2])))
     return equation(f"{own},bs->{own}" if is_listed else "b*->b*") if is_listed or positions.size == 1 else None
+
+
+@axis_map("Attention", domain=MICROSOFT)
+def projecting_attention_axes(op: Op, y: Tensor, x: Tensor, weight: Tensor, *rest: Tensor | None) -> Terms | None:
+    _, mask, past = (*rest, None, None, None)[:3]
+    if past is not None or op.output_count > 1 or (mask is not None and not op.table.equal(mask.dims[0], x.dims[0])):
+        return None
+    macs = product(x.dims[:2]) * (weight.size + x.dims[1] * (weight.dims[1] + y.dims[2]) // 2)
+    return equation("b*,,,b*,,b*->b*", macs=macs)

@@ -8,6 +8,7 @@ from typing import Any
 
 from symdims._algebra.expr import Dim, product
 from symdims._inference import tensor
+from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.costs import macs, without_products
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import UNKNOWN, DataType, Tensor, Unknown
@@ -124,3 +125,16 @@ without_products("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", _M
 def coefficients_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
     """Each row meets each coefficient and each support vector once."""
     return product(x.dims[:-1]) * (len(op.attr("coefficients", ())) + len(op.attr("support_vectors", ())))
+
+
+@axis_map("Binarizer", "LabelEncoder", domain=_ML)
+def per_value_axes(op: Op, y: Tensor) -> Terms:
+    return equation("...->...")
+
+
+@axis_map("Imputer", "Normalizer", "Scaler", "OneHotEncoder", "LinearClassifier", "LinearRegressor", domain=_ML)
+@axis_map("SVMClassifier", "SVMRegressor", "TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=_ML)
+@axis_map("ArrayFeatureExtractor", domain=_ML)
+def per_sample_axes(op: Op, y: Tensor, x: Tensor) -> Terms | None:
+    """A vector is the features of one sample."""
+    return equation("b*->b*", checks=True) if x.rank > 1 else None

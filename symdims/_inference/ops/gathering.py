@@ -214,3 +214,9 @@ def offsets_scratch(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> list[Di
 @scratch("ScatterElements", "Scatter")
 def scatter_scratch(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> list[Dim]:
     return [8 * indices.size]
+
+
+@axis_map("ReverseSequence")
+def reverse_axes(op: Op, y: Tensor) -> Terms:
+    own = "_b..." if op.attr("batch_axis", 1) else "b_..."
+    return equation(f"{own},b->{own}", checks=True)

@@ -119,3 +119,8 @@ def softmax_scratch(op: Op, y: Tensor) -> list[Dim]:
 def skip_normalization_scratch(op: Op, y: Tensor) -> list[Dim]:
     """The kernel computes in float32."""
     return [4 * y.size] * (3 + (op.output_count > 3)) if y.dtype is DataType.FLOAT16 else []
+
+
+@axis_map("EmbedLayerNormalization", domain=MICROSOFT)
+def embedding_axes(op: Op, y: Tensor) -> Terms:
+    return equation("b_,b_,,,,,,b_,b_->b*", checks=True)

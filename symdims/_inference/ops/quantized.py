@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim, ceil_div
-from symdims._inference.axes import Terms, axis_map, equation
+from symdims._algebra.expr import Dim, ceil_div, product
+from symdims._inference.axes import Terms, apart_from, axis_map, equation
 from symdims._inference.costs import macs, scratch, without_products
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.creation import sizes_in
@@ -170,6 +170,7 @@ def quantized_embedding(op: Op, ids: Tensor, segments: Tensor | None, words: Ten
 
 
 @axis_map("QuantizeLinear", "DequantizeLinear")
+@axis_map("QuantizeLinear", "DequantizeLinear", domain=MICROSOFT)
 def quantize_axes(op: Op, y: Tensor, x: Tensor, scale: Tensor) -> Terms | None:
     if op.attr("block_size"):
         return None
@@ -238,3 +239,49 @@ def quantized_softmax_scratch(op: Op, y: Tensor) -> list[Dim]:
 @scratch("QLinearWhere", domain=MICROSOFT)
 def quantized_where_scratch(op: Op, y: Tensor) -> list[Dim]:
     return [y.size] * 2
+
+
+@axis_map("ConvInteger", "QLinearConv")
+def quantized_conv_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms:
+    weight = inputs[1 if op.type == "ConvInteger" else 3]
+    return equation("b*->b*", macs=y.size * product(weight.dims[1:]))
+
+
+@axis_map("QLinearMatMul")
+def quantized_matmul_axes(
+    op: Op, y: Tensor, a: Tensor, a_scale: Tensor, _: Tensor, b: Tensor, b_scale: Tensor
+) -> Terms | None:
+    return product_terms(y, a, b, "{},,,{},n,n") if a_scale.size == 1 and b_scale.rank < 2 else None
+
+
+@axis_map("QGemm", domain=MICROSOFT)
+def quantized_gemm_axes(op: Op, y: Tensor, a: Tensor) -> Terms | None:
+    return None if op.attr("transA") else equation("m_,,,,,,m_->m_", macs=y.size * a.dims[1])
+
+
+@axis_map("QLinearAdd", "QLinearMul", domain=MICROSOFT)
+def quantized_pair_axes(op: Op, y: Tensor) -> Terms:
+    return equation("...,,,...->...")
+
+
+@axis_map("QLinearLeakyRelu", "QLinearSigmoid", domain=MICROSOFT)
+def quantized_activation_axes(op: Op, y: Tensor) -> Terms:
+    return equation("...->...")
+
+
+@axis_map("QLinearSoftmax", domain=MICROSOFT)
+def quantized_softmax_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    axis = op.axis(x, -1)
+    labels = apart_from([axis] if op.attr("opset", 1) >= 13 else range(axis, x.rank), x.rank)
+    return Terms([labels], [labels])
+
+
+@axis_map("QLinearConcat", domain=MICROSOFT)
+def quantized_concat_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms:
+    labels = apart_from([op.axis(y)], y.rank)
+    return Terms([labels if index % 3 == 2 else "" for index in range(len(inputs))], [labels])
+
+
+@axis_map("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)
+def quantized_pool_axes(op: Op, y: Tensor) -> Terms:
+    return equation("b*->b*")

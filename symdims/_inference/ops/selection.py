@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim, Expr
+from symdims._inference.axes import Terms, axis_map
 from symdims._inference.costs import without_products
 from symdims._inference.ops import arithmetic
 from symdims._inference.rules import Op, rule
@@ -69,3 +70,9 @@ def multinomial(op: Op, x: Tensor) -> Tensor:
 
 
 without_products("Compress Unique NonMaxSuppression OneHot Multinomial")
+
+
+@axis_map("OneHot")
+def one_hot_axes(op: Op, y: Tensor, indices: Tensor) -> Terms:
+    own, axis = list(range(indices.rank)), op.axis(y, -1)
+    return Terms([own], [[*own[:axis], None, *own[axis:]]])

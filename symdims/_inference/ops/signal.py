@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim
+from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.costs import without_products
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
@@ -78,3 +79,8 @@ def warp_time(op: Op, costs: Tensor) -> Tensor:
 
 without_products("BlackmanWindow HammingWindow HannWindow MelWeightMatrix")
 without_products("UnfoldTensor DynamicTimeWarping", MICROSOFT)
+
+
+@axis_map("STFT")
+def frames_axes(op: Op, y: Tensor) -> Terms:
+    return equation("b*->b*")

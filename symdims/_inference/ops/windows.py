@@ -1,20 +1,15 @@
-"""Convolution, pooling and resizing. Where ONNX Runtime departs from the spec, these follow ONNX Runtime."""
+"""Convolution and pooling. Where ONNX Runtime departs from the spec, these follow ONNX Runtime."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Sequence
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, ceil_div, product
-from symdims._inference.axes import Terms, apart_from, axis_map, equation
+from symdims._inference.axes import Terms, axis_map, equation
 from symdims._inference.costs import bytes_of, scratch
-from symdims._inference.ops import arithmetic, reals
-from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Invalid, Op, rule
-from symdims._inference.tensor import DataType, Element, Real, Tensor, Unknown
+from symdims._inference.tensor import DataType, Tensor, Unknown
 
 
 def _windows(op: Op, kernel: Sequence[Dim]) -> list[tuple[Dim, int, int, int]]:
@@ -105,41 +100,6 @@ def global_pool(op: Op, x: Tensor) -> Tensor:
     return x.with_dims(x.dims[:2] + (1,) * (x.rank - 2))
 
 
-@rule("Resize", "Upsample")
-def resize(op: Op, x: Tensor, *inputs: Tensor | None) -> Tensor:
-    has_roi = op.type == "Resize" and op.version >= 11
-    scales, sizes = (None if t is None or t.shape == (0,) else t for t in (*inputs[has_roi:], None, None)[:2])
-    axes = op.axes(op.attr("axes") or range(x.rank), x)
-    new: Sequence[Dim | Unknown] = [Unknown() for _ in axes]
-    if sizes is not None:
-        if op.attr("keep_aspect_ratio_policy", "stretch") == "stretch":
-            new = sizes_in(sizes)
-            for size in sizes.symbolic_ints or ():
-                op.require_at_least(size, 0)
-        elif sizes.ints and (static := x.with_dims(x.dims[axis] for axis in axes).static) and all(static):
-            ratios = np.array(sizes.ints, np.float32) / np.array(static, np.float32)
-            ratio = ratios.min() if op.attr("keep_aspect_ratio_policy") == "not_larger" else ratios.max()
-            new = [int(float(ratio * np.float32(length)) + 0.5) for length in static]
-    elif factors := op.attr("scales") if scales is None else scales.elements:
-        new = [_scaled(op, x.dims[axis], factor) for axis, factor in zip(axes, factors, strict=True)]
-    elif scales is not None and scales.columns:  # those that are known still settle their axes
-        known = [span[0] if span and span[0] == span[1] else None for span in scales.columns]
-        new = [Unknown() if factor is None else _scaled(op, x.dims[axis], factor) for axis, factor in zip(axes, known)]
-    changed = dict(zip(axes, new, strict=True))
-    return x.with_dims(changed.get(axis, dim) for axis, dim in enumerate(x.dims))
-
-
-def _scaled(op: Op, length: Dim, factor: Element) -> Dim | Unknown:
-    """The product is taken in float32: 10 * 0.7 is 7 there, and just below it in double."""
-    if factor == 1:
-        return length
-    if isinstance(length, int) and isinstance(factor, float):
-        return int(np.float32(length) * np.float32(factor))
-    exact = arithmetic.compute(op, "Mul", DataType.FLOAT, Real(length, 1, ()), factor)
-    result = reals.to_integer(op, exact) if isinstance(exact, Real) else None
-    return Unknown(key=("Resize", length, factor)) if result is None else result
-
-
 @axis_map("Conv")
 def conv_axes(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Terms:
     text = "bc*,nc*,n->bn*" if op.attr("group", 1) == 1 else "b*->b*"
@@ -155,29 +115,6 @@ def conv_transpose_axes(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Terms:
 def pool_axes(op: Op, y: Tensor) -> Terms | None:
     """The indices of a MaxPool count through all axes."""
     return equation("bc*->bc*") if op.output_count == 1 else None
-
-
-@axis_map("Resize")
-def resize_axes(op: Op, y: Tensor, x: Tensor, *inputs: Tensor | None) -> Terms | None:
-    first = 1 + (op.version >= 11)
-    scales, sizes = (None if t is None or t.shape == (0,) else t for t in (*inputs[first - 1 :], None, None)[:2])
-    mode = op.attr("coordinate_transformation_mode", "")
-    if op.attr("axes") or op.attr("keep_aspect_ratio_policy", "stretch") != "stretch" or mode.startswith("tf_"):
-        return None
-    if sizes is not None:
-        labels = apart_from([axis for axis in range(x.rank) if not op.table.equal(x.dims[axis], y.dims[axis])], x.rank)
-        return Terms([labels], [labels], target=3)
-    if scales is None or (factors := scales.elements) is None:
-        return None
-    labels = apart_from([axis for axis, factor in enumerate(factors) if factor != 1], x.rank)
-
-    def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any] | None:
-        """The kernels interpolate along the last two of four axes."""
-        moved = [dict(zip(to, factors)).get(axis, 1.0) for axis in range(rank)]
-        is_plain = all(isinstance(factor, float) for factor in moved) and (inputs[0] is None or inputs[0].shape == (0,))
-        return {first: moved} if is_plain and rank == 4 and moved[:2] == [1, 1] else None
-
-    return Terms([labels], [labels], renumber=renumber)
 
 
 @scratch("ConvTranspose")

@@ -12,7 +12,7 @@ SVM = f'{FEATURES}, kernel_type="LINEAR", kernel_params=[1.0,0.0,1.0], rho=[0.5]
 TF = 'coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="floor"'
 
 
-def more_cases(case):
+def row_cases(case):
     twice = np.array([1, 1, 2, 2], np.float32)
     return [
         case("3 4", X, "y = @QuantizeLinear(x, s, z)", **Q),
