@@ -52,6 +52,7 @@ def pack(editor: Editor, log: Log) -> None:
         log.misses[PACK, getattr(declined, "node", site.node)] = declined.with_traceback(None)
         return
     editor.commit(plan, PACK)
+    log.note_fused(editor, plan, PACK)
     zero_padded_outputs(editor, record)
     editor.inferred.metadata.changes.append({PACK: record})
 

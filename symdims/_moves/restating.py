@@ -32,7 +32,7 @@ def restated(
             operands += [None] * (place + 1 - len(operands))
             operands[place] = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
     planned = new(op_name(node), *operands, outputs=len(node.outputs), dims=dims, **attributes)
-    return dataclasses.replace(planned, required=tuple(index for index, x in enumerate(node.outputs) if x.name))
+    return dataclasses.replace(planned, restates=node)
 
 
 def resized(

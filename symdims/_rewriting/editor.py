@@ -148,8 +148,8 @@ class Editor:
             inputs = [None if each is None else self._build(each, anchor, rule) for each in operands]
             domain, _, op_type = planned.op.rpartition(".")
             outputs = [ir.Value(name="") for _ in range(planned.output_count)]
-            for index in planned.required:
-                outputs[index].name = self._names.fresh(op_type.lower())
+            for output, old in zip(outputs, planned.restates.outputs if planned.restates else ()):
+                output.name = old.name and self._names.fresh(op_type.lower())
             name = self._names.fresh(f"symdims/{rule}/{op_type}")
             node = self.built[planned] = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
             if domain:

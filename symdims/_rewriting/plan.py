@@ -26,7 +26,7 @@ class Planned:
     attributes: Mapping[str, Any]
     output_count: int
     dims: tuple[Dim, ...] | None  # of the first output, where a draft goes on from it
-    required: tuple[int, ...] = ()  # the outputs that the kernel needs, read or not
+    restates: ir.Node | None = None  # the same node on other operands, whose outputs the kernel may need, read or not
 
     @property
     def outputs(self) -> list[Output]:

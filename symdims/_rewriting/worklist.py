@@ -41,6 +41,14 @@ class Log:
     fused: dict[ir.Node, str] = field(default_factory=dict)
     misses: dict[tuple[str, ir.Node], Declined] = field(default_factory=dict)
 
+    def note_fused(self, editor: Editor, plan: Plan, rule: str) -> None:
+        """After the commit of `plan`."""
+        for planned, node in editor.built.items():
+            if planned is plan.fused:
+                self.fused[node] = rule
+            elif planned.restates is not None and planned.restates in self.fused:
+                self.fused[node] = self.fused[planned.restates]
+
 
 def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
     """A stage runs whenever those before it have nothing to do and the model has changed since it last ran."""
@@ -60,8 +68,7 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
             before = editor.edits
             editor.commit(plan, name)
             log.edits_left -= editor.edits != before
-            if plan.fused is not None:
-                log.fused[editor.built[plan.fused]] = name
+            log.note_fused(editor, plan, name)
         finished_at[index], seen[index] = editor.edits, len(editor.touched)
 
 

@@ -129,3 +129,9 @@ def test_the_command_verifies_and_inspection_hints(tmp_path, capsys):
 def test_a_second_run_does_not_take_a_part_of_the_part(model):
     result = symdims.optimize(model, keep=["logits[:, 0]"])
     assert symdims.optimize(result, keep=["logits[:, 0]"]) == result
+
+
+@pytest.mark.parametrize("options", [{"keep": "pooler_output"}, {"pack": True}])
+def test_the_report_counts_fused_nodes_that_have_moved(options):
+    model = load("corpus/bert.ts")
+    assert set(symdims.analyze(model, **options).report.fusions) == set(symdims.analyze(model).report.fusions)
