@@ -19,6 +19,7 @@ from symdims._dynamic.walk import with_names
 from symdims._inference.facts import Basis
 from symdims._inference.premises import Metadata
 from symdims._inference.result import Inference
+from symdims._rewriting.plan import Declined
 
 DYNAMIC = "dynamic"
 _MANY = 1009
@@ -55,6 +56,8 @@ def _freeing(*names: str) -> Iterator[None]:
         yield
     except Refused as refusal:
         raise Refused(f"cannot free {' and '.join(map(repr, names))}: {refusal}", refusal.needs) from None
+    except Declined as declined:  # at an input or an output, where there is no node to name
+        raise Refused(f"cannot free {' and '.join(map(repr, names))}: {declined.reason}") from None
 
 
 def _free_lengths(model: ir.Model, request: Request) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from symdims._dynamic.rows import Batch, Place
+from symdims._dynamic.rows import Batch, Place, differs_by_row
 from symdims._dynamic.sketch import read_by
 from symdims._graphs import op_name, subgraphs
 from symdims._rewriting.plan import Declined
@@ -88,6 +88,8 @@ def _loop(batch: Batch, node: ir.Node, walk: Callable[[Batch, ir.Graph], None]) 
         if place is not None:
             if len({batch.dims(value)[place.axis] for value in (first, inner, last)}) > 1:
                 raise Declined(f"{inner.name!r} grows along the axis that holds the batch")
+            if constant := batch.numbering(first, place):
+                raise differs_by_row(constant)
             node.replace_input_with(2 + index, batch.builder.value(batch.arranged(first, batch.dims(first), place)))
     batch.builder.insert_before(node)
     with batch.sketch.inside():

@@ -32,7 +32,7 @@ def rebuild(walk: Walk, node: ir.Node, index: int, wanted: Axes) -> bool:
     own = [dims[axis] if axis in varying else size for axis, size in enumerate(array.shape)]
     counted = _counting(walk, array, own, varying) if varying else None
     made: Operand | None = counted
-    if not varying and not (array.dtype.kind == "f" and walk.found.spells_size(array)):
+    if not varying and not walk.found.spells_size(array):
         made = array
     if made is None and len(varying) == 2:
         made = _causal(walk, array, own, *varying)
@@ -108,8 +108,17 @@ def _cut(walk: Walk, array: Array, dims: Sequence[Dim], varying: Sequence[int]) 
         is_table = len(features) == 1 and array.dtype.kind not in "iub"
     else:
         is_table = [dims[axis] for axis in varying] == [length] * 2 and np.array_equal(plane[1:, 1:], plane[:-1, :-1])
-    if not is_table or len(np.unique(plane[:4])) <= 2:
+    if not is_table or len(np.unique(plane[:4])) <= 2 or _is_fitted(walk, plane if len(varying) == 1 else plane[:, 0]):
         return None
     walk.assume(at_least(len(plane), length))
     ends = walk.sketch.vector([length] * len(varying))
     return new("Slice", array, ints([0] * len(varying)), ends, ints(varying), dims=dims)
+
+
+def _is_fitted(walk: Walk, table: Array) -> bool:
+    """A ramp that counts from the last position, or whose step is one over a length."""
+    steps = np.diff(table.astype(float), axis=0)
+    if not np.isfinite(steps).all() or not steps.any() or not np.allclose(steps, steps.mean(0), 0.05):
+        return False
+    slopes = np.abs(steps.mean(0))
+    return not table[-1].any() or walk.found.spells_size(np.array(slopes[slopes > 0].min()))

@@ -86,7 +86,8 @@ class Findings:
         ends = self.boundaries(dim)
         if index < 0:
             tails = {end - dim for end in (0, *ends) if ends and self.size(end - dim) == index}
-            return tails.pop() if len(tails) == 1 else index if index == -1 or -index not in self.lengths else None
+            is_near_end = index == -1 or (-index not in self.lengths and -2 * index < size)
+            return tails.pop() if len(tails) == 1 else index if is_near_end else None
         if fitting := [end for end in ends if self.size(end) == index]:
             return fitting[0] if len(fitting) == 1 else None
         is_in_fixed_part = any(isinstance(end, int) and index < end for end in ends)

@@ -115,6 +115,8 @@ class Batch:
         front, back = [*dims[:axis], *[outer] * (outer != 1)], [*[inner] * (inner != 1), *dims[axis + 1 :]]
         if value not in self.rows:
             x = self._repeated(value, dims, place, front, back)
+        elif dims[axis] == 1 and self.old != 1:  # its rows lie along another axis
+            raise Declined(MIXES)
         elif dims[axis] == 1 and outer * inner != 1:
             single = self.arranged(value, dims, Place(axis))
             ones = [*dims[:axis], *[1] * (outer != 1), self.size, *[1] * (inner != 1), *dims[axis + 1 :]]

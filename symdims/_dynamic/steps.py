@@ -66,8 +66,10 @@ class Steps:
             counts = [width[0] for width in widths if width and isinstance(width[0], int)]
             if len(counts) == len(parts):
                 return tuple(step for steps, n in zip(parts, counts) for step in steps * (n // len(steps)))
-        if node.op_type == "Concat" and len(set(parts)) == 1:
-            return parts[0]
+        if node.op_type == "Concat":
+            return parts[0] if len(set(parts)) == 1 else None
+        if node.op_type == "Pad" or any(steps != (0,) for steps in parts[1:]):  # not all of it is the first operand's
+            return None
         if moves or (node.op_type == "Cast" and site[result].dtype in (ir.DataType.INT32, ir.DataType.INT64)):
             keeps_columns = widths[0] == site.dims(result)[-1:] and node.op_type != "Transpose"
             return parts[0] if len(parts[0]) == 1 or keeps_columns else None

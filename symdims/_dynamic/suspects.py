@@ -8,7 +8,9 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.condition import equals
+from symdims._dynamic.echoes import ECHOES
 from symdims._dynamic.findings import MAX_SIZES, SMALL
+from symdims._dynamic.pooled import Pooled
 from symdims._dynamic.sketch import Refused, labels_of, title
 from symdims._dynamic.targets import INDEXING
 from symdims._dynamic.walk import Walk
@@ -20,12 +22,13 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Clip", "Where")
 _KEEP_SCALE = (*_ARITHMETIC, "Abs", "Neg", "Floor", "Ceil", "Sqrt", "Cast", "Concat", "Slice", "Split", "Gather")
 _SUMS = ("ReduceSum", "ReduceSumSquare", "ReduceL1", "ReduceL2", "CumSum", "MatMul", "Gemm", "Einsum")
 _SEARCHES = ("ArgMax", "ArgMin", "TopK", "NonZero")
-_TAKE_LENGTH = {"TopK": 1, "Trilu": 1, "RNN": 4, "GRU": 4, "LSTM": 4}
+_TAKE_LENGTH = {"TopK": 1, "Trilu": 1, "DFT": 1, "ReverseSequence": 1, "RNN": 4, "GRU": 4, "LSTM": 4}
 _MOST_BINS = 8  # of an adaptive pool
 
 
-def _suspected(constant: ir.Value, node: ir.Node) -> Refused:
-    return Refused(f"{title(constant)} of {title(node)} may have been computed from the exported size")
+def _suspected(constant: ir.Value | ir.Node, node: ir.Node) -> Refused:
+    what = "an attribute" if constant is node else title(constant)
+    return Refused(f"{what} of {title(node)} may have been computed from the exported size")
 
 
 class Suspects:
@@ -36,6 +39,7 @@ class Suspects:
         self._counts: set[ir.Value] = set()  # positions along a free axis, and sums over one
         self._scaled: dict[ir.Value, Refused] = {}  # values that have met a constant that spells a length
         self._repeated: dict[ir.Value, tuple[int, Refused]] = {}  # to a fixed size that equals a length
+        self._pooled = Pooled(walk)
         self._computed: set[ir.Value] = set(walk.old.editor.model.graph.inputs)
 
     def check(self, node: ir.Node, *, has_range: bool) -> None:
@@ -48,10 +52,18 @@ class Suspects:
             scaled = self._check_numbers(node, counts) or scaled
         if node.op_type in INDEXING:
             self._check_indices(node)
+        echo = None if node.domain else ECHOES.get(node.op_type)
+        if (culprit := echo(walk, node) if echo else self._pooled.culprit(node)) is not None:
+            raise _suspected(culprit, node)
+        if node.op_type == "OneHot" and inputs[0] in self._counts:
+            self._check_lengths(node, [1])
         if any(walk.found.is_free(dim) for x in (*inputs, *node.outputs) for dim in walk.dims(x)):
-            self._check_lengths(node, [_TAKE_LENGTH.get(node.op_type, 0)] if axes else range(len(node.inputs)))
+            if axes is None or self._mixes_free_axis(node, axes):
+                self._check_lengths(node, [_TAKE_LENGTH.get(node.op_type, 0)] if axes else range(len(node.inputs)))
             self._check_window(node)
-        if node.op_type in _KEEP_SCALE or (axes is not None and axes.terms.moves):
+        keeps_scale = node.op_type in _KEEP_SCALE or (axes is not None and axes.terms.moves)
+        self._pooled.follow(node, keeps_scale=keeps_scale)
+        if keeps_scale:
             self._counts.update(node.outputs if counts else ())
             self._scaled.update(dict.fromkeys(node.outputs, scaled) if scaled else {})
         elif node.op_type in (*_SUMS, *_SEARCHES, "Range") and self._mixes_free_axis(node, axes):
@@ -65,6 +77,9 @@ class Suspects:
     def check_output(self, value: ir.Value) -> None:
         if value in self._repeated:
             raise self._repeated[value][1]
+        sizes = [dim for dim in self._walk.dims(value) if isinstance(dim, int) and dim > SMALL]
+        if value not in self._computed and not self._walk.found.lengths.isdisjoint(sizes):  # such as anchors
+            raise Refused(f"the output {value.name!r} is a constant that may have been computed from the exported size")
 
     def _follow_repeats(self, node: ir.Node, inputs: list[ir.Value]) -> None:
         """Unless a free axis settles it, nothing tells a fixed number of repeats from one for each position."""
@@ -117,8 +132,10 @@ class Suspects:
 
     def _check_lengths(self, node: ir.Node, indices: Iterable[int]) -> None:
         """Such as a TopK of all positions, or the lengths of a recurrence."""
-        walk, offsets = self._walk, (-1, 0, 1) if node.op_type == "Trilu" else (0,)
-        near = {size + more for size in walk.found.lengths for more in offsets}
+        walk, near = self._walk, set(self._walk.found.lengths)
+        if node.op_type in _TAKE_LENGTH:
+            derived = (each for n in walk.found.lengths for each in (n - 1, n + 1, n // 2, 2 * n))
+            near.update(n for n in derived if isinstance(n, int) and (n > SMALL or node.op_type == "Trilu"))
         for x in (node.inputs[index] for index in indices if 0 < index < len(node.inputs)):
             if x is not None and walk.old[x].ints and (array := walk.array(x)) is not None and array.ndim < 2:
                 if any(number > 1 and number in near for number in np.abs(array).ravel().tolist()):

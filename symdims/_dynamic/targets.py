@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 
 import numpy as np
@@ -45,6 +46,9 @@ def reshape(walk: Walk, node: ir.Node) -> None:
     windows = [axis for axis in range(2, len(old)) if dims and old[axis - 1] == 1 and found.is_free(dims[axis])]
     if dims is None or (len(windows) > 1 and len(old) > 4 and not computed):  # one window that happens to cover all
         raise Refused(_unsettled(node, 1, f"divides a free axis into {list(old)}"))
+    is_reordered = Counter(map(found.size, before)) == Counter(old) and Counter(before) != Counter(dims)
+    if is_reordered and not computed and -1 not in _spelled(walk, node, 1):  # the free axis may be either
+        raise Refused(_unsettled(node, 1, f"has the sizes of its input in another order, {list(old)}"))
     walk.replace(node, walk.sketch.reshape(walk.operand(node, 0), dims))
 
 
@@ -173,6 +177,14 @@ def gather(walk: Walk, node: ir.Node) -> None:
             raise Refused(_unsettled(node, 1, "picks positions of a free axis"))
 
 
+def normalization(walk: Walk, node: ir.Node) -> None:
+    for index, x in enumerate(node.inputs):
+        pairs = zip(walk.operand_dims(node, 0)[::-1], walk.operand_dims(node, index)[::-1]) if x else ()
+        for dim, own in pairs:
+            if x and own != 1 and walk.found.is_free(dim) and not walk.found.is_free(own):
+                raise Refused(f"{title(x)} holds weights for {own} positions, in {title(node)}")
+
+
 INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 RESTATERS: dict[str, Callable[[Walk, ir.Node], None]] = {
     "Reshape": reshape,
@@ -185,4 +197,5 @@ RESTATERS: dict[str, Callable[[Walk, ir.Node], None]] = {
     "Split": split,
     "Concat": concat,
     **dict.fromkeys(INDEXING, gather),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), normalization),
 }

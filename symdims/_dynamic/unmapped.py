@@ -186,7 +186,10 @@ def _product(batch: Batch, node: ir.Node) -> Operand:
     sketch, result = batch.sketch, batch.dims(node.outputs[0])
     dims = (batch.size, *result)
     if node.op_type == "Einsum":
-        text = str(node.attributes.get_string("equation"))
+        text = str(node.attributes.get_string("equation")).replace(" ", "")
+        if "->" not in text:  # the result has the letters that stand once, and the batch's will not
+            once = sorted(each for each in text if each.isalpha() and text.count(each) == 1)
+            text += "->" + "..." * ("..." in text) + "".join(once)
         letter = next(each for each in string.ascii_letters if each not in text)
         longer = letter + text.replace(",", f",{letter}").replace("->", f"->{letter}")
         return new("Einsum", *map(batch.in_front, operands(node)), equation=longer, dims=dims)

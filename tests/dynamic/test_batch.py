@@ -64,6 +64,15 @@ CASES = [
         s=lambda n: [3, 2 * n, 2],
         z=lambda n: [n, 2, 3, 3],
     ),
+    *case(
+        "implicit-einsum",
+        X,
+        'f = Reshape(x, s) h = Relu(f) g = Einsum<equation="ik, ij">(f, h) y = Reshape(g, t)',
+        "batch 4 4",
+        [1],
+        s=[3, 4],
+        t=[1, 4, 4],
+    ),
     *case("token", X, "y = Concat<axis=1>(c, x)", "batch 4 4", c=lambda n: np.tile(floats(1, 2, 3, 4), (n, 1, 1))),
     *case("expand", "float[B,1,4] x", "y = Expand(x, t)", "batch 5 4", t=lambda n: [n, 5, 4]),
     *case("resize", "float[B,1,2,2] x", 'y = Resize(x, "", "", t)', "batch 1 3 5", t=lambda n: [n, 1, 3, 5]),
@@ -198,6 +207,17 @@ REFUSED = [
     *case("by-row", M, "y = Add(x, k)", "constant 'k' differs from row to row", [2], k=(2, 4)),
     *case("numbers", "int64[B] x", "y = Add(x, k)", "constant 'k' differs from row to row", [2], k=[0, 3]),
     *case("stride", IDS, "f = Reshape(x, s) j = Add(i, o) y = Gather(f, j)", "rows may mix", [2], s=[-1, 4], o=[0, 2]),
+    *case("pairs", "float[B] x", "u = Unsqueeze(x, a) [all] y = Add(u, x)", "Add 'all': .* rows may mix", a=[1]),
+    *case(
+        "numbered-state",
+        "int64[B] x",
+        "y = Loop<body = b (int64 i, bool g, int64[B] s) => (bool o, int64[B] t) { o = Identity(g) t = Add(s, x) }>"
+        '(n, "", k)',
+        "constant 'k' differs from row to row",
+        [2],
+        n=40,
+        k=[0, 3],
+    ),
     *case("search", M, "[search] y = NonZero(x)", "NonZero 'search': it is not known"),
     *case("paths", f"{M}, bool[B] c", f"[if] y = If<{BRANCHES}>(c)", "If 'if': rows may take different", [1], k=(1, 4)),
 ]

@@ -86,6 +86,13 @@ FREED = [
     ),
     case("same-padding", "float[1,2,S] x", "y = Conv<pads=[0,1], strides=[2]>(x, w)", "seq%2 == 0", w=(2, 2, 3)),
     case("ends", X, "a = Gather<axis=1>(x, i) b = Gather<axis=1>(x, j) y = Add(a, b)", i=0, j=-1),
+    case("tail", X, "y = Slice(x, a, b, d)", a=[-3], b=[2**62], d=[1]),
+    case("scaled-sum", IMAGE, "s = ReduceSum(x, a) y = Div(s, k)", a=[2, 3], k=f32(10)),
+    case("mean-into-layer", X, "s = ReduceMean(x, a) m = MatMul(s, w) y = Div(m, k)", a=[1], w=TABLE[:4], k=f32(OLD)),
+    case("top-features", "float[1,S,9] x", "y, i = TopK(x, k)", k=[OLD]),
+    case("pad", X, "y = Pad(x, k)", k=[0, 3, OLD, 0, 0, 0]),
+    case("prompt", X, "y = Concat<axis=1>(k, x)", k=TABLE[None, :OLD]),
+    case("slopes", "float[1,2,S] x", "y = Add(x, k)", "seq <= 8", k=lambda n: f32(np.outer([0.6, 0.3], range(n)))),
 ]
 
 
@@ -105,6 +112,7 @@ def test_other_lengths(inputs, nodes, weights, limit):
     assert ran > 1
 
 
+ECHO = "may have been computed"
 REFUSED = [
     case("weights", "float[1,S] x", "y = MatMul(x, k)", "holds weights", k=lambda n: (n, 3)),
     case("windows", X, "y = Reshape(x, k)", "divides a free axis", k=lambda n: [n // 4, 4, 4]),
@@ -122,6 +130,35 @@ REFUSED = [
     case("gram", X, "t = Transpose<perm=[0,2,1]>(x) p = MatMul(t, x) y = Div(p, k)", "may have been computed", k=f32),
     case("repeat", X, "m = ReduceMax(x, a) y = Expand(m, k)", "may have been computed", a=[1], k=lambda n: [1, n, 4]),
     case("sort", X, "y, i = TopK<axis=1>(x, k)", "may have been computed", k=lambda n: [n]),
+    case("second-half", X, "y = Slice(x, a, k, d)", "cuts a free axis", a=[0], k=lambda n: [-n // 2], d=[1]),
+    case("middle", X, "y = Gather<axis=1>(x, k)", "picks positions", k=lambda n: -n // 2),
+    case("area", IMAGE, "s = ReduceSum(x, a) y = Div(s, k)", ECHO, a=[2, 3], k=lambda n: f32(6 * n)),
+    case("late-mean", X, "s = ReduceSum(x, a) m = MatMul(s, w) y = Div(m, k)", ECHO, a=[1], w=(4, 4), k=f32),
+    case("sum-by-mean", X, "s = ReduceMean(x, a) y = Mul(s, k)", ECHO, a=[1], k=f32),
+    case("unbiased", X, "s = ReduceMean(x, a) y = Mul(s, k)", ECHO, a=[1], k=lambda n: f32(n / (n - 1))),
+    case("shares", X, "e = Expand(k, s) y = Mul(e, x)", ECHO, k=lambda n: f32(1 / n), s=lambda n: [1, n, 4]),
+    case("lengths", "int64[1,S] x", "y = Add(x, k)", "was made for 8", k=lambda n: np.full((1, n), n)),
+    case("pad", X, "y = Pad(x, k)", ECHO, k=lambda n: [0, n - 1, 0, 0, 0, 0]),
+    case("zeros", X, "y = Concat<axis=1>(x, k)", ECHO, k=lambda n: f32(np.zeros((1, n, 4)))),
+    case("tile", X, "y = Tile(x, k)", ECHO, k=lambda n: [1, n, 1]),
+    case("top-half", X, "y, i = TopK<axis=1>(x, k)", ECHO, k=lambda n: [n // 2]),
+    case("one-hot", X, "i = ArgMax<axis=1>(x) y = OneHot(i, k, v)", ECHO, k=int, v=f32([0, 1])),
+    case("reverse", X, "y = ReverseSequence<batch_axis=0, time_axis=1>(x, k)", ECHO, k=lambda n: [n]),
+    case(
+        "recurrence",
+        "float[S,1,4] x",
+        'y = RNN<hidden_size=2>(x, w, r, "", k)',
+        ECHO,
+        w=(1, 2, 4),
+        r=(1, 2, 2),
+        k=lambda n: np.array([n], np.int32),
+    ),
+    case("grid", IMAGE, "y = GridSample(x, k)", ECHO, k=lambda n: (1, n, 6, 2)),
+    case("norm", X, "y = LayerNormalization<axis=1>(x, k)", "holds weights", k=lambda n: (n, 4)),
+    case("view", "float[1,S,16] x", "y = Reshape(x, k)", "in another order", k=lambda n: [1, 16, n]),
+    case("ramp", X, "y = Add(x, k)", "was made for 8", k=lambda n: f32(np.outer(np.linspace(0, 1, n), [1, 2, 3, 4]))),
+    case("ramp-to-end", X, "y = Add(x, k)", "was made for 8", k=lambda n: f32(np.outer(range(1 - n, 1), TABLE[0]))),
+    case("relative", X, f"{SCORES} y = Add(p, k)", "was made for 8 by 8", k=lambda n: f32(distances(n) / n)),
 ]
 
 
@@ -129,6 +166,18 @@ REFUSED = [
 def test_a_refusal_names_the_constant(inputs, nodes, weights, reason):
     with pytest.raises(symdims.SymdimsError, match=f"cannot free 'seq': the constant 'k' .*{reason}"):
         freed(inputs, nodes, weights)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "named"),
+    [
+        ("y = Identity(k)", "the output 'y'"),
+        ("[cut] y, b, c, d, e, f, g, h = Split<axis=1, num_outputs=8>(x)", "an attribute of Split 'cut'"),
+    ],
+)
+def test_a_count_that_equals_the_length_is_refused(nodes, named):
+    with pytest.raises(symdims.SymdimsError, match=f"{named} .*{ECHO}"):
+        freed(X, nodes, {"k": TABLE[:OLD]})
 
 
 def test_a_name_for_an_axis_of_an_output_settles_a_resize():
