@@ -83,6 +83,8 @@ def _place_in_output(batch: Batch, value: ir.Value, wanted: int | None) -> Place
         places = [at for at in places if dims[at.axis] == 1] or [at for at in places if at.axis == wanted]
     if not places:
         raise Refused(f"the output {value.name!r} of {title(node)} has no place for the batch")
+    if wanted is not None and all(at.axis != wanted for at in places):
+        raise Refused(f"the output {value.name!r} has the batch on axis {places[0].axis}, and not on axis {wanted}")
     return next((at for at in places if at.axis == wanted), places[0])
 
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 
 import onnx_ir as ir
 
-from symdims._algebra.condition import equals
-from symdims._algebra.expr import Dim
+from symdims._algebra.condition import Relation, at_least, equals
+from symdims._algebra.expr import Dim, Expr, Kind
 from symdims._dynamic.findings import Axes
 from symdims._dynamic.sketch import Refused, labels_of, title
 from symdims._dynamic.walk import Walk
@@ -36,13 +36,22 @@ def meet(walk: Walk, node: ir.Node) -> None:
             continue
         for index, axis, dim in held:
             if walk.found.is_free(dim):
-                walk.assume(equals(dim, free))
+                walk.assume(_as_long(dim, free))
             elif label not in axes.outputs[0] and walk.old.stored(operand(node, index)):
                 raise Refused(f"{title(operand(node, index))} holds weights for {dim} positions, in {title(node)}")
             else:
                 wanted.setdefault(index, {})[axis] = free
     for index, own in wanted.items():
         require(walk, node, index, own)
+
+
+def _as_long(a: Dim, b: Dim) -> Relation:
+    """`Min(seq, 512) == seq` reads better as `seq <= 512`."""
+    for cut, whole in ((a, b), (b, a)):
+        if isinstance(cut, Expr) and (atom := cut.atom) and atom.kind is Kind.MIN and whole in atom.args:
+            if len(limits := [each for each in atom.args if each != whole]) == 1:
+                return at_least(limits[0], whole)
+    return equals(a, b)
 
 
 def require(walk: Walk, node: ir.Node, index: int, wanted: Axes) -> None:

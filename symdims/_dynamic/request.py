@@ -83,6 +83,8 @@ def resolve(model: ir.Model, asked: Mapping[str, Mapping[int, str]]) -> Request:
                 other, where = sizes[dim_name]
                 both = f"{where}, of size {other}, and {place}, of size {size}"
                 raise SymdimsError(f"{dim_name!r} cannot name both {both}")
+    if asked and inputs.keys().isdisjoint(asked):
+        raise SymdimsError(f"cannot free an axis of the output {min(asked)!r} alone: name the inputs' axes too")
     taken = {dim for value in inputs.values() for dim in declared_dims(value) or ()}
     if clash := next((name for name in sizes if name in taken), None):
         raise SymdimsError(f"cannot free {sizes[clash][1]} as {clash!r}: a dynamic axis has that name; choose another")

@@ -246,6 +246,12 @@ def test_an_output_that_is_named_joins_its_rows_on_that_axis():
     np.testing.assert_array_equal(session(result).run(None, {"x": x})[0], x.reshape(6, 4))
 
 
+@pytest.mark.parametrize("old", [1, 2])
+def test_a_wrong_axis_of_an_output_is_an_error(old):
+    with pytest.raises(symdims.SymdimsError, match="the output 'y' has the batch on axis 0, and not on axis 1"):
+        symdims.optimize(model_of(X, "y = Relu(x)", old), dynamic_axes={"x": [0], "y": {1: "batch"}})
+
+
 def test_two_batches_are_freed_in_turn():
     model = model_of("float[B,4] a, float[B,4] b", "t = Transpose(b) y = MatMul(a, t)", 1)
     result = symdims.optimize(model, dynamic_axes={"a": {0: "text_batch"}, "b": {0: "image_batch"}})

@@ -86,6 +86,14 @@ FREED = [
     ),
     case("same-padding", "float[1,2,S] x", "y = Conv<pads=[0,1], strides=[2]>(x, w)", "seq%2 == 0", w=(2, 2, 3)),
     case("ends", X, "a = Gather<axis=1>(x, i) b = Gather<axis=1>(x, j) y = Add(a, b)", i=0, j=-1),
+    case(
+        "table-cut-by-shape",
+        X,
+        "n = Shape<start=1, end=2>(x) k = Slice(w, a, n) y = Add(x, k)",
+        "seq <= 20",
+        w=TABLE,
+        a=[0],
+    ),
     case("tail", X, "y = Slice(x, a, b, d)", a=[-3], b=[2**62], d=[1]),
     case("scaled-sum", IMAGE, "s = ReduceSum(x, a) y = Div(s, k)", a=[2, 3], k=f32(10)),
     case("mean-into-layer", X, "s = ReduceMean(x, a) m = MatMul(s, w) y = Div(m, k)", a=[1], w=TABLE[:4], k=f32(OLD)),
@@ -204,6 +212,7 @@ def test_a_causal_mask_behind_a_past():
     [
         ({"x": {1: "seq"}}, "axis 1 of the input 'm' must have the same length"),
         ({"x": {2: "seq"}}, "'seq' was exported at 1"),
+        ({"y": [0]}, "cannot free an axis of the output 'y' alone"),
         ({"z": [0]}, "cannot free an axis of 'z': the inputs are 'x', 'm'"),
         ({"x": [3]}, "cannot free axis 3 of 'x': it has 3 axes"),
         ({"x": {0: "n", 1: "n"}}, "'n' cannot name both axis 0 of 'x', of size 2, and axis 1 of 'x', of size 5"),
