@@ -175,6 +175,7 @@ def size(dim: Dim) -> int:
     return dim.size
 
 
+@lru_cache(REMEMBERED, typed=True)
 def sort_key(dim: Dim) -> tuple[Any, ...]:
     if isinstance(dim, int):
         return (1, (), dim)
@@ -199,7 +200,20 @@ def term(monomial: Monomial, coefficient: int = 1) -> Dim:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    return sum(dims)
+    constant, formulas = 0, []
+    for dim in dims:
+        if isinstance(dim, int):
+            constant += dim
+        else:
+            formulas.append(dim)
+    if len(formulas) < 3:
+        return sum(formulas) + constant
+    terms: dict[Monomial, int] = {}  # in one go: each partial sum would be sorted and interned
+    for formula in formulas:
+        constant += formula.constant
+        for monomial, coefficient in formula.terms:
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+    return polynomial(terms, constant)
 
 
 def product(dims: Iterable[Dim]) -> Dim:

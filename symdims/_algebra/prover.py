@@ -33,6 +33,8 @@ Bounds: TypeAlias = tuple[float, float]  # integers, or infinite
 
 _SEARCH_DEPTH, _SEARCH_STEPS = 6, 100  # of one proof
 _MAX_FACTS_TRIED = 8
+_MAX_CASES = 16  # operands of a Broadcast that a proof takes in turn
+_MAX_TERMS_SHORTENED = 16  # each term gives forms as long as the sum
 _ANY_SIZE, _ANY_VALUE = Domain(), Domain(-math.inf)
 
 
@@ -87,10 +89,15 @@ class Prover:
         if len(difference.symbols) == 1:
             (name,) = difference.symbols
             if self.bounds(difference)[0] <= 0 <= self.bounds(difference)[1]:
+                if difference.size == 1 and self._is_interval(name):
+                    return False  # a line that crosses 0, and does so at a whole number
                 where = self.domain(name).restricted((Relation(difference, True),))
                 if where is not None:
                     return where.low > where.high
         return self._prove(difference - 1) or self._prove(-difference - 1)
+
+    def _is_interval(self, name: Atom) -> bool:
+        return not self.domain(name).has_gaps and name not in self.floors_by_atom
 
     def decide(self, relation: Relation) -> bool | None:
         """True or False where either is proved."""
@@ -149,7 +156,7 @@ class Prover:
 
     def _shortened(self, dim: Dim) -> Dim:
         """A sum as one operation, where its terms cancel there: `n - Max(n - 3, 0)` is `Min(n, 3)`."""
-        if isinstance(dim, int) or len(dim.terms) == 1:
+        if isinstance(dim, int) or not 1 < len(dim.terms) <= _MAX_TERMS_SHORTENED:
             return dim
         shorter = (form for form in self._other_forms(dim) if size(form) < dim.size)
         return dim if (form := next(shorter, None)) is None else self.simplify(form)
@@ -265,6 +272,8 @@ class Prover:
         # Cases lose nothing, so they go before steps that only estimate.
         estimates = []
         for atom in sorted((atom for atom in dim.atoms if atom.args), key=lambda atom: -atom.size):
+            if has_many_cases(atom.dim):
+                continue
             factor, rest = split(dim, atom)
             low, high = self.bounds(factor)
             sign = 1 if low >= 0 else -1 if high <= 0 else 0
@@ -289,6 +298,10 @@ class Prover:
             if times and self._prove(dim - times * Expr(terms, -self.floors[terms]), min(depth, 2) // 2):
                 return True
         return False
+
+
+def has_many_cases(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and any(a.kind is Kind.BROADCAST and len(a.args) > _MAX_CASES for a in dim.atoms)
 
 
 def _product_bounds(parts: list[Bounds]) -> Bounds:

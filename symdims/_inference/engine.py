@@ -43,6 +43,7 @@ class Engine:
         self.frame = Frame(model.opset_imports)
         self.fresh = FreshNames()
         self.scopes: dict[ir.Graph, Scope] = {}
+        self.invariants: dict[ir.Graph, list[Info]] = {}  # what the last walk of a loop's body found it to carry
         self._places: dict[ir.Node, tuple[list[ir.Node], int]] = {}
         self.declared = DeclaredFallback(self.inputs.meanings)
 

@@ -68,6 +68,8 @@ class _Turn:
     def __init__(self, walker: SubgraphWalker, body: ir.Graph, most: Dim | None, initial: tuple[Info, ...]) -> None:
         self._walker = walker
         general = [_counter(body.inputs[1], DataType.BOOL), *map(_without_elements, initial)]
+        if walker.scope.depth >= _MAX_DEPTH and body in walker.invariants:
+            general = [self._loosened(*each) for each in zip(general, walker.invariants[body])]
         counters: dict[int, Counter] | None = None  # by position; None until the dims are settled
         while True:
             inner = walker.scope.branch()
@@ -93,6 +95,7 @@ class _Turn:
             if kept == counters:
                 break
             counters = kept
+        walker.invariants[body] = general
         self.scope, self._table = inner, inner.table
         self._number = number
         self._carried = list(zip(general[1:], initial, entry, outputs[1:]))
@@ -138,6 +141,15 @@ class _Turn:
                     yield from zip(first.dims, entry.dims, result.dims)
                     yield from _numbers(first, entry, result)
 
+    def _loosened(self, general: Info, earlier: Info) -> Info:
+        """Start the induction without what failed it in an earlier walk. Each level would else double the walks."""
+        if isinstance(general, Sequence) and isinstance(earlier, Sequence) and earlier.common is not None:
+            common = general.common or self._walker.outer_part(earlier.common)._replace(dtype=general.dtype)
+            return general._replace(common=_varying_like(common, earlier.common))
+        if isinstance(general, Tensor) and isinstance(earlier, Tensor):
+            return _varying_like(general, earlier)
+        return general
+
     def _widened(self, general: Info, result: Info, inner: Scope) -> Info:
         if isinstance(general, Sequence):
             later = result.common if isinstance(result, Sequence) else Tensor(general.dtype)
@@ -176,6 +188,14 @@ class _Turn:
         if self._walker.is_outer(result):
             return first + self._walker.scope.table.simplify(minimum(turns, 1)) * (result - first)
         return Unknown()
+
+
+def _varying_like(tensor: Tensor, other: Tensor) -> Tensor:
+    if other.shape is None:
+        return Tensor(tensor.dtype)
+    if tensor.shape is None or tensor.rank != other.rank:
+        return tensor
+    return tensor.with_dims(VARIES if old is VARIES else dim for dim, old in zip(tensor.open_dims, other.open_dims))
 
 
 def _numbers(first: Tensor, entry: Tensor, result: Tensor) -> list[tuple[Dim, Dim, Dim]]:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import Relation, at_least, equals
 from symdims._algebra.expr import Dim, broadcast, maximum, minimum
 from symdims._algebra.printer import show
+from symdims._algebra.prover import has_many_cases
 from symdims._inference.scope import Scope
 from symdims._inference.tensor import Info, Sequence, Tensor, Unknown
 
@@ -128,6 +129,8 @@ class Op:
         both = broadcast(a, b)
         if both not in (a, b) or isinstance(both, int):
             self.require(equals(a, b), equals(a, 1), equals(b, 1))
+        if has_many_cases(both):
+            return table.simplify(both)
         if table.equal(a, b):
             return b if isinstance(b, int) else a
         for kept, other in ((a, b), (b, a)):

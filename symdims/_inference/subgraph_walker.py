@@ -29,6 +29,7 @@ _STRICT_ON_RANKS = """Add AveragePool BatchNormalization Conv ConvTranspose Div 
 class SubgraphWalker:
     def __init__(self, engine: Engine, frame: Frame, scope: Scope, node: ir.Node) -> None:
         self.scope = scope  # that of the node itself
+        self.invariants = engine.invariants
         self._engine, self._frame, self._node = engine, frame, node
 
     def walk(self, graph: ir.Graph, inner: Scope, inputs: Iterable[Info] = ()) -> list[Info]:

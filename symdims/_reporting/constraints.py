@@ -21,11 +21,13 @@ from symdims._algebra.domain import Domain
 from symdims._algebra.expr import Atom, Dim, Expr, size
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._algebra.printer import show
+from symdims._algebra.prover import has_many_cases
 from symdims._inference.facts import Basis, Fact
 from symdims._inference.table import Outcome, Source, Table
 from symdims._reporting.records import Constraint, node_ref
 
 _EXAMPLE_RUNS = 5
+_MAX_COMPARED = 16  # earlier demands that a new one is held against
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,9 @@ def simplest_demands(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> li
         used = condition_symbols(fact.condition)
         if fact.basis is not Basis.DEMANDED or fact.node is None or not used <= table.ranks.keys():
             continue
+        version = table.version
         table.learn(fact.condition)
-        for condition in (*_inequalities(table), fact.condition):
+        for condition in (*(_inequalities(table) if table.version != version else ()), fact.condition):
             joint.setdefault(condition, fact.node)
         if len(used) == 1:
             before = dict(alone.domains)
@@ -101,17 +104,22 @@ def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[
     def length(condition: Condition) -> tuple[int, bool]:
         return sum(size(relation.dim) for relation in condition), not condition[0].exact
 
-    demands: list[Demand] = []
+    kept: dict[Condition, ir.Node] = {}
     for condition in sorted(candidates, key=length):
         if table.open_relations(tuple(Relation(table.canonical(dim), exact) for dim, exact in condition)) is None:
             continue  # it follows from the remainders that each dim may have
         shortest = _without_needless_options(table.open_relations(condition) or (), table)
-        if shortest and not any(_implies(demand.conditions[0], shortest, table) for demand in demands):
-            if table.learn(shortest) is Outcome.NEW:
-                demands.append(
-                    Demand(Constraint(show_condition(shortest), node_ref(candidates[condition])), [shortest])
-                )
-    return demands
+        names = condition_symbols(shortest)
+        alike = [other for other in list(kept)[-_MAX_COMPARED:] if condition_symbols(other) == names]
+        if not shortest or any(_implies(x, shortest, table) for x in (kept if len(kept) <= _MAX_COMPARED else alike)):
+            continue
+        if table.learn(shortest) is Outcome.NEW:
+            for other in alike:
+                # The table proves nothing with a choice among several names, so this is no circle.
+                if len(other) > 1 and len(shortest) > 1 and len(names) > 1 and _implies(shortest, other, table):
+                    del kept[other]
+            kept[shortest] = candidates[condition]
+    return [Demand(Constraint(show_condition(each), node_ref(node)), [each]) for each, node in kept.items()]
 
 
 def _beyond_equalities(demands: list[Demand], table: Table) -> list[Demand]:
@@ -134,6 +142,8 @@ def _without_needless_options(condition: Condition, table: Table) -> Condition:
 
 
 def _implies(premise: Condition, conclusion: Condition, table: Table) -> bool:
+    if any(has_many_cases(dim) for dim, _ in (*premise, *conclusion)):
+        return False
     cases = (table.given(option) for option in premise)
     return all(case is None or case.open_relations(conclusion) is None for case in cases)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from symdims._graphs import is_used, subgraphs
+from symdims._graphs import subgraphs
 from symdims._inference.result import Inference
 from symdims._inference.tensor import UNKNOWN, Tensor
 from symdims._rewriting.budget import FoldBudget
@@ -18,6 +18,7 @@ from symdims._rewriting.names import Names
 from symdims._rewriting.optionals import optionals_in
 from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, ints, new
 from symdims._rewriting.storage import Storage
+from symdims._rewriting.wide import remove_node, set_input, use_count
 
 # The opset from which these attributes are inputs.
 _BECAME_INPUTS = {
@@ -27,6 +28,10 @@ _BECAME_INPUTS = {
     "Unsqueeze": (13, ("axes",)),
     "ReduceMax": (18, ("axes",)),
 }
+
+
+def _is_used(value: ir.Value) -> bool:
+    return bool(use_count(value)) or value.is_graph_output()
 
 
 def _is_quantized_core(value: object) -> bool:
@@ -108,7 +113,7 @@ class Editor:
                 self._replace(old, value, rule, takes_name=value in unnamed)
                 unnamed.discard(value)
         mentioned = [each for each in (*plan.replacements, *values.values()) if isinstance(each, ir.Value)]
-        self._prune(lost + [value for value in mentioned if not is_used(value)])
+        self._prune(lost + [value for value in mentioned if not _is_used(value)])
 
     def change_output(self, value: ir.Value, change: Callable[[ir.Value], Operand], rule: str) -> None:
         """An output of the model, which a node computes, becomes `change(value)` and keeps its name."""
@@ -178,7 +183,7 @@ class Editor:
 
     def _redirect(self, uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
         for node, index in uses:
-            node.replace_input_with(index, value)
+            set_input(node, index, value)
             self.edits += 1
             self.touched += (node, *node.successors())
 
@@ -196,9 +201,8 @@ class Editor:
                     self._optionals.add(value)
             value.type, value.shape, value.doc_string = old.type, old.shape, old.doc_string
             value.metadata_props.update(old.metadata_props)
-            for index, output in enumerate(graph.outputs):
-                if output is old:
-                    graph.outputs[index] = value
+            while old.is_graph_output():
+                graph.outputs[graph.outputs.index(old)] = value
             self.edits, takes_name = self.edits + 1, True
         if takes_name and old.name:
             value.name, old.name = old.name, self._names.fresh("replaced")
@@ -209,17 +213,18 @@ class Editor:
             if (value := pending.pop()) is None:
                 continue
             node = value.producer()
-            if is_used(value):
-                if node is not None and len(uses := value.uses()) == 1:  # many rules ask for a sole reader
-                    self.touched += (node, *(each for user, _ in uses for each in (user, *user.successors())))
+            if _is_used(value):
+                if node is not None and use_count(value) == 1:  # many rules ask for a sole reader
+                    (user,) = value.consumers()
+                    self.touched += (node, user, *user.successors())
             elif node is None:
                 if value.is_initializer() and not value.is_graph_input():
                     assert value.graph is not None and value.name is not None
                     del value.graph.initializers[value.name]
                     self.edits += 1
-            elif node.graph is not None and not any(map(is_used, node.outputs)):
+            elif node.graph is not None and not any(map(_is_used, node.outputs)):
                 pending += self._detach(node)
-                node.graph.remove(node)
+                remove_node(node.graph, node)
                 self.edits += 1
 
     def _detach(self, node: ir.Node) -> list[ir.Value | None]:
@@ -227,7 +232,7 @@ class Editor:
         used = list(node.inputs)
         self.positions.pop(node, None)
         for index in range(len(used)):
-            node.replace_input_with(index, None)
+            set_input(node, index, None)
         for graph in subgraphs(node):
             self.outer.pop(graph, None)
             used += [value for inner in graph for value in self._detach(inner) if value and value.graph is not graph]
