@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, Expr, TooLarge, substitute, total
+from symdims._algebra.expr import MAX_SIZE, Dim, Expr, TooLarge, size, substitute, total
 from symdims._cost.bounds import Bounds, largest
 from symdims._files.tensor_slots import tensor_slots
 from symdims._graphs import op_name, subgraphs
@@ -81,7 +81,10 @@ class Meter:
 
     def peak(self, graph: ir.Graph) -> Dim:
         """The most bytes alive at once, weights aside, if the nodes run in order and free what they read last."""
-        return self._largest(self._moments(graph))
+        inputs = total(self.bytes(value) for value in graph.inputs if not value.is_initializer())
+        if size(inputs) > MAX_SIZE:  # too long to be a part of every moment
+            return inputs + self._largest(self._moments(graph, 0))
+        return self._largest(self._moments(graph, inputs))
 
     def branches(self, node: ir.Node) -> list[ir.Graph]:
         """The subgraphs that may run at these sizes."""
@@ -94,8 +97,7 @@ class Meter:
             self.is_bound = True
         return graphs
 
-    def _moments(self, graph: ir.Graph) -> Iterator[Dim]:
-        alive = total(self.bytes(value) for value in graph.inputs if not value.is_initializer())
+    def _moments(self, graph: ir.Graph, alive: Dim) -> Iterator[Dim]:
         for node, made, freed in lifetimes(graph):
             alive += total(map(self.bytes, made))
             inner = self._largest(map(self.peak, self.branches(node)))

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from fractions import Fraction
+from functools import lru_cache
+from itertools import islice
 
-from symdims._algebra.expr import Atom, Dim, Kind, all_terms
+from symdims._algebra.expr import REMEMBERED, Atom, Dim, Kind, all_terms
 
 TYPICAL_SIZE = 128  # of each dim, where terms or nodes have to be ranked
 _MAX_TERMS, _LEAST_SHARE = 4, Fraction(1, 100)
@@ -37,8 +39,8 @@ def leading_terms(amount: Dim, unit: str = "") -> str:
         is_outgrown = any(Counter(dict(powers)) < Counter(dict(other)) for other in growth)
         return not is_outgrown or _value({powers: growth[powers]}) >= least
 
-    ranked = sorted(filter(leads, growth), key=lambda powers: -_value({powers: growth[powers]}))
-    terms = [" * ".join(filter(None, [in_units(growth[p], unit), _product(p)])) for p in ranked[:_MAX_TERMS]]
+    ranked = filter(leads, sorted(growth, key=lambda powers: -_value({powers: growth[powers]})))
+    terms = [" * ".join(filter(None, [in_units(growth[p], unit), _product(p)])) for p in islice(ranked, _MAX_TERMS)]
     return " + ".join(terms) or in_units(0, unit)
 
 
@@ -70,6 +72,7 @@ def _growth(dim: Dim) -> Growth:
     return result
 
 
+@lru_cache(REMEMBERED)
 def _atom_growth(atom: Atom) -> Growth:
     if not atom.args:
         return {((atom.name, 1),): Fraction(1)}

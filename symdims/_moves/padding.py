@@ -34,6 +34,7 @@ class Padding:
         self.packable: dict[ir.Node, list[Layout | None]] = {}  # of its inputs, then of its outputs
         self.obstacles: list[ir.Node] = []
         self.hidden: list[Positions] = []  # by the mask. Without any, it is no mask
+        self._picked: dict[frozenset[tuple[ir.Node, int | None]], frozenset[int | None]] = {}  # the positions of picks
         self._starts: set[Positions] = set()
         self._needed: list[ir.Value | None] = []  # in full
         graph = site.editor.model.graph
@@ -59,8 +60,11 @@ class Padding:
         if node.op_type in ("Shape", "Size"):
             return
         axes, read = dependence(self._site, node), [(i, x) for i, x in enumerate(node.inputs) if x is not None]
-        picks = frozenset(pick for _, value in read for pick in self.picks.get(value, ()))
-        self._probe.picks = frozenset(position for _, position in picks)
+        inherited = {self.picks[value] for _, value in read if value in self.picks}
+        picks = inherited.pop() if len(inherited) == 1 else frozenset().union(*inherited)
+        if picks not in self._picked:
+            self._picked[picks] = frozenset(position for _, position in picks)
+        self._probe.picks = self._picked[picks]
         ends: list[tuple[int, Tokens, Followed | None, Followed | None]] = []
         for index, value in read:
             for tokens in self.tokens.get(value, ()):

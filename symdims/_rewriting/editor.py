@@ -20,6 +20,8 @@ from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, ints,
 from symdims._rewriting.storage import Storage
 from symdims._rewriting.wide import remove_node, set_input, use_count
 
+_MAX_READERS = 16  # that are visited again for a change two nodes above them; more wait for the next round
+
 # The opset from which these attributes are inputs.
 _BECAME_INPUTS = {
     "Slice": (10, ("starts", "ends", "axes", "steps")),
@@ -216,7 +218,9 @@ class Editor:
             if _is_used(value):
                 if node is not None and use_count(value) == 1:  # many rules ask for a sole reader
                     (user,) = value.consumers()
-                    self.touched += (node, user, *user.successors())
+                    # A node that all layers share is here again for each duplicate of it that goes.
+                    is_shared = sum(map(use_count, user.outputs)) > _MAX_READERS
+                    self.touched += (node, user, *(() if is_shared else user.successors()))
             elif node is None:
                 if value.is_initializer() and not value.is_graph_input():
                     assert value.graph is not None and value.name is not None
