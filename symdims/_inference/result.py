@@ -99,7 +99,8 @@ class Inference:
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         """What is known of `value` as a tensor; nothing, for a sequence."""
-        info = self._engine.info(value, self._engine.frame)
+        frame = self._engine.frame
+        info = frame.infos.get(value) or self._engine.info(value, frame)
         return info if isinstance(info, Tensor) else UNKNOWN
 
     def stored(self, value: ir.Value) -> ir.TensorProtocol | None:

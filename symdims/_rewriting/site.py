@@ -136,4 +136,5 @@ def operand(node: ir.Node, index: int) -> ir.Value:
 
 
 def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
-    return node.inputs[index] if index < len(node.inputs) else None
+    inputs = node.inputs
+    return inputs[index] if index < len(inputs) else None

@@ -68,12 +68,14 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
 def _worklist(editor: Editor, rules: RuleSet, seen: int, log: Log) -> Iterator[tuple[str, Plan]]:
     """Visit the nodes touched after the first `seen`, the earliest first, and those that the plans touch in turn."""
     active = [(name, rule) for name, family in rules.items() if name not in editor.context.skip for rule in family]
+    is_for_all = not all(rule.anchors for _, rule in active)
+    op_types = {anchor.rpartition(".")[2] for _, rule in active for anchor in rule.anchors}
     by_op: dict[str | None, list[tuple[str, Rewrite]]] = {}
     heap: list[tuple[tuple[float, ...], int, ir.Node]] = []
     queued: set[ir.Node] = set()
     while True:
         for serial, node in enumerate(editor.touched[seen:], seen):
-            if node not in queued and node in editor.positions:
+            if node not in queued and node in editor.positions and (is_for_all or node.op_type in op_types):
                 queued.add(node)
                 heapq.heappush(heap, (editor.positions[node], serial, node))
         seen = len(editor.touched)

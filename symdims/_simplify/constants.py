@@ -34,7 +34,7 @@ def _is_packed_at_load(value: ir.Value, stored: ir.TensorProtocol) -> bool:
     """ONNX Runtime makes a MatMulNBits of a quantized weight. If that is shared, it declines or fails to load."""
     decoders = (user for user, _ in value.uses() if user.op_type == "DequantizeLinear")
     readers = (reader for decoder in decoders for reader in decoder.successors())
-    return stored.nbytes > SMALL_BYTES and any(reader.op_type in ("MatMul", "Gemm") for reader in readers)
+    return any(reader.op_type in ("MatMul", "Gemm") for reader in readers) and stored.nbytes > SMALL_BYTES
 
 
 @on()
@@ -47,8 +47,9 @@ def drop_unused(site: Site) -> Plan | None:
 def replace_known(site: Site) -> Plan | None:
     """The outputs that the model stores, or that inference has computed."""
     known: dict[ir.Value, Operand] = {}
-    for output in site.node.outputs if site.node.op_type != "Identity" else ():  # that only stays to name an output
-        if (site[output].elements is not None or site.stored(output) is not None) and is_used(output):
+    op_type = site.node.op_type
+    for output in site.node.outputs if op_type != "Identity" else ():  # that only stays to name an output
+        if (site[output].elements is not None or op_type == "Constant") and is_used(output):
             array = None if site[output].dtype is ir.DataType.STRING else site.array(output, MAX_INTEGER_ELEMENTS)
             if (contents := site.stored(output) if array is None else array) is not None:
                 known[output] = contents

@@ -48,7 +48,8 @@ def _can_stand_in(site: Site, first: ir.Value, later: ir.Value) -> bool:
 
 
 def _details(node: ir.Node) -> Hashable:
-    return frozenset(map(_attribute_key, node.attributes.values())), *[bool(output.name) for output in node.outputs]
+    attributes = frozenset(map(_attribute_key, node.attributes.data.values()))
+    return attributes, *[bool(output.name) for output in node.outputs]
 
 
 def _attribute_key(attribute: ir.Attr) -> Hashable:

@@ -16,8 +16,8 @@ MAX_CHAIN = 8  # how far back to look, which keeps the work linear where a chain
 
 
 def keeps_order(site: Site, node: ir.Node) -> bool:
-    if kind(node) not in RESHAPES_AT_TIMES:
-        return kind(node) in RESHAPES
+    if (op := kind(node)) not in RESHAPES_AT_TIMES:
+        return op in RESHAPES
     before, after = site[operand(node, 0)].shape, site[node.outputs[0]].shape
     if before is None or after is None:
         return False

@@ -16,13 +16,14 @@ from symdims._inference.ops.slicing import cuts
 from symdims._inference.tensor import DataType, Tensor
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Input, Operand, Plan, Planned, ints, new
-from symdims._rewriting.site import Site, operand, operands
+from symdims._rewriting.site import Site, operands, optional_operand
 from symdims._rewriting.understood import kind
 from symdims._simplify import narrow_sizes, resizing
 from symdims._simplify.size_recipes import Places, Sizes, is_present
 
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")  # several runtimes take no shape that these build
 _RESPELLINGS = (*narrow_sizes.RULES, *resizing.RULES)
+_RESPELLED = frozenset(op for rule in _RESPELLINGS for op in rule.anchors)
 _ARITHMETIC = ("Add", "Div", "Max", "Min", "Mod", "Mul", "Neg", "Sub")
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 
@@ -43,11 +44,9 @@ def share_sizes(editor: Editor) -> Iterator[Plan]:
 
 
 def _respelled(editor: Editor, node: ir.Node) -> Plan | None:
-    plans = (
-        rule.apply(Site(editor, node))
-        for rule in _RESPELLINGS
-        if node.op_type in rule.anchors and kind(node) == node.op_type
-    )
+    if (op := node.op_type) not in _RESPELLED or kind(node) != op:
+        return None
+    plans = (rule.apply(Site(editor, node)) for rule in _RESPELLINGS if op in rule.anchors)
     return next(filter(None, plans), None)
 
 
@@ -87,13 +86,12 @@ class _Walk:
 
     def _end_at_size(self, node: ir.Node) -> Plan | None:
         """A Slice from the front, whose end picks the largest integer by arithmetic, can end at its result's size."""
-        made = self._editor.inferred.decode(cuts, node) if kind(node) == "Slice" and len(node.inputs) > 2 else None
-        dims = self._editor[node.outputs[0]].shape if made else None
-        if not made or not dims or not holds_sizes(ends := self._editor[operand(node, 2)]):
+        if node.op_type != "Slice" or kind(node) != "Slice" or (end := optional_operand(node, 2)) is None:
             return None
-        if any(cut.start != 0 or cut.step != 1 for cut in made):
+        if not holds_sizes(ends := self._editor[end]) or all(map(is_modest, ends.symbolic_ints or ())):
             return None
-        if all(map(is_modest, ends.symbolic_ints or ())):
+        made, dims = self._editor.inferred.decode(cuts, node), self._editor[node.outputs[0]].shape
+        if not made or not dims or any(cut.start != 0 or cut.step != 1 for cut in made):
             return None
         sizes = Sizes.vector([self._table.simplify(dims[cut.axis]) for cut in made])
         return (
