@@ -24,7 +24,7 @@ from symdims._algebra.printer import show
 from symdims._algebra.prover import has_many_cases
 from symdims._inference.facts import Basis, Fact
 from symdims._inference.table import Outcome, Source, Table
-from symdims._reporting.records import Constraint, node_ref
+from symdims._reporting.records import Constraint, NodeRef, node_ref
 
 _EXAMPLE_RUNS = 5
 _MAX_COMPARED = 16  # earlier demands that a new one is held against
@@ -45,12 +45,13 @@ def simplest_demands(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> li
     """First the sizes that each dim may have by itself, then whatever else the facts say of several dims."""
     names = [dim.atom for dim in input_dims.values() if isinstance(dim, Expr) and dim.atom and not dim.atom.args]
     table = _input_table(names)
-    causes: dict[tuple[Atom, str], ir.Node] = {}
-    joint: dict[Condition, ir.Node] = {}
+    causes: dict[tuple[Atom, str], ir.Node | None] = {}
+    joint: dict[Condition, ir.Node | None] = {}
     alone = _input_table(names)  # learns no equality of two dims, which would move one's sizes to the other
     for fact in facts:
         used = condition_symbols(fact.condition)
-        if fact.basis is not Basis.DEMANDED or fact.node is None or not used <= table.ranks.keys():
+        is_binding = fact.basis is Basis.EXPORT or (fact.basis is Basis.DEMANDED and fact.node is not None)
+        if not is_binding or not used <= table.ranks.keys():
             continue
         version = table.version
         table.learn(fact.condition)
@@ -78,6 +79,11 @@ def proves(constraints: Iterable[Constraint], text: str, input_dims: Mapping[str
     return all(table.open_relations(conclusion) is None for conclusion in conclusions)
 
 
+def _ref(node: ir.Node | None) -> NodeRef | None:
+    """No node demands what a fixed-size export has left open."""
+    return None if node is None else node_ref(node)
+
+
 def _input_table(names: Iterable[Atom]) -> Table:
     table = Table()
     for name in names:
@@ -100,11 +106,11 @@ def _changes(name: Atom, old: Domain, new: Domain) -> list[tuple[Atom, str]]:
     return [(name, part) for part in ("low", "high", "pattern") if getattr(old, part) != getattr(new, part)]
 
 
-def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[Demand]:
+def _not_implied(candidates: Mapping[Condition, ir.Node | None], table: Table) -> list[Demand]:
     def length(condition: Condition) -> tuple[int, bool]:
         return sum(size(relation.dim) for relation in condition), not condition[0].exact
 
-    kept: dict[Condition, ir.Node] = {}
+    kept: dict[Condition, ir.Node | None] = {}
     for condition in sorted(candidates, key=length):
         if table.open_relations(tuple(Relation(table.canonical(dim), exact) for dim, exact in condition)) is None:
             continue  # it follows from the remainders that each dim may have
@@ -119,7 +125,7 @@ def _not_implied(candidates: Mapping[Condition, ir.Node], table: Table) -> list[
                 if len(other) > 1 and len(shortest) > 1 and len(names) > 1 and _implies(shortest, other, table):
                     del kept[other]
             kept[shortest] = candidates[condition]
-    return [Demand(Constraint(show_condition(each), node_ref(node)), [each]) for each, node in kept.items()]
+    return [Demand(Constraint(show_condition(each), _ref(node)), [each]) for each, node in kept.items()]
 
 
 def _beyond_equalities(demands: list[Demand], table: Table) -> list[Demand]:
@@ -149,10 +155,10 @@ def _implies(premise: Condition, conclusion: Condition, table: Table) -> bool:
 
 
 def _of_one_dim(
-    name: Atom, domain: Domain, causes: Mapping[tuple[Atom, str], ir.Node], input_dims: Mapping[str, Dim]
+    name: Atom, domain: Domain, causes: Mapping[tuple[Atom, str], ir.Node | None], input_dims: Mapping[str, Dim]
 ) -> Iterator[Demand]:
     def demand(part: str, text: str, conditions: Sequence[Condition], examples: str = "") -> Demand:
-        return Demand(Constraint(text, node_ref(causes[name, part]), examples), conditions)
+        return Demand(Constraint(text, _ref(causes[name, part]), examples), conditions)
 
     def comparison(part: str, condition: Condition) -> Demand:
         return demand(part, show_condition(condition), [condition])

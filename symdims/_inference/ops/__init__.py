@@ -18,6 +18,7 @@ from symdims._inference.ops import (  # noqa: F401
     recurrent,
     reductions,
     reshaping,
+    resizing,
     selection,
     sequences,
     signal,
