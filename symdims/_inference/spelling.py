@@ -13,6 +13,8 @@ from symdims._inference.result import Inference
 from symdims._inference.table import Source, Table
 
 _SAMPLE_SIZE = 5040
+_FAR_SIZE = _SAMPLE_SIZE**32  # a long chain of strides takes every ordinary size to 1
+_MAX_ALIKE = 4  # classes that one sample need not tell apart
 
 
 class Spelling:
@@ -34,6 +36,7 @@ class Spelling:
         self._inner_texts: defaultdict[Table, dict[Dim, str]] = defaultdict(dict)
         self._classes: dict[tuple[Table, Hashable], list[list[Dim]]] = {}
         self._class_by_member: dict[tuple[Table, Dim], list[Dim]] = {}
+        self._far_prints: dict[tuple[Table, Dim], Hashable] = {}
         self._identifiers: dict[str, str] = {}
 
         for text, meaning in inferred.input_dims.items():
@@ -87,13 +90,22 @@ class Spelling:
             return [dim]
         if (table, dim) not in self._class_by_member:
             simple = table.simplify(dim)
-            classes = self._classes.setdefault((table, _fingerprint(simple, table)), [])
-            members = next((members for members in classes if table.equal(members[0], simple)), None)
+            classes = self._classes.setdefault((table, _fingerprint(simple, table, _SAMPLE_SIZE)), [])
+            rivals = classes
+            if len(classes) >= _MAX_ALIKE:
+                far = self._far_print(simple, table)
+                rivals = [members for members in classes if self._far_print(members[0], table) == far]
+            members = next((members for members in rivals if table.equal(members[0], simple)), None)
             if members is None:
                 classes.append(members := [])
             members.append(simple)
             self._class_by_member[table, dim] = members
         return self._class_by_member[table, dim]
+
+    def _far_print(self, dim: Dim, table: Table) -> Hashable:
+        if (table, dim) not in self._far_prints:
+            self._far_prints[table, dim] = _fingerprint(dim, table, _FAR_SIZE)
+        return self._far_prints[table, dim]
 
     def _is_unnamed(self, name: Atom) -> bool:
         return self._inferred.table().source(name.dim) is not Source.INPUT and name.name not in self._final_names
@@ -119,14 +131,14 @@ class Spelling:
         return self._identifiers[formula]
 
 
-def _fingerprint(dim: Dim, table: Table) -> Hashable:
+def _fingerprint(dim: Dim, table: Table, near: int) -> Hashable:
     """A cheap key that dims share if the table can prove them equal: their value at one valid size."""
     if isinstance(dim, int):
         return dim
     sample = {}
     for name in dim.symbols:
         domain = table.domain(name)
-        start = int(min(max(domain.low, domain.start, _SAMPLE_SIZE), domain.high))
+        start = int(min(max(domain.low, domain.start, near), domain.high))
         sample[name.name] = start + (domain.residues[0] - start) % domain.period if domain.residues else start
     try:
         return dim.symbols, substitute(dim, sample)
