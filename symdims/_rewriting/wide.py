@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import UserList
+from typing import cast
+
 import onnx_ir as ir
 
 _WIDE = 32  # inputs
@@ -27,8 +30,9 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
 
 def remove_node(graph: ir.Graph, node: ir.Node) -> None:
     """`remove` makes a set of the graph's outputs, for a check that it is not asked for."""
-    outputs, graph.outputs.data = graph.outputs.data, []
+    outputs = cast("UserList[ir.Value]", graph.outputs)
+    held, outputs.data = outputs.data, []
     try:
         graph.remove(node)
     finally:
-        graph.outputs.data = outputs
+        outputs.data = held
