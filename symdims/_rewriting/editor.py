@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from symdims._graphs import subgraphs
+from symdims._graphs import is_used, subgraphs
 from symdims._inference.result import Inference
 from symdims._inference.tensor import UNKNOWN, Tensor
 from symdims._rewriting.budget import FoldBudget
@@ -18,7 +18,6 @@ from symdims._rewriting.names import Names
 from symdims._rewriting.optionals import optionals_in
 from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, ints, new
 from symdims._rewriting.storage import Storage
-from symdims._rewriting.wide import remove_node, set_input, use_count
 
 _MAX_READERS = 16  # that are visited again for a change two nodes above them; more wait for the next round
 
@@ -40,10 +39,6 @@ def in_form_of_opset(planned: Planned, opset: int) -> tuple[list[Operand | None]
     while operands and operands[-1] is None:
         operands.pop()
     return operands, attributes
-
-
-def _is_used(value: ir.Value) -> bool:
-    return bool(use_count(value)) or value.is_graph_output()
 
 
 def _is_quantized_core(value: object) -> bool:
@@ -125,7 +120,7 @@ class Editor:
                 self._replace(old, value, rule, takes_name=value in unnamed)
                 unnamed.discard(value)
         mentioned = [each for each in (*plan.replacements, *values.values()) if isinstance(each, ir.Value)]
-        self._prune(lost + [value for value in mentioned if not _is_used(value)])
+        self._prune(lost + [value for value in mentioned if not is_used(value)])
 
     def change_output(self, value: ir.Value, change: Callable[[ir.Value], Operand], rule: str) -> None:
         """An output of the model, which a node computes, becomes `change(value)` and keeps its name."""
@@ -186,7 +181,7 @@ class Editor:
 
     def _redirect(self, uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
         for node, index in uses:
-            set_input(node, index, value)
+            node.replace_input_with(index, value)
             self.edits += 1
             self.touched += (node, *node.successors())
 
@@ -216,20 +211,20 @@ class Editor:
             if (value := pending.pop()) is None:
                 continue
             node = value.producer()
-            if _is_used(value):
-                if node is not None and use_count(value) == 1:  # many rules ask for a sole reader
+            if is_used(value):
+                if node is not None and len(value.uses()) == 1:  # many rules ask for a sole reader
                     (user,) = value.consumers()
                     # A node that all layers share is here again for each duplicate of it that goes.
-                    is_shared = sum(map(use_count, user.outputs)) > _MAX_READERS
+                    is_shared = sum(len(output.uses()) for output in user.outputs) > _MAX_READERS
                     self.touched += (node, user, *(() if is_shared else user.successors()))
             elif node is None:
                 if value.is_initializer() and not value.is_graph_input():
                     assert value.graph is not None and value.name is not None
                     del value.graph.initializers[value.name]
                     self.edits += 1
-            elif node.graph is not None and not any(map(_is_used, node.outputs)):
+            elif node.graph is not None and not any(map(is_used, node.outputs)):
                 pending += self._detach(node)
-                remove_node(node.graph, node)
+                node.graph.remove(node)
                 self.edits += 1
 
     def _detach(self, node: ir.Node) -> list[ir.Value | None]:
@@ -237,7 +232,7 @@ class Editor:
         used = list(node.inputs)
         self.positions.pop(node, None)
         for index in range(len(used)):
-            set_input(node, index, None)
+            node.replace_input_with(index, None)
         for graph in subgraphs(node):
             self.outer.pop(graph, None)
             used += [value for inner in graph for value in self._detach(inner) if value and value.graph is not graph]
