@@ -139,8 +139,8 @@ class Builder:
         operands, attributes = in_form_of_opset(planned, self._opset)
         inputs = [None if each is None else self.value(each) for each in operands]
         outputs = [ir.Value(name="") for _ in range(planned.output_count)]
-        for position in planned.required:
-            outputs[position].name = self.names.fresh(op_type.lower())
+        for output, old in zip(outputs, planned.restates.outputs if planned.restates else ()):
+            output.name = old.name and self.names.fresh(op_type.lower())
         name = self.names.fresh(f"symdims/dynamic/{op_type}")
         self.added.append(ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name))
         return self.added[-1]
