@@ -18,6 +18,7 @@ from symdims._rewriting.names import Names
 from symdims._rewriting.optionals import optionals_in
 from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, ints, new
 from symdims._rewriting.storage import Storage
+from symdims._rewriting.wide import remove_node, set_input
 
 _MAX_READERS = 16  # that are visited again for a change two nodes above them; more wait for the next round
 
@@ -181,7 +182,7 @@ class Editor:
 
     def _redirect(self, uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
         for node, index in uses:
-            node.replace_input_with(index, value)
+            set_input(node, index, value)
             self.edits += 1
             self.touched += (node, *node.successors())
 
@@ -211,9 +212,9 @@ class Editor:
             if (value := pending.pop()) is None:
                 continue
             node = value.producer()
-            if is_used(value):
-                if node is not None and len(value.uses()) == 1:  # many rules ask for a sole reader
-                    (user,) = value.consumers()
+            if (uses := value.uses()) or value.is_graph_output():
+                if node is not None and len(uses) == 1:  # many rules ask for a sole reader
+                    ((user, _),) = uses
                     # A node that all layers share is here again for each duplicate of it that goes.
                     is_shared = sum(len(output.uses()) for output in user.outputs) > _MAX_READERS
                     self.touched += (node, user, *(() if is_shared else user.successors()))
@@ -224,7 +225,7 @@ class Editor:
                     self.edits += 1
             elif node.graph is not None and not any(map(is_used, node.outputs)):
                 pending += self._detach(node)
-                node.graph.remove(node)
+                remove_node(node.graph, node)
                 self.edits += 1
 
     def _detach(self, node: ir.Node) -> list[ir.Value | None]:
@@ -232,7 +233,7 @@ class Editor:
         used = list(node.inputs)
         self.positions.pop(node, None)
         for index in range(len(used)):
-            node.replace_input_with(index, None)
+            set_input(node, index, None)
         for graph in subgraphs(node):
             self.outer.pop(graph, None)
             used += [value for inner in graph for value in self._detach(inner) if value and value.graph is not graph]
