@@ -15,6 +15,7 @@ NEED_CURRENT_KERNELS = [
     "patterns/test_patterns.py",
     "skipln_normalises_two_axes",
     "test_a_branch_goes_on_giving_an_optional",
+    "test_a_mask_may_have_the_larger_batch",
     "test_an_optional_is_not_replaced_by_its_content",
     "test_demands_are_exactly_what_onnx_runtime_enforces",
     "allowzero_target_folds",
