@@ -12,7 +12,7 @@ Feed = dict[str, np.ndarray]
 
 def save(path: Path, feeds: Sequence[Feed]) -> None:
     arrays = {f"{index}:{name}": array for index, feed in enumerate(feeds) for name, array in feed.items()}
-    np.savez(path, allow_pickle=False, **arrays)
+    np.savez(path, **arrays)
 
 
 def load(path: Path) -> list[Feed]:

@@ -16,6 +16,8 @@ NEED_CURRENT_KERNELS = [
     "skipln_normalises_two_axes",
     "test_a_branch_goes_on_giving_an_optional",
     "test_a_mask_may_have_the_larger_batch",
+    "test_generated_sequences_are_as_long_as_they_may_be",
+    "test_some_positions_of_a_parallel_factor_give_the_same_positions",
     "test_an_optional_is_not_replaced_by_its_content",
     "test_demands_are_exactly_what_onnx_runtime_enforces",
     "allowzero_target_folds",

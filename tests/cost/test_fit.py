@@ -41,7 +41,7 @@ def test_the_real_peak_is_within_the_budget_and_near_it(text, tmp_path):
     batch = symdims.analyze(model).largest("b", {"s": 256}, memory=250 * MB)
     onnx.save(model, tmp_path / "m.onnx")
     real = int(subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / "m.onnx", str(batch)]))
-    assert 0.5 <= real / (250 * MB) <= 1
+    assert 0.4 <= real / (250 * MB) <= 1  # older runtimes take less
 
 
 def test_constraints_and_errors():

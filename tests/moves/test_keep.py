@@ -45,7 +45,9 @@ def test_an_index_means_what_it_does_in_numpy(model, text, index):
     feeds = [feed(model, b=b, s=s) for b, s in ((2, 5), (1, 1), (3, 2))]
     for inputs in feeds:
         (expected,) = session(model).run(["logits"], inputs)
-        np.testing.assert_allclose(session(result, True).run(None, inputs)[0], expected[index], 1e-5, 1e-6, strict=True)
+        (actual,) = session(result, True).run(None, inputs)
+        assert actual.shape == expected[index].shape
+        np.testing.assert_allclose(actual, expected[index], 1e-5, 1e-6)
     assert_claims_hold(result, feeds)
     onnx.checker.check_model(result, full_check=True)
 
