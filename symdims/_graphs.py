@@ -12,7 +12,7 @@ _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 def op_name(node: ir.Node) -> str:
     """The operator with its domain, as in "com.microsoft.Gelu". A standard one has none."""
-    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    return f"{domain}.{node.op_type}" if (domain := node.domain) else node.op_type
 
 
 def is_used(value: ir.Value) -> bool:
@@ -27,6 +27,16 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
             found.append(attribute.value)
         elif kind is _GRAPHS and not attribute.is_ref():
             found.extend(attribute.value)
+    return found
+
+
+def all_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """As `graph.all_nodes()`, which is several times slower."""
+    found = []
+    for node in graph:
+        found.append(node)
+        for subgraph in subgraphs(node):
+            found += all_nodes(subgraph)
     return found
 
 

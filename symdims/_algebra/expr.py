@@ -69,13 +69,14 @@ class Atom:
 class Expr:
     """`constant` plus a non-empty sum of `terms`, each a product of atoms with a coefficient."""
 
-    __slots__ = ("__weakref__", "atom", "constant", "size", "symbols", "terms")
+    __slots__ = ("__weakref__", "atom", "atoms", "constant", "size", "symbols", "terms")
     _interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()  # noqa: RUF012
 
     terms: Terms
     constant: int
     symbols: frozenset[Atom]
     size: int
+    atoms: tuple[Atom, ...]  # the outermost ones, in a fixed order
     atom: Atom | None  # the atom that this expression is, if it is nothing more
 
     def __new__(cls, terms: Terms, constant: int) -> Expr:
@@ -84,6 +85,7 @@ class Expr:
             self = object.__new__(cls)
             self.terms, self.constant = terms, constant
             atoms = [atom for monomial, _ in terms for atom in monomial]
+            self.atoms = tuple(dict.fromkeys(atoms))
             self.symbols = atoms[0].symbols.union(*[atom.symbols for atom in atoms[1:]])
             widest = max(abs(constant), *[abs(coefficient) for _, coefficient in terms])
             self.size = sum([atom.size for atom in atoms]) + size(widest)
@@ -91,11 +93,6 @@ class Expr:
             with _INTERNING:
                 self = cls._interned.setdefault((terms, constant), self)
         return self
-
-    @property
-    def atoms(self) -> list[Atom]:
-        """The outermost atoms, in a fixed order."""
-        return list(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
 
     def __add__(self, other: Dim) -> Dim:
         if isinstance(other, int):
@@ -112,7 +109,7 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Dim) -> Dim:
-        return 0 if other is self else self + -other
+        return 0 if other is self else _subtract(self, other)
 
     def __rsub__(self, other: int) -> Dim:
         return -self + other
@@ -144,6 +141,11 @@ def _add(a: Expr, b: Expr) -> Dim:
     for monomial, coefficient in b.terms:
         terms[monomial] = terms.get(monomial, 0) + coefficient
     return polynomial(terms, a.constant + b.constant)
+
+
+@lru_cache(REMEMBERED, typed=True)
+def _subtract(a: Expr, b: Dim) -> Dim:
+    return a + -b
 
 
 @lru_cache(REMEMBERED, typed=True)
@@ -389,7 +391,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
 
 def all_atoms(dim: Dim) -> list[Atom]:
     """The atoms of `dim` at any depth, each before those inside it."""
-    outer = [] if isinstance(dim, int) else dim.atoms
+    outer = () if isinstance(dim, int) else dim.atoms
     return [found for atom in outer for found in (atom, *(a for arg in atom.args for a in all_atoms(arg)))]
 
 

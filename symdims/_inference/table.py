@@ -65,7 +65,7 @@ class Table(Prover):
 
     def source(self, dim: Dim) -> Source:
         """The latest source among the names in `dim`."""
-        return max((self.ranks[name][0] for name in symbols(dim)), default=Source.INPUT)
+        return max(map(self.ranks.__getitem__, symbols(dim)), default=(Source.INPUT,))[0]
 
     def open_relations(self, condition: Condition) -> Condition | None:
         """The relations of `condition` that are undecided; None if one of them is proved."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -197,7 +197,7 @@ def from_array(dtype: DataType | None, array: Any) -> Tensor:
 
 
 def from_constant(constant: ir.TensorProtocol) -> Tensor:
-    dtype, shape = constant.dtype, tuple(constant.shape.numpy())
+    dtype, shape = constant.dtype, cast("tuple[int, ...]", constant.shape.dims)
     if math.prod(shape) > element_limit(dtype):
         return Tensor(dtype, shape)
     elements = constant.numpy().ravel().tolist()

@@ -19,15 +19,24 @@ UNREADABLE = (OSError, ValueError)  # what external data raises that is missing 
 class ConstantPool:
     """The initializers of the main graph, of which those that are equal bit for bit are one."""
 
-    def __init__(self, graph: ir.Graph, names: Names, identity: Callable[[ir.TensorProtocol], Hashable]) -> None:
+    def __init__(
+        self,
+        graph: ir.Graph,
+        names: Names,
+        identity: Callable[[ir.TensorProtocol], Hashable],
+        earlier: ConstantPool | None = None,
+    ) -> None:
         """`identity` tells large tensors apart."""
         self._graph, self._names, self._identity = graph, names, identity
         self._shared: dict[Hashable, ir.Value] = {}
-        self._keys: dict[ir.Value, Hashable] = {}
+        self._keys: dict[ir.Value, Hashable] = earlier._keys if earlier else {}
 
     def add(self, contents: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
+        key = sharing_key(contents)  # most are small and known already, and then need no tensor
+        if (value := self._find(key)) is not None and value.graph is self._graph:
+            return value
         tensor = named(contents, "")
-        if (value := self._find(key := self._key(tensor))) is None or value.graph is not self._graph:
+        if (value := self._find(key := key or self._key(tensor))) is None or value.graph is not self._graph:
             tensor.name = self._names.fresh("const")
             shape = ir.Shape(tensor.shape.numpy(), frozen=True)
             value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
@@ -35,11 +44,15 @@ class ConstantPool:
             self._keys[value], self._shared[key] = key, value
         return value
 
+    def is_first(self, initializer: ir.Value) -> bool:
+        return self._shared.get(self._keys.get(initializer)) is initializer
+
     def first_equal(self, initializer: ir.Value, tensor: ir.TensorProtocol) -> ir.Value:
         """The first that was asked about of all that hold `tensor`, in whichever graph."""
         if initializer not in self._keys:
             self._keys[initializer] = self._key(tensor)
-        first = self._shared[self._keys[initializer]] = self._find(self._keys[initializer]) or initializer
+        key = self._keys[initializer]
+        first = self._shared[key] = self._find(key) or initializer
         return first
 
     def _key(self, tensor: ir.TensorProtocol) -> Hashable:

@@ -42,11 +42,29 @@ def in_form_of_opset(planned: Planned, opset: int) -> tuple[list[Operand | None]
     return operands, attributes
 
 
+def _attribute(name: str, value: Any) -> ir.Attr:
+    """onnx-ir is slow to tell a list of integers from a tensor."""
+    if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):
+        return ir.AttrInt64s(name, value)
+    return ir.convenience.convert_attribute(name, value)
+
+
 def _is_quantized_core(value: object) -> bool:
     if not isinstance(value, ir.Value) or (node := value.producer()) is None:
         return False
-    is_quantized = any(user.op_type == "QuantizeLinear" for user in value.consumers())
+    is_quantized = "QuantizeLinear" in [user.op_type for user, _ in value.uses()]
     return is_quantized and any(source.op_type == "DequantizeLinear" for source in node.predecessors())
+
+
+class _Tensors(dict[ir.Value, Tensor]):
+    """What is known of each value as a tensor. No tensor can stand in for an optional, so nothing of one."""
+
+    def __init__(self, inferred: Inference, optionals: Set[ir.Value | None]) -> None:
+        self._inferred, self._optionals = inferred, optionals
+
+    def __missing__(self, value: ir.Value) -> Tensor:
+        tensor = self[value] = UNKNOWN if value in self._optionals else self._inferred[value]
+        return tensor
 
 
 class Editor:
@@ -62,7 +80,9 @@ class Editor:
         self.budget: FoldBudget = earlier.budget if earlier else FoldBudget(self.model, context.fold_limit)
         self.storage: Storage = earlier.storage if earlier else Storage()
         self.unfoldable: set[ir.Node] = set()  # computing them has failed
-        self.constants = ConstantPool(self.model.graph, self._names, self.storage.identity)
+        self.constants: ConstantPool = ConstantPool(
+            self.model.graph, self._names, self.storage.identity, earlier.constants if earlier else None
+        )
         self.edits, self._frozen = 0, frozen
         self.built: dict[Planned, ir.Node] = {}  # by the last commit
         self.computed: dict[Hashable, ir.Node] = {}  # an index of the nodes seen so far, for finding duplicates
@@ -71,10 +91,10 @@ class Editor:
         self._number(self.model.graph)
         self.touched = list(self.positions)  # every node, then each one to which a commit may have given a new match
         self._optionals = optionals_in(self.model.graph)
+        self.tensors = _Tensors(inferred, self._optionals)
 
     def __getitem__(self, value: ir.Value) -> Tensor:
-        """What is known of `value` as a tensor. No tensor can stand in for an optional, so nothing of one."""
-        return UNKNOWN if value in self._optionals else self.inferred[value]
+        return self.tensors[value]
 
     def _number(self, graph: ir.Graph) -> None:
         for node in graph:
@@ -92,9 +112,11 @@ class Editor:
             return True
         if any(isinstance(x, ir.Value) and _is_quantized_core(old) for old, x in plan.replacements.items()):
             return True
+        if not self._frozen:
+            return False
         changed = (old for old, x in plan.replacements.items() if x is not None)
         values = (value for old in changed for value in (old.node.outputs if isinstance(old, Input) else [old]))
-        return bool(self._frozen) and not self._frozen.isdisjoint(values)
+        return not self._frozen.isdisjoint(values)
 
     def commit(self, plan: Plan, rule: str) -> None:
         """New nodes are named after `rule`, and a new value takes the name of the one that it replaces."""
@@ -154,7 +176,8 @@ class Editor:
             for output, old in zip(outputs, planned.restates.outputs if planned.restates else ()):
                 output.name = old.name and self._names.fresh(op_type.lower())
             name = self._names.fresh(f"symdims/{rule}/{op_type}")
-            node = self.built[planned] = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
+            stated = [_attribute(*each) for each in attributes.items()]
+            node = self.built[planned] = ir.Node(domain, op_type, inputs, stated, outputs=outputs, name=name)
             if domain:
                 self.model.opset_imports.setdefault(domain, 1)
             self._insert(node, anchor)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from symdims._graphs import op_name
+from symdims._graphs import all_nodes, op_name
 from symdims._inference.ops.elementwise import NEUTRAL
 from symdims._inference.ops.layout import KEEP_ORDER, MOVES
 from symdims._inference.result import Inference
@@ -54,7 +54,7 @@ def _must_stay_apart(inferred: Inference, node: ir.Node) -> bool:
 
 def misfused_addends(inferred: Inference) -> Iterator[ir.Value]:
     """One computed addend of each Add that would be fused wrongly, with what may take its place at load."""
-    for norm in inferred.model.graph.all_nodes():
+    for norm in all_nodes(inferred.model.graph):
         if _must_stay_apart(inferred, norm):
             for add in _adds_before(inferred, norm):
                 first, second = (_stand_ins(inferred, value) for value in operands(add))

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import onnx_ir as ir
 
-from symdims._graphs import defined_values
+from symdims._graphs import all_nodes, defined_values
 
 
 class Names:
@@ -17,7 +17,7 @@ class Names:
 
     @cached_property
     def _counts(self) -> Counter[str | None]:
-        return Counter([v.name for v in defined_values(self._graph)] + [node.name for node in self._graph.all_nodes()])
+        return Counter([v.name for v in defined_values(self._graph)] + [node.name for node in all_nodes(self._graph)])
 
     def fresh(self, stem: str) -> str:
         """A name that no value or node of the model has."""

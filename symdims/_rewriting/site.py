@@ -33,14 +33,14 @@ class Site:
     def __init__(self, editor: Editor, node: ir.Node) -> None:
         self.editor, self.node, self.opset, self.target = editor, node, editor.opset, editor.context.target
         self.scope = editor.inferred.scope(node.graph)
-        self.table, self.stored = self.scope.table, editor.inferred.stored
+        self.table, self.stored, self._tensors = self.scope.table, editor.inferred.stored, editor.tensors
 
     def __getitem__(self, value: ir.Value) -> Tensor:
-        return self.editor[value]
+        return self._tensors[value]
 
     @property
     def result(self) -> Tensor:
-        return self.editor[self.node.outputs[0]]
+        return self._tensors[self.node.outputs[0]]
 
     def dims(self, value: ir.Value) -> tuple[Dim, ...]:
         """In their simplest form. The rank must be known."""
@@ -66,16 +66,17 @@ class Site:
     def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:
         """The contents of `value`, if they are stored or computed by inference, and at most `limit` elements."""
         tensor = self[value]
-        if tensor.dtype is None or tensor.static is None or math.prod(tensor.static) > limit:
+        if tensor.dtype is None or (static := tensor.static) is None or math.prod(static) > limit:
             return None
         if tensor.elements is not None and _NUMBERS.issuperset(map(type, tensor.elements)):
-            return np.array(tensor.elements, tensor.dtype.numpy()).reshape(tensor.static)
+            return np.array(tensor.elements, tensor.dtype.numpy()).reshape(static)
         stored = self.stored(value)
         return None if stored is None else read(stored)
 
     def same_dims(self, first: Shaped, second: Shaped) -> bool:
         """Whether two shapes, or those of two values, are known and proved equal."""
-        a, b = (self[each].shape if isinstance(each, ir.Value) else each for each in (first, second))
+        a = self._tensors[first].shape if isinstance(first, ir.Value) else first
+        b = self._tensors[second].shape if isinstance(second, ir.Value) else second
         return a is not None and b is not None and len(a) == len(b) and all(map(self.table.equal, a, b))
 
     def unproved_broadcast(self, dims: Sequence[Dim], target: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
@@ -124,13 +125,13 @@ def sole_user(value: ir.Value) -> ir.Node | None:
 
 def operands(node: ir.Node) -> list[ir.Value]:
     """The inputs of an operator that has no optional ones."""
-    return [operand(node, index) for index in range(len(node.inputs))]
+    return [value or operand(node, index) for index, value in enumerate(node.inputs)]
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
     """An input that the operator requires."""
-    value = optional_operand(node, index)
-    if value is None:
+    inputs = node.inputs
+    if index >= len(inputs) or (value := inputs[index]) is None:
         raise SymdimsError(f"{node.op_type} {node.name or node.outputs[0].name!r} lacks input {index}, which it needs")
     return value
 

@@ -90,6 +90,7 @@ def _allowed(word: str) -> tuple[str, tuple[int, ...] | None]:
     return name, (int(only),) if only else (0, 1) if word.endswith("?") else None
 
 
+_PLAIN: tuple[int | None, dict[str, tuple[int, ...] | None]] = (2, {})
 _UNDERSTOOD = {op: (inputs, dict(map(_allowed, words.split()))) for ops, inputs, words in _FORMS for op in ops}
 
 
@@ -97,7 +98,7 @@ def kind(node: ir.Node | None) -> str | None:
     """The operator of `node`, as rules match it; None if it has anything that they do not understand."""
     if node is None:
         return None
-    most, attributes = _UNDERSTOOD.get(op := op_name(node)) or (2, {})
+    most, attributes = _UNDERSTOOD.get(op := op_name(node), _PLAIN)
     for name, attribute in node.attributes.data.items():
         if name not in attributes or ((values := attributes[name]) is not None and attribute.value not in values):
             return None

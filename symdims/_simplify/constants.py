@@ -18,6 +18,8 @@ def share_initializers(editor: Editor) -> Iterator[Plan]:
     """Drop the unused ones, and keep the first of those that are equal. Two branches share one of the main graph."""
     main = editor.model.graph
     for value in [value for graph in (main, *editor.outer) for value in graph.initializers.values()]:
+        if editor.constants.is_first(value) and value.uses():
+            continue
         if (stored := editor.inferred.stored(value)) is None or value.is_graph_output():
             continue
         if not value.uses():

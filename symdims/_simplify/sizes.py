@@ -44,9 +44,12 @@ def share_sizes(editor: Editor) -> Iterator[Plan]:
 
 
 def _respelled(editor: Editor, node: ir.Node) -> Plan | None:
-    if (op := node.op_type) not in _RESPELLED or kind(node) != op:
+    if (op := node.op_type) not in _RESPELLED or not (first := node.inputs[:1]) or first[0] is None:
         return None
-    plans = (rule.apply(Site(editor, node)) for rule in _RESPELLINGS if op in rule.anchors)
+    if (op != "Resize" and editor[first[0]].dtype is not DataType.INT32) or kind(node) != op:
+        return None
+    site = Site(editor, node)
+    plans = (rule.apply(site) for rule in _RESPELLINGS if op in rule.anchors)
     return next(filter(None, plans), None)
 
 

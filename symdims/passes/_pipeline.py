@@ -10,6 +10,7 @@ from onnx_ir.passes import common
 from symdims import _validation
 from symdims._dynamic import free
 from symdims._dynamic.request import resolve
+from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations
 from symdims._inference.hazards import Hazards
 from symdims._inference.premises import Metadata, Premises
@@ -99,7 +100,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     premises = Premises(allow_empty=premises.allow_empty)
     if (bool(stages) and _prepare(model)) | rename_shadowing(model.graph):
         inferred, modified = Inference(model, premises), True
-    log = Log(context.edits_per_node * sum(len(graph) + len(graph.initializers) for graph in model.graphs()))
+    log = Log(context.edits_per_node * sum(1 for _ in defined_values(model.graph)))
     inlines = "branches" in names_in(stages) and "branches" not in context.skip
     editor = None
     while True:
