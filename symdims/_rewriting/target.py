@@ -41,6 +41,7 @@ class Target:
     lowest_bias: bool = False  # the lowest float32 in the bias of MultiHeadAttention
     bias_without_batch: bool = False  # a bias of [1, heads or 1, queries, keys]
     bias_without_heads: range = _NEVER  # the opsets that may have one of [batch, 1, queries, keys]
+    projection_biases: bool = False  # those of the queries, keys and values as one input of MultiHeadAttention
     soft_cap: bool = False  # on a standard Attention without a mask
 
 
@@ -79,6 +80,7 @@ CPU = Target(
     lowest_bias=True,
     bias_without_batch=True,
     bias_without_heads=_since(23),  # wrong before 1.21.1, and this opset needs 1.23
+    projection_biases=True,
     soft_cap=True,
 )
 # TensorRT and OpenVINO.

@@ -7,7 +7,7 @@ import pytest
 import symdims
 from tests.fusions.attention_models import LOWEST, cached, masked
 from tests.fusions.support import ops_after_loading
-from tests.support import computed_tensors, feed, load, op_counts, parse
+from tests.support import check_optimization, computed_tensors, feed, load, op_counts, parse
 
 SIZES = {"b": 3, "s": 2, "t": 5}
 
@@ -71,3 +71,30 @@ def test_the_core_of_a_quantized_group_is_neither_dropped_nor_merged():
     text = f"g (uint8[n,4] q) => (uint8[?,?] a, uint8[?,?] b, uint8[?,?] c) {{ {' '.join(groups)} }}"
     counts = op_counts(symdims.optimize(parse(text, step=np.float32(0.1), same=[0, 4])))
     assert (counts["Reshape"], counts["Sigmoid"]) == (1, 2)
+
+
+def projected(key_bias="float[8] bk = {8, 1, -7, 2, 6, 3, -5, 4}", also="", keys="b,t,8"):
+    return parse(
+        f"""g (float[b,s,8] x, float[{keys}] y, float[b,t,4] z, float[b,2,s,t] m) => (float[?,?,?] out{also})
+        <float[8] bq = {{1, -2, 3, 0, 1, 2, -1, 0.5}}, {key_bias}, float[4] bv = {{9, -3, 2, 5}}> {{
+            q = Add(bq, x)
+            k = Add(y, bk)
+            v = Add(z, bv)
+            out = com.microsoft.MultiHeadAttention<num_heads=2, scale=0.1>(q, k, v, "", "", m)
+        }}"""
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "target", "adds"),
+    [
+        (projected(), "cpu", 0),
+        (projected(), "ort", 3),
+        (projected(also=", float[b,t,8] k"), "cpu", 3),
+        (projected(key_bias="float[1] bk = {3}"), "cpu", 3),
+        (projected(keys="b,t,1"), "cpu", 3),
+    ],
+)
+def test_attention_adds_the_biases_of_its_projections(model, target, adds):
+    sizes = [SIZES, {"b": 2, "s": 1, "t": 4}, {"b": 2, "s": 3, "t": 1}, {"b": 1, "s": 1, "t": 1}]
+    assert op_counts(check_optimization(model, *sizes, target=target))["Add"] == adds

@@ -7,6 +7,7 @@ from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Site, on
 from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
+from symdims.fusions._attention.projections import take_biases
 from symdims.fusions._attention.recognise import recognise
 from symdims.fusions._attention.search import QUANTIZED_SOFTMAX
 from symdims.fusions._attention.softmax import respell_softmax
@@ -27,4 +28,4 @@ def report_quantized_attention(site: Site) -> None:
         recognise(site)
 
 
-RULES = [respell_softmax, fuse_attention, on("Attention")(forms.refit), report_quantized_attention]
+RULES = [respell_softmax, fuse_attention, on("Attention")(forms.refit), take_biases, report_quantized_attention]
