@@ -10,7 +10,7 @@ import symdims
 PACKAGE = Path(symdims.__file__).parent
 LAYERS = [
     {"_errors", "_graphs", "_version"},
-    {"_algebra", "_validation"},
+    {"_algebra", "_validation", "_child"},
     {"_inference", "_files"},
     {"_rewriting", "_conversion", "_cost"},
     {"_simplify", "fusions"},

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -11,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims import _files
+from symdims._child.process import Child, Ended, NotStarted, Refused
 from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
 from symdims._files.writing import Writer
@@ -18,20 +17,6 @@ from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
 
 _LOAD_SECONDS = 1800
-_SCRIPT = """
-import sys
-source, target, *sys.path[:] = sys.argv[1:]
-import onnxruntime
-options = onnxruntime.SessionOptions()
-options.log_severity_level, options.intra_op_num_threads, options.optimized_model_filepath = 4, 1, target
-options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "loaded.data")
-options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "2048")
-options.add_session_config_entry("session.disable_prepacking", "1")
-try:
-    onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
-except Exception as error:
-    sys.exit(" ".join(str(error).replace(source, "a copy").split()))
-"""
 
 
 def as_loaded(model: ir.Model, premises: Premises) -> Inference:
@@ -42,15 +27,15 @@ def as_loaded(model: ir.Model, premises: Premises) -> Inference:
         proto = onnx.ModelProto.FromString(source.read_bytes())
         _list_values(proto.graph)
         source.write_bytes(proto.SerializeToString())
-        paths = (str(Path(entry).absolute()) for entry in sys.path)
-        command = [sys.executable, "-c", _SCRIPT, str(source), str(target), *paths]
+        child = Child(Path(folder))
         try:
-            done = subprocess.run(command, capture_output=True, cwd=folder, timeout=_LOAD_SECONDS, check=False)
-        except subprocess.TimeoutExpired:
-            raise SymdimsError("cannot tell what fits: ONNX Runtime hangs while it loads the model") from None
-        if done.returncode:
-            cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300] or "it crashed"
-            raise SymdimsError(f"cannot tell what fits: ONNX Runtime does not load the model: {cause}")
+            child.ask(("save", str(source), str(target)), _LOAD_SECONDS)
+        except (NotStarted, Refused, Ended) as error:
+            said = " ".join(str(error).replace(str(source), "a copy").split())[:300]
+            cause = "it crashed or hung" if isinstance(error, Ended) else said
+            raise SymdimsError(f"cannot tell what fits: ONNX Runtime does not load the model: {cause}") from None
+        finally:
+            child.stop()
         return Inference(_files.load(target), premises)
 
 

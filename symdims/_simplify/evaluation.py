@@ -15,7 +15,7 @@ from symdims._inference.ops.arithmetic import EXACT_ON_FLOATS
 from symdims._inference.ops.layout import MOVES, RESHAPES
 from symdims._inference.tensor import INTEGER_RANGES, DataType, Tensor
 from symdims._rewriting.understood import kind
-from symdims._simplify.kernels import CHILD
+from symdims._simplify.kernels import KERNELS
 
 Array: TypeAlias = NDArray[Any]
 
@@ -103,7 +103,7 @@ def _by_runtime(node: ir.Node, inputs: list[Any], opset: int) -> list[Array] | N
     for name, array in feeds.items():
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, DataType.from_numpy(array.dtype), None))
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name, x in zip(outputs, node.outputs) if is_used(x))
-    return CHILD.run(model.SerializeToString(), feeds)
+    return KERNELS.run(model.SerializeToString(), feeds)
 
 
 def _overflows(node: ir.Node, inputs: list[Any], first: Tensor, opset: int, result: Array) -> bool:

@@ -1,21 +1,15 @@
-"""ONNX Runtime in a child process, which may crash or hang without harm."""
+"""Load, run and time whole models in a child process, within time limits."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-import os
-import pickle
 import re
-import subprocess
-import sys
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from symdims._verify import worker
+from symdims._child.process import Child, Ended, NotStarted, Refused
 from symdims._verify.feeds import Feed
 from symdims._verify.result import Unverifiable
 
@@ -53,9 +47,8 @@ class Runtime:
     """Holds one model at a time. If `modest`, all of its work together has a time limit."""
 
     def __init__(self, folder: Path, *, modest: bool = False) -> None:
-        self._folder = folder
+        self._child = Child(folder)
         self._end = time.monotonic() + (TOTAL_SECONDS if modest else math.inf)
-        self._process: subprocess.Popen[bytes] | None = None
         self._model: tuple[Any, ...] | None = None
         self._slowest = 0.0
         self.last_seconds = 0.0  # Of the last run that succeeded.
@@ -114,11 +107,7 @@ class Runtime:
         return runs
 
     def close(self) -> None:
-        process, self._process = self._process, None
-        if process is not None:
-            process.kill()
-            with contextlib.suppress(OSError), process:  # Closes the pipes, and waits.
-                pass
+        self._child.stop()
 
     def _open(self, *model: Any) -> None:
         self._model = None
@@ -126,55 +115,31 @@ class Runtime:
         self._model = model
 
     def _revive(self) -> None:
-        if self._process is None:  # The last run ended it.
+        if not self._child.is_alive:  # The last run ended it.
             assert self._model is not None
             self._ask(("open", *self._model), LOAD_SECONDS)
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        try:
-            process = subprocess.Popen(
-                [sys.executable, worker.__file__],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                cwd=self._folder,  # A core dump is then removed with the rest.
-            )
-        except OSError as error:
-            raise Unverifiable(f"cannot start a process for ONNX Runtime: {error}") from error
-        assert process.stdin is not None
-        pickle.dump([os.path.abspath(entry) for entry in sys.path], process.stdin)
-        return process
 
     def _ask(self, request: tuple[Any, ...], seconds: float) -> Any:
         if time.monotonic() >= self._end:
             raise OutOfTime
-        process = self._process = self._process or self._start()
-        assert process.stdin is not None and process.stdout is not None
         deadline = min(time.monotonic() + seconds, self._end)
-        watchdog = threading.Timer(min(deadline - time.monotonic(), threading.TIMEOUT_MAX), process.kill)
-        watchdog.start()
         try:
-            pickle.dump(request, process.stdin)
-            process.stdin.flush()
-            error, answer = pickle.load(process.stdout)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            code = process.wait()
-            self.close()
+            return self._child.ask(request, deadline - time.monotonic())
+        except NotStarted as error:
+            raise Unverifiable(f"cannot start a process for ONNX Runtime: {error}") from error
+        except Refused as error:
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise OutOfMemory("the model is too large: ONNX Runtime ran out of memory") from None
+            raise Failed(_plain(str(error))) from None
+        except Ended as end:
             if time.monotonic() >= self._end:
                 raise OutOfTime from None
             if time.monotonic() >= deadline:
                 raise TimedOut(f"it was stopped after {seconds:.0f} s") from None
-            if code == -_SIGKILL:
+            if end.code == -_SIGKILL:
                 raise OutOfMemory("ONNX Runtime was killed, probably for lack of memory") from None
-            cause = f"signal {-code}" if code < 0 else f"exit code {code}"
+            cause = f"signal {-end.code}" if end.code < 0 else f"exit code {end.code}"
             raise Failed(f"ONNX Runtime crashed ({cause})") from None
-        finally:
-            watchdog.cancel()
-        if error is None:
-            return answer
-        if _OUT_OF_MEMORY.search(error):
-            raise OutOfMemory("the model is too large: ONNX Runtime ran out of memory")
-        raise Failed(_plain(error))
 
 
 def _plain(message: str) -> str:

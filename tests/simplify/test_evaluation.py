@@ -112,7 +112,7 @@ def test_what_comes_before_a_node_that_stays_is_folded():
 
 def test_a_runtime_that_dies_leaves_the_node_and_is_started_again(monkeypatch):
     model = model_of("Softmax(f)")
-    kernels.CHILD.stop()
+    kernels.KERNELS.stop()
     with monkeypatch.context() as patch:
         patch.setattr(kernels, "MAX_SECONDS", 0)
         assert op_counts(symdims.optimize(model)) == {"Softmax": 1}

@@ -3,6 +3,7 @@
 import contextlib
 import platform
 import tempfile
+import threading
 
 import numpy as np
 import onnx
@@ -40,23 +41,22 @@ def test_what_is_no_model_is_refused(tmp_path):
         verify(parse(DENSE, w=(32, 32)), tmp_path / "missing.onnx")
 
 
-@pytest.mark.skipif(platform.system() == "Windows", reason="needs a POSIX signal")
-def test_a_crash_is_reported_and_the_next_run_works(tmp_path):
-    onnx.save(parse(DENSE, w=(32, 32)), tmp_path / "model.onnx")
-    feed = {"x": np.ones((1, 32), np.float32)}
-    with contextlib.closing(runtime.Runtime(tmp_path)) as child:
-        child.open(tmp_path / "model.onnx")
-        expected = child.run(feed)
-        child._process.terminate()
-        with pytest.raises(runtime.Failed, match=r"crashed \(signal 15\)"):
-            child.run(feed)
-        np.testing.assert_equal(child.run(feed), expected)
-
-
 PLAIN = "g (float[n] x) => (float[n] y) { y = Identity(x) }"
 ENDLESS = """g (float[n] x) => (float[n] y) <int64 turns = {4611686018427387904}> {
     y = Loop(turns, "", x) <body = b (int64 i, bool c, float[n] v) => (bool d, float[n] w) {
         d = Identity(c) w = Neg(v) }> }"""
+
+
+@pytest.mark.skipif(platform.system() == "Windows", reason="needs a POSIX signal")
+def test_a_crash_is_reported_and_the_next_run_works(tmp_path):
+    onnx.save(parse(ENDLESS.replace("(float[n] x)", "(float[n] x, int64 turns)")), tmp_path / "model.onnx")
+    feed = {"x": np.ones(3, np.float32)}
+    with contextlib.closing(runtime.Runtime(tmp_path)) as running:
+        running.open(tmp_path / "model.onnx")
+        threading.Timer(0.5, running._child._process.terminate).start()
+        with pytest.raises(runtime.Failed, match=r"crashed \(signal 15\)"):
+            running.run(feed)
+        np.testing.assert_equal(running.run(feed | {"turns": np.array(1)}), [-feed["x"]])
 
 
 def test_a_run_that_hangs_is_stopped(monkeypatch):

@@ -1,0 +1,1 @@
+"""ONNX Runtime in a child process, which may crash or hang without harm."""
