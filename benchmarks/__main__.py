@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import latency, models, page, scoring, setting, tables, tools
+from benchmarks import freeing, latency, models, page, scoring, setting, tables, tools
 from benchmarks.isolation import Failure
 from benchmarks.results import Results, Score
 
@@ -21,10 +21,14 @@ class Part:
     render: Callable[[Results], str]
 
 
+_GENERAL = models.names("tested", "exporters", "other", "published")
+_TIMED = [name for name in _GENERAL if name in latency.WORKLOADS]
 PARTS = {
-    "infer": Part(tools.INFER, models.names(), scoring.score_inference, tables.inference),
-    "optimize": Part(tools.OPTIMIZE, models.names(), scoring.score_optimization, tables.optimization),
-    "latency": Part(tools.LATENCY, latency.WORKLOADS, latency.score_latency, tables.latency),
+    "infer": Part(tools.INFER, _GENERAL, scoring.score_inference, tables.inference),
+    "optimize": Part(tools.OPTIMIZE, _GENERAL, scoring.score_optimization, tables.optimization),
+    "latency": Part(tools.LATENCY, _TIMED, latency.score_latency, tables.latency),
+    "less-work": Part(tools.LESS_WORK, models.names("partly read"), latency.score_latency, tables.latency),
+    "dynamic": Part(freeing.TOOLS, models.names("fixed"), freeing.score_freeing, tables.freeing),
 }
 
 
@@ -43,7 +47,7 @@ def main() -> None:
             results.save(stored[name])
             page.write_section(name, text)
     if not arguments.models:
-        page.write_chart(list(stored.values()))
+        page.write_chart([stored[name] for name in ("infer", "optimize", "latency")])
 
 
 def measure(part: Part, wanted: Collection[str], cache: Path) -> Results:

@@ -21,18 +21,35 @@ class _Inputs:
     sizes: Sequence[tuple[int, ...]]
 
 
-def _tiny(model_type: str, inputs: _Inputs, **config: Any) -> Recipe:
-    def write(target: Path) -> None:
+@dataclass(frozen=True)
+class _Tiny:
+    model_type: str
+    inputs: _Inputs
+    config: dict[str, Any]
+
+    def dynamic(self) -> Recipe:
+        inputs = self.inputs
+        return Recipe(partial(self._write, inputs.example, inputs.axes), inputs.feed, inputs.sizes, EXPORTERS)
+
+    def fixed(self) -> Recipe:
+        """At batch 1, with feeds at other batches too."""
+        sizes = [(batch, *self.inputs.example[1:]) for batch in (1, 2, 3)]
+        axes: Axes = {name: {} for name in self.inputs.axes}
+        return Recipe(partial(self._write, sizes[0], axes), self.inputs.feed, sizes, EXPORTERS)
+
+    def _write(self, size: tuple[int, ...], axes: Axes, target: Path) -> None:
         import torch
         from transformers import AutoConfig, AutoModel
 
         torch.manual_seed(0)
-        model = AutoModel.from_config(AutoConfig.for_model(model_type, **config))
+        model = AutoModel.from_config(AutoConfig.for_model(self.model_type, **self.config))
         for parameter in model.parameters():  # zero biases and even attention would hide a wrong rewrite
             parameter.data += 0.1 * torch.randn_like(parameter)
-        export(model, inputs.feed(*inputs.example), inputs.axes, target)
+        export(model, self.inputs.feed(*size), axes, target)
 
-    return Recipe(write, inputs.feed, inputs.sizes, EXPORTERS)
+
+def _tiny(model_type: str, inputs: _Inputs, **config: Any) -> _Tiny:
+    return _Tiny(model_type, inputs, config)
 
 
 _TEXT = _Inputs(feeds.padded_text, TEXT_AXES, (2, 9), TEXT_SIZES)
@@ -63,7 +80,7 @@ _BART: dict[str, Any] = {
 }
 _STAGES: dict[str, Any] = {"hidden_sizes": [16, 32, 48, 64], "depths": [1, 1, 1, 1]}
 
-RECIPES = {
+_MODELS = {
     "albert.ts": _tiny("albert", _TEXT, **_ENCODER, **_WORDS, embedding_size=32),
     "roberta.dynamo": _tiny("roberta", _TEXT, **_ENCODER, **_WORDS),
     "modernbert.dynamo": _tiny("modernbert", _TEXT, **_ENCODER, **_WORDS, local_attention=8),
@@ -77,3 +94,5 @@ RECIPES = {
     "hubert.ts": _tiny("hubert", _WAVE, **_ENCODER, conv_dim=[16] * 7, num_conv_pos_embeddings=16),
     "ast.dynamo": _tiny("audio-spectrogram-transformer", _MELS, **_ENCODER, max_length=64, num_mel_bins=32),
 }
+RECIPES = {name: tiny.dynamic() for name, tiny in _MODELS.items()}
+FIXED = {f"fixed-{name}": tiny.fixed() for name, tiny in _MODELS.items()}

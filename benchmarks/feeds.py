@@ -44,6 +44,12 @@ def sentences(batch: int, seq: int) -> Feed:
     return padded_text(batch, seq) | words
 
 
+def ragged(batch: int, seq: int) -> Feed:
+    """The lengths fall evenly from `seq` to an eighth of it."""
+    lengths = np.linspace(seq, max(1, seq // 8), batch).astype(np.int64)
+    return sentences(batch, seq) | {"attention_mask": (np.arange(seq) < lengths[:, None]).astype(np.int64)}
+
+
 def translation(batch: int, seq: int, target: int) -> Feed:
     return padded_text(batch, seq) | {"decoder_input_ids": ids(batch, target)}
 

@@ -15,6 +15,7 @@ from benchmarks.tools import Tool
 from symdims._verify.timing import speedups
 
 _SENTENCES = {"1 x 16": partial(feeds.sentences, 1, 16), "8 x 128": partial(feeds.sentences, 8, 128)}
+_PADDED = {"8 x 128": partial(feeds.sentences, 8, 128), "8 x 128 ragged": partial(feeds.ragged, 8, 128)}
 WORKLOADS = {
     "minilm": _SENTENCES,
     "minilm-dynamo": _SENTENCES,
@@ -23,6 +24,9 @@ WORKLOADS = {
         "decode, past 128": partial(feeds.smollm2_tokens, 1, 1, 128),
         "decode, past 1024": partial(feeds.smollm2_tokens, 1, 1, 1024),
     },
+    "reranker": _PADDED,
+    "embedder": _PADDED,
+    "smollm2-last": {"prefill 128": partial(feeds.smollm2_tokens, 1, 128, 0)},
 }
 
 _SECONDS = 300  # for which further loads lessen the noise

@@ -14,8 +14,17 @@ from benchmarks import architectures, feeds, published
 from benchmarks.isolation import Failure, isolated
 from benchmarks.recipes import Recipe
 
-_CORPUS = Path(__file__).resolve().parent.parent / "testdata" / "corpus"
-_RECIPES = {"other": architectures.RECIPES, "published": published.RECIPES}
+_DATA = Path(__file__).resolve().parent.parent / "testdata"
+_STORED = {
+    "tested": {path.stem: path for path in sorted(_DATA.glob("corpus/*.onnx"))},
+    "exporters": {path.stem: path for path in sorted(_DATA.glob("exporters/*.onnx"))},
+}
+_RECIPES = {
+    "other": architectures.RECIPES,
+    "published": published.RECIPES,
+    "partly read": published.PARTLY_READ,
+    "fixed": architectures.FIXED,
+}
 
 
 @dataclass(frozen=True)
@@ -34,14 +43,16 @@ class Model:
         return feeds.load(self.path.with_suffix(".npz"))
 
 
-def names() -> list[str]:
-    tested = sorted(path.stem for path in _CORPUS.glob("*.onnx"))
-    return tested + [name for recipes in _RECIPES.values() for name in recipes]
+def names(*groups: str) -> list[str]:
+    """Of these groups, or of all."""
+    members: dict[str, Collection[str]] = {**_STORED, **_RECIPES}
+    return [name for group in groups or members for name in members[group]]
 
 
 def collect(wanted: Collection[str], folder: Path, skip: Callable[[str, str], None]) -> Iterator[Model]:
     """Make the models that `folder` lacks. `skip` hears the name of each that cannot be made, and why."""
-    yield from (Model("tested", path) for path in sorted(_CORPUS.glob("*.onnx")) if path.stem in wanted)
+    for group, paths in _STORED.items():
+        yield from (Model(group, path) for name, path in paths.items() if name in wanted)
     folder.mkdir(parents=True, exist_ok=True)
     for group, recipes in _RECIPES.items():
         for name in filter(wanted.__contains__, recipes):

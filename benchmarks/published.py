@@ -7,11 +7,13 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks import feeds
-from benchmarks.exporting import export
+from benchmarks.exporting import Reading, export
 from benchmarks.recipes import DECODER_AXES, DECODER_SIZES, EXPORTERS, TEXT_AXES, TEXT_SIZES, Recipe
 
 
@@ -29,18 +31,30 @@ def _from_wheel(requirement: str, file: str, target: Path) -> None:
             target.write_bytes(wheel.read(file))
 
 
-def _export_minilm(target: Path) -> None:
+def _export_minilm(target: Path, **options: Reading) -> None:
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    export(model, feeds.sentences(2, 9), TEXT_AXES, target, **options)
+
+
+def _masked_mean(hidden: Any, inputs: Mapping[str, Any]) -> Any:
+    weights = inputs["attention_mask"].unsqueeze(-1).float()
+    return (hidden * weights).sum(1) / weights.sum(1).clamp(min=1e-9)
+
+
+def _export_reranker(target: Path) -> None:
+    from transformers import AutoModelForSequenceClassification
+
+    model = AutoModelForSequenceClassification.from_pretrained("cross-encoder/ms-marco-MiniLM-L6-v2")
     export(model, feeds.sentences(2, 9), TEXT_AXES, target)
 
 
-def _export_smollm2(target: Path) -> None:
+def _export_smollm2(target: Path, **options: Reading) -> None:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    export(model, feeds.smollm2_tokens(2, 5, 7), DECODER_AXES, target)
+    export(model, feeds.smollm2_tokens(2, 5, 7), DECODER_AXES, target, **options)
 
 
 _HUB = ("huggingface_hub",)
@@ -77,4 +91,11 @@ RECIPES = {
         [(1, 576, 16000), (3, 576, 16000), (3, 288, 8000), (5, 512, 16000)],
         ("pip",),
     ),
+}
+
+_last_logits = partial(_export_smollm2, read=lambda logits, _: logits[:, -1:])
+PARTLY_READ = {
+    "reranker": Recipe(_export_reranker, feeds.sentences, TEXT_SIZES, EXPORTERS),
+    "embedder": Recipe(partial(_export_minilm, read=_masked_mean), feeds.sentences, TEXT_SIZES, EXPORTERS),
+    "smollm2-last": Recipe(_last_logits, feeds.smollm2_tokens, DECODER_SIZES, EXPORTERS),
 }

@@ -59,6 +59,16 @@ def latency(results: Results) -> str:
     return _section(results, _table(["Model and size", *results.tools], rows), losses)
 
 
+def freeing(results: Results) -> str:
+    rows = []
+    for tool in results.tools:
+        right = [score.model.removeprefix("fixed-") for score in results.of(tool) if score.figures["right"]]
+        counts = [_count(figure)(results.of(tool)) for figure in ("right", "broken", "failed")]
+        rows.append([tool, "all" if len(right) == len(results.models) else ", ".join(right), *counts])
+    table = _table(["Tool", "Right on", "Right", "Broken", "Refused or failed"], rows, labels=2)
+    return _section(results, table, [])
+
+
 def _section(results: Results, table: str, losses: list[str], details: str = "") -> str:
     faults = [f"{s.model}, {s.tool}: `{s.fault}`" for s in results.scores if s.fault and is_symdims(s.tool)]
     blocks = [table, "Where symdims loses:", _bullets([*faults, *losses] or ["Nowhere in this part."])]

@@ -1,6 +1,7 @@
 import os
 import time
 
+import numpy as np
 import onnx
 import pytest
 
@@ -80,3 +81,16 @@ def test_only_a_sound_result_is_timed(tmp_path, monkeypatch):
     broken, same = latency.score_latency(latency.Model("tested", tmp_path / "joined.onnx"), tools)
     assert (broken.figures, broken.fault) == ({}, "z differs")
     assert (list(same.figures), same.fault) == (["small"], "")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the benchmark forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(("target", "right"), [([1, 6], [1, 0, 1]), ([2, 3], [1, 0, 0])])
+def test_a_freed_batch_is_held_against_the_rows_of_the_original(tmp_path, target, right):
+    freeing = pytest.importorskip("benchmarks.freeing")
+    text = "g (float[1,2,3] x) => (float[1,3,2] y) { f = Reshape(x, flat)  s = Sin(f)  y = Reshape(s, back) }"
+    onnx.save(parse(text, flat=target, back=[1, 3, 2]), tmp_path / "m.onnx")
+    save(tmp_path / "m.npz", [{"x": np.arange(6 * n, dtype=np.float32).reshape(n, 2, 3)} for n in (1, 2)])
+    tools = {name: load() for name, load in freeing.TOOLS.items() if name != "onnxslim"}
+    scores = freeing.score_freeing(freeing.Model("fixed", tmp_path / "m.onnx"), tools)
+    assert [score.figures["right"] for score in scores] == right
