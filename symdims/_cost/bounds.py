@@ -23,7 +23,7 @@ from symdims._algebra.expr import (
     symbols,
 )
 from symdims._cost.units import TYPICAL_SIZE
-from symdims._graphs import op_name
+from symdims._graphs import all_nodes, op_name
 from symdims._inference.result import Inference
 from symdims._inference.table import Source, Table
 from symdims._inference.tensor import Sequence
@@ -125,7 +125,7 @@ class Bounds:
     def _loop_limits(self) -> dict[Atom, list[Dim]]:
         """A turn's number is below the count. A carried size with a final formula lies between its first and last."""
         inferred, limits = self._inferred, dict[Atom, list[Dim]]()
-        for node in inferred.model.graph.all_nodes():
+        for node in all_nodes(inferred.model.graph):
             for body in inferred.live_subgraphs(node) if op_name(node) == "Loop" else ():
                 pairs: list[tuple[object, Dim]] = []
                 if (turns := inferred.scope(body).turns) is not None:

@@ -12,7 +12,7 @@ from symdims._cost.loaded import as_loaded
 from symdims._cost.meter import Meter, weight_bytes
 from symdims._cost.session import Runs, buffer_plan
 from symdims._errors import SymdimsError
-from symdims._graphs import defined_values
+from symdims._graphs import all_nodes, defined_values
 from symdims._inference.premises import Premises
 
 _RUNTIME_BYTES, _BYTES_PER_NODE = 28 << 20, 8 << 10  # the library's own pages, and a session's records
@@ -45,7 +45,7 @@ class Footprint:
         model = self._loaded.inferred.model
         weights = [value for graph in model.graphs() for value in graph.initializers.values()]
         shared = sum(v.const_value.nbytes * _further_copies(v) for v in weights if v.const_value is not None)
-        nodes = sum(1 for _ in model.graph.all_nodes())
+        nodes = sum(1 for _ in all_nodes(model.graph))
         return _RUNTIME_BYTES + _BYTES_PER_NODE * nodes + int(_WEIGHT_MARGIN * (weight_bytes(model) + shared))
 
     def at(self, sizes: Mapping[str, int]) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from symdims._graphs import subgraphs
+from symdims._graphs import all_nodes, subgraphs
 from symdims._inference.hazards import Hazards
 from symdims._inference.ops.layout import RESHAPES, permutation
 from symdims._inference.ops.slicing import cuts
@@ -42,7 +42,7 @@ def _sized_by_model(inferred: Inference) -> Iterator[ir.Value]:
     """The results of the nodes that read a size which the model computes. A rule would write in the exported one."""
     sizes: set[ir.Value] = set()
     data: set[ir.Value] = set(inferred.model.graph.inputs)
-    for node in inferred.model.graph.all_nodes():
+    for node in all_nodes(inferred.model.graph):
         is_shape = node.op_type in ("Shape", "Size") and inferred[node.outputs[0]].ints is not None
         if reads_size := not sizes.isdisjoint(node.inputs):
             yield from node.outputs

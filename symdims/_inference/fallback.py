@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from symdims._graphs import defined_values
+from symdims._graphs import all_nodes, defined_values
 from symdims._inference import tensor as abstract
 from symdims._inference.declared import declared_dims
 from symdims._inference.decoding import DecodedNode
@@ -55,7 +55,7 @@ def shapes_found_by_onnx(model: ir.Model) -> dict[ir.Value, list[int | None]]:
     """What a runtime knows of `model` at load: the numbers that it declares, and those that onnx derives."""
     copy = model.clone()
     twins = list(zip(defined_values(model.graph), defined_values(copy.graph)))
-    for node in copy.graph.all_nodes():
+    for node in all_nodes(copy.graph):
         if node.op_type in ("SequenceAt", "ConcatFromSequence"):  # ONNX Runtime keeps no shapes for a sequence's items
             node.op_type = "Opaque"
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(copy)

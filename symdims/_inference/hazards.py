@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from symdims._graphs import op_name, subgraphs
+from symdims._graphs import all_nodes, op_name, subgraphs
 from symdims._inference.ops.elementwise import ELEMENTWISE
 from symdims._inference.ops.layout import MOVES
 from symdims._inference.ops.slicing import cuts
@@ -83,7 +83,7 @@ class Hazards:
                 self._foldable.update(node.outputs)
             if node.op_type == "Loop" and not node.domain:
                 self._hide(stacked := self._stacked_without_turn(node), with_rank=True)
-                inside = (each for body in subgraphs(node) for each in body.all_nodes()) if stacked else ()
+                inside = (each for body in subgraphs(node) for each in all_nodes(body)) if stacked else ()
                 self.frozen.update(each.outputs[0] for each in inside if each.op_type in _CLEARER_THAN_SLICES)
             elif node.op_type == "If" and inferred.decode(lambda op, _: op.version < _BRANCHES_MAY_DIFFER, node):
                 self._hide_differences(node)
@@ -168,10 +168,10 @@ class Hazards:
             self.hidden[value] = hides_rank
             if (node := value.producer()) is None:  # a body's input, or one of the model without a rank
                 node = next(
-                    (owner for owner in inferred.model.graph.all_nodes() if value.graph in subgraphs(owner)), None
+                    (owner for owner in all_nodes(inferred.model.graph) if value.graph in subgraphs(owner)), None
                 )
             if node is not None:
-                inner = [each for graph in subgraphs(node) for each in graph.all_nodes()]
+                inner = [each for graph in subgraphs(node) for each in all_nodes(graph)]
                 pending += [each for reader in (node, *inner) for each in reader.inputs]
                 pending += [each for graph in subgraphs(node) for each in graph.outputs]
 

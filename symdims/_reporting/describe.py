@@ -14,7 +14,7 @@ from symdims._algebra.condition import Relation, equals, show_condition
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
 from symdims._algebra.printer import show
 from symdims._cost.meter import Meter
-from symdims._graphs import op_name, subgraphs
+from symdims._graphs import all_nodes, op_name, subgraphs
 from symdims._inference.annotations import Annotations, Spelled
 from symdims._inference.declared import declared_dims, is_sequence
 from symdims._inference.facts import Basis, Origin
@@ -35,8 +35,8 @@ def describe(annotations: Annotations) -> Report:
     inferred, graph = annotations.inferred, annotations.inferred.model.graph
     constraints = tuple(demand.constraint for demand in simplest_demands(inferred.facts, inferred.input_dims))
     mismatches = annotations.mismatches
-    owners = {each: node_ref(node) for node in graph.all_nodes() for each in subgraphs(node)} | {None: None}
-    outputs = [value for node in graph.all_nodes() for value in node.outputs if value.name]
+    owners = {each: node_ref(node) for node in all_nodes(graph) for each in subgraphs(node)} | {None: None}
+    outputs = [value for node in all_nodes(graph) for value in node.outputs if value.name]
     meter = Meter(inferred)
     return Report(
         inputs=tuple(
@@ -75,7 +75,7 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
     model = after.inferred.model
     assumptions = _distinct([*report.assumptions, *_assumptions(after)], report.constraints, after)
     # One fusion may absorb another's node.
-    counts = Counter((log.fused[node], node.op_type) for node in model.graph.all_nodes() if node in log.fused)
+    counts = Counter((log.fused[node], node.op_type) for node in all_nodes(model.graph) if node in log.fused)
     return dataclasses.replace(
         report,
         assumptions=assumptions,
@@ -188,4 +188,4 @@ def _newly_named(value: ir.Value, dims: Spelled) -> int:
 
 
 def _count_nodes(model: ir.Model) -> int:
-    return sum(node.op_type != "Constant" for node in model.graph.all_nodes())
+    return sum(node.op_type != "Constant" for node in all_nodes(model.graph))

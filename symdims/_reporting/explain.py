@@ -11,7 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import condition_symbols
 from symdims._algebra.expr import Dim, Expr, symbols
 from symdims._errors import SymdimsError
-from symdims._graphs import defined_values, subgraphs
+from symdims._graphs import all_nodes, defined_values, subgraphs
 from symdims._inference.annotations import Annotations
 from symdims._inference.declared import declared_dims, read_formula
 from symdims._inference.tensor import Real
@@ -25,7 +25,7 @@ def explain(name: str, annotated: Annotations, demands: Sequence[Demand]) -> str
     """For a value, a dim or a node: a heading, then one line for each step from the inputs on."""
     graph = annotated.inferred.model.graph
     values = {value.name or "": value for value in defined_values(graph)}
-    nodes = {node_ref(node).name: node for node in graph.all_nodes()}
+    nodes = {node_ref(node).name: node for node in all_nodes(graph)}
     tracer = _Tracer(annotated, demands)
     if name in values:
         return _joined(tracer.explain_value(values[name]))

@@ -6,7 +6,7 @@ from collections import ChainMap
 
 import onnx_ir as ir
 
-from symdims._graphs import subgraphs
+from symdims._graphs import all_nodes, subgraphs
 from symdims._inference.control_flow import CONTROL_FLOW
 from symdims._rewriting.constants import named
 from symdims._rewriting.names import Names
@@ -21,7 +21,7 @@ def rename_shadowing(main: ir.Graph) -> bool:
         for value in own:
             if value.name and (hidden := outer.get(value.name)) is not None:
                 # A custom operator may find its subgraph's inputs by name, so they stay unless they capture a use.
-                if not is_read_by_name or any(hidden in node.inputs for node in graph.all_nodes()):
+                if not is_read_by_name or any(hidden in node.inputs for node in all_nodes(graph)):
                     hiding.append(value)
         visible = outer.new_child({value.name: value for value in own})
         for node in graph:

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable
 
 import onnx_ir as ir
 
+from symdims._graphs import all_nodes
 from symdims._rewriting.worklist import GUARD
 from symdims._verify.lineage import ancestors
 
@@ -22,7 +23,7 @@ def maker(tensor: ir.Value, shared: Container[ir.Value], original: ir.Model) -> 
 
 def advice(texts: Iterable[str], original: ir.Model) -> str:
     """About the added nodes that `texts` name; empty if there is none. An earlier run added those of `original`."""
-    old = {node.name for node in original.graph.all_nodes()}
+    old = {node.name for node in all_nodes(original.graph)}
     rules = list(dict.fromkeys(match[1] for text in texts for match in _RULE.finditer(text) if match[0] not in old))
     if not rules:
         return ""

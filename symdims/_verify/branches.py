@@ -14,7 +14,7 @@ from onnx.helper import make_node
 
 from symdims._algebra.condition import Condition, condition_symbols, evaluate
 from symdims._algebra.expr import symbols
-from symdims._graphs import subgraphs
+from symdims._graphs import all_nodes, subgraphs
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
 from symdims._verify.feeds import Feed
@@ -29,7 +29,7 @@ class BranchAssumptions:
         self._everywhere: list[int] = []
         places = {
             body: (attribute.name, *(value.name or "" for value in node.outputs))
-            for node in shapes.model.graph.all_nodes()
+            for node in all_nodes(shapes.model.graph)
             for attribute in node.attributes.values()
             for body in subgraphs(node)
             if body is attribute.value

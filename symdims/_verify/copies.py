@@ -14,6 +14,7 @@ import onnx_ir as ir
 
 from symdims._cost.meter import weight_bytes
 from symdims._files.writing import Writer
+from symdims._graphs import all_nodes
 from symdims._inference.ops.creation import RANDOM
 from symdims._verify.probing import Probe
 from symdims._verify.protos import nodes, strip_shapes
@@ -31,7 +32,7 @@ class Copies:
         self.random = {  # The operator of each random node, by the name of its output.
             node.outputs[0].name: node.op_type
             for graph in graphs
-            for node in graph.all_nodes()
+            for node in all_nodes(graph)
             if _is_random(node.op_type, len(node.inputs))
         }
         if self.random:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from symdims._graphs import subgraphs
+from symdims._graphs import all_nodes, subgraphs
 
 # By operator: the operand of which only the shape or the type is read.
 _FORM_ONLY = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}
@@ -38,7 +38,7 @@ def element_sources(value: ir.Value) -> list[ir.Value]:
 def sizing(graph: ir.Graph) -> set[str | None]:
     """The names of the values whose elements may decide how much memory a run takes."""
     operands: list[ir.Value | None] = []
-    for node in graph.all_nodes():
+    for node in all_nodes(graph):
         operands += (
             node.inputs[:1] if node.op_type == "Loop" else node.inputs[_SIZING.get(node.op_type, len(node.inputs)) :]
         )

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, total
 from symdims._cost.meter import Meter, weight_bytes
 from symdims._cost.units import in_bytes
+from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
 from symdims._verify.result import Unverifiable
 from symdims._verify.space import Sizes
@@ -27,7 +28,7 @@ class Memory:
         self._shapes = shapes
         meter = Meter(shapes)
         self._meter: Callable[..., Meter] = cache(lambda *sizes: meter.at(dict(sizes), least=True))
-        self._computed = [value for node in shapes.model.graph.all_nodes() for value in node.outputs]
+        self._computed = [value for node in all_nodes(shapes.model.graph) for value in node.outputs]
         self._weights = weights = weight_bytes(shapes.model)
         self._budget = _machine_bytes() // 2 - weights
         if self._budget <= 0:

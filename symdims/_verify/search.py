@@ -10,6 +10,7 @@ import numpy as np
 
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import symbol
+from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
 from symdims._inference.solving import Solver
 from symdims._verify.budget import Budget
@@ -121,7 +122,7 @@ class Search:
     def _edges(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
         reach = Reach(self._solver, self._kinds, base.trial.sizes, tied=base.fallback.ties is not Ties.NONE)
         settings = [None, *_other_flags(base.trial.feed)]  # Only one branch may take an empty input.
-        has_attention = rewritten and any("Attention" in node.op_type for node in rewritten.model.graph.all_nodes())
+        has_attention = rewritten and any("Attention" in node.op_type for node in all_nodes(rewritten.model.graph))
         may_be_empty = {Axis.CACHE} if has_attention and not runs_empty_attention() else set(Axis) - {Axis.WIDTH}
         for name in (name for name, kind in self._kinds.items() if kind in may_be_empty):
             if options := [_Option(sizes, base.fallback, each) for sizes in reach.empty(name) for each in settings]:

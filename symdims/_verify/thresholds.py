@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
 from symdims._verify.edges import COMPARING
 from symdims._verify.feeds import Feed, Variant
@@ -100,7 +101,7 @@ def _is_bulk(array: NDArray[Any]) -> bool:
 
 
 def _thresholds(shapes: Inference) -> Iterator[_Threshold]:
-    for node in shapes.model.graph.all_nodes():
+    for node in all_nodes(shapes.model.graph):
         operands = [value for value in node.inputs if value is not None]
         for name in _ATTRIBUTES.get(node.op_type, ()):
             if (number := node.attributes.get_float(name)) is not None:

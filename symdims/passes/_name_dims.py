@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from symdims._graphs import defined_values
+from symdims._graphs import all_nodes, defined_values
 from symdims._inference.declared import is_sequence
 from symdims._inference.names import NamePool, declared_dim
 from symdims._reporting.records import Report
@@ -39,7 +39,7 @@ def _called_at_most_once(model: ir.Model) -> Iterator[ir.Graph]:
     calls: Counter[ir.OperatorIdentifier] = Counter()
     pending = [model.graph] if model.functions else []
     while pending:
-        for node in pending.pop().all_nodes():
+        for node in all_nodes(pending.pop()):
             callee = node.op_identifier()
             if callee in model.functions and calls[callee] < 2:
                 calls[callee] += 1

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graphs import defined_values, op_name
+from symdims._graphs import all_nodes, defined_values, op_name
 from symdims._inference.annotations import Annotations
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
@@ -43,7 +43,7 @@ def convert(model: ir.Model, opset: int) -> None:
     light = model.clone()
     inferred = Inference(light, Premises(allow_empty=True))
     annotate(Annotations(inferred))  # without ranks, it flattens each Softmax
-    for node in light.graph.all_nodes():
+    for node in all_nodes(light.graph):
         if _is_misconverted(inferred, node, current, opset):
             raise SymdimsError(f"cannot convert {node_ref(node)} to opset {opset}: it would compute something else")
         if not node.domain and node.op_type in _RUNTIME_NORMS and not onnx.defs.has(node.op_type, current):
@@ -58,7 +58,7 @@ def convert(model: ir.Model, opset: int) -> None:
     result = ir.from_proto(converted)
     _map_tensors(result, restored)
     if result.opset_imports.pop(_PASSED_THROUGH, None):
-        for node in result.graph.all_nodes():
+        for node in all_nodes(result.graph):
             node.domain = node.domain.removeprefix(_PASSED_THROUGH)
     _restore_declarations(model.graph, result.graph)
     model.graph = result.graph
