@@ -32,12 +32,9 @@ class ConstantPool:
         self._keys: dict[ir.Value, Hashable] = earlier._keys if earlier else {}
 
     def add(self, contents: NDArray[Any] | ir.TensorProtocol) -> ir.Value:
-        key = sharing_key(contents)  # most are small and known already, and then need no tensor
-        if (value := self._find(key)) is not None and value.graph is self._graph:
-            return value
-        tensor = named(contents, "")
-        if (value := self._find(key := key or self._key(tensor))) is None or value.graph is not self._graph:
-            tensor.name = self._names.fresh("const")
+        key = sharing_key(contents) or self._key(named(contents, ""))  # most are small, and then need no tensor
+        if (value := self._find(key)) is None or value.graph is not self._graph:
+            tensor = named(contents, self._names.fresh("const"))
             shape = ir.Shape(tensor.shape.numpy(), frozen=True)
             value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=shape, const_value=tensor)
             self._graph.register_initializer(value)

@@ -46,6 +46,7 @@ def share_sizes(editor: Editor) -> Iterator[Plan]:
 def _respelled(editor: Editor, node: ir.Node) -> Plan | None:
     if (op := node.op_type) not in _RESPELLED or not (first := node.inputs[:1]) or first[0] is None:
         return None
+    # Nearly every node ends here: the rules for narrow sizes would find that it has none, but far more slowly.
     if (op != "Resize" and editor[first[0]].dtype is not DataType.INT32) or kind(node) != op:
         return None
     site = Site(editor, node)
