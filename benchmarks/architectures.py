@@ -21,11 +21,9 @@ class _Inputs:
     sizes: Sequence[tuple[int, ...]]
 
 
-@dataclass(frozen=True)
 class _Tiny:
-    model_type: str
-    inputs: _Inputs
-    config: dict[str, Any]
+    def __init__(self, model_type: str, inputs: _Inputs, **config: Any) -> None:
+        self.model_type, self.inputs, self.config = model_type, inputs, config
 
     def dynamic(self) -> Recipe:
         inputs = self.inputs
@@ -46,10 +44,6 @@ class _Tiny:
         for parameter in model.parameters():  # zero biases and even attention would hide a wrong rewrite
             parameter.data += 0.1 * torch.randn_like(parameter)
         export(model, self.inputs.feed(*size), axes, target)
-
-
-def _tiny(model_type: str, inputs: _Inputs, **config: Any) -> _Tiny:
-    return _Tiny(model_type, inputs, config)
 
 
 _TEXT = _Inputs(feeds.padded_text, TEXT_AXES, (2, 9), TEXT_SIZES)
@@ -81,18 +75,18 @@ _BART: dict[str, Any] = {
 _STAGES: dict[str, Any] = {"hidden_sizes": [16, 32, 48, 64], "depths": [1, 1, 1, 1]}
 
 _MODELS = {
-    "albert.ts": _tiny("albert", _TEXT, **_ENCODER, **_WORDS, embedding_size=32),
-    "roberta.dynamo": _tiny("roberta", _TEXT, **_ENCODER, **_WORDS),
-    "modernbert.dynamo": _tiny("modernbert", _TEXT, **_ENCODER, **_WORDS, local_attention=8),
-    "bart.ts": _tiny("bart", _TRANSLATION, **_BART, **_WORDS, d_model=64, use_cache=False),
-    "qwen2.dynamo": _tiny("qwen2", _DECODER, **_ENCODER, **_WORDS, num_key_value_heads=2),
-    "gpt_neox.ts": _tiny("gpt_neox", _TEXT, **_ENCODER, **_WORDS, use_cache=False),
-    "clip.ts": _tiny("clip_vision_model", _SQUARE, **_ENCODER, image_size=32, patch_size=8),
-    "dinov2.dynamo": _tiny("dinov2", _SQUARE, **_LAYERS, image_size=32, patch_size=8),
-    "segformer.ts": _tiny("segformer", _IMAGE, **_STAGES, num_attention_heads=[1, 2, 3, 4]),
-    "convnext.dynamo": _tiny("convnext", _IMAGE, **_STAGES),
-    "hubert.ts": _tiny("hubert", _WAVE, **_ENCODER, conv_dim=[16] * 7, num_conv_pos_embeddings=16),
-    "ast.dynamo": _tiny("audio-spectrogram-transformer", _MELS, **_ENCODER, max_length=64, num_mel_bins=32),
+    "albert.ts": _Tiny("albert", _TEXT, **_ENCODER, **_WORDS, embedding_size=32),
+    "roberta.dynamo": _Tiny("roberta", _TEXT, **_ENCODER, **_WORDS),
+    "modernbert.dynamo": _Tiny("modernbert", _TEXT, **_ENCODER, **_WORDS, local_attention=8),
+    "bart.ts": _Tiny("bart", _TRANSLATION, **_BART, **_WORDS, d_model=64, use_cache=False),
+    "qwen2.dynamo": _Tiny("qwen2", _DECODER, **_ENCODER, **_WORDS, num_key_value_heads=2),
+    "gpt_neox.ts": _Tiny("gpt_neox", _TEXT, **_ENCODER, **_WORDS, use_cache=False),
+    "clip.ts": _Tiny("clip_vision_model", _SQUARE, **_ENCODER, image_size=32, patch_size=8),
+    "dinov2.dynamo": _Tiny("dinov2", _SQUARE, **_LAYERS, image_size=32, patch_size=8),
+    "segformer.ts": _Tiny("segformer", _IMAGE, **_STAGES, num_attention_heads=[1, 2, 3, 4]),
+    "convnext.dynamo": _Tiny("convnext", _IMAGE, **_STAGES),
+    "hubert.ts": _Tiny("hubert", _WAVE, **_ENCODER, conv_dim=[16] * 7, num_conv_pos_embeddings=16),
+    "ast.dynamo": _Tiny("audio-spectrogram-transformer", _MELS, **_ENCODER, max_length=64, num_mel_bins=32),
 }
 RECIPES = {name: tiny.dynamic() for name, tiny in _MODELS.items()}
 FIXED = {f"fixed-{name}": tiny.fixed() for name, tiny in _MODELS.items()}
