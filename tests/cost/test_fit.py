@@ -9,6 +9,7 @@ import pytest
 
 import symdims
 from symdims._cli import main
+from tests.conftest import IS_RUNTIME_OLD
 from tests.support import parse
 
 MB = 1 << 20
@@ -41,7 +42,7 @@ def test_the_real_peak_is_within_the_budget_and_near_it(text, tmp_path):
     batch = symdims.analyze(model).largest("b", {"s": 256}, memory=250 * MB)
     onnx.save(model, tmp_path / "m.onnx")
     real = int(subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / "m.onnx", str(batch)]))
-    assert 0.4 <= real / (250 * MB) <= 1  # older runtimes take less
+    assert (0.4 if IS_RUNTIME_OLD else 0.5) <= real / (250 * MB) <= 1  # older runtimes take less
 
 
 def test_constraints_and_errors():

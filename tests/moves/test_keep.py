@@ -46,7 +46,7 @@ def test_an_index_means_what_it_does_in_numpy(model, text, index):
     for inputs in feeds:
         (expected,) = session(model).run(["logits"], inputs)
         (actual,) = session(result, True).run(None, inputs)
-        assert actual.shape == expected[index].shape
+        assert (actual.shape, actual.dtype) == (expected[index].shape, expected.dtype)
         np.testing.assert_allclose(actual, expected[index], 1e-5, 1e-6)
     assert_claims_hold(result, feeds)
     onnx.checker.check_model(result, full_check=True)
