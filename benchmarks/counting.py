@@ -9,7 +9,7 @@ import onnx
 from benchmarks.runtime import graphs
 
 _FUSED_ATTENTION = {"Attention", "GroupQueryAttention", "MultiHeadAttention", "QAttention"}
-_AFTER_SOFTMAX = {"Cast", "Dropout", "Identity", "Reshape", "Where"}
+_AFTER_SOFTMAX = {"Cast", "Div", "Dropout", "Identity", "Mul", "Reshape", "Unsqueeze", "Where"}
 
 
 def operators(model: onnx.ModelProto) -> Counter[str]:
@@ -23,7 +23,7 @@ def fused_attention(counts: Counter[str]) -> int:
 
 
 def attention_blocks(model: onnx.ModelProto) -> int:
-    """The Softmax nodes whose result is multiplied, by MatMul, with a tensor that depends on the inputs."""
+    """The Softmax nodes whose result is multiplied, by MatMul or Einsum, with a tensor that depends on the inputs."""
     readers: defaultdict[str, list[onnx.NodeProto]] = defaultdict(list)
     varying = {info.name for info in model.graph.input} - {tensor.name for tensor in model.graph.initializer}
     for node in model.graph.node:
@@ -34,7 +34,7 @@ def attention_blocks(model: onnx.ModelProto) -> int:
 
     def weighs_values(name: str) -> bool:
         return any(
-            (reader.op_type == "MatMul" and varying.issuperset(reader.input))
+            (reader.op_type in ("Einsum", "MatMul") and varying.issuperset(reader.input))
             or (reader.op_type in _AFTER_SOFTMAX and weighs_values(reader.output[0]))
             for reader in readers[name]
         )

@@ -5,12 +5,13 @@ import numpy as np
 import onnx
 import pytest
 
+from benchmarks.counting import attention_blocks
 from benchmarks.feeds import save
 from benchmarks.isolation import Failure, isolated
 from benchmarks.judge import judge_claims, judge_rewrite
 from benchmarks.runtime import real_outputs, real_shapes
 from symdims._verify import timing
-from tests.support import feed, parse
+from tests.support import feed, load, parse
 
 SIZES = [{"a": 2, "b": 2}, {"a": 3, "b": 1}, {"a": 0, "b": 4}]
 
@@ -94,3 +95,11 @@ def test_a_freed_batch_is_held_against_the_rows_of_the_original(tmp_path, target
     tools = {name: load() for name, load in freeing.TOOLS.items() if name != "onnxslim"}
     scores = freeing.score_freeing(freeing.Model("fixed", tmp_path / "m.onnx"), tools)
     assert [score.figures["right"] for score in scores] == right
+
+
+@pytest.mark.parametrize(
+    ("name", "blocks"),
+    [("jax_decoder.jax2onnx", 2), ("keras_mha.tf2onnx", 2), ("nnx_encoder.jax2onnx", 2), ("keras_unet.keras", 0)],
+)
+def test_attention_is_counted_however_it_is_spelled(name, blocks):
+    assert attention_blocks(load(f"exporters/{name}")) == blocks
