@@ -13,37 +13,59 @@ So what leads to such a node stays as opaque to onnx as it is: it is not rewritt
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from symdims._algebra.expr import Dim
 from symdims._graphs import all_nodes, op_name, subgraphs
 from symdims._inference.ops.elementwise import ELEMENTWISE
 from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops.resizing import resize_operands
 from symdims._inference.ops.slicing import cuts
 from symdims._inference.result import Inference
 from symdims._inference.rules import Op
 from symdims._inference.tensor import INTEGER_RANGES, Tensor
 
 _PLAIN = """ArgMax ArgMin BatchNormalization CastLike Clip Concat Constant ConstantOfShape CumSum DequantizeLinear
-    Dropout DynamicQuantizeLinear Gemm GlobalAveragePool If InstanceNormalization IsInf IsNaN LayerNormalization
-    LogSoftmax Loop MatMul MatMulInteger NonZero Pad QuantizeLinear RMSNormalization ReduceMax ReduceMean ReduceMin
-    ReduceProd ReduceSum RotaryEmbedding Scan ScatterND SequenceMap Shape SimplifiedLayerNormalization Size Softmax
-    TopK Trilu"""
+    Dropout DynamicQuantizeLinear Gemm GlobalAveragePool GridSample If InstanceNormalization IsInf IsNaN
+    LayerNormalization LogSoftmax Loop MatMul MatMulInteger NonZero Pad QuantizeLinear RMSNormalization ReduceL2
+    ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum RotaryEmbedding Scan ScatterElements ScatterND SequenceMap Shape
+    SimplifiedLayerNormalization Size Softmax TopK Trilu"""
 # Attention is here since onnx errs only about sizes that it does not know, which no rewrite changes.
 _AGREED = frozenset([*_PLAIN.split(), *ELEMENTWISE, *MOVES, "Attention"])
 # Of the Slices with computed bounds that would replace these, onnx would know less.
 _CLEARER_THAN_SLICES = ("GatherND", "ScatterElements", "ScatterND")
+_LARGE = 2**24  # below it, a float32 holds every integer
+_EXACT_SCALES = {0.25, 0.5, 1, 2, 4, 8, 16}
 _BRANCHES_MAY_DIFFER = 11  # before this opset, onnx demands that they give one shape
 
 
 def _is_padded_by_rule(op: Op, *_: Tensor) -> bool:
-    return bool(op.attr("ceil_mode")) or op.attr("auto_pad", "NOTSET") != "NOTSET"
+    return bool(op.attr("ceil_mode") or op.attr("output_shape")) or op.attr("auto_pad", "NOTSET") != "NOTSET"
 
 
-def _has_steps(*read: Any) -> bool:
-    return any(cut.step != 1 for cut in cuts(*read) or ())
+def _has_odd_steps(op: Op, x: Tensor, *bounds: Tensor | None) -> bool:
+    """Other than forward, or backward over all of an axis."""
+    return not all(
+        (isinstance(step, int) and 0 < step < _LARGE)
+        or ((start, step) == (-1, -1) and _is_far_back(end) and x.dims[axis] != 0)
+        for axis, start, end, step in cuts(op, x, *bounds) or ()
+    )
+
+
+def _is_far_back(end: Dim | None) -> bool:
+    return isinstance(end, int) and end < -_LARGE
+
+
+def _rounds_sizes(op: Op, x: Tensor, *inputs: Tensor | None) -> bool:
+    _, scales, sizes = resize_operands(op, inputs)
+    if op.attr("axes") or op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return True
+    if scales is None or sizes is not None:
+        return (scales is None) == (sizes is None)
+    is_small = x.shape is not None and all(dim < _LARGE for dim in x.shape if isinstance(dim, int))
+    return not is_small or not scales.elements or not set(scales.elements) <= _EXACT_SCALES
 
 
 def _has_zero_and_rest(op: Op, x: Tensor, to: Tensor) -> bool:
@@ -58,13 +80,14 @@ def _counts_in_floats(op: Op, start: Tensor, *_: Tensor) -> bool:
     return start.dtype not in INTEGER_RANGES
 
 
-# Asking onnx is slow, so for the common operators these say when it is worth it.
+# Asking onnx is slow, the first time most of all, so for the common operators these say when it is worth it.
 _MAY_DISAGREE: dict[str, Callable[..., bool]] = {
-    "Slice": _has_steps,
+    "Slice": _has_odd_steps,
+    "Resize": _rounds_sizes,
     "Reshape": _has_zero_and_rest,
     "Range": _counts_in_floats,
     "Gemm": _takes_vector,
-    **dict.fromkeys(("Conv", "MaxPool", "AveragePool"), _is_padded_by_rule),
+    **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool"), _is_padded_by_rule),
 }
 
 

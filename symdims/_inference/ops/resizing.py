@@ -15,7 +15,7 @@ from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Element, Real, Tensor, Unknown
 
 
-def _operands(op: Op, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
+def resize_operands(op: Op, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
     """The region, the scales and the sizes. An empty one is left out."""
     given = inputs if op.type == "Resize" and op.version >= 11 else (None, *inputs)
     return [None if each is None or each.shape == (0,) else each for each in (*given, None, None, None)[:3]]
@@ -23,7 +23,7 @@ def _operands(op: Op, inputs: Sequence[Tensor | None]) -> list[Tensor | None]:
 
 @rule("Resize", "Upsample")
 def resize(op: Op, x: Tensor, *inputs: Tensor | None) -> Tensor:
-    _, scales, sizes = _operands(op, inputs)
+    _, scales, sizes = resize_operands(op, inputs)
     axes = op.axes(op.attr("axes") or range(x.rank), x)
     new: Sequence[Dim | Unknown] = [Unknown() for _ in axes]
     if sizes is not None:
@@ -57,7 +57,7 @@ def _scaled(op: Op, length: Dim, factor: Element) -> Dim | Unknown:
 
 @axis_map("Resize", "Upsample")
 def resize_axes(op: Op, y: Tensor, x: Tensor, *inputs: Tensor | None) -> Terms | None:
-    roi, scales, sizes = _operands(op, inputs)
+    roi, scales, sizes = resize_operands(op, inputs)
     mode, named = op.attr("coordinate_transformation_mode", ""), op.attr("axes")
     if mode == "tf_crop_and_resize" or (mode.startswith("tf_") and op.attr("nearest_mode") != "floor"):
         return None  # these shift an axis that keeps its size too
