@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from symdims._algebra.condition import Condition
-from symdims._algebra.expr import Atom, Dim, Expr, Kind
+from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, Kind
 
 _MAX_POINTS = 1 << 14
 _MAX_NUMBER = 1 << 24  # with the limit above, int64 arithmetic cannot overflow
@@ -53,6 +53,7 @@ class Domain:
         points = np.arange(int(self.low), int(min(end, self.high + 1)), dtype=np.int64)
         return points[self._allows(points)] if self.has_gaps else points
 
+    @lru_cache(REMEMBERED)  # noqa: B019 (a domain is a small value)
     def extremes(self, dim: Expr) -> tuple[float, float] | None:
         """Bounds of `dim`, or None if they are out of reach."""
         if (growth := _growth(dim)) is None or (span := self._span(growth.start, growth.period)) is None:
@@ -71,6 +72,7 @@ class Domain:
             return low, max(high, math.floor(far + growth.high))
         return min(low, math.ceil(far + growth.low)), high
 
+    @lru_cache(REMEMBERED)  # noqa: B019
     def restricted(self, condition: Condition) -> Domain | None:
         """The members at which `condition` holds (`low > high` if none), or None if that is out of reach."""
         start, period = 0, 1
@@ -96,6 +98,7 @@ class Domain:
             return replace(self, low=low, high=high)
         return _shortest(allowed, period, low, high)
 
+    @lru_cache(REMEMBERED)  # noqa: B019
     def in_blocks(self, atom: Atom) -> Dim | None:
         """`atom` as a multiple of a block count such as `(n + 31)//32`, where the gaps make it one."""
         residues, period = self.residues, self.period
@@ -111,6 +114,7 @@ class Domain:
         offsets = set(np.ravel(_values(atom.dim - int(step) * blocks, self.members(sum(span)))).tolist())
         return int(step) * blocks + int(offsets.pop()) if len(offsets) == 1 else None
 
+    @lru_cache(REMEMBERED)  # noqa: B019
     def as_quotient(self, dim: Expr) -> Dim | None:
         """`dim` as a multiple of a single division, if it is one: `n - (n + 1)//2` is `n//2`."""
         growth = _growth(dim)
@@ -158,7 +162,7 @@ class _Growth(NamedTuple):
     start: int = 0
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(REMEMBERED)
 def _growth(dim: Dim) -> _Growth | None:
     constant = dim if isinstance(dim, int) else dim.constant
     slope, low, high, period, start = _Growth(Fraction(0), Fraction(constant), Fraction(constant))
@@ -189,7 +193,7 @@ def _product_growth(a: _Growth | None, b: _Growth | None) -> _Growth | None:
     return _Growth(a.low * b.slope, min(ends), max(ends), math.lcm(a.period, b.period), max(a.start, b.start))
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(REMEMBERED)
 def _atom_growth(atom: Atom) -> _Growth | None:
     if not atom.args:
         return _Growth(Fraction(1), Fraction(0), Fraction(0))

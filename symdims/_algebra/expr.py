@@ -96,7 +96,7 @@ class Expr:
 
     def __add__(self, other: Dim) -> Dim:
         if isinstance(other, int):
-            return Expr(self.terms, self.constant + other) if other else self
+            return _shift(self, other) if other else self
         return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
@@ -133,6 +133,11 @@ class Expr:
         from symdims._algebra.printer import show
 
         return show(self)
+
+
+@lru_cache(REMEMBERED, typed=True)
+def _shift(a: Expr, b: int) -> Expr:
+    return Expr(a.terms, a.constant + b)
 
 
 @lru_cache(REMEMBERED)
@@ -313,7 +318,8 @@ def maximum(*dims: Dim) -> Dim:
     return _extreme(Kind.MAX, dims)
 
 
-def _extreme(kind: Kind, dims: Iterable[Dim]) -> Dim:
+@lru_cache(REMEMBERED)
+def _extreme(kind: Kind, dims: tuple[Dim, ...]) -> Dim:
     pick = min if kind is Kind.MIN else max
     offsets: dict[Terms, int] = {}
     for dim in dims:
@@ -325,7 +331,7 @@ def _extreme(kind: Kind, dims: Iterable[Dim]) -> Dim:
     if len(args) == 1 or isinstance(first, int):
         return first
     if all(terms[0][1] < 0 for terms in offsets if terms):
-        return -_extreme(opposite(kind), [-arg for arg in args])
+        return -_extreme(opposite(kind), tuple([-arg for arg in args]))
     common = math.gcd(*(c for arg in args for _, c in all_terms(arg - first.constant)))
     return common * Atom(kind, tuple((arg - first.constant) // common for arg in args)).dim + first.constant
 
@@ -365,7 +371,7 @@ def indicator(dim: Dim) -> Dim:
 def rebuild(kind: Kind, args: list[Dim]) -> Dim:
     if kind is Kind.FLOOR_DIV:
         return floor_div(*args)
-    return broadcast(*args) if kind is Kind.BROADCAST else _extreme(kind, args)
+    return broadcast(*args) if kind is Kind.BROADCAST else _extreme(kind, tuple(args))
 
 
 def map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:

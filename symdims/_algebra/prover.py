@@ -58,6 +58,7 @@ class Prover:
         self._nonnegative: dict[tuple[Expr, int], bool] = {}
         self._canonical: dict[Atom, Dim] = {}
         self._equal: dict[tuple[Dim, Dim], bool] = {}
+        self._decided: dict[Relation, bool | None] = {}
 
     def domain(self, name: Atom) -> Domain:
         return self.domains.get(name) or (_ANY_SIZE if name.kind is Kind.SIZE else _ANY_VALUE)
@@ -101,6 +102,11 @@ class Prover:
 
     def decide(self, relation: Relation) -> bool | None:
         """True or False where either is proved."""
+        if relation not in self._decided:
+            self._decided[relation] = self._decide(relation)
+        return self._decided[relation]
+
+    def _decide(self, relation: Relation) -> bool | None:
         if relation.exact:
             return True if self.equal(relation.dim, 0) else False if self.differ(relation.dim, 0) else None
         return True if self.at_least(relation.dim, 0) else False if self.at_least(-1, relation.dim) else None
@@ -197,7 +203,7 @@ class Prover:
         if (known := self._bounds.get(dim)) is not None:
             return known
         if dim.constant:
-            low, high = self.bounds(Expr(dim.terms, 0))
+            low, high = self.bounds(dim + -dim.constant)
             low, high = low + dim.constant, high + dim.constant
         else:
             low, high = self._atom_bounds(dim.atom) if dim.atom else self._sum_bounds(dim)

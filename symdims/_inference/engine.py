@@ -122,7 +122,7 @@ class Engine:
         is_pure = decoded.key in RULES or (decoded.domain in _STANDARD_DOMAINS and not subgraphs(node))
         # No standard operator draws a size at random, so twins on the same values share their unknowns.
         twins: Hashable = (decoded.signature, *node.inputs) if is_pure and not decoded.domain else node
-        namer = OutputNamer(self.fresh, scope.table, declarable=blind)
+        namer = OutputNamer(self.fresh, scope, declarable=blind)
         outputs: list[Info] = []
         for index, (value, output) in enumerate(zip(node.outputs, answers)):
             if blind:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import MAX_SIZE, Atom, Dim, Expr, size, symbol
 from symdims._inference.facts import Origin
+from symdims._inference.scope import Scope
 from symdims._inference.table import Source, Table
 from symdims._inference.tensor import INTEGER_RANGES, DataType, Element, Real, Tensor, Unknown
 
@@ -85,9 +86,9 @@ class FreshNames:
 class OutputNamer:
     """Turns what one node's rule answered into short, simplified formulas, with a name for each unknown."""
 
-    def __init__(self, names: FreshNames, table: Table, *, declarable: bool) -> None:
+    def __init__(self, names: FreshNames, scope: Scope, *, declarable: bool) -> None:
         self.has_named = False  # then the answer is not that of every node with such inputs
-        self._names, self._table, self._declarable = names, table, declarable
+        self._names, self._scope, self._table, self._declarable = names, scope, scope.table, declarable
         self._shared: dict[Unknown, Dim] = {}
 
     def tensor(self, tensor: Tensor, value: ir.Value, shape_key: Hashable, element_key: Hashable) -> Tensor:
@@ -96,14 +97,21 @@ class OutputNamer:
             tensor = tensor._replace(numel=None)
         if tensor.shape is None:
             return tensor
-        dims = tuple([self._dim(dim, shape_key, value, axis) for axis, dim in enumerate(tensor.open_dims)])
+        dims, memo = tuple(tensor.shape), self._scope.memo
+        if (OutputNamer, dims) not in memo:  # the shapes that need no change
+            dims = tuple([self._dim(dim, shape_key, value, axis) for axis, dim in enumerate(tensor.open_dims)])
+            if dims == tensor.shape:
+                memo[OutputNamer, dims] = True
         if tensor.elements is not None and all(map(_is_short, tensor.elements)):
             elements = [self._table.simplify(x) if isinstance(x, Expr) else x for x in tensor.elements]
             return Tensor(tensor.dtype, dims, tuple(elements))
         extremes = tensor.extremes if tensor.extremes and all(map(_is_short, tensor.extremes)) else None
-        result = Tensor(
-            tensor.dtype, dims, None, extremes, tensor.columns, tensor.numel, tensor.ramp if extremes else None
-        )
+        if dims is tensor.shape and extremes is tensor.extremes is tensor.elements is tensor.ramp is None:
+            result = tensor
+        else:
+            result = Tensor(
+                tensor.dtype, dims, None, extremes, tensor.columns, tensor.numel, tensor.ramp if extremes else None
+            )
         result = result.filled(result.fill)
         named = self._names.with_elements(result, element_key, value, self._table)
         self.has_named = self.has_named or named is not result

@@ -132,9 +132,9 @@ class Inference:
 
     def fails_in_branch(self, node: ir.Node) -> bool:
         """Whether `node` cannot run, but need not either."""
-        scope, decoded = self.scope(node.graph), self._engine.frame.decoded[node]
-        if scope is self._engine.scope:
+        if (scope := self.scope(node.graph)) is self._engine.scope:
             return False
+        decoded = self._engine.frame.decoded[node]
         inputs = [None if value is None else self.info(value) for value in node.inputs]
         if (key := (decoded.signature, *inputs)) not in self._malformed:
             self._malformed[key] = not subgraphs(node) and is_malformed(decoded, inputs)
@@ -161,7 +161,9 @@ class Inference:
 
     def live_subgraphs(self, node: ir.Node) -> list[ir.Graph]:
         """Those that are inferred, and that may run."""
-        walked = [graph for graph in subgraphs(node) if self.has_walked(graph)]
+        if len(scopes := self._engine.scopes) == 1:  # most models have none
+            return []
+        walked = [graph for graph in subgraphs(node) if graph in scopes]
         return [branch] if walked and (branch := self.taken_branch(node)) is not None else walked
 
     def update(self, node: ir.Node) -> None:

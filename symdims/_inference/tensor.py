@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._algebra.expr import Dim, Expr, product
+from symdims._algebra.expr import REMEMBERED, Dim, Expr, product
 
 DataType = ir.DataType
 
@@ -197,10 +198,22 @@ def from_array(dtype: DataType | None, array: Any) -> Tensor:
 
 
 def from_constant(constant: ir.TensorProtocol) -> Tensor:
-    dtype, shape = constant.dtype, cast("tuple[int, ...]", constant.shape.dims)
+    if type(constant) is ir.serde.TensorProtoTensor and (proto := constant.raw).HasField("raw_data"):
+        shape = tuple(proto.dims)  # onnx-ir takes several times as long, and a model has thousands of these
+        return _from_bytes(proto.data_type, shape, proto.raw_data if math.prod(shape) <= MAX_INTEGER_ELEMENTS else b"")
+    return _from_stored(constant.dtype, cast("tuple[int, ...]", constant.shape.dims), constant.numpy)
+
+
+@lru_cache(REMEMBERED)
+def _from_bytes(code: int, shape: tuple[int, ...], data: bytes) -> Tensor:
+    dtype = DataType(code)
+    return _from_stored(dtype, shape, lambda: np.frombuffer(data, dtype.numpy().newbyteorder("<")).reshape(shape))
+
+
+def _from_stored(dtype: DataType, shape: tuple[int, ...], read: Callable[[], NDArray[Any]]) -> Tensor:
     if math.prod(shape) > element_limit(dtype):
         return Tensor(dtype, shape)
-    elements = constant.numpy().ravel().tolist()
+    elements = read().ravel().tolist()
     if dtype is DataType.BOOL:
         elements = map(int, elements)
     elif dtype in TRACKED_FLOATS and not all(map(is_plain_float, elements)):

@@ -18,7 +18,7 @@ from symdims._simplify.order import padded
 _MAPPED = [f"{domain}.{op_type}".lstrip(".") for domain, op_type in MAPS if op_type not in REPEATS]
 
 
-@on(*_MAPPED)
+@on(*_MAPPED, after=REPEATS)
 def compute_repeated_values_once(site: Site) -> Plan | None:
     node = site.node
     repeated = [(index, value) for index, value in enumerate(node.inputs) if value and producer(value, *REPEATS)]

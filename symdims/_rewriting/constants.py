@@ -69,15 +69,16 @@ def read(tensor: ir.TensorProtocol) -> NDArray[Any]:
 
 def sharing_key(contents: NDArray[Any] | ir.TensorProtocol) -> Hashable:
     """Equal for tensors that are the same bit for bit; None for all but small ones."""
-    if contents.dtype is ir.DataType.STRING or contents.nbytes > SMALL_BYTES:
+    if isinstance(contents, np.ndarray):
+        return (contents.dtype, contents.shape, contents.tobytes()) if contents.nbytes <= SMALL_BYTES else None
+    if (dtype := contents.dtype) is ir.DataType.STRING or contents.nbytes > SMALL_BYTES:
         return None
-    if isinstance(contents, ir.ExternalTensor) and contents.dtype.bitwidth < 8:  # `read` would map its file
+    if dtype.bitwidth < 8 and isinstance(contents, ir.ExternalTensor):  # `read` would map its file
         return None
     try:
-        array = contents if isinstance(contents, np.ndarray) else read(contents)
+        return sharing_key(read(contents))
     except UNREADABLE:
         return None
-    return array.dtype, array.shape, array.tobytes()
 
 
 def named(contents: NDArray[Any] | ir.TensorProtocol, name: str) -> ir.TensorProtocol:

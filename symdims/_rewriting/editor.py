@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Set
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from symdims._graphs import is_used, subgraphs
@@ -18,9 +19,11 @@ from symdims._rewriting.names import Names
 from symdims._rewriting.optionals import optionals_in
 from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, ints, new
 from symdims._rewriting.storage import Storage
+from symdims._rewriting.understood import kind
 from symdims._rewriting.wide import remove_node, set_input
 
 _MAX_READERS = 16  # that are visited again for a change two nodes above them; more wait for the next round
+_PLANNED = (Planned, Output)
 
 # The opset from which these attributes are inputs.
 _BECAME_INPUTS = {
@@ -49,8 +52,8 @@ def _attribute(name: str, value: Any) -> ir.Attr:
     return ir.convenience.convert_attribute(name, value)
 
 
-def _is_quantized_core(value: object) -> bool:
-    if not isinstance(value, ir.Value) or (node := value.producer()) is None:
+def _is_quantized_core(value: ir.Value | Input) -> bool:
+    if isinstance(value, Input) or (node := value.producer()) is None:
         return False
     is_quantized = "QuantizeLinear" in [user.op_type for user, _ in value.uses()]
     return is_quantized and any(source.op_type == "DequantizeLinear" for source in node.predecessors())
@@ -65,6 +68,12 @@ class _Tensors(dict[ir.Value, Tensor]):
     def __missing__(self, value: ir.Value) -> Tensor:
         tensor = self[value] = UNKNOWN if value in self._optionals else self._inferred[value]
         return tensor
+
+
+class _Kinds(dict[ir.Node, str | None]):
+    def __missing__(self, node: ir.Node) -> str | None:
+        found = self[node] = kind(node)
+        return found
 
 
 class Editor:
@@ -91,6 +100,7 @@ class Editor:
         self._number(self.model.graph)
         self.touched = list(self.positions)  # every node, then each one to which a commit may have given a new match
         self._optionals = optionals_in(self.model.graph)
+        self.kinds: _Kinds = earlier.kinds if earlier else _Kinds()  # no edit changes a node's kind
         self.tensors = _Tensors(inferred, self._optionals)
 
     def __getitem__(self, value: ir.Value) -> Tensor:
@@ -110,7 +120,7 @@ class Editor:
         """Whether `plan` would exceed the budget, change a frozen value, or take the core out of a quantized group."""
         if not self.budget.allows(plan.growth):
             return True
-        if any(isinstance(x, ir.Value) and _is_quantized_core(old) for old, x in plan.replacements.items()):
+        if any(_is_quantized_core(old) and isinstance(x, ir.Value) for old, x in plan.replacements.items()):
             return True
         if not self._frozen:
             return False
@@ -162,10 +172,8 @@ class Editor:
         return max(anchor, own, key=self.positions.__getitem__)
 
     def _build(self, x: Operand, anchor: ir.Node | None, rule: str) -> ir.Value:
-        if isinstance(x, ir.Value):
-            return x
-        if not isinstance(x, Planned | Output):
-            return self.constants.add(x)
+        if not isinstance(x, _PLANNED):
+            return x if not isinstance(x, np.ndarray) and isinstance(x, ir.Value) else self.constants.add(x)
         planned, position = x if isinstance(x, Output) else (x, 0)
         if planned not in self.built:
             assert anchor is not None

@@ -16,6 +16,7 @@ from symdims._inference.result import Inference
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, operands
 from symdims._rewriting.target import KERNEL_FLOATS, SKIP_LAYER_NORM
+from symdims._rewriting.understood import OPAQUE
 from symdims._rewriting.worklist import GUARD, RuleSet
 
 SUM_BROADCASTS_OPSET = 8
@@ -47,9 +48,9 @@ def is_quantized(norm: ir.Node) -> bool:
 
 def _must_stay_apart(inferred: Inference, node: ir.Node) -> bool:
     """Whether `node` is a norm that must not be fused with an Add. ONNX Runtime first fuses one that is spelled out."""
-    if op_name(node) == "LayerNormalization":
+    if (op := op_name(node)) == "LayerNormalization":
         return _fuses_wrongly(inferred, node) or is_quantized(node)
-    return op_name(node) == "ReduceMean" and is_quantized(node)
+    return op == "ReduceMean" and is_quantized(node)
 
 
 def misfused_addends(inferred: Inference) -> Iterator[ir.Value]:
@@ -105,9 +106,8 @@ def prevent_slow_fusion(site: Site) -> Plan | None:
     return _keep_apart(site, counted=True) if SKIP_LAYER_NORM in site.target.avoids else None
 
 
-@on()
+@on("LayerNormalization", "ReduceMean", OPAQUE)
 def prevent_wrong_fusion(site: Site) -> Plan | None:
-    """On every node, so that it also meets a norm whose attributes are not understood."""
     return _keep_apart(site, counted=False) if _must_stay_apart(site.editor.inferred, site.node) else None
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -22,9 +22,10 @@ from symdims._rewriting.target import KERNEL_FLOATS
 from symdims._rewriting.understood import kind
 
 Answer = TypeVar("Answer")
-Shaped: TypeAlias = "ir.Value | Sequence[Dim] | None"
+Shaped: TypeAlias = "ir.Value | tuple[Dim, ...] | list[Dim] | None"
 
 _NUMBERS = frozenset([int, float])
+_SHAPES = (tuple, list)  # to find that something is no `ir.Value` takes long, since that class has a protocol
 
 
 class Site:
@@ -61,7 +62,8 @@ class Site:
         return self.editor.inferred.decode(decoder, node or self.node)
 
     def axes(self, node: ir.Node | None = None) -> AxisMap | None:
-        return self.editor.inferred.axis_map(node or self.node) if kind(node or self.node) else None
+        node = self.node if node is None else node
+        return self.editor.inferred.axis_map(node) if self.editor.kinds[node] else None
 
     def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:
         """The contents of `value`, if they are stored or computed by inference, and at most `limit` elements."""
@@ -75,9 +77,9 @@ class Site:
 
     def same_dims(self, first: Shaped, second: Shaped) -> bool:
         """Whether two shapes, or those of two values, are known and proved equal."""
-        a = self._tensors[first].shape if isinstance(first, ir.Value) else first
-        b = self._tensors[second].shape if isinstance(second, ir.Value) else second
-        return a is not None and b is not None and len(a) == len(b) and all(map(self.table.equal, a, b))
+        a = first if first is None or isinstance(first, _SHAPES) else self._tensors[first].shape
+        b = second if second is None or isinstance(second, _SHAPES) else self._tensors[second].shape
+        return a is not None and b is not None and (a == b or (len(a) == len(b) and all(map(self.table.equal, a, b))))
 
     def unproved_broadcast(self, dims: Sequence[Dim], target: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
         """The dims that are neither 1 nor proved equal to their counterpart."""
@@ -102,19 +104,24 @@ Rewrite: TypeAlias = Callable[[Site], Plan | None]
 
 
 class Rule(NamedTuple):
-    anchors: tuple[str, ...]
+    anchors: frozenset[str | None]
+    after: frozenset[str]
     apply: Rewrite
 
 
-def on(*anchors: str) -> Callable[[Rewrite], Rule]:
-    """Make a rule for these operators, or for all if none is given. It takes effect where a rule set lists it."""
-    return lambda apply: Rule(anchors, apply)
+def on(*anchors: str | None, after: Iterable[str] = ()) -> Callable[[Rewrite], Rule]:
+    """Make a rule for these operators, or for all if none is given. It takes effect where a rule set lists it.
+
+    `after` only saves time: the rule finds nothing unless one of these standard operators computes an input.
+    """
+    return lambda apply: Rule(frozenset(anchors), frozenset(after), apply)
 
 
 def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     """The node that computes `value`, if it is one of these operators."""
-    node = None if value is None else value.producer()
-    return node if node is not None and op_name(node) in ops and kind(node) else None
+    if value is None or (node := value.producer()) is None:
+        return None
+    return node if (op_name(node) if node.domain else node.op_type) in ops and kind(node) else None
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:
@@ -125,7 +132,10 @@ def sole_user(value: ir.Value) -> ir.Node | None:
 
 def operands(node: ir.Node) -> list[ir.Value]:
     """The inputs of an operator that has no optional ones."""
-    return [value or operand(node, index) for index, value in enumerate(node.inputs)]
+    inputs = node.inputs
+    return (
+        [operand(node, index) for index in range(len(inputs))] if None in inputs else cast("list[ir.Value]", [*inputs])
+    )
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:

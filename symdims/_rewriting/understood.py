@@ -8,6 +8,8 @@ from symdims._graphs import op_name
 from symdims._inference.ops.elementwise import VARIADIC
 from symdims._rewriting.target import SKIP_LAYER_NORM, SKIP_RMS_NORM
 
+OPAQUE = None  # the kind of such a node
+
 # The operators, the most inputs that they may have, and their attributes. "flag?" is 0 or 1; "name=1" is only that.
 # An operator that is not listed may have two inputs and no attribute.
 _FORMS = [

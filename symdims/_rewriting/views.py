@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, exact_quotient, product
+from symdims._algebra.expr import REMEMBERED, Dim, exact_quotient, product
 from symdims._inference.axes import Factor, factor_of
 from symdims._rewriting.site import Site, operand
 
@@ -52,6 +53,7 @@ def joined(axes: Iterable[Axis]) -> Axis:
     return tuple(result)
 
 
+@lru_cache(REMEMBERED)
 def divided(axis: Axis, inner_size: Dim) -> tuple[Axis, Axis] | None:
     """`axis` as two, of which the second has `inner_size`."""
     outer, inner = list(joined([axis])), list[Factor]()
@@ -75,6 +77,7 @@ def is_in_order(axes: Layout) -> bool:
     return not whole or (len(whole) == 1 and whole[0].stride == 1)
 
 
+@lru_cache(REMEMBERED)
 def composed(outer: Layout, inner: Layout) -> Layout | None:
     """`outer` views a tensor that is itself the view `inner` of a source. Returns it as a view of that source."""
     whole = joined(inner)

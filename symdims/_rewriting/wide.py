@@ -30,6 +30,6 @@ def remove_node(graph: ir.Graph, node: ir.Node) -> None:
     outputs = cast("UserList[ir.Value]", graph.outputs)
     held, outputs.data = outputs.data, []
     try:
-        graph.remove(node)
+        graph.remove([node])
     finally:
         outputs.data = held

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -11,8 +11,7 @@ import onnx_ir as ir
 
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Declined, Plan
-from symdims._rewriting.site import Rewrite, Rule, Site
-from symdims._rewriting.understood import kind
+from symdims._rewriting.site import Rule, Site
 
 GUARD = "guard"  # the name of the rules that keep a runtime from going wrong, which cannot be skipped
 
@@ -50,12 +49,24 @@ class Log:
                 self.fused[node] = self.fused[planned.restates]
 
 
+class _Index(dict[str | None, list[tuple[str, Rule]]]):
+    """The rules to try on each kind of node, with their names."""
+
+    def __init__(self, rules: RuleSet, skipped: Container[str]) -> None:
+        self._active = [(name, rule) for name, family in rules.items() if name not in skipped for rule in family]
+
+    def __missing__(self, op: str | None) -> list[tuple[str, Rule]]:
+        found = self[op] = [(name, rule) for name, rule in self._active if op in rule.anchors or not rule.anchors]
+        return found
+
+
 def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
     """A stage runs whenever those before it have nothing to do and the model has changed since it last ran."""
     finished_at = [-1] * len(stages)
     seen = [0] * len(stages)
+    indexed = [stage if isinstance(stage, Walk) else _Index(stage, editor.context.skip) for stage in stages]
     while stale := [index for index, edits in enumerate(finished_at) if edits != editor.edits]:
-        stage = stages[index := stale[0]]
+        stage = indexed[index := stale[0]]
         if not isinstance(stage, Walk):
             plans = _worklist(editor, stage, seen[index], log)
         else:
@@ -72,38 +83,34 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
         finished_at[index], seen[index] = editor.edits, len(editor.touched)
 
 
-def _worklist(editor: Editor, rules: RuleSet, seen: int, log: Log) -> Iterator[tuple[str, Plan]]:
+def _worklist(editor: Editor, rules: _Index, seen: int, log: Log) -> Iterator[tuple[str, Plan]]:
     """Visit the nodes touched after the first `seen`, the earliest first, and those that the plans touch in turn."""
-    active = [(name, rule) for name, family in rules.items() if name not in editor.context.skip for rule in family]
-    is_for_all = not all(rule.anchors for _, rule in active)
-    op_types = {anchor.rpartition(".")[2] for _, rule in active for anchor in rule.anchors}
-    by_op: dict[str | None, list[tuple[str, Rewrite]]] = {}
     heap: list[tuple[tuple[float, ...], int, ir.Node]] = []
     queued: set[ir.Node] = set()
+    positions, touched, kinds = editor.positions, editor.touched, editor.kinds
     while True:
-        for serial, node in enumerate(editor.touched[seen:], seen):
-            if node not in queued and node in editor.positions and (is_for_all or node.op_type in op_types):
-                queued.add(node)
-                heapq.heappush(heap, (editor.positions[node], serial, node))
-        seen = len(editor.touched)
+        if seen < len(touched):
+            for serial, node in enumerate(touched[seen:], seen):
+                if node in positions and node not in queued and rules[kinds[node]]:
+                    queued.add(node)
+                    heapq.heappush(heap, (positions[node], serial, node))
+            seen = len(touched)
         if not heap:
             return
         queued.remove(node := heapq.heappop(heap)[2])
-        if (op := kind(node)) not in by_op:
-            by_op[op] = [(name, rule.apply) for name, rule in active if op in rule.anchors or not rule.anchors]
-        if by_op[op] and node in editor.positions:
-            yield from _first_edit(Site(editor, node), by_op[op], log)
-
-
-def _first_edit(site: Site, rules: list[tuple[str, Rewrite]], log: Log) -> Iterator[tuple[str, Plan]]:
-    before = site.editor.edits
-    for name, apply in rules:
-        try:
-            plan = apply(site)
-        except Declined as declined:
-            log.misses[name, site.node] = declined.with_traceback(None)
+        if node not in positions:
             continue
-        if plan is not None:
-            yield name, plan
-            if site.editor.edits != before:
-                return
+        sources = {source.op_type for value in node.inputs if value is not None and (source := value.producer())}
+        site, before = None, editor.edits
+        for name, (_, after, apply) in rules[kinds[node]]:
+            if after and after.isdisjoint(sources):
+                continue
+            try:
+                plan = apply(site := site or Site(editor, node))
+            except Declined as declined:
+                log.misses[name, node] = declined.with_traceback(None)
+                continue
+            if plan is not None:
+                yield name, plan
+                if editor.edits != before:
+                    break

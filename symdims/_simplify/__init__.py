@@ -29,6 +29,7 @@ from symdims._simplify import (
 
 SIMPLIFICATIONS: tuple[Stage, ...] = (
     Walk("constants", constants.share_initializers),
+    Walk("constants", constants.lift_constants),
     {
         "unused": [constants.drop_unused],
         GUARD: [portable.end_backward_slice_at_front, portable.drop_idle_ceil_mode],

@@ -29,7 +29,7 @@ def drop_empty_parts(site: Site) -> Plan | None:
     return site.replace(None if len(kept) == len(node.inputs) else new("Concat", *kept, axis=axis))
 
 
-@on("Concat")
+@on("Concat", after=["Concat"])
 def absorb_inner_concats(site: Site) -> Plan | None:
     node, result = site.node, site.result
     if not result.shape or holds_sizes(result):
@@ -46,7 +46,7 @@ def absorb_inner_concats(site: Site) -> Plan | None:
     return site.replace(new("Concat", *parts, axis=axis) if len(node.inputs) < len(parts) <= _MAX_PARTS else None)
 
 
-@on("Concat")
+@on("Concat", after=["Split", "Slice"])
 def rejoin_chunks(site: Site) -> Plan | None:
     """Parts that were cut out of one tensor, and follow each other in order, are that tensor."""
     node, result = site.node, site.result
@@ -88,7 +88,7 @@ def undo_concat(site: Site) -> Plan | None:
     return Plan(dict(zip(chunks, parts))) if is_undone else None
 
 
-@on("Slice")
+@on("Slice", after=["Concat"])
 def take_part(site: Site) -> Plan | None:
     """A slice that cuts one part out of a Concat again."""
     data, result = operand(site.node, 0), site.result
@@ -107,7 +107,7 @@ def take_part(site: Site) -> Plan | None:
     return None
 
 
-@on("Gather")
+@on("Gather", after=["Concat"])
 def take_stacked_part(site: Site) -> Plan | None:
     """An index that picks a part of width 1 out of a Concat again."""
     (data, index), axis = operands(site.node), site.node.attributes.get_int("axis", 0)
@@ -118,7 +118,7 @@ def take_stacked_part(site: Site) -> Plan | None:
     return site.replace(new("Squeeze", parts[position], axes=[axis]) if is_stack else None)
 
 
-@on("Unsqueeze")
+@on("Unsqueeze", after=["Split"])
 def unsqueeze_before_splitting(site: Site) -> Plan | None:
     """Once, where each chunk is only read to get the same new axes."""
     split, axes = producer(site.node.inputs[0], "Split"), site.decode(constant_axes)

@@ -32,6 +32,14 @@ def share_initializers(editor: Editor) -> Iterator[Plan]:
             yield Plan({value: first} if is_visible else dict.fromkeys((first, value), stored))
 
 
+def lift_constants(editor: Editor) -> Iterator[Plan]:
+    """What `replace_known` would do for each Constant node, in one plan. An export may be a third of those."""
+    nodes = (node for node in editor.positions if node.op_type == "Constant" and not editor.is_frozen(node))
+    plans = filter(None, (replace_known.apply(Site(editor, node)) for node in nodes))
+    if known := {value: contents for plan in plans for value, contents in plan.replacements.items()}:
+        yield Plan(known)
+
+
 def _is_packed_at_load(value: ir.Value, stored: ir.TensorProtocol) -> bool:
     """ONNX Runtime makes a MatMulNBits of a quantized weight. If that is shared, it declines or fails to load."""
     decoders = (user for user, _ in value.uses() if user.op_type == "DequantizeLinear")

@@ -38,7 +38,7 @@ def absorb_pad(site: Site) -> Plan | None:
     return Plan({node.outputs[0]: new(node.op_type, x, *node.inputs[1:], **attributes)}, draft.assumptions)
 
 
-@on("Gemm", "MatMul")
+@on("Gemm", "MatMul", after=["Pad"])
 def drop_rows_that_meet_zeros(site: Site) -> Plan | None:
     """The columns that a Pad adds to the input take rows of the weight out of the product."""
     node, padded, weight = site.node, operand(site.node, 0), operand(site.node, 1)

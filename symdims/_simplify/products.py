@@ -17,7 +17,7 @@ from symdims._simplify.order import MAX_CHAIN, same_count
 from symdims._simplify.reshapes import with_dims
 
 
-@on(*RESHAPES)
+@on(*RESHAPES, after=["Gemm", "MatMul"])
 def multiply_unflattened(site: Site) -> Plan | None:
     """Multiply a tensor by a matrix without flattening it first and restoring its dims afterwards."""
     flat_result, after = operand(site.node, 0), site.result.shape

@@ -18,7 +18,7 @@ _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd",
 _POOL = "GlobalAveragePool"
 
 
-@on(*RESHAPES)
+@on(*RESHAPES, after=[*_REDUCTIONS, _POOL])
 def reduce_without_reshaping(site: Site) -> Plan | None:
     """A pool stays unless its input was reshaped for it, since runtimes have their best kernels for that."""
     reduced, result = operand(site.node, 0), site.result.shape

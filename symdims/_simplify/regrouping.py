@@ -18,7 +18,7 @@ from symdims._simplify.sizes import holds_sizes
 _MAX_NODES = 16
 
 
-@on(*RESHAPES)
+@on(*RESHAPES, after=ELEMENTWISE)
 def reshape_once(site: Site) -> Plan | None:
     """`Reshape(Add(Reshape(x), bias))` is `Reshape(Add(x, reshaped bias))`."""
     last, after = operand(site.node, 0), site.result.shape
@@ -68,7 +68,7 @@ def _regrouped(site: Site, value: ir.Value, old: Sequence[Dim], dims: Sequence[D
     if own is None or 0 in own:
         return None
     spanned = list(own[next((axis for axis, size in enumerate(own) if size != 1), len(own)) :])
-    if not site.same_dims(spanned, old[len(old) - len(spanned) :]):
+    if not site.same_dims(tuple(spanned), tuple(old[len(old) - len(spanned) :])):
         return None
     for start in reversed(range(len(dims) + 1)):
         if all(isinstance(dim, int) for dim in dims[start:]) and same_count(site, dims[start:], spanned):

@@ -44,7 +44,7 @@ def reshaped_by_constants(site: Site, source: ir.Value, dims: Sequence[Dim]) -> 
 
 def with_dims(site: Site, x: Operand, before: Sequence[Dim], dims: Sequence[Dim]) -> Operand | None:
     """`x`, whose dims are `before`, with as many elements under `dims`, if that needs no computed target."""
-    return x if site.same_dims(before, dims) else _by_constants(site, x, before, dims)
+    return x if site.same_dims(tuple(before), tuple(dims)) else _by_constants(site, x, before, dims)
 
 
 def _by_constants(site: Site, source: Operand, before: Sequence[Dim] | None, dims: Sequence[Dim]) -> Planned | None:

@@ -32,6 +32,8 @@ def scale_by_constants(site: Site) -> Plan | None:
 
 
 def _scale(site: Site, before: Dim, after: Dim) -> float | None:
+    if before == after != 0:
+        return 1
     return next((times / parts for times, parts in _SCALES if site.table.equal(before * times, after * parts)), None)
 
 

@@ -23,7 +23,7 @@ def merge_transposes(site: Site) -> Plan | None:
     return site.replace(None if source is site.node.inputs[0] else new("Transpose", source, perm=perm))
 
 
-@on(*RESHAPES)
+@on(*RESHAPES, after=["Transpose"])
 def transpose_without_regrouping(site: Site) -> Plan | None:
     """Axes that are merged, transposed and split again can be transposed as they are."""
     transposed = operand(site.node, 0)

@@ -28,7 +28,7 @@ class Affine(NamedTuple):
     shift: Array
 
 
-@on("Add", "Sub", "Mul", "Div", "BatchNormalization")
+@on("Add", "Sub", "Mul", "Div", "BatchNormalization", after=_LAYERS)
 def absorb_into_layer_before(site: Site) -> Plan | None:
     inputs = operands(site.node)[: 1 if site.node.op_type in _NORMS else 2]
     for x in inputs:

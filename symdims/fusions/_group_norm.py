@@ -7,7 +7,7 @@ import numpy as np
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Plan, new
 from symdims._rewriting.site import Site, on
-from symdims.fusions._norm_spellings import Normalized, recognize
+from symdims.fusions._norm_spellings import LAST_BUT_ONE, Normalized, recognize
 
 _MAX_RANK = 5  # of TensorRT
 
@@ -21,7 +21,7 @@ def group_axis(site: Site, found: Normalized) -> int | None:
     return None if len(dims) == 3 and isinstance(dims[1], int) else kept[1]
 
 
-@on("Div", "Mul", "Add")
+@on("Div", "Mul", "Add", after=LAST_BUT_ONE)
 def fuse_group_norm(site: Site) -> Plan | None:
     found = recognize(site)
     if found is None or (axis := group_axis(site, found)) is None:

@@ -13,7 +13,7 @@ from symdims.fusions._matching import both_orders, clamped, next_node, scalar
 _HARD_SWISH_OPSET = 14
 
 
-@on("Mul", "Div")
+@on("Mul", "Div", after=["Mul", "Clip", "Min", "Max", "Relu"])
 def fuse_hard_swish(site: Site) -> Plan | None:
     """A factor may come before the division."""
     divides = site.node.op_type == "Div"

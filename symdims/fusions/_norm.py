@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from symdims._inference.ops.layout import RESHAPES
 from symdims._rewriting.plan import Declined, Plan, Planned, new
 from symdims._rewriting.site import Site, on
 from symdims.fusions._group_norm import group_axis
 from symdims.fusions._matching import both_orders, next_node
-from symdims.fusions._norm_spellings import CHANNEL_NORMS, Normalized, recognize
+from symdims.fusions._norm_spellings import CHANNEL_NORMS, LAST_BUT_ONE, Normalized, recognize
 
 
 def norm_operator(site: Site, centered: bool) -> str | None:
@@ -83,5 +84,7 @@ def trimmed(site: Site, weight: ir.Value, kept: Sequence[int]) -> ir.Value | Pla
     return new("Squeeze", weight, axes=axes) if axes else weight
 
 
-fuse_layer_norm = on("Div", "Mul", "Add", *CHANNEL_NORMS)(partial(_fuse, centered=True))
-fuse_rms_norm = on("Div", "Mul")(partial(_fuse, centered=False))
+fuse_layer_norm = on("Div", "Mul", "Add", *CHANNEL_NORMS, after=[*LAST_BUT_ONE, *RESHAPES])(
+    partial(_fuse, centered=True)
+)
+fuse_rms_norm = on("Div", "Mul", after=LAST_BUT_ONE)(partial(_fuse, centered=False))

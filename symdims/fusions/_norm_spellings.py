@@ -16,6 +16,7 @@ from symdims.fusions._statistics import Deviation, centered, inverse_root, is_me
 
 DEFAULT_EPSILON = 1e-5
 CHANNEL_NORMS = ("BatchNormalization", "InstanceNormalization")
+LAST_BUT_ONE = ("Div", "Mul", "Pow", "Reciprocal", "Sqrt")  # step of each spelling that is arithmetic
 
 
 class Normalized(NamedTuple):

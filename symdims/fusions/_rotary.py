@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symdims._inference.ops.layout import permutation
+from symdims._inference.ops.layout import KEEP_ORDER, permutation
 from symdims._rewriting.plan import Declined, Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, producer
 from symdims.fusions._rotary_spellings import Rotation, recognize
@@ -31,7 +31,7 @@ class Roles(NamedTuple):
     shared: bool  # one table serves the whole batch
 
 
-@on("Add", "Concat")
+@on("Add", "Concat", after=["Mul", "Add", *KEEP_ORDER])
 def fuse_rotary(site: Site) -> Plan | None:
     op = site.allowed("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
     if op is None or (rotation := recognize(site)) is None:

@@ -78,7 +78,7 @@ def context_of(
         isinstance(fold_limit, bool) or not isinstance(fold_limit, Integral) or fold_limit < 0
     ):
         raise SymdimsError(f"the fold limit is a whole number of bytes, 0 or more, not {fold_limit!r}")
-    kept = (keep,) if isinstance(keep, str) else tuple(keep) if isinstance(keep, Iterable) else ()
+    kept = (keep,) if isinstance(keep, str) else tuple(keep) if keep is not None and isinstance(keep, Iterable) else ()
     if keep is not None and not (kept and all(isinstance(text, str) for text in kept)):
         raise SymdimsError('keep takes one or more names, such as "logits[:, -1:]" or "present.*"')
     pins, renames = _pins_and_renames(dims or {})

@@ -43,6 +43,20 @@ def models():
         yield masked("scores = Add(x, m)", opset=opset)
 
 
+def test_rule_finds_nothing_where_the_worklist_passes_over_it():
+    passed_over = 0
+    exports = sorted(f"{path.parent.name}/{path.stem}" for path in TESTDATA.glob("corpus*/*.onnx"))
+    for model in map(load, [*CASES, *exports]):
+        editor = Editor(Inference(ir.from_proto(model)), Context())
+        for node in editor.positions:
+            sources = {source.op_type for source in node.predecessors()}
+            for rule in RULES:
+                if editor.kinds[node] in rule.anchors and rule.after and rule.after.isdisjoint(sources):
+                    assert rule.apply(Site(editor, node)) is None
+                    passed_over += 1
+    assert passed_over > 1000
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_no_rule_changes_anything_whether_it_plans_or_declines(target):
     rng, plans, declined, assuming = np.random.default_rng(0), 0, 0, 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from symdims._graphs import op_name
 from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Site, on
+from symdims._rewriting.understood import OPAQUE
 from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
 from symdims.fusions._attention.projections import take_biases
@@ -21,9 +22,8 @@ def fuse_attention(site: Site) -> Plan | None:
     return plan
 
 
-@on()
+@on(OPAQUE)
 def report_quantized_attention(site: Site) -> None:
-    """On every node, since no rule understands this operator."""
     if op_name(site.node) == QUANTIZED_SOFTMAX:
         recognise(site)
 
