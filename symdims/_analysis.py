@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 
 import onnx_ir as ir
 
@@ -21,9 +22,10 @@ from symdims._inference.facts import Basis, Fact
 from symdims._inference.premises import checked_sizes, list_dims
 from symdims._inference.result import Inference
 from symdims._inference.table import Table
+from symdims._inference.valid_sizes import ValidSizes, binding
 from symdims._reporting.constraints import Demand, simplest_demands
 from symdims._reporting.costs import cost_of, input_sizes
-from symdims._reporting.describe import describe, with_rewrites
+from symdims._reporting.describe import count_nodes, describe, with_rewrites
 from symdims._reporting.explain import explain, read_dim
 from symdims._reporting.fit import Line, largest_fit
 from symdims._reporting.hints import hints
@@ -36,6 +38,7 @@ class Analysis:
     """The facts about a model as it was when `symdims.analyze` returned this."""
 
     def __init__(self, model: ir.Model, context: Context) -> None:
+        self._nodes = count_nodes(model)
         adapt(model, context)
         self._inferred = Inference(model, context.premises)
         self._annotations = Annotations(self._inferred)
@@ -48,7 +51,7 @@ class Analysis:
         """Everything that `--report` writes. For the fusions, first use optimizes a copy of the model."""
         copy = Inference(self._inferred.model.clone(), self._inferred.premises)
         after, log, _ = rewrite(copy, self._context, ALL_STAGES)
-        report = with_rewrites(describe(self._annotations), after, log, self._context.target.name)
+        report = with_rewrites(describe(self._annotations, self._nodes), after, log, self._context.target.name)
         is_as_given = not self._context.dynamic_axes and not self._context.premises.dims
         freeable = tuple(candidates(prepared(self._inferred.model.clone()))) if is_as_given else ()
         return dataclasses.replace(report, hints=tuple(hints(after.inferred, self._context)), freeable=freeable)
@@ -108,7 +111,7 @@ class Analysis:
         settled = input_sizes(self._inferred, self._table_at(sizes), sizes)
         return cost_of(self._meter.at(settled), self._annotations)
 
-    def largest(self, name: str, sizes: Mapping[str, int] | None = None, *, memory: int) -> int:
+    def largest(self, name: str, sizes: Mapping[str, int] | None = None, *, memory: float) -> int:
         """The largest valid size of the input dim `name` at which ONNX Runtime's CPU provider stays within `memory`.
 
         Args:
@@ -121,13 +124,13 @@ class Analysis:
         self._checked({name: 0})
         return self._fit(name, sizes or {}, memory).size
 
-    def _fit(self, name: str | None, sizes: Mapping[str, int], memory: int) -> Fit:
+    def _fit(self, name: str | None, sizes: Mapping[str, int], memory: float) -> Fit:
         """Without a `name`, for the one dim that has no size."""
-        if isinstance(memory, bool) or not isinstance(memory, Integral) or memory < 0:
-            raise SymdimsError(f"memory must be a number of bytes, not {memory!r}")
+        if isinstance(memory, bool) or not isinstance(memory, Real) or not 0 <= memory < math.inf:
+            raise SymdimsError(f"memory must be a number of bytes, such as 4 << 30, not {memory!r}")
         demands = self._demands_of(self._inferred.facts)
-        line = Line(self._inferred, self._table_at(sizes), self._checked(sizes), demands, name)
-        return largest_fit(line, self._footprint, int(memory))
+        dims = input_sizes(self._inferred, self._table_at(sizes), self._checked(sizes))
+        return largest_fit(Line(self._inferred, dims, demands, name), self._footprint, int(memory))
 
     @cached_property
     def _meter(self) -> Meter:
@@ -144,7 +147,9 @@ class Analysis:
         broken += [show_condition(f.condition) for f in inferred.facts if evaluate(f.condition, sizes) is False]
         table = inferred.table().given(*(equals(inferred.input_dims[name], size) for name, size in sizes.items()))
         if broken or table is None:
-            raise SymdimsError(f"these sizes break {broken[0] if broken else 'what the model demands'}")
+            advice = ValidSizes(inferred.input_dims, binding(inferred.facts)).advice(sizes)
+            cause = broken[0] if broken else "what the model demands"
+            raise SymdimsError(f"these sizes break {cause}" + (advice and f"; {advice}"))
         return table
 
     def _facts_valid_at(self, sizes: Mapping[str, int]) -> list[Fact]:

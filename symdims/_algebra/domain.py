@@ -6,7 +6,9 @@ Evaluating it up to that point and through one period therefore settles it for e
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache, reduce
@@ -16,9 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from symdims._algebra.condition import Condition
-from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, Kind
+from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, Kind, all_atoms
 
 _MAX_POINTS = 1 << 14
+_MAX_SCANNED = 1 << 21
 _MAX_NUMBER = 1 << 24  # with the limit above, int64 arithmetic cannot overflow
 
 
@@ -86,8 +89,7 @@ class Domain:
         start, period = span
         points = np.arange(start + period, dtype=np.int64)
         before = self._allows(points) & (points >= self.low)
-        truths = [(_values(dim, points) == 0) if exact else (_values(dim, points) >= 0) for dim, exact in condition]
-        allowed = before & reduce(np.logical_or, truths)
+        allowed = before & _holds(condition, points)
         members = np.flatnonzero(allowed & (points <= self.high))
         if not members.size:
             return Domain(1, 0)
@@ -140,6 +142,25 @@ class Domain:
             return None
         start, period = max(start, self.start, int(self.low)), math.lcm(period, self.period)
         return (start, period) if start + period <= _MAX_POINTS else None
+
+
+def scan(conditions: Sequence[Condition], start: int, step: int) -> Iterator[int]:
+    """The sizes from `start` on at which conditions on one name hold, through a period of theirs or more."""
+    atoms = {atom for condition in conditions for dim, _ in condition for atom in all_atoms(dim)}
+    divisors = [by for atom in atoms if atom.kind is Kind.FLOOR_DIV and isinstance(by := atom.args[1], int)]
+    left, count = min(max(math.lcm(*divisors), _MAX_POINTS), _MAX_SCANNED), 4
+    while left > 0 and start >= 0:
+        points = np.array(range(start, max(start + step * min(count, left), -1), step), object)  # cannot overflow
+        for condition in conditions:
+            with contextlib.suppress(ZeroDivisionError):  # then the caller's own test decides
+                points = points[_holds(condition, points)]
+        yield from points
+        start, left, count = start + step * count, left - count, 8 * count
+
+
+def _holds(condition: Condition, points: NDArray[np.int64]) -> NDArray[np.bool_]:
+    truths = [(_values(dim, points) == 0) if exact else (_values(dim, points) >= 0) for dim, exact in condition]
+    return reduce(np.logical_or, truths)
 
 
 def _shortest(allowed: NDArray[np.bool_], period: int, low: int, high: float) -> Domain:

@@ -13,7 +13,7 @@ from symdims._algebra.printer import PLAIN_NAME
 from symdims._cli.byte_sizes import byte_size
 from symdims._dynamic.request import EVERY_INPUT
 from symdims._errors import SymdimsError
-from symdims._rewriting.target import TARGETS
+from symdims._rewriting.target import ORT, TARGETS
 from symdims._rewriting.worklist import names_in
 from symdims._version import __version__
 from symdims.passes._pipeline import ALL_STAGES
@@ -30,7 +30,7 @@ examples:
   symdims model.onnx out.onnx --target cpu   fastest on ONNX Runtime's CPU
   symdims model.onnx out.onnx --infer-only   add shapes, change no node
   symdims model.onnx --benchmark             is the result faster here?
-  symdims model.onnx --range batch=1:8:32    shapes for trtexec
+  symdims model.onnx --range batch=1:8:32    shapes for trtexec (give each dim)
   symdims b1.onnx out.onnx --dynamic batch   free a fixed batch
   symdims in/ out/                           every model of a folder
   symdims model.onnx out.onnx --dim batch=1 --assume "total == past + seq"
@@ -64,11 +64,13 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
                 parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
     elif args.explain is not None:
         parser.error("--explain writes no model: leave out OUTPUT")
-    if args.fit is not None and (args.output or args.is_folder or args.explain is not None):
-        parser.error("--fit takes one model and writes none: leave out OUTPUT and --explain, and name a file")
+    if args.fit is not None:
+        _check_fit(args, parser)
     rewriting = ("target", "skip", "opset", "freeze", "fold_limit", "keep", "pack", "dynamic")
-    if args.infer_only and (given := [flag for flag in rewriting if getattr(args, flag) != parser.get_default(flag)]):
-        parser.error(f"--infer-only changes no node: leave out --{given[0].replace('_', '-')}")
+    given = [flag for flag in rewriting if getattr(args, flag) != parser.get_default(flag)]
+    args.asks_for_rewrite, args.target = bool(given), args.target or ORT.name
+    if args.infer_only and (refused := [flag for flag in given if getattr(args, flag) != ORT.name]):
+        parser.error(f"--infer-only changes no node: leave out --{refused[0].replace('_', '-')}")
     if args.inputs and args.no_verify and not args.benchmark:
         parser.error("--inputs is for the check that --no-verify skips")
     ranges, args.range = args.range, dict(args.range)
@@ -83,6 +85,16 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         if args.dynamic.setdefault(name, {}).setdefault(axis, dim) != dim:
             parser.error("--dynamic gives two names for one axis")
     return args
+
+
+def _check_fit(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    if args.is_folder:
+        parser.error("--fit takes one model, not a folder")
+    if args.output:
+        parser.error(f"--fit writes no model: leave out {str(args.output)!r}, or quote a size such as '4 GB'")
+    for flag in ("explain", "range", "benchmark"):
+        if getattr(args, flag) != parser.get_default(flag):
+            parser.error(f"--fit is a question of its own: leave out --{flag}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -133,7 +145,6 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--target",
         choices=TARGETS,
-        default="ort",
         help="ONNX Runtime's fused operators (the default), what is fastest on its CPU provider, or standard ONNX only",
     )
     names = ", ".join(names_in(ALL_STAGES))

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from symdims import _files
 from symdims._cli.steps import Feeds
 from symdims._cli.terminal import Field
-from symdims._inference.declared import InputDims
+from symdims._inference.declared import InputDims, declared_dims
 from symdims._inference.names import NamePool
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
@@ -80,6 +80,8 @@ def benchmark(args: argparse.Namespace, result: ir.Model, feeds: Feeds | None, u
     renames = {old: new for old, new in context_of(dims=args.dim).renames.items() if old in own}
     adapt(renamed := snapshot(original), context_of(dims=renames))
     space = Space(Inference(renamed, Premises()), result)
+    if (conflict := _fixed_apart(original, result)) is not None:
+        return Benchmark(error=conflict)
     given = checked_feeds(result.graph, feeds) if feeds else None
     try:
         with tempfile.TemporaryDirectory(prefix="symdims-") as name:
@@ -102,6 +104,16 @@ def benchmark(args: argparse.Namespace, result: ir.Model, feeds: Feeds | None, u
         return Benchmark(error=f"cannot write a temporary copy: {error.strerror or error}")
     timings = [Timing(w.sizes, w.padding, speedup, share) for w, speedup, share in zip(workloads, speedups, shares)]
     return Benchmark(timings, is_made_up=given is None)
+
+
+def _fixed_apart(original: ir.Model, result: ir.Model) -> str | None:
+    """An axis that was freed may be pinned to another size."""
+    pinned = {value.name: declared_dims(value) or () for value in result.graph.inputs}
+    for value in original.graph.inputs:
+        for axis, (old, new) in enumerate(zip(declared_dims(value) or (), pinned.get(value.name, ()))):
+            if isinstance(old, int) and isinstance(new, int) and old != new:
+                return f"the original takes only {old} on axis {axis} of {value.name!r}, and the result only {new}"
+    return None
 
 
 def _finding(speedup: Speedup) -> str:

@@ -14,8 +14,8 @@ import onnx_ir as ir
 from symdims import _files
 from symdims._cli import folder_table, screens, steps
 from symdims._cli.extras import Extras
-from symdims._cli.fitting import cause_of, jobs_of
 from symdims._cli.folder_table import FolderTable, Outcome
+from symdims._cli.jobs import cause_of, jobs_of
 from symdims._cli.ranges import profiles_of
 from symdims._cli.terminal import Field, Rows, Terminal
 from symdims._errors import SymdimsError

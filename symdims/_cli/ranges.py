@@ -14,16 +14,15 @@ from symdims._algebra.condition import evaluate, show_condition
 from symdims._algebra.expr import symbol
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._cli import steps
-from symdims._cli.fitting import Job, cause_of
+from symdims._cli.jobs import Job, cause_of
 from symdims._cli.terminal import Field, Verbatim, printable
-from symdims._cli.ties import ties_of
 from symdims._errors import SymdimsError
-from symdims._inference.facts import Basis
 from symdims._inference.premises import list_dims
 from symdims._inference.result import Inference
 from symdims._inference.solving import Sizes, size_at
+from symdims._inference.ties import ties_of
 from symdims._inference.valid_sizes import ValidSizes, binding
-from symdims._reporting.constraints import simplest_demands
+from symdims._reporting.constraints import tying_conditions
 from symdims._reporting.records import Assumption
 from symdims._verify.feeds import required_inputs
 from symdims._verify.result import at_sizes
@@ -74,10 +73,11 @@ class Profile:
                 raise SymdimsError(f"cannot give {name!r} a range: it is not an input dim; {list_dims(dims)}")
             if name in pins and set(sizes) != {pins[name]}:
                 raise SymdimsError(f"cannot give {name!r} a range: --dim pins it to {pins[name]}")
-        plainest = [each for demand in simplest_demands(inferred.facts, dims) for each in demand.conditions]
-        assumed = binding(fact for fact in inferred.facts if fact.basis is not Basis.DEMANDED)
-        conditions = ValidSizes(dims, [*plainest, *assumed]).conditions
-        self._ties = ties_of(list(dims), {*ranges, *pins}, conditions)
+        conditions = tying_conditions(inferred)
+        self._ties, missing = ties_of(list(dims), {*ranges, *pins}, conditions)
+        if missing:
+            flags = " ".join(f"--range {shlex.quote(f'{name}=LEAST:USUAL:MOST')}" for name in missing)
+            raise SymdimsError(f"every free dim needs a range: add {flags}")
         valid = ValidSizes(dims, [*conditions, *binding(inferred.facts), *((tie,) for tie in self._ties.values())])
         self._sizes = {
             point: _completed(valid, {name: sizes[index] for name, sizes in ranges.items()} | dict(pins), point)

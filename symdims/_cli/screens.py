@@ -24,6 +24,7 @@ _KEPT_APART = "Sum"  # Emitted to prevent a fusion.
 
 def inspection(name: str, report: Report) -> Screen:
     fusing = f"Fusions with --target {report.target} ({report.nodes} nodes would become {report.nodes_after})"
+    is_open = any(isinstance(each.macs, str) for each in report.heaviest)
     return [
         _heading(name, "bold"),
         *_section("Inputs", _ports(report.inputs)),
@@ -38,7 +39,7 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
         *_section("Not derived", list(_not_derived(report))),
         *_section("Cost of a run", [[": ".join(row)] for row in _cost(report)]),
-        *_section("Heaviest nodes (with 128 for each dim)", _heaviest(report)[:_MAX_EXAMPLES]),
+        *_section("Heaviest nodes" + " (with 128 for each dim)" * is_open, _heaviest(report)[:_MAX_EXAMPLES]),
         *_section(fusing, [[text] for text in (_fusions(report), *_notes(report))]),
         *_section("Near misses", list(_near_misses(report)), limit=None),
         *_section("Work that a flag could save", list(_hints(report))),
@@ -48,7 +49,7 @@ def inspection(name: str, report: Report) -> Screen:
 
 def summary(name: str, report: Report) -> Screen:
     after = "unchanged" if report.nodes_after is None else f"now {report.nodes_after}"
-    fields = [Field("Model", f"{name}: {report.nodes} nodes, {after}"), Field("Dims", _dims(report))]
+    fields = [Field("Model", f"{name}: {_count(report.nodes, 'node')}, {after}"), Field("Dims", _dims(report))]
     fields += [Field("Conflict", f"{_node(c.node)}: {c.message}") for c in report.conflicts[:_MAX_EXAMPLES]]
     fields += [Field("Rule failed", f"{_node(c.node)}: {c.message}") for c in report.rule_failures[:_MAX_EXAMPLES]]
     if report.constraints:
@@ -75,8 +76,9 @@ def savings(report: Report) -> Screen:
     fields = []
     if (old := report.cost) is not None and (old.macs != 0 or old.uncounted):
         new = report.cost_after or old
+        is_same = (new.macs, new.macs_is_bound) == (old.macs, old.macs_is_bound)
         after = "about the same" if _macs(new) == _macs(old) else f"now {_macs(new)}"
-        text = f"{_macs(old)} multiply-adds, {'unchanged' if new.macs == old.macs else after}"
+        text = f"{_macs(old)} multiply-adds, {'unchanged' if is_same else after}"
         fields.append(Field("Work", text + f"; not counted: {_uncounted(old)}" * bool(old.uncounted)))
     if report.file_bytes is not None and report.file_bytes_after is not None:
         fields.append(Field("File", f"{in_bytes(report.file_bytes)}, now {in_bytes(report.file_bytes_after)}"))

@@ -9,6 +9,7 @@ from functools import lru_cache
 from itertools import islice
 
 from symdims._algebra.expr import REMEMBERED, Atom, Dim, Kind, all_terms
+from symdims._algebra.printer import PLAIN_NAME
 
 TYPICAL_SIZE = 128  # of each dim, where terms or nodes have to be ranked
 _MAX_TERMS, _LEAST_SHARE = 4, Fraction(1, 100)
@@ -49,7 +50,8 @@ def typical(amount: Dim) -> Fraction:
 
 
 def _product(powers: Powers) -> str:
-    return "*".join(name if power == 1 else f"{name}^{power}" for name, power in powers)
+    parts = ((name if PLAIN_NAME.fullmatch(name) else f"({name})", power) for name, power in powers)
+    return "*".join(name if power == 1 else f"{name}^{power}" for name, power in parts)
 
 
 def _degree(powers: Powers) -> int:

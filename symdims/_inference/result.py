@@ -211,7 +211,7 @@ class Inference:
 
     def _refuse_broken_constraint(self) -> None:
         """Numbers in place of names can hide a demand, and `... or batch == 0` causes no conflict."""
-        if (unpinned := self._unpinned) is not None:
+        if (unpinned := self.unpinned) is not None:
             shapes = [unpinned[value].shape or () for value in self.model.graph.inputs]
             batches = [dims[0] for dims in shapes if len(dims) > 1 and not self.premises.allow_empty]
             if broken := broken_demand(unpinned.facts, self.premises.dims, batches):
@@ -219,7 +219,7 @@ class Inference:
                 raise Contradiction(f"{pins} contradicts the model: it needs {show_condition(broken)}")
 
     @cached_property
-    def _unpinned(self) -> Inference | None:
+    def unpinned(self) -> Inference | None:
         """None without pins, or if the assumptions are at fault by themselves."""
         try:
             return Inference(self.model, replace(self.premises, dims={})) if self.premises.dims else None
@@ -227,7 +227,7 @@ class Inference:
             return None
 
     def _advice(self) -> str:
-        if (unpinned := self._unpinned) is None:
+        if (unpinned := self.unpinned) is None:
             return ""
         pins = {name: size for name, size in self.premises.dims.items() if name in self.input_dims}
         return ValidSizes(unpinned.input_dims, binding(unpinned.facts)).advice(pins)

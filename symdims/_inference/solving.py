@@ -9,6 +9,7 @@ from functools import cache
 from typing import TypeAlias
 
 from symdims._algebra.condition import Condition, Relation, condition_symbols, evaluate
+from symdims._algebra.domain import scan
 from symdims._algebra.expr import Dim, substitute, symbol, symbols
 from symdims._inference.table import Outcome, Source, Table
 
@@ -19,8 +20,7 @@ _MAX_SQUARE = 1100
 _NEAREST = 12
 _MAX_STEPS = 3000
 _MAX_DEAD_ENDS = 512
-_MAX_SCAN = 1 << 14
-_MAX_DOUBLINGS = 40
+_MAX_DOUBLINGS = 52
 _ROUND_STEPS = (2, 4, 8, 14, 16, 32, 64, 128)
 
 
@@ -66,24 +66,23 @@ class Solver:
         low = max(low, 0)
         start = int(min(start, high) if step < 0 else max(start, low))
 
-        def is_allowed(size: int) -> bool:
-            return low <= size <= high and _hold(self._own[name], {name: size})
+        def first_from(start: int, tries: int = 1) -> int | None:
+            allowed = itertools.takewhile(lambda size: low <= size <= high, scan(self._own[name], start, step))
+            return next(filter(works, itertools.islice(allowed, tries)), None)
 
         def works(size: int) -> bool:
-            rest = self.given({name: size}) if is_allowed(size) else None
-            return rest is not None and rest.solve_small() is not None
+            return (rest := self.given({name: size})) is not None and rest.solve_small() is not None
 
-        allowed = filter(is_allowed, range(start, start + step * _MAX_SCAN, step))
-        if (size := next(filter(works, itertools.islice(allowed, _MAX_DEAD_ENDS)), None)) is not None:
+        if (size := first_from(start, _MAX_DEAD_ENDS)) is not None:
             return size
         # A limit that is far away, and that the table does not see: leap over it, then bisect.
         leaps = ((start + 1) << power if step > 0 else start >> power for power in range(1, _MAX_DOUBLINGS))
-        if (good := next(filter(works, leaps), None)) is None:
+        if (good := next((leap for leap in leaps if first_from(leap) is not None), None)) is None:
             return None
         while abs(good - start) > 1:
             middle = (good + start) // 2
-            good, start = (middle, start) if works(middle) else (good, middle)
-        return good
+            good, start = (middle, start) if first_from(middle) is not None else (good, middle)
+        return first_from(good)
 
     def solve_small(self) -> Sizes | None:
         """A name is 0 only if nothing else is found."""
@@ -131,6 +130,7 @@ class Solver:
 
         outward = (wish + sign * distance for distance in range(1, _MAX_DISTANCE) for sign in (1, -1))
         nearest = list(itertools.islice(filter(allowed, itertools.chain([wish], outward)), _NEAREST))
+        nearest = nearest or list(itertools.islice(filter(allowed, scan(self._own[name], wish, 1)), 1))
         if high < math.inf and allowed(int(high)):
             nearest.append(int(high))
         # Sizes that are equal by chance would hide a dim that is mistaken for another.

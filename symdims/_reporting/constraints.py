@@ -23,7 +23,9 @@ from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._algebra.printer import show
 from symdims._algebra.prover import has_many_cases
 from symdims._inference.facts import Basis, Fact
+from symdims._inference.result import Inference
 from symdims._inference.table import Outcome, Source, Table
+from symdims._inference.valid_sizes import ValidSizes, binding
 from symdims._reporting.records import Constraint, NodeRef, node_ref
 
 _EXAMPLE_RUNS = 5
@@ -63,6 +65,15 @@ def simplest_demands(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> li
             causes.update({key: fact.node for name in used for key in _changes(name, before[name], alone.domain(name))})
     demands = [d for name in names for d in _of_one_dim(name, alone.domain(name), causes, input_dims)]
     return demands + _beyond_equalities(_not_implied(joint, alone.fork()), alone)
+
+
+def tying_conditions(inferred: Inference) -> list[Condition]:
+    """What every input has to meet, in its simplest form. Without the pins, whose numbers would hide a tie."""
+    facts, dims = (inferred.unpinned or inferred).facts, inferred.input_dims
+    plainest = [each for demand in simplest_demands(facts, dims) for each in demand.conditions]
+    return ValidSizes(
+        dims, [*plainest, *binding(fact for fact in facts if fact.basis is not Basis.DEMANDED)]
+    ).conditions
 
 
 def proves(constraints: Iterable[Constraint], text: str, input_dims: Mapping[str, Dim]) -> bool:

@@ -30,8 +30,8 @@ from symdims._rewriting.worklist import Log
 _PROVISIONAL_NAME = re.compile("\udc80\\d+")
 
 
-def describe(annotations: Annotations) -> Report:
-    """Call this before the model is annotated or rewritten."""
+def describe(annotations: Annotations, nodes: int) -> Report:
+    """Call this before the model is annotated or rewritten. It had `nodes` before its interface changed."""
     inferred, graph = annotations.inferred, annotations.inferred.model.graph
     constraints = tuple(demand.constraint for demand in simplest_demands(inferred.facts, inferred.input_dims))
     mismatches = annotations.mismatches
@@ -60,7 +60,7 @@ def describe(annotations: Annotations) -> Report:
             if value not in annotations.shapes and isinstance(inferred.info(value), Tensor)
         ),
         dims_named=sum(_newly_named(value, dims) for value, dims in annotations.shapes.items()),
-        nodes=_count_nodes(inferred.model),
+        nodes=nodes,
         rule_failures=tuple(_trouble(node, message) for node, message in inferred.rule_failures.items()),
         withheld=tuple(value.name or "" for value in annotations.withheld),
         overridable=sum(value.is_initializer() for value in graph.inputs) * (inferred.model.ir_version > 3),
@@ -79,7 +79,7 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
     return dataclasses.replace(
         report,
         assumptions=assumptions,
-        nodes_after=_count_nodes(model),
+        nodes_after=count_nodes(model),
         cost_after=cost_of(Meter(after.inferred), after),
         target=target,
         changes=tuple(after.inferred.metadata.changes),
@@ -187,5 +187,5 @@ def _newly_named(value: ir.Value, dims: Spelled) -> int:
     return sum(old is None and isinstance(new, str) for old, new in zip(declared, dims))
 
 
-def _count_nodes(model: ir.Model) -> int:
+def count_nodes(model: ir.Model) -> int:
     return sum(node.op_type != "Constant" for node in all_nodes(model.graph))

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from typing_extensions import Unpack
 
+from symdims import _validation
 from symdims._inference.annotations import Annotations
-from symdims._reporting.describe import describe, with_rewrites
+from symdims._reporting.describe import count_nodes, describe, with_rewrites
 from symdims._rewriting.context import Context
 from symdims._rewriting.worklist import Stage
 from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
@@ -29,7 +30,7 @@ class InferShapesPass(ReportingPass):
     def call(self, model: ir.Model) -> PassResult:
         inferred, reordered = infer_for_writing(model, self._context)
         annotations = annotations_of(inferred, self._context)
-        report = describe(annotations)
+        report = describe(annotations, count_nodes(model))
         return PassResult(model, annotate(annotations) or reordered, report)
 
 
@@ -38,8 +39,10 @@ class _RewritingPass(ReportingPass):
     _context: Context
 
     def call(self, model: ir.Model) -> PassResult:
+        _validation.check(model)
+        nodes = count_nodes(model)
         inferred, reordered = infer_for_writing(model, self._context)
-        report = describe(Annotations(inferred))
+        report = describe(Annotations(inferred), nodes)
         after, log, modified = rewrite(inferred, self._context, self._stages)
         target = self._context.target.name if FUSIONS in self._stages else None
         return PassResult(model, modified or reordered, with_rewrites(report, after, log, target))

@@ -176,6 +176,12 @@ def test_made_up_sizes_stay_in_proportion(timed, fed):
     assert timed("in.onnx")[1]["timings"][0]["sizes"] == {"h": 16, "w": 16}  # 224 would take 10 GB
 
 
+def test_a_freed_batch_is_timed_at_the_size_of_the_original_alone(timed, fed):
+    onnx.save(parse("g (float[1,4] x) => (float[1,4] y) { y = Relu(x) }"), "in.onnx")
+    assert len(timed("in.onnx", "--dynamic", "batch")[1]["timings"]) == 1
+    assert "takes only 1 on axis 0 of 'x'" in timed("in.onnx", "--dynamic", "batch", "--dim", "batch=8")[1]["error"]
+
+
 def test_what_cannot_be_timed_is_still_written(timed, tmp_path):
     onnx.save(parse("g (float[n] x) => (float[n] y) { y = local.Mystery(x) }"), "in.onnx")
     out, found = timed("in.onnx", "out.onnx", "-q")

@@ -60,6 +60,8 @@ def test_a_decoder_runs_each_set_of_shapes(run, path):
     ("options", "masks", "caches"),
     [
         (ranges("seq=2 past=3 total=5:6:9"), [5, 6, 9], [3, 3, 3]),
+        (ranges("seq=2 total=2:6:9"), [2, 6, 9], [0, 4, 7]),
+        (["--dim", "seq=1", "--dim", "total=9"], [9, 9, 9], [8, 8, 8]),
         ([*ranges("seq=2 total=2:6:9"), "--assume", "total == past + seq"], [2, 6, 9], [0, 4, 7]),
         ([*ranges("seq=1:2:3 past=3"), "--assume", "total == past + seq + 1"], [5, 6, 7], [3, 3, 3]),
         ([*ranges("cache=1:2:3"), "--dim", "seq=1", "--dim", "past=cache"], [2, 3, 4], [1, 2, 3]),

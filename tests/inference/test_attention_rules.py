@@ -1,8 +1,11 @@
 """Attention, rotary embeddings, and the fused operators around them."""
 
 import numpy as np
+import pytest
 
+import symdims
 from tests.inference.operator_cases import Case, table
+from tests.support import feed, parse, session
 
 QKV = "float[a,s,16] q, float[b,t,16] k, float[c,u,24] v"
 PAST = "float[b,2,p,8] pk, float[b,2,p,12] pv"
@@ -122,3 +125,16 @@ EMBEDDINGS = {"words": (5, 8), "places": (16, 8), "gamma": (8,), "beta": (8,)}
 )
 def test_rule_agrees_with_onnx_runtime(case):
     case.check()
+
+
+@pytest.mark.parametrize("past", [0, 3])
+def test_a_grouped_cache_must_have_the_size_of_a_head(past):
+    model = parse("""g (float[1,1,16] q, float[1,2,p,d] c, int32[1] lengths, int32 total) => (float[1,1,16] y) {
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=2>(q, q, q, c, c, lengths, total) }""")
+    analysis, numbers = symdims.analyze(model), {"lengths": np.int32([past]), "total": np.array(past + 1, np.int32)}
+    for size in (4, 8, 16):
+        try:
+            runs = bool(session(model).run(None, feed(model, p=past, d=size) | numbers))
+        except Exception:
+            runs = False
+        assert runs == (size == 8) == (not analysis.violations({"d": size}))

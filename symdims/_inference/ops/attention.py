@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim, product
+from symdims._algebra.expr import Dim
 from symdims._inference.axes import Terms, axis_map, equation
+from symdims._inference.ops.attention_costs import multi_head_macs, projected_macs
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Invalid, Op, rule
@@ -138,7 +139,9 @@ def group_query_attention(
         capacity = Unknown(past) if isinstance(total, Unknown) else op.max(past, total)
         if op.attr("sliding_window_cache", 0):
             capacity = past
-    stored_size = past_key.dims[3] if past_key is not None and op.attr("kv_cache_bit_width") else size
+    stored_size = size
+    if past_key is not None:
+        stored_size = past_key.dims[3] if op.attr("kv_cache_bit_width") else op.equal(size, past_key.dims[3])
     present = cache.with_dims([batch, kv_heads, capacity, stored_size])
     y = q.with_dims([batch, length, heads * size if k is None else hidden])
     return [y, present, present, q.with_dims([batch, heads, length, total])]
@@ -232,17 +235,13 @@ def gated_position_bias(op: Op, q: Tensor, *rest: Tensor | None) -> Tensor:
     return q.with_dims([batch, op.attr("num_heads"), length, length])
 
 
-def _attention_macs(q: Tensor, y: Tensor, keys: Dim) -> Dim:
-    return (q.size + y.size) * keys
-
-
 @axis_map("Attention")
 def attention_axes(op: Op, y: Tensor, q: Tensor, k: Tensor, v: Tensor, _: Tensor | None, past: Tensor | None) -> Terms:
     keys = k.dims[-2] + (0 if past is None else past.dims[2])
     s, t = "_" if op.attr("is_causal") else "s", "t" if past is None and op.output_count == 1 else "_"
     queries, values = (f"b_{s}_", f"b_{t}_") if q.rank == 4 else (f"b{s}_", f"b{t}_")
     text = f"{queries},{values},{values},b_{s}{t},b*,b*->{queries},b*,b*,b_{s}_"
-    return equation(text, macs=_attention_macs(q, y, keys), gate=3)
+    return equation(text, macs=(q.size + y.size) * keys, gate=3)
 
 
 @axis_map("MultiHeadAttention", domain=MICROSOFT)
@@ -252,12 +251,11 @@ def multi_head_axes(
     _, padding, _, past = (*rest, *[None] * 4)[:4]
     if k is None or v is None:
         return None
-    keys = k.dims[-2] + (0 if past is None else past.dims[2])
     s, t = "_" if op.attr("unidirectional") else "s", "t" if past is None and op.output_count == 1 else "_"
     values = f"b_{t}_" if k.rank == 4 else f"b{t}_"
     padded = f"b{s}_" if padding is not None and padding.rank == 3 else "b*"
     text = f"b{s}_,{values},{values},,{padded},b_{s}{t},b*,b*->b{s}_,b*,b*,b_{s}_"
-    return equation(text, macs=_attention_macs(q, y, keys), gate=5)
+    return equation(text, macs=multi_head_macs(op, y, q, k, v, *rest), gate=5)
 
 
 @axis_map("RotaryEmbedding")
@@ -279,5 +277,4 @@ def projecting_attention_axes(op: Op, y: Tensor, x: Tensor, weight: Tensor, *res
     _, mask, past = (*rest, None, None, None)[:3]
     if past is not None or op.output_count > 1 or (mask is not None and not op.table.equal(mask.dims[0], x.dims[0])):
         return None
-    macs = product(x.dims[:2]) * (weight.size + x.dims[1] * (weight.dims[1] + y.dims[2]) // 2)
-    return equation("b*,,,b*,,b*->b*", macs=macs)
+    return equation("b*,,,b*,,b*->b*", macs=projected_macs(op, y, x, weight, *rest))
