@@ -39,6 +39,7 @@ class Annotations:
         self.aliases: dict[str, int | str] = {}  # each name that lost, with its representative
         self.mismatches: list[Mismatch] = []
         self._spelled: dict[tuple[Table, tuple[Dim, ...]], Spelled] = {}
+        self._formulas: dict[str, Dim | None] = {}  # one that is not understood may be once more names are known
         self.hazards = Hazards(inferred, [value for value in withheld if inferred[value].static])
 
         graph = inferred.model.graph
@@ -147,7 +148,8 @@ class Annotations:
         if self.spelling.is_free(stated):
             self.spelling.meanings[stated], self.aliases[stated] = dim, own
             return True
-        meaning = read_formula(stated, self.spelling.meanings)
+        if (meaning := self._formulas.get(stated)) is None:
+            meaning = self._formulas[stated] = read_formula(stated, self.spelling.meanings)
         return meaning is None or table.equal(meaning, dim)
 
     def _on_output(self, stated: int | str | None, own: int | str) -> int | str:

@@ -48,8 +48,10 @@ def _can_stand_in(site: Site, first: ir.Value, later: ir.Value) -> bool:
 
 
 def _details(node: ir.Node) -> Hashable:
-    attributes = frozenset(map(_attribute_key, node.attributes.data.values()))
-    return attributes, *[bool(output.name) for output in node.outputs]
+    attributes, outputs = node.attributes.data, node.outputs
+    if not attributes and len(outputs) == 1:  # as most are
+        return bool(outputs[0].name)
+    return frozenset(map(_attribute_key, attributes.values())), *[bool(output.name) for output in outputs]
 
 
 def _attribute_key(attribute: ir.Attr) -> Hashable:

@@ -29,7 +29,7 @@ _COMBINING = ("Add", "Einsum", "Gemm", "MatMul", "Mul", "Pow", "Sub")
 _ACCUMULATING = ("Abs", "CumProd", "CumSum", "Neg", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare")
 _EXACT_IN_FLOAT32 = 2**24
 _EXACT_IN_INT32 = 2**31 - 1
-_OLDEST_KERNELS, _IR_VERSION = 7, 8
+_OLDEST_KERNELS, _NEWEST_OF_ALL_RUNTIMES, _IR_VERSION = 7, 21, 8
 
 
 def evaluate(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> list[Array] | None:
@@ -90,13 +90,12 @@ def _by_numpy(node: ir.Node, inputs: list[Any], first: Tensor) -> Any:
 
 
 def _by_runtime(node: ir.Node, inputs: list[Any], opset: int) -> list[Array] | None:
-    if not onnx.defs.has(node.op_type, opset):
-        return None
+    if opset > _NEWEST_OF_ALL_RUNTIMES:  # the installed one may know the operator's own version, and lack this one
+        opset = onnx.defs.get_schema(node.op_type, opset).since_version
     names = ["" if array is None else f"in{index}" for index, array in enumerate(inputs)]
     outputs = [f"out{index}" if output.name else "" for index, output in enumerate(node.outputs)]
     feeds = {name: array for name, array in zip(names, inputs) if name}
-    # The operator's own version, which the installed runtime may know although it lacks the model's opset.
-    version = max(onnx.defs.get_schema(node.op_type, opset).since_version, _OLDEST_KERNELS)
+    version = max(opset, _OLDEST_KERNELS)
     model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid("", version)])
     proto = model.graph.node.add(op_type=node.op_type, input=names, output=outputs)
     proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))

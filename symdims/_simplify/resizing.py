@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, symbols
+from symdims._inference.solving import size_at
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, optional_operand
 
+_LARGE = 2**16
 _SCALES = [(times, 1) for times in (*range(1, 17), 32, 64)] + [(1, 2), (1, 4), (1, 8), (1, 16)]  # all exact in float32
 
 
@@ -17,14 +19,16 @@ _SCALES = [(times, 1) for times in (*range(1, 17), 32, 64)] + [(1, 2), (1, 4), (
 def scale_by_constants(site: Site) -> Plan | None:
     """Given sizes, ONNX Runtime samples by their quotient with the input's, which is then the same float."""
     node, x, sizes = site.node, operand(site.node, 0), optional_operand(site.node, 3)
-    before, after = site[x].shape, site.result.shape
-    if sizes is None or site[sizes].symbolic_ints is None or site[sizes].ints is not None or not before or not after:
+    if sizes is None or site[sizes].symbolic_ints is None or site[sizes].ints is not None:
+        return None
+    if not site[x].shape or not site.result.shape:
         return None
     attributes: dict[str, Any] = {name: attribute.value for name, attribute in node.attributes.items()}
     if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None
     if attributes.get("coordinate_transformation_mode") == "tf_crop_and_resize":  # there the spec scales the crop
         return None
+    before, after = site.dims(x), site.dims(node.outputs[0])
     scales = [_scale(site, before[axis], after[axis]) for axis in attributes.get("axes") or range(len(before))]
     if None in scales:
         return None
@@ -32,9 +36,11 @@ def scale_by_constants(site: Site) -> Plan | None:
 
 
 def _scale(site: Site, before: Dim, after: Dim) -> float | None:
-    if before == after != 0:
-        return 1
-    return next((times / parts for times, parts in _SCALES if site.table.equal(before * times, after * parts)), None)
+    """Large sizes tell which scale is worth a proof."""
+    sizes = {name.name: _LARGE for dim in (before, after) for name in symbols(dim)}
+    old, new = (_LARGE * (size_at(dim, sizes) or 1) for dim in (before, after))
+    times, parts = min(_SCALES, key=lambda scale: abs(old * scale[0] // scale[1] - new))
+    return times / parts if site.table.equal(before * times, after * parts) else None
 
 
 RULES = [scale_by_constants]
