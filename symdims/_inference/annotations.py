@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, substitute
 from symdims._algebra.printer import show
-from symdims._graphs import subgraphs
 from symdims._inference.declared import declared_dims, is_own_name, read_formula
 from symdims._inference.hazards import Hazards
 from symdims._inference.result import Inference
@@ -72,11 +71,10 @@ class Annotations:
         inferred = self.inferred
         table = inferred.table(graph)
         for node in graph:
-            for subgraph in subgraphs(node):
-                if inferred.has_walked(subgraph):
-                    inner = inferred.table(subgraph)
-                    yield from ((v, inner, dims) for v in subgraph.inputs if (dims := inferred[v].shape) is not None)
-                    yield from self._computed(subgraph)
+            for subgraph in inferred.walked_subgraphs(node):
+                inner = inferred.table(subgraph)
+                yield from ((v, inner, dims) for v in subgraph.inputs if (dims := inferred[v].shape) is not None)
+                yield from self._computed(subgraph)
             for value in node.outputs:
                 if (dims := inferred[value].shape) is not None:
                     yield value, table, dims

@@ -13,6 +13,7 @@ So what leads to such a node stays as opaque to onnx as it is: it is not rewritt
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -89,6 +90,8 @@ _MAY_DISAGREE: dict[str, Callable[..., bool]] = {
     "Gemm": _takes_vector,
     **dict.fromkeys(("Conv", "ConvTranspose", "MaxPool", "AveragePool"), _is_padded_by_rule),
 }
+_REFUSE_ZERO, _CASTS = ("Div", "Mod", "Expand"), ("Cast", "CastLike")
+_HARMLESS = _AGREED.difference(_MAY_DISAGREE, _REFUSE_ZERO, _CASTS, ("If", "Loop"))
 
 
 class Hazards:
@@ -99,12 +102,12 @@ class Hazards:
         self._inferred = inferred
         self.hidden: dict[ir.Value, bool] = {}  # with whether even its rank must not be declared
         self.frozen: set[ir.Value] = set()
-        self._foldable: set[ir.Value] = set()  # constant once sizes are, although inference may not know to what
+        self._walked = list(self._nodes(main := inferred.model.graph, live_only))
         self._hide(withheld, with_rank=False)
-        for node in self._nodes(inferred.model.graph, live_only):
-            if all(value is None or value in self._foldable or _is_constant(inferred, value) for value in node.inputs):
-                self._foldable.update(node.outputs)
-            if node.op_type == "Loop" and not node.domain:
+        for node in self._walked:
+            if (op := op_name(node)) in _HARMLESS and node.graph is main:
+                continue
+            if op == "Loop":
                 self._hide(stacked := self._stacked_without_turn(node), with_rank=True)
                 inside = (each for body in subgraphs(node) for each in all_nodes(body)) if stacked else ()
                 self.frozen.update(each.outputs[0] for each in inside if each.op_type in _CLEARER_THAN_SLICES)
@@ -113,6 +116,15 @@ class Hazards:
             elif inferred.fails_in_branch(node) or self._is_misjudged(node):
                 self._protect(node)
         self.frozen.update(self.hidden)
+
+    @cached_property
+    def _foldable(self) -> set[ir.Value]:
+        """The values that are constant once sizes are, although inference may not know to what."""
+        found: set[ir.Value] = set()
+        for node in self._walked:
+            if all(value is None or value in found or _is_constant(self._inferred, value) for value in node.inputs):
+                found.update(node.outputs)
+        return found
 
     def keeps_declaration(self, value: ir.Value) -> bool:
         """Whether no shape at all can be declared: its rank is hidden, or onnx has another in mind."""
@@ -128,11 +140,11 @@ class Hazards:
         return [seen[axis : axis + 1] == [dim] for axis, dim in enumerate(dims)]
 
     def _nodes(self, graph: ir.Graph, live_only: bool) -> Iterator[ir.Node]:
+        inner = self._inferred.live_subgraphs if live_only else self._inferred.walked_subgraphs
         for node in graph:
             yield node
-            for subgraph in self._inferred.live_subgraphs(node) if live_only else subgraphs(node):
-                if self._inferred.has_walked(subgraph):
-                    yield from self._nodes(subgraph, live_only)
+            for subgraph in inner(node):
+                yield from self._nodes(subgraph, live_only)
 
     def _stacked_without_turn(self, loop: ir.Node) -> list[ir.Value]:
         inferred, first = self._inferred, len(loop.inputs) - 2
@@ -149,12 +161,12 @@ class Hazards:
 
     def _is_misjudged(self, node: ir.Node) -> bool:
         inferred, op = self._inferred, op_name(node)
-        if op in ("Div", "Mod", "Expand"):
+        if op in _REFUSE_ZERO:
             # The runtime refuses a constant divisor of 0, and drops an Expand to 0 as if it did nothing.
             second = inferred[value := node.inputs[-1] or node.outputs[0]]
-            may_be_zero = second.ints is None and value in self._foldable and node.graph is not inferred.model.graph
+            may_be_zero = second.ints is None and node.graph is not inferred.model.graph and value in self._foldable
             return second.dtype in INTEGER_RANGES and (0 in (second.elements or ()) or second.fill == 0 or may_be_zero)
-        if op in ("Cast", "CastLike") and inferred[node.outputs[0]].dtype is ir.DataType.FLOAT16:
+        if op in _CASTS and inferred[node.outputs[0]].dtype is ir.DataType.FLOAT16:
             return any(map(_is_rounded_in_float16, _numbers(inferred[node.inputs[0] or node.outputs[0]])))
         if node.domain or (op in _AGREED and op not in _MAY_DISAGREE):
             return False

@@ -159,11 +159,13 @@ class Inference:
         flag = self[node.inputs[0]].fill if op_name(node) == "If" and node.inputs[0] else None
         return node.attributes["then_branch" if flag else "else_branch"].as_graph() if isinstance(flag, int) else None
 
+    def walked_subgraphs(self, node: ir.Node) -> list[ir.Graph]:
+        scopes = self._engine.scopes
+        return [] if len(scopes) == 1 else [graph for graph in subgraphs(node) if graph in scopes]  # most have none
+
     def live_subgraphs(self, node: ir.Node) -> list[ir.Graph]:
         """Those that are inferred, and that may run."""
-        if len(scopes := self._engine.scopes) == 1:  # most models have none
-            return []
-        walked = [graph for graph in subgraphs(node) if graph in scopes]
+        walked = self.walked_subgraphs(node)
         return [branch] if walked and (branch := self.taken_branch(node)) is not None else walked
 
     def update(self, node: ir.Node) -> None:

@@ -13,10 +13,10 @@ def optionals_in(graph: ir.Graph) -> set[ir.Value | None]:
     def visit(graph: ir.Graph) -> None:
         found.update(value for value in graph.inputs if isinstance(value.type, ir.OptionalType))
         for node in graph:
-            if node.op_type == "Optional" or (node.op_type == "Identity" and not found.isdisjoint(node.inputs)):
+            if (op := node.op_type) == "Optional" or (op == "Identity" and not found.isdisjoint(node.inputs)):
                 found.update(node.outputs)
             for subgraph in subgraphs(node):
-                is_loop = node.op_type == "Loop"
+                is_loop = op == "Loop"
                 if is_loop:
                     found.update(inner for inner, outer in zip(subgraph.inputs, node.inputs) if outer in found)
                 visit(subgraph)

@@ -85,20 +85,19 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
 
 def _worklist(editor: Editor, rules: _Index, seen: int, log: Log) -> Iterator[tuple[str, Plan]]:
     """Visit the nodes touched after the first `seen`, the earliest first, and those that the plans touch in turn."""
-    heap: list[tuple[tuple[float, ...], int, ir.Node]] = []
-    queued: set[ir.Node] = set()
+    heap: list[tuple[float, ...]] = []
+    queued: dict[tuple[float, ...], ir.Node] = {}
     positions, touched, kinds = editor.positions, editor.touched, editor.kinds
     while True:
         if seen < len(touched):
-            for serial, node in enumerate(touched[seen:], seen):
-                if node in positions and node not in queued and rules[kinds[node]]:
-                    queued.add(node)
-                    heapq.heappush(heap, (positions[node], serial, node))
+            for node in dict.fromkeys(touched[seen:]):
+                if (position := positions.get(node)) and position not in queued and rules[kinds[node]]:
+                    queued[position] = node
+                    heapq.heappush(heap, position)
             seen = len(touched)
         if not heap:
             return
-        queued.remove(node := heapq.heappop(heap)[2])
-        if node not in positions:
+        if (node := queued.pop(heapq.heappop(heap))) not in positions:
             continue
         sources = {source.op_type for value in node.inputs if value is not None and (source := value.producer())}
         site, before = None, editor.edits

@@ -84,9 +84,9 @@ def _uniform(site: Site, value: ir.Value, steps: int = MAX_CHAIN) -> float | Non
     """The number that every element is, the sign of a zero aside."""
     if isinstance(fill := site[value].fill, int | float):
         return fill
-    if (array := site.array(value, _MAX_MASK)) is not None:
-        is_uniform = array.dtype.kind in "biuf" and array.size and (array == array.flat[0]).all()
-        return float(array.flat[0]) if is_uniform else None
+    if site[value].elements is None and (array := site.array(value, _MAX_MASK)) is not None:
+        is_uniform = array.dtype.kind in "biuf" and array.size and array.flat[0] == array.flat[-1]
+        return float(array.flat[0]) if is_uniform and (array == array.flat[0]).all() else None
     if not steps or (node := producer(value, *MOVES, "Cast", "Neg", "Mul")) is None:
         return None
     if node.op_type == "Mul":

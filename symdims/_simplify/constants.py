@@ -34,9 +34,11 @@ def share_initializers(editor: Editor) -> Iterator[Plan]:
 
 def lift_constants(editor: Editor) -> Iterator[Plan]:
     """What `replace_known` would do for each Constant node, in one plan. An export may be a third of those."""
-    nodes = (node for node in editor.positions if node.op_type == "Constant" and not editor.is_frozen(node))
-    plans = filter(None, (replace_known.apply(Site(editor, node)) for node in nodes))
-    if known := {value: contents for plan in plans for value, contents in plan.replacements.items()}:
+    kinds = editor.kinds
+    sites = (
+        Site(editor, node) for node in editor.positions if kinds[node] == "Constant" and not editor.is_frozen(node)
+    )
+    if known := {value: contents for site in sites for value, contents in _known(site).items()}:
         yield Plan(known)
 
 
@@ -55,15 +57,19 @@ def drop_unused(site: Site) -> Plan | None:
 
 @on()
 def replace_known(site: Site) -> Plan | None:
+    return Plan(known) if (known := _known(site)) else None
+
+
+def _known(site: Site) -> dict[ir.Value, Operand]:
     """The outputs that the model stores, or that inference has computed."""
     known: dict[ir.Value, Operand] = {}
     op_type = site.node.op_type
     for output in site.node.outputs if op_type != "Identity" else ():  # that only stays to name an output
-        if (site[output].elements is not None or op_type == "Constant") and is_used(output):
-            array = None if site[output].dtype is ir.DataType.STRING else site.array(output, MAX_INTEGER_ELEMENTS)
+        if ((tensor := site[output]).elements is not None or op_type == "Constant") and is_used(output):
+            array = None if tensor.dtype is ir.DataType.STRING else site.array(output, MAX_INTEGER_ELEMENTS)
             if (contents := site.stored(output) if array is None else array) is not None:
                 known[output] = contents
-    return Plan(known) if known else None
+    return known
 
 
 @on("If")

@@ -9,14 +9,13 @@ import onnx_ir as ir
 from symdims._algebra.expr import MAX_SIZE, Dim, product, size
 from symdims._inference.ops.layout import RESHAPES, permutation
 from symdims._rewriting.site import Site, operand
-from symdims._rewriting.understood import kind
 
 RESHAPES_AT_TIMES = ("Transpose", "Expand", "Gather")
 MAX_CHAIN = 8  # how far back to look, which keeps the work linear where a chain cannot be merged
 
 
 def keeps_order(site: Site, node: ir.Node) -> bool:
-    if (op := kind(node)) not in RESHAPES_AT_TIMES:
+    if (op := site.editor.kinds[node]) not in RESHAPES_AT_TIMES:
         return op in RESHAPES
     before, after = site[operand(node, 0)].shape, site[node.outputs[0]].shape
     if before is None or after is None:

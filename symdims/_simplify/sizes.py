@@ -43,11 +43,11 @@ def share_sizes(editor: Editor) -> Iterator[Plan]:
     return _Walk(editor, editor.model.graph, None).run()
 
 
-def _respelled(editor: Editor, node: ir.Node) -> Plan | None:
-    if (op := node.op_type) not in _RESPELLED or not (first := node.inputs[:1]) or first[0] is None:
+def _respelled(editor: Editor, node: ir.Node, op: str | None) -> Plan | None:
+    if not (first := node.inputs[:1]) or first[0] is None:
         return None
     # Nearly every node ends here: the rules for narrow sizes would find that it has none, but far more slowly.
-    if (op != "Resize" and editor[first[0]].dtype is not DataType.INT32) or kind(node) != op:
+    if op != "Resize" and editor[first[0]].dtype is not DataType.INT32:
         return None
     site = Site(editor, node)
     plans = (rule.apply(site) for rule in _RESPELLINGS if op in rule.anchors)
@@ -65,7 +65,7 @@ class _Walk:
         self._noted: dict[tuple[Dim, ...], ir.Value] = {}
 
     def run(self) -> Iterator[Plan]:
-        editor = self._editor
+        editor, tensors = self._editor, self._editor.tensors
         for value in self._graph.inputs:
             self._note(value, editor[value])
         for node in list(self._graph):
@@ -73,24 +73,23 @@ class _Walk:
                 continue
             for subgraph in editor.inferred.live_subgraphs(node):
                 yield from _Walk(editor, subgraph, self).run()
-            if (plan := _respelled(editor, node) or self._end_at_size(node)) is not None:
+            op = editor.kinds[node]
+            plan = _respelled(editor, node, op) if op in _RESPELLED else None
+            if (plan := plan or (self._end_at_size(node) if op == "Slice" else None)) is not None:
                 yield plan
-            for output in filter(is_present, node.outputs):
-                tensor = editor[output]
+            for output in node.outputs:
+                if not (holds_sizes(tensor := tensors[output]) and is_used(output)):
+                    continue
                 planned: dict[Sizes, Planned] = {}
-                if (
-                    holds_sizes(tensor)
-                    and is_used(output)
-                    and (better := self._better(node, tensor, planned)) is not None
-                ):
+                if (better := self._better(node, tensor, planned)) is not None:
                     yield Plan({output: better})
                     self._made.update((s, editor.built[p].outputs[0]) for s, p in planned.items() if p in editor.built)
-            for output in filter(is_present, node.outputs):  # only now, or one output could be made from another
-                self._note(output, editor[output])
+            for output in node.outputs if node.graph is not None else ():  # only now, or one could be made from another
+                self._note(output, tensors[output])
 
     def _end_at_size(self, node: ir.Node) -> Plan | None:
         """A Slice from the front, whose end picks the largest integer by arithmetic, can end at its result's size."""
-        if node.op_type != "Slice" or kind(node) != "Slice" or (end := optional_operand(node, 2)) is None:
+        if (end := optional_operand(node, 2)) is None:
             return None
         if not holds_sizes(ends := self._editor[end]) or all(map(is_modest, ends.symbolic_ints or ())):
             return None
@@ -159,10 +158,10 @@ class _Walk:
 
     def _find(self, wanted: object) -> ir.Value | None:
         value = wanted
-        if isinstance(wanted, Sizes):  # those of an outer graph may be simpler in this one
-            simpler = Sizes(tuple(map(self._table.simplify, wanted.elements)), wanted.shape)
-            value = self._made.get(wanted) or self._made.get(simpler)
-        return value if isinstance(value, ir.Value) and is_present(value) else None
+        if isinstance(wanted, Sizes) and (value := self._made.get(wanted)) is None:
+            # Those of an outer graph may be simpler in this one.
+            value = self._made.get(Sizes(tuple(map(self._table.simplify, wanted.elements)), wanted.shape))
+        return value if value is not None and isinstance(value, ir.Value) and is_present(value) else None
 
     def _follows(self, node: ir.Node, recipe: Planned) -> bool:
         """A node that reads the same values as the recipe is as good, however it is spelled."""
