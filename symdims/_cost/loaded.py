@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
@@ -21,12 +22,14 @@ _LOAD_SECONDS = 1800
 
 def as_loaded(model: ir.Model, premises: Premises) -> Inference:
     """The large weights of the result cannot be read. The runtime gets a process of its own, since it may crash."""
-    with reporting("write to", Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="symdims-") as folder:
-        source, target = Path(folder, "model.onnx"), Path(folder, "loaded.onnx")
-        Writer(model).write(source, "model.data", external=True)
-        proto = onnx.ModelProto.FromString(source.read_bytes())
-        _list_values(proto.graph)
-        source.write_bytes(proto.SerializeToString())
+    with ExitStack() as stack:
+        with reporting("write to", Path(tempfile.gettempdir())):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="symdims-"))
+            source, target = Path(folder, "model.onnx"), Path(folder, "loaded.onnx")
+            Writer(model).write(source, "model.data", external=True)
+            proto = onnx.ModelProto.FromString(source.read_bytes())
+            _list_values(proto.graph)
+            source.write_bytes(proto.SerializeToString())
         child = Child(Path(folder))
         try:
             child.ask(("save", str(source), str(target)), _LOAD_SECONDS)

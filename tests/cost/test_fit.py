@@ -77,6 +77,12 @@ def test_a_size_without_a_bound_is_refused():
         symdims.analyze(model).largest("b", memory=1 << 30)
 
 
+def test_a_model_that_the_runtime_refuses_is_no_fault_of_the_disk():
+    model = parse("g (float[b] x) => (float[b] y) { y = local.Foo(x) }")
+    with pytest.raises(symdims.SymdimsError, match=r"^cannot tell what fits: ONNX Runtime does not load.*Foo"):
+        symdims.analyze(model).largest("b", memory=1 << 30)
+
+
 def test_the_command_line(tmp_path, capsys):
     onnx.save(parse(SCORES), path := tmp_path / "m.onnx")
     assert main([str(path), "--dim", "s=256", "--fit", "0.5 GiB", "--report", str(tmp_path / "r.json")]) == 0
