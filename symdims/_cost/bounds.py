@@ -35,11 +35,11 @@ _MAX_CONTENDERS = 32  # operands of one Max
 class Bounds:
     """A size for which no bound is known keeps its name."""
 
-    def __init__(self, inferred: Inference) -> None:
-        self._inferred = inferred
+    def __init__(self, inferred: Inference, graph: ir.Graph, caller: Bounds | None = None) -> None:
+        self._inferred, self._graph, self._caller = inferred, graph, caller
         self._upper: dict[tuple[Dim, ir.Graph | None], tuple[Dim, bool]] = {}
         self._open: set[Atom] = set()  # names whose limit is being looked for
-        self._unknown_turns: dict[ir.Node, Expr] = {}
+        self._unknown_turns: dict[tuple[Bounds, ir.Node], Expr] = caller._unknown_turns if caller else {}
 
     def depends_on_data(self, dim: Dim) -> bool:
         ranks = self._inferred.table().ranks
@@ -62,7 +62,7 @@ class Bounds:
         if isinstance(limit, int | Expr) and not self.depends_on_data(most := self.upper(limit, node.graph)[0]):
             if not isinstance(most, int) or most < _NO_LIMIT:
                 return maximum(most, 0), True
-        return self._unknown_turns.setdefault(node, symbol(f"\udc80turns{len(self._unknown_turns)}")), True
+        return self._unknown_turns.setdefault((self, node), symbol(f"\udc80turns{len(self._unknown_turns)}")), True
 
     def _exact_turns(self, node: ir.Node) -> Dim | None:
         inferred = self._inferred
@@ -77,7 +77,8 @@ class Bounds:
             return None
         if inferred.model.opset_imports[""] < 9:  # it has a batch axis
             return product(info.shape[:2])
-        return info.shape[(node.attributes.get_ints("scan_input_axes") or [0])[-1]]
+        axes: tuple[int, ...] = inferred.decode(lambda op, *_: op.attr("scan_input_axes"), node) or (0,)
+        return info.shape[axes[-1]]
 
     def _extreme(self, dim: Dim, table: Table, *, up: bool) -> Dim:
         if not self.depends_on_data(dim):
@@ -124,8 +125,8 @@ class Bounds:
     @cached_property
     def _loop_limits(self) -> dict[Atom, list[Dim]]:
         """A turn's number is below the count. A carried size with a final formula lies between its first and last."""
-        inferred, limits = self._inferred, dict[Atom, list[Dim]]()
-        for node in all_nodes(inferred.model.graph):
+        inferred, limits = self._inferred, dict(self._caller._loop_limits if self._caller else {})
+        for node in all_nodes(self._graph):
             for body in inferred.live_subgraphs(node) if op_name(node) == "Loop" else ():
                 pairs: list[tuple[object, Dim]] = []
                 if (turns := inferred.scope(body).turns) is not None:

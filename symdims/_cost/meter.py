@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -22,8 +22,9 @@ from symdims._inference.tensor import Sequence, Unknown
 class Meter:
     """Gives formulas, or numbers where `sizes` settle them. It notes what it had to bound or to leave out."""
 
-    def __init__(self, inferred: Inference) -> None:
-        self.inferred, self.bounds = inferred, Bounds(inferred)
+    def __init__(self, inferred: Inference, bounds: Bounds | None = None) -> None:
+        self.inferred, self.bounds = inferred, bounds or Bounds(inferred, inferred.model.graph)
+        self._calls: dict[ir.Node, Meter] = {}
         self._formulas: dict[ir.Value | ir.Node, Dim | None] = {}  # of bytes and of multiply-adds, for all sizes
         self._begin({}, least=False)
 
@@ -58,6 +59,8 @@ class Meter:
         return total(map(self.node_macs, nodes))
 
     def node_macs(self, node: ir.Node) -> Dim:
+        if (called := self._in_call(node, Meter.macs)) is not None:
+            return called
         if branches := self.branches(node):
             once = self._largest(map(self.macs, branches))
             if op_name(node) == "If" or once == 0:
@@ -99,6 +102,8 @@ class Meter:
 
     def _moments(self, graph: ir.Graph, alive: Dim) -> Iterator[Dim]:
         for node, made, freed in lifetimes(graph):
+            if (called := self._in_call(node, lambda meter, body: meter._largest(meter._moments(body, 0)))) is not None:
+                yield alive + called
             alive += total(map(self.bytes, made))
             inner = self._largest(map(self.peak, self.branches(node)))
             self.is_bound |= inner != 0  # the results of a subgraph are counted inside it and outside
@@ -106,6 +111,19 @@ class Meter:
                 yield alive + inner
             alive -= total(map(self.bytes, freed))
         yield alive
+
+    def _in_call(self, node: ir.Node, measure: Callable[[Meter, ir.Graph], Dim]) -> Dim | None:
+        """An amount of the body, if `node` calls one of the model's functions."""
+        if (inside := self.inferred.inside(node)) is None:
+            return None
+        body = inside.model.functions[node.op_identifier()].graph
+        if node not in self._calls:
+            self._calls[node] = Meter(inside, Bounds(inside, body, self.bounds))
+        meter = self._calls[node].at(self._sizes, least=self._least)
+        amount = measure(meter, body)
+        self.is_bound |= meter.is_bound
+        self.uncounted |= meter.uncounted
+        return amount
 
     def _largest(self, amounts: Iterable[Dim]) -> Dim:
         result, is_bound = largest(list(dict.fromkeys(amounts)), self.inferred.table())

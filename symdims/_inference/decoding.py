@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from symdims._inference.scope import Scope
 from symdims._inference.tensor import Info, Tensor, from_constant
 
 _Type = ir.AttributeType
@@ -26,6 +27,7 @@ class Frame:
     infos: dict[ir.Value, Info | None] = field(default_factory=dict)  # None: an input that the call leaves out
     decoded: dict[ir.Node, DecodedNode] = field(default_factory=dict)
     calls: dict[ir.Node, Frame] = field(default_factory=dict)
+    scopes: dict[ir.Graph, Scope] = field(default_factory=dict)
     blind: set[ir.Value] = field(default_factory=set)  # of unknown rank for want of a rule or an input's shape
 
     def call(self, decoded: DecodedNode, function: ir.Function) -> Frame:

@@ -82,7 +82,7 @@ class Engine:
         return outputs
 
     def walk(self, graph: ir.Graph, frame: Frame, scope: Scope) -> list[Info]:
-        self.scopes[graph] = scope
+        self.scopes[graph] = frame.scopes[graph] = scope
         if graph is self.model.graph:
             self.declared.start_round()
         for node in graph:

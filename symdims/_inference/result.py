@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -167,6 +168,14 @@ class Inference:
         """Those that are inferred, and that may run."""
         walked = self.walked_subgraphs(node)
         return [branch] if walked and (branch := self.taken_branch(node)) is not None else walked
+
+    def inside(self, node: ir.Node) -> Inference | None:
+        """What is known in the body of the model's own function, in the call that `node` makes."""
+        if (frame := self._engine.frame.calls.get(node)) is None:
+            return None
+        view, engine = copy.copy(self), copy.copy(self._engine)
+        view._engine, engine.frame, engine.scopes = engine, frame, frame.scopes
+        return view
 
     def update(self, node: ir.Node) -> None:
         """Infer a node that a rewrite has added."""

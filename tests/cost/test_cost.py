@@ -106,6 +106,24 @@ def test_a_loop_counts_its_turns(limit, go, expected):
     assert (cost.macs, cost.macs_is_bound) == expected
 
 
+def test_each_call_of_a_function_costs_what_its_body_does():
+    text = """g (float[b,4] x, float[c,4] z) => (float[b,4] y, float[c,4] v) { y = local.F(x, w)  v = local.F(z, w) }
+        <domain: "local", opset_import: ["": 21, "local": 1]>
+        F (a, m) => (r) { t = local.Twice(a, m)  d = Det(m)
+            r = Scan<num_scan_inputs=1, body = e (float[4] i) => (float[4] o) { o = MatMul(i, m) }>(t) }
+        <domain: "local", opset_import: ["": 21]>
+        Twice (a, m) => (r) { n = Shape<end=1>(a)  k = Squeeze(n)
+            r = Loop(k, "", a)<body = e (int64 t, bool i, float[?,4] h) => (bool o, float[?,4] p) {
+                o = Identity(i)  p = MatMul(h, m) }> }"""
+    cost = cost_of(text, {"b": 3, "c": 5}, w=(4, 4))
+    assert (cost.macs, cost.macs_is_bound) == (16 * (3 * 3 + 3 + 5 * 5 + 5), False)
+    assert [str(node) for node in cost.uncounted] == ["Det d"]
+    wide = """g (float[b,4] x) => (float[b,4] y) { y = local.F(x, w, v) }
+        <domain: "local", opset_import: ["": 21]> F (a, m, n) => (r) { h = MatMul(a, m)  r = MatMul(h, n) }"""
+    cost = cost_of(wide, w=(4, 64), v=(64, 4))
+    assert (cost.macs, cost.peak_bytes, cost.peak_is_bound) == ("512*b", f"{16 + 256 + 16}*b", False)
+
+
 def test_a_size_that_depends_on_data_is_bounded():
     model = parse(
         "g (float[b,4] x, bool[b] c) => (float[n,4] y) { k = Compress<axis=0>(x, c)  y = MatMul(k, w) }", w=(4, 4)
