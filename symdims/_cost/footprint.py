@@ -9,13 +9,14 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Expr
 from symdims._cost.loaded import as_loaded
-from symdims._cost.meter import Meter, weight_bytes
+from symdims._cost.meter import Meter, list_bytes, weight_bytes, weight_lists
 from symdims._cost.session import Runs, buffer_plan
 from symdims._errors import SymdimsError
 from symdims._graphs import all_nodes, defined_values
 from symdims._inference.premises import Premises
 
 _RUNTIME_BYTES, _BYTES_PER_NODE = 28 << 20, 8 << 10  # the library's own pages, and a session's records
+_BYTES_PER_KEY = 96
 _WEIGHT_MARGIN, _BUFFER_MARGIN = 1.03, 1.1
 _PACKING = (
     "MatMul",
@@ -45,8 +46,8 @@ class Footprint:
         model = self._loaded.inferred.model
         weights = [value for graph in model.graphs() for value in graph.initializers.values()]
         shared = sum(v.const_value.nbytes * _further_copies(v) for v in weights if v.const_value is not None)
-        nodes = sum(1 for _ in all_nodes(model.graph))
-        return _RUNTIME_BYTES + _BYTES_PER_NODE * nodes + int(_WEIGHT_MARGIN * (weight_bytes(model) + shared))
+        nodes = sum(_BYTES_PER_NODE + _attribute_copies(node) for node in all_nodes(model.graph))
+        return _RUNTIME_BYTES + nodes + int(_WEIGHT_MARGIN * (weight_bytes(model) + shared))
 
     def at(self, sizes: Mapping[str, int]) -> int:
         original = self._original.at(sizes)
@@ -78,3 +79,12 @@ class Footprint:
 def _further_copies(weight: ir.Value) -> int:
     packers = [use.idx > 0 and any(word in use.node.op_type for word in _PACKING) for use in weight.uses()]
     return sum(packers) - all(packers) if any(packers) else 0
+
+
+def _attribute_copies(node: ir.Node) -> int:
+    """Data in attributes is held three times over. A kernel that looks up keys also puts them in a hash table."""
+    tensors = [each.value for each in node.attributes.values() if each.type is ir.AttributeType.TENSOR]
+    lists = weight_lists(node)
+    counts = [len(each.value) for each in lists] + [tensor.size for tensor in tensors]
+    keys = sum(counts) if any(word in node.op_type for word in ("Encoder", "Mapper", "Vectorizer")) else 0
+    return 2 * (sum(map(list_bytes, lists)) + sum(tensor.nbytes for tensor in tensors)) + _BYTES_PER_KEY * keys

@@ -11,12 +11,14 @@ import onnx_ir as ir
 from symdims._algebra.expr import MAX_SIZE, Dim, Expr, TooLarge, size, substitute, total
 from symdims._cost.bounds import Bounds, largest
 from symdims._files.tensor_slots import tensor_slots
-from symdims._graphs import op_name, subgraphs
+from symdims._graphs import all_nodes, op_name, subgraphs
 from symdims._inference.axes import MAPS
 from symdims._inference.costs import MACS, SCRATCH, WITHOUT_PRODUCTS, bytes_of
 from symdims._inference.result import Inference
 from symdims._inference.rules import ShapeRule
 from symdims._inference.tensor import Sequence, Unknown
+
+_ITEM_BYTES = {ir.AttributeType.FLOATS: 4, ir.AttributeType.INTS: 8, ir.AttributeType.STRINGS: 0}
 
 
 class Meter:
@@ -200,4 +202,18 @@ def _reads(node: ir.Node) -> Iterator[ir.Value]:
 
 
 def weight_bytes(model: ir.Model) -> int:
-    return sum(slot.tensor.nbytes for slot in tensor_slots(model))
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    lists = (each for graph in graphs for node in all_nodes(graph) for each in weight_lists(node))
+    return sum(slot.tensor.nbytes for slot in tensor_slots(model)) + sum(map(list_bytes, lists))
+
+
+def weight_lists(node: ir.Node) -> list[ir.Attr]:
+    """The lists that hold a node's data. Those of other operators are settings, such as strides."""
+    has_data = node.domain == "ai.onnx.ml" or op_name(node) in ("Constant", "TfIdfVectorizer")
+    return [each for each in node.attributes.values() if each.type in _ITEM_BYTES and each.value] if has_data else []
+
+
+def list_bytes(attribute: ir.Attr) -> int:
+    if attribute.type is ir.AttributeType.STRINGS:
+        return sum(len(text.encode() if isinstance(text, str) else text) for text in attribute.value)
+    return len(attribute.value) * _ITEM_BYTES[attribute.type]

@@ -72,6 +72,19 @@ def test_fused_and_quantized_operators_count_their_products(inputs, node, expect
     assert (cost.macs, cost.uncounted) == (expected, ())
 
 
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        ("k = Constant<value_floats=[1.,2.]>()\n y = Add(x, k)", 8),
+        ("y = %LinearRegressor<coefficients=[1.,2.], intercepts=[0.]>(x)", 12),
+        ('y = %LabelEncoder<keys_floats=[1.,2.], values_strings=["a","été"]>(x)', 14),
+        ("y = Transpose<perm=[1,0]>(x)", 0),
+    ],
+)
+def test_weights_in_lists_count_and_settings_do_not(node, expected):
+    assert symdims.analyze(model_of("float[b,2] x", node)).cost().weight_bytes == expected
+
+
 def test_only_these_operators_with_a_shape_rule_lack_a_cost():
     lacking = {op for domain, op in RULES.keys() - MAPS.keys() - MACS.keys() - WITHOUT_PRODUCTS}
     assert lacking <= set(WITHOUT_COST.split())
