@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable
 Event = tuple[Hashable, int]  # a buffer and its bytes; the second time that a buffer comes up, it is freed
 
 _MIB = 1 << 20
-_GRAIN = 256
+_GRAIN, _ENTRY_BYTES = 256, 8
 _MAX_WASTE = 128 * _MIB
 _MAX_GROWTH = 1024 * _MIB
 
@@ -17,7 +17,7 @@ class Arena:
     """Takes regions that double in size, serves the smallest free chunk that fits, and never gives memory back.
 
     Of two equal chunks it takes the lower, which lies in the newer region, since Linux maps them downwards.
-    Only the pages that were written to are resident.
+    Only the pages that were written to are resident, and a table with an entry for every grain of every region.
     """
 
     def __init__(self, first_region: int) -> None:
@@ -39,7 +39,7 @@ class Arena:
         for start, end in sorted(self._written):
             covered += max(end - max(start, reached), 0)
             reached = max(reached, end)
-        return covered
+        return covered + -self._lowest // _GRAIN * _ENTRY_BYTES
 
     def _take(self, size: int) -> tuple[int, int]:
         fitting = [(end - start, start) for start, end in self._free.items() if end - start >= size]

@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 import onnx_ir as ir
 
 from symdims._algebra.expr import Expr
+from symdims._cost.heap import Heap
 from symdims._cost.loaded import as_loaded
 from symdims._cost.meter import Meter, list_bytes, weight_bytes, weight_lists
 from symdims._cost.session import Runs, buffer_plan
@@ -17,7 +18,7 @@ from symdims._inference.premises import Premises
 
 _RUNTIME_BYTES, _BYTES_PER_NODE = 28 << 20, 8 << 10  # the library's own pages, and a session's records
 _BYTES_PER_KEY = 96
-_WEIGHT_MARGIN, _BUFFER_MARGIN = 1.03, 1.1
+_WEIGHT_MARGIN, _BUFFER_MARGIN = 1.03, 1.05
 _PACKING = (
     "MatMul",
     "Gemm",
@@ -61,9 +62,10 @@ class Footprint:
                     return count
             raise SymdimsError(f"cannot tell what fits: the input dims give no bound for the size of {value.name!r}")
 
-        inputs = sum(size(value) for value in loaded.inferred.model.graph.inputs if not value.is_initializer())
+        graph, heap = loaded.inferred.model.graph, Heap(loaded, size)
+        inputs = sum(size(value) + heap.held(value) for value in graph.inputs if not value.is_initializer())
         runs = Runs(loaded, partial(self._plan, loaded.inferred), size)
-        return self.fixed + inputs + int(_BUFFER_MARGIN * runs.resident())
+        return self.fixed + inputs + int(_BUFFER_MARGIN * (runs.resident() + heap.peak(graph)))
 
     def _translated(self, original: Meter) -> dict[str, int]:
         """The sizes under the names of the runtime's graph, which may differ where the model has none."""

@@ -13,7 +13,7 @@ from symdims._cost.bounds import Bounds, largest
 from symdims._files.tensor_slots import tensor_slots
 from symdims._graphs import all_nodes, op_name, subgraphs
 from symdims._inference.axes import MAPS
-from symdims._inference.costs import MACS, SCRATCH, WITHOUT_PRODUCTS, bytes_of
+from symdims._inference.costs import HEAP, MACS, SCRATCH, WITHOUT_PRODUCTS, bytes_of
 from symdims._inference.result import Inference
 from symdims._inference.rules import ShapeRule
 from symdims._inference.tensor import Sequence, Unknown
@@ -82,7 +82,17 @@ class Meter:
 
     def scratch(self, node: ir.Node) -> list[Dim]:
         rule = SCRATCH.get((node.domain, node.op_type))
-        return [self._read(each, node, node.graph) for each in self._ask(rule, node, ())]
+        return [self.bounded(each, node.graph) for each in self._ask(rule, node, ())]
+
+    def heap(self, node: ir.Node) -> Dim:
+        return self.bounded(self._ask(HEAP.get((node.domain, node.op_type)), node, 0), node.graph)
+
+    def bounded(self, amount: Dim, graph: ir.Graph | None) -> Dim:
+        """At least `amount`, which holds inside `graph`, at these sizes."""
+        if not self._least:
+            amount, is_bound = self.bounds.upper(amount, graph)
+            self.is_bound |= is_bound
+        return self.sized(amount)
 
     def peak(self, graph: ir.Graph) -> Dim:
         """The most bytes alive at once, weights aside, if the nodes run in order and free what they read last."""
@@ -136,10 +146,7 @@ class Meter:
         if amount is None:
             self.uncounted.update({} if node is None else {node: None})
             return 0
-        if not self._least:
-            amount, is_bound = self.bounds.upper(amount, graph)
-            self.is_bound |= is_bound
-        return self.sized(amount)
+        return self.bounded(amount, graph)
 
     def _macs_formula(self, node: ir.Node) -> Dim | None:
         key = node.domain, node.op_type
@@ -167,6 +174,8 @@ class Meter:
                 return bytes_of(info) if info.has_size else None
             if info.items is not None and all(item.has_size for item in info.items):
                 return total(map(bytes_of, info.items))
+            if (node := value.producer()) and node.op_type == "ZipMap" and node.inputs[0]:
+                return self._bytes_formula(node.inputs[0])
             if (item := info.common) is None:
                 return 0
             if info.length is None or item.shape is None:

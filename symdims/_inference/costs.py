@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 from symdims._algebra.expr import Dim
@@ -12,9 +13,11 @@ Registry = dict[tuple[str, str], ShapeRule]
 
 MACS: Registry = {}
 SCRATCH: Registry = {}
+HEAP: Registry = {}
 WITHOUT_PRODUCTS: set[tuple[str, str]] = set()
 
-_STRING_BITS = 256
+THREADS = os.cpu_count() or 1
+STRING_BYTES = 32
 
 
 def macs(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
@@ -23,8 +26,16 @@ def macs(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
 
 
 def scratch(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
-    """Register the buffers, as a list of bytes, that ONNX Runtime's CPU kernel holds, in the order taken."""
+    """Register the buffers, as a list of bytes, that ONNX Runtime's CPU kernel takes from the arena, in order.
+
+    A small one matters too: it may open a region, to which the next run moves a large result.
+    """
     return _registrar(SCRATCH, domain, op_types)
+
+
+def heap(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
+    """Register the bytes that the kernel takes outside the arena, where they cannot reuse its free pages."""
+    return _registrar(HEAP, domain, op_types)
 
 
 def without_products(op_types: str, domain: str = "") -> None:
@@ -34,7 +45,7 @@ def without_products(op_types: str, domain: str = "") -> None:
 
 def bytes_of(x: Tensor, count: Dim | None = None) -> Dim:
     """Of `count` elements of the type of `x`; by default, of all that it has."""
-    bits = _STRING_BITS if x.dtype is DataType.STRING else (x.dtype or DataType.DOUBLE).bitwidth
+    bits = 8 * STRING_BYTES if x.dtype is DataType.STRING else (x.dtype or DataType.DOUBLE).bitwidth
     return ((x.size if count is None else count) * bits + 7) // 8
 
 

@@ -1,7 +1,6 @@
 """The largest size that fits, against the memory that ONNX Runtime really takes."""
 
 import json
-import subprocess
 import sys
 
 import onnx
@@ -10,6 +9,7 @@ import pytest
 import symdims
 from symdims._cli import main
 from tests.conftest import IS_RUNTIME_OLD
+from tests.cost.measure import share_of_budget
 from tests.support import parse
 
 MB = 1 << 20
@@ -20,29 +20,14 @@ FUSED = """g (float[b,s,8] x) => (float[b,s,8] y) {
 CONVS = """g (float[b,3,s,s] x) => (float[b,3,s,s] y) {
     c = Conv<pads=[1,1,1,1]>(x, w)  r = Relu(c)  y = Conv(r, v) }"""
 CACHE = """g (float[seq,64] x, float[past,64] p, float[total] m) => (float[t,64] y) { y = Concat<axis=0>(p, x) }"""
-MEASURE = """
-import sys, numpy, onnxruntime
-def status(key):
-    return 1024 * int(open("/proc/self/status").read().split(key + ":")[1].split()[0])
-options = onnxruntime.SessionOptions()
-options.intra_op_num_threads = 1
-start = status("VmRSS")
-session = onnxruntime.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])
-x = numpy.ones([{"b": int(sys.argv[2]), "s": 256}.get(d, d) for d in session.get_inputs()[0].shape], "f4")
-for _ in range(2):
-    session.run(None, {"x": x})
-print(status("VmHWM") - start)
-"""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("text", [SCORES, FUSED, CONVS], ids=["scores", "fused", "convs"])
 def test_the_real_peak_is_within_the_budget_and_near_it(text, tmp_path):
     model = parse(text, **{"w": (32, 3, 3, 3), "v": (3, 32, 1, 1)} if text is CONVS else {})
-    batch = symdims.analyze(model).largest("b", {"s": 256}, memory=250 * MB)
-    onnx.save(model, tmp_path / "m.onnx")
-    real = int(subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / "m.onnx", str(batch)]))
-    assert (0.4 if IS_RUNTIME_OLD else 0.5) <= real / (250 * MB) <= 1  # older runtimes take less
+    share = share_of_budget(model, "b", {"s": 256}, 250 * MB, tmp_path)
+    assert (0.4 if IS_RUNTIME_OLD else 0.5) <= share <= 1  # older runtimes take less
 
 
 def test_constraints_and_errors():

@@ -9,7 +9,7 @@ from typing import Any
 from symdims._algebra.expr import Dim, product
 from symdims._inference import tensor
 from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import macs, without_products
+from symdims._inference.costs import THREADS, heap, macs, scratch, without_products
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import UNKNOWN, DataType, Tensor, Unknown
 
@@ -125,6 +125,26 @@ without_products("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", _M
 def coefficients_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
     """Each row meets each coefficient and each support vector once."""
     return product(x.dims[:-1]) * (len(op.attr("coefficients", ())) + len(op.attr("support_vectors", ())))
+
+
+@scratch("LinearClassifier", domain=_ML)
+def linear_scratch(op: Op, y: Tensor, x: Tensor) -> list[Dim]:
+    return [] if x.dtype is _FLOAT else [4 * x.size]
+
+
+@heap("SVMClassifier", "SVMRegressor", domain=_ML)
+def svm_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
+    """For each row, a float copy, its kernel with each support vector, and the scores and votes of the classes."""
+    supports, classes = op.attr("n_supports") or sum(op.attr("vectors_per_class", ())), len(_labels(op))
+    return 4 * x.size * (x.dtype is not _FLOAT) + product(x.dims[:-1]) * 4 * (supports + classes * (2 + 2 * classes))
+
+
+@heap("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=_ML)
+def trees_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
+    """Threads share out the trees, and each holds the scores of all rows: several of them, in a list for each."""
+    targets = op.attr("n_targets") or len(_labels(op))
+    each = (16 if x.dtype is DataType.DOUBLE else 8) * (1 if targets == 1 else 9 + targets)
+    return product(x.dims[:-1]) * each * THREADS if THREADS > 1 else 0
 
 
 @axis_map("Binarizer", "LabelEncoder", domain=_ML)

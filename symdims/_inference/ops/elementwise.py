@@ -12,7 +12,7 @@ import numpy as np
 
 from symdims._algebra.expr import Dim, Expr, broadcast, product
 from symdims._inference.axes import Terms, axis_map, equation, in_any_order
-from symdims._inference.costs import bytes_of, scratch, without_products
+from symdims._inference.costs import bytes_of, heap, scratch, without_products
 from symdims._inference.ops import arithmetic, integers
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import INTEGER_RANGES, DataType, Element, Info, Tensor, element_limit
@@ -177,3 +177,14 @@ def where_scratch(op: Op, y: Tensor, condition: Tensor, *choices: Tensor) -> lis
     """The kernel selects from each choice apart, and then merges."""
     pairs = (zip_longest(condition.dims[::-1], x.dims[::-1], fillvalue=1) for x in choices)
     return [bytes_of(y, product(broadcast(a, b) for a, b in each)) for each in pairs]
+
+
+@scratch(*VARIADIC)
+def variadic_scratch(op: Op, y: Tensor, *inputs: Tensor) -> list[Dim]:
+    """The kernel goes pair by pair."""
+    return [bytes_of(y)] * min(len(inputs) - 2, 2)
+
+
+@heap("Dropout")
+def dropout_heap(op: Op, y: Tensor, x: Tensor, ratio: Tensor | None, training: Tensor | None) -> Dim:
+    return 0 if is_inactive(op, x, ratio, training) else y.size

@@ -8,9 +8,9 @@ from collections.abc import Hashable
 import numpy as np
 
 from symdims._algebra.condition import at_least, equals
-from symdims._algebra.expr import Dim, Expr, indicator, product
+from symdims._algebra.expr import Dim, Expr, indicator, minimum, product
 from symdims._inference.axes import Terms, along, apart_from, axis_map, equation
-from symdims._inference.costs import bytes_of, scratch, without_products
+from symdims._inference.costs import THREADS, bytes_of, heap, without_products
 from symdims._inference.ops import arithmetic
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import DataType, Extremes, Tensor, Unknown, from_array
@@ -201,19 +201,26 @@ def top_k_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
 without_products("Scatter TensorScatter ReverseSequence NonZero")
 
 
-@scratch("NonZero")
-def non_zero_scratch(op: Op, y: Tensor, x: Tensor) -> list[Dim]:
-    return [bytes_of(y)]
+@heap("NonZero")
+def non_zero_heap(op: Op, y: Tensor) -> Dim:
+    return bytes_of(y)
 
 
-@scratch("GatherND", "ScatterND")
-def offsets_scratch(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> list[Dim]:
-    return [bytes_of(indices, product(indices.dims[:-1]))]
+@heap("GatherND", "ScatterND")
+def offsets_heap(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> Dim:
+    return 8 * product(indices.dims[:-1])
 
 
-@scratch("ScatterElements", "Scatter")
-def scatter_scratch(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> list[Dim]:
-    return [8 * indices.size]
+@heap("ScatterElements", "Scatter")
+def scatter_heap(op: Op, y: Tensor, data: Tensor, indices: Tensor) -> Dim:
+    return 8 * indices.size
+
+
+@heap("TopK")
+def top_k_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
+    """Each thread sorts the indices of a whole row, unless `k` is small beside its length."""
+    axis = op.axis(x, -1)
+    return 8 * minimum(x.dims[axis], y.dims[axis] * y.dims[axis]) * minimum(product(x.dims[:axis]), THREADS)
 
 
 @axis_map("ReverseSequence")

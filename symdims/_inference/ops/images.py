@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, minimum, product
 from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import macs, without_products
+from symdims._inference.costs import THREADS, bytes_of, heap, macs, without_products
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Op, rule
@@ -114,3 +114,25 @@ without_products("EfficientNMS_TRT", "TRT")
 @macs("AffineGrid")
 def affine_grid_macs(op: Op, y: Tensor, theta: Tensor) -> Dim:
     return y.size * theta.dims[2]
+
+
+@heap("AffineGrid")
+def affine_grid_heap(op: Op, y: Tensor) -> Dim:
+    """The plain grid of one image, and the copies that a product makes."""
+    return bytes_of(y, 4 * product(y.dims[1:]))
+
+
+@heap("GridSample")
+@heap("GridSample", domain=MICROSOFT)
+def grid_sample_heap(op: Op, y: Tensor) -> Dim:
+    """The neighbours of each point of one flat image, and their weights."""
+    is_planned = y.rank == 4 and op.attr("mode", "linear") in ("linear", "bilinear")
+    return product(y.dims[2:]) * (40 + bytes_of(y, 4)) if is_planned else 0
+
+
+@heap("RoiAlign")
+def roi_align_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
+    """The neighbours and weights of one region in each thread. By default, it has a point for each pixel."""
+    ratio = op.attr("sampling_ratio", 0)
+    points = product(ratio * bins if ratio > 0 else bins + length for bins, length in zip(y.dims[2:], x.dims[2:]))
+    return points * (32 + bytes_of(y, 4)) * minimum(y.dims[0], THREADS)

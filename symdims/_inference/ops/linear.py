@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, product
 from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import macs
+from symdims._inference.costs import bytes_of, heap, macs
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Invalid, Op, rule
-from symdims._inference.tensor import Tensor, Unknown
+from symdims._inference.tensor import DataType, Tensor, Unknown
 
 
 def matmul_dims(op: Op, a: tuple[Dim, ...], b: tuple[Dim, ...]) -> tuple[Dim, ...]:
@@ -108,3 +108,17 @@ def fused_matmul_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
 @macs("GroupedMatMul")
 def grouped_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
     return y.size * x.dims[-1]
+
+
+@heap("MatMul", "MatMulInteger", "QLinearMatMul")
+@heap("FusedMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_heap(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
+    """A record for each pair of matrices. With one right matrix, all rows make one pair."""
+    right = inputs[3 if op.type == "QLinearMatMul" else 1]
+    pairs = product(y.dims[: -2 if inputs[0].rank > 1 else -1]) if right.rank > 2 else 1
+    return pairs * (96 if right.dtype is DataType.FLOAT else 160)
+
+
+@heap("Det")
+def determinant_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
+    return 2 * bytes_of(x, product(x.dims[-2:]))

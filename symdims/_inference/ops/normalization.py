@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from symdims._algebra.condition import at_least, equals
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, product
 from symdims._inference.axes import Terms, along, apart_from, axis_map, equation
-from symdims._inference.costs import bytes_of, scratch, without_products
+from symdims._inference.costs import bytes_of, heap, scratch, without_products
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor
@@ -113,6 +113,39 @@ without_products("EmbedLayerNormalization BranchwiseRMSNorm GatedRMSNorm GroupNo
 def softmax_scratch(op: Op, y: Tensor) -> list[Dim]:
     """The kernel moves the axis to the end, and back."""
     return [bytes_of(y)] * 2 if op.version >= 13 and op.axis(y, -1) != y.rank - 1 else []
+
+
+@heap("Softmax", "LogSoftmax", "Hardmax")
+def softmax_heap(op: Op, y: Tensor) -> Dim:
+    """All but the fast kernel hold up to three numbers for each row, and a row of ones."""
+    if y.dtype is DataType.FLOAT and op.type != "Hardmax":
+        return 0
+    axis = op.axis(y, -1 if op.version >= 13 else 1)
+    end = axis + 1 if op.version >= 13 else y.rank
+    return bytes_of(y, 3 * product(y.dims[:axis] + y.dims[end:]) + product(y.dims[axis:end]))
+
+
+@scratch("LRN")
+def local_response_scratch(op: Op, y: Tensor) -> list[Dim]:
+    """The scales, and the squares of one image with its channels padded."""
+    return [bytes_of(y), bytes_of(y, (y.dims[1] + op.attr("size") - 1) * product(y.dims[2:]))]
+
+
+@scratch("MeanVarianceNormalization")
+def mean_variance_scratch(op: Op, y: Tensor) -> list[Dim]:
+    """The kernel moves the axes to the end, and back."""
+    return [bytes_of(y)] * 2
+
+
+@heap("MeanVarianceNormalization")
+def mean_variance_heap(op: Op, y: Tensor) -> Dim:
+    return bytes_of(y)
+
+
+@scratch("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+def layer_normalization_scratch(op: Op, y: Tensor, x: Tensor, *factors: Tensor | None) -> list[Dim]:
+    """The scale and the bias in float32."""
+    return [4 * each.size for each in factors if each is not None and each.dtype is DataType.FLOAT16]
 
 
 @scratch("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", domain=MICROSOFT)

@@ -102,9 +102,10 @@ def recurrent_macs(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> Dim:
 @scratch("RNN", "GRU", "LSTM")
 @scratch("DynamicQuantizeLSTM", domain=MICROSOFT)
 def recurrent_scratch(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> list[Dim]:
-    """For each direction, the gates and the states of all steps; and going backwards, a copy of the input."""
+    """For each direction, the gates and the states of all steps, and more of one; backwards, a copy of the input."""
     hidden, gates = r.dims[1:] if op.type == "DynamicQuantizeLSTM" else r.dims[:0:-1]
     each = [bytes_of(x, product(x.dims[:2]) * r.dims[0] * width) for width in (gates, hidden)]
+    each += [bytes_of(x, x.dims[1] * r.dims[0] * hidden)] * (0 if op.type == "RNN" else 6)
     return each if op.attr("direction", "forward") == "forward" else [*each, bytes_of(x)]
 
 

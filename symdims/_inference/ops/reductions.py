@@ -11,7 +11,7 @@ import numpy as np
 
 from symdims._algebra.expr import MAX_SIZE, Dim, Expr, product, size, total
 from symdims._inference.axes import Terms, apart_from, axis_map
-from symdims._inference.costs import without_products
+from symdims._inference.costs import heap, without_products
 from symdims._inference.ops import arithmetic, integers, reals
 from symdims._inference.ops.layout import constant_axes
 from symdims._inference.rules import Op, rule
@@ -142,3 +142,14 @@ def cumulative_axes(op: Op, y: Tensor, x: Tensor, axis: Tensor) -> Terms | None:
 
 
 without_products("CumProd")
+
+
+@heap(*_COMBINE, *_OTHERS, "ArgMax", "ArgMin")
+def reduce_heap(op: Op, y: Tensor, x: Tensor, axes_input: Tensor | None) -> Dim:
+    """Unless the axes are the first or the last ones, the kernel lists the offsets of the kept and of the reduced."""
+    if axes_input is not None and axes_input.ints is None:
+        return 8 * x.size
+    axes = op.axes([op.attr("axis", 0)] if op.type.startswith("Arg") else constant_axes(op, x, axes_input) or (), x)
+    if len([*itertools.groupby(axis in axes for axis in range(x.rank))]) < 3:
+        return 0
+    return 8 * sum(product(x.dims[a] for a in range(x.rank - 1) if (a in axes) == side) for side in (True, False))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, product, total
 from symdims._inference.axes import Terms, apart_from, axis_map, equation
+from symdims._inference.costs import bytes_of, heap, scratch
 from symdims._inference.ops import arithmetic, reals
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.rules import Op, rule
@@ -80,3 +81,30 @@ def resize_axes(op: Op, y: Tensor, x: Tensor, *inputs: Tensor | None) -> Terms |
         return {1 + (op.version >= 11): moved} if is_plain and rank == 4 and moved[:2] == [1, 1] else None
 
     return Terms([labels], [labels], renumber=renumber)
+
+
+def _is_channels_last(x: Tensor, y: Tensor) -> bool:
+    return x.rank == 4 and x.dims[1] != y.dims[1]
+
+
+def _filters(op: Op, x: Tensor, y: Tensor) -> bool:
+    """Whether the antialias kernel runs, which goes axis by axis from the last."""
+    return bool(op.attr("antialias")) or (op.attr("mode") == "cubic" and _is_channels_last(x, y))
+
+
+@scratch("Resize", "Upsample")
+def resize_scratch(op: Op, y: Tensor, x: Tensor) -> list[Dim]:
+    """Tables of positions and weights, and the images that are resized along some of the axes."""
+    if not _filters(op, x, y):
+        return [24 * total(y.dims[-3:])] if op.attr("mode") in ("linear", "bilinear") else []
+    steps = 2 if x.rank % 2 or _is_channels_last(x, y) else 1
+    images = [bytes_of(y, product(x.dims[:-done] + y.dims[-done:])) for done in range(1, steps + 1)]
+    return [*(16 * (old + new) for old, new in zip(x.dims[-3:], y.dims[-3:])), *images]
+
+
+@heap("Resize", "Upsample")
+def resize_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
+    """Indices along each axis. The plain cubic kernel has hash tables of its weights and of one image's rows."""
+    if _filters(op, x, y):
+        return 24 * total(y.dims)
+    return 192 * total(y.dims) + 48 * x.dims[-2] * y.dims[-1] if op.attr("mode") == "cubic" else 8 * total(y.dims)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from symdims._algebra.expr import Dim, Expr
 from symdims._inference.axes import Terms, axis_map
-from symdims._inference.costs import without_products
+from symdims._inference.costs import bytes_of, heap, scratch, without_products
 from symdims._inference.ops import arithmetic
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Real, Tensor, Unknown
@@ -76,3 +76,26 @@ without_products("Compress Unique NonMaxSuppression OneHot Multinomial")
 def one_hot_axes(op: Op, y: Tensor, indices: Tensor) -> Terms:
     own, axis = list(range(indices.rank)), op.axis(y, -1)
     return Terms([own], [[*own[:axis], None, *own[axis:]]])
+
+
+@heap("Unique")
+def unique_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
+    """For each distinct item, a node of a tree with a copy of it, and a list of its places."""
+    nodes = 152 * x.size if op.attr("axis") is None else 192 * x.dims[op.axis(x)]
+    return nodes + bytes_of(x) * (4 if x.dtype is DataType.STRING else 2)
+
+
+@heap("NonMaxSuppression")
+def suppression_heap(op: Op, y: Tensor, boxes: Tensor) -> Dim:
+    """The candidates of one class, and a list of results that grows by doubling."""
+    return 24 * boxes.dims[1] + 2 * bytes_of(y)
+
+
+@heap("OneHot")
+def one_hot_heap(op: Op, y: Tensor, indices: Tensor) -> Dim:
+    return bytes_of(indices)
+
+
+@scratch("Multinomial")
+def multinomial_scratch(op: Op, y: Tensor, x: Tensor) -> list[Dim]:
+    return [8 * x.dims[1]]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, maximum, minimum, total
 from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import without_products
+from symdims._inference.costs import bytes_of, scratch, without_products
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.rules import Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
@@ -84,3 +84,23 @@ without_products("UnfoldTensor DynamicTimeWarping", MICROSOFT)
 @axis_map("STFT")
 def frames_axes(op: Op, y: Tensor) -> Terms:
     return equation("b*->b*")
+
+
+def _transform_buffers(y: Tensor, length: Dim) -> list[Dim]:
+    """Bluestein's method pads a signal to a power of two that is at least twice as long, in five complex buffers."""
+    is_small_power = isinstance(length, int) and length <= 1 << 16 and length.bit_count() == 1
+    padded = 2 + total((2 << bit) * minimum((length - 1) // (1 << bit), 1) for bit in range(31))
+    return [] if is_small_power else [bytes_of(y, 2 * padded)] * 5
+
+
+@scratch("DFT")
+def dft_scratch(op: Op, y: Tensor, x: Tensor, length: Tensor | None, axis: Tensor | None) -> list[Dim]:
+    axes = (op.attr("axis", 1 if op.version < 20 else -2),) if axis is None else axis.ints or range(x.rank)
+    given = length.symbolic_ints if length is not None else None
+    return _transform_buffers(y, maximum(*given or (each.dims[axis] for each in (x, y) for axis in axes)))
+
+
+@scratch("STFT")
+def stft_scratch(op: Op, y: Tensor, x: Tensor, step: Tensor, window: Tensor | None, frame: Tensor | None) -> list[Dim]:
+    given = window.dims if window is not None else frame.symbolic_ints if frame is not None else None
+    return _transform_buffers(y, (given or x.dims[1:])[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from symdims._algebra.expr import Dim, ceil_div, maximum, product
-from symdims._inference.costs import bytes_of, macs, scratch, without_products
+from symdims._inference.costs import macs, scratch, without_products
 from symdims._inference.ops.contrib import MICROSOFT, contrib
 from symdims._inference.ops.windows import conv_dims, pool_dims
 from symdims._inference.rules import Op, rule
@@ -95,12 +95,6 @@ without_products("AveragePool MaxPool GlobalAveragePool GlobalMaxPool ReorderInp
 @macs("Conv", domain=_BLOCKED)
 def conv_variant_macs(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
     return y.size * product(inputs[3 if op.type == "QLinearConv" else 1].dims[1:])
-
-
-@scratch("ConvInteger", "DeformConv")
-def patches_scratch(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> list[Dim]:
-    """The patches of one image."""
-    return [bytes_of(x, product((*y.dims[2:], x.dims[1], *weight.dims[2:])))]
 
 
 @scratch("QLinearConv")

@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, ceil_div, product
 from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import bytes_of, scratch
+from symdims._inference.costs import THREADS, bytes_of, scratch
+from symdims._inference.ops.contrib import MICROSOFT
 from symdims._inference.rules import Invalid, Op, rule
 from symdims._inference.tensor import DataType, Tensor, Unknown
+
+_CONV_BYTES_PER_THREAD = 1 << 16
 
 
 def _windows(op: Op, kernel: Sequence[Dim]) -> list[tuple[Dim, int, int, int]]:
@@ -115,6 +118,22 @@ def conv_transpose_axes(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Terms:
 def pool_axes(op: Op, y: Tensor) -> Terms | None:
     """The indices of a MaxPool count through all axes."""
     return equation("bc*->bc*") if op.output_count == 1 else None
+
+
+@scratch("ConvInteger", "DeformConv")
+def patches_scratch(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> list[Dim]:
+    """The patches of one image."""
+    return [bytes_of(x, product((*y.dims[2:], x.dims[1], *weight.dims[2:])))]
+
+
+@scratch("Conv")
+@scratch("FusedConv", domain=MICROSOFT)
+def conv_scratch(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> list[Dim]:
+    """The float kernel for up to three axes unfolds a few patches at a time, and none if each is one position."""
+    if x.rank > 5 or x.dtype is not DataType.FLOAT:
+        return patches_scratch(op, y, x, weight)
+    is_pointwise = set(_windows(op, weight.dims[2:])) == {(1, 1, 0, 0)}
+    return [] if is_pointwise else [_CONV_BYTES_PER_THREAD * THREADS]
 
 
 @scratch("ConvTranspose")
