@@ -13,6 +13,7 @@ from symdims._algebra.expr import (
     Kind,
     Monomial,
     all_terms,
+    exact_quotient,
     map_atoms,
     maximum,
     minimum,
@@ -23,7 +24,7 @@ from symdims._algebra.expr import (
     symbols,
 )
 from symdims._cost.units import TYPICAL_SIZE
-from symdims._graphs import all_nodes, op_name
+from symdims._graphs import all_nodes, defined_values, op_name
 from symdims._inference.result import Inference
 from symdims._inference.table import Source, Table
 from symdims._inference.tensor import Sequence
@@ -51,6 +52,9 @@ class Bounds:
             return dim, False
         if (dim, graph) not in self._upper:
             simple = (table := self._inferred.table(graph)).simplify(dim)
+            for spread, count in self._counts.get(graph, ()) if self.depends_on_data(simple) else ():
+                if (factor := exact_quotient(simple, spread)) is not None:
+                    simple = factor * count
             self._upper[dim, graph] = self._extreme(simple, table, up=True), self.depends_on_data(simple)
         return self._upper[dim, graph]
 
@@ -121,6 +125,18 @@ class Bounds:
         found += [int(high)] if (high := table.bounds(name.dim)[1]) < _NO_LIMIT else []
         useful = [f for f in found if not self.depends_on_data(f) and not (isinstance(f, int) and f >= _NO_LIMIT)]
         return table.simplify(minimum(*useful)) if useful else name.dim
+
+    @cached_property
+    def _counts(self) -> dict[ir.Graph | None, list[tuple[Dim, Dim]]]:
+        """The product of the dims that depend on data, and what it comes to, where the count of elements is known."""
+        counts: dict[ir.Graph | None, list[tuple[Dim, Dim]]] = {}
+        for value in defined_values(self._graph):
+            if (x := self._inferred[value]).shape and x.numel is not None:
+                dims = [*map(self._inferred.table(value.graph).simplify, x.dims)]
+                known = product(dim for dim in dims if not self.depends_on_data(dim))
+                if known != 0 and (spread := [dim for dim in dims if self.depends_on_data(dim)]):
+                    counts.setdefault(value.graph, []).append((product(spread), x.numel // maximum(known, 1)))
+        return counts
 
     @cached_property
     def _loop_limits(self) -> dict[Atom, list[Dim]]:

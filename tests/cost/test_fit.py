@@ -62,6 +62,12 @@ def test_a_size_without_a_bound_is_refused():
         symdims.analyze(model).largest("b", memory=1 << 30)
 
 
+def test_a_fed_shape_keeps_the_count_of_elements():
+    text = "g (float[b,64] x, int64[3] k) => (y) {{ t = {}  y = MatMul(t, w) }}"
+    fed, fixed = (parse(text.format(t), w=(64, 256), a=[0]) for t in ("Reshape(x, k)", "Unsqueeze(x, a)"))
+    assert symdims.analyze(fed).largest("b", memory=99 * MB) == symdims.analyze(fixed).largest("b", memory=99 * MB)
+
+
 def test_a_model_that_the_runtime_refuses_is_no_fault_of_the_disk():
     model = parse("g (float[b] x) => (float[b] y) { y = local.Foo(x) }")
     with pytest.raises(symdims.SymdimsError, match=r"^cannot tell what fits: ONNX Runtime does not load.*Foo"):
