@@ -33,7 +33,7 @@ def _fit_screen(found: Fit, subject: str) -> Screen:
     others = ", ".join(f"{name}={size}" for name, size in found.sizes.items() if name != found.dim)
     return [
         Field("Fits", f"{found.dim}={found.size}" + f", with {others}" * bool(others), "green"),
-        *([Field("Limit", f"not memory: the model needs {found.limit}")] if found.limit else []),
+        *([Field("Limit", f"not memory, but the condition {found.limit}")] if found.limit else []),
         Field("Memory", f"up to {in_bytes(found.needed)} of {in_bytes(found.memory)}, with the weights and inputs"),
         Field("For", f"{subject}, on ONNX Runtime's CPU provider with default options, one run at a time"),
     ]
