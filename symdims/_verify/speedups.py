@@ -12,7 +12,9 @@ Round: TypeAlias = tuple[float, float]  # The seconds of the original and of the
 # Student's t for 99%, by the number of loads. The last entry errs on the safe side for more.
 _STUDENT = dict(enumerate((63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11), 2))
 _MUCH_NOISE = 0.1
-_LEAST_NOISE = 0.02  # What all loads share, such as the place of a file in memory, does not show in their spread.
+# What all loads share does not show in their spread: the place of a file in memory, and the state of the machine,
+# on which the worth of the work that was saved depends.
+_LEAST_NOISE, _UNSURE_SHARE_OF_GAIN = 0.02, 0.1
 
 
 class Speedup(NamedTuple):
@@ -27,8 +29,8 @@ class Speedup(NamedTuple):
         befores, afters = zip(*map(_median_round, loads))
         spread = statistics.stdev(math.log(before / after) for before, after in zip(befores, afters))
         error = _STUDENT[min(len(loads), max(_STUDENT))] * spread / math.sqrt(len(loads))
-        mean = statistics.geometric_mean
-        return Speedup(mean(befores), mean(afters), max(math.expm1(error), _LEAST_NOISE), len(loads))
+        before, after = map(statistics.geometric_mean, (befores, afters))
+        return Speedup(before, after, max(math.expm1(error), _least_noise(before / after)), len(loads))
 
     @property
     def ratio(self) -> float:
@@ -51,7 +53,11 @@ class Speedup(NamedTuple):
     @property
     def is_settled(self) -> bool:
         """Whether more loads would tell no more."""
-        return self.noise <= _LEAST_NOISE
+        return self.noise <= _least_noise(self.ratio)
+
+
+def _least_noise(ratio: float) -> float:
+    return _LEAST_NOISE + _UNSURE_SHARE_OF_GAIN * abs(math.log(ratio))
 
 
 def _median_round(rounds: Sequence[Round]) -> Round:

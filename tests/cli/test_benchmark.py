@@ -37,6 +37,11 @@ def test_the_verdict_needs_the_loads_to_agree(ratios, verdict):
     assert Speedup.of(loads(*ratios)).verdict == verdict
 
 
+def test_loads_that_agree_leave_a_large_gain_less_sure_than_none():
+    assert Speedup.of(loads(*[1.0] * 5)).noise == pytest.approx(0.02)
+    assert Speedup.of(loads(*[1.5] * 5)).interval == pytest.approx((1.41, 1.59), abs=0.01)
+
+
 def test_a_disturbed_round_does_not_count():
     found = Speedup.of([[(3.0, 2.0), (30.0, 2.0), (3.0, 2.0), (3.0, 9.0), (3.0, 2.0)]] * 5)
     assert (found.before, found.after, found.ratio) == pytest.approx((3, 2, 1.5))
