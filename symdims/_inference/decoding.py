@@ -15,7 +15,7 @@ _Type = ir.AttributeType
 _LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
 _FLOATS = (_Type.FLOAT, _Type.FLOATS)
 _SCALARS = (_Type.INT, _Type.FLOAT, _Type.STRING)
-_FLAGS = ("allowzero", "ceil_mode", "keepdims", "new_axis", "noop_with_empty_axes")
+_FLAGS = ("allowzero", "ceil_mode", "keepdims", "new_axis")
 
 
 @dataclass(eq=False)

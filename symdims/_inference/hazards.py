@@ -156,7 +156,7 @@ class Hazards:
         for pair in zip(*(branch.outputs for branch in subgraphs(node))):
             first, second = (self._inferred[value].shape for value in pair)
             if first != second:
-                self._hide(pair, with_rank=first is None or second is None or len(first) != len(second))
+                self._hide(pair, with_rank=True)  # from a rank, onnx may derive a size, such as a weight's
                 self._protect(node)
 
     def _is_misjudged(self, node: ir.Node) -> bool:
@@ -197,7 +197,9 @@ class Hazards:
                 continue
             tensor, seen = inferred[value], inferred.seen_by_onnx(value)
             hides_rank = with_rank and seen is None
-            says_more = seen is None or value in self._foldable or _says_more(tensor, seen)
+            # Respelled, sizes may become a Reshape's target that the runtime makes constant, and that gives a rank.
+            is_target = with_rank and tensor.elements is not None
+            says_more = seen is None or is_target or value in self._foldable or _says_more(tensor, seen)
             if self.hidden.get(value, -1) >= hides_rank or not says_more:
                 continue
             self.hidden[value] = hides_rank

@@ -31,7 +31,7 @@ def loop(
     starts = go is None or go.fill == 1
     turns = turn.count(1 if go is None else go.fill, most, is_limited=limit is not None)
     turn.scope.turns = None if isinstance(turns, Unknown) else turns
-    results = turn.finals(turns)
+    results = list(initial) if turns == 0 else turn.finals(turns)
     if not turn.scanned:
         return results
     runs = starts and (limit is None or (most is not None and op.table.at_least(most, 1)))

@@ -59,12 +59,22 @@ def broken_assumptions(result, sizes, feed):
     sizes = sizes | {
         dim: n for info in result.graph.input for dim, n in zip(dims_of(info) or (), feed[info.name].shape) if dim
     }
-    return {a["basis"] for a in assumptions(result) if not eval(a["condition"], {"Min": min, "Max": max}, sizes)}
+    return {a["basis"] for a in assumptions(result) if not holds(a["condition"], sizes)}
+
+
+def holds(condition, sizes):
+    try:
+        return eval(condition, {"Min": min, "Max": max}, sizes)
+    except ZeroDivisionError:
+        return False
 
 
 def by_reference(model, feed):
     unshadowed = to_ir(copied(model))  # the evaluator mixes such names up
     rename_shadowing(unshadowed.graph)
+    for node in unshadowed.graph.all_nodes():
+        if node.attributes.get_int("new_axis"):  # as ONNX Runtime reads it
+            node.attributes["new_axis"] = ir.AttrInt64("new_axis", 1)
     return ReferenceEvaluator(ir.to_proto(unshadowed)).run(None, feed)
 
 
@@ -165,7 +175,8 @@ class Original:
                     same_noise = noise if twin[slot].shape == expected.shape else 0.0
                     reason = difference(twin[slot], actual[slot], self.g.dtype, same_noise) and reason
                 for other in self.other_roundings(index) if reason else ():
-                    reason = difference(other[slot], actual[slot], self.g.dtype, noise) and reason
+                    overflows = expected.dtype == np.float16 and np.isnan(expected).sum() > np.isnan(other[slot]).sum()
+                    reason = not overflows and difference(other[slot], actual[slot], self.g.dtype, noise) and reason
                 if reason:
                     return f"differs: {info.name} {reason}"
         return None

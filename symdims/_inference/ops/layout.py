@@ -51,7 +51,7 @@ def unsqueeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
     if x.shape is None:
         return x.like()
     if axes is not None and axes.ints is None:
-        return x.rearranged(Unknown() for _ in (*x.dims, *sizes_in(axes)))
+        return x.rearranged(1 if set(x.dims) <= {1} else Unknown() for _ in (*x.dims, *sizes_in(axes)))
     added = constant_axes(op, x, axes) or ()
     dims = list(x.dims)
     if len(places := set(op.axes(added, x.rank + len(added)))) < len(added):

@@ -15,7 +15,7 @@ from symdims._inference.costs import heap, without_products
 from symdims._inference.ops import arithmetic, integers, reals
 from symdims._inference.ops.layout import constant_axes
 from symdims._inference.rules import Op, rule
-from symdims._inference.tensor import INTEGER_RANGES, DataType, Element, Real, Tensor, Unknown, ramp_of
+from symdims._inference.tensor import INTEGER_RANGES, DataType, Element, Real, Tensor, Unknown, UnknownRank, ramp_of
 
 _COMBINE = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
 _OTHERS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMean", "ReduceSumSquare")
@@ -32,7 +32,9 @@ def reduce(op: Op, x: Tensor, axes_input: Tensor | None) -> Tensor:
     if axes_input is not None and axes_input.ints is None and op.attr("keepdims", 1):
         return x.with_dims(1 if dim == 1 else Unknown() for dim in x.dims)
     given = constant_axes(op, x, axes_input)
-    if not given and op.attr("noop_with_empty_axes", 0):
+    if not given and (is_idle := op.attr("noop_with_empty_axes", 0)):
+        if is_idle != 1:  # ONNX Runtime and onnx read it differently
+            raise UnknownRank
         return x if op.type in _COMBINE else x.like()
     if not given and not op.attr("keepdims", 1) and x.shape is None:
         return x.with_dims(())
