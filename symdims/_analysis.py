@@ -124,13 +124,13 @@ class Analysis:
         self._checked({name: 0})
         return self._fit(name, sizes or {}, memory).size
 
-    def _fit(self, name: str | None, sizes: Mapping[str, int], memory: float) -> Fit:
-        """Without a `name`, for the one dim that has no size."""
+    def _fit(self, name: str | None, sizes: Mapping[str, int], memory: float, result: Analysis | None = None) -> Fit:
+        """Without a `name`, for the one dim that has no size. With the memory of a `result` of this model, if given."""
         if isinstance(memory, bool) or not isinstance(memory, Real) or not 0 <= memory < math.inf:
             raise SymdimsError(f"memory must be a number of bytes, such as 4 << 30, not {memory!r}")
         demands = self._demands_of(self._inferred.facts)
         dims = input_sizes(self._inferred, self._table_at(sizes), self._checked(sizes))
-        return largest_fit(Line(self._inferred, dims, demands, name), self._footprint, int(memory))
+        return largest_fit(Line(self._inferred, dims, demands, name), (result or self)._footprint, int(memory))
 
     @cached_property
     def _meter(self) -> Meter:

@@ -17,7 +17,7 @@ from symdims._reporting.records import Fit
 def largest(args: argparse.Namespace, terminal: Terminal) -> int:
     with terminal.working("Analyzing"):
         analysis = steps.analyzed(args)
-        found = (_of_result(args) if args.asks_for_rewrite else analysis)._fit(None, {}, args.fit)
+        found = analysis._fit(None, {}, args.fit, _of_result(args) if args.asks_for_rewrite else None)
         if args.report:
             _files.save_text(dataclasses.replace(analysis.report, fit=found).to_json() + "\n", args.report)
     screen = _fit_screen(found, "the optimized model" if args.asks_for_rewrite else "the model as it is")

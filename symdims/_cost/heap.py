@@ -10,8 +10,8 @@ from symdims._algebra.expr import Dim
 from symdims._cost.meter import Meter, lifetimes
 from symdims._errors import SymdimsError
 from symdims._graphs import op_name
-from symdims._inference.costs import STRING_BYTES
-from symdims._inference.tensor import Sequence
+from symdims._inference.costs import STRING_BYTES, bytes_of
+from symdims._inference.tensor import Sequence, Tensor
 
 # The second of each pair is for the Python object of an input or an output. A text has up to 31 bytes.
 _PER_ITEM = 640, 240  # a tensor in a list, with the arena's least chunk
@@ -32,12 +32,19 @@ class Heap:
         info, node = self._meter.inferred.info(value), value.producer()
         is_port = value.graph is self._meter.inferred.model.graph and (node is None or value.is_graph_output())
         texts = self._size(value) // STRING_BYTES if info.dtype is ir.DataType.STRING else 0
-        items = self._count(info.length, value) if isinstance(info, Sequence) and info.length is not None else 0
+        items = self._items(info, value) if isinstance(info, Sequence) else 0
         if node is not None and node.op_type == "ZipMap":
             key = sum(_PER_TEXT) if "classlabels_strings" in node.attributes else 0
             return items * _PER_MAP + self._size(value) // 4 * (_PER_ENTRY + key)
         copies = texts * STRING_BYTES if is_port and node is None else 0  # each run converts the input anew
         return copies + texts * sum(_PER_TEXT[: 1 + is_port]) + items * sum(_PER_ITEM[: 1 + is_port])
+
+    def _items(self, sequence: Sequence, value: ir.Value) -> int:
+        """Where the length has no bound, each element may be an item."""
+        count = 0 if sequence.length is None else self._meter.bounded(sequence.length, value.graph)
+        count = count if isinstance(count, int) else self._size(value) // bytes_of(Tensor(sequence.dtype), 1)
+        assert isinstance(count, int)
+        return count
 
     def _during(self, node: ir.Node) -> int:
         """A loop keeps a tensor for each turn and scan output. A result stands in for an unknown size."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TypeAlias
 
 from symdims._algebra.condition import Condition, Relation, condition_symbols, evaluate
 from symdims._algebra.domain import scan
-from symdims._algebra.expr import Dim, substitute, symbol, symbols
+from symdims._algebra.expr import Dim, Expr, substitute, symbol, symbols
 from symdims._inference.table import Outcome, Source, Table
 
 Sizes: TypeAlias = dict[str, int]
@@ -75,14 +75,9 @@ class Solver:
 
         if (size := first_from(start, _MAX_DEAD_ENDS)) is not None:
             return size
-        # A limit that is far away, and that the table does not see: leap over it, then bisect.
-        leaps = ((start + 1) << power if step > 0 else start >> power for power in range(1, _MAX_DOUBLINGS))
-        if (good := next((leap for leap in leaps if first_from(leap) is not None), None)) is None:
-            return None
-        while abs(good - start) > 1:
-            middle = (good + start) // 2
-            good, start = (middle, start) if first_from(middle) is not None else (good, middle)
-        return first_from(good)
+        named = (root for root in _roots(self._own[name]) if (root - start) * step > 0)
+        far = [*map(first_from, named), _beyond_limit(first_from, start, step)]
+        return min((size for size in far if size is not None), key=lambda size: abs(size - start), default=None)
 
     def solve_small(self) -> Sizes | None:
         """A name is 0 only if nothing else is found."""
@@ -151,6 +146,23 @@ class Solver:
                 if starts := sorted(size for size in sizes if size - 1 not in sizes and size > 1):
                     return starts[:_NEAREST][::-1]  # The least may only hold because a dim of 1 broadcasts.
         return []
+
+
+def _beyond_limit(first_from: Callable[[int], int | None], start: int, step: int) -> int | None:
+    """Of a limit that is far away, and that the table does not see: leap over it, then bisect."""
+    leaps = ((start + 1) << power if step > 0 else start >> power for power in range(1, _MAX_DOUBLINGS))
+    if (good := next((leap for leap in leaps if first_from(leap) is not None), None)) is None:
+        return None
+    while abs(good - start) > 1:
+        middle = (good + start) // 2
+        good, start = (middle, start) if first_from(middle) is not None else (good, middle)
+    return first_from(good)
+
+
+def _roots(conditions: Sequence[Condition]) -> set[int]:
+    """The sizes that conditions on one name spell out, as in `n == 16000 or n == 160000`."""
+    lines = (dim for condition in conditions for dim, _ in condition if isinstance(dim, Expr) and dim.size == 1)
+    return {-dim.constant // dim.terms[0][1] for dim in lines}
 
 
 def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:

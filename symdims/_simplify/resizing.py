@@ -36,11 +36,11 @@ def scale_by_constants(site: Site) -> Plan | None:
 
 
 def _scale(site: Site, before: Dim, after: Dim) -> float | None:
-    """Large sizes tell which scale is worth a proof."""
+    """Only a scale that is nearly right at large sizes is worth a proof."""
     sizes = {name.name: _LARGE for dim in (before, after) for name in symbols(dim)}
-    old, new = (_LARGE * (size_at(dim, sizes) or 1) for dim in (before, after))
-    times, parts = min(_SCALES, key=lambda scale: abs(old * scale[0] // scale[1] - new))
-    return times / parts if site.table.equal(before * times, after * parts) else None
+    old, new = (size_at(dim, sizes) or 0 for dim in (before, after))
+    near = ((times, parts) for times, parts in _SCALES if abs(old * times - new * parts) <= _LARGE // 2)
+    return next((times / parts for times, parts in near if site.table.equal(before * times, after * parts)), None)
 
 
 RULES = [scale_by_constants]

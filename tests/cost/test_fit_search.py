@@ -19,6 +19,7 @@ HEAD = "g (float[s,8] x) => (float[s,512] y) { y = MatMul(x, w) }"
         (["h == w", "h*w <= 1000000"], 1000),
         (["h == w", "h*w <= 1000000", "h % 96 == 0"], 960),
         (["9*w == 16*h", "w <= 2000"], 1125),
+        (["w == 1", "h == 16000 or h == 48000 or h == 160000"], 160000),
         (["w == 1", "h*h <= 10000000000000"], 3162277),
     ],
 )
@@ -55,6 +56,21 @@ def test_a_flag_that_rewrites_asks_about_the_result(tmp_path, capsys):
         assert main([*arguments, "--fit", "100MB", "-q"]) == 0
         answers.append(int(capsys.readouterr().out.removeprefix("Fits").strip().removeprefix("s=")))
     assert 10 * answers[0] < answers[1] == answers[2]
+
+
+@pytest.mark.parametrize("flags", [["--pack"], ["--keep", "last_hidden_state[:, 0]"], ["--target", "ort"]])
+def test_the_result_keeps_the_limit_of_its_positions(flags, tmp_path, capsys):
+    given, written = [str(TESTDATA / "corpus/bert.dynamo.onnx"), "--dim", "batch=1", *flags], str(tmp_path / "out.onnx")
+    assert main([*given, written, "--no-verify", "-q"]) == 0
+    for arguments in (given, [written]):
+        assert main([*arguments, "--fit", "300MB", "-q"]) == 0
+        assert "seq=64" in capsys.readouterr().out
+
+
+def test_a_sequence_has_no_more_items_than_elements():
+    model = parse("""g (float[b,4] x, int64 s) => (float[?,4] y) {
+        r = SplitToSequence(x, s)  y = ConcatFromSequence<axis=0>(r) }""")
+    assert 10_000 < symdims.analyze(model).largest("b", memory=300e6) < 300e6 / 640
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Attention, rotary embeddings, and the fused operators around them."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -138,3 +140,16 @@ def test_a_grouped_cache_must_have_the_size_of_a_head(past):
         except Exception:
             runs = False
         assert runs == (size == 8) == (not analysis.violations({"d": size}))
+
+
+@pytest.mark.parametrize("op", ["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"])
+@pytest.mark.parametrize("skip", ["c,t,e", "t,e"])
+def test_a_skip_must_have_the_last_two_dims(op, skip):
+    text = f"g (float[b,s,4] x, float[{skip}] k) => (float[b,s,4] y) {{ y = com.microsoft.{op}(x, k, w) }}"
+    analysis = symdims.analyze(model := parse(text, w=(4,)))
+    for b, s, t, e in itertools.product((0, 2), (0, 1, 3), (0, 1, 3), (1, 4)):
+        try:
+            runs = bool(session(model).run(None, feed(model, b=b, s=s, c=b, t=t, e=e)))
+        except Exception:
+            runs = False
+        assert runs == (not analysis.violations({"b": b, "s": s, "t": t, "e": e})), (b, s, t, e)

@@ -43,8 +43,10 @@ def layer_normalization(op: Op, x: Tensor, scale: Tensor) -> list[Tensor]:
 
 
 @contrib("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
-def skip_layer_normalization(op: Op, x: Tensor) -> list[Tensor]:
-    """The result has the first operand's shape, even where the second is larger."""
+def skip_layer_normalization(op: Op, x: Tensor, skip: Tensor) -> list[Tensor]:
+    """The result has the first operand's shape, even where the second has a larger batch."""
+    for own, other in zip((x.shape or ())[:-3:-1], (skip.shape or ())[:-3:-1]):
+        op.equal(own, other)
     statistics = Tensor(DataType.FLOAT, None if x.shape is None else (*x.shape[:-1], 1))
     return [x.like(), statistics, statistics, x.like()]
 
