@@ -11,7 +11,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from symdims._graphs import all_nodes, defined_values
 from symdims._inference import tensor as abstract
-from symdims._inference.declared import declared_dims
+from symdims._inference.declared import constant_of, declared_dims
 from symdims._inference.decoding import DecodedNode
 from symdims._inference.rules import Inputs
 from symdims._inference.tensor import UNKNOWN, DataType, Info, Tensor, Unknown
@@ -55,6 +55,9 @@ def shapes_found_by_onnx(model: ir.Model) -> dict[ir.Value, list[int | None]]:
     """What a runtime knows of `model` at load: the numbers that it declares, and those that onnx derives."""
     copy = model.clone()
     twins = list(zip(defined_values(model.graph), defined_values(copy.graph)))
+    for value in copy.graph.inputs:
+        if value.is_initializer() and constant_of(value, model.ir_version) is None:  # a caller may feed another
+            copy.graph.initializers.pop(value.name or "").const_value = None
     for node in all_nodes(copy.graph):
         if node.op_type in ("SequenceAt", "ConcatFromSequence"):  # ONNX Runtime keeps no shapes for a sequence's items
             node.op_type = "Opaque"

@@ -197,9 +197,7 @@ class Hazards:
                 continue
             tensor, seen = inferred[value], inferred.seen_by_onnx(value)
             hides_rank = with_rank and seen is None
-            # Respelled, sizes may become a Reshape's target that the runtime makes constant, and that gives a rank.
-            is_target = with_rank and tensor.elements is not None
-            says_more = seen is None or is_target or value in self._foldable or _says_more(tensor, seen)
+            says_more = seen is None or value in self._foldable or _says_more(tensor, seen)
             if self.hidden.get(value, -1) >= hides_rank or not says_more:
                 continue
             self.hidden[value] = hides_rank
