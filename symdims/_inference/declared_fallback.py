@@ -17,11 +17,12 @@ class DeclaredFallback:
         self.filled: dict[ir.Value, None] = {}  # the values whose declared shape was needed
         self._input_dims = input_dims
         self._meanings = dict(input_dims)
+        self.unread: list[tuple[ir.Value, Info]] = []  # inferred since the last gap; most models have none
 
     def start_round(self) -> None:
-        self._meanings = dict(self._input_dims)
+        self._meanings, self.unread = dict(self._input_dims), []
 
-    def note_aliases(self, value: ir.Value, info: Info) -> None:
+    def _note_aliases(self, value: ir.Value, info: Info) -> None:
         """Learn what a declared name stands for, since a later declaration may fill a gap with it."""
         declared = value.shape
         if declared is None or not isinstance(info, Tensor) or info.shape is None or len(declared) != info.rank:
@@ -36,6 +37,9 @@ class DeclaredFallback:
         declared = declared_dims(value)
         if declared is None or (tensor.shape is not None and len(declared) != tensor.rank):
             return tensor
+        for earlier in self.unread:
+            self._note_aliases(*earlier)
+        self.unread.clear()
         derived = [Unknown() for _ in declared] if tensor.shape is None else tensor.open_dims
         dims = [self._believed(dim, stated) for dim, stated in zip(derived, declared)]
         if tensor.shape is not None and dims == list(derived):

@@ -15,7 +15,7 @@ _Type = ir.AttributeType
 _LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)
 _FLOATS = (_Type.FLOAT, _Type.FLOATS)
 _SCALARS = (_Type.INT, _Type.FLOAT, _Type.STRING)
-_FLAGS = ("allowzero", "ceil_mode", "keepdims", "new_axis")
+_FLAGS = frozenset(["allowzero", "ceil_mode", "keepdims", "new_axis"])
 
 
 @dataclass(eq=False)
@@ -49,23 +49,21 @@ class DecodedNode:
         self.version = frame.opsets.get(self.domain) or frame.opsets.get("ai.onnx", 1)
         self.raw_attributes: list[ir.Attr] = []
         self.attributes: dict[str, Any] = {}
+        stated = []
         for name, attribute in node.attributes.data.items():
             if (reference := attribute.ref_attr_name) is not None:
                 if (argument := frame.arguments.get(reference)) is None:
                     continue
                 attribute = ir.Attr(name, argument.type, argument.value)
             self.raw_attributes.append(attribute)
-            self.attributes[name] = _plain(attribute)
-        # As text, floats keep the sign of a zero.
-        stated = [
-            (a.name, repr(a.value) if a.type in _FLOATS else self.attributes[a.name]) for a in self.raw_attributes
-        ]
+            plain = self.attributes[name] = _plain(attribute)
+            stated.append((name, repr(plain) if attribute.type in _FLOATS else plain))  # text keeps the sign of a zero
         self.signature: Hashable = (self.key, self.version, len(node.outputs), *stated)
 
     @property
     def has_odd_flag(self) -> bool:
         """ONNX Runtime reads some flags as set only if they are 1, and onnx unless they are 0."""
-        return any(name in _FLAGS and value not in (0, 1) for name, value in self.attributes.items())
+        return any(self.attributes[name] not in (0, 1) for name in _FLAGS.intersection(self.attributes))
 
 
 def _plain(attribute: ir.Attr) -> Any:

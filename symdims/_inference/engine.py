@@ -108,10 +108,10 @@ class Engine:
             outputs, reusable = self._infer(decoded, inputs, frame, scope)
             if reusable:
                 memo[key] = outputs
-        for value, output in zip(node.outputs, outputs):
-            infos[value] = output
-            if value.shape is not None and frame is self.frame:
-                self.declared.note_aliases(value, output)
+        results = [*zip(node.outputs, outputs)]
+        infos.update(results)
+        if frame is self.frame:
+            self.declared.unread += results
 
     def _infer(self, decoded: DecodedNode, inputs: Inputs, frame: Frame, scope: Scope) -> tuple[list[Info], bool]:
         """The outputs, and whether they hold for any node with these attributes and inputs."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._graphs import is_used
-from symdims._inference.ops.layout import permutation
+from symdims._inference.ops.layout import RESHAPES, permutation
 from symdims._moves.restating import is_quantized, restated, result_of
 from symdims._rewriting.plan import Operand, Plan, new
 from symdims._rewriting.site import Site, on, operand, producer
@@ -15,6 +15,7 @@ from symdims._rewriting.understood import kind
 
 _MAX_NODES = 256
 _COPIES = ("Concat", "Split", "Slice", "Pad")
+_BORDERS = (*RESHAPES, "Conv", "MatMul", "Transpose")  # their maps would say so too, but take long to build
 
 
 @on("Transpose")
@@ -75,7 +76,9 @@ class _Region:
 
     def _admit(self, node: ir.Node) -> list[int] | None:
         site, rank = self._site, len(self._perm)
-        if not self._is_near(node) or (axes := site.axes(node)) is None or (renumber := axes.terms.renumber) is None:
+        if node.op_type in _BORDERS or not self._is_near(node):
+            return None
+        if (axes := site.axes(node)) is None or (renumber := axes.terms.renumber) is None:
             return None
         carried = [index for index, term in enumerate(axes.terms.inputs) if term and node.inputs[index]]
         if max((site[operand(node, index)].rank for index in carried), default=0) != rank:

@@ -73,6 +73,8 @@ def sharing_key(contents: NDArray[Any] | ir.TensorProtocol) -> Hashable:
         return (contents.dtype, contents.shape, contents.tobytes()) if contents.nbytes <= SMALL_BYTES else None
     if (dtype := contents.dtype) is ir.DataType.STRING or contents.nbytes > SMALL_BYTES:
         return None
+    if type(contents) is ir.serde.TensorProtoTensor and dtype.bitwidth >= 8 and (data := contents.raw.raw_data):
+        return dtype.numpy(), tuple(contents.raw.dims), data  # several times faster than through an array
     if dtype.bitwidth < 8 and isinstance(contents, ir.ExternalTensor):  # `read` would map its file
         return None
     try:

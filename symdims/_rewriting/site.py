@@ -67,13 +67,14 @@ class Site:
 
     def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:
         """The contents of `value`, if they are stored or computed by inference, and at most `limit` elements."""
-        tensor = self[value]
+        tensor = self._tensors[value]
+        is_known = tensor.elements is not None and _NUMBERS.issuperset(map(type, tensor.elements))
+        stored = None if is_known else self.stored(value)
+        if not is_known and stored is None:
+            return None
         if tensor.dtype is None or (static := tensor.static) is None or math.prod(static) > limit:
             return None
-        if tensor.elements is not None and _NUMBERS.issuperset(map(type, tensor.elements)):
-            return np.array(tensor.elements, tensor.dtype.numpy()).reshape(static)
-        stored = self.stored(value)
-        return None if stored is None else read(stored)
+        return np.array(tensor.elements, tensor.dtype.numpy()).reshape(static) if stored is None else read(stored)
 
     def same_dims(self, first: Shaped, second: Shaped) -> bool:
         """Whether two shapes, or those of two values, are known and proved equal."""

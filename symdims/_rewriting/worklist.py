@@ -83,6 +83,10 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
         finished_at[index], seen[index] = editor.edits, len(editor.touched)
 
 
+def _sources(node: ir.Node) -> list[str | None]:
+    return [source.op_type if value and (source := value.producer()) else None for value in node.inputs]
+
+
 def _worklist(editor: Editor, rules: _Index, seen: int, log: Log) -> Iterator[tuple[str, Plan]]:
     """Visit the nodes touched after the first `seen`, the earliest first, and those that the plans touch in turn."""
     heap: list[tuple[float, ...]] = []
@@ -99,10 +103,9 @@ def _worklist(editor: Editor, rules: _Index, seen: int, log: Log) -> Iterator[tu
             return
         if (node := queued.pop(heapq.heappop(heap))) not in positions:
             continue
-        sources = {source.op_type for value in node.inputs if value is not None and (source := value.producer())}
-        site, before = None, editor.edits
+        site, sources, before = None, None, editor.edits
         for name, (_, after, apply) in rules[kinds[node]]:
-            if after and after.isdisjoint(sources):
+            if after and after.isdisjoint(sources := sources or _sources(node)):
                 continue
             try:
                 plan = apply(site := site or Site(editor, node))

@@ -10,7 +10,7 @@ from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import RESHAPES
 from symdims._inference.tensor import TRACKED_FLOATS
 from symdims._rewriting.draft import added_ones, constant_target
-from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
+from symdims._rewriting.plan import Input, Operand, Plan, Planned, ints, new
 from symdims._rewriting.site import Site, on, operand
 from symdims._simplify.order import MAX_CHAIN, RESHAPES_AT_TIMES, keeps_order, same_count
 from symdims._simplify.sizes import holds_sizes
@@ -33,9 +33,16 @@ def merge_reshapes(site: Site) -> Plan | None:
     is_computed = node.op_type in ("Reshape", "Expand") and site[operand(node, 1)].ints is None
     for source in reversed(sources if is_computed else sources[1:]):
         if (reshaped := reshaped_by_constants(site, source, result.shape)) is not None:
-            return site.replace(reshaped)
+            return _become(site, reshaped)
     is_chain = node.op_type == "Reshape" and len(sources) > 1
     return site.replace(_reshaped_by_same_target(site, sources[-1])) if is_chain else None
+
+
+def _become(site: Site, reshaped: Planned) -> Plan | None:
+    """A Reshape that only needs another target stays, which takes half as long as a new one."""
+    node, (source, *rest) = site.node, reshaped.inputs
+    is_alike = reshaped.op == node.op_type == "Reshape" and not node.attributes.get_int("allowzero")
+    return Plan({Input(node, 1): rest[0]}) if is_alike and source is node.inputs[0] else site.replace(reshaped)
 
 
 def reshaped_by_constants(site: Site, source: ir.Value, dims: Sequence[Dim]) -> Planned | None:
