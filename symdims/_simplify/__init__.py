@@ -32,7 +32,7 @@ SIMPLIFICATIONS: tuple[Stage, ...] = (
     Walk("constants", constants.lift_constants),
     {
         "unused": [constants.drop_unused],
-        GUARD: [portable.end_backward_slice_at_front, portable.drop_idle_ceil_mode],
+        GUARD: portable.RULES,
         "constants": [constants.replace_known],
         "folding": folding.RULES,
         "branches": [constants.inline_decided_branch],

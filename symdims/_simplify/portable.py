@@ -1,4 +1,4 @@
-"""Respell the nodes about whose sizes onnx's inference and ONNX Runtime disagree, so that both find the true ones."""
+"""Respell the nodes whose sizes ONNX Runtime misjudges at load, through onnx's inference or its own optimizer."""
 
 from __future__ import annotations
 
@@ -21,6 +21,16 @@ def end_backward_slice_at_front(site: Site) -> Plan | None:
     return site.replace_input(2, np.where(is_odd, np.iinfo(ends.dtype).min, ends))
 
 
+@on("Expand")
+def cut_before_expanding_to_nothing(site: Site) -> Plan | None:
+    """ONNX Runtime takes a constant 0 in the target for a 1, and may then drop the Expand. A rewrite can make one."""
+    x = operand(site.node, 0)
+    before, target = site[x].shape or (), site[operand(site.node, 1)].elements or ()
+    axes = [axis for axis, size in zip(reversed(range(len(before))), reversed(target)) if size == 0 != before[axis]]
+    zeros = [0] * len(axes)
+    return site.replace_input(0, new("Slice", x, starts=zeros, ends=zeros, axes=axes)) if axes else None
+
+
 @on("MaxPool", "AveragePool")
 def drop_idle_ceil_mode(site: Site) -> Plan | None:
     """ONNX Runtime leaves out a last window that would start in the padding, where onnx counts it."""
@@ -39,3 +49,6 @@ def drop_idle_ceil_mode(site: Site) -> Plan | None:
         pads[len(kernel) + axis] = max(reach, end)
     pool = new(node.op_type, *node.inputs, outputs=len(node.outputs), **attributes | {"pads": pads})
     return Plan(dict(zip(node.outputs, pool.outputs)))
+
+
+RULES = [end_backward_slice_at_front, cut_before_expanding_to_nothing, drop_idle_ceil_mode]

@@ -59,3 +59,15 @@ def test_a_carried_constant_is_folded(handed_on, is_folded):
             => (bool on, float[?,?] w, float next) {{
             on = Identity(go)  m = Neg(k)  w = Add(v, m)  next = {handed_on} }}> }}"""
     assert ("Neg" not in ops_left(text, yes=True, one=1, c=np.float32(-2))) == is_folded
+
+
+@pytest.mark.parametrize(("limit", "size"), [("two", "number"), ("many", "n")], ids=["unrolled", "handed on"])
+def test_the_runtime_does_not_drop_an_expand_whose_size_has_become_a_constant_0(limit, size):
+    text = f"""g (float[a,1] x) => (seq(float[?,?]) y) {{
+        start = SequenceEmpty()
+        y, last = Loop({limit}, yes, start, none) <body = turn (int64 i, bool go, seq(float[?,?]) v, int64[1] n)
+            => (bool on, seq(float[?,?]) w, int64[1] same) {{
+            on = Identity(go)  same = Identity(n)  number = Unsqueeze(i, axes)
+            s = Sin(x)  e = Expand(s, {size})  w = SequenceInsert(v, e) }}> }}"""
+    left = ops_left(text, FILLED, two=2, many=17, yes=True, none=[0], axes=[0])
+    assert ("Loop" in left) == (limit == "many")
