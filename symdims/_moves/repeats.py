@@ -10,7 +10,7 @@ from symdims._algebra.expr import Dim
 from symdims._inference.axes import MAPS, AxisMap, Factor, in_any_order, locate
 from symdims._inference.ops.layout import REPEATS
 from symdims._moves.restating import is_quantized, resized, with_size
-from symdims._rewriting.draft import Draft
+from symdims._rewriting.draft import EXPAND_OPSET, Draft
 from symdims._rewriting.plan import Declined, Operand, Plan, new
 from symdims._rewriting.site import Site, on, operand, producer, sole_user
 from symdims._simplify.order import padded
@@ -66,7 +66,7 @@ def _plan(site: Site, axes: AxisMap, index: int, value: ir.Value) -> Plan | None
         _once(draft, x, factors, is_elementwise) if x and factors else x for x, factors in zip(node.inputs, moved)
     ]
     once = resized(draft, node, axes, inputs, dims)
-    is_expansion = all(dim == 1 or count == 1 for dim, count in zip(dims, times))
+    is_expansion = site.opset >= EXPAND_OPSET and all(dim == 1 or count == 1 for dim, count in zip(dims, times))
     same = producer(value, "Expand") if is_elementwise and goes and len(shrunk) == 1 else None
     repeated = new("Expand" if is_expansion else "Tile", once, operand(same, 1) if same else draft.vector(times))
     return Plan({node.outputs[0]: repeated}, draft.assumptions)

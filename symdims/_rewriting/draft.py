@@ -15,7 +15,7 @@ from symdims._rewriting.plan import Declined, Operand, Planned, ints, new
 from symdims._rewriting.site import Site
 from symdims._rewriting.views import Layout, joined, size_of
 
-ALLOWZERO_OPSET = 14
+ALLOWZERO_OPSET, EXPAND_OPSET = 14, 8
 _INTEGER_MAX_OPSET = 12
 _COMMON_SIZES = (Kind.MAX, Kind.BROADCAST)
 

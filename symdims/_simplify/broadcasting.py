@@ -12,6 +12,7 @@ from symdims._algebra.expr import Dim, Expr
 from symdims._inference.ops.elementwise import BROADCASTING, COMMUTATIVE, NEUTRAL
 from symdims._inference.ops.layout import MOVES
 from symdims._inference.tensor import TRACKED_FLOATS
+from symdims._rewriting.draft import EXPAND_OPSET
 from symdims._rewriting.plan import Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
 from symdims._rewriting.understood import kind
@@ -32,7 +33,7 @@ def drop_tile(site: Site) -> Plan | None:
         return None
     is_read_broadcast = all(kind(user) in BROADCASTING for user in site.node.outputs[0].consumers())
     return site.replace(
-        new("Expand", x, repeats) if is_read_broadcast and 0 not in counts and site.opset >= 8 else None
+        new("Expand", x, repeats) if is_read_broadcast and 0 not in counts and site.opset >= EXPAND_OPSET else None
     )
 
 
@@ -58,7 +59,7 @@ def drop_expansion(site: Site) -> Plan | None:
         if (expand := producer(value, "Expand")) is not None:
             if _gives_same_shape(site, index, site[operand(expand, 0)].shape):
                 return site.replace_input(index, operand(expand, 0))
-        elif (tensor := site[value]).extremes is not None and tensor.dtype is not None and site.opset >= 8:
+        elif (tensor := site[value]).extremes is not None and tensor.dtype is not None and site.opset >= EXPAND_OPSET:
             if isinstance(fill := tensor.fill, int | float) and _gives_same_shape(site, index, ()):
                 return site.replace_input(index, np.array(fill, tensor.dtype.numpy()))
     return None

@@ -24,6 +24,8 @@ def end_backward_slice_at_front(site: Site) -> Plan | None:
 @on("Expand")
 def cut_before_expanding_to_nothing(site: Site) -> Plan | None:
     """ONNX Runtime takes a constant 0 in the target for a 1, and may then drop the Expand. A rewrite can make one."""
+    if site.editor.is_frozen(site.node):  # the original had it too
+        return None
     x = operand(site.node, 0)
     before, target = site[x].shape or (), site[operand(site.node, 1)].elements or ()
     axes = [axis for axis, size in zip(reversed(range(len(before))), reversed(target)) if size == 0 != before[axis]]

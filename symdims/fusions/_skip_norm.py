@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._graphs import is_used
+from symdims._rewriting.draft import EXPAND_OPSET
 from symdims._rewriting.load_time import is_quantized
 from symdims._rewriting.plan import Declined, Plan, new
 from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
@@ -17,7 +18,6 @@ from symdims.fusions._norm import trimmed
 from symdims.fusions._norm_spellings import DEFAULT_EPSILON
 
 SUM_OUTPUT = 3
-_EXPAND_OPSET = 8
 
 
 class Addends(NamedTuple):
@@ -40,7 +40,7 @@ def _fuse(site: Site) -> Plan | None:
     # A computed weight may not exist there yet; then the Add stays for them.
     gives_sum = sole_user(total) is not norm and not any(weight and weight.producer() for weight in weights)
     is_taken = site.target.broadcast_skip or site.same_dims(addends.skip, addends.full)
-    if not is_taken and site.opset < _EXPAND_OPSET:
+    if not is_taken and site.opset < EXPAND_OPSET:
         raise Declined("an addend is broadcast, and the opset has no Expand")
     fused = new(
         op,
