@@ -71,13 +71,17 @@ class Places:
             return _recipe("Reshape", Sizes.vector(elements), Sizes.vector(wanted.shape))
         for offset, size in enumerate(elements):
             if (place := self._place(size)) is not None and (start := place.position - offset) >= 0:
-                if place.sizes.elements[start : start + len(elements)] == elements:
+                if self._are_alike(place.sizes.elements[start : start + len(elements)], elements):
                     return self._excerpt(place, start, wanted)
         parts: list[Sizes] = []
         for is_constant, group in groupby(elements, lambda size: isinstance(size, int)):
             run = list(group)
             parts += [Sizes.vector(run)] if is_constant else [Sizes.vector([size]) for size in run]
         return _recipe("Concat", *parts, axis=0)
+
+    def _are_alike(self, a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+        """Those of an outer graph may be simpler in this one."""
+        return a == b or [*map(self._table.simplify, a)] == [*map(self._table.simplify, b)]
 
     def _place(self, size: Dim) -> Place | None:
         place = self._places.get(size)
@@ -87,7 +91,7 @@ class Places:
         end = start + len(wanted.elements)
         if not place.sizes.shape:
             return _recipe("Reshape", place.value, Sizes.vector([1]))
-        if place.is_dim and wanted == place.sizes:
+        if place.is_dim and wanted.shape == place.sizes.shape:
             return _recipe("Shape", place.value)
         if place.is_dim and self._opset >= 15:
             if wanted.shape:

@@ -171,11 +171,11 @@ class _Walk:
         }
 
     def _make(self, wanted: object, planned: dict[Sizes, Planned]) -> Operand:
+        if isinstance(wanted, Sizes) and (numbers := wanted.constants) is not None:
+            return ints(numbers).reshape(wanted.shape)
         if (found := self._find(wanted)) is not None:
             return found
         assert isinstance(wanted, Sizes)
-        if (numbers := wanted.constants) is not None:
-            return ints(numbers).reshape(wanted.shape)
         if wanted not in planned:
             recipe = self._places.recipe(wanted)
             assert recipe is not None

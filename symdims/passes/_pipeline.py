@@ -111,6 +111,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
             pack(editor, log)
         if not editor.edits:
             break
+        log.edits_left -= len(editor.positions)  # rules may also undo each other once a round
         record_assumptions(inferred, inferred.metadata.formulas)
         rename_shadowing(model.graph)
         inferred, modified = Inference(model, premises), True

@@ -130,6 +130,20 @@ def test_fused_operators_are_merged_and_dropped_too():
     assert op_counts(check_optimization(parse(text), {"a": 2})) == {"QuickGelu": 1, "Add": 1}
 
 
+def test_rounds_come_to_an_end_however_large_the_model(monkeypatch):
+    rounds = []
+
+    def swap_once_a_round(site):
+        if site.editor not in rounds:
+            rounds.append(site.editor)
+            return site.replace(new("Add", *site.node.inputs[::-1]))
+
+    monkeypatch.setitem(FUSIONS, "gelu", [on("Add")(swap_once_a_round)])
+    chain = " ".join(f"t{i + 1} = Sin(t{i})" for i in range(8))
+    FusePass()(ir.from_proto(parse(f"g (float[a] t0, float[a] z) => (float[a] y) {{ {chain} y = Add(t8, z) }}")))
+    assert 1 < len(rounds) < 2 * Context().edits_per_node
+
+
 def test_rules_that_undo_each_other_come_to_an_end(monkeypatch):
     monkeypatch.setitem(FUSIONS, "gelu", [on("Add")(lambda site: site.replace(new("Add", *site.node.inputs[::-1])))])
     model = parse("g (float[a] x, float[a] z) => (float[a] y) { y = Add(x, z) }")

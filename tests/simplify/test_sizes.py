@@ -111,6 +111,15 @@ def test_what_holds_in_a_branch_stays_there():
     assert ops_left(text, zero=[0], one=[1]) == "Cos Equal If Shape Sin Slice"
 
 
+@pytest.mark.parametrize(("opset", "reads"), [(13, "Gather If Shape"), (21, "If Shape Shape")])
+def test_a_shape_that_is_partly_known_in_a_branch_is_read_whole(opset, reads):
+    text = """g (float[a,b] x, float[b] z) => (float[?] y) {
+        first = Shape(z)  c = Equal(first, three)
+        y = If(c) <then_branch = yes () => (float[?] p) { s = Shape(x)  p = Cast<to=1>(s) },
+                   else_branch = no () => (float[?] q) { q = Cos(z) }> }"""
+    assert ops_left(text, opset=opset, three=[3]) == f"Cast Cos Equal {reads}"
+
+
 def test_a_size_that_changes_in_a_loop_is_read_on_every_turn():
     text = """g (float[a] x) => (float[?] y) {
         y = Loop(turns, yes, x) <body = turn (int64 i, bool go, float[?] v) => (bool on, float[?] w) {
