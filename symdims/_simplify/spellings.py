@@ -1,4 +1,4 @@
-"""What tf2onnx writes for the sign of an integer, and for erfc."""
+"""Odd spellings: what tf2onnx writes for the sign of an integer and for erfc, and a Range between vectors."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from symdims._inference.tensor import DataType
 from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, on, operand, producer
+from symdims._rewriting.site import Site, on, operand, operands, producer
 from symdims._rewriting.target import KERNEL_FLOATS
 
 _INTEGER_COMPARISON_OPSET = 9
@@ -37,4 +37,13 @@ def spell_out_erfc(site: Site) -> Plan | None:
     )
 
 
-RULES = [compare_without_cast, spell_out_erfc]
+@on("Range")
+def count_between_scalars(site: Site) -> Plan | None:
+    """ONNX Runtime's kernel also takes vectors of one element, but the Slice that it makes of a Gather then fails."""
+    for index, value in enumerate(operands(site.node)):
+        if site[value].shape == (1,):
+            return site.replace_input(index, new("Squeeze", value, axes=[0]))
+    return None
+
+
+RULES = [compare_without_cast, spell_out_erfc, count_between_scalars]

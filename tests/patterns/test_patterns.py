@@ -23,6 +23,7 @@ HARD_SEEDS = [236, 3255, 470, 812, 2957, 4589, 1625, 2439, 2351, 3263, 4991, 173
 HARD_SEEDS += [461, 1660, 1878, 3799, 3949]  # onnx learns of a branch that cannot run from what inference left open
 HARD_SEEDS += [8507, 11565]  # an Expand at opset 7, and one to nothing before a Concat
 HARD_SEEDS += [12863, 16361]  # sizes that are numbers only in a branch, or only by a demand
+HARD_SEEDS += [11084, 18496, 30157, 31902]  # a Range between vectors, read by a Gather
 
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < SHORT_RUN, reason="too few seeds to tell")
 
