@@ -12,7 +12,7 @@ from benchmarks.models import Model
 from benchmarks.results import Score
 from benchmarks.scoring import Reference, attempt
 from benchmarks.tools import Tool
-from symdims._verify.timing import speedups
+from symdims._benchmark.timing import speedups
 
 _SENTENCES = {"1 x 16": partial(feeds.sentences, 1, 16), "8 x 128": partial(feeds.sentences, 8, 128)}
 _PADDED = {"8 x 128": partial(feeds.sentences, 8, 128), "8 x 128 ragged": partial(feeds.ragged, 8, 128)}

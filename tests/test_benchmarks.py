@@ -10,7 +10,7 @@ from benchmarks.feeds import save
 from benchmarks.isolation import Failure, isolated
 from benchmarks.judge import judge_claims, judge_rewrite
 from benchmarks.runtime import real_outputs, real_shapes
-from symdims._verify import timing
+from symdims._benchmark import timing
 from tests.support import feed, load, parse
 
 SIZES = [{"a": 2, "b": 2}, {"a": 3, "b": 1}, {"a": 0, "b": 4}]

@@ -19,7 +19,7 @@ LAYERS = [
     {"_dynamic"},
     {"passes"},
     {"_analysis", "_verify"},
-    {"_api"},
+    {"_api", "_benchmark"},
     {"_cli", "plugin"},
     {"__init__", "__main__"},
 ]

@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from symdims import _files
+from symdims._benchmark import timing
+from symdims._benchmark.speedups import Speedup
+from symdims._benchmark.workloads import Everyday, given_workloads
 from symdims._cli.steps import Feeds
 from symdims._cli.terminal import Field
 from symdims._inference.declared import InputDims, declared_dims
@@ -20,14 +23,11 @@ from symdims._inference.names import NamePool
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
 from symdims._inference.table import Table
-from symdims._verify import timing
 from symdims._verify.copies import Copies
-from symdims._verify.feeds import checked_feeds
+from symdims._verify.inputs.feeds import checked_feeds
+from symdims._verify.inputs.space import Sizes, Space
 from symdims._verify.result import Unverifiable, at_sizes
 from symdims._verify.runtime import Failed, Runtime
-from symdims._verify.space import Sizes, Space
-from symdims._verify.speedups import Speedup
-from symdims._verify.workloads import Everyday, given_workloads
 from symdims.passes._options import context_of
 from symdims.passes._pipeline import adapt, snapshot
 

@@ -22,7 +22,7 @@ from symdims._inference.declared import InputDims
 from symdims._inference.names import NamePool
 from symdims._inference.table import Table
 from symdims._verify import read_feeds
-from symdims._verify.feeds import checked_feeds
+from symdims._verify.inputs.feeds import checked_feeds
 from symdims.passes._options import context_of
 from symdims.passes._pipeline import adapt, snapshot
 

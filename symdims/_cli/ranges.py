@@ -24,7 +24,7 @@ from symdims._inference.ties import ties_of
 from symdims._inference.valid_sizes import ValidSizes, binding
 from symdims._reporting.constraints import tying_conditions
 from symdims._reporting.records import Assumption
-from symdims._verify.feeds import required_inputs
+from symdims._verify.inputs.feeds import required_inputs
 from symdims._verify.result import at_sizes
 from symdims.passes._options import context_of
 from symdims.passes._pipeline import infer_for_writing

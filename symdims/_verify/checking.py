@@ -15,21 +15,21 @@ from symdims import _validation
 from symdims._errors import SymdimsError
 from symdims._inference.premises import Premises, checked_sizes
 from symdims._inference.result import Inference
-from symdims._verify.budget import Budget
 from symdims._verify.claims import Claims
 from symdims._verify.copies import Copies
-from symdims._verify.feeds import Feed, checked_feeds
 from symdims._verify.freed import freed_dims
 from symdims._verify.freed_verdict import freed_verdict, is_exported
+from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.feeds import Feed, checked_feeds
+from symdims._verify.inputs.memory import Memory
+from symdims._verify.inputs.search import Search
+from symdims._verify.inputs.space import Space
+from symdims._verify.inputs.trials import Trial, drawn_afresh, given_sizes, given_trials, load_original
 from symdims._verify.interface import ModelSource, as_model, interface_change
-from symdims._verify.memory import Memory
 from symdims._verify.pair import Pair
 from symdims._verify.reference import as_asked
 from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
-from symdims._verify.search import Search
-from symdims._verify.space import Space
-from symdims._verify.trials import Trial, drawn_afresh, given_sizes, given_trials, load_original
 from symdims._verify.verdict import Comparison
 from symdims.passes._pipeline import read_only_shapes, snapshot
 

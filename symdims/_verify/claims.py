@@ -14,8 +14,8 @@ from symdims._algebra.parser import ParseError, parse
 from symdims._graphs import defined_values
 from symdims._inference.declared import declared_dims, is_own_name
 from symdims._inference.premises import Metadata
-from symdims._verify.feeds import Feed
-from symdims._verify.space import Sizes, size_at
+from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.space import Sizes, size_at
 
 Declared: TypeAlias = tuple[int | str | None, ...]
 Sighting: TypeAlias = tuple[str, Declared, tuple[int, ...]]  # A value's name, its declared dims and its real ones.

@@ -13,13 +13,13 @@ from symdims._errors import SymdimsError
 from symdims._inference.declared import declared_dims
 from symdims._inference.premises import DAMAGED, Metadata
 from symdims._verify.claims import Claims
-from symdims._verify.feeds import Feed
+from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.trials import Trial
 from symdims._verify.judging import Grade, Judge
 from symdims._verify.noise import Noise
 from symdims._verify.pair import Pair
 from symdims._verify.result import Verification
 from symdims._verify.runtime import Failed
-from symdims._verify.trials import Trial
 
 
 class Freed(NamedTuple):

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
-from symdims._verify.budget import Budget
 from symdims._verify.claims import Claims
-from symdims._verify.feeds import Feed
 from symdims._verify.freed import Freed, other_batches, run_freed, sizes_of
-from symdims._verify.memory import Memory
+from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.memory import Memory
+from symdims._verify.inputs.search import Search
+from symdims._verify.inputs.space import Space
+from symdims._verify.inputs.trials import Trial, load_original
 from symdims._verify.pair import Pair
 from symdims._verify.result import Gaps, Verification, at_sizes
-from symdims._verify.search import Search
-from symdims._verify.space import Space
-from symdims._verify.trials import Trial, load_original
 from symdims._verify.verdict import Comparison
 
 

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from symdims._verify.blame import maker
 from symdims._verify.comparing import has_content, is_zero
+from symdims._verify.inputs.trials import Trial
 from symdims._verify.judging import Finding, Grade, Judge
 from symdims._verify.lineage import ancestors
 from symdims._verify.noise import Noise
 from symdims._verify.pair import Pair
 from symdims._verify.shared import Shared
-from symdims._verify.trials import Trial
 
 
 class Survey(NamedTuple):

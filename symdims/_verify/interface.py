@@ -13,7 +13,7 @@ from symdims import _files
 from symdims._conversion import to_ir
 from symdims._errors import SymdimsError
 from symdims._files.formats import read_proto
-from symdims._verify.feeds import required_inputs
+from symdims._verify.inputs.feeds import required_inputs
 
 ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | str | os.PathLike[str]"
 

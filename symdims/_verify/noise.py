@@ -16,11 +16,11 @@ from onnx.helper import make_node
 from symdims._graphs import defined_values
 from symdims._inference.result import Inference
 from symdims._verify.comparing import Levels, difference
-from symdims._verify.feeds import Feed
+from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.trials import Trial
 from symdims._verify.pair import Pair
 from symdims._verify.protos import PREFIX, bodies, replace_nodes
 from symdims._verify.runtime import Failed, OutOfTime
-from symdims._verify.trials import Trial
 
 # Relative, and some tens of times what reordering a sum does to a float32: a value that a rewrite tips over
 # a rounding step or a tie is then tipped by one of two opposite disturbances too.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from symdims._child.process import Child, Ended, NotStarted, Refused
-from symdims._verify.feeds import Feed
+from symdims._verify.inputs.feeds import Feed
 from symdims._verify.result import Unverifiable
 
 LOAD_SECONDS = 600.0

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnx.helper import make_node
 
 from symdims._inference.result import Inference
-from symdims._verify.feeds import Feed
+from symdims._verify.inputs.feeds import Feed
 from symdims._verify.protos import PLAIN_TYPES, PREFIX, replace_nodes
 
 QUANTIZERS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulNBits", "QuantizeLinear"}

@@ -8,18 +8,18 @@ from functools import cached_property
 from typing import Any
 
 from symdims._verify.blame import advice
-from symdims._verify.budget import Budget
 from symdims._verify.claims import Claims
 from symdims._verify.comparing import Levels
+from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.memory import Memory
+from symdims._verify.inputs.trials import Trial
 from symdims._verify.inside import Inside, Survey
 from symdims._verify.judging import NOISE_MARGIN, Finding, Grade, Judge
-from symdims._verify.memory import Memory
 from symdims._verify.noise import Noise
 from symdims._verify.pair import Pair
 from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes
 from symdims._verify.runtime import Failed
 from symdims._verify.shared import QUANTIZERS
-from symdims._verify.trials import Trial
 from symdims._verify.wording import Outcome, agreement, silent_outputs
 
 _RUNS_INSIDE = 4  # What a look at the shared tensors costs, in runs of the original.

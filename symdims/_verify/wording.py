@@ -9,12 +9,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._verify.comparing import has_content, is_zero
+from symdims._verify.inputs.trials import Trial
 from symdims._verify.inside import Survey
 from symdims._verify.judging import Finding, Grade
 from symdims._verify.pair import Pair
 from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes
 from symdims._verify.shared import QUANTIZERS
-from symdims._verify.trials import Trial
 
 
 class Outcome(NamedTuple):

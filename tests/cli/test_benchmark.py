@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 import pytest
 
+from symdims._benchmark import timing
+from symdims._benchmark.speedups import Speedup
 from symdims._cli.benchmark import Benchmark, Timing
-from symdims._verify import timing
-from symdims._verify.speedups import Speedup
 from tests.support import TESTDATA, parse
 
 BERT, GPT2 = (TESTDATA / f"corpus/{name}.ts.onnx" for name in ("bert", "gpt2"))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from symdims import verify
-from symdims._verify import budget, runtime, search
+from symdims._verify import runtime
+from symdims._verify.inputs import budget, search
 from tests.support import parse
 
 MODEL = "g (float[n,100000] x) => (float[n,100000] y) { y = Neg(x) }"

@@ -9,10 +9,10 @@ from symdims._inference.result import Inference
 from symdims._inference.solving import Solver
 from symdims._validation import from_proto
 from symdims._verify import verify
-from symdims._verify.roles import axis_kinds
-from symdims._verify.scenarios import SCENARIOS, Fallback, wished_sizes
-from symdims._verify.space import Space
-from symdims._verify.values import Values
+from symdims._verify.inputs.roles import axis_kinds
+from symdims._verify.inputs.scenarios import SCENARIOS, Fallback, wished_sizes
+from symdims._verify.inputs.space import Space
+from symdims._verify.inputs.values import Values
 from tests.support import load, parse
 
 

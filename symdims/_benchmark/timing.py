@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from symdims._verify.feeds import Feed
+from symdims._benchmark.speedups import Round, Speedup
+from symdims._verify.inputs.feeds import Feed
 from symdims._verify.runtime import Runtime
-from symdims._verify.speedups import Round, Speedup
 
 LOADS = range(5, 13)
 ROUNDS_SECONDS = 0.3  # For each load and feed: quick runs get more rounds.

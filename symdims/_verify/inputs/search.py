@@ -13,20 +13,20 @@ from symdims._algebra.expr import symbol
 from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
 from symdims._inference.solving import Solver
-from symdims._verify.budget import Budget
-from symdims._verify.edges import Side, sides
-from symdims._verify.feeds import Feed, Variant
-from symdims._verify.memory import Memory
-from symdims._verify.overrides import far_from_default, lost_readers, overridden
-from symdims._verify.reaching import Reach, holds
+from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.edges import Side, sides
+from symdims._verify.inputs.feeds import Feed, Variant
+from symdims._verify.inputs.memory import Memory
+from symdims._verify.inputs.overrides import far_from_default, lost_readers, overridden
+from symdims._verify.inputs.reaching import Reach, holds
+from symdims._verify.inputs.roles import Axis, axis_kinds
+from symdims._verify.inputs.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
+from symdims._verify.inputs.space import Sizes, Space
+from symdims._verify.inputs.thresholds import around_thresholds, near_zero
+from symdims._verify.inputs.trials import Trial
+from symdims._verify.inputs.values import Values
 from symdims._verify.result import Gaps, Unverifiable, at_sizes
-from symdims._verify.roles import Axis, axis_kinds
 from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut, runs_empty_attention
-from symdims._verify.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
-from symdims._verify.space import Sizes, Space
-from symdims._verify.thresholds import around_thresholds, near_zero
-from symdims._verify.trials import Trial
-from symdims._verify.values import Values
 
 _MAX_FRUITLESS_SCENARIOS = 4
 _EDGE_SECONDS = 5.0  # For finding the sizes at a model's edges.

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Expr
 from symdims._inference.ops.layout import MOVES
 from symdims._inference.result import Inference
-from symdims._verify.space import Space
+from symdims._verify.inputs.space import Space
 
 
 class Axis(Enum):

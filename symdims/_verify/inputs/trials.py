@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from symdims._algebra.condition import show_condition
 from symdims._errors import SymdimsError
-from symdims._verify.branches import BranchAssumptions
 from symdims._verify.copies import Copies
-from symdims._verify.feeds import Feed, bad_feed, lacks_numpy_type
-from symdims._verify.memory import Memory
+from symdims._verify.inputs.branches import BranchAssumptions
+from symdims._verify.inputs.feeds import Feed, bad_feed, lacks_numpy_type
+from symdims._verify.inputs.memory import Memory
+from symdims._verify.inputs.space import Sizes, Space
 from symdims._verify.result import Unverifiable
 from symdims._verify.runtime import Failed, Runtime
-from symdims._verify.space import Sizes, Space
 
 _CUSTOM_OP = re.compile(r"(\S+?)\(-?\d+\) is not a registered function/op")
 

@@ -11,9 +11,9 @@ from functools import cache
 from symdims._algebra.condition import evaluate
 from symdims._algebra.expr import Dim, Kind, all_atoms, symbols
 from symdims._inference.solving import Solver
-from symdims._verify.edges import Side, differences
-from symdims._verify.roles import Axis
-from symdims._verify.space import Sizes, size_at
+from symdims._verify.inputs.edges import Side, differences
+from symdims._verify.inputs.roles import Axis
+from symdims._verify.inputs.space import Sizes, size_at
 
 # Edges beyond these sizes are the limits of a number type, or a Slice's "to the end".
 _LADDER = (*range(1, 17), *(2**power for power in range(5, 23)))

@@ -20,8 +20,8 @@ from symdims._inference.solving import Sizes, size_at
 from symdims._inference.tensor import Sequence
 from symdims._inference.valid_sizes import ValidSizes
 from symdims._reporting.constraints import simplest_demands
-from symdims._verify.branches import BranchAssumptions
-from symdims._verify.feeds import Feed, required_inputs
+from symdims._verify.inputs.branches import BranchAssumptions
+from symdims._verify.inputs.feeds import Feed, required_inputs
 from symdims._verify.result import at_sizes
 
 __all__ = ["Sizes", "Space", "size_at"]

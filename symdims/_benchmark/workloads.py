@@ -9,15 +9,15 @@ import numpy as np
 
 from symdims._algebra.expr import symbol
 from symdims._inference.solving import Solver
-from symdims._verify.feeds import Feed, bad_feed
-from symdims._verify.memory import Memory
+from symdims._verify.inputs.feeds import Feed, bad_feed
+from symdims._verify.inputs.memory import Memory
+from symdims._verify.inputs.roles import Axis, Role, axis_kinds, role_of
+from symdims._verify.inputs.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
+from symdims._verify.inputs.space import Sizes, Space
+from symdims._verify.inputs.trials import given_sizes
+from symdims._verify.inputs.values import Values
 from symdims._verify.result import Unverifiable, at_sizes
-from symdims._verify.roles import Axis, Role, axis_kinds, role_of
 from symdims._verify.runtime import Failed, Runtime
-from symdims._verify.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
-from symdims._verify.space import Sizes, Space
-from symdims._verify.trials import given_sizes
-from symdims._verify.values import Values
 
 _TOKENS, _PIXELS, _SAMPLES, _PADDED_BATCH = 128, 224, 16000, 8
 _WHOLE = Scenario((1,), (_TOKENS,), (0,), (_PIXELS,), None)

@@ -17,7 +17,7 @@ from symdims._inference.declared import declared_dims, read_formula
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
 from symdims._inference.tensor import INTEGER_RANGES, Element, Real, Tensor
-from symdims._verify.space import Space
+from symdims._verify.inputs.space import Space
 
 Side: TypeAlias = tuple[Relation, ...]  # All of these hold.
 

@@ -13,8 +13,8 @@ from symdims._cost.meter import Meter, weight_bytes
 from symdims._cost.units import in_bytes
 from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
+from symdims._verify.inputs.space import Sizes
 from symdims._verify.result import Unverifiable
-from symdims._verify.space import Sizes
 
 _MODEST_BYTES = 400 * 10**6
 _PER_WEIGHT_BYTE = 4

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
-from symdims._verify.edges import COMPARING
-from symdims._verify.feeds import Feed, Variant
+from symdims._verify.inputs.edges import COMPARING
+from symdims._verify.inputs.feeds import Feed, Variant
+from symdims._verify.inputs.roles import Role, keeps_values, role_of, tables_indexed_by
 from symdims._verify.lineage import ancestors, element_sources, sizing
-from symdims._verify.roles import Role, keeps_values, role_of, tables_indexed_by
 
 _ATTRIBUTES = {"Clip": ("min", "max"), "ThresholdedRelu": ("alpha",), "Shrink": ("lambd",)}
 # The operand that gives a result, by operator: if the constant `k` comes second, and if it comes first.

@@ -11,11 +11,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._inference.declared import is_sequence
-from symdims._verify.feeds import Feed
+from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.roles import Axis, Role, role_of, tables_indexed_by
+from symdims._verify.inputs.scenarios import SCENARIOS, Scenario
+from symdims._verify.inputs.space import Sizes, Space, size_at
 from symdims._verify.result import Unverifiable
-from symdims._verify.roles import Axis, Role, role_of, tables_indexed_by
-from symdims._verify.scenarios import SCENARIOS, Scenario
-from symdims._verify.space import Sizes, Space, size_at
 
 _MAX_SETTINGS = 4  # A float input of so few elements is a setting, such as a temperature, and not data.
 _EMBEDDING_SCALE = 0.25  # One row of a fixed width tends to have small elements, and a model may overflow on others.

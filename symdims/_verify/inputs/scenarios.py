@@ -8,8 +8,8 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 from symdims._algebra.expr import symbol
-from symdims._verify.roles import Axis
-from symdims._verify.space import Sizes, Space
+from symdims._verify.inputs.roles import Axis
+from symdims._verify.inputs.space import Sizes, Space
 
 
 class Scenario(NamedTuple):

@@ -11,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._verify.feeds import Variant, lacks_numpy_type
+from symdims._verify.inputs.feeds import Variant, lacks_numpy_type
+from symdims._verify.inputs.space import Sizes, Space, size_at
 from symdims._verify.lineage import ancestors, element_sources, sizing
-from symdims._verify.space import Sizes, Space, size_at
 
 _MAX_SETTINGS = 8
 _FAR = (1, 0, -1, 100)

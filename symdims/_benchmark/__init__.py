@@ -1,0 +1,1 @@
+"""This package times two models against each other."""

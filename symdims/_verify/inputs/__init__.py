@@ -1,0 +1,1 @@
+"""This package makes the inputs on which two models are compared."""
