@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import symdims
+from symdims._inference.premises import METADATA_FORMAT
 from tests.support import TESTDATA, load
 
 
@@ -18,7 +19,7 @@ def test_model_metadata_opens_whole(version):
     model = onnx.load(TESTDATA / f"formats/metadata-{version}.onnx")
     assert stored(model)["format"] == version
     again = stored(symdims.infer(model, plain_names=bool(stored(model)["formulas"])))
-    assert again == stored(model)
+    assert again == {"changes": [], "folded_bytes": 0} | stored(model) | {"format": METADATA_FORMAT}
 
 
 def test_a_recorded_change_is_verified():

@@ -11,10 +11,12 @@ PACKAGE = Path(symdims.__file__).parent
 LAYERS = [
     {"_errors", "_graphs", "_version"},
     {"_algebra", "_validation", "_child"},
+    {"_transforms.records"},  # What a transform must give is stated apart from the code that applies it.
     {"_inference", "_files"},
     {"_rewriting", "_conversion", "_cost"},
     {"_simplify", "fusions"},
     {"_moves"},
+    {"_transforms"},
     {"_reporting"},
     {"_dynamic"},
     {"passes"},
@@ -36,12 +38,17 @@ def imports(module):
             yield from ([*node.module.split("."), alias.name] for alias in node.names)
 
 
+def layer_of(path):
+    two = ".".join(path[:2])
+    return two if two in LEVEL else path[0]
+
+
 def test_imports_point_one_way():
     for module in MODULES:
-        own = module.parts[0].removesuffix(".py")
+        own = layer_of(module.with_suffix("").parts)
         for path in imports(module):
-            if path[0] == "symdims" and path[1] != own:
-                assert LEVEL[path[1]] < LEVEL[own], f"{module} imports {'.'.join(path)}"
+            if path[0] == "symdims" and layer_of(path[1:]) != own:
+                assert LEVEL[layer_of(path[1:])] < LEVEL[own], f"{module} imports {'.'.join(path)}"
 
 
 def test_the_algebra_knows_nothing_of_onnx():

@@ -15,10 +15,10 @@ import onnx_ir as ir
 from symdims import _files
 from symdims._analysis import Analysis
 from symdims._api import analyze, infer
-from symdims._dynamic import DYNAMIC
 from symdims._inference.premises import Metadata
 from symdims._reporting.records import Check, Report
 from symdims._rewriting.context import Context
+from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._verify import Verification, verify
 from symdims.passes import InferShapesPass, OptimizePass
 from symdims.passes._options import context_of
@@ -50,8 +50,8 @@ def rewritten(
     with working("Inferring" if args.infer_only else "Optimizing"):
         earlier = len(Metadata.read(model).changes)
         report = change(model).report
-        records = [each[DYNAMIC] for each in Metadata.read(model).changes[earlier:] if DYNAMIC in each]
-        freed = {dim["name"] for record in records for dims in record.values() for dim in dims}
+        records = [each for each in Metadata.read(model).changes[earlier:] if isinstance(each, DynamicRecord)]
+        freed = {dim.name for record in records for dim in (*record.batches, *record.lengths)}
         if args.plain_names:
             infer(model, allow_empty=args.allow_empty, plain_names=True)
     if args.no_verify:

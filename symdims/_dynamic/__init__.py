@@ -20,8 +20,8 @@ from symdims._inference.facts import Basis
 from symdims._inference.premises import Metadata
 from symdims._inference.result import Inference
 from symdims._rewriting.plan import Declined
+from symdims._transforms.records.dynamic import DynamicRecord, FreedBatch, FreedDim
 
-DYNAMIC = "dynamic"
 _MANY = 1009
 FIRST_OPSET = 8  # for Expand
 
@@ -37,17 +37,17 @@ def free(model: ir.Model, request: Request) -> None:
     batches = []
     for name in request.batches:
         with _freeing(name):
-            batches.append(_record(model, request, name) | {"blocks": _free_batch(model, request, name)})
-    lengths = [_record(model, request, name) for name in request.lengths]
+            blocks, outputs = _free_batch(model, request, name)
+        batches.append(FreedBatch(name, request.sizes[name], _input_axes(model, request, name), blocks, outputs))
+    lengths = [FreedDim(name, size, _input_axes(model, request, name)) for name, size in request.lengths.items()]
     stored = Metadata.read(model)
-    stored.changes.append({DYNAMIC: {"batches": batches, "lengths": lengths}})
+    stored.changes.append(DynamicRecord(tuple(batches), tuple(lengths)))
     stored.write(model)
 
 
-def _record(model: ir.Model, request: Request, name: str) -> dict[str, object]:
+def _input_axes(model: ir.Model, request: Request, name: str) -> dict[str, list[int]]:
     inputs = {value.name for value in model.graph.inputs}
-    axes = {value: list(own) for value, own in request.only(name).items() if value in inputs}
-    return {"name": name, "size": request.sizes[name], "axes": axes}
+    return {value: list(own) for value, own in request.only(name).items() if value in inputs}
 
 
 @contextmanager
@@ -70,20 +70,20 @@ def _free_lengths(model: ir.Model, request: Request) -> None:
     _finish(model, [(fact.basis, show_condition(fact.condition)) for fact in facts])
 
 
-def _free_batch(model: ir.Model, request: Request, name: str) -> dict[str, int]:
+def _free_batch(model: ir.Model, request: Request, name: str) -> tuple[dict[str, int], dict[str, int]]:
     names, graph = request.only(name), model.graph
     if any(len(axes) > 1 for axes in names.values()) or request.batches[name] == 0:
         raise Refused("a batch has at least one row, and is one axis of each input")
     site = simplified(model, BEFORE_BATCH)
     axes, wanted = ({x: min(names[x.name]) for x in each if x.name in names} for each in (graph.inputs, graph.outputs))
-    blocks = free_batch(site, symbol(name), axes, wanted)
+    blocks, outputs = free_batch(site, symbol(name), axes, wanted)
     with_names(model, names)
     _finish(model, [(Basis.NONEMPTY, f"{name} >= 1")])
     after = Inference(model)  # a map that promised too much would show here
     pinning = (fact.node for fact in after.facts if fact.node and evaluate(fact.condition, {name: _MANY}) is False)
     if node := next(pinning, None) if isinstance(after.table().simplify(symbol(name)), int) else None:
         raise Refused(f"{title(node)} only runs at one batch")
-    return blocks
+    return blocks, outputs
 
 
 def _finish(model: ir.Model, assumptions: Sequence[tuple[Basis, str]]) -> None:

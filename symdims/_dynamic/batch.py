@@ -17,10 +17,13 @@ from symdims._rewriting.plan import Declined, Operand, new
 from symdims._rewriting.site import Site
 
 
-def free_batch(site: Site, size: Dim, axes: Mapping[ir.Value, int], wanted: Mapping[ir.Value, int]) -> dict[str, int]:
+def free_batch(
+    site: Site, size: Dim, axes: Mapping[ir.Value, int], wanted: Mapping[ir.Value, int]
+) -> tuple[dict[str, int], dict[str, int]]:
     """`axes` are those of the inputs, and `wanted` those that the user gave for outputs.
 
     Returns the outputs that hold the whole batch several times along one axis, and how often.
+    Also returns the batch axis of each output that has one.
     """
     graph, old = site.editor.model.graph, next(site.dims(value)[axis] for value, axis in axes.items())
     assert isinstance(old, int)
@@ -30,10 +33,12 @@ def free_batch(site: Site, size: Dim, axes: Mapping[ir.Value, int], wanted: Mapp
     _walk(batch, graph)
     places = {y: at for y in graph.outputs if (at := _place_in_output(batch, y, wanted.get(y))) is not None}
     blocks = {y.name or "": at.outer for y, at in places.items() if isinstance(at.outer, int) and at.outer > 1}
+    output_axes = {y.name or "": at.axis for y, at in places.items()}
+    output_axes |= {y.name or "": axes[y] for y in graph.outputs if y in axes}  # An input that is passed on.
     batch.give(graph, [places.get(y) for y in graph.outputs])
     for value, size_of_original in batch.sizes.items():
         value.replace_all_uses_with(size_of_original, replace_graph_outputs=True)
-    return blocks
+    return blocks, output_axes
 
 
 def _walk(batch: Batch, graph: ir.Graph) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -15,11 +15,15 @@ from symdims._algebra.expr import Dim, substitute
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._errors import SymdimsError
 from symdims._inference.facts import Basis, Fact
+from symdims._inference.names import declared_dim
 from symdims._inference.scope import Scope
 from symdims._inference.table import Outcome
+from symdims._transforms.records import read_record, stored_form
+from symdims._transforms.records.base import Record, Shapes
+from symdims._transforms.records.dynamic import DynamicRecord
 
 METADATA_KEY = "symdims"
-METADATA_FORMAT = 3  # the oldest format that can hold the contents is written
+METADATA_FORMAT = 3
 _BINDING = (Basis.USER, Basis.EXPORT)
 DAMAGED = f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry"
 
@@ -52,7 +56,7 @@ class Metadata:
 
     assumptions: list[tuple[Basis, str]] = field(default_factory=list)
     formulas: dict[str, str] = field(default_factory=dict)  # what each plain name stands for
-    changes: list[dict[str, Any]] = field(default_factory=list)  # of what the model takes and gives, on request
+    changes: list[Record] = field(default_factory=list)  # the transforms, in order
     folded_bytes: int = 0  # what folding has added, if the limit kept it from adding more
 
     @staticmethod
@@ -65,9 +69,9 @@ class Metadata:
                 raise SymdimsError(f"the model's {METADATA_KEY!r} metadata is of a newer format: upgrade symdims")
             assumptions = [(Basis(entry["basis"]), str(entry["condition"])) for entry in data["assumptions"]]
             formulas = {name: str(text) for name, text in dict(data["formulas"]).items()}
-            changes = [dict(change) for change in data.get("changes", ())]
+            changes = [_read_change(entry, model.graph) for entry in data.get("changes", ())]
             return Metadata(assumptions, formulas, changes, max(int(data.get("folded_bytes", 0)), 0))
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise SymdimsError(DAMAGED) from error
 
     def write(self, model: ir.Model) -> bool:
@@ -75,14 +79,28 @@ class Metadata:
         old = model.metadata_props.get(METADATA_KEY)
         if self.assumptions or self.formulas or self.changes or self.folded_bytes:
             assumptions = [{"basis": basis.value, "condition": text} for basis, text in self.assumptions]
-            version = 2 if any(basis is Basis.BRANCH for basis, _ in self.assumptions) else 1
-            data: dict[str, Any] = {"format": version, "assumptions": assumptions, "formulas": self.formulas}
-            if self.changes or self.folded_bytes:
-                data |= {"format": 3, "changes": self.changes, "folded_bytes": self.folded_bytes}
+            data = {
+                "format": METADATA_FORMAT,
+                "assumptions": assumptions,
+                "formulas": self.formulas,
+                "changes": [stored_form(record) for record in self.changes],
+                "folded_bytes": self.folded_bytes,
+            }
             model.metadata_props[METADATA_KEY] = json.dumps(data)
         else:
             model.metadata_props.pop(METADATA_KEY, None)
         return old != model.metadata_props.get(METADATA_KEY)
+
+
+def _read_change(entry: Any, graph: ir.Graph) -> Record:
+    record = read_record(entry)
+    if isinstance(record, DynamicRecord):
+        return record.with_output_axes(declared_shapes(graph.inputs), declared_shapes(graph.outputs))
+    return record
+
+
+def declared_shapes(values: Iterable[ir.Value]) -> Shapes:
+    return {value.name or "": tuple(map(declared_dim, value.shape or ())) for value in values}
 
 
 def establish(premises: Premises, stored: Metadata, meanings: Mapping[str, Dim], scope: Scope) -> None:

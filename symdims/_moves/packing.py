@@ -20,6 +20,7 @@ from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Declined, Operand, Plan, ints, new
 from symdims._rewriting.site import Site
 from symdims._rewriting.worklist import Log
+from symdims._transforms.records.pack import PackRecord
 
 Stretches: TypeAlias = "dict[ir.Node, list[Layout | None]]"
 
@@ -35,7 +36,7 @@ class Obstacle(Declined):
 
 
 def is_packed(editor: Editor) -> bool:
-    return any(PACK in change for change in editor.inferred.metadata.changes)
+    return any(isinstance(change, PackRecord) for change in editor.inferred.metadata.changes)
 
 
 def pack(editor: Editor, log: Log) -> None:
@@ -54,7 +55,7 @@ def pack(editor: Editor, log: Log) -> None:
     editor.commit(plan, PACK)
     log.note_fused(editor, plan, PACK)
     zero_padded_outputs(editor, record)
-    editor.inferred.metadata.changes.append({PACK: record})
+    editor.inferred.metadata.changes.append(PackRecord.from_json(record))
 
 
 def find_stretches(site: Site) -> tuple[Padding, Stretches]:

@@ -26,6 +26,7 @@ from symdims._reporting.costs import cache_per_token, cost_of, heaviest
 from symdims._reporting.records import Report, node_ref
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.worklist import Log
+from symdims._transforms.records import stored_form
 
 _PROVISIONAL_NAME = re.compile("\udc80\\d+")
 
@@ -82,7 +83,7 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
         nodes_after=count_nodes(model),
         cost_after=cost_of(Meter(after.inferred), after),
         target=target,
-        changes=tuple(after.inferred.metadata.changes),
+        changes=tuple(map(stored_form, after.inferred.metadata.changes)),
         withheld=tuple(value.name or "" for value in after.withheld),
         fusions=tuple(records.Fused(*key, count) for key, count in counts.items()),
         near_misses=tuple(_near_miss(*at, miss, after) for at, miss in log.misses.items() if at[1].graph is not None),

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from symdims._dynamic import DYNAMIC
 from symdims._errors import SymdimsError
 from symdims._inference.declared import declared_dims
 from symdims._inference.premises import DAMAGED, Metadata
@@ -38,7 +37,7 @@ class Freed(NamedTuple):
 
 def freed_dims(old: ir.Model, new: ir.Model) -> list[Freed]:
     before, after = Metadata.read(old).changes, Metadata.read(new).changes
-    records = [change[DYNAMIC] for change in after[len(before) :] if DYNAMIC in change]
+    records = [change.to_json() for change in after[len(before) :] if change.KEY == "dynamic"]
     declared = {value.name: declared_dims(value) or () for value in new.graph.inputs}
     found = []
     try:

@@ -16,7 +16,7 @@ from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.names import Names
 from symdims._rewriting.plan import Input, Plan, ints, new
-from symdims.passes._keep import KEEP, keep
+from symdims._transforms.keep import keep
 from symdims.passes._pipeline import snapshot
 
 
@@ -28,11 +28,11 @@ def as_asked(old: ir.Model, new: ir.Model) -> tuple[ir.Model, ir.Model]:
     old, new = snapshot(old), snapshot(new)
     try:
         for change in after[len(before) :]:
-            if KEEP in change:
-                keep(old, change[KEEP])
-            if PACK in change:
-                _leave_out_padding(old, change[PACK], is_original=True)
-                _leave_out_padding(new, change[PACK], is_original=False)
+            if change.KEY == "keep":
+                keep(old, change.to_json())
+            if change.KEY == PACK:
+                _leave_out_padding(old, change.to_json(), is_original=True)
+                _leave_out_padding(new, change.to_json(), is_original=False)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise SymdimsError(DAMAGED) from error
     return old, new

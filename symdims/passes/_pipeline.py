@@ -13,7 +13,7 @@ from symdims._dynamic.request import resolve
 from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations
 from symdims._inference.hazards import Hazards
-from symdims._inference.premises import Metadata, Premises
+from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
 from symdims._moves import MOVES
 from symdims._moves.packing import pack
@@ -23,10 +23,10 @@ from symdims._rewriting.load_time import GUARDS, misfused_addends
 from symdims._rewriting.shadowing import rename_shadowing
 from symdims._rewriting.worklist import Log, Stage, names_in, settle
 from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
+from symdims._transforms.keep import keep
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
 from symdims.passes._interface import freeze, rename
-from symdims.passes._keep import KEEP, keep
 from symdims.passes._opset import convert
 
 ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, MOVES, *LAST_SIMPLIFICATIONS)
@@ -54,10 +54,8 @@ def adapt(model: ir.Model, context: Context) -> bool:
         convert(prepared(model), context.opset)
     if context.freeze:
         freeze(model)
-    if context.keep and {KEEP: list(context.keep)} not in (stored := Metadata.read(model)).changes:  # never twice
+    if context.keep:
         keep(model, context.keep)
-        stored.changes.append({KEEP: list(context.keep)})
-        stored.write(model)
     if is_freed := bool((request := resolve(model, context.dynamic_axes)).sizes):
         free(prepared(model), request)
     if context.renames:

@@ -15,16 +15,16 @@ from symdims._algebra.expr import Dim
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
 from symdims._inference.ops.slicing import Cut
-from symdims._inference.premises import Premises
+from symdims._inference.premises import Metadata, Premises
 from symdims._inference.result import Inference
 from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Operand, ints, new
 from symdims._simplify.slices import sliced
+from symdims._transforms.records.keep import KeepRecord
 
 Index: TypeAlias = tuple[int | slice | EllipsisType, ...]
 
-KEEP = "keep"
 _NUMBER = r"\s*(?:([-+\u2212]?)\s*([0-9]{1,18})\s*)?"
 _ITEM = re.compile(f"{_NUMBER}(?:(:){_NUMBER}(?::{_NUMBER})?)?")
 _END = 2**63 - 1
@@ -32,7 +32,17 @@ _STEPS_OPSET = 10
 
 
 def keep(model: ir.Model, requests: Sequence[str]) -> None:
-    """The nodes that nothing reads any more are left for simplification."""
+    """Apply the requests and record them. Nodes that nothing reads any more are left for simplification."""
+    record = KeepRecord(tuple(requests))
+    stored = Metadata.read(model)
+    if record in stored.changes:  # A second run must not take a part of the part.
+        return
+    _apply(model, requests)
+    stored.changes.append(record)
+    stored.write(model)
+
+
+def _apply(model: ir.Model, requests: Sequence[str]) -> None:
     graph = model.graph
     kept = _resolved(graph, requests)
     order = [*(value for value in graph.outputs if value in kept), *(v for v in kept if not v.is_graph_output())]
@@ -47,7 +57,7 @@ def keep(model: ir.Model, requests: Sequence[str]) -> None:
     graph.outputs.extend(order)
     for value, (_, index) in kept.items():
         if any(item not in (slice(None), ...) for item in index):
-            editor.change_output(value, partial(_part, index, editor[value].rank), KEEP)
+            editor.change_output(value, partial(_part, index, editor[value].rank), KeepRecord.KEY)
 
 
 def _resolved(graph: ir.Graph, requests: Sequence[str]) -> dict[ir.Value, tuple[str, Index]]:
