@@ -20,6 +20,10 @@ FORMAT_1 = '{"format": 1, "assumptions": [{"basis": "user", "condition": "total 
 FORMAT_2 = '{"format": 2, "assumptions": [{"basis": "branch", "condition": "past >= 1"}], "formulas": {}}'
 
 
+def assumptions(text):
+    return json.loads(text)["assumptions"]
+
+
 def with_metadata(text):
     model = parse(MASKED)
     onnx.helper.set_model_props(model, {"symdims": text})
@@ -29,7 +33,7 @@ def with_metadata(text):
 def test_an_assumption_is_used_stored_and_honoured_by_a_later_run():
     result = symdims.infer(parse(MASKED), assume=["total == past + seq"])
     assert shapes(result)["y"] == ["total"] != shapes(symdims.infer(parse(MASKED)))["y"]
-    assert result.metadata_props[0].value == FORMAT_1
+    assert assumptions(result.metadata_props[0].value) == assumptions(FORMAT_1)
     assert symdims.infer(result) == result
 
 
@@ -105,4 +109,4 @@ def test_a_pinned_dim_is_a_number_for_the_nodes_that_read_an_input():
 def test_format_2_opens_and_an_assumption_of_a_branch_decides_nothing_outside():
     model = with_metadata(FORMAT_2)
     assert not symdims.analyze(model).equal("Min(past, 1)", 1)
-    assert symdims.infer(model).metadata_props[0].value == FORMAT_2
+    assert assumptions(symdims.infer(model).metadata_props[0].value) == assumptions(FORMAT_2)

@@ -93,7 +93,7 @@ class DynamicRecord(Record):
         if not self.batches or not feeds:
             return []
         alike = [feed for feed in feeds if _shapes(feed) == _shapes(feeds[0])]
-        made = []
+        made: list[Tensors] = []
         for size, other_size in ((3, 4), (1, 2)):
             sources = alike
             for batch in self.batches:

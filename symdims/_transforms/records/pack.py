@@ -35,8 +35,8 @@ class PackRecord(Record):
 
     def expected(self, feed: Tensors, run: Run) -> Tensors:
         is_real = feed[self.mask] != self.padding
-        for positions in self.picked.values():
-            if not is_real[:, slice(None) if positions is None else list(positions)].all():
+        for taken in self.picked.values():
+            if not is_real[:, slice(None) if taken is None else list(taken)].all():
                 raise NoReference("an output takes a padded position")
         tensors = dict(run(feed))
         for name in self.zeroed.keys() & tensors.keys():
