@@ -1,1 +1,1 @@
-"""Integer expressions over names, and proofs about them. Internal; knows nothing of ONNX."""
+"""This package has integer expressions over names, and proofs about them. It knows nothing of ONNX."""

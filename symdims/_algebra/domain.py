@@ -1,12 +1,13 @@
-"""The values that one name may take, and exact answers about formulas of that name alone.
+"""Describe the values that one name may take, and give exact answers about formulas of that name alone.
 
 Built from sums, division by numbers, Min and Max, such a formula is linear plus periodic beyond some point.
-Evaluating it up to that point and through one period therefore settles it for every size.
+Evaluating it up to that point and through one period therefore determines it for every size.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from symdims._algebra.condition import Condition
-from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, Kind, all_atoms
+from symdims._algebra.expr import (
+    REMEMBERED,
+    Atom,
+    Dim,
+    Expr,
+    Kind,
+    all_atoms,
+    all_terms,
+    common_factor,
+    terms_and_constant,
+)
 
 _MAX_POINTS = 1 << 14
 _MAX_SCANNED = 1 << 21
@@ -27,9 +38,10 @@ _MAX_NUMBER = 1 << 24  # with the limit above, int64 arithmetic cannot overflow
 
 @dataclass(frozen=True)
 class Domain:
-    """The integers from `low` to `high` that `pattern` allows.
+    """A domain holds the integers from `low` to `high` that `pattern` allows.
 
-    Entry `n` of `pattern` speaks for the integer `n`; its last `period` entries repeat for ever.
+    Entry `n` of `pattern` is 1 if the integer `n` is allowed. The last `period` entries repeat for ever, so the even
+    numbers have the pattern 1, 0 and the period 2.
     """
 
     low: float = 0
@@ -39,7 +51,7 @@ class Domain:
 
     @property
     def start(self) -> int:
-        """Where the pattern begins to repeat."""
+        """The pattern repeats from this integer on."""
         return len(self.pattern) - self.period
 
     @property
@@ -48,18 +60,20 @@ class Domain:
 
     @property
     def residues(self) -> list[int]:
-        """The remainders by `period` that are allowed from `start` on."""
+        """These remainders by `period` are allowed from `start` on."""
         return sorted(n % self.period for n in range(self.start, len(self.pattern)) if self.pattern[n])
 
     def members(self, end: int) -> NDArray[np.int64]:
-        """The members below `end`."""
+        """Return the members below `end`."""
         points = np.arange(int(self.low), int(min(end, self.high + 1)), dtype=np.int64)
         return points[self._allows(points)] if self.has_gaps else points
 
     @lru_cache(REMEMBERED)  # noqa: B019 (a domain is a small value)
-    def extremes(self, dim: Expr) -> tuple[float, float] | None:
-        """Bounds of `dim`, or None if they are out of reach."""
-        if (growth := _growth(dim)) is None or (span := self._span(growth.start, growth.period)) is None:
+    def extremes(self, dim: Dim) -> tuple[float, float] | None:
+        """Return the least and the greatest value of `dim`, or None if they are out of reach."""
+        growth = _growth(dim)
+        span = growth and self._span(growth.start, growth.period)
+        if growth is None or span is None:
             return None
         end = sum(span)
         values = _values(dim, self.members(end))
@@ -68,6 +82,7 @@ class Domain:
         low, high = int(values.min()), int(values.max())
         if end > self.high or not growth.slope:
             return low, high
+        # Beyond the points that were evaluated, the slope only moves one of the bounds.
         if self.high == math.inf:
             return (low, math.inf) if growth.slope > 0 else (-math.inf, high)
         far = growth.slope * int(self.high)
@@ -77,14 +92,21 @@ class Domain:
 
     @lru_cache(REMEMBERED)  # noqa: B019
     def restricted(self, condition: Condition) -> Domain | None:
-        """The members at which `condition` holds (`low > high` if none), or None if that is out of reach."""
+        """Keep the members at which `condition` holds, or return None if that is out of reach.
+
+        An empty result has `low > high`.
+        """
         start, period = 0, 1
         for relation in condition:
-            if (growth := _growth(relation.dim)) is None:
+            growth = _growth(relation.dim)
+            if growth is None:
                 return None
-            settled = max(abs(growth.low), abs(growth.high)) // abs(growth.slope) + 1 if growth.slope else 0
-            start, period = max(start, growth.start, settled), math.lcm(period, growth.period)
-        if (span := self._span(start, period)) is None:
+            start = max(start, growth.start)
+            period = math.lcm(period, growth.period)
+            if growth.slope:  # From some point on, the slope decides the sign.
+                start = max(start, max(abs(growth.low), abs(growth.high)) // abs(growth.slope) + 1)
+        span = self._span(start, period)
+        if span is None:
             return None
         start, period = span
         points = np.arange(start + period, dtype=np.int64)
@@ -96,36 +118,39 @@ class Domain:
         low, high = int(members[0]), self.high
         if not allowed[start:].any() or start + period > high:
             high = int(members[-1])
-        if not (before & ~allowed & (points >= min(low, start)) & (points <= high)).any():
+        new_gaps = before & ~allowed & (points >= min(low, start)) & (points <= high)
+        if not new_gaps.any():
             return replace(self, low=low, high=high)
         return _shortest(allowed, period, low, high)
 
     @lru_cache(REMEMBERED)  # noqa: B019
     def in_blocks(self, atom: Atom) -> Dim | None:
-        """`atom` as a multiple of a block count such as `(n + 31)//32`, where the gaps make it one."""
+        """Write `atom` as a multiple of a block count such as `(n + 31)//32`, if the gaps of the domain make it one."""
         residues, period = self.residues, self.period
-        last = next((r for r in residues if (r + 1) % period not in residues), None)
+        ends_of_blocks = [residue for residue in residues if (residue + 1) % period not in residues]
         growth = _growth(atom.dim)
-        if last is None or growth is None or (span := self._span(growth.start, growth.period)) is None:
+        span = growth and self._span(growth.start, growth.period)
+        if not ends_of_blocks or growth is None or span is None:
             return None
-        (name,) = atom.symbols
         step = growth.slope * period
-        blocks = (name.dim + period - 1 - last) // period
         if step.denominator != 1:
             return None
-        offsets = set(np.ravel(_values(atom.dim - int(step) * blocks, self.members(sum(span)))).tolist())
-        return int(step) * blocks + int(offsets.pop()) if len(offsets) == 1 else None
+        (name,) = atom.symbols
+        multiple = int(step) * ((name.dim + period - 1 - ends_of_blocks[0]) // period)
+        offsets = np.unique(_values(atom.dim - multiple, self.members(sum(span))))
+        return multiple + int(offsets[0]) if len(offsets) == 1 else None
 
     @lru_cache(REMEMBERED)  # noqa: B019
     def as_quotient(self, dim: Expr) -> Dim | None:
-        """`dim` as a multiple of a single division, if it is one: `n - (n + 1)//2` is `n//2`."""
+        """Write `dim` as a multiple of a single division, if it is one: `n - (n + 1)//2` is `n//2`."""
         growth = _growth(dim)
         if growth is None or not growth.slope:
             return None
-        common = math.gcd(*(c for _, c in dim.terms))
+        common = common_factor(dim.terms)
         slope = growth.slope / common
         (name,) = dim.symbols
         line, divisor = slope.numerator * name.dim, slope.denominator
+        # It is one division if it strays from its line by less than the divisor.
         error = divisor * (dim // common) - line
         extremes = self.extremes(error) if isinstance(error, Expr) else None
         if extremes is None or extremes[1] - extremes[0] >= divisor:
@@ -137,7 +162,7 @@ class Domain:
         return np.frombuffer(self.pattern, np.bool_)[indices]
 
     def _span(self, start: int, period: int) -> tuple[int, int] | None:
-        """Where both this domain and something else repeat, and how often."""
+        """Return from where and with which period both this domain and a formula repeat, if that is within reach."""
         if self.low < 0:
             return None
         start, period = max(start, self.start, int(self.low)), math.lcm(period, self.period)
@@ -145,25 +170,37 @@ class Domain:
 
 
 def scan(conditions: Sequence[Condition], start: int, step: int) -> Iterator[int]:
-    """The sizes from `start` on at which conditions on one name hold, through a period of theirs or more."""
-    atoms = {atom for condition in conditions for dim, _ in condition for atom in all_atoms(dim)}
-    divisors = [by for atom in atoms if atom.kind is Kind.FLOOR_DIV and isinstance(by := atom.args[1], int)]
-    left, count = min(max(math.lcm(*divisors), _MAX_POINTS), _MAX_SCANNED), 4
+    """Yield the sizes from `start` on at which conditions on one name hold, through at least one period."""
+    period = 1
+    for dim, _ in itertools.chain(*conditions):
+        for atom in all_atoms(dim):
+            if atom.kind is Kind.FLOOR_DIV and isinstance(atom.args[1], int):
+                period = math.lcm(period, atom.args[1])
+    left = min(max(period, _MAX_POINTS), _MAX_SCANNED)
+    count = 4  # The chunks grow, since the first few sizes usually suffice.
     while left > 0 and start >= 0:
-        points = np.array(range(start, max(start + step * min(count, left), -1), step), object)  # cannot overflow
+        stop = max(start + step * min(count, left), -1)
+        points = np.array(range(start, stop, step), object)  # Python's integers cannot overflow.
         for condition in conditions:
             with contextlib.suppress(ZeroDivisionError):  # then the caller's own test decides
                 points = points[_holds(condition, points)]
         yield from points
-        start, left, count = start + step * count, left - count, 8 * count
+        start += step * count
+        left -= count
+        count *= 8
 
 
 def _holds(condition: Condition, points: NDArray[np.int64]) -> NDArray[np.bool_]:
-    truths = [(_values(dim, points) == 0) if exact else (_values(dim, points) >= 0) for dim, exact in condition]
-    return reduce(np.logical_or, truths)
+    """Evaluate a condition on one name at each of `points`."""
+    holds = np.zeros(len(points), np.bool_)
+    for dim, exact in condition:
+        values = _values(dim, points)
+        holds |= values == 0 if exact else values >= 0
+    return holds
 
 
 def _shortest(allowed: NDArray[np.bool_], period: int, low: int, high: float) -> Domain:
+    """Build the domain with the shortest pattern that allows the same integers from `low` on."""
     start = len(allowed) - period
     cycle = allowed[start:]
     period = next(p for p in range(1, period + 1) if period % p == 0 and np.array_equal(cycle, np.roll(cycle, p)))
@@ -185,25 +222,26 @@ class _Growth(NamedTuple):
 
 @lru_cache(REMEMBERED)
 def _growth(dim: Dim) -> _Growth | None:
-    constant = dim if isinstance(dim, int) else dim.constant
+    """Describe a formula of one name as linear plus periodic, or return None if it is not, or its numbers are huge."""
+    terms, constant = terms_and_constant(dim)
     slope, low, high, period, start = _Growth(Fraction(0), Fraction(constant), Fraction(constant))
-    for monomial, coefficient in () if isinstance(dim, int) else dim.terms:
-        part = _atom_growth(monomial[0])
-        for atom in monomial[1:]:
-            part = _product_growth(part, _atom_growth(atom))
-        if part is None:
+    for monomial, coefficient in terms:
+        part = reduce(_product_growth, map(_atom_growth, monomial))
+        if part is None or abs(coefficient) > _MAX_NUMBER:
             return None
         ends = (coefficient * part.low, coefficient * part.high)
-        slope, low, high = slope + coefficient * part.slope, low + min(ends), high + max(ends)
-        period, start = math.lcm(period, part.period), max(start, part.start)
-        if abs(coefficient) > _MAX_NUMBER:
-            return None
+        slope += coefficient * part.slope
+        low += min(ends)
+        high += max(ends)
+        period = math.lcm(period, part.period)
+        start = max(start, part.start)
     if max(abs(slope), -low, high) > _MAX_NUMBER or start > _MAX_NUMBER:
         return None
     return _Growth(slope, low, high, period, start)
 
 
 def _product_growth(a: _Growth | None, b: _Growth | None) -> _Growth | None:
+    """Multiply two formulas. The product is linear only if one is a constant, or neither grows."""
     if a is None or b is None:
         return None
     if a.slope:
@@ -218,7 +256,7 @@ def _product_growth(a: _Growth | None, b: _Growth | None) -> _Growth | None:
 def _atom_growth(atom: Atom) -> _Growth | None:
     if not atom.args:
         return _Growth(Fraction(1), Fraction(0), Fraction(0))
-    parts = [growth for arg in atom.args if (growth := _growth(arg))]
+    parts = list(filter(None, map(_growth, atom.args)))
     if len(parts) < len(atom.args):
         return None
     if atom.kind is Kind.FLOOR_DIV:
@@ -233,6 +271,7 @@ def _atom_growth(atom: Atom) -> _Growth | None:
         if any(part.slope <= 0 and (part.slope or part.low < 1) for part in parts):
             return None
         start = max(start, *((1 - part.low) // part.slope + 1 for part in parts if part.slope))
+    # The operands with the winning slope decide, from the point on where the others can no longer catch up.
     pick = min if atom.kind is Kind.MIN else max
     slope = pick(part.slope for part in parts)
     winners = [part for part in parts if part.slope == slope]
@@ -244,9 +283,10 @@ def _atom_growth(atom: Atom) -> _Growth | None:
 
 
 def _values(dim: Dim, points: NDArray[np.int64]) -> NDArray[np.int64]:
-    values = np.full_like(points, dim if isinstance(dim, int) else dim.constant)
-    for monomial, coefficient in () if isinstance(dim, int) else dim.terms:
-        values += coefficient * reduce(np.multiply, [_atom_values(atom, points) for atom in monomial])
+    """Evaluate a formula of one name at each of `points`."""
+    values = np.zeros_like(points)
+    for monomial, coefficient in all_terms(dim):
+        values += coefficient * math.prod(_atom_values(atom, points) for atom in monomial)
     return values
 
 

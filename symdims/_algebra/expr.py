@@ -1,6 +1,7 @@
-"""Integer polynomials over atoms, in normal form from construction.
+"""A dim is an `int`, or an integer polynomial over names, floor divisions, minima and maxima.
 
-Expressions are interned, so `==` is identity and implies equal values. Constants are plain `int`.
+Expressions are put in normal form as they are built, and interned. So `==` is identity and implies equal values:
+`(h + 1)//2` and `(h - 1)//2 + 1` are one object.
 A remainder is stored as `a - b*(a//b)`, which lets it cancel against the division it came with.
 """
 
@@ -18,17 +19,19 @@ Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 
-MAX_SIZE = 80  # names and operations in a formula that is worth keeping
+MAX_SIZE = 80  # A formula with more names and operations is not worth keeping.
 _MAX_PRODUCT_TERMS = MAX_SIZE * MAX_SIZE
 _INTERNING = threading.RLock()
-REMEMBERED = 4096  # results of each costly operation: a model repeats the same few formulas
+REMEMBERED = 4096  # Each costly operation caches this many results, since a model repeats its formulas.
 
 
 class TooLarge(ArithmeticError):
-    """A product with too many terms to write out."""
+    """A product has too many terms to write out."""
 
 
 class Kind(IntEnum):
+    """An atom is one of these."""
+
     SIZE = 0  # a name for a non-negative integer
     VALUE = 1  # a name for any integer
     FLOOR_DIV = 2
@@ -38,7 +41,7 @@ class Kind(IntEnum):
 
 
 class Atom:
-    """A name, or an operation that is no polynomial."""
+    """An atom is a name, or an operation that no polynomial can express, such as `Min(a, b)`."""
 
     __slots__ = ("__weakref__", "args", "dim", "key", "kind", "name", "size", "symbols")
     _interned: WeakValueDictionary[object, Atom] = WeakValueDictionary()  # noqa: RUF012
@@ -56,7 +59,9 @@ class Atom:
         if self is None:
             self = object.__new__(cls)
             self.kind, self.args, self.name = kind, args, name
-            self.symbols = frozenset().union(*map(symbols, args)) if args else frozenset([self])
+            self.symbols = frozenset([self])
+            if args:
+                self.symbols = frozenset().union(*map(symbols, args))
             self.size = 1 + sum(map(size, args))
             first_name = min(symbol.name for symbol in self.symbols)
             self.key = (first_name, kind, tuple(map(sort_key, args)))
@@ -67,7 +72,7 @@ class Atom:
 
 
 class Expr:
-    """`constant` plus a non-empty sum of `terms`, each a product of atoms with a coefficient."""
+    """An expression is `constant` plus one or more `terms`, each a product of atoms with a coefficient."""
 
     __slots__ = ("__weakref__", "atom", "atoms", "constant", "size", "symbols", "terms")
     _interned: WeakValueDictionary[object, Expr] = WeakValueDictionary()  # noqa: RUF012
@@ -89,14 +94,18 @@ class Expr:
             self.symbols = atoms[0].symbols.union(*[atom.symbols for atom in atoms[1:]])
             widest = max(abs(constant), *[abs(coefficient) for _, coefficient in terms])
             self.size = sum([atom.size for atom in atoms]) + size(widest)
-            self.atom = atoms[0] if len(atoms) == terms[0][1] == 1 and not constant else None
+            self.atom = None
+            if len(atoms) == 1 and terms[0][1] == 1 and constant == 0:
+                self.atom = atoms[0]
             with _INTERNING:
                 self = cls._interned.setdefault((terms, constant), self)
         return self
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         if isinstance(other, int):
-            return _shift(self, other) if other else self
+            return _shift(self, other)
         return _add(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
@@ -155,8 +164,10 @@ def _subtract(a: Expr, b: Dim) -> Dim:
 
 @lru_cache(REMEMBERED, typed=True)
 def _multiply(a: Expr, b: Dim) -> Dim:
+    if b == 0:
+        return 0
     if isinstance(b, int):
-        return Expr(tuple([(m, c * b) for m, c in a.terms]), a.constant * b) if b else 0
+        return Expr(tuple([(monomial, factor * b) for monomial, factor in a.terms]), a.constant * b)
     if len(a.terms) * len(b.terms) > _MAX_PRODUCT_TERMS:
         raise TooLarge
     terms: dict[Monomial, int] = {}
@@ -164,19 +175,21 @@ def _multiply(a: Expr, b: Dim) -> Dim:
         for right, y in all_terms(b):
             monomial = tuple(sorted(left + right, key=_atom_key))
             terms[monomial] = terms.get(monomial, 0) + x * y
-    return polynomial(terms, terms.pop((), 0))
+    return polynomial(terms)
 
 
 def symbol(name: str, *, signed: bool = False) -> Expr:
+    """Return the dim that is just `name`. It stands for a size, or for any integer if it is `signed`."""
     return Atom(Kind.VALUE if signed else Kind.SIZE, name=name).dim
 
 
 def symbols(dim: Dim) -> frozenset[Atom]:
+    """Return the names that occur in `dim`."""
     return frozenset() if isinstance(dim, int) else dim.symbols
 
 
 def size(dim: Dim) -> int:
-    """How long `dim` is. A number beyond int64 counts as too long by itself."""
+    """Count the names and operations in `dim`. A number beyond int64 counts as too long by itself."""
     if isinstance(dim, int):
         return 0 if dim.bit_length() < 64 else MAX_SIZE + 1
     return dim.size
@@ -184,22 +197,40 @@ def size(dim: Dim) -> int:
 
 @lru_cache(REMEMBERED, typed=True)
 def sort_key(dim: Dim) -> tuple[Any, ...]:
+    """Order dims in the same way on every run, with numbers last."""
     if isinstance(dim, int):
         return (1, (), dim)
     return (0, tuple((_monomial_key(m), c) for m, c in dim.terms), dim.constant)
 
 
 def all_terms(dim: Dim) -> Terms:
-    """The terms of `dim`, its constant among them as the empty product."""
-    terms, constant = ((), dim) if isinstance(dim, int) else (dim.terms, dim.constant)
-    return (*terms, ((), constant)) if constant else terms
+    """Return the terms of `dim`. A constant other than 0 comes last, as the empty product."""
+    terms, constant = terms_and_constant(dim)
+    if constant == 0:
+        return terms
+    return (*terms, ((), constant))
+
+
+def terms_and_constant(dim: Dim) -> tuple[Terms, int]:
+    if isinstance(dim, int):
+        return (), dim
+    return dim.terms, dim.constant
 
 
 def polynomial(terms: Mapping[Monomial, int], constant: int = 0) -> Dim:
-    kept = [term for term in terms.items() if term[1]]
+    """Build a dim from the coefficient of each product of atoms. The empty product adds to the constant."""
+    constant += terms.get((), 0)
+    kept = [(monomial, factor) for monomial, factor in terms.items() if monomial and factor]
+    if not kept:
+        return constant
     if len(kept) > 1:
         kept.sort(key=lambda term: _monomial_key(term[0]))
-    return Expr(tuple(kept), constant) if kept else constant
+    return Expr(tuple(kept), constant)
+
+
+def common_factor(terms: Terms) -> int:
+    """Return the greatest common divisor of the coefficients."""
+    return math.gcd(*[coefficient for _, coefficient in terms])
 
 
 def term(monomial: Monomial, coefficient: int = 1) -> Dim:
@@ -215,7 +246,8 @@ def total(dims: Iterable[Dim]) -> Dim:
             formulas.append(dim)
     if len(formulas) < 3:
         return sum(formulas) + constant
-    terms: dict[Monomial, int] = {}  # in one go: each partial sum would be sorted and interned
+    # Add the terms in one go, since each partial sum would be sorted and interned.
+    terms: dict[Monomial, int] = {}
     for formula in formulas:
         constant += formula.constant
         for monomial, coefficient in formula.terms:
@@ -231,25 +263,30 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def split(dim: Expr, atom: Atom) -> tuple[Dim, Dim]:
-    """`(factor, rest)` with `dim == factor*atom + rest`."""
-    factor = {without(m, atom): c for m, c in dim.terms if atom in m}
-    rest = {m: c for m, c in dim.terms if atom not in m}
-    return polynomial(factor, factor.pop((), 0)), polynomial(rest, dim.constant)
+    """Return `(factor, rest)` with `dim == factor*atom + rest`."""
+    factor, rest = {}, {}
+    for monomial, coefficient in dim.terms:
+        if atom in monomial:
+            factor[without(monomial, atom)] = coefficient
+        else:
+            rest[monomial] = coefficient
+    return polynomial(factor), polynomial(rest, dim.constant)
 
 
 def lone_atoms(dim: Expr) -> list[tuple[Atom, int]]:
-    """The operations that form a term by themselves, each with its coefficient."""
+    """Return the operations that form a term by themselves, each with its coefficient."""
     return [(m[0], c) for m, c in dim.terms if len(m) == 1 and m[0].args]
 
 
 def without(monomial: Monomial, atom: Atom) -> Monomial:
+    """Remove one occurrence of `atom` from a product."""
     index = monomial.index(atom)
     return monomial[:index] + monomial[index + 1 :]
 
 
 @lru_cache(REMEMBERED)
 def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
-    """The polynomial `q` with `dividend == q*divisor`, if there is one."""
+    """Return the polynomial `q` with `dividend == q*divisor`, or None if long division leaves a remainder."""
     if divisor == 0:
         return None
     lead, lead_coefficient = all_terms(divisor)[0]
@@ -263,50 +300,58 @@ def exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
         if coefficient % lead_coefficient:
             return None
         step = term(monomial, coefficient // lead_coefficient)
-        quotient, dividend = quotient + step, dividend - step * divisor
+        quotient += step
+        dividend -= step * divisor
     return quotient
 
 
 @lru_cache(REMEMBERED, typed=True)
 def floor_div(dividend: Dim, divisor: Dim) -> Dim:
+    """Divide and round down. Whatever divides exactly moves out of the division."""
     if isinstance(divisor, Expr):
-        if (quotient := exact_quotient(dividend, divisor)) is not None:
+        quotient = exact_quotient(dividend, divisor)
+        if quotient is not None:
             return quotient
-        common = math.gcd(*(c for _, c in all_terms(dividend) + all_terms(divisor)))
-        dividend, divisor = floor_div(dividend, common), floor_div(divisor, common)
-        return Atom(Kind.FLOOR_DIV, (dividend, divisor)).dim
+        common = common_factor(all_terms(dividend) + all_terms(divisor))
+        return Atom(Kind.FLOOR_DIV, (floor_div(dividend, common), floor_div(divisor, common))).dim
     if isinstance(dividend, int):
         return dividend // divisor
     if divisor < 0:
         return floor_div(-dividend, -divisor)
     if divisor == 1:
         return dividend
-    whole = {m: c // divisor if c > 0 else -(-c // divisor) for m, c in dividend.terms}
-    rest = polynomial({m: c - whole[m] * divisor for m, c in dividend.terms}, dividend.constant % divisor)
-    return polynomial(whole, dividend.constant // divisor) + _proper_fraction(rest, divisor)
+    # (5*n + 7)//2 is 2*n + 3 + (n + 1)//2. A coefficient is rounded toward 0, so that the rest keeps its sign.
+    whole, rest = {}, {}
+    for monomial, coefficient in dividend.terms:
+        whole[monomial] = coefficient // divisor if coefficient > 0 else -(-coefficient // divisor)
+        rest[monomial] = coefficient - whole[monomial] * divisor
+    fraction = _proper_fraction(polynomial(rest, dividend.constant % divisor), divisor)
+    return polynomial(whole, dividend.constant // divisor) + fraction
 
 
 def _proper_fraction(dividend: Dim, divisor: int) -> Dim:
-    """`dividend//divisor`, where every coefficient is smaller than the divisor."""
+    """Return `dividend//divisor`, where every coefficient is smaller than the divisor."""
     if isinstance(dividend, int):
         return 0
-    if dividend.terms[0][1] < 0:
+    monomial, coefficient = dividend.terms[0]
+    if coefficient < 0:
         return -floor_div(divisor - 1 - dividend, divisor)
-    common = math.gcd(divisor, *(c for _, c in dividend.terms))
+    common = math.gcd(divisor, common_factor(dividend.terms))
     if common > 1:
-        reduced = Expr(tuple((m, c // common) for m, c in dividend.terms), dividend.constant // common)
-        return floor_div(reduced, divisor // common)
-    (first, *others), coefficient = dividend.terms[0]
-    if len(dividend.terms) == 1 and not others:
-        if first.kind in (Kind.MIN, Kind.MAX):
-            return rebuild(first.kind, [(coefficient * arg + dividend.constant) // divisor for arg in first.args])
-        if first.kind is Kind.FLOOR_DIV and coefficient == 1 and isinstance(inner := first.args[1], int):
-            return floor_div(first.args[0] + dividend.constant * inner, inner * divisor)
+        return floor_div(floor_div(dividend, common), divisor // common)
+    if len(dividend.terms) == 1 and len(monomial) == 1:
+        atom = monomial[0]
+        if atom.kind in (Kind.MIN, Kind.MAX):  # Min(a, b)//2 is Min(a//2, b//2).
+            return rebuild(atom.kind, [(coefficient * arg + dividend.constant) // divisor for arg in atom.args])
+        if atom.kind is Kind.FLOOR_DIV and coefficient == 1:  # (n//2 + 1)//3 is (n + 2)//6.
+            inner_dividend, inner_divisor = atom.args
+            if isinstance(inner_divisor, int):
+                return floor_div(inner_dividend + dividend.constant * inner_divisor, inner_divisor * divisor)
     return Atom(Kind.FLOOR_DIV, (dividend, divisor)).dim
 
 
 def ceil_div(dividend: Dim, divisor: Dim) -> Dim:
-    """For a positive divisor."""
+    """Divide and round up. The divisor must be positive."""
     return (dividend + divisor - 1) // divisor
 
 
@@ -320,20 +365,24 @@ def maximum(*dims: Dim) -> Dim:
 
 @lru_cache(REMEMBERED)
 def _extreme(kind: Kind, dims: tuple[Dim, ...]) -> Dim:
+    """Build a Min or a Max in normal form."""
+    # Of the operands that differ only by a constant, one always wins.
     pick = min if kind is Kind.MIN else max
-    offsets: dict[Terms, int] = {}
+    constants: dict[Terms, int] = {}
     for dim in dims:
         for arg in _operands(kind, dim):
-            terms, constant = ((), arg) if isinstance(arg, int) else (arg.terms, arg.constant)
-            offsets[terms] = pick(constant, offsets.get(terms, constant))
-    args = sorted((Expr(terms, c) if terms else c for terms, c in offsets.items()), key=sort_key)
+            terms, constant = terms_and_constant(arg)
+            constants[terms] = pick(constant, constants.get(terms, constant))
+    args = sorted((polynomial(dict(terms), constant) for terms, constant in constants.items()), key=sort_key)
     first = args[0]
     if len(args) == 1 or isinstance(first, int):
         return first
-    if all(terms[0][1] < 0 for terms in offsets if terms):
+    # Move the sign, the offset and the common factor out: Max(2 - 2*n, 0) is 2 - 2*Min(n, 1).
+    if all(terms[0][1] < 0 for terms in constants if terms):
         return -_extreme(opposite(kind), tuple([-arg for arg in args]))
-    common = math.gcd(*(c for arg in args for _, c in all_terms(arg - first.constant)))
-    return common * Atom(kind, tuple((arg - first.constant) // common for arg in args)).dim + first.constant
+    shifted = [arg - first.constant for arg in args]
+    common = math.gcd(*[common_factor(all_terms(arg)) for arg in shifted])
+    return common * Atom(kind, tuple([arg // common for arg in shifted])).dim + first.constant
 
 
 def opposite(kind: Kind) -> Kind:
@@ -341,51 +390,59 @@ def opposite(kind: Kind) -> Kind:
 
 
 def _operands(kind: Kind, dim: Dim) -> list[Dim]:
-    """The operands of `dim` if it is itself an extreme of this kind, scaled or shifted."""
+    """Return the operands of `dim` if it is itself a Min or Max of this kind, scaled or shifted."""
     if isinstance(dim, Expr) and len(dim.terms) == 1:
-        (atom, *others), coefficient = dim.terms[0]
-        if not others and atom.kind is (kind if coefficient > 0 else opposite(kind)):
-            return [coefficient * arg + dim.constant for arg in atom.args]
+        monomial, coefficient = dim.terms[0]
+        if coefficient < 0:
+            kind = opposite(kind)
+        if len(monomial) == 1 and monomial[0].kind is kind:
+            return [coefficient * arg + dim.constant for arg in monomial[0].args]
     return [dim]
 
 
 def broadcast(*dims: Dim) -> Dim:
-    """The common size of `dims`. Unlike a maximum, it is 0 for 0 and 1."""
+    """Return the size to which `dims` broadcast. Unlike a maximum, it is 0 for 0 and 1."""
     args: set[Dim] = set()
     for dim in dims:
         if isinstance(dim, int):
             if dim != 1:
                 return dim
+        elif dim.atom and dim.atom.kind is Kind.BROADCAST:
+            args.update(dim.atom.args)
         else:
-            args.update(dim.atom.args if dim.atom and dim.atom.kind is Kind.BROADCAST else [dim])
+            args.add(dim)
     if len(args) < 2:
-        return args.pop() if args else 1
+        return next(iter(args), 1)
     return Atom(Kind.BROADCAST, tuple(sorted(args, key=sort_key))).dim
 
 
 def indicator(dim: Dim) -> Dim:
-    """1 where `dim >= 0`, else 0."""
+    """Return a formula that is 1 where `dim >= 0`, and 0 elsewhere."""
     return minimum(maximum(dim + 1, 0), 1)
 
 
 def rebuild(kind: Kind, args: list[Dim]) -> Dim:
+    """Apply the operation of an atom to other operands."""
     if kind is Kind.FLOOR_DIV:
         return floor_div(*args)
-    return broadcast(*args) if kind is Kind.BROADCAST else _extreme(kind, tuple(args))
+    if kind is Kind.BROADCAST:
+        return broadcast(*args)
+    return _extreme(kind, tuple(args))
 
 
 def map_atoms(dim: Dim, change: Callable[[Atom], Dim]) -> Dim:
-    """`dim` with each outermost atom replaced."""
+    """Replace each outermost atom of `dim` by what `change` gives for it."""
     if isinstance(dim, int):
         return dim
     changed = {atom: change(atom) for atom in dim.atoms}
     if all(isinstance(new, Expr) and new.atom is atom for atom, new in changed.items()):
         return dim
-    return total(c * product(changed[atom] for atom in m) for m, c in dim.terms) + dim.constant
+    terms = [coefficient * product(map(changed.__getitem__, monomial)) for monomial, coefficient in dim.terms]
+    return total(terms) + dim.constant
 
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
-    """`dim` with names replaced. It is an `int` once all are; a zero divisor raises ZeroDivisionError."""
+    """Replace names in `dim`. The result is an `int` once all are, and a zero divisor raises ZeroDivisionError."""
 
     def change(atom: Atom) -> Dim:
         if atom.args:
@@ -396,9 +453,14 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
 
 
 def all_atoms(dim: Dim) -> list[Atom]:
-    """The atoms of `dim` at any depth, each before those inside it."""
-    outer = () if isinstance(dim, int) else dim.atoms
-    return [found for atom in outer for found in (atom, *(a for arg in atom.args for a in all_atoms(arg)))]
+    """Return the atoms of `dim` at any depth, each before those inside it."""
+    found = []
+    if isinstance(dim, Expr):
+        for atom in dim.atoms:
+            found.append(atom)
+            for arg in atom.args:
+                found += all_atoms(arg)
+    return found
 
 
 def _atom_key(atom: Atom) -> tuple[Any, ...]:
@@ -406,5 +468,5 @@ def _atom_key(atom: Atom) -> tuple[Any, ...]:
 
 
 def _monomial_key(monomial: Monomial) -> tuple[Any, ...]:
-    """Highest degree first: polynomial division needs an order that multiplication preserves."""
+    """Put the highest degree first, since polynomial division needs an order that multiplication preserves."""
     return (-len(monomial), *[atom.key for atom in monomial])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Collection
+from operator import add, floordiv, mod, mul, sub
 
 from symdims._algebra.condition import Condition, at_least, equals
 from symdims._algebra.expr import MAX_SIZE, Dim, maximum, minimum, size, symbol
@@ -12,6 +13,7 @@ from symdims._algebra.printer import PLAIN_NAME
 
 _MAX_DEPTH = 50
 _MAX_EXPONENT = 8
+_ARITHMETIC: dict[str, Callable[[Dim, Dim], Dim]] = {"+": add, "-": sub, "*": mul, "//": floordiv, "%": mod}
 _COMPARISONS: dict[str, Callable[[Dim, Dim], Condition]] = {
     "==": lambda a, b: (equals(a, b),),
     "!=": lambda a, b: (at_least(a, b + 1), at_least(b, a + 1)),
@@ -23,11 +25,11 @@ _COMPARISONS: dict[str, Callable[[Dim, Dim], Condition]] = {
 
 
 class ParseError(ValueError):
-    pass
+    """The text is no formula. The message completes a sentence about it."""
 
 
 def parse(text: str, names: Collection[str] = ()) -> Dim:
-    """The formula in `text`. Each of `names` is read as one name, however oddly it is spelled."""
+    """Read the formula in `text`. Each of `names` is read as one name, however oddly it is spelled."""
     parser = _Parser(text, names)
     dim = parser.sum()
     parser.expect("")
@@ -35,7 +37,7 @@ def parse(text: str, names: Collection[str] = ()) -> Dim:
 
 
 def parse_conditions(text: str, names: Collection[str] = ()) -> list[Condition]:
-    """The conditions that together say `text`: comparisons, which may be chained, or alternatives joined by `or`."""
+    """Read comparisons, which may be chained or joined by `or`, as conditions that must all hold."""
     parser = _Parser(text, names)
     conditions = parser.chain()
     while parser.take("or"):
@@ -48,23 +50,32 @@ def parse_conditions(text: str, names: Collection[str] = ()) -> list[Condition]:
 
 
 class _Parser:
+    """Parses by recursive descent, with one method for each level of precedence."""
+
     def __init__(self, text: str, names: Collection[str]) -> None:
-        odd = sorted((name for name in names if name in text and not PLAIN_NAME.fullmatch(name)), key=len, reverse=True)
+        # A name such as "onnx::Gather_0" is one token. The longest goes first, since one may begin with another.
+        odd = [name for name in names if name in text and not PLAIN_NAME.fullmatch(name)]
+        odd.sort(key=len, reverse=True)
         choices = [rf"{re.escape(name)}(?![\w.])" for name in odd]
         pattern = "|".join([*choices, PLAIN_NAME.pattern, r"[0-9]+|//|\*\*|[=!<>]=|\S"])
-        self._tokens = ["", *reversed(re.findall(pattern, text))]
+        self._tokens = ["", *reversed(re.findall(pattern, text))]  # It is a stack, and "" is the end.
         self._odd = odd
         self._depth = 0
 
     def take(self, *wanted: str) -> str | None:
-        return self._tokens.pop() if self._tokens[-1] in wanted else None
+        """Consume and return the next token if it is one of these."""
+        if self._tokens[-1] in wanted:
+            return self._tokens.pop()
+        return None
 
     def expect(self, wanted: str) -> None:
         if self.take(wanted) is None:
             raise self._unexpected(repr(wanted) if wanted else "the end")
 
     def chain(self) -> list[Condition]:
-        left, conditions = self.sum(), []
+        """Read `a <= b < c` as a condition for each comparison."""
+        conditions = []
+        left = self.sum()
         while operator := self.take(*_COMPARISONS):
             right = self.sum()
             conditions.append(_COMPARISONS[operator](left, right))
@@ -76,7 +87,7 @@ class _Parser:
     def sum(self) -> Dim:
         dim = self._product()
         while operator := self.take("+", "-"):
-            dim = _checked(dim + self._product() if operator == "+" else dim - self._product())
+            dim = _checked(_ARITHMETIC[operator](dim, self._product()))
         return dim
 
     def _product(self) -> Dim:
@@ -85,7 +96,7 @@ class _Parser:
             right = self._signed()
             if operator != "*" and right == 0:
                 raise ParseError("it divides by zero")
-            dim = _checked(dim * right if operator == "*" else dim // right if operator == "//" else dim % right)
+            dim = _checked(_ARITHMETIC[operator](dim, right))
         return dim
 
     def _signed(self) -> Dim:
@@ -109,6 +120,7 @@ class _Parser:
         return dim
 
     def _unit(self) -> Dim:
+        """Read a name, a number, a call, or a formula in parentheses."""
         token = self._tokens[-1]
         if token in self._odd:
             return symbol(self._tokens.pop())
@@ -123,7 +135,9 @@ class _Parser:
         if not PLAIN_NAME.fullmatch(token):
             raise self._unexpected("a name or a number")
         self._tokens.pop()
-        return _checked(self._call(token)) if self.take("(") else symbol(token)
+        if self.take("("):
+            return _checked(self._call(token))
+        return symbol(token)
 
     def _call(self, function: str) -> Dim:
         args = [self.sum()]

@@ -1,9 +1,9 @@
-"""Formulas as text that Python, `ir.SymbolicDim` and a person all read alike."""
+"""Write formulas as text that Python, `ir.SymbolicDim` and a person all read alike."""
 
 from __future__ import annotations
 
 import re
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from symdims._algebra.expr import Atom, Dim, Expr, Kind, all_atoms, all_terms, exact_quotient, size, split
 from symdims._algebra.factoring import factors
@@ -12,38 +12,50 @@ PLAIN_NAME = re.compile(r"[^\W\d][\w.]*")
 
 
 def show(dim: Dim) -> str:
+    """Write `dim`. A name that stands alone is kept exactly, however oddly it is spelled."""
     if isinstance(dim, int):
         return str(dim)
     if dim.atom and not dim.atom.args:
         return dim.atom.name
-    return _formula(dim)[0]
+    return _formula(dim).text
 
 
-# Each function below also tells how tightly its text binds.
+class _Text(NamedTuple):
+    """A part of a formula is written as `text`, whose outermost operator has this precedence."""
+
+    text: str
+    precedence: int
+
+    def as_operand(self, needed: int) -> str:
+        return self.text if self.precedence >= needed else f"({self.text})"
+
+
 _SUM, _QUOTIENT, _PRODUCT, _UNIT = range(4)
-_Summand: TypeAlias = tuple[int, list[tuple[str, int]]]  # a coefficient and its factors
+_Summand: TypeAlias = tuple[int, list[_Text]]  # a coefficient and its factors
 
 
-def _formula(dim: Dim) -> tuple[str, int]:
+def _formula(dim: Dim) -> _Text:
     if isinstance(dim, int):
-        return str(dim), _UNIT if dim >= 0 else _SUM
-    (first, *others), coefficient = dim.terms[0]
-    if len(dim.terms) == 1 and not others and coefficient == 1 and (not dim.constant or _absorbs(first, dim.constant)):
-        return _atom(first, dim.constant)
-    if len(dim.terms) == 1 and not others and coefficient == -1 and first.kind is Kind.MIN:
-        turned = [_formula(dim.constant - arg)[0] for arg in first.args]
-        if not any(text.startswith("-") for text in turned):  # `Max(total - past, 0)`
-            return f"Max({', '.join(turned)})", _UNIT
+        return _Text(str(dim), _UNIT if dim >= 0 else _SUM)
+    monomial, coefficient = dim.terms[0]
+    if len(dim.terms) == 1 and len(monomial) == 1:
+        atom = monomial[0]
+        if coefficient == 1 and (dim.constant == 0 or _absorbs(atom, dim.constant)):
+            return _atom(atom, dim.constant)
+        if coefficient == -1 and atom.kind is Kind.MIN:  # -Min(past - total, 0) is Max(total - past, 0).
+            negated = [_formula(dim.constant - arg).text for arg in atom.args]
+            if not any(text.startswith("-") for text in negated):
+                return _Text(f"Max({', '.join(negated)})", _UNIT)
     parts = factors(dim)
-    if sum(isinstance(part, Expr) for part in parts) > 1 and len(all_terms(dim)) > 1:
-        number = parts.pop(0) if isinstance(parts[0], int) else 1
-        assert isinstance(number, int)
-        return _sum([(number, [_formula(part) for part in parts])])
+    formulas = [part for part in parts if isinstance(part, Expr)]
+    if len(formulas) > 1 and len(all_terms(dim)) > 1:  # batch*(past + seq) reads better than its two terms.
+        number = parts[0] if isinstance(parts[0], int) else 1
+        return _sum([(number, list(map(_formula, formulas)))])
     return _sum(_summands(dim))
 
 
 def _absorbs(atom: Atom, offset: int) -> bool:
-    """Whether `atom + offset` reads better with the offset inside, as `(n - 1)//2` and `Max(n - 3, 0)` do."""
+    """Tell whether `atom + offset` reads better with the offset inside, as `(n - 1)//2` and `Max(n - 3, 0)` do."""
     if atom.kind is Kind.FLOOR_DIV:
         dividend, divisor = atom.args
         return offset == -1 and isinstance(divisor, int) and isinstance(dividend, Expr) and dividend.constant > 0
@@ -51,67 +63,79 @@ def _absorbs(atom: Atom, offset: int) -> bool:
 
 
 def _summands(dim: Dim) -> list[_Summand]:
+    """Group the terms that read better together, and leave the others as they are."""
     if isinstance(dim, Expr):
         for atom in dim.atoms:
-            group = _remainder if atom.kind is Kind.FLOOR_DIV else _shifted_extreme
-            if atom.args and (found := group(dim, atom)):
+            found = None
+            if atom.kind is Kind.FLOOR_DIV:
+                found = _remainder(dim, atom)
+            elif atom.kind in (Kind.MIN, Kind.MAX):
+                found = _shifted_extreme(dim, atom)
+            if found is not None:
                 summand, rest = found
                 return [summand, *_summands(rest)]
-    return [(c, [_atom(atom) for atom in m]) for m, c in all_terms(dim)]
+    return [(coefficient, list(map(_atom, monomial))) for monomial, coefficient in all_terms(dim)]
 
 
 def _remainder(dim: Expr, atom: Atom) -> tuple[_Summand, Dim] | None:
-    """The terms that are the remainder of the division `atom`, and the others."""
+    """Separate the terms that are the remainder of the division `atom`, as `n - 4*(n//4)` is `n % 4`."""
     dividend, divisor = atom.args
-    times = exact_quotient(-split(dim, atom)[0], divisor)
-    if not isinstance(times, int) or size(rest := dim - times * (dividend % divisor)) >= dim.size - atom.size:
+    factor, _ = split(dim, atom)
+    times = exact_quotient(-factor, divisor)
+    if not isinstance(times, int):
         return None
-    text = f"{_operand(_formula(dividend), _UNIT)} % {_operand(_formula(divisor), _UNIT)}"
-    return (times, [(text, _QUOTIENT)]), rest
+    rest = dim - times * (dividend % divisor)
+    if size(rest) >= dim.size - atom.size:
+        return None
+    text = f"{_formula(dividend).as_operand(_UNIT)} % {_formula(divisor).as_operand(_UNIT)}"
+    return (times, [_Text(text, _QUOTIENT)]), rest
 
 
 def _shifted_extreme(dim: Expr, atom: Atom) -> tuple[_Summand, Dim] | None:
-    """The terms that are a multiple of `atom`, moved so that one of its limits is 0, and the others."""
+    """Separate the multiple of a Min or Max, shifted to shorten the rest: `b*Max(n, 3) - 3*b` is `b*Max(n - 3, 0)`."""
     factor, rest = split(dim, atom)
-    if isinstance(factor, int) or atom.kind is Kind.BROADCAST:
+    if isinstance(factor, int):
         return None
-    limits = [arg for inner in all_atoms(atom.dim) for arg in inner.args if isinstance(arg, int)]
-    limit = min([0, *sorted(limits)], key=lambda limit: size(rest + limit * factor))
-    if not limit and len(all_terms(factor)) == 1:
+    shifts = []
+    for inner in all_atoms(atom.dim):
+        shifts += [arg for arg in inner.args if isinstance(arg, int)]
+    shift = min([0, *sorted(shifts)], key=lambda shift: size(rest + shift * factor))
+    if shift == 0 and len(all_terms(factor)) == 1:
         return None
-    sign = -1 if all(c < 0 for _, c in all_terms(factor)) else 1
-    return (sign, [_formula(sign * factor), _atom(atom, -limit)]), rest + limit * factor
+    sign = -1 if all(coefficient < 0 for _, coefficient in all_terms(factor)) else 1
+    return (sign, [_formula(sign * factor), _atom(atom, -shift)]), rest + shift * factor
 
 
-def _sum(summands: list[_Summand]) -> tuple[str, int]:
+def _sum(summands: list[_Summand]) -> _Text:
+    """Join the summands, with the positive ones first, and among each sign the number last."""
     summands.sort(key=lambda summand: (summand[0] < 0, not summand[1]))
-    text, binding = "", _SUM
+    result = None
     for coefficient, parts in summands:
         if abs(coefficient) != 1 or not parts:
-            parts = [(str(abs(coefficient)), _UNIT), *parts]
+            parts = [_formula(abs(coefficient)), *parts]
+        term = parts[0]
         if len(parts) > 1:
-            parts = [("*".join(_operand(part, _PRODUCT) for part in parts), _PRODUCT)]
-        if text:
-            text, binding = f"{text} {'-' if coefficient < 0 else '+'} {_operand(parts[0], _QUOTIENT)}", _SUM
+            term = _Text("*".join(part.as_operand(_PRODUCT) for part in parts), _PRODUCT)
+        if result is not None:
+            sign = "-" if coefficient < 0 else "+"
+            result = _Text(f"{result.text} {sign} {term.as_operand(_QUOTIENT)}", _SUM)
         elif coefficient < 0:
-            text = f"-{_operand(parts[0], _PRODUCT)}"
+            result = _Text(f"-{term.as_operand(_PRODUCT)}", _SUM)
         else:
-            text, binding = parts[0]
-    return text, binding
+            result = term
+    assert result is not None
+    return result
 
 
-def _atom(atom: Atom, offset: int = 0) -> tuple[str, int]:
+def _atom(atom: Atom, offset: int = 0) -> _Text:
+    """Write `atom + offset`, with the offset inside the operation."""
     if not atom.args:
-        return atom.name if PLAIN_NAME.fullmatch(atom.name) else f"({atom.name})", _UNIT
+        return _Text(atom.name if PLAIN_NAME.fullmatch(atom.name) else f"({atom.name})", _UNIT)
     if atom.kind is Kind.FLOOR_DIV:
         dividend, divisor = atom.args
-        above = _operand(_formula(dividend + offset * divisor), _UNIT)
-        return f"{above}//{_operand(_formula(divisor), _UNIT)}", _QUOTIENT
-    args = ", ".join(_formula(arg + offset)[0] for arg in atom.args)
-    if atom.kind is Kind.BROADCAST:
-        return f"Max({args})*Min({args}, 1)", _PRODUCT
-    return f"{atom.kind.name.title()}({args})", _UNIT
-
-
-def _operand(part: tuple[str, int], needed: int) -> str:
-    return part[0] if part[1] >= needed else f"({part[0]})"
+        above = _formula(dividend + offset * divisor).as_operand(_UNIT)
+        return _Text(f"{above}//{_formula(divisor).as_operand(_UNIT)}", _QUOTIENT)
+    args = ", ".join(_formula(arg + offset).text for arg in atom.args)
+    if atom.kind is Kind.BROADCAST:  # The Min makes it 0 if an operand is.
+        return _Text(f"Max({args})*Min({args}, 1)", _PRODUCT)
+    return _Text(f"{atom.kind.name.title()}({args})", _UNIT)
