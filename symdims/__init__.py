@@ -6,12 +6,7 @@ Public are the names below and those that `symdims.passes` and `symdims.plugin` 
 import importlib
 from typing import TYPE_CHECKING
 
-from symdims import passes
-from symdims._analysis import Analysis
-from symdims._api import analyze, infer, optimize, register_op
 from symdims._errors import SymdimsError
-from symdims._reporting.records import Report
-from symdims._verify import Verification, verify
 from symdims._version import __version__
 
 __all__ = [
@@ -30,10 +25,31 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from symdims import plugin
+    from symdims import passes, plugin
+    from symdims._analysis import Analysis
+    from symdims._api import analyze, infer, optimize, register_op
+    from symdims._reporting.records import Report
+    from symdims._verify import Verification, verify
 else:
+    # These are imported at first use, so that the command is ready for Ctrl-C before onnx loads.
+    _SUBMODULES = ("passes", "plugin")
+    _DEFINED_IN = {
+        "Analysis": "symdims._analysis",
+        "Report": "symdims._reporting.records",
+        "Verification": "symdims._verify",
+        "analyze": "symdims._api",
+        "infer": "symdims._api",
+        "optimize": "symdims._api",
+        "register_op": "symdims._api",
+        "verify": "symdims._verify",
+    }
 
     def __getattr__(name: str) -> object:
-        if name == "plugin":  # it imports onnxscript, which takes a second
-            return importlib.import_module("symdims.plugin")
+        if name in _SUBMODULES:
+            return importlib.import_module(f"symdims.{name}")
+        if name in _DEFINED_IN:
+            return getattr(importlib.import_module(_DEFINED_IN[name]), name)
         raise AttributeError(f"module 'symdims' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

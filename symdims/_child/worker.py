@@ -2,10 +2,15 @@
 
 import os
 import pickle
+import queue
 import sys
+import threading
 import time
-from typing import Any
+from typing import Any, BinaryIO
 
+READY = b"symdims worker is ready\n"  # Replies follow this line.
+
+_SIGKILL = 9
 _LEAST_SECONDS = 0.01  # Of one timing.
 # CPU time leaves out what other programs take, but Windows counts it in steps of 16 ms.
 _clock = time.perf_counter if os.name == "nt" else time.process_time
@@ -67,17 +72,36 @@ def _trace(session: Any, feeds: list[dict[str, Any]], runs: int) -> str:
 _COMMANDS: dict[str, Any] = {"run": _run, "evaluate": _evaluate, "save": _save, "time": _time, "trace": _trace}
 
 
+def _receive(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:
+    """Pass on requests. The pipe closes when the parent dies, and that ends this process even in a run."""
+    try:
+        while True:
+            requests.put(pickle.load(stream))
+    except MemoryError:
+        os.kill(os.getpid(), _SIGKILL)  # The parent knows this as the system's answer to a lack of memory.
+    finally:
+        os._exit(1)
+
+
 def _serve() -> None:
+    # The pipes get descriptors of their own, so that no library reads a request or prints among the replies.
+    incoming = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a kernel prints must not end up among the replies.
+    null = os.open(os.devnull, os.O_RDWR)
+    os.dup2(null, 0)
+    os.dup2(null, 1)
     if sys.platform != "win32":
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    sys.path[:] = pickle.load(sys.stdin.buffer)
+    replies.write(READY)
+    replies.flush()
+    sys.path[:] = pickle.load(incoming)
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(incoming, requests), daemon=True).start()
     session: Any = None
-    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        command, *arguments = pickle.load(sys.stdin.buffer)
+    while True:
+        command, *arguments = requests.get()
         try:
             if command == "open":
                 session = None  # Free the last model first.

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 
 from symdims._algebra.expr import Dim
+from symdims._child.version import runtime_version
 from symdims._inference.rules import Function, ShapeRule
 from symdims._inference.tensor import DataType, Tensor
 
@@ -51,9 +52,7 @@ def bytes_of(x: Tensor, count: Dim | None = None) -> Dim:
 
 def has_recent_kernels() -> bool:
     """Whether the installed ONNX Runtime is one whose Softmax and GroupQueryAttention are known to save memory."""
-    import onnxruntime  # late, since it is slow
-
-    return tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
+    return runtime_version() >= (1, 32)
 
 
 def _registrar(registry: Registry, domain: str, op_types: tuple[str, ...]) -> Callable[[Function], Function]:

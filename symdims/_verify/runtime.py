@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from symdims._child.process import Child, Ended, NotStarted, Refused
+from symdims._child.version import runtime_version
 from symdims._verify.inputs.feeds import Feed
 from symdims._verify.result import Unverifiable
 
@@ -48,7 +48,7 @@ class Runtime:
 
     def __init__(self, folder: Path, *, modest: bool = False) -> None:
         self._child = Child(folder)
-        self._end = time.monotonic() + (TOTAL_SECONDS if modest else math.inf)
+        self._total_seconds = TOTAL_SECONDS if modest else math.inf
         self._model: tuple[Any, ...] | None = None
         self._slowest = 0.0
         self.last_seconds = 0.0  # Of the last run that succeeded.
@@ -73,9 +73,9 @@ class Runtime:
     def run(self, feed: Feed, *, seconds: float | None = None) -> list[Any]:
         """Unless `seconds` is given, a run is only stopped once it seems to hang."""
         self._revive()
-        start = time.monotonic()
+        start = self._child.busy_seconds
         outputs: list[Any] = self._ask(("run", feed), seconds or max(RUN_SECONDS, _MAX_SLOWDOWN * self._slowest))
-        self.last_seconds = time.monotonic() - start
+        self.last_seconds = self._child.busy_seconds - start
         self._slowest = max(self._slowest, self.last_seconds)
         return outputs
 
@@ -120,11 +120,11 @@ class Runtime:
             self._ask(("open", *self._model), LOAD_SECONDS)
 
     def _ask(self, request: tuple[Any, ...], seconds: float) -> Any:
-        if time.monotonic() >= self._end:
+        seconds_left = self._total_seconds - self._child.busy_seconds
+        if seconds_left <= 0:
             raise OutOfTime
-        deadline = min(time.monotonic() + seconds, self._end)
         try:
-            return self._child.ask(request, deadline - time.monotonic())
+            return self._child.ask(request, min(seconds, seconds_left))
         except NotStarted as error:
             raise Unverifiable(f"cannot start a process for ONNX Runtime: {error}") from error
         except Refused as error:
@@ -132,9 +132,9 @@ class Runtime:
                 raise OutOfMemory("the model is too large: ONNX Runtime ran out of memory") from None
             raise Failed(_plain(str(error))) from None
         except Ended as end:
-            if time.monotonic() >= self._end:
+            if end.timed_out and seconds_left <= seconds:
                 raise OutOfTime from None
-            if time.monotonic() >= deadline:
+            if end.timed_out:
                 raise TimedOut(f"it was stopped after {seconds:.0f} s") from None
             if end.code == -_SIGKILL:
                 raise OutOfMemory("ONNX Runtime was killed, probably for lack of memory") from None
@@ -151,6 +151,4 @@ def _plain(message: str) -> str:
 
 def runs_empty_attention() -> bool:
     """Older attention kernels kill the process on an empty batch or query, which is a documented limit."""
-    import onnxruntime  # late, since it is slow
-
-    return tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32)
+    return runtime_version() >= (1, 32)

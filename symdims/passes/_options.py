@@ -25,7 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class SizeOptions(TypedDict, total=False):
-    assume: Iterable[str]
+    assume: Iterable[str] | None
     dims: Mapping[str, int | str] | None
     allow_empty: bool
 
@@ -40,7 +40,7 @@ class SimplifyOptions(SizeOptions, total=False):
 
 class OptimizeOptions(SimplifyOptions, total=False):
     target: str
-    skip: Iterable[str]
+    skip: Iterable[str] | None
     opset: int | None
     freeze: bool
     keep: Iterable[str] | None
@@ -51,9 +51,9 @@ class OptimizeOptions(SimplifyOptions, total=False):
 def context_of(
     *,
     target: str = "ort",
-    assume: Iterable[str] = (),
+    assume: Iterable[str] | None = (),
     dims: Mapping[str, int | str] | None = None,
-    skip: Iterable[str] = (),
+    skip: Iterable[str] | None = (),
     allow_empty: bool = False,
     plain_names: bool = False,
     opset: int | None = None,
@@ -65,11 +65,12 @@ def context_of(
 ) -> Context:
     if target not in list(TARGETS):
         raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
-    skipped, names = [skip] if isinstance(skip, str) else list(skip), names_in(ALL_STAGES)
+    skipped = _one_or_many(skip)
+    names = names_in(ALL_STAGES)
     for name in skipped:
         if name not in names:
             raise SymdimsError(f"cannot skip {name!r}: the simplifications and the fusions are {', '.join(names)}")
-    conditions = (assume,) if isinstance(assume, str) else tuple(assume)
+    conditions = _one_or_many(assume)
     if not all(isinstance(text, str) for text in conditions):
         raise SymdimsError('an assumption must be text, such as "total == past + seq"')
     if opset is not None and (type(opset) is not int or not FIRST_OPSET <= opset <= onnx.defs.onnx_opset_version()):
@@ -78,7 +79,7 @@ def context_of(
         isinstance(fold_limit, bool) or not isinstance(fold_limit, Integral) or fold_limit < 0
     ):
         raise SymdimsError(f"the fold limit is a whole number of bytes, 0 or more, not {fold_limit!r}")
-    kept = (keep,) if isinstance(keep, str) else tuple(keep) if keep is not None and isinstance(keep, Iterable) else ()
+    kept = _one_or_many(keep)
     if keep is not None and not (kept and all(isinstance(text, str) for text in kept)):
         raise SymdimsError('keep takes one or more names, such as "logits[:, -1:]" or "present.*"')
     pins, renames = _pins_and_renames(dims or {})
@@ -88,6 +89,15 @@ def context_of(
     context = Context(premises, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze, limit)
     freed = {} if dynamic_axes is None else checked_axes(dynamic_axes)
     return dataclasses.replace(context, keep=kept, pack=bool(pack), dynamic_axes=freed)
+
+
+def _one_or_many(given: Any) -> tuple[Any, ...]:
+    """Return the items of an option that takes one text or several. The caller checks that they are texts."""
+    if given is None:
+        return ()
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return (given,)
+    return tuple(given)
 
 
 def _pins_and_renames(dims: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str]]:
@@ -111,7 +121,9 @@ def takes(options: type) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
             signature.bind(*args, **kwargs)
-            return function(*args, **kwargs)
+            # Callers pass None for an option that they do not set, as argparse does.
+            unset = {keyword.name for keyword in keywords if kwargs.get(keyword.name) is None}
+            return function(*args, **{name: value for name, value in kwargs.items() if name not in unset})
 
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return cast(Function, checked)

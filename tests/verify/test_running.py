@@ -77,7 +77,7 @@ def test_a_difference_stays_a_mismatch_when_time_runs_out(monkeypatch):
     measure = Noise.measure_more
 
     def late(self, number):
-        self._pair.runtime._end = 0.0
+        self._pair.runtime._total_seconds = 0.0
         return measure(self, number)
 
     monkeypatch.setattr(Noise, "measure_more", late)
