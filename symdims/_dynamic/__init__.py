@@ -10,7 +10,7 @@ from onnx_ir.passes import common
 
 from symdims._algebra.condition import evaluate, show_condition
 from symdims._algebra.expr import symbol
-from symdims._dynamic.batch import free_batch
+from symdims._dynamic.batch import free_batch, refuse_baked_batch, refuse_measured_batch
 from symdims._dynamic.lengths import free_lengths
 from symdims._dynamic.preparing import BEFORE_BATCH, BEFORE_LENGTHS, simplified
 from symdims._dynamic.request import Request
@@ -31,9 +31,10 @@ def free(model: ir.Model, request: Request) -> None:
     with _freeing(*request.sizes):
         if model.opset_imports.get("", FIRST_OPSET) < FIRST_OPSET:
             raise Refused(f"that takes opset {FIRST_OPSET}: ask for a newer opset too")
+    guesses: list[str] = []
     if request.lengths:
         with _freeing(*request.lengths):
-            _free_lengths(model, request)
+            guesses = _free_lengths(model, request)
     batches = []
     for name in request.batches:
         with _freeing(name):
@@ -41,7 +42,7 @@ def free(model: ir.Model, request: Request) -> None:
         batches.append(FreedBatch(name, request.sizes[name], _input_axes(model, request, name), blocks, outputs))
     lengths = [FreedDim(name, size, _input_axes(model, request, name)) for name, size in request.lengths.items()]
     stored = Metadata.read(model)
-    stored.changes.append(DynamicRecord(tuple(batches), tuple(lengths)))
+    stored.changes.append(DynamicRecord(tuple(batches), tuple(lengths), tuple(guesses)))
     stored.write(model)
 
 
@@ -60,21 +61,24 @@ def _freeing(*names: str) -> Iterator[None]:
         raise Refused(f"cannot free {' and '.join(map(repr, names))}: {declined.reason}") from None
 
 
-def _free_lengths(model: ir.Model, request: Request) -> None:
+def _free_lengths(model: ir.Model, request: Request) -> list[str]:
     for name, size in request.lengths.items():
         if size < 2:
             raise Refused(f"{name!r} was exported at {size}, where a length cannot be told from a broadcast")
-    inferred = free_lengths(simplified(model, BEFORE_LENGTHS), request.only(*request.lengths), request.lengths)
-    facts = [fact for fact in inferred.facts if fact.basis in (Basis.EXPORT, Basis.NONEMPTY)]
-    model.graph = inferred.model.graph
+    walk = free_lengths(simplified(model, BEFORE_LENGTHS), request.only(*request.lengths), request.lengths)
+    facts = [fact for fact in walk.inferred.facts if fact.basis in (Basis.EXPORT, Basis.NONEMPTY)]
+    model.graph = walk.model.graph
     _finish(model, [(fact.basis, show_condition(fact.condition)) for fact in facts])
+    return walk.guesses
 
 
 def _free_batch(model: ir.Model, request: Request, name: str) -> tuple[dict[str, int], dict[str, int]]:
     names, graph = request.only(name), model.graph
     if any(len(axes) > 1 for axes in names.values()) or request.batches[name] == 0:
         raise Refused("a batch has at least one row, and is one axis of each input")
+    refuse_measured_batch(model, names, name)
     site = simplified(model, BEFORE_BATCH)
+    refuse_baked_batch(site, request.batches[name])
     axes, wanted = ({x: min(names[x.name]) for x in each if x.name in names} for each in (graph.inputs, graph.outputs))
     blocks, outputs = free_batch(site, symbol(name), axes, wanted)
     with_names(model, names)

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, symbol, symbols
 from symdims._dynamic.bodies import with_bodies
+from symdims._dynamic.formulas import SMALL
+from symdims._dynamic.idioms import Idioms
 from symdims._dynamic.parallel import batched
 from symdims._dynamic.rows import Batch, Place
 from symdims._dynamic.sketch import Refused, read_by, title
-from symdims._graphs import is_used, subgraphs
+from symdims._dynamic.walk import with_names
+from symdims._graphs import all_nodes, is_used, subgraphs
 from symdims._inference.ops.creation import RANDOM
+from symdims._inference.result import Inference
+from symdims._inference.tensor import TRACKED_FLOATS, Real
 from symdims._rewriting.plan import Declined, Operand, new
-from symdims._rewriting.site import Site
+from symdims._rewriting.site import Site, operands
 
 
 def free_batch(
@@ -39,6 +45,37 @@ def free_batch(
     for value, size_of_original in batch.sizes.items():
         value.replace_all_uses_with(size_of_original, replace_graph_outputs=True)
     return blocks, output_axes
+
+
+def refuse_measured_batch(model: ir.Model, names: Mapping[str, Mapping[int, str]], name: str) -> None:
+    """Refuse `x / x.shape[0]`, where each row depends on how many rows there are."""
+    if not any(node.op_type in ("Shape", "Size") for node in all_nodes(model.graph)):
+        return
+    copy = model.clone()
+    with_names(copy, names)
+    inferred = Inference(copy)
+    for node in all_nodes(copy.graph):
+        if node.op_type not in ("Add", "Sub", "Mul", "Div") or inferred[node.outputs[0]].elements:
+            continue
+        for value in operands(node):
+            number = inferred[value].fill
+            if isinstance(number, Real) and symbol(name).atom in symbols(number.numerator * number.denominator):
+                raise Refused(f"{title(node)} computes with the number of rows, so a row depends on the others")
+
+
+def refuse_baked_batch(site: Site, size: int) -> None:
+    """Refuse `x / 8` in an export with a batch of 8. The factors 2 and 1/2 are too common to tell."""
+    if size <= SMALL:
+        return
+    idioms = Idioms(site)
+    for node in all_nodes(site.editor.model.graph):
+        if node.op_type not in ("Mul", "Div") or site[node.outputs[0]].dtype not in TRACKED_FLOATS:
+            continue
+        for value in operands(node):
+            number = site[value].fill
+            is_size = isinstance(number, float) and np.isclose(abs(number), [size, 1 / size], 1e-3, 0).any()
+            if is_size and not idioms.meaning(node, np.array(size)):
+                raise Refused(f"{title(value)} of {title(node)} may have been computed from the exported batch")
 
 
 def _walk(batch: Batch, graph: ir.Graph) -> None:

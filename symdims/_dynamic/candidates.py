@@ -63,7 +63,7 @@ def _lengths(model: ir.Model, shapes: Shapes, groups: list[Group]) -> Iterator[F
             for name, axis in group:
                 axes.setdefault(name, {})[axis] = _name(group, shapes, known.index(group))
         try:
-            facts = free_lengths(site, axes, resolve(model, axes).sizes).facts
+            facts = free_lengths(site, axes, resolve(model, axes).sizes).inferred.facts
         except Refused as refusal:
             tries[:0] = [[*chosen, group] for group in groups if refusal.needs in group and group not in chosen]
         else:

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim
-from symdims._dynamic.findings import SMALL, Axes
+from symdims._dynamic.findings import Axes
+from symdims._dynamic.formulas import SMALL
 from symdims._dynamic.sketch import title
 from symdims._dynamic.walk import Walk
 from symdims._rewriting.plan import Operand, ints, new
@@ -20,8 +21,8 @@ from symdims._rewriting.site import operand
 Array: TypeAlias = NDArray[Any]
 
 
-def rebuild(walk: Walk, node: ir.Node, index: int, wanted: Axes) -> bool:
-    """Give `node` its constant at the `wanted` dims. Tells whether that counts positions."""
+def rebuild(walk: Walk, node: ir.Node, index: int, wanted: Axes) -> None:
+    """Give `node` its constant at the `wanted` dims."""
     value = operand(node, index)
     array = walk.array(value)
     assert array is not None
@@ -30,19 +31,20 @@ def rebuild(walk: Walk, node: ir.Node, index: int, wanted: Axes) -> bool:
         array = array.take([0], axis) if _is_uniform(array, axis) else array
     varying = [axis for axis in sorted(wanted) if array.shape[axis] != 1]
     own = [dims[axis] if axis in varying else size for axis, size in enumerate(array.shape)]
-    counted = _counting(walk, array, own, varying) if varying else None
-    made: Operand | None = counted
+    made = _counting(walk, array, own, varying) if varying else None
+    meaning = "counts positions"
     if not varying and not walk.found.spells_size(array):
         made = array
-    if made is None and len(varying) == 2:
-        made = _causal(walk, array, own, *varying)
+    if made is None and len(varying) == 2 and not walk.found.spells_size(array):
+        made, meaning = _causal(walk, array, own, *varying), "is a causal mask, and no sliding window"
     if made is None and varying and (node, index) in walk.found.tables:
-        made = _cut(walk, array, own, varying)
+        made, meaning = _cut(walk, array, own, varying), "is a table that was cut, and not stretched"
     if made is None:
         sizes = " by ".join(str(walk.found.size(dims[axis])) for axis in varying or wanted)
         made = walk.stand_in(value, dims, f"{title(value)} was made for {sizes} positions, and does not show others")
+    if varying:
+        walk.guess(f"{title(value)} {meaning}")
     walk.give(node, index, walk.sketch.expand(made, dims))
-    return counted is not None
 
 
 def _is_uniform(array: Array, axis: int) -> bool:
@@ -58,9 +60,7 @@ def _counting(walk: Walk, array: Array, dims: Sequence[Dim], varying: Sequence[i
     if not all((step == step[corner]).all() and (step == step.round()).all() for step in steps.values()):
         return None
     strides = {int(number) for step in steps.values() for number in np.unique(np.abs(step))} - {0, 1}
-    if any(
-        stride % size == 0 for stride in strides for size in walk.found.lengths if isinstance(size, int) and size > 1
-    ):
+    if any(walk.found.spells_size(np.array(stride)) for stride in strides):
         return None
     start: Dim | None = 0
     if len(varying) == 1 and not strides and (first == first.flat[0]).all() and first.flat[0] % 1 == 0:
@@ -117,7 +117,14 @@ def _cut(walk: Walk, array: Array, dims: Sequence[Dim], varying: Sequence[int]) 
 
 def _is_fitted(walk: Walk, table: Array) -> bool:
     """A ramp that counts from the last position, or whose step is one over a length."""
+    columns = np.abs(table.astype(float)).reshape(len(table), -1)
+    for part in (columns, columns[1:]):
+        is_mirrored = np.isclose(part, part[::-1], 0, 1e-5).all(0) & (np.ptp(part, axis=0) > 0.01)
+        if len(part) > 4 and is_mirrored.any():
+            return True
     steps = np.diff(table.astype(float), axis=0)
+    if (table > 0).all() and not np.allclose(steps, steps.mean(0), 1e-3):
+        steps = np.diff(np.log(table.astype(float)), axis=0)
     if not np.isfinite(steps).all() or not steps.any() or not np.allclose(steps, steps.mean(0), 0.05):
         return False
     slopes = np.abs(steps.mean(0))

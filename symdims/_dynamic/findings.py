@@ -12,10 +12,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._algebra.expr import Dim, exact_quotient, product, substitute, symbols, total
+from symdims._dynamic.formulas import SMALL, depends_on_sizes, is_share_of
 
 Axes = dict[int, Dim]
-SMALL = 2  # a number up to this, such as the class tokens to skip, is not taken for a size
-MAX_SIZES = 8  # a constant with more elements is no list of sizes
 _MAX_ORDERS = 64
 
 
@@ -25,6 +24,7 @@ class Findings:
 
     exported: Mapping[str, int]
     lengths: set[Dim] = field(default_factory=set)  # the exported sizes of all free dims
+    extents: set[tuple[int, ...]] = field(default_factory=set)  # the same, tensor by tensor
     products: dict[Dim, set[tuple[Dim, ...]]] = field(default_factory=dict)  # what a Reshape has merged, in order
     sums: dict[Dim, set[tuple[Dim, ...]]] = field(default_factory=dict)  # what a Concat has joined, in order
     results: dict[ir.Node, Axes] = field(default_factory=dict)  # the dims that a later node needs of this one
@@ -42,15 +42,19 @@ class Findings:
     def size(self, dim: Dim) -> Dim:
         return substitute(dim, self.exported)
 
+    def is_length(self, dim: Dim) -> bool:
+        """Return True if a fixed dim equals the exported size of a free one."""
+        return isinstance(dim, int) and dim > SMALL and dim in self.lengths
+
     def spells_size(self, array: NDArray[Any]) -> bool:
-        """Whether a few numbers are each a length, its last position, half of either, its root, or one over those."""
-        if array.size > MAX_SIZES or array.dtype.kind not in "fiu":
-            return False
-        sizes = [size for size in self.lengths if isinstance(size, int) and size > 1]
-        derived = [each for n in sizes for each in (n - 1, n / 2, (n - 1) / 2, n**0.5) if each > SMALL]
-        known = np.array([*sizes, *derived], float)
-        numbers = np.setdiff1d(np.abs(array.astype(float)), [0, 1])
-        return bool(numbers.size and np.isclose(numbers[:, None], [*known, *(1 / known)], 1e-3, 0).any(1).all())
+        """Return True if the numbers in `array` may have been computed from the exported sizes."""
+        return depends_on_sizes(array, self.extents)
+
+    def note_dims(self, dims: Sequence[Dim]) -> None:
+        """Record the exported sizes of one tensor's free axes."""
+        sizes = [self.size(dim) for dim in dims if self.is_free(dim)]
+        self.lengths.update(sizes)
+        self.extents.add(tuple(size for size in sizes if isinstance(size, int) and size > 1))
 
     def note_sum(self, whole: Dim, parts: Sequence[Dim]) -> None:
         self.sums.setdefault(whole, set()).add(tuple(parts))
@@ -81,17 +85,23 @@ class Findings:
         size = self.size(dim)
         if not isinstance(size, int):
             return None
-        if index == 0 or (abs(index) > size and abs(index) not in self.lengths):
+        if index == 0 or (abs(index) > size and not self.spells_size(np.array(index))):
             return index
         ends = self.boundaries(dim)
         if index < 0:
             tails = {end - dim for end in (0, *ends) if ends and self.size(end - dim) == index}
-            is_near_end = index == -1 or (-index not in self.lengths and -2 * index < size)
+            is_near_end = index == -1 or (
+                -index not in self.lengths and -2 * index < size and not is_share_of(-index, size)
+            )
             return tails.pop() if len(tails) == 1 else index if is_near_end else None
         if fitting := [end for end in ends if self.size(end) == index]:
             return fitting[0] if len(fitting) == 1 else None
         is_in_fixed_part = any(isinstance(end, int) and index < end for end in ends)
-        return index if is_in_fixed_part or (index <= SMALL and 2 * index < size) else None
+        return (
+            index
+            if is_in_fixed_part or (index <= SMALL and 2 * index < size and not is_share_of(index, size))
+            else None
+        )
 
     def regrouped(self, dims: Sequence[Dim], target: Sequence[Dim]) -> list[Dim] | None:
         """The dims that have the sizes of `target`, if each free factor of `dims` goes into one of them whole."""

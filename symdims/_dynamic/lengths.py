@@ -8,22 +8,21 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import symbol
+from symdims._dynamic.baked import BakedSizeCheck
 from symdims._dynamic.constants import rebuild
 from symdims._dynamic.demands import demand, meet, sources_of
 from symdims._dynamic.findings import Findings
 from symdims._dynamic.sketch import Refused, read_by, title
-from symdims._dynamic.suspects import Suspects
 from symdims._dynamic.targets import RESTATERS
 from symdims._dynamic.walk import Walk
 from symdims._graphs import is_used, subgraphs
-from symdims._inference.result import Inference
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.site import Site
 
 _MAX_WALKS = 12
 
 
-def free_lengths(site: Site, names: Mapping[str, Mapping[int, str]], exported: Mapping[str, int]) -> Inference:
+def free_lengths(site: Site, names: Mapping[str, Mapping[int, str]], exported: Mapping[str, int]) -> Walk:
     """Of a new model. A later node may settle an earlier constant, so walk again while that happens."""
     found = Findings(exported, set(exported.values()))
     for _ in range(_MAX_WALKS):
@@ -38,15 +37,17 @@ def free_lengths(site: Site, names: Mapping[str, Mapping[int, str]], exported: M
         walk.doubts.append(Refused("its constants depend on each other in too many steps"))
     if walk.doubts:
         raise walk.doubts[0]
-    return walk.inferred
+    BakedSizeCheck(walk).run()
+    return walk
 
 
 def _run(walk: Walk, names: Mapping[str, Mapping[int, str]]) -> None:
-    suspects, graph = Suspects(walk), walk.old.editor.model.graph
+    graph = walk.old.editor.model.graph
     for node in graph:
         try:
             wanted = [(i, axes) for i in range(len(node.inputs)) if (axes := walk.found.constants.get((node, i)))]
-            has_range = sum(rebuild(walk, node, index, axes) for index, axes in wanted) > 0
+            for index, axes in wanted:
+                rebuild(walk, node, index, axes)
             meet(walk, node)
             if not node.domain and node.op_type in RESTATERS:
                 RESTATERS[node.op_type](walk, node)
@@ -55,10 +56,8 @@ def _run(walk: Walk, names: Mapping[str, Mapping[int, str]]) -> None:
         version = walk.table.version
         walk.infer(node)
         _check_result(walk, node, has_learned=version != walk.table.version)
-        suspects.check(node, has_range=has_range)
     for value in graph.outputs:
         _check_output(walk, value, names.get(value.name or "", {}))
-        suspects.check_output(value)
 
 
 def _check_result(walk: Walk, node: ir.Node, *, has_learned: bool) -> None:

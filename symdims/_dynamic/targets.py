@@ -12,6 +12,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, exact_quotient, total
 from symdims._dynamic.demands import require
+from symdims._dynamic.formulas import SMALL
 from symdims._dynamic.sketch import Refused, title
 from symdims._dynamic.walk import Walk
 from symdims._inference.ops.slicing import Cut, cuts
@@ -108,12 +109,21 @@ def slice_(walk: Walk, node: ir.Node) -> None:
         old = walk.old_dims(node.outputs[0])
         dims = [old[axis] if any(cut.axis == axis for cut in made) else dim for axis, dim in enumerate(before)]
         cut = made[restated.index(None)]
-        reason = _unsettled(node, 2, f"cuts a free axis from {cut.start} to {cut.end}")
+        is_start = isinstance(cut.start, int) and walk.found.position(cut.start, before[cut.axis]) is None
+        reason = _unsettled(
+            node,
+            4 if _is_share(walk, cut.step) else 1 if is_start else 2,
+            f"cuts a free axis from {cut.start} to {cut.end}",
+        )
         walk.replace(node, walk.stand_in(node.outputs[0], dims, reason))
     elif restated != made:
         axes, starts, ends, steps = zip(*filter(None, restated))
         bounds = [walk.sketch.vector(each) for each in (starts, ends, axes, steps)]
         walk.replace(node, new("Slice", walk.operand(node, 0), *bounds))
+
+
+def _is_share(walk: Walk, step: Dim | None) -> bool:
+    return isinstance(step, int) and abs(step) > SMALL and walk.found.spells_size(np.array(step))
 
 
 def _restated(walk: Walk, cut: Cut, dim: Dim, wanted: Dim | None) -> Cut | None:
@@ -129,12 +139,20 @@ def _restated(walk: Walk, cut: Cut, dim: Dim, wanted: Dim | None) -> Cut | None:
         return cut._replace(start=first, end=first + wanted)
     if not found.is_free(dim):
         return cut
+    if _is_share(walk, step):
+        return None
+    if step == 1 and isinstance(start, int) and isinstance(end, int) and start >= 0:
+        if dim - start + (end if end < 0 else 0) in walk.earlier_dims and (end < 0 or end >= 2**31 - 1):
+            return cut  # It takes off what a padding has added.
     start, end = (found.position(each, dim) if isinstance(each, int) else each for each in (start, end))
     if (start is None) != (cut.start is None) or (end is None) != (cut.end is None):
         return None
     if isinstance(start, int) and isinstance(end, int) and isinstance(size := found.size(dim), int) and step == 1:
         if 0 <= start < end <= size or (-size <= start < 0 and not 0 <= end <= size):  # it takes a fixed number
             walk.assume(at_least(dim, end if start >= 0 else -start))
+    for bound in (start, end):
+        if isinstance(bound, int) and SMALL <= abs(bound) < 2**31 - 1:
+            walk.guess(f"the bound {bound} of a Slice is the same at every size")
     return cut._replace(start=start, end=end)
 
 

@@ -55,6 +55,12 @@ class Walk:
         self.table = self.inferred.table()
         self.sketch = Sketch(Site(Editor(self.inferred, old.editor.context), ir.node("Identity", [])), ())
         self.doubts: list[Refused] = []  # they stand, unless a later node settles them
+        self.guesses: list[str] = []
+        self.earlier_dims: set[Dim] = set()
+        for value in source.graph.inputs:
+            found.note_dims(self.dims(value))
+            self.earlier_dims.update(self.dims(value))
+        found.extents.add(tuple(found.exported.values()))
         # A cache, which is only ever joined to something, may be empty.
         read = [value for value in source.graph.inputs if any(user.op_type != "Concat" for user in value.consumers())]
         for name in {name: None for value in read for name in names.get(value.name or "", {}).values()}:
@@ -92,6 +98,11 @@ class Walk:
             self.table.learn((relation,))
             self.inferred.scope().record(Fact(basis, (relation,)))
 
+    def guess(self, sentence: str) -> None:
+        """Record something that is taken to hold at other sizes, although the graph does not prove it."""
+        if sentence not in self.guesses:
+            self.guesses.append(sentence)
+
     def build(self, x: Operand) -> ir.Value:
         value = self._builder.value(x)
         for node in self._builder.insert_before(self.model.graph):
@@ -123,4 +134,5 @@ class Walk:
         self.inferred.update(twin)
         for value in node.outputs:
             self.sketch.measure(self._values[value], self.dims(value))
-            self.found.lengths.update(self.found.size(dim) for dim in self.dims(value) if self.found.is_free(dim))
+            self.found.note_dims(self.dims(value))
+            self.earlier_dims.update(self.dims(value))
