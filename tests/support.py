@@ -70,6 +70,19 @@ def session(model, optimized=False, without=()):
     )
 
 
+def _newest_opset():
+    """Return the newest opset that both onnx and ONNX Runtime know."""
+    for opset in range(onnx.defs.onnx_opset_version(), 0, -1):
+        try:
+            session(parse("g (float x) => (float y) { y = Neg(x) }", opset))
+        except Exception:
+            continue
+        return opset
+
+
+NEWEST_OPSET = _newest_opset()
+
+
 def stripped(model, but=""):
     """A copy that declares shapes on its inputs alone, and in the subgraphs of the operator `but`."""
     bare = onnx.ModelProto()

@@ -71,6 +71,8 @@ class Graph:
         self.functions = []
         self.inputs = {}
         self.fixed = {}  # dims that have one size in all feeds
+        self.first_sizes = {}  # dims that have a given size in feed 0
+        self.padding = {}  # the name of each mask of [batch, length], and its value at a padded position
         self.size_tests = set()  # outputs that only tell whether a size is 0
         self.is_idle = lambda sizes, feed: False  # whether an If around the whole model then gives constants
         self.loudest = 150.0  # the largest spread of ordinary data
@@ -163,7 +165,11 @@ class Graph:
         """Feed 0 has ordinary sizes. Later ones have more and more of 1 and 0."""
         choices = [[2, 3, 4], [2, 3, 4, 6], [1, 2, 5], [1, 1, 3], [0, 1, 2, 3], [0, 2, 3], [0, 0, 1, 2]][index]
         names = sorted({n for x in self.inputs.values() for dim in x.dims for n in re.findall("[a-z]+", str(dim))})
-        return {name: Random(f"{self.seed} {index} {name}").choice(choices) for name in names} | self.fixed
+        sizes = {name: Random(f"{self.seed} {index} {name}").choice(choices) for name in names} | self.fixed
+        return sizes | self.first_sizes if index == 0 else sizes
+
+    def feeds(self):
+        return [self.feed(index) for index in range(FEEDS)]
 
     def feed(self, index):
         sizes, feed = self.sizes(index), {}

@@ -13,14 +13,16 @@ from tests.patterns import (  # noqa: F401
     fusions,
     layouts,
     nesting,
+    padding,
     simplifications,
     spellings,
     weights,
 )
 from tests.patterns.builder import PATTERNS, Graph, UnfitError, type_code
 from tests.patterns.runtime import failed, runner
+from tests.support import NEWEST_OPSET
 
-OPSETS = [*range(6, onnx.defs.onnx_opset_version() + 1), 13, 17, 18, 20, 23, 23, 24, 25]
+OPSETS = [min(opset, NEWEST_OPSET) for opset in [*range(6, NEWEST_OPSET + 1), 13, 17, 18, 20, 23, 23, 24, 25]]
 DTYPES = [np.float32] * 6 + [np.float16] * 3 + [np.float64]
 
 # In this order, each with its chance. Those that nest come late, as the others only look at the main graph.
@@ -93,11 +95,11 @@ def draft(pattern, seed, opsets=OPSETS, dtypes=DTYPES, oddness=0.15):
 
 
 def undisturbed(pattern, seed):
-    return draft(pattern, seed, opsets=[18, 23], dtypes=[np.float32], oddness=0)[0]
+    return draft(pattern, seed, opsets=[18, min(23, NEWEST_OPSET)], dtypes=[np.float32], oddness=0)[0]
 
 
 def generate(seed):
-    """The graph, and the names of the disturbances in it."""
+    """Return the graph, its tensors on feed 0, and the names of the disturbances in it."""
     (g, tensors), applied = draft(pattern_of(seed), seed), []
     for disturb, chance in DISTURBANCES.items():
         for index in range(3 if g.chance(chance) else 0):
@@ -109,4 +111,4 @@ def generate(seed):
                 continue
             applied.append(disturb.__name__)
             break
-    return g, applied
+    return g, tensors, applied

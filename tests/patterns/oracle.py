@@ -1,65 +1,89 @@
-"""Hold what symdims makes of a generated model against the original, in ONNX Runtime."""
+"""Hold what symdims makes of a case against the reference, and count each difference that is excused."""
 
 import json
-from dataclasses import dataclass
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
 from functools import cache
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
 
 import symdims
 from symdims._conversion import copied, to_ir
-from symdims._rewriting.shadowing import rename_shadowing
-from symdims.passes import FusePass, SimplifyShapesPass
-from tests.patterns.builder import FEEDS
-from tests.patterns.generator import generate
+from tests.patterns.calls import cases_of
+from tests.patterns.padding import LOWERED
+from tests.patterns.reference import Batch, Reference, concat_is_ragged, padded_positions
 from tests.patterns.runtime import attempt, failed, runner
-from tests.support import assert_claims_hold, computed_tensors, dims_of
+from tests.support import assert_claims_hold, dims_of
 
-TARGETS = ["ort", "cpu", "onnx"]
 TOLERANCE = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-12}
+OPTIONS = ["keep", "pack", "dynamic_axes", "opset", "freeze"]
+
+NOISE = "the last bit of the data moves the original as far"
+ROUNDING = "the original gives the same with other roundings to float16"
+OVERFLOW = "elements overflow or are NaN only in float16"
+OPTIMIZER = "ONNX Runtime's optimizer does the same to the original"
+RESHAPE_FUSION = "ONNX Runtime's ReshapeFusion fails on an empty tensor"
+RAGGED = "the original has a ragged Concat"
+NO_KERNEL = "ONNX Runtime has no kernel at the opset that was asked for"
+MALFORMED = "symdims refuses a malformed allowzero"
+NOT_CONVERTED = "symdims refuses the opset"
+NOT_FREED = "symdims refuses to free an axis"
+# The largest share of the seeds that may need each excuse.
+CEILINGS = {
+    NOISE: 0.05,
+    ROUNDING: 0.03,
+    OVERFLOW: 0.005,
+    OPTIMIZER: 0.03,
+    RESHAPE_FUSION: 0.02,
+    RAGGED: 0.005,
+    NO_KERNEL: 0.03,
+    MALFORMED: 0.01,
+    NOT_CONVERTED: 0.15,
+    NOT_FREED: 0.2,
+}
 
 
 @dataclass
 class Outcome:
-    disturbances: list
-    compared: int  # feeds on which a result was held against the original
-    faults: list
-    model: str
+    """What came of one seed, or of one stored case."""
+
+    disturbances: list = field(default_factory=list)
+    compared: Counter = field(default_factory=Counter)  # the feeds that were compared: in all, and with each option
+    excuses: set = field(default_factory=set)
+    failures: list = field(default_factory=list)  # pairs of a case and its faults
+    seconds: float = 0.0
+
+    def describe_failures(self):
+        lines = []
+        for case, found in self.failures:
+            lines += [*found, case.about, onnx.printer.to_text(case.model)]
+        return "\n".join(lines)
 
 
-def calls(g):
-    """Entry points with their options: each target, and at times a call out of the ordinary."""
-    shared = {"allow_empty": True} if g.chance(0.25) else {}
-    declared = {dim for info in g.graph.input for dim in dims_of(info)}
-    pins = {dim: n for dim, n in g.sizes(g.random.randrange(FEEDS)).items() if dim in declared and g.chance(0.6)}
-    target = {"target": g.pick(*TARGETS)}
-    odd = g.pick(
-        (symdims.optimize, target | {"dims": pins}), (FusePass, target), (SimplifyShapesPass, {}), (symdims.infer, {})
-    )
-    chosen = [(symdims.optimize, {"target": each}) for each in TARGETS] + [odd] * g.chance(0.4)
-    return [(entry, options | shared) for entry, options in chosen]
+def excessive_excuses(outcomes):
+    """Return the excuses that more seeds need than their ceiling allows, with room for chance in a short run."""
+    counts = Counter(excuse for outcome in outcomes for excuse in outcome.excuses)
+    excessive = {}
+    for excuse, count in counts.items():
+        allowed = CEILINGS[excuse] * len(outcomes)
+        if count > 1 + allowed + 2 * math.sqrt(allowed):
+            excessive[excuse] = count
+    return excessive
 
 
-def apply(entry, options, model):
-    if isinstance(entry, type):
-        return ir.to_proto(entry(**options)(to_ir(copied(model))).model)
-    return entry(model, **options)
+def call(entry, options, model):
+    if entry.endswith("Pass"):
+        return ir.to_proto(getattr(symdims.passes, entry)(**options)(to_ir(copied(model))).model)
+    return getattr(symdims, entry)(model, **options)
 
 
 def assumptions(result):
     stored = next((entry.value for entry in result.metadata_props if entry.key == "symdims"), "{}")
     return json.loads(stored).get("assumptions", [])
-
-
-def broken_assumptions(result, sizes, feed):
-    """The bases of those that the feed does not meet."""
-    sizes = sizes | {
-        dim: n for info in result.graph.input for dim, n in zip(dims_of(info) or (), feed[info.name].shape) if dim
-    }
-    return {a["basis"] for a in assumptions(result) if not holds(a["condition"], sizes)}
 
 
 def holds(condition, sizes):
@@ -69,194 +93,256 @@ def holds(condition, sizes):
         return False
 
 
-def by_reference(model, feed):
-    unshadowed = to_ir(copied(model))  # the evaluator mixes such names up
-    rename_shadowing(unshadowed.graph)
-    for node in unshadowed.graph.all_nodes():
-        if node.attributes.get_int("new_axis"):  # as ONNX Runtime reads it
-            node.attributes["new_axis"] = ir.AttrInt64("new_axis", 1)
-    return ReferenceEvaluator(ir.to_proto(unshadowed)).run(None, feed)
-
-
-def concat_is_ragged(model, feed):
-    """symdims always assumes that it is not. ONNX Runtime does not check an empty part."""
-    computed = attempt("the original's tensors", computed_tensors, model, [feed])
-    tensors = feed if failed(computed) else feed | computed[0]
-    for node in [node for node in model.graph.node if node.op_type == "Concat"]:
-        parts = [tensors[name] for name in node.input if name in tensors]
-        if len({tuple(np.delete(part.shape, node.attribute[0].i)) for part in parts if part.ndim}) > 1:
-            return True
-    try:  # for a Concat in a body
-        by_reference(model, feed)
-    except Exception as error:
-        return "the concatenation axis" in f"{error} {error.__cause__}"
-    return False
-
-
-def difference(expected, actual, dtype, noise=0.0):
-    """Why two outputs differ, or None. An element may be off in proportion to its own size and to the usual one."""
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
-    wrong = actual != expected
-    if expected.dtype.kind == "f":
-        tolerance = max(TOLERANCE[expected.dtype.name], TOLERANCE[np.dtype(dtype).name])
-        a, e = actual.astype(float), expected.astype(float)
-        ordinary = np.abs(e[np.abs(e) < 1e3])  # not the fill of a mask
-        usual = max(ordinary.mean() if ordinary.size else 0, 0.02)
-        close = np.isfinite(e) & (np.abs(a - e) <= tolerance * (np.abs(e) + usual) + noise)
-        wrong &= ~close & ~(np.isnan(a) & np.isnan(e))
-    if wrong.any():
-        return f"has {actual[wrong][0]} for {expected[wrong][0]}; {wrong.sum()} of {wrong.size} differ"
-    return None
-
-
-def widened(model):
-    wide = ir.from_proto(copied(model))
-    roots = [wide.graph, *(function.graph for function in wide.functions.values())]
-    for graph in (each for root in roots for each in (root, *root.subgraphs())):
-        for value in (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)):
-            if value.dtype == ir.DataType.FLOAT16:
-                value.dtype = ir.DataType.FLOAT
-                value.const_value = value.const_value and ir.tensor(value.const_value.numpy().astype(np.float32))
-        for node in graph:
-            if node.attributes.get_int("to") == ir.DataType.FLOAT16:
-                node.attributes["to"] = ir.AttrInt64("to", ir.DataType.FLOAT)
-            tensor = node.attributes.get_tensor("value") if "Constant" in node.op_type else None
-            if tensor is not None and tensor.dtype == ir.DataType.FLOAT16:
-                node.attributes["value"] = ir.AttrTensor("value", ir.tensor(tensor.numpy().astype(np.float32)))
-    return ir.to_proto(wide)
-
-
-class Original:
-    def __init__(self, g):
-        self.g, self.model = g, g.model()
-        self.feeds = [g.feed(index) for index in range(FEEDS)]
-        self.runner = cache(lambda optimized: runner("the original", self.model, optimized))
-        self.outputs = cache(lambda index, optimized: self.runner(optimized)(f"feed {index}", self.feeds[index]))
-        self.noise = cache(self.measure_noise)
-        self.other_roundings = cache(self.round_otherwise)
-        self.compared = 0
-
-    def measure_noise(self, index):
-        """How far each output's rows move when the data moves by its last bit. Masks and constants stay as they are."""
-        rng, expected = np.random.default_rng(0), self.outputs(index, False)
-        noise = [np.zeros(x.shape) for x in expected]
-        data = {n: x for n, x in self.feeds[index].items() if x.dtype.kind == "f" and not self.g.inputs[n].draw}
-        for turn in range(8):
-            moved = {
-                n: np.asarray(np.nextafter(x, x * rng.choice([0, 2], x.shape).astype(x.dtype))) for n, x in data.items()
-            }
-            outputs = self.runner(False)(f"feed {index}, moved {turn}", self.feeds[index] | moved)
-            for total, e, a in zip(noise, expected, [] if failed(outputs) else outputs):
-                if a.shape == e.shape:
-                    np.maximum(total, np.nan_to_num(np.abs(a.astype(float) - e), posinf=0), out=total)
-        return [4 * total for total in noise]
-
-    def round_otherwise(self, index):
-        """ONNX Runtime skips some roundings to float16, and a rewrite may change which: with none, and with all."""
-        if (wide := widened(self.model)) == ir.to_proto(ir.from_proto(self.model)):
-            return []
-        feed = {name: x.astype(np.float32) if x.dtype == np.float16 else x for name, x in self.feeds[index].items()}
-        found = [runner("the widened original", wide)(f"feed {index}", feed)]
-        if self.g.dtype != np.float16:  # only casts round
-            found.append(attempt("the reference", by_reference, self.model, self.feeds[index]))
-        types = [x.dtype for x in self.outputs(index, False)]
-        return [list(map(np.asarray, outputs, types)) for outputs in found if not failed(outputs)]
-
-    def objection(self, index, actual, optimized):
-        """With optimizations on, whatever the original does with them on is right too."""
-        if failed(actual):
-            return None if optimized and failed(self.outputs(index, True)) else f"fails: {actual}"
-        for slot, (info, expected) in enumerate(zip(self.model.graph.output, self.outputs(index, False))):
-            if difference(expected, actual[slot], self.g.dtype):
-                noise = self.noise(index)[slot]
-                reason = difference(expected, actual[slot], self.g.dtype, noise)
-                if reason and optimized and not failed(twin := self.outputs(index, True)):
-                    same_noise = noise if twin[slot].shape == expected.shape else 0.0
-                    reason = difference(twin[slot], actual[slot], self.g.dtype, same_noise) and reason
-                for other in self.other_roundings(index) if reason else ():
-                    overflows = expected.dtype == np.float16 and np.isnan(expected).sum() > np.isnan(other[slot]).sum()
-                    reason = not overflows and difference(other[slot], actual[slot], self.g.dtype, noise) and reason
-                if reason:
-                    return f"differs: {info.name} {reason}"
-        return None
-
-    def accepted(self, pins):
-        """The feeds that meet the pins, and that the original runs."""
-        pinned = [index for index in range(FEEDS) if pins.items() <= self.g.sizes(index).items()]
-        return [index for index in pinned if not failed(self.outputs(index, False))]
-
-    def is_promised(self, result, index):
-        """A feed must meet the stored assumptions, but not what was assumed for a branch that it does not take."""
-        sizes, feed = self.g.sizes(index), self.feeds[index]
-        return broken_assumptions(result, sizes, feed) <= ({"branch"} if self.g.is_idle(sizes, feed) else set())
+def wrong_elements(expected, actual, dtype, noise=0.0):
+    """An element may be off in proportion to its own size and to the usual one. Shapes and types must agree."""
+    wrong = np.asarray(actual != expected)
+    if expected.dtype.kind != "f":
+        return wrong
+    tolerance = max(TOLERANCE[expected.dtype.name], TOLERANCE[dtype])
+    actual, expected = actual.astype(float), expected.astype(float)
+    ordinary = np.abs(expected[np.abs(expected) < 1e3])  # not the fill of a mask
+    usual = max(ordinary.mean() if ordinary.size else 0, 0.02)
+    close = np.isfinite(expected) & (np.abs(actual - expected) <= tolerance * (np.abs(expected) + usual) + noise)
+    return wrong & ~close & ~(np.isnan(actual) & np.isnan(expected))
 
 
 def strict_inference(model):
     return onnx.shape_inference.infer_shapes(model, strict_mode=True)
 
 
-def broken_declarations(original, result, label, options):
-    model = original.model
-    for side in ("input", "output"):
-        before, after = (
-            [(i.name, i.type.tensor_type.elem_type) for i in getattr(m.graph, side)] for m in (model, result)
-        )
-        if before != after:
-            yield f"has the {side}s {after}, not {before}"
-    if options.get("allow_empty") and any(each["basis"] in ("nonempty", "branch") for each in assumptions(result)):
-        yield f"assumes {assumptions(result)}"
-    if options.get("target", "onnx") == "onnx":
-        error = attempt(f"onnx on {label}", strict_inference, result)
-        if failed(error) and not failed(attempt("onnx on the original", strict_inference, model)):
-            yield f"fails onnx's inference: {error}"
+class Judge:
+    """Finds the reasons why one result breaks docs/guarantees.md. What it excuses goes into the outcome."""
 
+    def __init__(self, reference, result, label, options, outcome):
+        self.reference, self.case = reference, reference.case
+        self.result, self.label, self.options = result, label, options
+        self.outcome = outcome
 
-def faults(original, result, label, options):
-    """Reasons why `result` breaks docs/guarantees.md, the gravest first."""
-    model, g, feeds = original.model, original.g, []
-    runs = {optimized: runner(label, result, optimized) for optimized in (False, True)}
-    for index in original.accepted(options.get("dims", {})):
-        feed, where = original.feeds[index], f"feed {index}: {g.sizes(index)}"
-        if original.is_promised(result, index):
-            feeds.append(feed)
+    def faults(self):
+        """Yield the gravest first."""
+        wrong_interface = list(self.interface_faults())
+        if wrong_interface:
+            yield from wrong_interface
+            return
+        runs = {optimized: runner(self.label, self.result, optimized) for optimized in (False, True)}
+        feeds = {}
+        for index in self.reference.accepted(self.options.get("dims", {})):
+            batch = Batch(self.reference, index, self.options.get("dynamic_axes", {}))
+            if not self.is_promised(index, batch.feed):
+                yield from self.decided_size_tests(index, runs[False], batch)
+                continue
+            loaded = runs[False](f"feed {index}", batch.feed)
+            if "opset" in self.options and failed(loaded) and "Could not find an implementation" in str(loaded):
+                if self.lacks_kernel():
+                    self.outcome.excuses.add(NO_KERNEL)
+                    return
+            feeds[index] = batch.feed
+            self.outcome.compared.update(["all", *(option for option in OPTIONS if option in self.options)])
             for optimized, run in runs.items():
-                reason = original.objection(index, run(f"feed {index}", feed), optimized)
-                tensors = (*feed.values(), *original.outputs(index, False))
-                if reason and optimized and any(isinstance(x, np.ndarray) and not x.size for x in tensors):
-                    again = runner(f"{label}, less Reshape fusion", result, True, without=["ReshapeFusion"])
-                    reason = original.objection(index, again(f"feed {index}", feed), True)  # a documented limit
-                if reason and not concat_is_ragged(model, feed):
-                    yield f"{reason} (optimizations {'on' if optimized else 'off'}, {where})"
-        elif g.size_tests and not failed(actual := runs[False](f"feed {index}", feed)):
-            for info, e, a in zip(model.graph.output, original.outputs(index, False), actual):
-                if info.name in g.size_tests and a != e:
-                    yield f"lets an assumption decide the If that gives {info.name} ({where})"
-    original.compared += len(feeds)
-    for before, after in zip(model.graph.output, result.graph.output):
-        if dims_of(before) is not None and dims_of(after) == [None] * len(dims_of(before)):
-            after.type.tensor_type.ClearField("shape")  # a rank that only the author claims
-    if feeds and failed(attempt(f"claims of {label}", assert_claims_hold, result, feeds)):
-        feeds = [feed for feed in feeds if not concat_is_ragged(model, feed)]
-        if failed(error := attempt(f"claims of {label} again", assert_claims_hold, result, feeds)):
-            yield f"declares what is false, or needs its declarations: {error}"
-    yield from broken_declarations(original, result, label, options)
+                yield from self.run_faults(index, run, batch, optimized)
+        yield from self.claim_faults(feeds)
+        bases = {each["basis"] for each in assumptions(self.result)}
+        if self.options.get("allow_empty") and bases & {"nonempty", "branch"}:
+            yield f"assumes {assumptions(self.result)}"
+
+    def lacks_kernel(self):
+        """True if onnx's own conversion of the original has no kernel either."""
+        converted = attempt("onnx's converter", onnx.version_converter.convert_version, self.case.model, self.opset)
+        if failed(converted):
+            return True
+        return "Could not find an implementation" in str(runner("the converted original", converted)("no feed", {}))
+
+    @property
+    def opset(self):
+        return next(entry.version for entry in self.result.opset_import if not entry.domain)
+
+    def interface_faults(self):
+        model, graph = self.case.model, self.result.graph
+        expected = [(info.name, info.type.tensor_type.elem_type) for info in model.graph.input]
+        expected = [pair for pair in expected if pair[0] not in self.reference.frozen]
+        inputs = [(info.name, info.type.tensor_type.elem_type) for info in graph.input]
+        if inputs != expected:
+            yield f"has the inputs {inputs}, not {expected}"
+        outputs = [info.name for info in graph.output]
+        if outputs != list(self.reference.indices):
+            yield f"has the outputs {outputs}, not {list(self.reference.indices)}"
+        types = {info.name: info.type.tensor_type.elem_type for info in model.graph.output}
+        for info in graph.output:
+            if types.get(info.name) not in (None, info.type.tensor_type.elem_type):
+                yield f"declares another type for {info.name}"
+        if self.options.get("opset", self.opset) != self.opset:
+            yield f"has opset {self.opset}"
+
+    def is_promised(self, index, feed):
+        """A feed must meet the stored assumptions, but not what was assumed for a branch that it does not take."""
+        sizes = dict(self.case.sizes[index])
+        for info in self.result.graph.input:
+            for dim, size in zip(dims_of(info) or (), feed[info.name].shape):
+                if isinstance(dim, str):
+                    sizes[dim] = size
+        broken = {each["basis"] for each in assumptions(self.result) if not holds(each["condition"], sizes)}
+        return not broken or (broken == {"branch"} and self.case.idle[index])
+
+    def decided_size_tests(self, index, run, batch):
+        """No assumption may decide a condition of the model, so its tests of sizes are right on every feed."""
+        if not self.case.size_tests or "dynamic_axes" in self.options:
+            return
+        outputs = run(f"feed {index}", batch.feed)
+        if failed(outputs):
+            return
+        for name, expected, actual in zip(self.reference.indices, self.reference.outputs(index), outputs):
+            if name in self.case.size_tests and actual != expected:
+                yield f"lets an assumption decide the If that gives {name} (feed {index}: {self.case.sizes[index]})"
+
+    def run_faults(self, index, run, batch, optimized):
+        reason = self.objection(index, run, batch, optimized)
+        if not reason:
+            return
+        tensors = [*batch.feed.values(), *self.reference.outputs(index)]
+        if optimized and any(not x.size for x in tensors):
+            again = runner(f"{self.label}, less ReshapeFusion", self.result, True, without=["ReshapeFusion"])
+            if not self.objection(index, again, batch, True):
+                self.outcome.excuses.add(RESHAPE_FUSION)
+                return
+        if not self.is_ragged(index):
+            yield f"{reason} (optimizations {'on' if optimized else 'off'}, feed {index}: {self.case.sizes[index]})"
+
+    def is_ragged(self, index):
+        is_ragged = concat_is_ragged(self.case.source, self.reference.feeds[index])
+        if is_ragged:
+            self.outcome.excuses.add(RAGGED)
+        return is_ragged
+
+    def objection(self, index, run, batch, optimized):
+        """Return why the result's run on one feed is wrong, or None."""
+        outputs = run(f"feed {index}", batch.feed)
+        if failed(outputs):
+            if optimized and failed(self.reference.outputs(index, True)):
+                self.outcome.excuses.add(OPTIMIZER)
+                return None
+            return f"fails: {outputs}"
+        for slot, name in enumerate(self.reference.indices):
+            expected = self.reference.outputs(index)[slot]
+            actual = batch.own_rows(outputs[slot], expected)
+            if self.agrees(index, expected, actual):
+                continue
+            excuse = self.excuse(index, slot, actual, optimized)
+            if excuse is None:
+                return f"differs: {name} {self.describe(index, slot, actual)}"
+            self.outcome.excuses.add(excuse)
+        return None
+
+    def agrees(self, index, expected, actual, noise=0.0, excused=False):
+        """Compare all but the `excused` elements. With `pack`, padded positions may be 0, or the model's own fill."""
+        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+            return False
+        wrong = wrong_elements(expected, actual, self.case.dtype, noise) & ~np.asarray(excused)
+        if not wrong.any():
+            return True
+        masks = self.case.padding if self.options.get("pack") else {}
+        is_filled = (actual == 0) | ((actual == LOWERED) & (expected < 0.9 * LOWERED))
+        for name, padding in masks.items():
+            for is_padded in padded_positions(actual.shape, self.reference.feeds[index][name] == padding):
+                if not (wrong & ~(is_padded & is_filled)).any():
+                    return True
+        return False
+
+    def excuse(self, index, slot, actual, optimized):
+        """Return why an output that differs is right all the same, or None."""
+        expected = self.reference.outputs(index)[slot]
+        noise = self.reference.noise(index)[slot]
+        if self.agrees(index, expected, actual, noise):
+            return NOISE
+        if optimized and not failed(self.reference.outputs(index, True)):
+            twin = self.reference.outputs(index, True)[slot]
+            if self.agrees(index, twin, actual, noise if twin.shape == expected.shape else 0.0):
+                return OPTIMIZER
+        for outputs in self.reference.other_roundings(index):
+            other = outputs[slot]
+            if other.shape != expected.shape:
+                continue
+            if self.agrees(index, other, actual, noise):
+                return ROUNDING
+            if expected.dtype == np.float16:
+                overflows = ~np.isfinite(expected) & np.isfinite(other)
+                if any(self.agrees(index, right, actual, noise, overflows) for right in (expected, other)):
+                    return OVERFLOW
+        return None
+
+    def describe(self, index, slot, actual):
+        expected = self.reference.outputs(index)[slot]
+        if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+            return f"is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
+        wrong = wrong_elements(expected, actual, self.case.dtype, self.reference.noise(index)[slot])
+        return f"has {actual[wrong][0]} for {expected[wrong][0]}; {wrong.sum()} of {wrong.size} differ"
+
+    def claim_faults(self, feeds):
+        """Check what the result declares: against its own runs, and for the target "onnx" by onnx's inference."""
+        claimed = onnx.ModelProto()
+        claimed.CopyFrom(self.result)
+        declared = {info.name: dims_of(info) for info in self.case.model.graph.output}
+        for info in claimed.graph.output:
+            if declared.get(info.name) is not None and dims_of(info) == [None] * len(declared[info.name]):
+                info.type.tensor_type.ClearField("shape")  # a rank that only the author claims
+
+        if feeds and failed(attempt(f"claims of {self.label}", assert_claims_hold, claimed, list(feeds.values()))):
+            for index, feed in feeds.items():
+                error = attempt(f"claims of {self.label} on feed {index}", assert_claims_hold, claimed, [feed])
+                if failed(error) and not self.is_ragged(index):
+                    yield f"declares what is false, or needs its declarations: {error} (feed {index})"
+        if self.options.get("target", "onnx") == "onnx":
+            error = attempt(f"onnx on {self.label}", strict_inference, claimed)
+            if failed(error) and not failed(attempt("onnx on the original", strict_inference, self.case.model)):
+                yield f"fails onnx's inference: {error}"
+
+
+def refusal(error, options):
+    """Return the excuse for an error that the docs allow, or None."""
+    if not isinstance(error, symdims.SymdimsError):
+        return None
+    if "allowzero=" in str(error):
+        return MALFORMED
+    if "opset" in options and str(error).startswith("cannot convert"):
+        return NOT_CONVERTED
+    if "dynamic_axes" in options and str(error).startswith("cannot free"):
+        return NOT_FREED
+    return None
 
 
 @np.errstate(all="ignore")
-def check(seed):
-    g, disturbances = generate(seed)
-    original, found, seen = Original(g), [], []
-    for entry, options in calls(g):
-        label = f"{entry.__name__}({', '.join(f'{key}={value!r}' for key, value in options.items())})"
-        result = attempt(label, apply, entry, options, original.model)
-        if not original.accepted(options.get("dims", {})) or result in seen:
+def judge_case(case, outcome):
+    references = cache(lambda keep, freeze: Reference(case, keep, freeze))
+    found, seen = [], []
+    for entry, options in case.calls:
+        reference = references(tuple(options.get("keep", ())), options.get("freeze", False))
+        label = f"{entry}({', '.join(f'{key}={value!r}' for key, value in options.items())})"
+        result = attempt(label, call, entry, options, case.model)
+        if not reference.accepted(options.get("dims", {})) or (reference, result) in seen:
             continue
-        seen.append(result)
-        if isinstance(result, symdims.SymdimsError) and "allowzero=" in str(result):
-            continue
-        if failed(result):
+        seen.append((reference, result))
+        if not failed(result):
+            fault = next(Judge(reference, result, f"the result of {label}", options, outcome).faults(), None)
+            if fault:
+                found.append(f"the result of {label} {fault}")
+        elif refusal(result, options):
+            outcome.excuses.add(refusal(result, options))
+        else:
             found.append(f"{label} raises {result!r}")
-        elif fault := next(faults(original, result, f"the result of {label}", options), None):
-            found.append(f"the result of {label} {fault}")
-    return Outcome(disturbances, original.compared, found, onnx.printer.to_text(original.model) if found else "")
+    if found:
+        outcome.failures.append((case, found))
+    return outcome
+
+
+def check_case(case):
+    return judge_case(case, Outcome())
+
+
+@np.errstate(all="ignore")
+def check_seed(seed):
+    start = time.process_time()
+    cases, disturbances = cases_of(seed)
+    outcome = Outcome(disturbances)
+    for case in cases:
+        judge_case(case, outcome)
+    outcome.seconds = time.process_time() - start
+    return outcome

@@ -7,7 +7,7 @@ from concurrent.futures.process import BrokenProcessPool
 
 from tests.support import session
 
-PATIENCE = 15  # seconds; the alarm then kills a step that hangs
+PATIENCE = 15  # CPU seconds; the timer then kills a step that hangs
 _worker = {}
 
 
@@ -16,13 +16,13 @@ def attempt(step, function, *arguments):
     if step in _worker["fatal"]:
         return RuntimeError("it kills the process, or hangs")
     _worker["step"].value = step.encode()
-    signal.alarm(PATIENCE)
+    signal.setitimer(signal.ITIMER_PROF, PATIENCE)
     try:
         return function(*arguments)
     except Exception as error:
         return error
     finally:
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         _worker["step"].value = b""
 
 
@@ -50,7 +50,7 @@ class Worker:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["onnxruntime", "symdims"])
-        self.step = self.context.Array("c", 300, lock=False)
+        self.step = self.context.Array("c", 2000, lock=False)
         self.start()
 
     def start(self):

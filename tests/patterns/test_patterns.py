@@ -10,20 +10,15 @@ import pytest
 
 import symdims
 from tests.patterns.builder import PATTERNS
-from tests.patterns.fusions import quick_gelu
-from tests.patterns.generator import DISTURBANCES, pattern_of, undisturbed
-from tests.patterns.oracle import Original, check, faults
+from tests.patterns.cases import case_names, load_case
+from tests.patterns.generator import DISTURBANCES, undisturbed
+from tests.patterns.oracle import OPTIONS, check_case, check_seed, excessive_excuses
 from tests.patterns.runtime import Worker, attempt
-from tests.support import op_counts
+from tests.support import NEWEST_OPSET, TESTDATA, op_counts
 
 SHORT_RUN = len(PATTERNS)
 SEEDS = range(*map(int, os.environ.get("SYMDIMS_SEEDS", str(SHORT_RUN)).split(":")))
-# Long proofs and loops, Ifs before opset 11, malformed nodes in dead branches, pins that reach them, float16 rounding.
-HARD_SEEDS = [236, 3255, 470, 812, 2957, 4589, 1625, 2439, 2351, 3263, 4991, 1733, 3133]
-HARD_SEEDS += [461, 1660, 1878, 3799, 3949]  # onnx learns of a branch that cannot run from what inference left open
-HARD_SEEDS += [8507, 11565]  # an Expand at opset 7, and one to nothing before a Concat
-HARD_SEEDS += [12863, 16361]  # sizes that are numbers only in a branch, or only by a demand
-HARD_SEEDS += [11084, 18496, 30157, 31902]  # a Range between vectors, read by a Gather
+REGRESSIONS = TESTDATA / "regressions"
 
 needs_many_seeds = pytest.mark.skipif(len(SEEDS) < SHORT_RUN, reason="too few seeds to tell")
 
@@ -35,23 +30,47 @@ def in_worker():
     worker.close()
 
 
-@pytest.mark.parametrize("seed", sorted({*SEEDS, *HARD_SEEDS}))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_the_result_does_what_the_original_does(in_worker, seed):
-    outcome = in_worker(check, seed)
-    if outcome.faults:
-        title = f"SYMDIMS_SEEDS={seed}:{seed + 1} is {pattern_of(seed).__name__}, disturbed by {outcome.disturbances}"
-        pytest.fail("\n".join([*outcome.faults, title, outcome.model]), pytrace=False)
+    outcome = in_worker(check_seed, seed)
+    if outcome.failures:
+        pytest.fail(outcome.describe_failures(), pytrace=False)
+
+
+def check_regression(name):
+    return check_case(load_case(REGRESSIONS, name))
+
+
+@pytest.mark.parametrize("name", case_names(REGRESSIONS))
+def test_a_model_that_once_failed_is_right(in_worker, name):
+    if load_case(REGRESSIONS, name).model.opset_import[0].version > NEWEST_OPSET:
+        pytest.skip("this ONNX Runtime lacks the model's opset")
+    outcome = in_worker(check_regression, name)
+    if outcome.failures:
+        pytest.fail(outcome.describe_failures(), pytrace=False)
+    assert outcome.compared or outcome.excuses
 
 
 @needs_many_seeds
 def test_every_disturbance_is_applied(in_worker):
-    applied = {name for seed in SEEDS for name in in_worker(check, seed).disturbances}
+    applied = {name for seed in SEEDS for name in in_worker(check_seed, seed).disturbances}
     assert applied == {each.__name__ for each in DISTURBANCES}
 
 
 @needs_many_seeds
 def test_assumptions_leave_feeds_to_compare(in_worker):
-    assert np.mean([in_worker(check, seed).compared > 0 for seed in SEEDS]) > 0.9
+    assert np.mean([in_worker(check_seed, seed).compared["all"] > 0 for seed in SEEDS]) > 0.9
+
+
+@needs_many_seeds
+@pytest.mark.parametrize("option", OPTIONS)
+def test_every_option_is_compared(in_worker, option):
+    assert sum(in_worker(check_seed, seed).compared[option] for seed in SEEDS) > 10
+
+
+@needs_many_seeds
+def test_excuses_stay_below_their_ceilings(in_worker):
+    assert excessive_excuses([in_worker(check_seed, seed) for seed in SEEDS]) == {}
 
 
 def is_rewritten(pattern, seed):
@@ -75,19 +94,6 @@ def first_rewritten_seeds(pattern):
 def test_the_undisturbed_pattern_is_rewritten(in_worker, pattern):
     """In two of eight spellings: each pattern also draws some that must be left alone."""
     assert len(in_worker(first_rewritten_seeds, pattern)) == 2
-
-
-def faults_of_scaling(factor):
-    g = undisturbed(quick_gelu, 0)
-    original, output = Original(g), g.graph.output[0].name
-    g.graph.node[-1].output[0] = "unscaled"
-    g.graph.node.add(op_type="Mul", input=["unscaled", g.const(factor).name], output=[output])
-    return list(faults(original, g.model(), "the result", {}))
-
-
-def test_a_small_error_is_noticed(in_worker):
-    assert in_worker(faults_of_scaling, 1.0) == []
-    assert in_worker(faults_of_scaling, 1.0005)[0].startswith("differs")
 
 
 def crash(number):
