@@ -34,6 +34,8 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
     logger.addFilter(errors_only)  # It warns at length about undefined values, which `check` reports in one line.
     try:
         model = ir.serde.deserialize_model(proto)
+    except MemoryError:
+        raise
     except Exception as error:
         raise SymdimsError(_explain(error)) from error
     finally:
@@ -50,6 +52,8 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
 def _explain(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
+    if isinstance(error, MemoryError):
+        return "out of memory"
     if isinstance(error, RecursionError):
         return TOO_DEEP
     if isinstance(error, KeyError):

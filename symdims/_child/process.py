@@ -57,11 +57,15 @@ class Child:
         watchdog = _Watchdog(process, seconds)
         try:
             watchdog.start()
+        except RuntimeError as error:  # There is no memory for a thread.
+            self.stop()
+            raise NotStarted(error) from error
+        try:
             if is_new:
                 _greet(process)
             pickle.dump(request, process.stdin, pickle.HIGHEST_PROTOCOL)
             process.stdin.flush()
-            error, answer = pickle.load(process.stdout)
+            complaint, answer = pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_EXIT_SECONDS)
@@ -72,8 +76,8 @@ class Child:
             raise
         finally:
             self.busy_seconds += watchdog.finish()
-        if error is not None:
-            raise Refused(error)
+        if complaint is not None:
+            raise Refused(complaint)
         return answer
 
     def stop(self) -> None:
@@ -140,8 +144,7 @@ class _Watchdog(threading.Thread):
     def finish(self) -> float:
         """Stop watching, and return the seconds that counted."""
         self._is_done.set()
-        if self.is_alive():
-            self.join()
+        self.join()
         self._tick()
         return self._seconds
 

@@ -1,17 +1,15 @@
-"""The command line's flags."""
+"""Declare the command line's flags, and check that they go together."""
 
 from __future__ import annotations
 
 import argparse
 import os
-import re
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Iterable, Sequence
+from typing import NoReturn, TypeVar
 
-from symdims._algebra.printer import PLAIN_NAME
-from symdims._cli.byte_sizes import byte_size
-from symdims._dynamic.request import EVERY_INPUT
+from symdims import _files
+from symdims._cli import slips, values
+from symdims._cli.options import Options
 from symdims._errors import SymdimsError
 from symdims._rewriting.target import ORT, TARGETS
 from symdims._rewriting.worklist import names_in
@@ -30,6 +28,7 @@ examples:
   symdims model.onnx out.onnx --target cpu   fastest on ONNX Runtime's CPU
   symdims model.onnx out.onnx --infer-only   add shapes, change no node
   symdims model.onnx --benchmark             is the result faster here?
+  symdims a.onnx --compare b.onnx            do two models agree?
   symdims model.onnx --range batch=1:8:32    shapes for trtexec (give each dim)
   symdims b1.onnx out.onnx --dynamic batch   free a fixed batch
   symdims in/ out/                           every model of a folder
@@ -37,67 +36,134 @@ examples:
 
 exit status: 0 done; 1 the result did not match, and nothing was written
 (in a folder: a model failed or did not match, and was copied unchanged);
-2 a bad file or option, and nothing was written"""
+2 a bad file or option, or models that could not be compared, and no model
+was written; 3 the screen or the report could not be written, or a bug"""
+
+_REWRITE_FLAGS = ("--target", "--skip", "--opset", "--freeze", "--fold-limit", "--keep", "--pack", "--dynamic")
+_NOT_WITH_COMPARE = ("--infer-only", "--plain-names", "--no-verify", "--explain", "--fit", "--assume", "--allow-empty")
+
+_Value = TypeVar("_Value")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise SymdimsError(f"{message} (see symdims --help)")
+        _refuse(message)
+
+    def takes_value(self, flag: str) -> bool:
+        return flag != "-q" and self.get_default(flag[2:].replace("-", "_")) is not False
 
 
-def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+def parse_arguments(words: Sequence[str]) -> Options:
     parser = _parser()
-    args = parser.parse_intermixed_args(argv)
-    # Path drops a trailing slash, so look at the text first.
-    exists = os.path.lexists(Path(args.model))
-    args.is_folder = os.path.isdir(args.model) if exists else any(map(_has_slash, (args.model, args.output or "")))
-    if _has_slash(args.output or "") and not args.is_folder:
-        parser.error(f"argument OUTPUT: expected a file, not the folder {args.output!r}")
+    args, unknown = parser.parse_known_intermixed_args(words)
+    if not any(word.startswith("-") for word in unknown):
+        slips.check_words(words, args.model, parser.takes_value)
+    if unknown:
+        _refuse(f"unrecognized arguments: {' '.join(unknown)}")
     if "" in (args.model, args.output):  # An unset shell variable must not mean the current folder.
-        parser.error("MODEL and OUTPUT cannot be empty")
-    args.model, args.output = Path(args.model), None if args.output is None else Path(args.output)
-    if args.benchmark and args.explain is not None:
-        parser.error("--explain times nothing: leave out --benchmark")
-    if args.output is None and not args.benchmark:
-        for flag in ("infer_only", "plain_names", "inputs"):
-            if getattr(args, flag):
-                parser.error(f"--{flag.replace('_', '-')} needs an OUTPUT")
-    elif args.explain is not None:
-        parser.error("--explain writes no model: leave out OUTPUT")
-    if args.fit is not None:
-        _check_fit(args, parser)
-    rewriting = ("target", "skip", "opset", "freeze", "fold_limit", "keep", "pack", "dynamic")
-    given = [flag for flag in rewriting if getattr(args, flag) != parser.get_default(flag)]
-    args.asks_for_rewrite, args.target = bool(given), args.target or ORT.name
-    if args.infer_only and (refused := [flag for flag in given if getattr(args, flag) != ORT.name]):
-        parser.error(f"--infer-only changes no node: leave out --{refused[0].replace('_', '-')}")
-    if args.inputs and args.no_verify and not args.benchmark:
-        parser.error("--inputs is for the check that --no-verify skips")
-    ranges, args.range = args.range, dict(args.range)
-    if len(set(ranges)) > len(args.range):
-        parser.error("--range gives two ranges for one dim")
-    pins = args.dim
-    args.dim = dict(pins)
-    if len(set(pins)) > len(args.dim):
-        parser.error("--dim gives two sizes or names for one dim")
-    freed, args.dynamic = args.dynamic or [], {}
-    for name, axis, dim in freed:
-        if args.dynamic.setdefault(name, {}).setdefault(axis, dim) != dim:
-            parser.error("--dynamic gives two names for one axis")
-    return args
+        _refuse("MODEL and OUTPUT cannot be empty")
+    given = [f"--{name.replace('_', '-')}" for name, value in vars(args).items() if value != parser.get_default(name)]
+    model = values.path(args.model)
+    output = None if args.output is None else values.path(args.output)
+    options = Options(
+        model=model,
+        output=output,
+        compare=args.compare,
+        is_folder=_is_folder(args.model, args.output or ""),
+        in_place=output is not None and _files.is_same(model, output),
+        quiet=args.quiet,
+        explain=args.explain,
+        fit=args.fit,
+        report=args.report,
+        dims=_one_each(args.dim, "--dim gives two sizes or names for one dim"),
+        dynamic=_axes_by_input(args.dynamic),
+        assume=tuple(args.assume),
+        allow_empty=args.allow_empty,
+        target=args.target,
+        skip=tuple(args.skip),
+        opset=args.opset,
+        freeze=args.freeze,
+        fold_limit=args.fold_limit,
+        infer_only=args.infer_only,
+        plain_names=args.plain_names,
+        keep=tuple(args.keep),
+        pack=args.pack,
+        asks_for_rewrite=any(flag in given for flag in _REWRITE_FLAGS),
+        inputs=args.inputs,
+        no_verify=args.no_verify,
+        ranges=_one_each(args.range, "--range gives two ranges for one dim"),
+        benchmark=args.benchmark,
+    )
+    _check_combination(options, given)
+    return options
 
 
-def _check_fit(args: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
-    if args.is_folder:
-        parser.error("--fit takes one model, not a folder")
-    if args.output:
-        parser.error(f"--fit writes no model: leave out {str(args.output)!r}, or quote a size such as '4 GB'")
-    for flag in ("explain", "range", "benchmark"):
-        if getattr(args, flag) != parser.get_default(flag):
-            parser.error(f"--fit is a question of its own: leave out --{flag}")
+def _refuse(message: str) -> NoReturn:
+    raise SymdimsError(f"{message} (see symdims --help)")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _is_folder(model: str, output: str) -> bool:
+    """Decide from the texts, since a Path drops a trailing slash."""
+    path = values.path(model)
+    if not os.path.lexists(path):
+        return values.ends_in_slash(model) or values.ends_in_slash(output)
+    if os.path.isdir(path):
+        return True
+    if values.ends_in_slash(output):
+        _refuse(f"argument OUTPUT: expected a file, not the folder {output!r}")
+    return False
+
+
+def _one_each(pairs: Iterable[tuple[str, _Value]], complaint: str) -> dict[str, _Value]:
+    by_name: dict[str, _Value] = {}
+    for name, value in pairs:
+        if by_name.setdefault(name, value) != value:
+            _refuse(complaint)
+    return by_name
+
+
+def _axes_by_input(axes: Iterable[tuple[str, int, str]]) -> dict[str, dict[int, str]]:
+    by_input: dict[str, dict[int, str]] = {}
+    for input_name, axis, dim in axes:
+        names = by_input.setdefault(input_name, {})
+        if names.setdefault(axis, dim) != dim:
+            _refuse("--dynamic gives two names for one axis")
+    return by_input
+
+
+def _check_combination(options: Options, given: Sequence[str]) -> None:
+    def forbid(flags: Iterable[str], reason: str) -> None:
+        for flag in flags:
+            if flag in given:
+                _refuse(f"{reason}: leave out {flag}")
+
+    if options.compare is not None:
+        if options.output is not None:
+            _refuse("--compare writes no model: leave out OUTPUT")
+        forbid([flag for flag in _REWRITE_FLAGS if flag != "--freeze"], "--compare rewrites nothing")
+        forbid(_NOT_WITH_COMPARE, "--compare only compares")
+    if options.explain is not None:
+        forbid(["--benchmark"], "--explain times nothing")
+        if options.output is not None:
+            _refuse("--explain writes no model: leave out OUTPUT")
+    if options.only_inspects:
+        for flag in "--infer-only", "--plain-names", "--inputs":
+            if flag in given:
+                _refuse(f"{flag} needs an OUTPUT")
+    if options.fit is not None:
+        if options.is_folder:
+            _refuse("--fit takes one model, not a folder")
+        if options.output is not None:
+            _refuse(f"--fit writes no model: leave out {str(options.output)!r}")
+        forbid(["--explain", "--range", "--benchmark"], "--fit is a question of its own")
+    if options.infer_only:
+        harmless = ["--target"] if options.target == ORT.name else []
+        forbid([flag for flag in _REWRITE_FLAGS if flag not in harmless], "--infer-only changes no node")
+    if options.inputs is not None and options.no_verify and not options.benchmark:
+        _refuse("--inputs is for the check that --no-verify skips")
+
+
+def _parser() -> _Parser:
     parser = _Parser(
         prog="symdims",
         usage="%(prog)s MODEL [OUTPUT] [options]",
@@ -112,24 +178,28 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors and a missing verification")
     parser.add_argument("--explain", metavar="NAME", help="show where a value, dim or node gets its sizes")
     parser.add_argument(
-        "--fit", metavar="SIZE", type=byte_size, help="find how large the dim that is not pinned can be in this memory"
+        "--fit",
+        metavar="SIZE",
+        type=values.byte_size,
+        help="find how large the dim that is not pinned can be in this memory",
     )
-    parser.add_argument("--report", metavar="FILE", type=_file, help="write all findings as JSON")
+    parser.add_argument("--report", metavar="FILE", type=values.file_path, help="write all findings as JSON")
 
     add = parser.add_argument_group("what the inputs will be").add_argument
     add(
         "--dim",
         metavar="NAME=SIZE|NAME",
-        type=_dim,
-        action="append",
+        type=values.list_of(values.dim),
+        action="extend",
         default=[],
         help="pin or rename an input dim (repeatable)",
     )
     add(
         "--dynamic",
         metavar="[INPUT:AXIS=]NAME",
-        type=_axis,
-        action="append",
+        type=values.list_of(values.axis),
+        action="extend",
+        default=[],
         help="make a fixed axis dynamic, such as input_ids:1=seq; a name alone is axis 0 of every input (repeatable)",
     )
     add(
@@ -148,13 +218,20 @@ def _parser() -> argparse.ArgumentParser:
         help="ONNX Runtime's fused operators (the default), what is fastest on its CPU provider, or standard ONNX only",
     )
     names = ", ".join(names_in(ALL_STAGES))
-    add("--skip", metavar="NAME", action="append", default=[], help=f"turn a rewrite off (repeatable): {names}")
+    add(
+        "--skip",
+        metavar="NAME",
+        type=values.split_list,
+        action="extend",
+        default=[],
+        help=f"turn a rewrite off (repeatable): {names}",
+    )
     add("--opset", metavar="N", type=int, help="convert the model to this opset first")
     add("--freeze", action="store_true", help="make constants of the initializers that are listed as inputs")
     add(
         "--fold-limit",
         metavar="SIZE",
-        type=byte_size,
+        type=values.byte_size,
         help="how much folding may add to the model, such as 0 or 16MB (default: 1MiB or 1%% of the weights, if more)",
     )
     add("--infer-only", action="store_true", help="add shapes and change no node")
@@ -165,63 +242,29 @@ def _parser() -> argparse.ArgumentParser:
         "--keep",
         metavar="NAME[INDEX]",
         action="append",
+        default=[],
         help="keep only this output, or this part of it, such as 'logits[:, -1:]' or 'present.*' (repeatable)",
     )
     add("--pack", action="store_true", help="do not compute padded positions, which become 0 in the outputs")
 
     add = parser.add_argument_group("checking the result in ONNX Runtime").add_argument
-    add("--inputs", metavar="FILE.npz", type=Path, help="check and time with these inputs instead of made-up ones")
+    add("--compare", metavar="OTHER", type=values.path, help="check OTHER against MODEL, and rewrite nothing")
+    add(
+        "--inputs",
+        metavar="FILE.npz",
+        type=values.path,
+        help="check and time with these inputs instead of made-up ones",
+    )
     add("--no-verify", action="store_true", help="skip the check")
 
     add = parser.add_argument_group("deploying").add_argument
     add(
         "--range",
         metavar="NAME=LEAST:USUAL:MOST",
-        type=_range,
-        action="append",
+        type=values.list_of(values.dim_range),
+        action="extend",
         default=[],
         help="print trtexec's --minShapes, --optShapes and --maxShapes (repeat it for each free dim)",
     )
     add("--benchmark", action="store_true", help="time the original and the result, at --dim, --range or --inputs")
     return parser
-
-
-def _has_slash(text: str) -> bool:
-    return text.endswith(("/", os.sep))
-
-
-def _file(text: str) -> Path:
-    if _has_slash(text):  # Path would drop the slash.
-        raise argparse.ArgumentTypeError(f"expected a file, not the folder {text!r}")
-    return Path(text)
-
-
-def _range(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, given = (part.strip() for part in text.rpartition("="))
-    parts = [part.strip() for part in given.split(":")]
-    if not name or len(parts) not in (1, 3) or not all(map(_is_size, parts)):
-        raise argparse.ArgumentTypeError(f"expected NAME=LEAST:USUAL:MOST, such as batch=1:8:32, not {text!r}")
-    sizes = [int(part) for part in parts] * (3 // len(parts))
-    if sizes != sorted(sizes):
-        raise argparse.ArgumentTypeError(f"expected least <= usual <= most, not {text!r}")
-    return name, tuple(sizes)
-
-
-def _is_size(text: str) -> bool:
-    return text.isascii() and text.isdigit() and len(text) < 19
-
-
-def _axis(text: str) -> tuple[str, int, str]:
-    if PLAIN_NAME.fullmatch(text):
-        return EVERY_INPUT, 0, text
-    if (match := re.fullmatch(r"(.+):(-?[0-9]{1,9})=(.+)", text, re.DOTALL)) is None:
-        raise argparse.ArgumentTypeError(f"expected NAME, such as batch, or INPUT:AXIS=NAME, not {text!r}")
-    return match[1], int(match[2]), match[3]
-
-
-def _dim(text: str) -> tuple[str, int | str]:
-    name, _, given = (part.strip() for part in text.rpartition("="))
-    is_size = _is_size(given)
-    if not name or not (is_size or PLAIN_NAME.fullmatch(given)):
-        raise argparse.ArgumentTypeError(f"expected NAME=SIZE, such as batch=1, or NAME=NEW_NAME, not {text!r}")
-    return name, int(given) if is_size else given

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +15,8 @@ from symdims import _files
 from symdims._benchmark import timing
 from symdims._benchmark.speedups import Speedup
 from symdims._benchmark.workloads import Everyday, given_workloads
-from symdims._cli.steps import Feeds
+from symdims._cli.jobs import Feeds
+from symdims._cli.options import Options
 from symdims._cli.terminal import Field
 from symdims._inference.declared import InputDims, declared_dims
 from symdims._inference.names import NamePool
@@ -73,11 +73,11 @@ class Benchmark:
         return {"error": self.error, "timings": timings}
 
 
-def benchmark(args: argparse.Namespace, result: ir.Model, feeds: Feeds | None, usual: Sizes) -> Benchmark:
+def benchmark(options: Options, result: ir.Model, feeds: Feeds, usual: Sizes) -> Benchmark:
     """Call it before `result` is written, perhaps over the original. Only inputs that do not fit are an error."""
-    original = snapshot(_files.load(args.model))
+    original = snapshot(_files.load(options.model))
     own = InputDims(original, NamePool(original), Table()).meanings
-    renames = {old: new for old, new in context_of(dims=args.dim).renames.items() if old in own}
+    renames = {old: new for old, new in context_of(dims=options.dims).renames.items() if old in own}
     adapt(renamed := snapshot(original), context_of(dims=renames))
     space = Space(Inference(renamed, Premises()), result)
     if (conflict := _fixed_apart(original, result)) is not None:
@@ -90,7 +90,7 @@ def benchmark(args: argparse.Namespace, result: ir.Model, feeds: Feeds | None, u
             with contextlib.closing(Runtime(folder)) as runtime:
                 runtime.open_for_timing(before)
                 if given is None:
-                    workloads = Everyday(space, usual, padded=args.pack).workloads(runtime)
+                    workloads = Everyday(space, usual, padded=options.pack).workloads(runtime)
                 else:
                     workloads = given_workloads(space, runtime, given)
             timed = [workload.feed for workload in workloads]

@@ -1,115 +1,119 @@
-"""Carry out the command line."""
+"""Carry out the command line, and turn whatever goes wrong into one line and an exit status."""
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
-import json
 import logging
-import os
 import signal
 import sys
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import onnx_ir as ir
+
 from symdims import _files
-from symdims._cli import screens, steps
+from symdims._cli import screens, slips, steps
 from symdims._cli.arguments import parse_arguments
-from symdims._cli.extras import Extras
 from symdims._cli.folder_command import FolderCommand
+from symdims._cli.jobs import job_for_file
 from symdims._cli.largest import largest
-from symdims._cli.ranges import Profile, shapes_for_ranges
-from symdims._cli.steps import DONE, INTERRUPTED, MISMATCH, REFUSED
-from symdims._cli.terminal import Terminal
+from symdims._cli.options import Options
+from symdims._cli.outcome import BROKEN, DONE, INTERRUPTED, REFUSED, Outcome, finish
+from symdims._cli.terminal import Screen, Terminal
 from symdims._errors import SymdimsError
-from symdims._reporting.records import Report
-from symdims._verify import read_feeds
+
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     terminal = Terminal()
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
-    # Unwind on SIGTERM as on Ctrl-C, so that no temporary file stays behind.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        args = parse_arguments(argv)
-        terminal.quiet = args.quiet
-        if args.is_folder:
-            return FolderCommand(args, terminal).run()
-        _check_paths(args)
-        if args.fit is not None:
-            return largest(args, terminal)
-        extras = Extras()
-        if args.range:
-            with terminal.working("Analyzing"):
-                extras.profile = Profile(shapes_for_ranges(args), args.range)
-        status = (_rewrite if args.output or args.benchmark else _inspect)(args, terminal, extras)
-        if status == DONE:
-            terminal.show(extras.screen(quiet=args.quiet), even_if_quiet=True)
-        return status
-    except SymdimsError as error:
+        with _unwinding_on_signals():
+            options = parse_arguments(sys.argv[1:] if argv is None else argv)
+            terminal.quiet = options.quiet
+            status = FolderCommand(options, terminal).run() if options.is_folder else _run_on_file(options, terminal)
+    except (SymdimsError, OSError) as error:
         terminal.complain(f"symdims: {error}")
+        return REFUSED
+    except MemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # This frees the model, so that there is room for the message.
+        terminal.complain("symdims: out of memory")
         return REFUSED
     except KeyboardInterrupt:
         terminal.complain("symdims: interrupted")
         return INTERRUPTED
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    except Exception:  # Python would exit with 1, which means a mismatch.
+        traceback.print_exc()
+        terminal.complain("symdims: this is a bug in symdims; please report it with the lines above")
+        return BROKEN
+    if terminal.failure is not None:
+        terminal.complain(f"symdims: cannot write to standard output: {terminal.failure}")
+        return status or BROKEN
+    return status
 
 
-def _check_paths(args: argparse.Namespace) -> None:
-    for path in (args.output, args.report):
-        if path is not None:
-            _files.check_target(path)
-    if args.report is not None:
-        models = [path for path in (args.model, args.output) if path is not None]
-        kept = [*models, *(data for path in models for data in _files.data_paths(path))]
-        kept += [args.inputs] if args.inputs else []
-        report = Path(os.path.realpath(args.report))
-        may_be_data = args.output and any(_files.is_data_name(name, args.output) for name in (args.report, report))
-        if may_be_data or str(report) in map(os.path.realpath, kept):
-            raise SymdimsError(f"--report would overwrite {args.report}")
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Unwind as on Ctrl-C when we are terminated or the terminal closes, so that no temporary file stays."""
+    with ExitStack() as restore:
+        for number in _STOP_SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+                signal.signal(number, _exit_once)
+        yield
 
 
-def _save_report(report: Report, extras: Extras, path: Path) -> None:
-    _files.save_text(json.dumps(extras.added_to(report), indent=2) + "\n", path)
+def _exit_once(number: int, frame: object) -> None:
+    signal.signal(number, signal.SIG_IGN)  # A closing terminal sends two, and the second must not stop the cleanup.
+    sys.exit(128 + number)
 
 
-def _inspect(args: argparse.Namespace, terminal: Terminal, extras: Extras) -> int:
-    if args.range and args.explain is None and not args.report:
-        return DONE
-    with terminal.working("Analyzing"):
-        analysis = steps.analyzed(args)
-        explanation = analysis.explain(args.explain) if args.explain is not None else None
-        report = analysis.report if explanation is None or args.report else None
-    if report is not None and args.report:
-        _save_report(report, extras, args.report)
-    if explanation is not None:
-        terminal.show(screens.explanation(explanation))
-    elif report is not None and not args.range:
-        terminal.show(screens.inspection(args.model.name, report))
-    return DONE
-
-
-def _rewrite(args: argparse.Namespace, terminal: Terminal, extras: Extras) -> int:
-    feeds = read_feeds(args.inputs) if args.inputs else None
-    model, report, verification = steps.rewritten(args, feeds, terminal.working)
-    matches = verification is None or verification.status != "mismatch"
-    if matches:
-        extras.complete(args, model, report, feeds, terminal.working)
-    if matches and args.output:
+def _run_on_file(options: Options, terminal: Terminal) -> int:
+    slips.check_output(options)
+    slips.check_report(options)
+    with terminal.working("Reading"):
+        job = job_for_file(options)
+    if options.fit is not None:
+        return largest(job.options, terminal)
+    outcome, result = steps.process(job, terminal.working)
+    if result is not None and options.output is not None:
         with terminal.working("Writing"):
-            before = _files.stored_bytes(args.model)
-            _files.save(model, args.output, source=args.model)
-            report = dataclasses.replace(report, file_bytes=before, file_bytes_after=_files.stored_bytes(args.output))
-    if args.report:
-        _save_report(report, extras, args.report)
-    if not matches:
-        terminal.show(screens.summary(args.model.name, report))
-        terminal.complain(f"symdims: {verification}; no model was written")
-        return MISMATCH
-    summary = [*screens.summary(args.model.name, report), *screens.savings(report)]
-    terminal.show([*summary, *screens.outcome(verification, args.output)])
-    if verification is not None and not verification and terminal.quiet:
-        terminal.complain(f"symdims: {verification}")
-    return DONE
+            outcome = _saved(result, options.model, options.output, outcome)
+    terminal.show(_screen(options, outcome))
+    terminal.show(outcome.answers(quiet=options.quiet, with_method=True), even_if_quiet=True)
+    status = finish(options, {options.model: outcome}, terminal)
+    check = outcome.report and outcome.report.verification
+    if outcome.error is not None:
+        fate = "; no model was written" if options.compare is None else ""
+        terminal.complain(f"symdims: {outcome.error}{fate}")
+    elif check and check.status != "verified" and (options.quiet or status != DONE):
+        terminal.complain(f"symdims: {check.status}: {check.message}")
+    return status
+
+
+def _saved(result: ir.Model, source: Path, output: Path, outcome: Outcome) -> Outcome:
+    """Write the result, and return the outcome with the sizes of both files."""
+    assert outcome.report is not None
+    size_before = _files.stored_bytes(source)
+    _files.save(result, output, source=source)
+    report = dataclasses.replace(outcome.report, file_bytes=size_before, file_bytes_after=_files.stored_bytes(output))
+    return dataclasses.replace(outcome, report=report)
+
+
+def _screen(options: Options, outcome: Outcome) -> Screen:
+    name = options.model.name
+    report = outcome.report
+    if outcome.explanation is not None:
+        return screens.explanation(outcome.explanation)
+    if report is None or (options.only_inspects and options.ranges):
+        return []
+    if options.only_inspects:
+        return screens.inspection(name, report)
+    if options.compare is not None:
+        return screens.comparison(options.model, options.compare, report)
+    if outcome.error is not None:
+        return screens.summary(name, report)
+    return [*screens.summary(name, report), *screens.savings(report), *screens.outcome(report, options.output)]

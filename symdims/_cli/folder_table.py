@@ -11,6 +11,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from symdims._cli import screens
+from symdims._cli.outcome import Outcome
 from symdims._cli.terminal import Field, Screen, printable
 from symdims._reporting.records import Report
 
@@ -19,14 +20,6 @@ _STYLES = {"verified": "green", "not verified": "yellow", "mismatch": "red", "fa
 _WIDTH = len(_COLUMNS.format("", "", "")) + max(map(len, _STYLES))
 _MAX_NAMES = 3
 _IN_TABLE = ("Model", "Dims", "Fusions", "Declined")
-
-
-@dataclass
-class Outcome:
-    status: str
-    report: Report | None = None
-    error: str | None = None  # why the model is unchanged
-    unfit: Sequence[str] = ()  # the options that do not apply to it
 
 
 @dataclass(frozen=True)
@@ -68,7 +61,7 @@ def findings(outcomes: Mapping[Path, Outcome]) -> Screen:
     reports = {name: each.report for name, each in outcomes.items() if each.report and each.error is None}
     said: dict[Field, list[Path]] = {}
     for name, report in reports.items():
-        fields = [Field("Unused", option) for option in outcomes[name].unfit]
+        fields = [Field("Unused", option) for option in outcomes[name].unused]
         fields += [f for f in screens.summary("", report) if isinstance(f, Field) and f.label not in _IN_TABLE]
         if (check := report.verification) and check.status != "verified":
             fields.append(Field("Check", f"{check.status}: {check.message}", "yellow"))

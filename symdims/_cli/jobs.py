@@ -1,106 +1,225 @@
-"""Give each model of a folder the options that fit it, and refuse an option that fits none."""
+"""Make a job of each model. In a folder, each gets the options that fit it, and one that fits none is refused."""
 
 from __future__ import annotations
 
-import argparse
+import dataclasses
 import shlex
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx_ir as ir
 
 from symdims import _files
 from symdims._algebra.condition import condition_symbols
 from symdims._algebra.parser import ParseError, parse_conditions
-from symdims._cli.steps import Feeds
+from symdims._cli.options import Options
+from symdims._cli.ranges import Profile, profile_of, range_flag, spelled_range
+from symdims._cli.values import split_list
 from symdims._dynamic.request import EVERY_INPUT, resolve
 from symdims._dynamic.walk import with_names
 from symdims._errors import SymdimsError
+from symdims._graphs import defined_values
 from symdims._inference.declared import InputDims
 from symdims._inference.names import NamePool
+from symdims._inference.result import Inference
 from symdims._inference.table import Table
+from symdims._transforms.keep import names_a_tensor
 from symdims._verify import read_feeds
 from symdims._verify.inputs.feeds import checked_feeds
 from symdims.passes._options import context_of
-from symdims.passes._pipeline import adapt, snapshot
+from symdims.passes._pipeline import adapt, infer_for_writing, snapshot
+
+Feeds = Sequence[Mapping[str, Any]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
-    """One model, with the command line that would process it alone."""
+    """One model, with the options that would process it alone."""
 
-    args: argparse.Namespace
+    options: Options
     feeds: Feeds = ()
-    dims: Collection[str] = ()  # that options may name
-    unfit: list[str] = field(default_factory=list)  # the options that do not apply to it
-    error: str | None = None
+    profile: Profile | None = None
+    dims: Collection[str] = ()  # Options may name these.
+    unused: tuple[str, ...] = ()  # These flags do not apply to it.
+    error: str | None = None  # This is why it cannot be processed.
 
 
-def jobs_of(models: Iterable[Path], args: argparse.Namespace) -> dict[Path, Job]:
-    feeds = read_feeds(args.inputs) if args.inputs else []
-    jobs = {name: Job(argparse.Namespace(**vars(args) | {"model": args.model / name})) for name in models}
-    for job in jobs.values() if args.dim or args.assume or args.dynamic or feeds else ():
+def job_for_file(options: Options) -> Job:
+    options = _with_lists_split(options, [options.model])
+    feeds = read_feeds(options.inputs) if options.inputs else ()
+    profile = profile_of(_inferred(options), options.ranges) if options.ranges else None
+    return Job(options, feeds, profile)
+
+
+def jobs_for_folder(options: Options, names: Collection[Path]) -> dict[Path, Job]:
+    options = _with_lists_split(options, [options.model / name for name in names])
+    context_of(**options.keywords())  # A bad option is not the fault of each model.
+    feeds = read_feeds(options.inputs) if options.inputs else ()
+    jobs = {}
+    for name in names:
+        own = dataclasses.replace(
+            options,
+            model=options.model / name,
+            output=options.output and options.output / name,
+            compare=options.compare and options.compare / name,
+        )
         try:
-            _fit(job, feeds)
+            jobs[name] = _fitted(own, feeds)
         except Exception as error:
-            job.error = cause_of(error)
-    if readable := [job for job in jobs.values() if job.error is None]:
-        _refuse_unused(args, feeds, readable)
+            jobs[name] = Job(own, error=cause_of(error))
+    readable = [job for job in jobs.values() if job.error is None]
+    if readable:
+        _refuse_unused(options, feeds, readable)
+    if options.ranges:
+        jobs = {name: _with_profile(job, name) for name, job in jobs.items()}
+        _refuse_unused_ranges(options, jobs.values())
     return jobs
 
 
 def cause_of(error: Exception) -> str:
-    """Not even a bug in symdims may cost the user the other models."""
-    return str(error) if isinstance(error, SymdimsError) else f"unexpected {error!r}; run it alone for a traceback"
+    """Describe any error in one line. Not even a bug in symdims may cost the user the other models of a folder."""
+    if isinstance(error, SymdimsError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    return f"unexpected {error!r}; run it alone for a traceback"
 
 
-def _fit(job: Job, feeds: Feeds) -> None:
-    args = job.args
-    model = snapshot(_files.load(args.model))
-    adapt(model, context_of(freeze=args.freeze))
+def _with_lists_split(options: Options, models: Iterable[Path]) -> Options:
+    """Split the comma lists of `--assume` and `--keep`. Only the models tell if a comma is part of a name."""
+    if all(split_list(text) == [text] for text in (*options.assume, *options.keep)):
+        return options
+    names = []
+    for path in models:
+        with suppress(SymdimsError):  # The job will say why a model cannot be read.
+            model = snapshot(_files.load(path))
+            names += [value.name or "" for value in defined_values(model.graph)]
+            names += _input_dims(model)
+    with_commas = [name for name in names if len(split_list(name)) > 1]
+
+    def items_of(texts: Iterable[str]) -> tuple[str, ...]:
+        items = []
+        for text in texts:
+            if any(name in text for name in with_commas):
+                items.append(text)
+            else:
+                items += split_list(text)
+        return tuple(items)
+
+    return dataclasses.replace(options, assume=items_of(options.assume), keep=items_of(options.keep))
+
+
+def _fitted(options: Options, feeds: Feeds) -> Job:
+    """Return the job with those options and feeds that name something that the model has."""
+    if not (options.dims or options.assume or options.dynamic or options.keep or feeds):
+        return Job(options)
+    model = snapshot(_files.load(options.model))
+    adapt(model, context_of(freeze=options.freeze))
+    keep = tuple(request for request in options.keep if names_a_tensor(model.graph, request))
+
     ports = {EVERY_INPUT, *(value.name for value in (*model.graph.inputs, *model.graph.outputs))}
-    flags = {name: [f"{name}:{axis}={dim}" for axis, dim in axes.items()] for name, axes in args.dynamic.items()}
-    job.unfit += [f"--dynamic {shlex.quote(flag)}" for name in flags if name not in ports for flag in flags[name]]
-    args.dynamic = {name: axes for name, axes in args.dynamic.items() if name in ports}
-    with_names(model, resolve(model, args.dynamic).names)
-    renames = context_of(dims=args.dim).renames
-    own = {name: renames[name] for name in _input_dims(model) if name in renames}
-    adapt(model, context_of(dims=own))
-    names = _input_dims(model)
+    dynamic = {name: axes for name, axes in options.dynamic.items() if name in ports}
+    with_names(model, resolve(model, dynamic).names)
+
+    all_renames = context_of(dims=options.dims).renames
+    renames = {name: all_renames[name] for name in _input_dims(model) if name in all_renames}
+    adapt(model, context_of(dims=renames))
+    new_names = _input_dims(model)
+    dims = {}
+    for name, given in options.dims.items():
+        is_pin = name not in all_renames
+        if name in renames or (is_pin and name in new_names):
+            dims[name] = given
+
     # An assumption may use an old name, unless another dim has taken it.
-    job.dims = [*names, *(old for old in own if old not in renames.values())]
-    job.feeds = [feed for feed in feeds if _takes(model, [feed])]
-    dim = {name: given for name, given in args.dim.items() if name in (own if name in renames else names)}
-    assume = [text for text in args.assume if _speaks_of(text, job.dims)]
-    job.unfit += [f"--dim {shlex.quote(f'{name}={given}')}" for name, given in args.dim.items() if name not in dim]
-    job.unfit += [f"--assume {shlex.quote(text)}" for text in args.assume if text not in assume]
-    job.unfit += ["--inputs"] if feeds and not job.feeds else []
-    args.dim, args.assume = dim, assume
+    old_names = [name for name in renames if name not in all_renames.values()]
+    known_dims = [*new_names, *old_names]
+    assume = tuple(text for text in options.assume if _speaks_of(text, known_dims))
+
+    fitted = dataclasses.replace(options, keep=keep, dynamic=dynamic, dims=dims, assume=assume)
+    own_feeds = [feed for feed in feeds if _takes(model, feed)]
+    used = _naming_flags(fitted)
+    unused = [flag for flag in _naming_flags(options) if flag not in used]
+    if feeds and not own_feeds:
+        unused.append("--inputs")
+    return Job(fitted, own_feeds, dims=known_dims, unused=tuple(unused))
 
 
-def _refuse_unused(args: argparse.Namespace, feeds: Feeds, jobs: list[Job]) -> None:
+def _naming_flags(options: Options) -> list[str]:
+    """Spell the flags that name a dim or a tensor as the user would."""
+    flags = []
+    for name, axes in options.dynamic.items():
+        flags += [("--dynamic", f"{name}:{axis}={dim}") for axis, dim in axes.items()]
+    flags += [("--dim", f"{name}={given}") for name, given in options.dims.items()]
+    flags += [("--assume", text) for text in options.assume]
+    flags += [("--keep", text) for text in options.keep]
+    return [shlex.join(flag) for flag in flags]
+
+
+def _refuse_unused(options: Options, feeds: Feeds, jobs: Sequence[Job]) -> None:
     dims = dict.fromkeys(name for job in jobs for name in job.dims)
     listing = f"their input dims are {', '.join(map(repr, dims))}" if dims else "their inputs have no dynamic dim"
-    for name, given in args.dim.items():
-        if not any(name in job.args.dim for job in jobs):
+    for name, given in options.dims.items():
+        if not any(name in job.options.dims for job in jobs):
             verb = "pin" if isinstance(given, int) else "rename"
             raise SymdimsError(f"cannot {verb} {name!r}: none of the models has it; {listing}")
-    for name in args.dynamic:
-        if not any(name in job.args.dynamic for job in jobs):
+    for name in options.dynamic:
+        if not any(name in job.options.dynamic for job in jobs):
             raise SymdimsError(f"cannot free an axis of {name!r}: none of the models has such an input")
-    for text in args.assume:
-        if not any(text in job.args.assume for job in jobs):
+    for request in options.keep:
+        if not any(request in job.options.keep for job in jobs):
+            raise SymdimsError(f"cannot keep {request!r}: none of the models has such a tensor")
+    for text in options.assume:
+        if not any(text in job.options.assume for job in jobs):
             try:
                 parse_conditions(text, dims)
             except (ParseError, ZeroDivisionError) as error:
                 raise SymdimsError(f"cannot read the assumption {text[:200]!r}: {error}") from None
             raise SymdimsError(f"cannot assume {text!r}: none of the models has all of its dims; {listing}")
+    taken = {id(feed) for job in jobs for feed in job.feeds}
     for feed in feeds:
-        if not any(feed is taken for job in jobs for taken in job.feeds):
+        if id(feed) not in taken:
             arrays = ", ".join(f"{name!r} ({array.dtype}{list(array.shape)})" for name, array in feed.items())
-            raise SymdimsError(f"cannot use {args.inputs}: none of the models takes exactly {arrays}")
+            raise SymdimsError(f"cannot use {options.inputs}: none of the models takes exactly {arrays}")
+
+
+def _with_profile(job: Job, name: Path) -> Job:
+    """Return the job with the ranges of the dims that its model has, and with the shapes for them."""
+    if job.error is not None:
+        return job
+    try:
+        inferred = _inferred(job.options)
+    except Exception as error:
+        return dataclasses.replace(job, error=cause_of(error))
+    ranges = {}
+    unused = list(job.unused)
+    for dim, sizes in job.options.ranges.items():
+        if dim in inferred.input_dims:
+            ranges[dim] = sizes
+        else:
+            unused.append(range_flag(dim, spelled_range(sizes)))
+    try:
+        profile = profile_of(inferred, ranges) if ranges else None
+    except SymdimsError as error:
+        raise SymdimsError(f"{name.as_posix()}: {error}") from None
+    options = dataclasses.replace(job.options, ranges=ranges)
+    return dataclasses.replace(job, options=options, profile=profile, unused=tuple(unused))
+
+
+def _refuse_unused_ranges(options: Options, jobs: Collection[Job]) -> None:
+    """A model that cannot be read has kept all ranges, since it might have any dim."""
+    for dim in options.ranges:
+        if not any(dim in job.options.ranges for job in jobs):
+            raise SymdimsError(f"cannot give {dim!r} a range: none of the models has such an input dim")
+
+
+def _inferred(options: Options) -> Inference:
+    """Infer the shapes of the model with the inputs that the options give it."""
+    inferred, _ = infer_for_writing(_files.load(options.model), context_of(**options.keywords()))
+    return inferred
 
 
 def _input_dims(model: ir.Model) -> list[str]:
@@ -108,12 +227,17 @@ def _input_dims(model: ir.Model) -> list[str]:
 
 
 def _speaks_of(assumption: str, dims: Collection[str]) -> bool:
-    with suppress(ParseError, ZeroDivisionError):  # It may hold an odd name that only another model has.
-        return all(dim.name in dims for each in parse_conditions(assumption, dims) for dim in condition_symbols(each))
-    return False
+    """True if the assumption names only these dims."""
+    try:
+        conditions = parse_conditions(assumption, dims)
+    except (ParseError, ZeroDivisionError):  # It may hold an odd name that only another model has.
+        return False
+    return all(dim.name in dims for condition in conditions for dim in condition_symbols(condition))
 
 
-def _takes(model: ir.Model, feeds: Feeds) -> bool:
-    with suppress(SymdimsError):
-        return bool(checked_feeds(model.graph, feeds))
-    return False
+def _takes(model: ir.Model, feed: Mapping[str, Any]) -> bool:
+    try:
+        checked_feeds(model.graph, [feed])
+    except SymdimsError:
+        return False
+    return True

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 
 from symdims import _files
 from symdims._analysis import Analysis
 from symdims._api import analyze, optimize
 from symdims._cli import steps
+from symdims._cli.options import Options
+from symdims._cli.outcome import DONE
 from symdims._cli.terminal import Field, Screen, Terminal
 from symdims._cost.units import in_bytes
 from symdims._reporting.records import Fit
 
 
-def largest(args: argparse.Namespace, terminal: Terminal) -> int:
+def largest(options: Options, terminal: Terminal) -> int:
     with terminal.working("Analyzing"):
-        analysis = steps.analyzed(args)
-        found = analysis._fit(None, {}, args.fit, _of_result(args) if args.asks_for_rewrite else None)
-        if args.report:
-            _files.save_text(dataclasses.replace(analysis.report, fit=found).to_json() + "\n", args.report)
-    screen = _fit_screen(found, "the optimized model" if args.asks_for_rewrite else "the model as it is")
-    terminal.show(screen[: 1 if args.quiet else None], even_if_quiet=True)
-    return steps.DONE
+        analysis = steps.analyzed(options)
+        assert options.fit is not None
+        found = analysis._fit(None, {}, options.fit, _of_result(options) if options.asks_for_rewrite else None)
+        if options.report:
+            _files.save_text(dataclasses.replace(analysis.report, fit=found).to_json() + "\n", options.report)
+    screen = _fit_screen(found, "the optimized model" if options.asks_for_rewrite else "the model as it is")
+    terminal.show(screen[: 1 if options.quiet else None], even_if_quiet=True)
+    return DONE
 
 
-def _of_result(args: argparse.Namespace) -> Analysis:
-    return analyze(optimize(_files.load(args.model), **steps.options_of(args)), allow_empty=args.allow_empty)
+def _of_result(options: Options) -> Analysis:
+    return analyze(optimize(_files.load(options.model), **options.keywords()), allow_empty=options.allow_empty)
 
 
 def _fit_screen(found: Fit, subject: str) -> Screen:

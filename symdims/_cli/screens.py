@@ -12,7 +12,6 @@ from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._cost.units import in_bytes
 from symdims._reporting.records import Constraint, Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
 from symdims._rewriting.target import CPU
-from symdims._verify import Verification
 
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3
@@ -85,9 +84,30 @@ def savings(report: Report) -> Screen:
     return fields
 
 
-def outcome(verification: Verification | None, written: Path | None) -> Screen:
-    check = [] if verification is None else [Field("Check", str(verification), "green" if verification else "yellow")]
-    return [*check, Field("Wrote", str(written or "nothing, as no OUTPUT is given"))]
+def outcome(report: Report, written: Path | None) -> Screen:
+    return [*_verdict(report), Field("Wrote", str(written or "nothing, as no OUTPUT is given"))]
+
+
+def comparison(original: Path, other: Path, report: Report) -> Screen:
+    """Lay out the answer to `--compare`. A verdict other than "verified" goes to standard error."""
+    rows = [
+        ("Model", original, report.nodes, report.file_bytes),
+        ("Other", other, report.nodes_after, report.file_bytes_after),
+    ]
+    fields = []
+    for label, path, nodes, size in rows:
+        fields.append(Field(label, f"{path}: {_count(nodes or 0, 'node')}, {in_bytes(size or 0)}"))
+    if report.verification is not None and report.verification.status == "verified":
+        fields += _verdict(report)
+    return fields
+
+
+def _verdict(report: Report) -> list[Field]:
+    check = report.verification
+    if check is None:
+        return []
+    style = "green" if check.status == "verified" else "yellow"
+    return [Field("Check", f"{check.status}: {check.message}", style)]
 
 
 def explanation(text: str) -> Screen:

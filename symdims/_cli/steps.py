@@ -2,74 +2,161 @@
 
 from __future__ import annotations
 
-import argparse
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 
 from symdims import _files
 from symdims._analysis import Analysis
 from symdims._api import analyze, infer
+from symdims._cli.benchmark import benchmark
+from symdims._cli.jobs import Job
+from symdims._cli.options import Options
+from symdims._cli.outcome import Outcome
+from symdims._errors import SymdimsError
 from symdims._inference.premises import Metadata
+from symdims._reporting.describe import count_nodes
 from symdims._reporting.records import Check, Report
-from symdims._rewriting.context import Context
 from symdims._transforms.records.dynamic import DynamicRecord
-from symdims._verify import Verification, verify
+from symdims._verify import verify
 from symdims.passes import InferShapesPass, OptimizePass
 from symdims.passes._options import context_of
 from symdims.passes._pipeline import adapt, snapshot
 
-DONE, MISMATCH, REFUSED, INTERRUPTED = 0, 1, 2, 130
-
-Feeds = Sequence[Mapping[str, Any]]
-Working = Callable[[str], AbstractContextManager[None]]
+Working = Callable[[str], AbstractContextManager[None]]  # It shows an activity while a block runs.
 
 
-def options_of(args: argparse.Namespace) -> dict[str, Any]:
-    sizes = {"assume": args.assume, "dims": args.dim, "allow_empty": args.allow_empty}
-    rewrites = {"target": args.target, "skip": args.skip, "opset": args.opset, "freeze": args.freeze}
-    changes = {"keep": args.keep, "pack": args.pack, "dynamic_axes": args.dynamic}
-    return sizes if args.infer_only else sizes | rewrites | changes | {"fold_limit": args.fold_limit}
+def process(job: Job, working: Working) -> tuple[Outcome, ir.Model | None]:
+    """Inspect, rewrite or compare a model. Also return the result, if there is one that may be used."""
+    options = job.options
+    if options.only_inspects:
+        with working("Analyzing"):
+            return _inspected(job), None
+    if options.compare is None:
+        result, report = rewritten(job, working)
+    else:
+        result, report = _compared(job, options.compare, working)
+    check = report.verification
+    status = "written" if check is None else check.status
+    outcome = Outcome(status, report, _objection(options, check), job.unused, compared_with=options.compare)
+    if outcome.error is not None:
+        return outcome, None
+    return _with_answers(outcome, job, result, working), result
 
 
-def analyzed(args: argparse.Namespace) -> Analysis:
-    return analyze(_files.load(args.model), **options_of(args))
+def analyzed(options: Options) -> Analysis:
+    return analyze(_files.load(options.model), **options.keywords())
 
 
-def rewritten(
-    args: argparse.Namespace, feeds: Feeds | None, working: Working
-) -> tuple[ir.Model, Report, Verification | None]:
-    change = (InferShapesPass if args.infer_only else OptimizePass)(**options_of(args))
+def rewritten(job: Job, working: Working) -> tuple[ir.Model, Report]:
+    """Rewrite the model, and verify the result unless the user declines."""
+    options = job.options
     with working("Reading"):
-        model = _files.load(args.model)
-    with working("Inferring" if args.infer_only else "Optimizing"):
-        earlier = len(Metadata.read(model).changes)
-        report = change(model).report
-        records = [each for each in Metadata.read(model).changes[earlier:] if isinstance(each, DynamicRecord)]
-        freed = {dim.name for record in records for dim in (*record.batches, *record.lengths)}
-        if args.plain_names:
-            infer(model, allow_empty=args.allow_empty, plain_names=True)
-    if args.no_verify:
-        return model, report, None
+        model = _files.load(options.model)
+    earlier_changes = len(Metadata.read(model).changes)
+    if options.infer_only:
+        with working("Inferring"):
+            report = InferShapesPass(**options.keywords())(model).report
+    else:
+        with working("Optimizing"):
+            report = OptimizePass(**options.keywords())(model).report
+    freed = set()
+    for record in Metadata.read(model).changes[earlier_changes:]:
+        if isinstance(record, DynamicRecord):
+            freed |= {dim.name for dim in (*record.batches, *record.lengths)}
+    if options.plain_names:
+        infer(model, allow_empty=options.allow_empty, plain_names=True)
+    if options.no_verify:
+        return model, report
     with working("Verifying"):
-        # The original lacks the dims that were freed.
-        freed |= {given for name, given in args.dim.items() if name in freed and isinstance(given, str)}
-        context = context_of(dims={k: v for k, v in args.dim.items() if k not in freed}, freeze=args.freeze)
-        verification = verify(_reference(args.model, context), model, feeds, dims=context.premises.dims)
+        check = _verified(job, model, freed)
+    return model, dataclasses.replace(report, verification=check)
+
+
+def _inspected(job: Job) -> Outcome:
+    options = job.options
+    outcome = Outcome("inspected", unused=job.unused, profile=job.profile)
+    asks_only_for_shapes = bool(options.ranges) and not options.is_folder
+    needs_report = options.report is not None or (options.explain is None and not asks_only_for_shapes)
+    if not needs_report and options.explain is None:
+        return outcome
+    analysis = analyzed(options)
+    explanation = None
+    if options.explain is not None:
+        try:
+            explanation = analysis.explain(options.explain)
+        except SymdimsError:
+            if not options.is_folder:  # In a folder, another model may have the name.
+                raise
+    report = analysis.report if needs_report else None
+    return dataclasses.replace(outcome, report=report, explanation=explanation)
+
+
+def _compared(job: Job, other_path: Path, working: Working) -> tuple[ir.Model, Report]:
+    """Verify another tool's result. The report describes the original, as it does after a rewrite."""
+    path = job.options.model
+    with working("Reading"):
+        report = InferShapesPass()(_files.load(path)).report
+        other = _files.load(other_path)
+    with working("Comparing"):
+        check = _verified(job, other)
+    return other, dataclasses.replace(
+        report,
+        verification=check,
+        nodes_after=count_nodes(other),
+        file_bytes=_files.stored_bytes(path),
+        file_bytes_after=_files.stored_bytes(other_path),
+    )
+
+
+def _verified(job: Job, result: ir.Model, freed: Collection[str] = ()) -> Check:
+    """Verify `result` against the original, which first gets the interface that the options ask for."""
+    options = job.options
+    # The original lacks the dims that were freed, under their first names and under new ones.
+    lacking = {*freed, *(given for name, given in options.dims.items() if name in freed)}
+    dims = {name: given for name, given in options.dims.items() if name not in lacking}
+    context = context_of(dims=dims, freeze=options.freeze)
+    original: Path | ir.Model = options.model
+    if context.renames or context.freeze:
+        original = snapshot(_files.load(options.model))
+        adapt(original, context)
+    verification = verify(original, result, job.feeds or None, dims=context.premises.dims)
     error = verification.max_error
-    finite = error if error is not None and math.isfinite(error) else None  # JSON has no infinity
-    check = Check(verification.status, verification.message, verification.sizes, finite)
-    return model, dataclasses.replace(report, verification=check), verification
+    if error is not None and not math.isfinite(error):
+        error = None  # JSON has no infinity.
+    return Check(verification.status, verification.message, verification.sizes, error)
 
 
-def _reference(path: Path, context: Context) -> Path | ir.Model:
-    """The original, with the interface that the result was to get."""
-    if not (context.renames or context.freeze):
-        return path
-    adapt(original := snapshot(_files.load(path)), context)
-    return original
+def _objection(options: Options, check: Check | None) -> str | None:
+    """Say why the result must not be written, if there is a reason."""
+    if check is None or check.status == "verified":
+        return None
+    verdict = f"{check.status}: {check.message}"
+    if check.status == "mismatch":
+        return verdict
+    if options.in_place:
+        return f"{verdict}; to replace the original all the same, add --no-verify, or choose another OUTPUT"
+    return None
+
+
+def _with_answers(outcome: Outcome, job: Job, result: ir.Model, working: Working) -> Outcome:
+    """Add what `--range` and `--benchmark` ask for. This must happen before the result replaces the original."""
+    options = job.options
+    usual_sizes: dict[str, int] = {}
+    if options.compare is not None:  # The other model need not be pinned.
+        usual_sizes.update(context_of(dims=options.dims).premises.dims)
+    if job.profile is not None and outcome.report is not None:
+        job.profile.check(outcome.report.assumptions)
+        usual_sizes.update(job.profile.usual)
+        is_on_disk = options.output is not None or options.compare is not None
+        profile = job.profile.for_model(result) if is_on_disk else job.profile
+        outcome = dataclasses.replace(outcome, profile=profile)
+    if options.benchmark:
+        with working("Timing"):
+            timings = benchmark(options, result, job.feeds, usual_sizes)
+        outcome = dataclasses.replace(outcome, benchmark=timings)
+    return outcome

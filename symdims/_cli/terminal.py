@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TextIO, cast
 
 from rich.cells import cell_len, set_cell_size
 from rich.console import Console
@@ -78,18 +78,41 @@ class Part(Protocol):
 Screen = Sequence[Part]
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """After `| head`, rich would exit with 1, which means a mismatch."""
-        with suppress(SystemExit):
-            super().on_broken_pipe()
+class _TolerantStream:
+    """A stream that notes a failed write and goes on. A full disk or a closed terminal must not cost the result."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.error: OSError | None = None
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            self.error = error
+
+    def flush(self) -> None:
+        """Each write has flushed already."""
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
 
 
 class Terminal:
     def __init__(self) -> None:
         self.quiet = False
-        self._out = _Console(highlight=False)
-        self._err = Console(highlight=False, stderr=True)
+        self._stdout = _TolerantStream(sys.stdout)
+        self._out = Console(file=cast(TextIO, self._stdout), highlight=False)
+        self._err = Console(file=cast(TextIO, _TolerantStream(sys.stderr)), highlight=False)
+
+    @property
+    def failure(self) -> str | None:
+        """This is why output was lost. A reader that stops early, such as `head`, has lost nothing."""
+        error = self._stdout.error
+        if error is None or isinstance(error, BrokenPipeError):
+            return None
+        return error.strerror or str(error)
 
     def show(self, screen: Screen, *, even_if_quiet: bool = False) -> None:
         if even_if_quiet or not self.quiet:

@@ -2,8 +2,24 @@
 
 from symdims._files.data_files import data_paths, stored_bytes
 from symdims._files.folder_saving import saving_folder
+from symdims._files.formats import MODEL_SUFFIXES, has_model_suffix, is_model
 from symdims._files.loading import load
+from symdims._files.paths import check_target, is_inside, is_same, real
 from symdims._files.saving import is_data_name, save, save_text
-from symdims._files.target import check_target
 
-__all__ = ["check_target", "data_paths", "is_data_name", "load", "save", "save_text", "saving_folder", "stored_bytes"]
+__all__ = [
+    "MODEL_SUFFIXES",
+    "check_target",
+    "data_paths",
+    "has_model_suffix",
+    "is_data_name",
+    "is_inside",
+    "is_model",
+    "is_same",
+    "load",
+    "real",
+    "save",
+    "save_text",
+    "saving_folder",
+    "stored_bytes",
+]

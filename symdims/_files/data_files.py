@@ -8,6 +8,7 @@ import onnx
 
 from symdims._errors import SymdimsError
 from symdims._files.formats import read_proto
+from symdims._files.paths import is_same, real
 from symdims._files.signatures import LFS_POINTER, identify
 from symdims._files.stored_tensors import byte_size, check_size, stored_tensors
 
@@ -23,7 +24,7 @@ class DataFiles:
 
     def __init__(self, model_path: Path) -> None:
         # As in ONNX Runtime, data may also lie beside the file that a symlinked model points to: a hub cache's blobs.
-        self._folders = model_path.parent.resolve(), model_path.resolve().parent
+        self._folders = real(model_path.parent), real(model_path).parent
         self._files: dict[str, _DataFile] = {}
         self.folder_of: dict[str, Path] = {}  # By the location that `resolve` left in a tensor.
 
@@ -52,9 +53,21 @@ class DataFiles:
         for key, value in ("location", file.location), ("offset", offset), ("length", needed):
             tensor.external_data.add(key=key, value=str(value))
 
+    def admits(self, path: Path) -> bool:
+        """True if the model may keep data in this file."""
+        return self._folder_with(real(path)) is not None
+
+    def _folder_with(self, real_path: Path) -> Path | None:
+        """Return the admitted folder that holds a file, spelled as in the file's path."""
+        for folder in self._folders:
+            for parent in real_path.parents:
+                if is_same(parent, folder):
+                    return parent
+        return None
+
     def _find(self, location: str) -> _DataFile:
-        path = Path(os.path.realpath(self._folders[0] / location))
-        folder = next((folder for folder in self._folders if path.is_relative_to(folder)), None)
+        path = real(self._folders[0] / location)
+        folder = self._folder_with(path)
         spelled = Path(os.path.normpath(location))
         if folder is None or spelled.anchor or ".." in spelled.parts:
             raise SymdimsError(f"data file {location!r} must be a relative path that stays inside the model's folder")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from symdims._files.folders import real
+from symdims._files.paths import real
 from symdims._files.writing import Writer, append
 
 _CHUNK_BYTES = 2**20

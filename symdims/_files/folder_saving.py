@@ -14,9 +14,10 @@ import onnx_ir as ir
 from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
 from symdims._files.folder_data import SharedData
-from symdims._files.folders import DATA_NAME, MODEL_SUFFIXES, Folder, is_hidden, real
+from symdims._files.folders import DATA_NAME, Folder, is_hidden
+from symdims._files.formats import MODEL_SUFFIXES
+from symdims._files.paths import is_inside, is_same, nearest_existing_parent, real
 from symdims._files.staging import staged_folder
-from symdims._files.target import nearest_existing_parent
 
 _CHECKPOINTS = (".safetensors", ".gguf")  # Data files that other programs read too, and that have a layout to keep.
 
@@ -24,7 +25,7 @@ _CHECKPOINTS = (".safetensors", ".gguf")  # Data files that other programs read 
 @contextlib.contextmanager
 def saving_folder(source: Folder, target: Path, *, without: Collection[Path] = ()) -> Iterator["FolderDraft"]:
     """Yield a draft that becomes `target` on success. The files `without` may be in `target`, and are left alone."""
-    in_place = target.exists() and target.samefile(source.root)
+    in_place = is_same(target, source.root)
     with reporting("write", target):
         _check_folder(source, target)
         obsolete = [] if in_place else _earlier_result(source, target, without)
@@ -43,7 +44,7 @@ def _check_folder(source: Folder, target: Path) -> None:
     if target.suffix.lower() in MODEL_SUFFIXES and not target.is_dir():
         raise SymdimsError("that is a name for a model, and the input is a folder")
     tempfile.TemporaryFile(dir=existing).close()
-    files = [*source.files, *(file for files in source.models.values() for file in files)]
+    files = [*source.files, *source.data_files()]
     for folder in sorted({*source.folders, *(file.parent for file in files)} - {Path()}):
         if (path := target / folder).is_symlink() or (path.exists() and not path.is_dir()):
             raise SymdimsError(f"{path} is a link or a file, where the result has a folder")
@@ -60,10 +61,10 @@ def _earlier_result(source: Folder, target: Path, without: Collection[Path]) -> 
     if not target.exists():
         return []
     inside = real(target)
-    if any(real(source.root / file).is_relative_to(inside) for file in (Path(), *source.files)):
+    if any(is_inside(source.root / file, target) for file in (Path(), *source.files)):
         raise SymdimsError("it holds files of the input")
     earlier = Folder(target, without)
-    if earlier.models and inside.is_relative_to(real(source.root)):  # they could as well be variants of the input's
+    if earlier.models and is_inside(target, source.root):  # they could as well be variants of the input's
         raise SymdimsError("it lies inside the input and holds models; remove it, or choose a new folder")
     ours = {*source.files, *(file for model in source.models for file in earlier.models.get(model, ()))}
     if foreign := [file for file in earlier.files if file not in ours and not is_hidden(file)]:

@@ -5,10 +5,11 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from symdims._files.data_files import data_paths
+from symdims._files.data_files import DataFiles, data_paths
 from symdims._files.errors import reporting
+from symdims._files.formats import MODEL_SUFFIXES
+from symdims._files.paths import is_inside, is_same, real
 
-MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")
 DATA_NAME = re.compile(r".+\.onnx(\.\d+)?[._]data(_\d+)?", re.IGNORECASE | re.DOTALL)
 
 
@@ -20,12 +21,19 @@ class Folder:
         self.folders: list[Path] = []
         self.files: list[Path] = []
         self.left_out: dict[Path, str] = {}  # With the reason.
-        self._without = {real(path) for path in without} - {real(root)}
-        self._walk(Path(), [real(root)])
+        self._without = [path for path in without if not is_same(path, root)]
+        self._walk(Path(), [root])
         named = [file for file in self.files if file.suffix.lower() in MODEL_SUFFIXES and not is_hidden(file)]
-        data = {model: self._data_of(model) for model in named}
-        all_data = {file for files in data.values() for file in files}
-        self.models = {model: files for model, files in data.items() if model not in all_data}
+        referred = {model: self._data_of(model) for model in named}
+        all_data = set().union(*referred.values())
+        self.models: dict[Path, set[Path]] = {}  # Each has its data files.
+        for model, files in referred.items():
+            if model not in all_data:
+                self.models[model] = {file for file in files if self._may_hold_data(file, model)}
+        self._leave_out_refused(all_data - self.data_files())
+
+    def data_files(self) -> set[Path]:
+        return set().union(*self.models.values())
 
     def groups(self) -> list[list[Path]]:
         """The models, with those together that share data files."""
@@ -38,7 +46,7 @@ class Folder:
 
     def rest(self, unchanged: Collection[Path]) -> tuple[list[Path], list[Path]]:
         """The files that belong to no model: those to copy, and those that hold weights which nothing would read."""
-        used = {*self.models, *(file for files in self.models.values() for file in files)}
+        used = {*self.models, *self.data_files()}
         blobs = {real(self.root / file) for file in used}
 
         def is_stale(file: Path) -> bool:
@@ -57,7 +65,7 @@ class Folder:
             entries = sorted(os.listdir(self.root / folder))
         for entry in (folder / name for name in entries):
             path = self.root / entry
-            if (target := real(path)) in self._without:
+            if any(is_same(path, each) for each in self._without):
                 continue
             if os.path.isfile(path):
                 self.files.append(entry)
@@ -65,11 +73,23 @@ class Folder:
                 self.left_out[entry] = "not a regular file" if os.path.exists(path) else "a broken link"
             elif is_hidden(entry):  # .git holds the old weights, and .cache describes them.
                 self.left_out[entry] = "a hidden folder"
-            elif any(ancestor.is_relative_to(target) for ancestor in ancestors):
+            elif any(is_inside(ancestor, path) for ancestor in ancestors):
                 self.left_out[entry] = "a link to a folder that holds it"
             else:
                 self.folders.append(entry)
-                self._walk(entry, [*ancestors, target])
+                self._walk(entry, [*ancestors, path])
+
+    def _may_hold_data(self, file: Path, model: Path) -> bool:
+        path = self.root / file
+        return is_inside(path, self.root) or DataFiles(self.root / model).admits(path)
+
+    def _leave_out_refused(self, refused: Collection[Path]) -> None:
+        """Loading refuses data from outside, so it must not reach the output as a copy either, under any name."""
+        needed = {*self.models, *self.data_files()}
+        for file in *refused, *self.files:
+            if file not in needed and any(is_same(self.root / file, self.root / each) for each in refused):
+                self.left_out[file] = "data that lies outside the folder"
+        self.files = [file for file in self.files if file not in self.left_out]
 
     def _data_of(self, model: Path) -> set[Path]:
         """Those that exist inside the folder. Loading refuses a model that has others."""
@@ -77,11 +97,6 @@ class Folder:
         inside = (file.relative_to(path.parent) for file in data_paths(path) if file.is_relative_to(path.parent))
         files = {Path(os.path.normpath(model.parent / file)) for file in inside}
         return {f for f in files if not f.anchor and ".." not in f.parts and os.path.isfile(self.root / f)}
-
-
-def real(path: Path) -> Path:
-    """Unlike `resolve`, this does not raise on a loop of links."""
-    return Path(os.path.realpath(path))
 
 
 def is_hidden(path: Path) -> bool:

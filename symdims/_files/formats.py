@@ -11,6 +11,8 @@ from symdims._errors import SymdimsError
 from symdims._files.signatures import identify
 from symdims._validation import TOO_DEEP
 
+MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")  # No other kind of file has one of these.
+
 
 def read_proto(path: Path) -> onnx.ModelProto:
     """Parse a model file, leaving its external data alone."""
@@ -30,6 +32,20 @@ def read_proto(path: Path) -> onnx.ModelProto:
         if (text_format := _format_of(path)) == "protobuf":
             raise
     return _parse_text(content, text_format)
+
+
+def is_model(path: Path) -> bool:
+    """True if the file can be parsed as a model."""
+    try:
+        return bool(read_proto(path).HasField("graph"))
+    except (OSError, SymdimsError):
+        return False
+
+
+def has_model_suffix(path: Path) -> bool:
+    """True if the extension is that of any format for models."""
+    suffix = path.suffix.lower()
+    return suffix in MODEL_SUFFIXES or onnx.serialization.registry.get_format_from_file_extension(suffix) is not None
 
 
 def encode(proto: onnx.ModelProto, path: Path) -> bytes:
@@ -53,6 +69,8 @@ def _parse_binary(content: bytes) -> onnx.ModelProto:
     try:
         proto.ParseFromString(content)
     except DecodeError as error:
+        if "alloc" in str(error).lower():
+            raise MemoryError from error
         if "MaxDepth" in str(error):
             raise SymdimsError(TOO_DEEP) from error
     else:
@@ -70,6 +88,8 @@ def _parse_text(content: bytes, text_format: str) -> onnx.ModelProto:
         if text_format == "onnxtxt":  # The registry's parser warns on every call.
             return onnx.parser.parse_model(text)
         return onnx.serialization.registry.get(text_format).deserialize_proto(text, onnx.ModelProto())
+    except MemoryError:
+        raise
     except Exception as error:  # Each parser has errors of its own.
         raise SymdimsError(f"it is not a valid {text_format} model: {_summary(error)}") from error
 

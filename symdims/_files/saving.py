@@ -11,8 +11,8 @@ import onnx_ir as ir
 from symdims._errors import SymdimsError
 from symdims._files.data_files import data_paths
 from symdims._files.errors import reporting
+from symdims._files.paths import check_target, is_same
 from symdims._files.staging import staged
-from symdims._files.target import check_target
 from symdims._files.writing import Writer
 
 
@@ -33,7 +33,7 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, source: Path | None) 
                 draft,
                 _data_name(path, obsolete),
                 external=bool(source_data),
-                reuse_data_in=path.parent.resolve() if source and _is_in_place(path, source) else None,
+                reuse_data_in=path.parent.resolve() if source and is_same(path, source) else None,
             )
 
 
@@ -45,8 +45,8 @@ def save_text(text: str, path: Path) -> None:
 
 def is_data_name(file: Path, model: Path) -> bool:
     """Whether `save` may choose `file` for the external data of a model at `model`."""
-    is_named_after = re.fullmatch(re.escape(model.name) + r"(\.\d+)?\.data", file.name)
-    return bool(is_named_after) and os.path.realpath(file.parent) == os.path.realpath(model.parent)
+    is_named_after = re.fullmatch(re.escape(model.name) + r"(\.\d+)?\.data", file.name, re.IGNORECASE)
+    return bool(is_named_after) and is_same(file.parent, model.parent)
 
 
 def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
@@ -55,16 +55,17 @@ def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
     return {(status.st_dev, status.st_ino) for status in statuses}
 
 
-def _is_in_place(path: Path, source: Path) -> bool:
-    return path.exists() and source.exists() and path.samefile(source)
-
-
 def _earlier_data(path: Path) -> set[Path]:
     """Return the data files that the model now at `path` uses and that are named after it. Others may be shared."""
     if not path.is_file():
         return set()
     candidates = {file for file in path.parent.iterdir() if is_data_name(file, path) and file.is_file()}
-    return candidates and candidates & data_paths(path)
+    if not candidates:
+        return set()
+    # Where case matters, OUT.onnx.data is another model's, even if this one uses it.
+    return {
+        file for file in candidates & data_paths(path) if is_same(path.with_name(file.name[: len(path.name)]), path)
+    }
 
 
 def _data_name(path: Path, obsolete: set[Path]) -> str:

@@ -60,16 +60,36 @@ def _apply(model: ir.Model, requests: Sequence[str]) -> None:
             editor.change_output(value, partial(_part, index, editor[value].rank), KeepRecord.KEY)
 
 
+def names_a_tensor(graph: ir.Graph, request: str) -> bool:
+    """True if a request matches a tensor that the main graph computes."""
+    outputs, named = _tensors_by_name(graph)
+    name, _ = _split(request, named)
+    return bool(_matching(name, outputs, named))
+
+
+def _tensors_by_name(graph: ir.Graph) -> tuple[dict[str, ir.Value], dict[str, ir.Value]]:
+    """Return the outputs, and all tensors that can be kept."""
+    outputs = {value.name or "": value for value in graph.outputs}
+    return outputs, outputs | {value.name: value for node in graph for value in node.outputs if value.name}
+
+
+def _matching(name: str, outputs: Mapping[str, ir.Value], named: Mapping[str, ir.Value]) -> list[str]:
+    """Return the names that a name or a glob stands for. A glob matches inner tensors only if it matches no output."""
+    if name in named:
+        return [name]
+    pattern = re.escape(re.sub(r"\*+", "*", name)).replace(r"\*", ".*").replace(r"\?", ".")
+    glob = re.compile(pattern, re.DOTALL)
+    return list(filter(glob.fullmatch, outputs)) or list(filter(glob.fullmatch, named))
+
+
 def _resolved(graph: ir.Graph, requests: Sequence[str]) -> dict[ir.Value, tuple[str, Index]]:
     """What is asked for by its exact name wins over what a glob matches."""
-    outputs = {value.name or "": value for value in graph.outputs}
-    named = outputs | {value.name: value for node in graph for value in node.outputs if value.name}
+    outputs, named = _tensors_by_name(graph)
     exact: dict[ir.Value, tuple[str, Index]] = {}
     matched: dict[ir.Value, tuple[str, Index]] = {}
     for request in requests:
         name, index = _split(request, named)
-        glob = re.compile(re.escape(re.sub(r"\*+", "*", name)).replace(r"\*", ".*").replace(r"\?", "."), re.DOTALL)
-        found = [name] if name in named else [*filter(glob.fullmatch, outputs)] or [*filter(glob.fullmatch, named)]
+        found = _matching(name, outputs, named)
         if not found:
             raise SymdimsError(f"cannot keep {request!r}: {_missing(graph, name, outputs, named)}")
         for each in found:

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from symdims._cli import main
-from symdims._cli.byte_sizes import byte_size
+from symdims._cli.values import byte_size
 from tests.support import op_counts, parse
 
 

@@ -149,10 +149,10 @@ def test_an_interruption_changes_nothing(run, monkeypatch, output, number, expec
     shutil.copytree("in", "earlier")
     before, rewritten = (contents("."), sorted(Path().rglob("*"))), steps.rewritten
 
-    def interrupting(args, *others):
-        if args.model.name == "decoder.onnx":
+    def interrupting(job, *others):
+        if job.options.model.name == "decoder.onnx":
             signal.raise_signal(number)
-        return rewritten(args, *others)
+        return rewritten(job, *others)
 
     monkeypatch.setattr(steps, "rewritten", interrupting)
     try:

@@ -137,8 +137,8 @@ def test_a_range_must_keep_to_what_the_result_assumes(run, tmp_path, monkeypatch
     rewritten = steps.rewritten
 
     def assuming(*args):
-        model, report, check = rewritten(*args)
-        return model, dataclasses.replace(report, assumptions=(Assumption("n >= 1", "nonempty", None),)), check
+        model, report = rewritten(*args)
+        return model, dataclasses.replace(report, assumptions=(Assumption("n >= 1", "nonempty", None),))
 
     monkeypatch.setattr(steps, "rewritten", assuming)
     path = saved("g (float[n] x) => (float[n] y) { y = Neg(x) }")

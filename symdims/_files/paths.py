@@ -1,4 +1,4 @@
-"""Check that a path can take the output."""
+"""Compare paths, and check that one can take the output."""
 
 import contextlib
 import os
@@ -12,6 +12,31 @@ from symdims._files.errors import reporting
 
 _DESCRIPTOR_FOLDER = re.compile("/dev/fd|/proc/.+/fd")
 _MAX_LINKS = 40
+
+
+def real(path: Path) -> Path:
+    """Follow all links. Unlike `resolve`, this does not raise on a loop of them."""
+    return Path(os.path.realpath(path))
+
+
+def is_same(first: Path, second: Path) -> bool:
+    """True if both paths name one file, through links or on a file system that ignores case.
+
+    If neither exists yet, names that differ only in case count as the same, because they may turn out to be.
+    """
+    exist = os.path.exists(first), os.path.exists(second)
+    if any(exist):
+        return all(exist) and os.path.samefile(first, second)
+    first, second = real(first), real(second)
+    if first == first.parent:  # It is a drive that does not exist.
+        return first == second
+    return first.name.casefold() == second.name.casefold() and is_same(first.parent, second.parent)
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    """True if `path` is `folder` or lies below it, once links are followed."""
+    path = real(path)
+    return any(is_same(each, folder) for each in (path, *path.parents))
 
 
 def check_target(path: str | os.PathLike[str]) -> None:

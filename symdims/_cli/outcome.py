@@ -1,0 +1,105 @@
+"""What became of each model, and how the report and the exit status tell it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from symdims import _files
+from symdims._cli.benchmark import Benchmark
+from symdims._cli.options import Options
+from symdims._cli.ranges import Profile
+from symdims._cli.terminal import Part, Screen, Terminal
+from symdims._errors import SymdimsError
+from symdims._reporting.records import Report
+
+DONE = 0
+MISMATCH = 1
+REFUSED = 2
+BROKEN = 3
+INTERRUPTED = 130
+
+_FOLDER_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str  # It is a verdict, or "written", "inspected" or "failed".
+    report: Report | None = None
+    error: str | None = None  # This is why the result must not be used.
+    unused: tuple[str, ...] = ()  # These flags do not apply to the model.
+    explanation: str | None = None
+    profile: Profile | None = None
+    benchmark: Benchmark | None = None
+    compared_with: Path | None = None
+
+    def answers(self, *, quiet: bool, with_method: bool) -> Screen:
+        """Lay out what `--benchmark` and `--range` asked for."""
+        parts: list[Part] = []
+        if self.benchmark is not None:
+            parts += self.benchmark.fields()
+            if with_method and not quiet:
+                parts += self.benchmark.method()
+        if self.profile is not None:
+            parts += self.profile.screen(quiet=quiet)
+        return parts
+
+    def record(self) -> dict[str, Any] | None:
+        """Return the model's report as JSON data, with what the command line adds to it."""
+        if self.report is None:
+            return None
+        record = dict(json.loads(self.report.to_json()))
+        if self.profile is not None:
+            record["ranges"] = self.profile.record()
+        if self.benchmark is not None:
+            record["benchmark"] = self.benchmark.record()
+        if self.compared_with is not None:
+            record["compared_with"] = self.compared_with.as_posix()
+        return record
+
+
+def finish(options: Options, outcomes: Mapping[Path, Outcome], terminal: Terminal) -> int:
+    """Write the report, if one was asked for, and return the exit status."""
+    status = _exit_status(options, outcomes.values())
+    if options.report is None:
+        return status
+    try:
+        _files.save_text(json.dumps(_report(options, outcomes), indent=2) + "\n", options.report)
+    except SymdimsError as error:
+        if status == DONE and options.output is not None:
+            terminal.complain(f"symdims: {options.output} was written, but {error}")
+            return BROKEN
+        terminal.complain(f"symdims: {error}")
+        return status or REFUSED
+    return status
+
+
+def _exit_status(options: Options, outcomes: Collection[Outcome]) -> int:
+    statuses = {outcome.status for outcome in outcomes}
+    has_error = any(outcome.error is not None for outcome in outcomes)
+    if "mismatch" in statuses:
+        return MISMATCH
+    if has_error and options.is_folder and options.compare is None:
+        return MISMATCH  # The other models were written.
+    if has_error or (options.compare is not None and statuses != {"verified"}):
+        return REFUSED
+    return DONE
+
+
+def _report(options: Options, outcomes: Mapping[Path, Outcome]) -> object:
+    if not options.is_folder:
+        (outcome,) = outcomes.values()
+        return outcome.record()
+    models = {}
+    for name, outcome in outcomes.items():
+        models[name.as_posix()] = {
+            "status": outcome.status,
+            "error": outcome.error,
+            "unused_options": outcome.unused,
+            "report": outcome.record(),
+        }
+    # The key is not "format", or Report.from_json would take the file for the empty report of one model.
+    return {"folder_format": _FOLDER_FORMAT, "models": models}
