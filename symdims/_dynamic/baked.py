@@ -30,6 +30,7 @@ _QUANTITY_ATTRIBUTES = ("min", "max", "scale", "spatial_scale", "value")
 _COPIES = ("Constant", "Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze")
 _REGROUPING = ("Reshape", "Flatten", "Concat", "Split", "Slice", "Pad", "Shape", "DepthToSpace", "SpaceToDepth")
 _WINDOWS = ("Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool")
+_QUANTIZED = ("Quantize", "Dequantize", "QLinear")
 _MAX_ELEMENTS = 4096  # A larger constant holds weights.
 _MAX_BINS = 8  # An adaptive pool seldom has more.
 _MAX_KERNEL = 7  # A padded kernel up to this size may equal a feature map's size by chance.
@@ -69,10 +70,10 @@ class BakedSizeCheck:
                 continue
             if node.op_type not in _COPIES:
                 self._check_quantities(node)
-            if node in walk.twins and node.inputs:
+            if node in walk.twins and node.inputs and node.inputs[0] is not None:
                 self._check_new_axes(node)
                 self._check_padding(node)
-            if node.op_type in _WINDOWS:
+            if node.op_type in _WINDOWS and "SAME" not in node.attributes.get_string("auto_pad", ""):
                 self._check_window(node)
             self._earlier_dims.update(walk.dims(node.outputs[0]))
         for value in self._graph.outputs:
@@ -108,10 +109,12 @@ class BakedSizeCheck:
 
     def _is_quantity(self, node: ir.Node, index: int, array: NDArray[Any]) -> bool:
         walk, op = self._walk, node.op_type
-        if (node, index) in self._found.constants or op in ("ConstantOfShape", "Dropout") or "Quantize" in op:
+        if (node, index) in self._found.constants or op in ("ConstantOfShape", "Dropout") or op.startswith(_QUANTIZED):
             return False
         if op == "TopK":
-            return self._found.is_free(walk.dims(operand(node, 0))[node.attributes.get_int("axis", -1)])
+            return any(
+                self._found.is_free(a - b) for a, b in zip(walk.dims(operand(node, 0)), walk.dims(node.outputs[0]))
+            )
         if op in ("Resize", "Upsample") and array.dtype.kind == "f" and index:
             return not np.isin(array, [0.25, 0.5, *range(9)]).all()
         if node.domain or not onnx.defs.has(op, walk.old.opset):
@@ -143,6 +146,7 @@ class BakedSizeCheck:
             not data
             or op in _REGROUPING
             or op == "TopK"
+            or self._idioms.is_angle(node)
             or (axes and axes.terms.macs != 0)
             or (op == "Gather" and node.inputs[1] in data)
         ):

@@ -71,6 +71,7 @@ def waves(n):
 
 LOOP = "b (int64 i, bool g, float[1,4] s) => (bool o, float[1,4] t) { o = Identity(g) t = Sin(s) }"
 BRANCH = "then_branch = a () => (float[1] u) { u = Mul(q, k) }, else_branch = b () => (float[1] v) { v = Neg(q) }"
+ONCE = LOOP.replace("Identity", "Not")
 POOLED = "m = ReduceMax<keepdims=0>(x, a)"
 BAKED = [
     *case("scores", X, f"{SCORES} s = Div(p, k) r = Relu(s) y = MatMul(r, x)", k=f32),
@@ -160,6 +161,24 @@ HARMLESS = [
     *case("embedding-scale", "int64[1,S] x", "e = Gather(w, x) y = Mul(e, k)", (8, 64), w=(50, 64), k=f32(8)),
     *case("gelu", X, GELU, (4, 8), r=f32(2**0.5), one=f32(1), half=f32(0.5)),
     *case("relu6", SIGNAL, "c = Conv(x, w) y = Clip(c, z, k)", (6, 7, 12), w=(2, 2, 1), z=f32(0), k=f32(6)),
+    *case(
+        "frequencies",
+        "float[1,S,1] x",
+        "a = Mul(x, k) s = Sin(a) c = Cos(a) y = Add(s, c)",
+        (4, 10),
+        k=f32([1, 0.1, 0.01, 0.001]),
+    ),
+    *case(
+        "frames",
+        "float[1,1,S] x",
+        "c = Conv<kernel_shape=[10], strides=[5]>(x, w) m = Cast<to=7>(x) n = ReduceSum(m) r = Sub(n, k) "
+        "f = Cast<to=1>(r) y = Add(c, f)",
+        (40,),
+        w=(2, 1, 10),
+        k=10,
+    ),
+    *case("dequantized", "int8[1,S,4] x", "y = DequantizeLinear(x, k)", (16,), k=f32(1 / 128)),
+    *case("while", X, f'{POOLED} y = Loop<body={ONCE}>("", go, m)', (12,), a=[1], go=True),
     *case("square", X, "y = Pow(x, k)", (4,), k=f32(2)),
     *case("pixels", "float[1,3,S,5] x", "y = Div(x, k)", (256,), k=f32(255)),
     *case("colours", "float[1,3,S,5] x", "y = Div(x, k)", (224,), k=f32([0.229, 0.224, 0.225]).reshape(3, 1, 1)),
