@@ -12,13 +12,14 @@ from symdims._algebra.expr import Dim, Expr, symbols
 from symdims._cost.meter import Meter
 from symdims._inference.axes import factor_of
 from symdims._inference.result import Inference
-from symdims._moves.packing import find_stretches, is_packed
 from symdims._moves.selections import steps_to
 from symdims._reporting.records import Hint
 from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.site import Site
+from symdims._transforms.pack.apply import is_packed
+from symdims._transforms.pack.mask_search import find_nodes_to_pack
 
 _LENGTH, _LEAST_SHARE = 128, 0.05
 
@@ -37,8 +38,8 @@ def hints(inferred: Inference, context: Context) -> Iterator[Hint]:
                 yield _keep_hint(site, value, share)
     with suppress(Declined):
         if not is_packed(editor):
-            padding, stretches = find_stretches(site)
-            if (share := _share(site, stretches, site.dims(padding.mask.value)[1])) >= _LEAST_SHARE:
+            analysis, nodes = find_nodes_to_pack(site)
+            if (share := _share(site, nodes, site.dims(analysis.mask.value)[1])) >= _LEAST_SHARE:
                 yield Hint("--pack", share, "if batches are padded, this skips the padded part of")
 
 

@@ -16,7 +16,6 @@ from symdims._inference.hazards import Hazards
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
 from symdims._moves import MOVES
-from symdims._moves.packing import pack
 from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.load_time import GUARDS, misfused_addends
@@ -24,6 +23,7 @@ from symdims._rewriting.shadowing import rename_shadowing
 from symdims._rewriting.worklist import Log, Stage, names_in, settle
 from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
 from symdims._transforms.keep import keep
+from symdims._transforms.pack.apply import pack
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate, forget_function_shapes, record_assumptions
 from symdims.passes._interface import freeze, rename

@@ -1,47 +1,98 @@
-"""What a packed model must give: the original's outputs, with zeros at the padded positions."""
+"""What a packed model must give: the original's outputs, with one number at the padded positions."""
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from symdims._transforms.records.base import NoReference, Record, Run, Tensors
+from symdims._transforms.records.base import NoReference, Record, Run, Shapes, Tensors
 
 
 @dataclass(frozen=True)
 class PackRecord(Record):
+    """The model skips the positions at which the input `mask` holds the number `padding`."""
+
     KEY = "pack"
     KEEPS_INNER_TENSORS = False
 
     mask: str
-    padding: int  # The number in the mask that marks a padded position.
-    zeroed: Mapping[str, Sequence[tuple[int | None, int]]]  # The batch and length axes of each output.
-    picked: Mapping[str, Sequence[int] | None]  # The single positions that an output takes.
+    padding: int
+    # The batch and length axes of each output that changes. An output of a batch of 1 may lack the first.
+    zeroed: Mapping[str, Sequence[tuple[int | None, int]]]
+    # What such an output holds at padded positions, if the model's own masking turns the 0 into another number.
+    fills: Mapping[str, float] = field(default_factory=dict)
+    # Stored models may promise an output only where these positions are real. None stands for all of them.
+    picked: Mapping[str, Sequence[int] | None] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, data: Any) -> PackRecord:
-        zeroed = {}
-        for name, pairs in data["zeroed"].items():
-            zeroed[name] = [(rows if rows is None else int(rows), int(positions)) for rows, positions in pairs]
-        return cls(str(data["mask"]), int(data["padding"]), zeroed, dict(data["picked"]))
+        zeroed: dict[str, list[tuple[int | None, int]]] = {}
+        for name, pairs in dict(data["zeroed"]).items():
+            zeroed[name] = []
+            for rows, positions in pairs:
+                zeroed[name].append((None if rows is None else int(rows), int(positions)))
+        fills = {name: float(number) for name, number in dict(data.get("fills", {})).items()}
+        picked: dict[str, list[int] | None] = {}
+        for name, positions in dict(data["picked"]).items():
+            picked[name] = None if positions is None else list(map(int, positions))
+        return cls(str(data["mask"]), int(data["padding"]), zeroed, fills, picked)
 
     def to_json(self) -> Any:
         zeroed = {name: list(map(list, pairs)) for name, pairs in self.zeroed.items()}
-        return dataclasses.asdict(self) | {"zeroed": zeroed}
+        data = {"mask": self.mask, "padding": self.padding, "zeroed": zeroed, "picked": dict(self.picked)}
+        if self.fills:
+            data["fills"] = {name: _json_number(number) for name, number in self.fills.items()}
+        return data
 
     def expected(self, feed: Tensors, run: Run) -> Tensors:
-        is_real = feed[self.mask] != self.padding
-        for taken in self.picked.values():
-            if not is_real[:, slice(None) if taken is None else list(taken)].all():
-                raise NoReference("an output takes a padded position")
+        if self.mask not in feed:
+            raise NoReference(f"the inputs lack the mask {self.mask!r}")
+        is_padded = feed[self.mask] == self.padding
+        for positions in self.picked.values():
+            taken = is_padded if positions is None else is_padded[:, positions]
+            if taken.any():
+                raise NoReference("the release that packed this model did not compute the padded position it reads")
+
         tensors = dict(run(feed))
         for name in self.zeroed.keys() & tensors.keys():
-            for rows, positions in self.zeroed[name]:
-                indices = np.indices(tensors[name].shape, sparse=True)
-                flags = is_real[0 if rows is None else indices[rows], indices[positions]]
-                tensors[name] = np.where(flags, tensors[name], np.zeros((), tensors[name].dtype))
+            output = tensors[name]
+            fill = np.array(self.fills.get(name, 0), output.dtype)
+            indices = np.indices(output.shape, sparse=True)
+            for row_axis, position_axis in self.zeroed[name]:
+                rows = 0 if row_axis is None else indices[row_axis]
+                output = np.where(is_padded[rows, indices[position_axis]], fill, output)
+            tensors[name] = output
         return tensors
+
+    def more_feeds(self, feeds: Sequence[Tensors], inputs: Shapes) -> list[Tensors]:
+        """Return the feed with the longest mask again, padded in each way that packing tells apart."""
+        usable = [feed for feed in feeds if self.mask in feed and feed[self.mask].size > 0]
+        if not usable:
+            return []
+        feed = max(usable, key=lambda each: each[self.mask].shape[::-1])
+        mask = feed[self.mask]
+        batch, length = mask.shape
+        rows = _ways_to_pad(length)
+        more = []
+        for first in range(0, len(rows), batch):
+            is_padded = np.resize(rows[first:], mask.shape)
+            padded_mask = np.where(is_padded, self.padding, 1 - self.padding)
+            more.append(feed | {self.mask: padded_mask.astype(mask.dtype)})
+        return more
+
+
+def _ways_to_pad(length: int) -> NDArray[np.bool_]:
+    """Return four rows that are true at padding: on the right, on the left, with holes, and everywhere."""
+    positions = np.arange(length)
+    right = positions > (length - 1) // 2
+    return np.stack([right, right[::-1], positions % 2 == 1, positions >= 0])
+
+
+def _json_number(number: float) -> float | str:
+    """JSON has no infinity, so that is stored as the text which `float` reads."""
+    return number if math.isfinite(number) else str(number)

@@ -1,0 +1,81 @@
+"""Pack a model, and record that in its metadata."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._inference.tensor import DataType
+from symdims._rewriting.editor import Editor
+from symdims._rewriting.plan import Declined, Operand, new
+from symdims._rewriting.site import Site
+from symdims._rewriting.worklist import Log
+from symdims._transforms.pack.analysis import PaddingAnalysis
+from symdims._transforms.pack.mask_search import PackingObstacle, find_nodes_to_pack
+from symdims._transforms.pack.packer import Packer
+from symdims._transforms.pack.padded_outputs import OutputFill
+from symdims._transforms.pack.positions import along_axes, is_padded
+from symdims._transforms.pack.tokens import PaddingMask
+from symdims._transforms.records.pack import PackRecord
+
+PACK = PackRecord.KEY
+
+
+def is_packed(editor: Editor) -> bool:
+    return any(isinstance(change, PackRecord) for change in editor.inferred.metadata.changes)
+
+
+def pack(editor: Editor, log: Log) -> None:
+    """Pack the model, or leave it unchanged and log a near miss. The editor must not be used afterwards."""
+    graph = editor.model.graph
+    if is_packed(editor) or len(graph) == 0:
+        return
+    site = Site(editor, graph[0])
+    try:
+        analysis, nodes = find_nodes_to_pack(site)
+        plan = Packer(site, analysis).plan(nodes)
+        if editor.forbids(plan):
+            raise Declined("the nodes to pack must stay as they are for the runtime's sake")
+    except Declined as declined:
+        node = declined.node if isinstance(declined, PackingObstacle) else site.node
+        log.misses[PACK, node] = declined.with_traceback(None)
+        return
+
+    # The commit replaces values, so from here on the outputs go by name.
+    fills = {value.name: fill for value, fill in analysis.fills.items()}
+    editor.inferred.metadata.changes.append(_record(analysis))
+    editor.commit(plan, PACK)
+    log.note_fused(editor, plan, PACK)
+    outputs = {value.name: value for value in graph.outputs}
+    for name, fill in fills.items():
+        editor.change_output(outputs[name], partial(_filled, editor, analysis.mask, fill), PACK)
+    if analysis.picks:
+        graph.sort()  # The indices of the picks are now needed before the first packed node.
+
+
+def _filled(editor: Editor, mask: PaddingMask, fill: OutputFill, output: ir.Value) -> Operand:
+    """Return `output` with the fill's number at the padded positions."""
+    tensor = editor[output]
+    assert tensor.dtype is not None
+    is_real = new("Not", is_padded(mask))
+    result: Operand = output
+    for axes in fill.axes:
+        flags = along_axes(is_real, axes, tensor.rank)
+        if tensor.dtype is DataType.BOOL:
+            result = new("And", flags, result)
+        else:
+            result = new("Where", flags, result, np.array(fill.number, tensor.dtype.numpy()))
+    return result
+
+
+def _record(analysis: PaddingAnalysis) -> PackRecord:
+    zeroed = {}
+    fills = {}
+    for value, fill in analysis.fills.items():
+        name = value.name or ""
+        zeroed[name] = [(axes.rows, axes.positions) for axes in fill.axes]
+        if fill.number != 0:
+            fills[name] = fill.number
+    return PackRecord(analysis.mask.value.name or "", analysis.mask.padding, zeroed, fills)

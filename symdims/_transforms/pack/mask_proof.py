@@ -1,0 +1,314 @@
+"""Bound what a tensor holds at real and at padded positions, as far as the mask and constants decide it.
+
+Every proof is about one row of the batch whose mask holds only 0 and 1, and has a real position. The
+packed model computes all other rows whole, so they need no proof.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+from enum import Enum, auto
+from typing import TypeAlias
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, Expr, symbol
+from symdims._inference.axes import AxisMap, Factor, factor_of
+from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops.slicing import cuts
+from symdims._inference.tensor import INTEGER_RANGES, DataType
+from symdims._rewriting.site import Site, operand, operands
+from symdims._transforms.pack import intervals
+from symdims._transforms.pack.intervals import ANY, ONE, ZERO, ZERO_TO_ONE, ElementRange
+from symdims._transforms.pack.tokens import PaddingMask
+
+
+class IndexRole(Enum):
+    """An index that a proof is about. It is the same number on every axis where the role stands."""
+
+    ROW = auto()  # The row of the batch.
+    REAL = auto()  # One real position of that row.
+    PADDED = auto()  # One padded position of that row.
+
+
+# The elements of a tensor that have these indices, and any index along its other factors.
+Elements: TypeAlias = frozenset[tuple[IndexRole, Factor]]
+# A formula is one of sizes and of the two positions.
+Contents: TypeAlias = "ElementRange | Expr"
+
+# We take activations and scores to lie in this range. Otherwise no bias of -10000 would hide a key.
+ACTIVATIONS = ElementRange(-1e3, 1e3)
+_VANISHING_GAP = 200  # Softmax gives exactly 0 to a score this far below another.
+_MAX_DEPTH = 48
+_MAX_CONSTANT_SIZE = 1 << 22
+_POSITION_SYMBOLS = {role: symbol(f"\udc80{role.name}") for role in (IndexRole.REAL, IndexRole.PADDED)}
+
+
+def elements(row: Factor | None = None, real: Factor | None = None, padded: Factor | None = None) -> Elements:
+    """Select the elements that have the role's index along each factor that is given."""
+    roles = {IndexRole.ROW: row, IndexRole.REAL: real, IndexRole.PADDED: padded}
+    return frozenset((role, factor) for role, factor in roles.items() if factor is not None)
+
+
+def in_operand(axes: AxisMap, at: Elements, index: int, output: int = 0) -> Elements:
+    """Return the elements of input `index` that the elements `at` of a node's output depend on."""
+    found = set()
+    for role, factor in at:
+        followed = axes.follow(axes.outputs[output], factor)
+        part = followed and followed.inputs[index]
+        if part is not None:
+            found.add((role, part))
+    return frozenset(found)
+
+
+def outweighs(real: ElementRange, padded: ElementRange, added: ElementRange) -> bool:
+    """True if Softmax gives 0 to a `padded` score beside a `real` one, when `added` is added to each."""
+    if real.low == -math.inf:
+        return False
+    return (real.low + added.low) - (padded.high + added.high) > _VANISHING_GAP
+
+
+class MaskProver:
+    """Follows a tensor back to the mask and the constants, and bounds its elements."""
+
+    def __init__(
+        self,
+        site: Site,
+        mask: PaddingMask,
+        activations: Container[ir.Value],
+        *,
+        real_position: int | None = None,
+        zeros: Container[ir.Value] = (),
+    ) -> None:
+        """Take the index `real_position` to be the real position, and the tensors `zeros` to hold 0."""
+        self._site = site
+        self._mask = mask
+        self._length = site.dims(mask.value)[1]
+        self._activations = activations
+        self._real_position = real_position
+        self._zeros = zeros
+        self._cache: dict[tuple[ir.Value, Elements], Contents] = {}
+
+    def range_of(self, value: ir.Value, at: Elements, depth: int = _MAX_DEPTH) -> ElementRange:
+        return self._as_range(self._contents(value, at, depth))
+
+    def hides(self, scores: ir.Value, at: Elements, added: ElementRange = ZERO, depth: int = _MAX_DEPTH) -> bool:
+        """True if Softmax gives the padded key of `at` no weight, because a real key outweighs it.
+
+        If `at` has a real query, that key is the query's own position. Otherwise it is any real one.
+        """
+        real_key = frozenset((IndexRole.REAL if role is IndexRole.PADDED else role, factor) for role, factor in at)
+        padded = self.range_of(scores, at, depth)
+        real = self.range_of(scores, real_key, depth)
+        if self._site[scores].dtype is DataType.BOOL:
+            return padded == ZERO and real == ONE
+        return outweighs(real, padded, added)
+
+    def _as_range(self, contents: Contents | int) -> ElementRange:
+        if isinstance(contents, ElementRange):
+            return contents
+        return ElementRange(*self._site.table.bounds(contents))
+
+    def _contents(self, value: ir.Value, at: Elements, depth: int) -> Contents:
+        if (value, at) in self._cache:
+            return self._cache[value, at]
+        found = self._of_source(value, at)
+        if found is None and depth > 0:
+            found = self._of_result(value, at, depth - 1)
+        if found is None:
+            found = self._of_unknown(value)
+        if isinstance(found, int):
+            found = ElementRange(found, found)
+        self._cache[value, at] = found
+        return found
+
+    def _of_unknown(self, value: ir.Value) -> ElementRange:
+        dtype = self._site[value].dtype
+        if dtype is DataType.BOOL:
+            return ZERO_TO_ONE
+        if dtype not in INTEGER_RANGES and value in self._activations:
+            return ACTIVATIONS
+        return ANY
+
+    def _of_source(self, value: ir.Value, at: Elements) -> ElementRange | Dim | None:
+        """Bound the mask, a Range or a constant. Return None for any other tensor."""
+        if value in self._zeros:
+            return ZERO
+        if value is self._mask.value:
+            return self._of_mask(at)
+        tensor = self._site[value]
+        if tensor.ramp:
+            start, step = tensor.ramp[:2]
+            axis = factor_of(self._site.dims(value), 0)
+            for role, position in _POSITION_SYMBOLS.items():
+                if (role, axis) in at:
+                    return start + step * position
+            ends = [self._as_range(end) for end in tensor.span or () if isinstance(end, int | Expr)]
+            return intervals.hull(ends) if len(ends) == 2 else None
+        if isinstance(tensor.fill, int | Expr):
+            return tensor.fill
+        if isinstance(tensor.fill, float):
+            return ElementRange(tensor.fill, tensor.fill)
+        return self._of_constant(value, at)
+
+    def _of_mask(self, at: Elements) -> ElementRange | None:
+        dims = self._site.dims(self._mask.value)
+        if dims[0] != 1 and (IndexRole.ROW, factor_of(dims, 0)) not in at:
+            return None  # Another row may hold any number.
+        positions = factor_of(dims, 1)
+        if (IndexRole.PADDED, positions) in at:
+            return ONE if self._mask.padding else ZERO
+        if (IndexRole.REAL, positions) in at:
+            return ZERO if self._mask.padding else ONE
+        return ZERO_TO_ONE
+
+    def _of_constant(self, value: ir.Value, at: Elements) -> ElementRange | None:
+        array = self._site.array(value, _MAX_CONSTANT_SIZE)
+        if array is None or array.size == 0 or array.dtype.kind not in "biuf":
+            return None
+        diagonal = _real_axes(array.shape, at)
+        if len(diagonal) == 2:
+            array = array.diagonal(0, *diagonal)
+        if np.isnan(array).any():
+            return ANY
+        return ElementRange(float(array.min()), float(array.max()))
+
+    def _of_result(self, value: ir.Value, at: Elements, depth: int) -> ElementRange | Dim | None:
+        """Bound a tensor by the operands of the node that computes it."""
+        node = value.producer()
+        if node is None or node.domain:
+            return None
+        axes = self._site.axes(node)
+        if axes is None:
+            return None
+        if node.op_type in MOVES:
+            source = in_operand(axes, at, 0, value.index() or 0) | self._along_cut_axes(node, at)
+            return self._contents(operand(node, 0), source, depth)
+        if node.op_type in intervals.ELEMENTWISE:
+            return self._of_elementwise(node, axes, at, depth)
+        if node.op_type == "Trilu":
+            return self._of_triangle(node, at, depth)
+        if node.op_type == "Softmax":
+            return self._of_softmax(node, axes, at, depth)
+        if node.op_type == "ReduceMax":
+            return self._of_maximum(node, axes, at, depth)
+        if node.op_type == "CumSum" and self._site[value].dtype is DataType.INT64:
+            # Some models count their positions from the mask.
+            summed = self.range_of(operand(node, 0), in_operand(axes, at, 0), depth)
+            return ElementRange(0, math.inf) if summed.low >= 0 else None
+        if axes.terms.macs != 0 or node.op_type in ("Sigmoid", "Tanh"):
+            return ACTIVATIONS
+        return None
+
+    def _of_elementwise(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ElementRange | Dim | None:
+        dtype = self._site[node.outputs[0]].dtype
+        contents = []
+        for index, value in enumerate(operands(node)):
+            contents.append(self._contents(value, in_operand(axes, at, index), depth))
+        # Formulas keep the relation between two positions, which a causal mask rests on.
+        formulas = [formula for formula in map(_as_formula, contents) if formula is not None]
+        if len(formulas) == len(contents) == 2:
+            left, right = formulas
+            if node.op_type in intervals.COMPARISONS:
+                return intervals.compare(node.op_type, self._as_range(left - right))
+            if node.op_type in ("Add", "Sub", "Mul") and dtype is DataType.INT64:
+                formula: Dim = intervals.ARITHMETIC[node.op_type](left, right)
+                return formula
+        return intervals.evaluate(node.op_type, dtype, [self._as_range(each) for each in contents])
+
+    def _along_cut_axes(self, node: ir.Node, at: Elements) -> Elements:
+        """Return the indices that are known along the axes which a Gather or Slice selects from."""
+        found = set()
+        picked = constant_pick(self._site, node, self._length)
+        if picked is not None and picked[1] == self._real_position:
+            found.add((IndexRole.REAL, picked[0]))
+        if node.op_type == "Slice":
+            # A Slice from 0, as of a stored causal mask, leaves each position its index.
+            before = self._site.dims(operand(node, 0))
+            after = self._site.dims(node.outputs[0])
+            for cut in self._site.decode(cuts, node) or ():
+                for role in IndexRole:
+                    if cut.start == 0 and cut.step == 1 and (role, factor_of(after, cut.axis)) in at:
+                        found.add((role, factor_of(before, cut.axis)))
+        return frozenset(found)
+
+    def _of_triangle(self, node: ir.Node, at: Elements, depth: int) -> ElementRange:
+        source, *shift = filter(None, node.inputs)
+        kept = self.range_of(source, at, depth)
+        dims = self._site.dims(source)
+        offsets = self._site[shift[0]].ints if shift else (0,)
+        is_diagonal = _real_axes(dims, at) == [len(dims) - 2, len(dims) - 1]
+        if not offsets or not is_diagonal:
+            return intervals.hull([kept, ZERO])
+        is_upper = node.attributes.get_int("upper", 1)
+        keeps_diagonal = offsets[0] <= 0 if is_upper else offsets[0] >= 0
+        return kept if keeps_diagonal else ZERO
+
+    def _of_softmax(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ElementRange:
+        is_padded_key = any((IndexRole.PADDED, keys) in at for keys in self._mixed_axes(node, axes))
+        if is_padded_key and self.hides(operand(node, 0), at, depth=depth):
+            return ZERO
+        return ZERO_TO_ONE
+
+    def _of_maximum(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ElementRange | None:
+        """A maximum over all positions is at least the element at the real position."""
+        real = {(IndexRole.REAL, axis) for axis in self._mixed_axes(node, axes) if axis.size == self._length}
+        if not real:
+            return None
+        reduced = in_operand(axes, at, 0)
+        low = self.range_of(operand(node, 0), reduced | real, depth).low
+        high = self.range_of(operand(node, 0), reduced, depth).high
+        return ElementRange(low, high)
+
+    def _mixed_axes(self, node: ir.Node, axes: AxisMap) -> list[Factor]:
+        dims = self._site.dims(operand(node, 0))
+        return [factor_of(dims, axis) for axis in range(len(dims)) if axis - len(dims) not in axes.inputs[0]]
+
+
+def constant_pick(site: Site, node: ir.Node, length: Dim) -> tuple[Factor, int] | None:
+    """If a Gather or Slice takes one constant position of an axis of this length, return both."""
+    picked = _gathered_position(site, node) or _sliced_position(site, node)
+    if picked is None:
+        return None
+    axis, position = picked
+    dims = site.dims(operand(node, 0))
+    if dims[axis] != length:
+        return None
+    return factor_of(dims, axis % len(dims)), position
+
+
+def _gathered_position(site: Site, node: ir.Node) -> tuple[int, int] | None:
+    if node.op_type != "Gather":
+        return None
+    indices = site[operand(node, 1)].ints
+    if indices is None or len(indices) != 1:
+        return None
+    return node.attributes.get_int("axis", 0), indices[0]
+
+
+def _sliced_position(site: Site, node: ir.Node) -> tuple[int, int] | None:
+    if node.op_type != "Slice":
+        return None
+    made = site.decode(cuts, node) or []
+    if len(made) != 1:
+        return None
+    axis, start, end, step = made[0]
+    if not isinstance(start, int) or not isinstance(end, int) or step != 1:
+        return None
+    takes_one = end >= 2**31 - 1 if start == -1 else end == start + 1
+    return (axis, start) if takes_one else None
+
+
+def _real_axes(dims: Sequence[Dim], at: Elements) -> list[int]:
+    """Return the axes whose index is the real position. Along two of them, `at` is on the diagonal."""
+    return [axis for axis in range(len(dims)) if (IndexRole.REAL, factor_of(dims, axis)) in at]
+
+
+def _as_formula(contents: Contents) -> Dim | None:
+    if isinstance(contents, Expr):
+        return contents
+    if contents.is_point and float(contents.low).is_integer():
+        return int(contents.low)
+    return None

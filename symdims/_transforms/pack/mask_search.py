@@ -1,0 +1,94 @@
+"""Find the input that is the padding mask, and the nodes to pack. This goes by the graph, not by names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, Expr
+from symdims._inference.tensor import INTEGER_RANGES, DataType
+from symdims._rewriting.plan import Declined
+from symdims._rewriting.site import Site
+from symdims._transforms.pack.analysis import PaddingAnalysis
+from symdims._transforms.pack.tokens import PaddingMask, TokenLayout
+
+# For each node to pack, in order: the layouts of its inputs and then of its outputs.
+PackedNodes: TypeAlias = "dict[ir.Node, list[TokenLayout | None]]"
+
+_OLDEST_OPSET = 11  # It brought CumSum, GatherND and ScatterElements.
+_MASK_TYPES = (*INTEGER_RANGES, DataType.FLOAT, DataType.FLOAT16)
+
+
+class PackingObstacle(Declined):
+    """Nothing can be packed, because `node` reads padded positions."""
+
+    def __init__(self, node: ir.Node) -> None:
+        super().__init__("this node reads every position, and no mask is proved to hide the padded ones")
+        self.node = node
+
+
+def find_nodes_to_pack(site: Site) -> tuple[PaddingAnalysis, PackedNodes]:
+    """Return the analysis for the best mask, and the nodes to pack. Raise `Declined` if there are none."""
+    if site.opset < _OLDEST_OPSET:
+        raise Declined(f"packing needs opset {_OLDEST_OPSET}")
+    candidates = [value for value in site.editor.model.graph.inputs if _may_be_mask(site, value)]
+    analyses = []
+    for padding in (0, 1):
+        for value in candidates:
+            analyses.append(PaddingAnalysis(site, PaddingMask(value, padding)).of_one_sequence())
+
+    if analyses:
+        # An input that only chooses what is pooled masks less than the padding mask does.
+        best = min(analyses, key=lambda each: (-len(each.masked), len(each.obstacles)))
+        if best.masked:
+            nodes = _from_matmuls_on(site, best)
+            if nodes:
+                return best, nodes
+        else:
+            _require_sizes_of_tokens(site, candidates)
+        if best.obstacles:
+            raise PackingObstacle(best.obstacles[-1])
+    if any(analysis.tokens for analysis in analyses):
+        raise Declined("no input is proved to be a padding mask")
+    raise Declined("no input of [batch, length] could be the padding mask of a MatMul's rows")
+
+
+def _may_be_mask(site: Site, value: ir.Value) -> bool:
+    tensor = site[value]
+    if tensor.dtype not in _MASK_TYPES or tensor.shape is None or len(tensor.shape) != 2:
+        return False
+    holds_ids = any(node.op_type == "Gather" and index == 1 for node, index in value.uses())
+    return site.dims(value)[1] != 1 and not holds_ids
+
+
+def _from_matmuls_on(site: Site, analysis: PaddingAnalysis) -> PackedNodes:
+    """Return the packable nodes that multiply matrices, or that follow one which does."""
+    nodes: PackedNodes = {}
+    for node, layouts in analysis.packable.items():
+        if _has_multiply_adds(site, node) or any(source in nodes for source in node.predecessors()):
+            nodes[node] = layouts
+    return nodes
+
+
+def _require_sizes_of_tokens(site: Site, candidates: Sequence[ir.Value]) -> None:
+    """Decline with the assumption that would help. Exporters often name the dims of each input apart."""
+    token_dims: Sequence[Dim] = ()
+    for node in site.editor.model.graph:
+        if _has_multiply_adds(site, node) and site[node.outputs[0]].rank == 3:
+            token_dims = site.dims(node.outputs[0])[:2]
+            break
+    for mask in candidates:
+        pairs = list(zip(site.dims(mask), token_dims))
+        if all(a == b or (_is_name(a) and _is_name(b)) for a, b in pairs):
+            site.require_equal("an input that may be the mask is not proved to be as large as the tokens", *pairs)
+
+
+def _is_name(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and dim.atom is not None
+
+
+def _has_multiply_adds(site: Site, node: ir.Node) -> bool:
+    axes = site.axes(node)
+    return axes is not None and axes.terms.macs != 0

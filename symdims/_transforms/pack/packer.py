@@ -1,0 +1,116 @@
+"""Plan the packed nodes, and the nodes that pack their inputs and unpack their results.
+
+A packed tensor keeps its rank, so that a node's attributes still hold: [batch, length, 384] becomes
+[1, tokens, 384], and [batch*length, 384] becomes [tokens, 384].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, symbol
+from symdims._graphs import is_used
+from symdims._inference.tensor import DataType
+from symdims._moves.restating import resized, result_of, with_dims
+from symdims._rewriting.draft import Draft
+from symdims._rewriting.plan import Operand, Plan, ints, new
+from symdims._rewriting.site import Site
+from symdims._transforms.pack.analysis import PaddingAnalysis
+from symdims._transforms.pack.mask_search import PackedNodes
+from symdims._transforms.pack.positions import computed_positions
+from symdims._transforms.pack.tokens import TokenLayout
+
+_TOKEN_COUNT = symbol("\udc80tokens")  # No model has a dim of this name.
+
+
+class _TokenIndices(NamedTuple):
+    """The indices that pack and unpack a tensor whose leading axes are [outer, inner]."""
+
+    row_axis: int
+    inner: Dim
+    coordinates: Operand  # [tokens, 2]: where each computed token is.
+    sources: Operand  # [outer, inner]: the computed token that each position gets.
+
+
+class Packer:
+    def __init__(self, site: Site, analysis: PaddingAnalysis) -> None:
+        self._site = site
+        self._draft = Draft(site, ())
+        self._packed: dict[tuple[ir.Value, TokenLayout], Operand] = {}
+        self._unpacked: dict[ir.Value, Operand] = {}
+
+        batch, length = site.dims(analysis.mask.value)
+        computed = computed_positions(self._draft, analysis)
+        coordinates = new("Transpose", new("NonZero", computed), perm=[1, 0])
+        # Counting gives each computed position its own token, and a skipped one the token before it.
+        flat = new("Reshape", new("Cast", computed, to=DataType.INT64.value), ints([-1]))
+        sources = new("Sub", new("CumSum", flat, ints(0)), ints(1), dims=[batch * length])
+        batch_first = _TokenIndices(0, length, coordinates, self._draft.reshape(sources, [batch, length]))
+
+        swapped = new("Gather", coordinates, ints([1, 0]), axis=1)
+        length_first = _TokenIndices(1, batch, swapped, new("Transpose", batch_first.sources, perm=[1, 0]))
+        self._batch_first = batch_first
+        self._length_first = length_first
+
+    def plan(self, nodes: PackedNodes) -> Plan:
+        """Replace each result of `nodes` by its unpacked twin. The editor drops those that nothing reads."""
+        for node, layouts in nodes.items():
+            self._rebuild(node, layouts[: len(node.inputs)], layouts[len(node.inputs) :])
+        return Plan(self._unpacked, self._draft.assumptions)
+
+    def _rebuild(
+        self,
+        node: ir.Node,
+        input_layouts: Sequence[TokenLayout | None],
+        output_layouts: Sequence[TokenLayout | None],
+    ) -> None:
+        inputs: list[Operand | None] = []
+        for value, layout in zip(node.inputs, input_layouts):
+            if value is None:
+                inputs.append(None)
+            elif layout is None:
+                inputs.append(self._unpacked.get(value, value))
+            else:
+                if (value, layout) not in self._packed:
+                    self._packed[value, layout] = self._pack(value, layout)
+                inputs.append(self._packed[value, layout])
+
+        axes = self._site.axes(node)
+        assert axes is not None and output_layouts[0] is not None
+        dims = self._packed_dims(node.outputs[0], output_layouts[0])
+        rebuilt = resized(self._draft, node, axes, inputs, dims)
+        for index, (value, layout) in enumerate(zip(node.outputs, output_layouts)):
+            if layout is not None and is_used(value):
+                packed = with_dims(result_of(rebuilt, index), self._packed_dims(value, layout))
+                self._packed[value, layout] = packed
+                self._unpacked[value] = self._unpack(packed, layout)
+
+    def _pack(self, value: ir.Value, layout: TokenLayout) -> Operand:
+        indices = self._indices(layout)
+        if layout.is_merged:
+            outer = new("Gather", indices.coordinates, ints([0]), axis=1)
+            inner = new("Gather", indices.coordinates, ints([1]), axis=1)
+            coordinates = new("Add", new("Mul", outer, self._draft.vector([indices.inner])), inner)
+        else:
+            coordinates = new("Unsqueeze", indices.coordinates, axes=[indices.row_axis])
+        return new("GatherND", value, coordinates, dims=self._packed_dims(value, layout))
+
+    def _unpack(self, packed: Operand, layout: TokenLayout) -> Operand:
+        indices = self._indices(layout)
+        if layout.is_merged:
+            return new("Gather", packed, new("Reshape", indices.sources, ints([-1])))
+        return new("Gather", new("Squeeze", packed, axes=[indices.row_axis]), indices.sources)
+
+    def _indices(self, layout: TokenLayout) -> _TokenIndices:
+        return self._length_first if layout.is_length_first else self._batch_first
+
+    def _packed_dims(self, value: ir.Value, layout: TokenLayout) -> Sequence[Dim]:
+        others = self._site.dims(value)[layout.rank :]
+        if layout.is_merged:
+            return (_TOKEN_COUNT, *others)
+        if layout.is_length_first:
+            return (_TOKEN_COUNT, 1, *others)
+        return (1, _TOKEN_COUNT, *others)
