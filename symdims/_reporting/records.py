@@ -174,6 +174,7 @@ class Check:
     message: str
     sizes: tuple[dict[str, int], ...]
     max_error: float | None
+    details: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

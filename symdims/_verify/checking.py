@@ -4,34 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import onnx
 import onnx_ir as ir
 
-from symdims import _validation
+from symdims import _files, _validation
+from symdims._conversion import to_ir
 from symdims._errors import SymdimsError
+from symdims._files.formats import read_proto
 from symdims._inference.premises import Premises, checked_sizes
 from symdims._inference.result import Inference
-from symdims._verify.claims import Claims
+from symdims._transforms.records.base import NoReference
+from symdims._verify.comparison.expectations import TrialMaker
+from symdims._verify.comparison.pair import ModelPair, Transforms
 from symdims._verify.copies import Copies
-from symdims._verify.freed import freed_dims
-from symdims._verify.freed_verdict import freed_verdict, is_exported
 from symdims._verify.inputs.budget import Budget
-from symdims._verify.inputs.feeds import Feed, checked_feeds
+from symdims._verify.inputs.feeds import checked_feeds, given_outputs, required_inputs
 from symdims._verify.inputs.memory import Memory
-from symdims._verify.inputs.search import Search
 from symdims._verify.inputs.space import Space
-from symdims._verify.inputs.trials import Trial, drawn_afresh, given_sizes, given_trials, load_original
-from symdims._verify.interface import ModelSource, as_model, interface_change
-from symdims._verify.pair import Pair
-from symdims._verify.reference import as_asked
+from symdims._verify.inputs.trials import given_sizes
 from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
 from symdims._verify.verdict import Comparison
 from symdims.passes._pipeline import read_only_shapes, snapshot
+
+ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | str | os.PathLike[str]"
 
 
 def verify(
@@ -43,67 +45,119 @@ def verify(
 ) -> Verification:
     """Run both models in ONNX Runtime, compare their outputs, and check the dims that `rewritten` declares.
 
-    Each model is an `ir.Model`, a `ModelProto` or a path, and is left unchanged. `feeds` maps input names to arrays,
-    or is a sequence of such mappings; without it, inputs are made up at several sizes. `dims` has the input dims that
-    were pinned on purpose, and then any other that `rewritten` fixes is a mismatch. Raises `SymdimsError` for
-    a model that cannot be read and for feeds that the original does not accept.
+    Args:
+        original: An `ir.Model`, a `ModelProto` or a path. It is left unchanged.
+        rewritten: The same, made by symdims or by any other tool.
+        feeds: A mapping of input names to arrays, or a sequence of such mappings. The key "=NAME" holds what
+            the output NAME must be. Without feeds, inputs are made up at several sizes.
+        dims: The input dims that were pinned on purpose. Any other that `rewritten` fixes is then a mismatch.
+
+    Raises:
+        SymdimsError: A model cannot be read, or the original does not accept the feeds.
     """
     budget = Budget() if feeds is None else None
-    old, new = as_asked(as_model(original), as_model(rewritten))
-    new = new if _validation.check(new) else snapshot(new)  # Sorted.
-    freed = freed_dims(old, new)
-    names = {dim.name for dim in freed}
-    pins = None if dims is None else {name: size for name, size in checked_sizes(dims).items() if name not in names}
-    space = Space(read_only_shapes(old, Premises()), new, pins)
-    given = None if feeds is None else checked_feeds((new if freed else old).graph, feeds)
-    if freed and given:
-        given_sizes(Space(read_only_shapes(new, Premises()), new), given)
-    others = given and [feed for feed in given if not is_exported(freed, feed)]
-    given = given and [feed for feed in given if is_exported(freed, feed)]
-    given_sizes(space, given or [])
-    if change := interface_change(old, new) or space.narrowing():
-        return Verification("mismatch", change)
+    old, new = _as_model(original), _as_model(rewritten)
+    if not _validation.check(new):
+        new = snapshot(new)  # This sorts the nodes.
+    if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping):
+        feeds = list(feeds)
     try:
-        with (
-            tempfile.TemporaryDirectory(prefix="symdims-") as name,
-            contextlib.closing(Runtime(Path(name), modest=given is None)) as runtime,
-        ):
-            memory = Memory(space.shapes, modest=given is None)
-            pair = Pair(space.shapes, Copies(old, Path(name)), Copies(new, Path(name)), runtime)
-            trials = _trials(space, pair, memory, budget, given, gaps := Gaps())
-            comparison = Comparison(pair, trials, memory, budget, gaps)
-            if freed:
-                result = freed_verdict(pair, freed, trials, comparison, others)
-            else:
-                result = comparison.verdict(Claims(pair.original.model, pair.rewritten.model))
+        transforms = Transforms(old, new)
+    except NoReference as reason:
+        return Verification("not verified", str(reason))
+    change = _interface_change(old, new, transforms.outputs)
+    if change:
+        return Verification("mismatch", change)
+
+    pins = None
+    if dims is not None:
+        freed = {name for record in transforms.records for name in record.new_dims()}
+        pins = {name: size for name, size in checked_sizes(dims).items() if name not in freed}
+    space = Space(read_only_shapes(_with_outputs_of(old, new), Premises()), new, pins)
+    try:
+        result = _compare(space, new, transforms, feeds, budget)
     except Unverifiable as reason:
         return Verification("not verified", str(reason))
     except OSError as error:
         return Verification("not verified", f"cannot write a temporary copy: {error.strerror or error}")
     if result and dims is None and space.fixed:
-        taken = ", ".join(dict.fromkeys(f"{each.old}={each.new}" for each in space.fixed))
+        taken = ", ".join(dict.fromkeys(f"{axis.old}={axis.new}" for axis in space.fixed))
         return dataclasses.replace(result, message=f"{result.message}; the rewritten model takes only {taken}")
     return result
 
 
-def _trials(
-    space: Space, pair: Pair, memory: Memory, budget: Budget | None, given: list[Feed] | None, gaps: Gaps
-) -> list[Trial]:
-    load_seconds = load_original(space, pair.original, pair.runtime)
-    if budget is None:
-        trials = given_trials(space, memory, pair.runtime, given or [])
-    else:
-        rewritten = _shapes_of(pair.rewritten.model)
-        budget.start_runs(load_seconds)
-        trials = Search(space, memory, pair.runtime, budget, gaps).trials(rewritten)
-        if pair.original.random:
-            trials = drawn_afresh(trials, pair.original, pair.runtime)
-    return trials
-
-
-def _shapes_of(rewritten: ir.Model) -> Inference | None:
-    """A wrong rewrite may have edges of its own. If inference refuses it, ONNX Runtime will say why."""
+def _compare(space: Space, new: ir.Model, transforms: Transforms, feeds: Any, budget: Budget | None) -> Verification:
+    old = space.shapes.model
+    narrowing = space.narrowing()
+    if narrowing:
+        return Verification("mismatch", narrowing)
     try:
-        return Inference(rewritten, Premises(allow_empty=True))
+        new_shapes = Inference(new, Premises(allow_empty=True))
     except SymdimsError:
-        return None
+        new_shapes = None  # ONNX Runtime will say why.
+    # After a transform, the rewritten model may take feeds that the original does not.
+    fed_space = Space(new_shapes, new) if transforms.records and new_shapes else space
+    given = []
+    if feeds is not None:
+        checked = checked_feeds(fed_space.shapes.model.graph, feeds)
+        given_sizes(fed_space, checked)  # This refuses a feed that breaks an assumption.
+        given = list(zip(checked, given_outputs(new.graph, feeds)))
+
+    # A folder that cannot be removed must not change the verdict.
+    with (
+        tempfile.TemporaryDirectory(prefix="symdims-", ignore_cleanup_errors=True) as folder,
+        contextlib.closing(Runtime(Path(folder), modest=not given)) as runtime,
+    ):
+        memory = Memory(space.shapes, modest=not given)
+        copies = Copies(old, Path(folder)), Copies(new, Path(folder))
+        pair = ModelPair(*copies, space.shapes, new_shapes, transforms, runtime)
+        gaps = Gaps()
+        maker = TrialMaker(pair, space, fed_space, memory, gaps)
+        trials = maker.given(given) if budget is None else maker.made_up(budget)
+        return Comparison(pair, trials, space, memory, budget, gaps).verdict()
+
+
+def _as_model(source: ModelSource) -> ir.Model:
+    if isinstance(source, ir.Model):
+        return source
+    if not isinstance(source, onnx.ModelProto | str | os.PathLike):
+        raise SymdimsError(f"a model must be an ir.Model, a ModelProto or a path, not {type(source).__name__}")
+    model = to_ir(source) if isinstance(source, onnx.ModelProto) else _files.load(source)
+    # The IR has one shape for an input that is also an output. Take the input's, which callers are held to.
+    passed_on = {value.name: value for value in model.graph.inputs if value.is_graph_output()}
+    if passed_on:
+        proto = source if isinstance(source, onnx.ModelProto) else read_proto(Path(source))
+        for info in proto.graph.input:
+            if info.name in passed_on:
+                passed_on[info.name].shape = ir.serde.deserialize_type_proto_for_shape(info.type)
+    return model
+
+
+def _interface_change(old: ir.Model, new: ir.Model, wanted_outputs: list[str]) -> str | None:
+    wanted_inputs = [value.name for value in required_inputs(old.graph)]
+    inputs = [value.name for value in required_inputs(new.graph)]
+    if inputs != wanted_inputs:
+        return f"the rewritten model's inputs are {inputs} instead of {wanted_inputs}"
+    outputs = [value.name for value in new.graph.outputs]
+    if outputs != wanted_outputs:
+        return f"the rewritten model's outputs are {outputs} instead of {wanted_outputs}"
+    kept = {value.name for value in new.graph.inputs}
+    lost = [value.name for value in old.graph.inputs if value.name not in kept]
+    if lost and old.ir_version > 3:
+        return f"the rewritten model lacks the input {lost[0]!r}, whose default a caller may override"
+    return None
+
+
+def _with_outputs_of(old: ir.Model, new: ir.Model) -> ir.Model:
+    """Return `old` with its tensors of these names as outputs. No node changes."""
+    if [value.name for value in old.graph.outputs] == [value.name for value in new.graph.outputs]:
+        return old
+    old = snapshot(old)
+    by_name = {value.name: value for node in old.graph for value in node.outputs}
+    by_name |= {value.name: value for value in old.graph.outputs}
+    old.graph.outputs.clear()
+    for output in new.graph.outputs:
+        value = by_name[output.name]
+        value.type = value.type or output.type
+        old.graph.outputs.append(value)
+    return old

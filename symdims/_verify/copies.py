@@ -16,7 +16,6 @@ from symdims._cost.meter import weight_bytes
 from symdims._files.writing import Writer
 from symdims._graphs import all_nodes
 from symdims._inference.ops.creation import RANDOM
-from symdims._verify.probing import Probe
 from symdims._verify.protos import nodes, strip_shapes
 
 _MAX_INLINE_BYTES = 2**24  # More weights go in a data file, which is written once and not with every edit.
@@ -56,13 +55,6 @@ class Copies:
             for edit in (strip_shapes, *edits):
                 edit(proto)
         return path
-
-    def probed(self) -> tuple[Path, Probe]:
-        """A bare copy whose last output reports the real shapes."""
-        with self.edited(path := self.whole.with_name("probed.onnx")) as proto:
-            probe = Probe(proto.graph)
-            strip_shapes(proto)
-        return path, probe
 
 
 def _is_random(op_type: str, input_count: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import onnx
 
 PREFIX = "symdims.verify/"  # Of the values that are added.
@@ -25,6 +26,11 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def constant_node(name: str, numbers: Sequence[int]) -> onnx.NodeProto:
+    value = onnx.numpy_helper.from_array(np.array(numbers, np.int64))
+    return onnx.helper.make_node("Constant", [], [name], value=value)
+
+
 def replace_nodes(body: onnx.GraphProto | onnx.FunctionProto, new: Sequence[onnx.NodeProto]) -> None:
     """`new` may hold nodes of `body`, which must be copied before they are deleted."""
     replaced = len(body.node)
@@ -35,7 +41,7 @@ def replace_nodes(body: onnx.GraphProto | onnx.FunctionProto, new: Sequence[onnx
 def strip_shapes(proto: onnx.ModelProto) -> None:
     """Forget the declared shapes of computed values.
 
-    A Loop's body keeps those of its outputs, from which ONNX Runtime makes the result of zero turns.
+    A Loop's body keeps those of its outputs, from which ONNX Runtime makes the result of zero iterations.
     """
     declared = [*proto.graph.output, *(i for body in bodies(proto.graph, *proto.functions) for i in body.value_info)]
     for node in nodes(proto):

@@ -22,6 +22,8 @@ class Verification:
     """The input sizes at which the models agree; for a mismatch, those at which they do not."""
     max_error: float | None = None
     """The largest absolute difference between float outputs; None if none was measured."""
+    details: tuple[str, ...] = ()
+    """What was run, what was left out, and why. The message is only the verdict's one line."""
 
     def __bool__(self) -> bool:
         return self.status == "verified"
@@ -69,6 +71,14 @@ def at_sizes(*sizes: Mapping[str, int]) -> str:
     shown = ", ".join(_tuple([*row, *more]) for row in rows[:_MAX_SHOWN_RUNS])
     rest = f" and {len(rows) - _MAX_SHOWN_RUNS} more" if len(rows) > _MAX_SHOWN_RUNS else ""
     return f"at {_tuple([*labels, *more])} = {shown}{rest}"
+
+
+def up_to_sizes(sizes: Sequence[Mapping[str, int]]) -> str:
+    """Give the largest size that each dim had, as in "up to batch=5, seq=134"."""
+    largest = {name: max(each.get(name, 0) for each in sizes) for name in sizes[0]}
+    if all(each == largest for each in sizes):
+        return at_sizes(largest)
+    return "up to " + at_sizes(largest).removeprefix("at ")
 
 
 def _tuple(items: Sequence[object]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,10 +87,12 @@ class Runtime:
         default_options: bool = False,
         fresh: bool = True,
         persist: bool = False,
+        through: Callable[[Feed, Callable[[Feed], list[Any]]], list[Any]] = lambda feed, run: run(feed),
     ) -> list[list[Any] | Failed]:
         """Run the feeds in order. Unless `fresh`, a model that is loaded already is used as it is.
 
         A failure also stands for the feeds after it. With `persist`, only a hang does.
+        `through` makes the result for a feed from any number of runs.
         """
         try:
             if fresh or self._model != (str(path), default_options):
@@ -100,11 +102,16 @@ class Runtime:
         runs: list[list[Any] | Failed] = []
         while len(runs) < len(feeds):
             try:
-                runs.append(self.run(feeds[len(runs)]))
+                runs.append(through(feeds[len(runs)], self.run))
             except Failed as error:
                 count = 1 if persist and not isinstance(error, TimedOut) else len(feeds) - len(runs)
                 runs += [Failed(f"fails: {error}")] * count
         return runs
+
+    def run_one(self, path: Path, feed: Feed) -> list[Any]:
+        if self._model != (str(path), False):
+            self.open(path)
+        return self.run(feed)
 
     def close(self) -> None:
         self._child.stop()

@@ -1,139 +1,278 @@
-"""Run the rewritten model on the trials, and reach a verdict."""
+"""Run the rewritten model on the trials, reach a verdict, and word it."""
 
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from symdims._verify.blame import advice
-from symdims._verify.claims import Claims
-from symdims._verify.comparing import Levels
+from symdims._graphs import all_nodes
+from symdims._inference.premises import declared_shapes
+from symdims._verify.comparison.declared_dims import DeclaredDims
+from symdims._verify.comparison.differences import ErrorLevels, has_content, is_zero
+from symdims._verify.comparison.intermediates import QUANTIZERS, SharedTensors, Survey, blame
+from symdims._verify.comparison.judging import NOISE_MARGIN, Finding, Grade, Judge, Noise
+from symdims._verify.comparison.pair import ModelPair, takes
 from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.feeds import UNKNOWN
 from symdims._verify.inputs.memory import Memory
+from symdims._verify.inputs.space import Space
 from symdims._verify.inputs.trials import Trial
-from symdims._verify.inside import Inside, Survey
-from symdims._verify.judging import NOISE_MARGIN, Finding, Grade, Judge
-from symdims._verify.noise import Noise
-from symdims._verify.pair import Pair
-from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes
+from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes, up_to_sizes
 from symdims._verify.runtime import Failed
-from symdims._verify.shared import QUANTIZERS
-from symdims._verify.wording import Outcome, agreement, silent_outputs
 
 _RUNS_INSIDE = 4  # What a look at the shared tensors costs, in runs of the original.
+_TOO_NEW = re.compile(r"only \*guarantees\* support|Unsupported model IR version")
+_NO_KERNEL = re.compile(r"(?:Could not find an implementation|Failed to find kernel) for (\w+)\(\d+\)")
+
+
+class TrialResult(NamedTuple):
+    """The worst output of a trial and, if that cannot tell, what the shared tensors showed."""
+
+    trial: Trial
+    finding: Finding
+    survey: Survey | None = None
+
+    @property
+    def is_noisy(self) -> bool:
+        return self.finding.grade is Grade.UNCLEAR and self.survey is not None and bool(self.survey.noisy)
+
+    @property
+    def agrees(self) -> bool:
+        if all(expected is UNKNOWN for expected in self.trial.expected):
+            return False
+        return self.finding.grade < Grade.UNCLEAR or (self.survey is not None and not self.survey.noisy)
 
 
 class Comparison:
-    def __init__(self, pair: Pair, trials: Sequence[Trial], memory: Memory, budget: Budget | None, gaps: Gaps) -> None:
+    """Holds the rewritten model against the expected outputs of the trials, wherever these came from."""
+
+    def __init__(
+        self, pair: ModelPair, trials: Sequence[Trial], space: Space, memory: Memory, budget: Budget | None, gaps: Gaps
+    ) -> None:
         """There is no `budget` for a user's inputs."""
-        self._pair, self._trials, self._memory, self._budget, self._gaps = pair, trials, memory, budget, gaps
+        self._pair = pair
+        self._trials = trials
+        self._space = space
+        self._memory = memory
+        self._budget = budget
+        self._gaps = gaps
         self._feeds = [trial.feed for trial in trials]
-        self._outputs = pair.shapes.model.graph.outputs
-        self._judge = Judge(pair.tolerances(self._outputs), Noise(pair, trials))
+        self._judge = Judge(pair, pair.shapes.model.graph.outputs, Noise(pair, trials))
 
     @cached_property
-    def _inside(self) -> Inside:
-        return Inside(self._pair)
+    def _shared(self) -> SharedTensors:
+        return SharedTensors(self._pair)
 
-    def verdict(self, claims: Claims) -> Verification:
+    def verdict(self) -> Verification:
         findings = []
-        for trial, finding in zip(self._trials, self._as_written(claims)):
+        for trial, finding in zip(self._trials, self._as_written()):
             if finding.grade is Grade.WRONG:
-                return _mismatch(trial, finding, self._origin(trial) if finding.name else "")
-            findings.append(finding._replace(grade=Grade.UNCLEAR) if self._may_be_steps(finding) else finding)
-        for trial, finding in zip(self._trials, self._with_default_options()):
-            if finding.grade is Grade.WRONG:
-                return _mismatch(trial, finding)
+                return _mismatch(trial, finding, self._origin(trial, finding))
+            if self._may_be_steps(trial, finding):
+                finding = finding._replace(grade=Grade.UNCLEAR)
+            findings.append(finding)
+        for trial, finding in self._wrong_with_default_options():
+            return _mismatch(trial, finding._replace(text=f"with ONNX Runtime's default options, {finding.text}"))
         surveys = self._look_inside(findings)
-        for number, survey in surveys.items():
-            if (fault := survey.fault) is not None:
-                text = f"the outputs cannot tell, but {fault.text}"
-                return _mismatch(self._trials[number], fault._replace(text=text))
-        outcomes = [Outcome(*each, surveys.get(number)) for number, each in enumerate(zip(self._trials, findings))]
-        return agreement(self._pair, outcomes, self._gaps, lambda output: self._inside.amplifiers(output))
+        results = []
+        for number, (trial, finding) in enumerate(zip(self._trials, findings)):
+            survey = surveys.get(number)
+            if survey and survey.fault:
+                return _mismatch(trial, survey.fault._replace(text=f"the outputs cannot tell, but {survey.fault.text}"))
+            results.append(TrialResult(trial, finding, survey))
+        return self._without_mismatch(results)
 
-    def _may_be_steps(self, finding: Finding) -> bool:
-        """However small, quantization steps are to be shown for what they are."""
-        return finding.grade is Grade.WITHIN_NOISE and not QUANTIZERS.isdisjoint(self._inside.amplifiers(finding.name))
-
-    def _as_written(self, claims: Claims) -> Iterator[Finding]:
-        rewritten, runtime = self._pair.rewritten, self._pair.runtime
-        path, probe = rewritten.probed()
-        runs = probed = runtime.run_all(path, self._feeds)
+    def _as_written(self) -> Iterator[Finding]:
+        """Grade the outputs and the declared dims with ONNX Runtime's optimizations off."""
+        pair = self._pair
+        declared = DeclaredDims(pair.original.model, pair.rewritten)
+        runs = probed_runs = pair.runtime.run_all(declared.path, self._feeds)
         # ONNX Runtime computes a chain of float16 nodes in float32, but rounds wherever a probe reads it.
-        if self._pair.has_float16:
-            runs = runtime.run_all(rewritten.bare, self._feeds)
-        for number, (run, report) in enumerate(zip(runs, probed)):
-            finding = self._finding(number, report if isinstance(report, Failed) else run)
-            if finding.grade is not Grade.WRONG and isinstance(report, list):
-                if false := claims.first_false(self._feeds[number], probe.read(report[-1])):
-                    finding = Finding(Grade.WRONG, false)
+        if pair.has_float16:
+            runs = pair.runtime.run_all(pair.rewritten.bare, self._feeds)
+        for number, (run, probed) in enumerate(zip(runs, probed_runs)):
+            if isinstance(probed, Failed):
+                yield self._finding(number, probed)
+                continue
+            finding = self._finding(number, run)
+            false_dim = declared.first_false(self._feeds[number], probed[-1])
+            if false_dim and finding.grade is not Grade.WRONG:
+                finding = Finding(Grade.WRONG, false_dim)
             yield finding
 
-    def _with_default_options(self) -> list[Finding]:
+    def _wrong_with_default_options(self) -> Iterator[tuple[Trial, Finding]]:
         """ONNX Runtime now trusts the declared shapes and rewrites the graph. What it does to both is excused."""
-        runtime = self._pair.runtime
-        runs = runtime.run_all(self._pair.rewritten.whole, self._feeds, default_options=True, persist=True)
+        pair = self._pair
+        runs = pair.runtime.run_all(pair.rewritten.whole, self._feeds, default_options=True, persist=True)
         findings = [self._finding(number, run) for number, run in enumerate(runs)]
         if all(finding.grade is not Grade.WRONG for finding in findings):
-            return findings
-        runs = runtime.run_all(self._pair.original.whole, self._feeds, default_options=True, persist=True)
-        return [
-            finding._replace(text=f"with ONNX Runtime's default options, {finding.text}")
-            if finding.grade is Grade.WRONG
-            and finding.relative.largest > NOISE_MARGIN * self._finding(number, run).relative.largest
-            else Finding(Grade.SAME)
-            for number, (finding, run) in enumerate(zip(findings, runs))
-        ]
+            return
+        runs = pair.expected_runs(pair.original.whole, self._feeds, default_options=True, persist=True)
+        for number, (trial, finding, run) in enumerate(zip(self._trials, findings, runs)):
+            if finding.grade is not Grade.WRONG:
+                continue
+            excused = 0.0
+            if not trial.has_given_outputs or isinstance(run, list):
+                excused = NOISE_MARGIN * self._finding(number, run).relative.largest
+            if finding.relative.largest > excused:
+                yield trial, finding
 
     def _finding(self, number: int, run: list[Any] | Failed) -> Finding:
         if isinstance(run, Failed):
-            if any(sign in str(run) for sign in ("only *guarantees* support", "Unsupported model IR version")):
-                raise Unverifiable("the installed ONNX Runtime is too old for the opset of the rewritten model")
-            text = f"the rewritten model {run}{advice([str(run)], self._pair.shapes.model)}"
-            return Finding(Grade.WRONG, text, None, Levels(largest=math.inf))
+            self._excuse_old_runtime(str(run))
+            text = f"the rewritten model {run}{blame(str(run), self._pair.original.model)}"
+            return Finding(Grade.WRONG, text, None, ErrorLevels(largest=math.inf))
         finding = self._judge.worst(number, run)
-        if finding.grade is Grade.WRONG and (drawn := self._pair.original.random):
+        seeded = self._pair.original.random
+        if finding.grade is Grade.WRONG and seeded:
             for name, op_type in self._pair.rewritten.random.items():
-                if name not in drawn:
+                if name not in seeded:
                     raise Unverifiable(f"the random op {op_type} {name!r} has no counterpart to share a seed with")
         return finding
 
-    def _origin(self, trial: Trial) -> str:
-        """Where a wrong output begins to be wrong, if that can be found."""
+    def _excuse_old_runtime(self, failure: str) -> None:
+        """End the check if the rewritten model fails only because the installed runtime lacks its opset."""
+        if _TOO_NEW.search(failure):
+            raise Unverifiable("the installed ONNX Runtime is too old for the opset of the rewritten model")
+        original = self._pair.original.model
+        opset = self._pair.rewritten.model.opset_imports.get("")
+        missing = _NO_KERNEL.search(failure)
+        if missing and opset != original.opset_imports.get(""):
+            # An operator that a rewrite has brought in is that rewrite's fault at any opset.
+            is_old_operator = any(node.op_type == missing[1] for node in all_nodes(original.graph))
+            if is_old_operator or not blame(failure, original):
+                raise Unverifiable(f"the installed ONNX Runtime has no kernel for {missing[1]} at opset {opset}")
+
+    def _may_be_steps(self, trial: Trial, finding: Finding) -> bool:
+        """However small, quantization steps are to be shown for what they are."""
+        if finding.grade is not Grade.WITHIN_NOISE or not self._has_inner_reference(trial):
+            return False
+        return not QUANTIZERS.isdisjoint(self._shared.amplifiers(finding.name))
+
+    def _has_inner_reference(self, trial: Trial) -> bool:
+        return not trial.has_given_outputs and takes(self._pair.original.model.graph.inputs, trial.feed)
+
+    def _origin(self, trial: Trial, finding: Finding) -> str:
+        """Say where a wrong output begins to be wrong, if that can be found."""
+        if not finding.name or not self._has_inner_reference(trial):
+            return ""
+        if self._memory.objection(trial.sizes, kept=self._shared.held):
+            return ""
         try:
-            (survey,) = self._inside.surveys([trial]) if self._fits_inside(trial) else [None]
-        except Unverifiable:  # The mismatch stands.
+            (survey,) = self._shared.surveys([trial])
+        except (Unverifiable, OSError):  # The mismatch stands.
             return ""
         return f"; {survey.fault.text}" if survey and survey.fault else ""
 
-    def _fits_inside(self, trial: Trial) -> bool:
-        return self._memory.objection(trial.sizes, kept=self._inside.held) is None
-
     def _look_inside(self, findings: Sequence[Finding]) -> dict[int, Survey]:
-        """At the trials whose outputs cannot tell. The first is looked at whatever the time."""
-        numbers = [number for number, finding in enumerate(findings) if finding.grade is Grade.UNCLEAR]
-        if not numbers and any(silent_outputs(self._outputs, self._trials)):
-            numbers = [0]
+        """Survey the trials whose outputs cannot tell. The first is surveyed whatever the time."""
+        possible = [number for number, trial in enumerate(self._trials) if self._has_inner_reference(trial)]
+        numbers = [number for number in possible if findings[number].grade is Grade.UNCLEAR]
+        if not numbers and self._silent_outputs(self._trials):
+            numbers = possible[:1]
         chosen: list[int] = []
         seconds = math.inf if self._budget is None else self._budget.remaining
         for number in numbers:
             trial = self._trials[number]
-            if not self._fits_inside(trial):
+            if self._memory.objection(trial.sizes, kept=self._shared.held):
                 self._gaps.for_memory.append(trial.label or trial.sizes)
             elif chosen and _RUNS_INSIDE * trial.seconds > seconds:
                 self._gaps.for_time.append(trial.label or trial.sizes)
             else:
                 chosen.append(number)
                 seconds -= _RUNS_INSIDE * trial.seconds
-        if hurried := bool(chosen) and seconds < 0:
+        if not chosen:
+            return {}
+        if seconds < 0:
             self._gaps.for_time.append("telling inner differences below 0.1% from noise")
-        surveys = self._inside.surveys([self._trials[number] for number in chosen], hurried=hurried) if chosen else []
+        surveys = self._shared.surveys([self._trials[number] for number in chosen], hurried=seconds < 0)
         return {number: survey or Survey([findings[number].name]) for number, survey in zip(chosen, surveys)}
+
+    def _silent_outputs(self, trials: Sequence[Trial]) -> dict[str, str]:
+        """Return the outputs that show nothing, each with what it always was."""
+        silent = {}
+        for index, name in enumerate(self._pair.transforms.outputs):
+            known = [trial.expected[index] for trial in trials if not trial.is_degenerate]
+            known = [tensor for tensor in known if tensor is not UNKNOWN]
+            telling = list(filter(has_content, known))
+            if known and not telling:
+                silent[name] = "empty or NaN"
+            elif known and all(map(is_zero, telling)):
+                silent[name] = "0"
+        return silent
+
+    def _without_mismatch(self, results: Sequence[TrialResult]) -> Verification:
+        """No run was wrong. That is "verified" only if a fault would have shown."""
+        agreed = [result for result in results if result.agrees]
+        sizes = tuple({tuple(result.trial.sizes.items()): result.trial.sizes for result in agreed}.values())
+        error = max((result.finding.error or 0.0 for result in agreed), default=None)
+        details = (*self._details(results, sizes), *self._gaps.remarks())
+        doubt = next(filter(None, self._doubts(results)), None)
+        if doubt:
+            return Verification("not verified", doubt, sizes, error, details)
+        message = f"outputs match {up_to_sizes(sizes)}; largest error {error:.2g}"
+        amplified = _most_amplified(agreed)
+        if amplified:
+            is_quantized = not QUANTIZERS.isdisjoint(self._shared.amplifiers(amplified.finding.name))
+            message += ", from quantization steps" if is_quantized else ", from amplified rounding"
+        return Verification("verified", message, sizes, error, details)
+
+    def _doubts(self, results: Sequence[TrialResult]) -> Iterator[str | None]:
+        """Yield the reasons why a fault may not have shown, the gravest first."""
+        agreed = [result.trial for result in results if result.agrees]
+        noisy = [result for result in results if result.is_noisy]
+        unclear = noisy or [result for result in results if result.finding.grade is Grade.UNCLEAR and not result.agrees]
+        needed = max(sum(result.trial.is_ordinary for result in noisy), 1)
+        is_enough = sum(trial.is_ordinary for trial in agreed) >= needed
+        if unclear and not is_enough:
+            yield f"{unclear[0].finding.text}, and rounding alone changes the original too much to tell why"
+
+        complete = [trial.feed for trial in agreed if all(tensor is not UNKNOWN for tensor in trial.expected)]
+        inputs = declared_shapes(self._pair.rewritten.model.graph.inputs)
+        for record in self._pair.transforms.records:
+            yield record.unconfirmed(complete, inputs)
+
+        if not is_enough:
+            yield "there was no ordinary input on which the outputs could be compared"
+        silent = self._silent_outputs(agreed)
+        if all(silent.get(name) == "empty or NaN" for name in self._pair.transforms.outputs):
+            yield "the original's outputs are empty or NaN on every input that was tried"
+
+    def _details(self, results: Sequence[TrialResult], sizes: Sequence[dict[str, int]]) -> Iterator[str]:
+        agreed = [result for result in results if result.agrees]
+        if agreed:
+            yield f"{len(agreed)} of {len(results)} runs agree, {at_sizes(*sizes)}"
+        amplified = _most_amplified(agreed)
+        if amplified and amplified.survey:
+            operators = ", ".join(self._shared.amplifiers(amplified.finding.name)) or "its layers"
+            yield f"{amplified.finding.text}, which is the original's own rounding noise, amplified by {operators}"
+            yield f"apart from that, {amplified.survey.coverage}"
+        elif any(result.finding.grade is Grade.WITHIN_NOISE for result in agreed):
+            yield "the largest error is within the original's own rounding noise"
+        for trial, _, survey in results:
+            if survey and survey.noisy:
+                text = f"rounding alone changes the run {at_sizes(trial.sizes)} too much"
+                yield f"{text}; the noise begins at {survey.noisy[0]!r}"
+            elif all(expected is UNKNOWN for expected in trial.expected):
+                yield f"{at_sizes(trial.sizes)}, the rewritten model runs and its declared dims are true"
+            elif any(expected is UNKNOWN for expected in trial.expected):
+                yield f"{at_sizes(trial.sizes)}, only some of the expected outputs were given"
+        for name, state in self._silent_outputs([result.trial for result in agreed]).items():
+            yield f"output {name!r} was always {state}"
+        if self._pair.original.random:
+            yield "random ops were given equal seeds"
+
+
+def _most_amplified(agreed: Sequence[TrialResult]) -> TrialResult | None:
+    amplified = [result for result in agreed if result.finding.grade is Grade.UNCLEAR]
+    return max(amplified, key=lambda result: result.finding.error or 0.0, default=None)
 
 
 def _mismatch(trial: Trial, finding: Finding, origin: str = "") -> Verification:
-    where = at_sizes(trial.sizes) + (f" with {trial.label}" if trial.label else "")
+    where = at_sizes(trial.sizes)
+    if trial.label:
+        where += f" with {trial.label}"
     return Verification("mismatch", f"{where}, {finding.text}{origin}", (trial.sizes,), finding.error)

@@ -28,7 +28,7 @@ def test_the_batch_and_a_length_of_an_input_with_a_colon(run):
     onnx.save(fixed(name="x:0"), "in.onnx")
     status, out, _ = run("in.onnx", "out.onnx", "--dynamic", "batch", "--dynamic", "x:0:1=seq")
     assert status == 0 and shapes(onnx.load("out.onnx"))["y"] == ["batch", "seq", 4]
-    for text in ("seq <= 7", "verified: outputs match as exported", "each row matches", "at the exported size only"):
+    for text in ("seq <= 7", "not verified: the original only takes seq=7"):
         assert text in said(out)
 
 
@@ -36,7 +36,7 @@ def test_the_batch_and_a_length_of_an_input_with_a_colon(run):
 def test_a_freed_dim_can_be_pinned_or_renamed(run, dim, size):
     onnx.save(fixed(2), "in.onnx")
     status, out, _ = run("in.onnx", "out.onnx", "--dynamic", "batch", "--dim", dim)
-    assert status == 0 and "each row matches" in said(out) and "not verified" not in out
+    assert status == 0 and "verified: outputs match" in said(out) and "not verified" not in out
     assert shapes(onnx.load("out.onnx"))["y"] == [size, 7, 4]
 
 
@@ -83,4 +83,4 @@ def test_verify_finds_rows_that_are_only_right_at_the_exported_batch():
     result.graph.initializer.append(onnx.numpy_helper.from_array(np.array(0), "first"))
     result.graph.node.append(onnx.helper.make_node("CumSum", ["right", "first"], ["y"]))
     verdict = symdims.verify(model, result)
-    assert verdict.status == "mismatch" and "at batch=3, in row 1, output 'y'" in verdict.message
+    assert verdict.status == "mismatch" and "at batch=3, output 'y'" in verdict.message

@@ -11,6 +11,10 @@ def scalars(**numbers):
     return {name: np.float32(number) for name, number in numbers.items()}
 
 
+def said(result):
+    return "; ".join([result.message, *result.details])
+
+
 def assert_mismatch(result, *words):
     assert result.status == "mismatch" and not result, result
     assert all(word in result.message for word in words), result

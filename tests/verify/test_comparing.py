@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from symdims._verify.comparing import difference
+from symdims._verify.comparison.differences import difference
 
 
 def floats(*numbers):

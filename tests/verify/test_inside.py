@@ -9,7 +9,7 @@ import pytest
 from symdims import verify
 from symdims._cli import main
 from tests.support import parse
-from tests.verify.support import added_by, assert_mismatch, reordered, scalars, unary
+from tests.verify.support import added_by, assert_mismatch, reordered, said, scalars, unary
 
 CHAIN = "a = Relu(x) b = Mul(a, k) c = Tanh(b) d = Add(c, a) y = Neg(d)"
 
@@ -35,12 +35,12 @@ def test_every_rewrite_since_the_last_shared_tensor_is_named():
 def test_what_no_flag_avoids():
     assert_mismatch(verify(chain(), chain("Tanh", "Sigmoid", c="guard")), "rewrite guard, which cannot be skipped")
     result = verify(chain(), chain("Add(c, a)", "Add(c, b)", c="gelu"))
-    assert result.message.endswith("differs is 'd', where no rewrite has added a node")
+    assert result.message.endswith("differs is 'd'")
 
 
 def test_a_node_from_an_earlier_run_is_not_blamed():
     result = verify(chain(d="gelu"), chain("Add(c, a)", "Add(c, b)", d="gelu"))
-    assert result.message.endswith("differs is 'd', where no rewrite has added a node")
+    assert result.message.endswith("differs is 'd'")
 
 
 def test_the_skip_that_is_advised_avoids_a_real_fusion(tmp_path, monkeypatch, capsys):
@@ -80,7 +80,8 @@ def oscillator(gain=1, volume=1):
 def test_a_noisy_output_is_judged_on_the_shared_tensors():
     result = verify(oscillator()[0], oscillator()[1])
     assert result and result.max_error > 1
-    assert "rounding noise, amplified by Sin" in result.message and "tensors that both models share" in result.message
+    assert result.message.endswith("from amplified rounding")
+    assert "rounding noise, amplified by Sin" in said(result) and "tensors that both models share" in said(result)
 
 
 @pytest.mark.parametrize(("fault", "tensor"), [({"gain": 1.005}, "g"), ({"volume": 1.005}, "t")])
@@ -92,7 +93,7 @@ def test_a_fault_before_or_behind_the_noise(fault, tensor):
 def test_noise_that_cannot_be_held_back_is_not_verified():
     result = verify(*reordered("f = Mul(h, k) y = Mod<fmod=1>(f, one)", **scalars(k=1e5, one=1)))
     assert result.status == "not verified" and "rounding alone" in result.message
-    assert re.search(r"\d of the \d tensors that both models share match, .* noise begins at 'y'", result.message)
+    assert "noise begins at 'y'" in said(result)
 
 
 def test_a_fault_behind_an_output_that_is_always_0():
@@ -116,8 +117,8 @@ def quantized(kind, gain=1):
 @pytest.mark.parametrize("kind", ["DynamicQuantizeLinear", "MatMulNBits"])
 def test_quantization_steps_are_stated_with_their_size(kind):
     result = verify(*quantized(kind))
-    assert result and f"by quantization steps: {kind} turns" in result.message
-    assert f"output 'y' differs by up to {result.max_error:.2g}" in result.message
+    assert result and result.message.endswith(f"largest error {result.max_error:.2g}, from quantization steps")
+    assert f"amplified by {kind}" in said(result)
     assert_mismatch(verify(quantized(kind)[0], quantized(kind, 1.002)[1]), "differs is 'v'")
 
 
@@ -126,6 +127,4 @@ def test_the_summary_tells_of_quantization_steps(tmp_path, monkeypatch, capsys):
     onnx.save(original, source := tmp_path / "model.onnx")
     monkeypatch.setattr("symdims._cli.steps.verify", lambda path, _, *rest, **options: verify(path, rewritten))
     assert main([str(source), str(tmp_path / "out.onnx")]) == 0
-    assert re.search(
-        r"verified: output 'y' differs by up to .* quantization steps", " ".join(capsys.readouterr().out.split())
-    )
+    assert re.search(r"verified: .* largest error .* quantization steps", " ".join(capsys.readouterr().out.split()))

@@ -12,7 +12,7 @@ import pytest
 
 from symdims import SymdimsError, _files
 from symdims._verify import runtime, verify
-from symdims._verify.noise import Noise
+from symdims._verify.comparison.judging import Noise
 from tests.support import parse
 
 DENSE = "g (float[n,32] x) => (float[n,32] y) { y = MatMul(x, w) }"

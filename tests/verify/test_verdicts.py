@@ -7,7 +7,7 @@ import pytest
 import symdims
 from symdims._verify import verify
 from tests.support import load, parse
-from tests.verify.support import assert_mismatch, reordered, unary
+from tests.verify.support import assert_mismatch, reordered, said, unary
 
 
 def declaring(model, name, dims, dtype=onnx.TensorProto.FLOAT, graph=None):
@@ -19,8 +19,11 @@ def test_a_verified_result_tells_sizes_and_error():
     result = verify(unary("y = Div(x, k)", k=np.float32(3)), unary("y = Mul(x, k)", k=np.float32(1 / 3)))
     assert result and result.status == "verified"
     assert 0 < result.max_error < 1e-6
-    assert str(result).startswith("verified: outputs match at (batch, seq) = (2, 5), ")
-    assert f"largest error {result.max_error:.2g}" in result.message
+    batch, seq = (max(sizes[name] for sizes in result.sizes) for name in ("batch", "seq"))
+    assert (
+        str(result) == f"verified: outputs match up to batch={batch}, seq={seq}; largest error {result.max_error:.2g}"
+    )
+    assert "runs agree, at (batch, seq) = " in result.details[0]
 
 
 @pytest.mark.parametrize("name", ["llama.ts", "bert-int8.ts"])
@@ -80,7 +83,7 @@ def test_a_lost_overridable_input():
 
 def test_an_output_that_is_always_zero_is_pointed_out():
     model = unary("t = Tanh(x) a = Sub(t, k) y = Relu(a)", k=np.float32(100))
-    assert "output 'y' was always 0" in verify(model, model).message
+    assert "output 'y' was always 0" in verify(model, model).details
 
 
 def test_a_rewrite_that_is_right_only_at_batch_1():
@@ -145,7 +148,7 @@ def test_noise_is_measured_inside_nested_subgraphs():
     starts = "p = MatMul(counts, a) h = MatMul(p, b)", "p = MatMul(a, b) h = MatMul(counts, p)"
     weights = {"counts": (1, 64, 64), "a": (64, 64), "b": (64, 4096)}
     result = verify(*(parse(text.format(start), **weights) for start in starts))
-    assert result and "rounding noise" in result.message
+    assert result and "rounding noise" in said(result)
 
 
 def test_stale_annotations_of_the_original_are_no_mismatch():
@@ -222,7 +225,7 @@ def test_outputs_without_content_verify_nothing():
 def test_random_ops_are_compared_under_equal_seeds():
     model = unary("a = RandomNormalLike(x) b = RandomNormalLike(x) d = Sub(a, b) y = Add(x, d)")
     result = verify(model, model)
-    assert result and "equal seeds" in result.message
+    assert result and "equal seeds" in said(result)
     assert_mismatch(verify(model, unary("a = RandomNormalLike(x) d = Sub(a, a) y = Add(x, d)")))
     renamed = verify(model, unary("p = RandomNormalLike(x) q = RandomNormalLike(x) d = Sub(p, q) y = Add(x, d)"))
     assert renamed.status == "not verified" and "random op RandomNormalLike" in renamed.message

@@ -57,6 +57,10 @@ class Record(ABC):
         """Return the names of the transformed model's outputs, in order."""
         return list(before.outputs)
 
+    def new_dims(self) -> list[str]:
+        """Return the names of the input dims that the model before the transform lacks."""
+        return []
+
     def more_feeds(self, feeds: Sequence[Tensors], inputs: Shapes) -> list[Tensors]:
         """From ordinary feeds, make some that only the transformed model takes. It declares `inputs`."""
         return []

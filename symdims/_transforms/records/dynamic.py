@@ -88,6 +88,9 @@ class DynamicRecord(Record):
             compute = partial(_row_by_row, batch, compute)
         return compute(feed)
 
+    def new_dims(self) -> list[str]:
+        return [dim.name for dim in (*self.batches, *self.lengths)]
+
     def more_feeds(self, feeds: Sequence[Tensors], inputs: Shapes) -> list[Tensors]:
         """Make a larger and a smaller batch from the rows of `feeds`."""
         if not self.batches or not feeds:

@@ -18,7 +18,9 @@ from symdims._inference.declared import declared_dims, is_sequence
 
 Feed: TypeAlias = dict[str, Any]  # An array for each input; a list of arrays for a sequence.
 
-_NUMBERED = re.compile(r"([0-9]{1,9}):(.+)", re.DOTALL)
+_NUMBERED = re.compile(r"([0-9]{1,9})(?::|(?==))(.+)", re.DOTALL)  # The "=" of an output stays in its key.
+_OUTPUT_KEY = re.compile(r"0?=(.+)", re.DOTALL)
+UNKNOWN: Any = object()  # Stands for an expected output that nobody knows.
 
 
 class Variant(NamedTuple):
@@ -33,7 +35,10 @@ class Variant(NamedTuple):
 
 
 def read_feeds(path: str | os.PathLike[str]) -> list[dict[str, NDArray[Any]]]:
-    """The feeds in an .npz file. Its keys are input names or, for several feeds, "<k>:<input name>"."""
+    """The feeds in an .npz file. Its keys are input names or, for several feeds, "<k>:<input name>".
+
+    An expected output has the key "<k>=<output name>", which becomes "=<output name>" in its feed.
+    """
     try:
         arrays = _read_arrays(path)
     except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
@@ -83,6 +88,40 @@ def checked_feeds(graph: ir.Graph, feeds: Mapping[str, Any] | Iterable[Mapping[s
     return checked
 
 
+def given_outputs(graph: ir.Graph, feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> list[list[Any]]:
+    """Return, for each feed, what its keys "=NAME" say of the outputs of `graph`, with `UNKNOWN` for the rest."""
+    several = [feeds] if isinstance(feeds, Mapping) else list(feeds)
+    outputs = {value.name: value for value in graph.outputs}
+    found = []
+    for number, feed in enumerate(several):
+        expected = {}
+        for key, name in _output_keys(graph, feed).items():
+            if name not in outputs:
+                listing = ", ".join(map(repr, outputs))
+                raise bad_feed(number, len(several), f"{name!r} is not an output; the outputs are {listing}")
+            expected[name] = _as_output(outputs[name], feed[key])
+        found.append([expected.get(value.name or "", UNKNOWN) for value in graph.outputs])
+    return found
+
+
+def _output_keys(graph: ir.Graph, feed: Mapping[str, Any]) -> dict[str, str]:
+    inputs = {value.name for value in graph.inputs}
+    matches = [_OUTPUT_KEY.fullmatch(key) for key in feed if isinstance(key, str) and key not in inputs]
+    return {match[0]: match[1] for match in matches if match}
+
+
+def _as_output(value: ir.Value, given: Any) -> Any:
+    """Another framework may have saved the same numbers in a wider type."""
+    if is_sequence(value.type):
+        return [np.asarray(item) for item in given]
+    array = np.asarray(given)
+    if value.dtype is ir.DataType.STRING:
+        return array.astype(str).astype(object)
+    if value.dtype is not None and array.dtype.kind == value.dtype.numpy().kind:
+        return array.astype(value.dtype.numpy())
+    return array
+
+
 def bad_feed(number: int, count: int, cause: str) -> SymdimsError:
     return SymdimsError(f"cannot use {f'feed {number}' if count > 1 else 'the given inputs'}: {cause}")
 
@@ -97,6 +136,8 @@ def lacks_numpy_type(value: ir.Value) -> bool:
 
 def _checked_feed(graph: ir.Graph, feed: Mapping[str, Any]) -> Feed:
     inputs = {value.name: value for value in graph.inputs}
+    output_keys = _output_keys(graph, feed)
+    feed = {key: given for key, given in feed.items() if key not in output_keys}
     required = required_inputs(graph)
     listing = f"the inputs are {', '.join(repr(value.name) for value in required)}"
     for name in feed:

@@ -29,6 +29,7 @@ class Trial(NamedTuple):
     is_ordinary: bool = True  # Not at an edge, a threshold or 0, where a model may well give noise.
     is_exact: bool = False  # Its inputs lie on a threshold, so disturbing them would be no mere rounding.
     is_degenerate: bool = False  # All is ties and cancellation, so only a NaN, an infinity or a shape shows a fault.
+    has_given_outputs: bool = False  # `expected` is not the original's: it is the user's, or `UNKNOWN`.
 
 
 def load_original(space: Space, original: Copies, runtime: Runtime) -> float:
@@ -82,11 +83,3 @@ def _cause(branches: BranchAssumptions, runtime: Runtime, feed: Feed, sizes: Siz
         except Failed as remaining:
             error = remaining
     return f"the original fails: {error}"
-
-
-def drawn_afresh(trials: list[Trial], original: Copies, runtime: Runtime) -> list[Trial]:
-    """Failed attempts have drawn random numbers that the rewritten model will not draw."""
-    runs = runtime.run_all(original.bare, [trial.feed for trial in trials])
-    if any(isinstance(run, Failed) for run in runs):
-        raise Unverifiable("whether the original runs depends on a random op")
-    return [trial._replace(expected=run) for trial, run in zip(trials, runs) if isinstance(run, list)]

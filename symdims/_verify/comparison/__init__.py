@@ -1,0 +1,1 @@
+"""Compare what two models compute: their outputs, their declared dims and their inner tensors."""

@@ -1,0 +1,170 @@
+"""Check the dims that the rewritten model declares against the real ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx.helper import make_node, make_tensor_value_info
+
+from symdims._algebra.expr import Dim
+from symdims._algebra.parser import ParseError, parse
+from symdims._graphs import defined_values
+from symdims._inference.declared import declared_dims, is_own_name
+from symdims._inference.names import declared_dim
+from symdims._inference.premises import Metadata, declared_shapes
+from symdims._verify.copies import Copies
+from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.space import Sizes, size_at
+from symdims._verify.protos import PLAIN_TYPES, PREFIX, bodies, constant_node, strip_shapes, subgraphs
+
+
+class SeenShape(NamedTuple):
+    name: str
+    declared: Sequence[int | str | None]
+    real: list[int]
+
+
+class DeclaredDims:
+    """What the original declares in the same place is not the rewrite's claim, and may be stale."""
+
+    def __init__(self, original: ir.Model, rewritten: Copies) -> None:
+        self.path = rewritten.whole.with_name("probed.onnx")  # A bare copy whose last output reports the shapes.
+        with rewritten.edited(self.path) as proto:
+            self._probe = _ShapeProbe(proto.graph)
+            strip_shapes(proto)
+        self._inputs = declared_shapes(value for value in rewritten.model.graph.inputs if value.shape)
+        self._input_names: dict[str, None] = {}
+        for dims in self._inputs.values():
+            self._input_names |= dict.fromkeys(dim for dim in dims if isinstance(dim, str))
+        self._inherited: dict[tuple[str | None, int], set[tuple[int, int | str | None]]] = {}  # By name and rank.
+        for value in defined_values(original.graph):
+            old_dims = declared_dims(value)
+            if old_dims is not None:
+                self._inherited.setdefault((value.name, len(old_dims)), set()).update(enumerate(old_dims))
+        self._plain_names = Metadata.read(rewritten.model).formulas
+        self._formula = cache(self._read_formula)
+
+    def first_false(self, feed: Feed, report: NDArray[Any]) -> str | None:
+        """Describe the first false declaration, given the last output of the copy at `path`."""
+        seen = []
+        for name, dims in self._inputs.items():
+            if isinstance(feed.get(name), np.ndarray):
+                seen.append(SeenShape(name, dims, list(feed[name].shape)))
+        seen += self._probe.read(report)
+        sizes = self._meanings(seen)
+        for shape in seen:
+            if not self._holds(shape, sizes):
+                declared = ", ".join("?" if dim is None else str(dim) for dim in shape.declared)
+                return f"{shape.name!r} is declared as [{declared}] but is {shape.real}"
+        return None
+
+    def _meanings(self, seen: Sequence[SeenShape]) -> Sizes:
+        """A name means the size of the first axis that bears it, and a formula what it computes."""
+        first_sizes: Sizes = {}
+        for shape in seen:
+            for dim, size in zip(shape.declared, shape.real):
+                if isinstance(dim, str):
+                    first_sizes.setdefault(dim, size)
+        sizes = dict(first_sizes)
+        for text in first_sizes:
+            formula = self._formula(text)
+            computed = None if formula is None else size_at(formula, first_sizes)
+            if computed is not None:
+                sizes[text] = computed
+        return sizes
+
+    def _holds(self, shape: SeenShape, sizes: Sizes) -> bool:
+        key = (shape.name, len(shape.declared))
+        if len(shape.declared) != len(shape.real):
+            return key in self._inherited
+        for axis, (dim, size) in enumerate(zip(shape.declared, shape.real)):
+            claimed = sizes[dim] if isinstance(dim, str) else dim
+            if claimed not in (None, size) and (axis, dim) not in self._inherited.get(key, ()):
+                return False
+        return True
+
+    def _read_formula(self, text: str) -> Dim | None:
+        text = self._plain_names.get(text, text)
+        if is_own_name(text, self._input_names):
+            return None
+        try:
+            return parse(text, [name for name in self._input_names if name != text])
+        except (ParseError, ZeroDivisionError):
+            return None
+
+
+class _ShapeProbe:
+    """Adds one output: for each value with a declared shape, a negative number that identifies it, then its dims.
+
+    An If passes on the list of the branch that ran, and a Loop that of its last iteration.
+    """
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self._declarations: list[tuple[str, Sequence[int | str | None]]] = []
+        self._count = 0
+        self._used = {name for body in bodies(graph) for node in body.node for name in node.input}
+        graph.output.append(self._instrument(graph, []))
+
+    def read(self, report: NDArray[Any]) -> list[SeenShape]:
+        seen = []
+        for number in report.tolist():
+            if number < 0:
+                seen.append(SeenShape(*self._declarations[~number], real=[]))
+            else:
+                seen[-1].real.append(number)
+        return seen
+
+    def _instrument(self, graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.ValueInfoProto:
+        nodes = list(graph.node)
+        empty = self._name()
+        graph.node.insert(0, constant_node(empty, []))  # Before the Loops that read it.
+        parts = [empty]
+        for info in [*inputs, *self._declared(graph)]:
+            tensor = info.type.tensor_type
+            if tensor.HasField("shape") and tensor.elem_type in PLAIN_TYPES:
+                marker, shape = self._name(), self._name()
+                parts += [marker, shape]
+                graph.node.append(constant_node(marker, [~len(self._declarations)]))
+                graph.node.append(make_node("Shape", [info.name], [shape]))
+                dims = ir.serde.deserialize_tensor_shape(tensor.shape).dims
+                self._declarations.append((info.name, tuple(map(declared_dim, dims))))
+        for node in nodes:
+            if node.op_type == "If" and not node.domain:
+                parts.append(self._name())
+                for branch in subgraphs(node):
+                    branch.output.append(self._instrument(branch, []))
+                node.output.append(parts[-1])
+            elif node.op_type == "Loop" and not node.domain:
+                parts.append(self._name())
+                self._through_loop(node, empty, parts[-1])
+        report = self._name()
+        graph.node.append(make_node("Concat", parts, [report], axis=0))
+        return make_tensor_value_info(report, onnx.TensorProto.INT64, None)
+
+    def _declared(self, graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+        """A kernel need not produce an optional result that nothing reads."""
+        produced: set[str] = set()
+        for node in graph.node:
+            produced.update(node.output[:1], self._used.intersection(node.output))
+        yield from graph.output
+        yield from (info for info in graph.value_info if info.name and info.name in produced)
+
+    def _through_loop(self, node: onnx.NodeProto, empty: str, report: str) -> None:
+        """The list is a further carried value, and those come before the scan outputs."""
+        (body,) = subgraphs(node)
+        carried = len(body.input) - 2
+        body.output.insert(1 + carried, self._instrument(body, body.input[2:]))
+        body.input.append(make_tensor_value_info(self._name(), onnx.TensorProto.INT64, None))
+        node.input.extend([""] * (2 + carried - len(node.input)) + [empty])
+        node.output.extend([""] * (carried - len(node.output)))
+        node.output.insert(carried, report)
+
+    def _name(self) -> str:
+        self._count += 1
+        return f"{PREFIX}{self._count}"

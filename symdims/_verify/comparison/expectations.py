@@ -1,0 +1,144 @@
+"""Give each feed the outputs that the rewritten model must produce: the original's, transformed, or the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from symdims._errors import SymdimsError
+from symdims._inference.premises import declared_shapes
+from symdims._verify.comparison.pair import ModelPair, takes
+from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.feeds import UNKNOWN, Feed
+from symdims._verify.inputs.memory import Memory
+from symdims._verify.inputs.search import Search
+from symdims._verify.inputs.space import Sizes, Space
+from symdims._verify.inputs.trials import Trial, given_trials, load_original
+from symdims._verify.result import Gaps, Unverifiable
+from symdims._verify.runtime import Failed
+
+
+@dataclass
+class TrialMaker:
+    """Makes trials that the rewritten model takes. Those that the original has a say in come first."""
+
+    pair: ModelPair
+    space: Space  # Of the original.
+    fed_space: Space  # Of the rewritten model, if it was transformed.
+    memory: Memory
+    gaps: Gaps
+
+    def made_up(self, budget: Budget) -> list[Trial]:
+        pair = self.pair
+        budget.start_runs(load_original(self.space, pair.original, pair.runtime))
+        found = Search(self.space, self.memory, pair.runtime, budget, self.gaps).trials(pair.rewritten_shapes)
+        trials = self._transformed(found)
+        trials = self._drawn_afresh(trials + self._from_transforms(found))
+
+        feeds = [trial.feed for trial in trials]
+        inputs = declared_shapes(pair.rewritten.model.graph.inputs)
+        if any(record.unconfirmed(feeds, inputs) for record in pair.transforms.records):
+            trials += self._for_rewritten_alone()
+        return trials
+
+    def given(self, given: Sequence[tuple[Feed, list[Any]]]) -> list[Trial]:
+        """Each feed comes with the outputs that the user expects of it."""
+        pair = self.pair
+        load_original(self.space, pair.original, pair.runtime)
+        feeds = [feed for feed, _ in given]
+        direct = [feed for feed in feeds if self._original_takes(feed)]
+        found = given_trials(self.space, self.memory, pair.runtime, direct)
+        others = [Trial({}, feed, []) for feed in feeds if not self._original_takes(feed)]
+        trials = self._transformed(found) + self._with_expected(others)
+        if not others:
+            trials += self._from_transforms(found)
+        trials = self._drawn_afresh(trials)
+
+        for feed, outputs in given:
+            sizes = self.fed_space.sizes_of(feed)
+            if any(output is not UNKNOWN for output in outputs):
+                trials.append(Trial(sizes, feed, outputs, label="the given outputs", has_given_outputs=True))
+            elif not self._original_takes(feed) and all(trial.feed is not feed for trial in trials):
+                trials.append(Trial(sizes, feed, outputs, has_given_outputs=True))
+        return trials
+
+    def _transformed(self, found: Sequence[Trial]) -> list[Trial]:
+        """Apply the transforms to the outputs that the original has given already."""
+        if not self.pair.transforms.records:
+            return list(found)
+        trials = []
+        for trial in found:
+            sizes = self._sizes(trial)
+            if sizes is None:
+                continue
+
+            def run(feed: Feed, trial: Trial = trial) -> list[Any]:
+                if all(array is trial.feed.get(name) for name, array in feed.items()):
+                    return trial.expected
+                return self.pair.runtime.run_one(self.pair.original.bare, feed)
+
+            try:
+                trials.append(trial._replace(sizes=sizes, expected=self.pair.transforms.expected(trial.feed, run)))
+            except Failed:
+                self.gaps.rejected.append(trial.label or sizes)
+        return trials
+
+    def _from_transforms(self, found: Sequence[Trial]) -> list[Trial]:
+        """Return trials at sizes that only a transform has made possible."""
+        ordinary = [trial for trial in found if trial.is_ordinary]
+        if not ordinary or self.pair.original.random:
+            return []
+        feeds = [trial.feed for trial in ordinary]
+        inputs = declared_shapes(self.pair.rewritten.model.graph.inputs)
+        more: list[Feed] = []
+        for record in self.pair.transforms.records:
+            more += record.more_feeds(more or feeds, inputs)
+        return self._with_expected([ordinary[0]._replace(feed=feed) for feed in more])
+
+    def _with_expected(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Return those of `trials` for which the original has an answer, with that answer."""
+        taken = [trial._replace(sizes=sizes) for trial in trials if (sizes := self._sizes(trial)) is not None]
+        if not taken:
+            return []
+        runs = self.pair.expected_runs(self.pair.original.bare, [trial.feed for trial in taken], persist=True)
+        return [trial._replace(expected=run) for trial, run in zip(taken, runs) if isinstance(run, list)]
+
+    def _drawn_afresh(self, trials: list[Trial]) -> list[Trial]:
+        """Runs that were dropped have drawn random numbers that the rewritten model will not draw."""
+        if not self.pair.original.random:
+            return trials
+        again = self._with_expected(trials)
+        if len(again) < len(trials):
+            raise Unverifiable("whether the original runs depends on a random op")
+        return again
+
+    def _for_rewritten_alone(self) -> list[Trial]:
+        """Where no output is known, the rewritten model must still run and have the dims that it declares."""
+        pair, space, budget = self.pair, self.fed_space, Budget()
+        try:
+            budget.start_runs(load_original(space, pair.rewritten, pair.runtime))
+            memory = Memory(space.shapes, modest=True)
+            found = Search(space, memory, pair.runtime, budget, self.gaps).trials(space.shapes)
+        except Unverifiable:
+            return []
+        by_sizes: dict[tuple[int, ...], Trial] = {}
+        for trial in found:
+            if not self._original_takes(trial.feed):
+                unknown = trial._replace(expected=[UNKNOWN] * len(trial.expected), has_given_outputs=True)
+                by_sizes.setdefault(tuple(trial.sizes.values()), unknown)
+        return list(by_sizes.values())
+
+    def _original_takes(self, feed: Feed) -> bool:
+        return takes(self.pair.original.model.graph.inputs, feed)
+
+    def _sizes(self, trial: Trial) -> Sizes | None:
+        """Return the sizes with those of the freed dims, or None if a pin or an assumption rules them out."""
+        if not any(record.new_dims() for record in self.pair.transforms.records):
+            return trial.sizes
+        if not takes(self.pair.rewritten.model.graph.inputs, trial.feed):
+            return None
+        try:
+            return trial.sizes | self.fed_space.sizes_of(trial.feed)
+        except SymdimsError:
+            return None
