@@ -128,7 +128,7 @@ def _verified(job: Job, result: ir.Model, freed: Collection[str] = ()) -> Check:
     error = verification.max_error
     if error is not None and not math.isfinite(error):
         error = None  # JSON has no infinity.
-    return Check(verification.status, verification.message, verification.sizes, error)
+    return Check(verification.status, verification.message, verification.sizes, error, verification.details)
 
 
 def _objection(options: Options, check: Check | None) -> str | None:

@@ -21,14 +21,14 @@ def chain(old="", new="", opset=21, **rules):
 
 @pytest.mark.parametrize("opset", [9, 21])
 def test_a_mismatch_names_the_first_tensor_and_its_rewrite(opset):
-    wrong = chain("Tanh", "Sigmoid", opset, b="norm", c="gelu", d="rotary")
+    wrong = chain("Tanh", "Sigmoid", opset, b="layer_norm", c="gelu", d="rotary")
     ending = "the first tensor that differs is 'c', made by the rewrite gelu, which --skip gelu avoids"
     assert_mismatch(result := verify(chain(opset=opset), wrong), "output 'y' differs")
     assert result.message.endswith(ending)
 
 
 def test_every_rewrite_since_the_last_shared_tensor_is_named():
-    wrong = chain("c = Tanh(b)", "root = Sqrt(b) c = Tanh(root)", b="norm", root="rotary", c="gelu")
+    wrong = chain("c = Tanh(b)", "root = Sqrt(b) c = Tanh(root)", b="layer_norm", root="rotary", c="gelu")
     assert_mismatch(verify(chain(), wrong), "rewrite gelu or rotary, which --skip gelu --skip rotary avoids")
 
 
@@ -86,8 +86,10 @@ def test_a_noisy_output_is_judged_on_the_shared_tensors():
 
 @pytest.mark.parametrize(("fault", "tensor"), [({"gain": 1.005}, "g"), ({"volume": 1.005}, "t")])
 def test_a_fault_before_or_behind_the_noise(fault, tensor):
-    wrong = added_by(oscillator(**fault)[1], **{tensor: "norm"})
-    assert_mismatch(verify(oscillator()[0], wrong), "outputs cannot tell", f"differs is '{tensor}'", "--skip norm")
+    wrong = added_by(oscillator(**fault)[1], **{tensor: "layer_norm"})
+    assert_mismatch(
+        verify(oscillator()[0], wrong), "outputs cannot tell", f"differs is '{tensor}'", "--skip layer_norm"
+    )
 
 
 def test_noise_that_cannot_be_held_back_is_not_verified():

@@ -115,7 +115,8 @@ class _ShapeProbe:
         seen = []
         for number in report.tolist():
             if number < 0:
-                seen.append(SeenShape(*self._declarations[~number], real=[]))
+                name, declared = self._declarations[~number]
+                seen.append(SeenShape(name, declared, []))
             else:
                 seen[-1].real.append(number)
         return seen

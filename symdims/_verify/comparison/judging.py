@@ -237,8 +237,9 @@ def _disturbance(source: str, result: str, dtype: ir.DataType) -> list[onnx.Node
     nodes: list[onnx.NodeProto] = []
 
     def add(op_type: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(make_node(op_type, inputs, [f"{source}/{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
+        name = f"{source}/{len(nodes)}"
+        nodes.append(make_node(op_type, inputs, [name], **attributes))
+        return name
 
     def constant(number: float) -> str:
         return add("Constant", value=onnx.numpy_helper.from_array(np.array(number, np.float32)))
