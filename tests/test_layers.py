@@ -13,7 +13,7 @@ LAYERS = [
     {"_algebra", "_validation", "_child"},
     {"_transforms.records"},  # What a transform must give is stated apart from the code that applies it.
     {"_inference", "_files"},
-    {"_rewriting", "_conversion", "_cost"},
+    {"_rewriting", "_conversion", "_cost", "_sizes"},
     {"_simplify", "fusions"},
     {"_moves"},
     {"_transforms"},

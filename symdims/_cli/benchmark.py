@@ -14,7 +14,7 @@ import onnx_ir as ir
 from symdims import _files
 from symdims._benchmark import timing
 from symdims._benchmark.speedups import Speedup
-from symdims._benchmark.workloads import Everyday, given_workloads
+from symdims._benchmark.workloads import given_workloads, typical_workloads
 from symdims._cli.jobs import Feeds
 from symdims._cli.options import Options
 from symdims._cli.terminal import Field
@@ -90,7 +90,7 @@ def benchmark(options: Options, result: ir.Model, feeds: Feeds, usual: Sizes) ->
             with contextlib.closing(Runtime(folder)) as runtime:
                 runtime.open_for_timing(before)
                 if given is None:
-                    workloads = Everyday(space, usual, padded=options.pack).workloads(runtime)
+                    workloads = typical_workloads(space, runtime, usual, padded=options.pack)
                 else:
                     workloads = given_workloads(space, runtime, given)
             timed = [workload.feed for workload in workloads]

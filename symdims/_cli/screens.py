@@ -38,7 +38,7 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
         *_section("Not derived", list(_not_derived(report))),
         *_section("Cost of a run", [[": ".join(row)] for row in _cost(report)]),
-        *_section("Heaviest nodes" + " (with 128 for each dim)" * is_open, _heaviest(report)[:_MAX_EXAMPLES]),
+        *_section("Heaviest nodes" + " (at typical sizes)" * is_open, _heaviest(report)[:_MAX_EXAMPLES]),
         *_section(fusing, [[text] for text in (_fusions(report), *_notes(report))]),
         *_section("Near misses", list(_near_misses(report)), limit=None),
         *_section("Work that a flag could save", list(_hints(report))),

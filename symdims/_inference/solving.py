@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ Sizes: TypeAlias = dict[str, int]
 
 _MAX_DISTANCE = 2048
 _MAX_SQUARE = 1100
+_MAX_TURNING_POINT = 2**24
 _NEAREST = 12
 _MAX_STEPS = 3000
 _MAX_DEAD_ENDS = 512
@@ -38,6 +40,7 @@ class Solver:
         self._order = sorted(names, key=lambda name: self._formulas[name] != symbol(name))  # Free names come first.
         self._own: dict[str, list[Condition]] = {name: [] for name in names}
         self._joint: dict[str, list[Condition]] = {name: [] for name in names}  # Under the name that is chosen last.
+        self._alternatives: dict[str, dict[Relation, None]] = {name: {} for name in names}
         self._rivals = {name: {atom.name for atom in symbols(self._formulas[name])} for name in names}
         for condition in dict.fromkeys(conditions):
             involved = [atom.name for atom in condition_symbols(condition)]
@@ -47,6 +50,10 @@ class Solver:
                 last = max(involved, key=self._order.index)
                 self._joint[last].append(condition)
                 self._rivals[last].update(involved)
+                for relation in condition:
+                    if len(symbols(relation.dim)) == 1:
+                        (atom,) = symbols(relation.dim)
+                        self._alternatives[atom.name][relation] = None
 
     def given(self, sizes: Mapping[str, int]) -> Solver | None:
         """A solver for the other names. None if `sizes` break a condition whatever those are."""
@@ -126,6 +133,7 @@ class Solver:
         outward = (wish + sign * distance for distance in range(1, _MAX_DISTANCE) for sign in (1, -1))
         nearest = list(itertools.islice(filter(allowed, itertools.chain([wish], outward)), _NEAREST))
         nearest = nearest or list(itertools.islice(filter(allowed, scan(self._own[name], wish, 1)), 1))
+        nearest += filter(allowed, self._turning_points(name, wish))
         if high < math.inf and allowed(int(high)):
             nearest.append(int(high))
         # Sizes that are equal by chance would hide a dim that is mistaken for another.
@@ -135,6 +143,16 @@ class Solver:
         further = filter(allowed, [*chosen.values(), *rounded, *_related(chosen), 1])
         yield from dict.fromkeys([*nearest, *further])
         yield from filter(allowed, self._squares(name))
+
+    def _turning_points(self, name: str, wish: int) -> Iterator[int]:
+        """Yield the least size above `wish` for each alternative on `name` alone, as in `t >= 20001 or n == 1`."""
+        for relation in self._alternatives[name]:
+            if relation.exact:
+                yield from _roots([(relation,)])
+            elif not evaluate((relation,), {name: wish}):
+                sizes = range(wish, wish + _MAX_TURNING_POINT)
+                position = bisect.bisect(sizes, False, key=lambda size: bool(evaluate((relation,), {name: size})))
+                yield from sizes[position : position + 1]
 
     def _find_squares(self, name: str) -> list[int]:
         """Sizes that satisfy a joint condition if all of its names take them, as in `(h//14)*(w//14) == 1369`."""

@@ -14,6 +14,7 @@ from symdims._inference.annotations import Annotations
 from symdims._inference.result import Inference
 from symdims._inference.table import Table
 from symdims._reporting.records import Cost, Heavy, node_ref
+from symdims._sizes.search import typical_sizes
 
 _MAX_HEAVY = 5
 
@@ -38,7 +39,11 @@ def heaviest(meter: Meter, annotations: Annotations) -> tuple[Heavy, ...]:
     for node in meter.inferred.model.graph:
         if (macs := meter.node_macs(node)) != 0:
             groups.setdefault((node.op_type, macs), []).append(node)
-    weights = {key: abs(typical(key[1])) * len(nodes) for key, nodes in groups.items()}
+    sizes = {}
+    if any(isinstance(macs, Expr) for _, macs in groups):
+        sizes = typical_sizes(meter.inferred)
+    sized = meter.at(sizes)
+    weights = {key: abs(typical(sized.sized(key[1]))) * len(nodes) for key, nodes in groups.items()}
     whole = sum(weights.values()) or 1
     return tuple(
         Heavy(node_ref(groups[key][0]), len(groups[key]), _text(*_named(annotations, key[1])), round(float(share), 3))

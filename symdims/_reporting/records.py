@@ -141,7 +141,7 @@ class Heavy:
     node: NodeRef  # the first of them
     count: int
     macs: int | str  # of each
-    share: float  # of all multiply-adds, with 128 for each dim
+    share: float  # of all multiply-adds, at typical sizes
 
 
 @dataclass(frozen=True)

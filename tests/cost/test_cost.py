@@ -160,7 +160,7 @@ def test_the_report_has_leading_terms_heavy_nodes_and_the_cache():
         q = MatMul(x, w)  all = Concat<axis=1>(kept, x)  k = Transpose<perm=[0,2,1]>(all)  y = MatMul(q, k) }"""
     report = symdims.analyze(parse(text, w=(64, 64))).report
     assert set(report.cost.leading_macs.split(" + ")) == {"64 * b*past*s", "64 * b*s^2", "4.1k * b*s"}
-    assert [(each.node.name, each.share) for each in report.heaviest] == [("y", 0.8), ("q", 0.2)]
+    assert [(each.node.name, each.share) for each in report.heaviest] == [("y", 0.667), ("q", 0.333)]
     assert report.cache_bytes_per_token == "256*b"
     assert symdims.Report.from_json(report.to_json()) == report
     old = {key: value for key, value in json.loads(report.to_json()).items() if key in ("format", "nodes")}

@@ -41,13 +41,15 @@ def test_the_cheapest_runs_come_first_and_the_rest_are_named(slow):
     slow.per_row = 0.55
     result = verify(parse(MODEL), parse(MODEL))
     assert result and "time left out 2 runs at n = 3, 5" in result.message
-    assert slow.rows[:3] == [1, 1, 2] and slow.now <= budget.SECONDS
+    assert slow.rows[:3] == [2, 0, 1] and slow.now <= budget.SECONDS
 
 
 def test_a_slow_model_keeps_a_run_beyond_size_1(slow):
     slow.per_row = 2.5
     result = verify(parse(MODEL), parse(MODEL))
-    assert result.sizes == ({"n": 2},) and "time left out" in result.message and slow.now <= 1.25 * budget.SECONDS
+    assert (
+        result.sizes == ({"n": 2}, {"n": 0}) and "time left out" in result.message and slow.now <= 1.25 * budget.SECONDS
+    )
 
 
 def test_the_only_run_is_not_one_that_merely_broadcasts(slow):

@@ -9,20 +9,17 @@ from symdims._inference.result import Inference
 from symdims._inference.solving import Solver
 from symdims._validation import from_proto
 from symdims._verify import verify
-from symdims._verify.inputs.roles import axis_kinds
-from symdims._verify.inputs.scenarios import SCENARIOS, Fallback, wished_sizes
 from symdims._verify.inputs.space import Space
-from symdims._verify.inputs.values import Values
+from symdims._verify.inputs.values import SCENARIOS, Values
 from tests.support import load, parse
 
 
 def made_up(model):
     space = Space(Inference(from_proto(model)), from_proto(model))
-    kinds = axis_kinds(space)
-    solver, values = Solver(space.names, space.demanded), Values(space, kinds)
+    values = Values(space)
     for scenario in SCENARIOS:
-        sizes = solver.solve(wished_sizes(space, kinds, scenario, Fallback()))
-        yield sizes, values.feed(sizes, scenario, None)
+        candidate = next(space.search.candidates(scenario.wishes))
+        yield candidate.sizes, values.feed(candidate, scenario)
 
 
 def solve(*texts, **wishes):

@@ -6,33 +6,31 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
-from typing import TypeAlias
 
 import onnx_ir as ir
 
 from symdims._algebra.condition import Relation, at_least, equals
-from symdims._algebra.expr import Dim, Expr, Kind, TooLarge, all_atoms, substitute, symbols
+from symdims._algebra.expr import Dim, Expr, TooLarge, symbols
 from symdims._graphs import subgraphs
 from symdims._inference.declared import declared_dims, read_formula
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
 from symdims._inference.tensor import INTEGER_RANGES, Element, Real, Tensor
+from symdims._sizes.search import Region, differences
 from symdims._verify.inputs.space import Space
-
-Side: TypeAlias = tuple[Relation, ...]  # All of these hold.
 
 COMPARING = {"Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}
 _MAX_DENOMINATOR = 1000
 
 
-def sides(space: Space, rewritten: Inference | None) -> list[Side]:
+def regions(space: Space, rewritten: Inference | None) -> list[Region]:
     """Of both models, in the original's input dims. Those that the original is known to reject are left out."""
     found = dict.fromkeys(_of_model(space.shapes))
-    found |= dict.fromkeys((relation,) for condition in space.demanded for relation in condition)
+    found |= dict.fromkeys((relation,) for condition in space.search.demanded for relation in condition)
     if rewritten is not None:
         meanings = space.meanings_of(rewritten)
         own = dict.fromkeys([*_of_model(rewritten), *_refused(rewritten)])
-        found |= dict.fromkeys(side for each in own if (side := _translated(each, meanings)))
+        found |= dict.fromkeys(side for each in own if (side := _translated(space, each, meanings)))
     table, names = space.shapes.table(), set(space.names)
     open_sides = (
         tuple(Relation(table.simplify(dim), exact) for dim, exact in side)
@@ -42,20 +40,11 @@ def sides(space: Space, rewritten: Inference | None) -> list[Side]:
     return [side for side in dict.fromkeys(open_sides) if all(table.decide(each) is not False for each in side)]
 
 
-def differences(dim: Dim) -> Iterator[Dim]:
-    """The formulas whose signs decide which operand each Min and Max in `dim` takes."""
-    for atom in dict.fromkeys(all_atoms(dim)):
-        if atom.kind in (Kind.MIN, Kind.MAX):
-            yield from (a - b for a, b in itertools.combinations(atom.args, 2))
-        elif atom.kind is Kind.BROADCAST:
-            yield from (arg - 1 for arg in atom.args)
-
-
-def _of_model(shapes: Inference) -> Iterator[Side]:
+def _of_model(shapes: Inference) -> Iterator[Region]:
     return _of_graph(shapes, shapes.model.graph, ())
 
 
-def _of_graph(shapes: Inference, graph: ir.Graph, path: Side) -> Iterator[Side]:
+def _of_graph(shapes: Inference, graph: ir.Graph, path: Region) -> Iterator[Region]:
     """`path` holds wherever `graph` runs."""
     formulas: dict[Dim | None, None] = {}
     compared: dict[Dim, None] = {}
@@ -90,7 +79,7 @@ def _wraps(node: ir.Node, operands: list[Tensor]) -> bool:
     return node.op_type == "Mod"
 
 
-def _refused(shapes: Inference) -> Iterator[Side]:
+def _refused(shapes: Inference) -> Iterator[Region]:
     """Sizes on which the rewritten model cannot run are a fault if the original can."""
     for fact in shapes.facts:
         if fact.basis is Basis.DEMANDED:
@@ -127,10 +116,12 @@ def _ratio(element: Element) -> tuple[Dim, Dim]:
     return Fraction(element).limit_denominator(_MAX_DENOMINATOR).as_integer_ratio()
 
 
-def _translated(side: Side, meanings: Mapping[str, Dim]) -> Side | None:
-    if not all(name.name in meanings for dim, _ in side for name in symbols(dim)):
-        return None
-    try:
-        return tuple(Relation(substitute(dim, meanings), exact) for dim, exact in side)
-    except ArithmeticError:
-        return None
+def _translated(space: Space, region: Region, meanings: Mapping[str, Dim]) -> Region:
+    """The result is empty if the region is not one of the original's input dims."""
+    relations = []
+    for dim, exact in region:
+        translated = space.translated(dim, meanings)
+        if translated is None:
+            return ()
+        relations.append(Relation(translated, exact))
+    return tuple(relations)

@@ -1,212 +1,243 @@
-"""Make up inputs on which the original runs, cheapest first, for as long as there is time."""
+"""This module makes up the inputs on which the original runs.
+
+A small run comes first, which shows what the original accepts. It is then grown into the thorough
+run, in which every node has real work. No budget drops these two. The others follow, cheapest
+first, for as long as there is time.
+"""
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from symdims._algebra.condition import equals
+from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import symbol
 from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
-from symdims._inference.solving import Solver
+from symdims._sizes.inner_lengths import InnerLength
+from symdims._sizes.search import Candidate, Region, holds
+from symdims._sizes.wishes import DimKind
 from symdims._verify.inputs.budget import Budget
-from symdims._verify.inputs.edges import Side, sides
+from symdims._verify.inputs.coverage import needed_lengths
+from symdims._verify.inputs.edges import regions
 from symdims._verify.inputs.feeds import Feed, Variant
 from symdims._verify.inputs.memory import Memory
 from symdims._verify.inputs.overrides import far_from_default, lost_readers, overridden
-from symdims._verify.inputs.reaching import Reach, holds
-from symdims._verify.inputs.roles import Axis, axis_kinds
-from symdims._verify.inputs.scenarios import FALLBACKS, SCENARIOS, Fallback, Scenario, Ties, wished_sizes
 from symdims._verify.inputs.space import Sizes, Space
-from symdims._verify.inputs.thresholds import around_thresholds, near_zero
+from symdims._verify.inputs.thresholds import around_thresholds, empty_and_full, near_zero
 from symdims._verify.inputs.trials import Trial
-from symdims._verify.inputs.values import Values
+from symdims._verify.inputs.values import SCENARIOS, Scenario, Values
 from symdims._verify.result import Gaps, Unverifiable, at_sizes
 from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut, runs_empty_attention
 
 _MAX_FRUITLESS_SCENARIOS = 4
-_EDGE_SECONDS = 5.0  # For finding the sizes at a model's edges.
-
-
-class _Option(NamedTuple):
-    sizes: Sizes
-    fallback: Fallback
-    changes: Feed | None = None
+_EDGE_SECONDS = 5.0  # This much time goes to finding the sizes at a model's edges.
+_PLAIN = Variant("", [{}])
 
 
 class _Goal(NamedTuple):
-    """Something to try. The first of its options that the original runs becomes a trial."""
+    """The first of the candidates, with the first of the variant's values, that the original runs is a trial."""
 
-    sizes: Sizes  # Of the first option.
+    sizes: Sizes  # These are the first candidate's.
+    candidates: Iterable[Candidate]
     scenario: Scenario
-    options: Iterable[_Option]
-    side: Side = ()  # Any trial on this side meets the goal.
-    variant: Variant | None = None
-
-
-class _Found(NamedTuple):
-    trial: Trial
-    scenario: Scenario
-    fallback: Fallback
+    region: Region = ()  # Any trial in this region meets the goal.
+    variant: Variant = _PLAIN
 
 
 class Search:
-    """The scenarios come first, up to the most ordinary one. What the model itself points to then varies that run."""
-
     def __init__(self, space: Space, memory: Memory, runtime: Runtime, budget: Budget, gaps: Gaps) -> None:
-        self._space, self._memory, self._runtime, self._budget, self._gaps = space, memory, runtime, budget, gaps
-        self._kinds = axis_kinds(space)
-        self._values = Values(space, self._kinds)
-        self._solver = Solver(space.names, [*space.assumed, *space.demanded])
-        self._obstacles: dict[int, str] = {}  # The first of each scenario.
-        self._found: list[_Found] = []
-        if not any(self._solver.solve(wished_sizes(space, self._kinds, each, Fallback())) for each in SCENARIOS):
-            self._solver = Solver(space.names, space.assumed)  # ONNX Runtime then says what is wrong, if anything.
+        self._space, self._memory, self._runtime = space, memory, runtime
+        self._budget, self._gaps = budget, gaps
+        self._sizes = space.search
+        self._values = Values(space)
+        self._obstacle = ""  # This says why the first attempt failed.
+        self._lengths: list[InnerLength] = []  # The rewritten model needs these.
+        self._trials: list[Trial] = []
 
     def trials(self, rewritten: Inference | None) -> list[Trial]:
-        ordinary = [_Goal(first.sizes, each, self._options(each)) for each in SCENARIOS if (first := self._first(each))]
-        ordinary = sorted(self._cheapest_first(ordinary), key=self._cost_as_only_run)
-        pending, tried = [*ordinary[:1], *self._cheapest_first(ordinary[1:])], 0
-        while pending and (not self._found or any(goal.scenario is SCENARIOS[0] for goal in pending)):
-            self._pursue(pending.pop(0))
-            if (tried := tried + 1) >= _MAX_FRUITLESS_SCENARIOS and not self._found:
-                break
-        if not self._found:
-            reasons = [text for _, text in sorted(self._obstacles.items())]
-            raise Unverifiable(reasons[0] if reasons else "no sizes were found that satisfy the assumptions")
-        base = min(self._found, key=lambda found: SCENARIOS.index(found.scenario))
-        for goal in self._cheapest_first([*pending, *self._edges(base, rewritten), *self._variants(base, rewritten)]):
-            if not goal.side or not self._is_met(goal):
-                self._pursue(goal)
-        self._make_up_for_overdraft()
-        self._found.sort(key=lambda found: (not found.trial.is_ordinary, SCENARIOS.index(found.scenario)))
-        return [found.trial for found in self._found]
+        """Return the thorough trial first, and the other ordinary ones before the rest."""
+        goals = self._scenarios()
+        if not goals:
+            self._sizes.ignore_demands()
+            goals = self._scenarios()
+        base, scenario = self._first_run(goals)
+        self._lengths = [] if rewritten is None else list(needed_lengths(self._space, rewritten))
+        for goal in self._thorough(base, scenario):
+            if self._pursue(goal, is_essential=True):
+                self._trials.reverse()
+        for goal in self._short_lengths(base, scenario):
+            self._pursue(goal, is_essential=True)
+        if len(self._trials) > 1:  # The small sizes were trivial, so other values need large ones too.
+            for goal in [each for each in goals if each.scenario.scale != 1]:
+                goals += self._thorough(base._replace(sizes=goal.sizes), goal.scenario)
+        goals += self._empty_inputs(base, scenario, rewritten)
+        goals += self._edges(base, scenario, rewritten)
+        for variant in self._variants(base.sizes, self._values.feed(base, scenario), rewritten):
+            goals.append(_Goal(base.sizes, [base], scenario, variant=variant))
+        goals.sort(key=lambda goal: (goal.variant.is_last, self._memory.work(goal.sizes)))
+        for goal in goals:
+            self._pursue(goal)
+        return sorted(self._trials, key=lambda trial: not trial.is_ordinary)
 
-    def _make_up_for_overdraft(self) -> None:
-        """If the first scenario took more than its share, other trials give way to it, the slowest first."""
-        others = [each for each in self._found if each.scenario is not SCENARIOS[0] or not each.trial.is_ordinary]
-        others.sort(key=lambda each: each.trial.seconds)
-        kept = [each for each in self._found if each.scenario is SCENARIOS[0] and each.trial.is_ordinary]
-        while kept and others and not self._budget.affords(sum(each.trial.seconds for each in kept + others)):
-            dropped = others.pop()
-            self._found = [each for each in self._found if each is not dropped]
-            self._gaps.for_time.append(dropped.trial.label or dropped.trial.sizes)
+    def _scenarios(self) -> list[_Goal]:
+        goals = []
+        for scenario in SCENARIOS:
+            goals += _goal(self._sizes.candidates(scenario.wishes), scenario)
+        return goals
 
-    def _cheapest_first(self, goals: list[_Goal]) -> list[_Goal]:
-        return sorted(
-            goals, key=lambda goal: (bool(goal.variant and goal.variant.is_last), self._memory.work(goal.sizes))
-        )
+    def _first_run(self, goals: list[_Goal]) -> tuple[Candidate, Scenario]:
+        """Take goals off the list until the original runs one."""
+        for goal in goals[:_MAX_FRUITLESS_SCENARIOS]:
+            del goals[0]
+            found = self._pursue(goal, is_essential=True)
+            if found is not None:
+                return found, goal.scenario
+        raise Unverifiable(self._obstacle or "no sizes were found that satisfy the assumptions")
 
-    def _cost_as_only_run(self, goal: _Goal) -> int:
-        """Time may allow no second. A size of 1 hides faults, and where it only broadcasts it saves nothing either."""
-        return self._memory.work(goal.sizes) * (1 + list(goal.sizes.values()).count(1))
+    def _thorough(self, start: Candidate, scenario: Scenario) -> list[_Goal]:
+        """The list is empty if `start` is thorough already."""
 
-    def _first(self, scenario: Scenario) -> _Option | None:
-        return next(self._options(scenario), None)
+        def grown(candidate: Candidate) -> Candidate:
+            return self._sizes.thorough(candidate, self._lengths, lambda sizes: not self._memory.objection(sizes))
 
-    def _options(self, scenario: Scenario) -> Iterator[_Option]:
-        solved: dict[tuple[int, ...], Sizes | None] = {}
-        tried = set()
-        for fallback in FALLBACKS:
-            wishes = wished_sizes(self._space, self._kinds, scenario, fallback)
-            if (key := tuple(wishes.values())) not in solved:
-                solved[key] = self._solver.solve(wishes)
-            if (sizes := solved[key]) is not None and (attempt := (*sizes.values(), fallback.integers)) not in tried:
-                tried.add(attempt)
-                yield _Option(sizes, fallback)
+        first = grown(start)
+        if first == start:
+            return []
+        others = map(grown, self._others(start, scenario))
+        return _goal(itertools.chain([first], others), scenario)
 
-    def _edges(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
-        reach = Reach(self._solver, self._kinds, base.trial.sizes, tied=base.fallback.ties is not Ties.NONE)
-        settings = [None, *_other_flags(base.trial.feed)]  # Only one branch may take an empty input.
-        has_attention = rewritten and any("Attention" in node.op_type for node in all_nodes(rewritten.model.graph))
-        may_be_empty = {Axis.CACHE} if has_attention and not runs_empty_attention() else set(Axis) - {Axis.WIDTH}
-        for name in (name for name, kind in self._kinds.items() if kind in may_be_empty):
-            if options := [_Option(sizes, base.fallback, each) for sizes in reach.empty(name) for each in settings]:
-                yield _Goal(options[0].sizes, base.scenario, options, (equals(symbol(name), 0),))
+    def _short_lengths(self, base: Candidate, scenario: Scenario) -> Iterator[_Goal]:
+        """Yield goals for the lengths that the thorough run had no room for, or that exclude each other."""
+        single = next(self._sizes.candidates(scenario.wishes._replace(batch=(1,))), base)
+        for dim, _, needed in self._lengths:
+            region = (at_least(dim, needed),)
+            if self._is_met(region, base.sizes):
+                continue
+            sizes = self._sizes.reach(base._replace(sizes=single.sizes), region)
+            if sizes is not None:
+                others = [each for each in self._others(base, scenario) if holds(region, each.sizes)]
+                yield _Goal(sizes, [base._replace(sizes=sizes), *others], scenario, region)
+
+    def _others(self, base: Candidate, scenario: Scenario) -> Iterator[Candidate]:
+        """Yield customary sizes, with the integers that the original has accepted."""
+        for sizes, fallback in self._sizes.candidates(scenario.wishes):
+            if sizes != base.sizes and fallback.integers is None:
+                yield Candidate(sizes, fallback._replace(integers=base.fallback.integers))
+
+    def _empty_inputs(self, base: Candidate, scenario: Scenario, rewritten: Inference | None) -> Iterator[_Goal]:
+        kinds = set(DimKind) - {DimKind.WIDTH}
+        if rewritten is not None and not runs_empty_attention():
+            if any("Attention" in node.op_type for node in all_nodes(rewritten.model.graph)):
+                kinds = {DimKind.CACHE}
+        settings: list[Feed] = [{}]  # Perhaps only one branch takes an empty input.
+        for name, array in self._values.feed(base, scenario).items():
+            if isinstance(array, np.ndarray) and array.dtype == bool and array.size == 1:
+                settings.append({name: np.array(~array)})
+        for name in self._sizes.kinds.named(*kinds):
+            candidates = [base._replace(sizes=sizes) for sizes in self._sizes.empty(base, name)]
+            if candidates:
+                region = (equals(symbol(name), 0),)
+                yield _Goal(candidates[0].sizes, candidates, scenario, region, Variant("", settings))
+
+    def _edges(self, base: Candidate, scenario: Scenario, rewritten: Inference | None) -> Iterator[_Goal]:
         end = time.monotonic() + _EDGE_SECONDS
-        for side in sides(self._space, rewritten):
-            if any(holds(side, found.trial.sizes) for found in self._found):
+        for region in regions(self._space, rewritten):
+            if self._is_met(region, base.sizes):
                 continue
             if time.monotonic() > end:
                 self._gaps.for_time.append("some sizes at which the model changes what it does")
-                break
-            if sizes := reach.side(side):
-                yield _Goal(sizes, base.scenario, [_Option(sizes, base.fallback)], side)
+                return
+            sizes = self._sizes.reach(base, region)
+            if sizes is not None:
+                yield _Goal(sizes, [base._replace(sizes=sizes)], scenario, region)
 
-    def _variants(self, base: _Found, rewritten: Inference | None) -> Iterator[_Goal]:
-        sizes = base.trial.sizes
-        models = [self._space.shapes, *([rewritten] if rewritten else [])]
-        lost = lost_readers(self._space, rewritten.model.graph) if rewritten else {}
-        self._gaps.unread += [repr(value.name) for value, remaining in lost.items() if not remaining]
-        for variant in (
-            *overridden(self._space, sizes),
-            *far_from_default(self._space.shapes.model.graph, lost),
-            *around_thresholds(models, base.trial.feed),
-            *near_zero(self._space.shapes, base.trial.feed),
-        ):
-            options = [_Option(sizes, base.fallback, changes) for changes in variant.options]
-            yield _Goal(sizes, base.scenario, options, variant=variant)
+    def _variants(self, sizes: Sizes, feed: Feed, rewritten: Inference | None) -> Iterator[Variant]:
+        shapes = self._space.shapes
+        yield from overridden(self._space, sizes)
+        if rewritten is not None:
+            lost = lost_readers(self._space, rewritten.model.graph)
+            self._gaps.unread += [repr(value.name) for value, remaining in lost.items() if not remaining]
+            yield from far_from_default(shapes.model.graph, lost)
+        yield from empty_and_full(shapes, feed)
+        yield from around_thresholds([shapes] if rewritten is None else [shapes, rewritten], feed)
+        yield from near_zero(shapes, feed)
 
-    def _is_met(self, goal: _Goal) -> bool:
-        """An empty input shows nothing of the values on its side."""
-        runs = (found.trial.sizes for found in self._found)
-        return any(holds(goal.side, each) and self._is_empty(each) <= self._is_empty(goal.sizes) for each in runs)
+    def _is_met(self, region: Region, sizes: Sizes) -> bool:
+        """An empty input shows nothing of the values in a region, so it only stands for another empty one."""
+        for trial in self._trials:
+            if holds(region, trial.sizes) and (self._is_empty(sizes) or not self._is_empty(trial.sizes)):
+                return True
+        return False
 
     def _is_empty(self, sizes: Sizes) -> bool:
-        return any(size == 0 and self._kinds[name] is not Axis.CACHE for name, size in sizes.items())
+        return any(sizes[name] == 0 for name, kind in self._sizes.kinds.of.items() if kind is not DimKind.CACHE)
 
-    def _pursue(self, goal: _Goal) -> None:
-        label = goal.variant.label if goal.variant else goal.sizes
-        gap = self._gaps.rejected if goal.variant and goal.variant.is_owed else None
-        for option in goal.options:
+    def _pursue(self, goal: _Goal, *, is_essential: bool = False) -> Candidate | None:
+        """Return the candidate that ran. If none did for want of time or memory, that is noted as a gap."""
+        if goal.region and self._is_met(goal.region, goal.sizes):
+            return None
+        gap = self._gaps.rejected if goal.variant.is_owed else None
+        for candidate in goal.candidates:
             try:
-                if objection := self._memory.objection(option.sizes):
-                    raise OutOfMemory(objection)
-                return self._run(goal, option)
+                self._run(goal, candidate, is_essential)
+                return candidate
             except OutOfMemory as error:
-                self._obstacles.setdefault(SCENARIOS.index(goal.scenario), str(error))
-                gap = self._gaps.for_memory if option.sizes == goal.sizes else gap
+                self._obstacle = self._obstacle or str(error)
+                if candidate.sizes == goal.sizes:
+                    gap = self._gaps.for_memory
             except TimedOut as error:
-                if not self._found:
+                if not self._trials:
                     raise Unverifiable(f"the original does not finish: {error}") from None
                 gap = self._gaps.for_time
                 break
             except Failed as error:
                 text = "no input was found that the original runs, so give your own. It fails"
-                self._obstacles.setdefault(SCENARIOS.index(goal.scenario), f"{text} {at_sizes(option.sizes)}: {error}")
+                self._obstacle = self._obstacle or f"{text} {at_sizes(candidate.sizes)}: {error}"
         if gap is not None:
-            gap.append(label)
+            gap.append(goal.variant.label or goal.sizes)
+        elif goal.region and is_essential:
+            self._space.rejected.add(goal.region)
         return None
 
-    def _run(self, goal: _Goal, option: _Option) -> None:
-        sizes, work, seconds = option.sizes, self._memory.work(option.sizes), None
-        is_ordinary = not goal.side and goal.variant is None
-        if self._found:
-            # Sizes of 1 hide most faults, so the first scenario, which has none, may overdraw.
-            seconds = self._budget.granted(work, essential=is_ordinary and goal.scenario is SCENARIOS[0])
-            if seconds is None:
-                raise TimedOut
-        feed = self._values.feed(sizes, goal.scenario, option.fallback.integers) | (option.changes or {})
+    def _run(self, goal: _Goal, candidate: Candidate, is_essential: bool) -> None:
+        sizes, variant = candidate.sizes, goal.variant
+        objection = self._memory.objection(sizes)
+        if objection is not None:
+            raise OutOfMemory(objection)
+        work = self._memory.work(sizes)
         enforced = self._space.branches.inputs(self._space.branches.broken(sizes))
-        start = time.monotonic()
-        try:
-            outputs = self._runtime.run(feed | enforced, seconds=seconds)
-        except (Failed, OutOfMemory):
-            self._budget.record_loss(time.monotonic() - start if self._found else 0.0)
-            raise
-        taken = self._runtime.last_seconds
-        self._budget.record_loss(time.monotonic() - start - taken)  # To load the model again after a crash.
-        self._budget.record(taken, None if self._is_empty(sizes) else work)
-        variant = goal.variant or Variant("", [])
-        trial = Trial(sizes, feed, outputs, taken, variant.label, is_ordinary, variant.is_exact, variant.is_degenerate)
-        self._found.append(_Found(trial, goal.scenario, option.fallback))
+        for changes in variant.options:
+            seconds = None
+            if not is_essential:
+                seconds = self._budget.granted(work)
+                if seconds is None:
+                    raise TimedOut
+            feed = self._values.feed(candidate, goal.scenario) | changes
+            start = time.monotonic()
+            try:
+                outputs = self._runtime.run(feed | enforced, seconds=seconds)
+            except (Failed, OutOfMemory) as error:
+                self._budget.record_loss(0.0 if is_essential else time.monotonic() - start)
+                if changes is variant.options[-1] or isinstance(error, TimedOut):
+                    raise
+                continue
+            taken = self._runtime.last_seconds
+            self._budget.record_loss(time.monotonic() - start - taken)  # A crash makes the model load again.
+            self._budget.record(taken, None if self._is_empty(sizes) else work, is_essential=is_essential)
+            is_ordinary = variant is _PLAIN and not goal.region
+            flags = is_ordinary, variant.is_exact, variant.is_degenerate
+            self._trials.append(Trial(sizes, feed, outputs, taken, variant.label, *flags))
+            return
 
 
-def _other_flags(feed: Feed) -> Iterator[Feed]:
-    for name, array in feed.items():
-        if isinstance(array, np.ndarray) and array.dtype == bool and array.size == 1:
-            yield {name: np.array(~array)}
+def _goal(candidates: Iterator[Candidate], scenario: Scenario) -> list[_Goal]:
+    """Return one goal, or none if there is no candidate. Later candidates are only computed when needed."""
+    first = next(candidates, None)
+    if first is None:
+        return []
+    return [_Goal(first.sizes, itertools.chain([first], candidates), scenario)]

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.condition import Condition, Relation, condition_symbols, equals, evaluate, show_condition
-from symdims._algebra.expr import Dim, Expr, substitute, symbol
+from symdims._algebra.expr import Dim, Expr, substitute, symbol, symbols
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._errors import SymdimsError
 from symdims._inference.declared import declared_dims
@@ -17,9 +18,10 @@ from symdims._inference.facts import Basis
 from symdims._inference.premises import Metadata, list_dims
 from symdims._inference.result import Inference
 from symdims._inference.solving import Sizes, size_at
-from symdims._inference.tensor import Sequence
 from symdims._inference.valid_sizes import ValidSizes
 from symdims._reporting.constraints import simplest_demands
+from symdims._sizes.search import Region, SizeSearch
+from symdims._sizes.wishes import free_names, input_shape, name_of
 from symdims._verify.inputs.branches import BranchAssumptions
 from symdims._verify.inputs.feeds import Feed, required_inputs
 from symdims._verify.result import at_sizes
@@ -43,26 +45,23 @@ class Space:
         """Without `pins`, each dim that the rewritten model fixes is taken to be pinned on purpose."""
         self.shapes = shapes
         graph = shapes.model.graph
-        self.names = [name for name, meaning in shapes.input_dims.items() if meaning == symbol(name)]
-        self.inputs = {value: _input_dims(shapes, value) for value in required_inputs(graph)}
+        self.names = free_names(shapes)
+        self.inputs = {value: input_shape(shapes, value) for value in required_inputs(graph)}
         self.overridable = [value for value in graph.inputs if value not in self.inputs and shapes.model.ir_version > 3]
         self.fixed = [
             each for each in self._restated(rewritten) if isinstance(each.old, Expr) and isinstance(each.new, int)
         ]
-        self.suggested = {  # A name that the original declares on an output, where a number is inferred.
-            name: size
-            for value in graph.outputs
-            for name, size in zip(declared_dims(value) or (), shapes[value].shape or ())
-            if isinstance(name, str) and isinstance(size, int)
-        }
         # What the rewritten model's nodes demand is left out: accepting fewer sizes is a fault to find.
         self.assumed = [fact.condition for fact in shapes.facts if fact.basis is Basis.USER]
         self.assumed += self._pinned(pins)
         stored = list(self._assumptions_of(rewritten))
         self.assumed += [condition for basis, condition in stored if basis is not Basis.BRANCH]
         self.branches = BranchAssumptions(shapes, [condition for basis, condition in stored if basis is Basis.BRANCH])
-        demands = (fact.condition for fact in shapes.facts if fact.basis is Basis.DEMANDED)
-        self.demanded = [each for each in demands if all(name.name in self.names for name in condition_symbols(each))]
+        self.rejected: set[Region] = set()  # The original has failed on all sizes that were tried in these.
+
+    @cached_property
+    def search(self) -> SizeSearch:
+        return SizeSearch(self.shapes, self.assumed)
 
     def sizes_of(self, feed: Feed) -> Sizes:
         """The sizes of a user's feed, which has to keep to the input dims' names and to the assumptions."""
@@ -91,7 +90,9 @@ class Space:
         return broken and f"the model needs {broken}{self._advice(sizes)}"
 
     def _advice(self, sizes: Sizes) -> str:
-        advice = ValidSizes({name: symbol(name) for name in self.names}, [*self.assumed, *self.demanded]).advice(sizes)
+        advice = ValidSizes({name: symbol(name) for name in self.names}, [*self.assumed, *self.search.demanded]).advice(
+            sizes
+        )
         return f", which is false {at_sizes(sizes)}" + (advice and f"; {advice}")
 
     def narrowing(self) -> str | None:
@@ -111,16 +112,28 @@ class Space:
         counterparts = {value.name: value for value in rewritten.model.graph.inputs}
         meanings: dict[str, Dim] = {}
         for value, dims in self.inputs.items():
-            for old, new in zip(dims or (), _input_dims(rewritten, counterparts[value.name]) or ()):
-                if isinstance(new, Expr) and new.atom is not None and not new.atom.args:
-                    meanings.setdefault(new.atom.name, old)
+            if value.name not in counterparts:
+                continue
+            for old, new in zip(dims or (), input_shape(rewritten, counterparts[value.name]) or ()):
+                name = name_of(new)
+                if name is not None:
+                    meanings.setdefault(name, old)
         return meanings
+
+    def translated(self, dim: Dim, meanings: Mapping[str, Dim]) -> Dim | None:
+        """Return a formula of the rewritten model in the original's input dims, if it can be said in those."""
+        if not all(atom.name in meanings for atom in symbols(dim)):
+            return None
+        try:
+            return substitute(dim, meanings)
+        except ArithmeticError:
+            return None
 
     def _restated(self, rewritten: ir.Model) -> Iterator[_Axis]:
         counterparts = {value.name: value for value in rewritten.graph.inputs}
         for value in (*self.inputs, *self.overridable):
             stated = declared_dims(counterparts[value.name]) if value.name in counterparts else None
-            for axis, (old, new) in enumerate(zip(_input_dims(self.shapes, value) or (), stated or ())):
+            for axis, (old, new) in enumerate(zip(input_shape(self.shapes, value) or (), stated or ())):
                 yield _Axis(value.name, axis, old, new)
 
     def _pinned(self, pins: Mapping[str, int] | None) -> list[Condition]:
@@ -138,14 +151,6 @@ class Space:
                 meanings.setdefault(new, old)
         for basis, text in Metadata.read(rewritten).assumptions:
             yield from ((basis, condition) for condition in _conditions(text, meanings))
-
-
-def _input_dims(shapes: Inference, value: ir.Value) -> tuple[Dim, ...] | None:
-    info = shapes.info(value)
-    tensor = info.common if isinstance(info, Sequence) else info
-    if tensor is None or tensor.shape is None:
-        return None
-    return tuple(dim if isinstance(dim, int | Expr) else 2 for dim in tensor.shape)  # Free to vary in a sequence.
 
 
 def _conditions(text: str, meanings: Mapping[str, Dim]) -> list[Condition]:

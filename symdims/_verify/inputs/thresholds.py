@@ -28,6 +28,8 @@ _INVERSES: dict[str, tuple[Callable[[float, float], float], ...]] = {
 }
 _SIGNS = {"Neg": (-1,), "Abs": (1, -1), "Relu": (1,), "Clip": (1,)}
 _BENT_AT_ZERO = {"Abs", "Celu", "Elu", "Gelu", "LeakyRelu", "PRelu", "Relu", "Selu", "Sign", "Softplus"}
+_COUNTED_OPERANDS = {"NonZero": 0, "Compress": 1, "NonMaxSuppression": 1}
+_FLOATS = {dtype for dtype in ir.DataType if dtype.is_floating_point()}
 _MAX_THRESHOLD = 2**24  # Larger ones stand for infinity.
 _MAX_SCALE = 2**20
 _MAX_FLOAT16_SCALE = 2**10
@@ -73,6 +75,40 @@ def around_thresholds(models: Sequence[Inference], feed: Feed) -> Iterator[Varia
             yield Variant(f"inputs of magnitude {scale:.2g}", [bulk])
         if len(bulk) < len(changes):  # The others may be settings, which the original rejects.
             yield Variant(f"all inputs of magnitude {scale:.2g}", [changes], is_last=True)
+
+
+def empty_and_full(shapes: Inference, feed: Feed) -> Iterator[Variant]:
+    """Move all elements to one side, so that a count such as the detections is 0 in one run and large in another."""
+    deciding: list[ir.Value] = []
+    for node in all_nodes(shapes.model.graph):
+        position = _COUNTED_OPERANDS.get(node.op_type, len(node.inputs))
+        deciding += filter(None, node.inputs[position : position + 1])
+    if not deciding:
+        return
+    sources = set(ancestors(deciding, step=element_sources))
+    # A mask is only emptied where it is itself what is counted, and not where it steers attention.
+    counted = set(ancestors(deciding, lambda value: shapes[value].dtype not in _FLOATS, element_sources))
+    thresholds = [abs(each.number) for each in _thresholds(shapes) if each.value in sources and each.value.name in feed]
+    distance = 2 * max([_LARGE, *thresholds])
+    data = _data(shapes, feed)
+    low: Feed = {}
+    high: Feed = {}
+    for value in shapes.model.graph.inputs:
+        array = feed.get(value.name or "")
+        if value not in sources or not isinstance(array, np.ndarray) or array.dtype.kind not in "fiub":
+            continue
+        if array.dtype.kind == "f" and value.name in data:
+            far = np.minimum(distance + np.abs(array, dtype=float), np.finfo(array.dtype).max)
+            low[value.name or ""], high[value.name or ""] = np.array(-far, array.dtype), np.array(far, array.dtype)
+        elif value in counted:
+            low[value.name or ""], high[value.name or ""] = np.zeros_like(array), np.ones_like(array)
+    # One input may hold the scores and another the threshold, so each also moves alone.
+    groups = [[name] for name in low]
+    if len(groups) > 1:
+        groups.append(list(low))
+    for names in groups:
+        for side, arrays in (("low", low), ("high", high)):
+            yield Variant(f"{side} values in {', '.join(map(repr, names))}", [{name: arrays[name] for name in names}])
 
 
 def near_zero(shapes: Inference, feed: Feed) -> Iterator[Variant]:

@@ -30,6 +30,7 @@ class Trial(NamedTuple):
     is_exact: bool = False  # Its inputs lie on a threshold, so disturbing them would be no mere rounding.
     is_degenerate: bool = False  # All is ties and cancellation, so only a NaN, an infinity or a shape shows a fault.
     has_given_outputs: bool = False  # `expected` is not the original's: it is the user's, or `UNKNOWN`.
+    is_given: bool = False  # It is one of the user's own feeds.
 
 
 def load_original(space: Space, original: Copies, runtime: Runtime) -> float:
@@ -65,7 +66,7 @@ def given_trials(space: Space, memory: Memory, runtime: Runtime, feeds: list[Fee
             raise Unverifiable(objection)
         try:
             enforced = space.branches.inputs(space.branches.broken(sizes))
-            trials.append(Trial(sizes, feed, runtime.run(feed | enforced, seconds=math.inf)))
+            trials.append(Trial(sizes, feed, runtime.run(feed | enforced, seconds=math.inf), is_given=True))
         except Failed as error:
             cause = space.objection(sizes) or _cause(space.branches, runtime, feed, sizes, error)
             raise bad_feed(number, len(feeds), cause) from None

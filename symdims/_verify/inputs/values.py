@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._inference.declared import is_sequence
+from symdims._sizes.search import Candidate
+from symdims._sizes.wishes import DimKind, Wishes
 from symdims._verify.inputs.feeds import Feed
-from symdims._verify.inputs.roles import Axis, Role, role_of, tables_indexed_by
-from symdims._verify.inputs.scenarios import SCENARIOS, Scenario
+from symdims._verify.inputs.roles import Role, role_of, tables_indexed_by
 from symdims._verify.inputs.space import Sizes, Space, size_at
 from symdims._verify.result import Unverifiable
 
@@ -24,18 +24,41 @@ _SAMPLE_RATES = (16000, 8000)
 _SEQUENCE_LENGTH = 3
 
 
+class Scenario(NamedTuple):
+    """The sizes and the kind of values for one ordinary run."""
+
+    wishes: Wishes
+    padding: Literal["left", "right", None]
+    scale: float = 1.0  # Small activations show a wrong epsilon, and large ones a lost clamp.
+    positive: bool = False  # Some models take a root or a logarithm of an input.
+
+
+PADDED = Scenario(Wishes((2, 4), (5, 11, 13, 17), (7, 9), (67, 83, 45, 39)), "right")
+UNPADDED = Scenario(Wishes((1,), (1,), (12,), (64, 96, 32, 48)), None, positive=True)
+SCENARIOS = (
+    PADDED,
+    Scenario(Wishes((3, 2), (19, 9, 7, 4), (6, 5), (131, 97, 71, 59)), "left", scale=0.01),
+    UNPADDED,
+    Scenario(Wishes((5, 3), (3, 2, 4, 6), (0,), (48, 32, 40, 56)), "left", scale=4.0),
+    # This one is longer than a local attention window.
+    Scenario(Wishes((1, 3), (134, 1, 21, 8), (0,), (160, 128, 80, 64)), "right", scale=0.01),
+    Scenario(Wishes((2, 1), (1, 6, 10, 3), (3, 1), (33, 57, 65, 41), spare=2), "left", positive=True),
+)
+
+
 class Values:
-    def __init__(self, space: Space, kinds: Mapping[str, Axis]) -> None:
+    def __init__(self, space: Space) -> None:
         for value, dims in space.inputs.items():
             if dims is None or value.dtype is None:
                 raise Unverifiable(f"input {value.name!r} has no declared shape, so give inputs of your own")
-        self._space, self._kinds = space, kinds
+        self._space, self._kinds = space, space.search.kinds
         self._roles = {value: role_of(value) for value in space.inputs}
         self._tables = {value: tables_indexed_by(value, space.shapes) for value in space.inputs}
         self._masks = [value for value, role in self._roles.items() if role in (Role.MASK, Role.BIAS)]
         self._flags = [value for value in space.inputs if value.dtype is ir.DataType.BOOL]
 
-    def feed(self, sizes: Sizes, scenario: Scenario, integers: int | None) -> Feed:
+    def feed(self, candidate: Candidate, scenario: Scenario) -> Feed:
+        sizes, integers = candidate.sizes, candidate.fallback.integers
         rng = np.random.default_rng(SCENARIOS.index(scenario))
         feed: Feed = {}
         for value, dims in self._space.inputs.items():
@@ -83,8 +106,8 @@ class Values:
 
     def _counts(self, role: Role, shape: tuple[int, ...], sizes: Sizes, rng: np.random.Generator) -> Any:
         """Positions and lengths that agree with the sizes of the other inputs."""
-        past = next((sizes[name] for name, kind in self._kinds.items() if kind is Axis.CACHE), 0)
-        length = next((sizes[name] for name, kind in self._kinds.items() if kind is Axis.LENGTH), 1)
+        past = next((sizes[name] for name in self._kinds.named(DimKind.CACHE)), 0)
+        length = next((sizes[name] for name in self._kinds.named(DimKind.LENGTH)), 1)
         if role is Role.POSITIONS and len(shape) > 1:
             # Rows differ, as they do under padding, so that a rewrite cannot get by with the first.
             return np.maximum(past + np.arange(shape[-1]) - np.arange(shape[-2])[:, None], 0)
