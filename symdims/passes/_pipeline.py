@@ -55,7 +55,7 @@ def adapt(model: ir.Model, context: Context) -> bool:
     if context.freeze:
         freeze(model)
     if context.keep:
-        keep(model, context.keep)
+        keep(model, context.keep, allow_empty=context.premises.allow_empty)
     if is_freed := bool((request := resolve(model, context.dynamic_axes)).sizes):
         free(prepared(model), request)
     if context.renames:

@@ -1,6 +1,7 @@
 """Files, the child process, and what is left behind."""
 
 import contextlib
+import errno
 import platform
 import tempfile
 import threading
@@ -81,4 +82,13 @@ def test_a_difference_stays_a_mismatch_when_time_runs_out(monkeypatch):
         return measure(self, number)
 
     monkeypatch.setattr(Noise, "measure_more", late)
+    assert verify(parse(PLAIN), parse(PLAIN.replace("Identity", "Neg"))).status == "mismatch"
+
+
+def test_a_folder_that_cannot_be_removed_hides_no_mismatch(tmp_path, monkeypatch):
+    def busy(path, **options):
+        raise OSError(errno.EBUSY, "Device or resource busy")
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr("os.rmdir", busy)
     assert verify(parse(PLAIN), parse(PLAIN.replace("Identity", "Neg"))).status == "mismatch"

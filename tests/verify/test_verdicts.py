@@ -7,7 +7,7 @@ import pytest
 import symdims
 from symdims._verify import verify
 from tests.support import load, parse
-from tests.verify.support import assert_mismatch, reordered, said, unary
+from tests.verify.support import added_by, assert_mismatch, reordered, said, unary
 
 
 def declaring(model, name, dims, dtype=onnx.TensorProto.FLOAT, graph=None):
@@ -236,3 +236,25 @@ def test_a_custom_op_is_not_verified():
     result = verify(model, model)
     assert str(result) == "not verified: ONNX Runtime does not have the custom op local:Mystery"
     assert not result and result.sizes == () and result.max_error is None
+
+
+@pytest.mark.parametrize("comparison", ["Equal", "GreaterOrEqual"])
+def test_a_step_is_no_noise_where_the_original_is_exact(comparison):
+    """An erosion sums whole numbers. With 1/25 in the weights, the mean of 25 ones is no longer 1."""
+    text = (
+        f"g (float[b,1,h,w] mask) => (bool[?,?,?,?] y) {{ s = Conv(mask, k) m = Div(s, n) y = {comparison}(m, one) }}"
+    )
+    ones = np.ones((1, 1, 5, 5), np.float32)
+    right = parse(text, k=ones, n=np.float32(25), one=np.float32(1))
+    wrong = parse(text, k=ones * np.float32(0.03999999), n=np.float32(1), one=np.float32(1))
+    assert_mismatch(verify(right, wrong), "output 'y' differs")
+
+
+def test_a_kernel_that_the_runtime_lacks_at_the_new_opset_is_no_mismatch():
+    text = "g (double[n] x) => (double[n] y) {{ y = {}(x) }}"
+    old = parse(text.format("Neg"), 12)
+    # ONNX Runtime has no Atanh for doubles, which stands for any kernel that is missing.
+    verdict = verify(old, parse(text.format("Atanh"), 13))
+    assert str(verdict) == "not verified: the installed ONNX Runtime has no kernel for Atanh at opset 13"
+    assert_mismatch(verify(old, parse(text.format("Atanh"), 12)), "does not load")
+    assert_mismatch(verify(old, added_by(parse(text.format("Atanh"), 13), y="gelu")), "--skip gelu")

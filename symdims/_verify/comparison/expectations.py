@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from symdims._errors import SymdimsError
 from symdims._inference.premises import declared_shapes
+from symdims._transforms.records.base import Record
 from symdims._verify.comparison.pair import ModelPair, takes
 from symdims._verify.inputs.budget import Budget
 from symdims._verify.inputs.feeds import UNKNOWN, Feed
 from symdims._verify.inputs.memory import Memory
 from symdims._verify.inputs.search import Search
-from symdims._verify.inputs.space import Sizes, Space
+from symdims._verify.inputs.space import Space
 from symdims._verify.inputs.trials import Trial, given_trials, load_original
 from symdims._verify.result import Gaps, Unverifiable
 from symdims._verify.runtime import Failed
@@ -34,11 +36,8 @@ class TrialMaker:
         budget.start_runs(load_original(self.space, pair.original, pair.runtime))
         found = Search(self.space, self.memory, pair.runtime, budget, self.gaps).trials(pair.rewritten_shapes)
         trials = self._transformed(found)
-        trials = self._drawn_afresh(trials + self._from_transforms(found))
-
-        feeds = [trial.feed for trial in trials]
-        inputs = declared_shapes(pair.rewritten.model.graph.inputs)
-        if any(record.unconfirmed(feeds, inputs) for record in pair.transforms.records):
+        trials = self._drawn_afresh(trials + self._from_transforms(found, pair.transforms.records))
+        if self._unconfirmed(trials):
             trials += self._for_rewritten_alone()
         return trials
 
@@ -51,9 +50,7 @@ class TrialMaker:
         found = given_trials(self.space, self.memory, pair.runtime, direct)
         others = [Trial({}, feed, []) for feed in feeds if not self._original_takes(feed)]
         trials = self._transformed(found) + self._with_expected(others)
-        if not others:
-            trials += self._from_transforms(found)
-        trials = self._drawn_afresh(trials)
+        trials = self._drawn_afresh(trials + self._from_transforms(found, self._unconfirmed(trials)))
 
         for feed, outputs in given:
             sizes = self.fed_space.sizes_of(feed)
@@ -68,10 +65,7 @@ class TrialMaker:
         if not self.pair.transforms.records:
             return list(found)
         trials = []
-        for trial in found:
-            sizes = self._sizes(trial)
-            if sizes is None:
-                continue
+        for trial in self._taken(found):
 
             def run(feed: Feed, trial: Trial = trial) -> list[Any]:
                 if all(array is trial.feed.get(name) for name, array in feed.items()):
@@ -79,26 +73,35 @@ class TrialMaker:
                 return self.pair.runtime.run_one(self.pair.original.bare, feed)
 
             try:
-                trials.append(trial._replace(sizes=sizes, expected=self.pair.transforms.expected(trial.feed, run)))
+                trials.append(trial._replace(expected=self.pair.transforms.expected(trial.feed, run)))
             except Failed:
-                self.gaps.rejected.append(trial.label or sizes)
+                self.gaps.rejected.append(trial.label or trial.sizes)
         return trials
 
-    def _from_transforms(self, found: Sequence[Trial]) -> list[Trial]:
-        """Return trials at sizes that only a transform has made possible."""
+    def _from_transforms(self, found: Sequence[Trial], records: Sequence[Record]) -> list[Trial]:
+        """Return the further trials that these transforms ask for, such as other batches."""
         ordinary = [trial for trial in found if trial.is_ordinary]
         if not ordinary or self.pair.original.random:
             return []
         feeds = [trial.feed for trial in ordinary]
         inputs = declared_shapes(self.pair.rewritten.model.graph.inputs)
         more: list[Feed] = []
-        for record in self.pair.transforms.records:
+        for record in records:
             more += record.more_feeds(more or feeds, inputs)
-        return self._with_expected([ordinary[0]._replace(feed=feed) for feed in more])
+        trials = []
+        for feed in more:  # Each has the sizes of the trial with which it shares the most shapes.
+            source = max(ordinary, key=lambda trial: sum(_is_like(trial.feed.get(name), feed[name]) for name in feed))
+            trials.append(source._replace(feed=feed))
+        return self._with_expected(trials)
+
+    def _unconfirmed(self, trials: Sequence[Trial]) -> list[Record]:
+        feeds = [trial.feed for trial in trials]
+        inputs = declared_shapes(self.pair.rewritten.model.graph.inputs)
+        return [record for record in self.pair.transforms.records if record.unconfirmed(feeds, inputs)]
 
     def _with_expected(self, trials: Sequence[Trial]) -> list[Trial]:
         """Return those of `trials` for which the original has an answer, with that answer."""
-        taken = [trial._replace(sizes=sizes) for trial in trials if (sizes := self._sizes(trial)) is not None]
+        taken = self._taken(trials)
         if not taken:
             return []
         runs = self.pair.expected_runs(self.pair.original.bare, [trial.feed for trial in taken], persist=True)
@@ -132,13 +135,17 @@ class TrialMaker:
     def _original_takes(self, feed: Feed) -> bool:
         return takes(self.pair.original.model.graph.inputs, feed)
 
-    def _sizes(self, trial: Trial) -> Sizes | None:
-        """Return the sizes with those of the freed dims, or None if a pin or an assumption rules them out."""
+    def _taken(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Add the sizes of the freed dims, and drop the trials that a pin or an assumption on those rules out."""
         if not any(record.new_dims() for record in self.pair.transforms.records):
-            return trial.sizes
-        if not takes(self.pair.rewritten.model.graph.inputs, trial.feed):
-            return None
-        try:
-            return trial.sizes | self.fed_space.sizes_of(trial.feed)
-        except SymdimsError:
-            return None
+            return list(trials)
+        taken = []
+        for trial in trials:
+            if takes(self.pair.rewritten.model.graph.inputs, trial.feed):
+                with contextlib.suppress(SymdimsError):
+                    taken.append(trial._replace(sizes=trial.sizes | self.fed_space.sizes_of(trial.feed)))
+        return taken
+
+
+def _is_like(array: Any, other: Any) -> bool:
+    return getattr(array, "shape", None) == getattr(other, "shape", None)

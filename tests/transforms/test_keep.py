@@ -7,7 +7,7 @@ import pytest
 
 import symdims
 from symdims._cli.command import main
-from tests.support import assert_claims_hold, computed_tensors, feed, load, parse, session, stored_feeds
+from tests.support import assert_claims_hold, computed_tensors, feed, load, parse, session, shapes, stored_feeds
 
 TEXT = """g (float[b,s,4] x, float[b] spare) => (float[b,s,4] logits, float[b,s,4] "present.0",
     float[b,s,4] "present.1", float[b,s,4] "a[0]", float[b,s,4] a, float[b,s,4] "*:0") {
@@ -97,6 +97,13 @@ def test_a_bad_request_is_refused_and_changes_nothing(model, keep, message):
     assert ir.to_proto(converted) == before
 
 
+@pytest.mark.parametrize("index", ["[:, -1:]", "[:, :1]", "[..., 0:1, :]"])
+def test_a_single_position_is_declared_as_the_number_1(model, index):
+    assert shapes(symdims.optimize(model, keep=f"logits{index}"))["logits"] == ["b", 1, 4]
+    result = symdims.optimize(model, keep=f"logits{index}", allow_empty=True)
+    assert_claims_hold(result, [feed(model, b=2, s=0), feed(model, b=2, s=3)])
+
+
 def test_verification_sees_another_part(model):
     first, last = (symdims.optimize(model, keep=f"logits[:, {index}]") for index in (0, -1))
     assert symdims.verify(model, last)
@@ -112,6 +119,7 @@ def test_a_decoder_computes_the_last_logits_alone(target):
         expected = session(model).run(None, inputs)
         for actual, wanted in zip(session(result, True).run(None, inputs), [expected[0][:, -1:], *expected[1:]]):
             np.testing.assert_allclose(actual, wanted, 1e-4, 1e-4)
+        assert shapes(result)["logits"][1] == 1
         lengths = [tensors[node.output[0]].shape[-2] for node in result.graph.node if node.op_type == "MatMul"]
         assert lengths[-5:] == [1] * 5
 
