@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._cost.units import in_bytes
@@ -63,7 +64,7 @@ def summary(name: str, report: Report) -> Screen:
         if "keep" in change:
             fields.append(Field("Kept", _some([*map(_short, change["keep"])], _MAX_ROWS, "; ")))
         if "pack" in change:
-            fields.append(Field("Packed", f"by {_short(change['pack']['mask'])}; outputs are 0 at padded positions"))
+            fields.append(Field("Packed", _packing(change["pack"])))
     if declined := Counter(miss.fusion for miss in report.near_misses):
         counts = ", ".join(_times(count, fusion) for fusion, count in declined.items())
         fields.append(Field("Declined", f"{counts}; run without the output path to see why"))
@@ -290,6 +291,14 @@ def _shape(shape: Shape | None) -> str:
 
 def _node(node: NodeRef | None) -> str:
     return "" if node is None else f"{node.op_type} {_short(node.name)}"
+
+
+def _packing(record: Mapping[str, Any]) -> str:
+    """Name the mask, and each output that changes."""
+    fills = record.get("fills", {})
+    changed = [f"{_short(name)} is {float(fills.get(name, 0)):g}" for name in record["zeroed"]]
+    effect = f"at padded positions, {_some(changed, _MAX_ROWS)}" if changed else "no output changes"
+    return f"by {_short(record['mask'])}; {effect}"
 
 
 def _short(name: str, limit: int = _MAX_NAME) -> str:

@@ -23,7 +23,7 @@ MASKS = [
 ]
 WEIGHTS = {"w": (8, 8), "v": (8, 8), "col": (8, 1), "a1": [1], "a2": [2], "zero": 0, "unit": 1, "end": [2**62]}
 WEIGHTS |= {"kernel": (8, 8, 3), "low": np.float32(-1e4), "mild": np.float32(-9), "one": np.float32(1)}
-WEIGHTS |= {"lowest": np.float32(-np.inf)}
+WEIGHTS |= {"a0": [0], "lowest": np.float32(-np.inf)}
 BIAS = "f = Cast<to=1>(m) g = Sub(one, f) n = Mul(g, low) bias = Unsqueeze(n, a1)"
 CAUSAL = """size = Shape(m) len = Gather(size, unit) r = Range(zero, len, unit) rows = Unsqueeze(r, a1)
     is_seen = {}(r, rows) flags = Cast<to=9>(m) keys = Unsqueeze(flags, a1) both = And(is_seen, keys)
@@ -250,6 +250,7 @@ PICKS = {
     "first": "y = Gather<axis=1>(h, zero)",
     "last": "back = Neg(unit) y = Gather<axis=1>(h, back)",
     "last by Slice": "back = Neg(a1) c = Slice(h, back, end, a1) y = Squeeze(c, a1)",
+    "first two": "c = Slice(h, a0, a2, a1) y = ReduceSum<keepdims=0>(c, a1)",
     "both ends": "back = Neg(unit) c = Gather<axis=1>(h, back) c0 = Gather<axis=1>(h, zero) y = Sub(c, c0)",
     "transposed": "back = Neg(unit) c = Transpose<perm=[2,1,0]>(h) y = Gather<axis=1>(c, back)",
     "GatherND": f"{LAST_REAL} y = GatherND<batch_dims=1>(h, at)",
@@ -371,6 +372,17 @@ def test_a_residual_from_masked_embeddings_is_no_masking_of_the_output():
     layer = ATTENTION.replace("(x,", "(x0,").replace(", x)", ", x0)")
     model, result, _ = packed(f"{BIAS} f3 = Unsqueeze(f, a2) x0 = Mul(x, f3) {layer}")
     assert assert_right(model, result) == 3
+
+
+@pytest.mark.parametrize(
+    ("attributes", "key_mask", "count"), [("", '""', 2), (", unidirectional=1", '""', 0), ("", "other", 0)]
+)
+def test_a_second_mask_inside_an_attention_may_hide_all_real_keys(attributes, key_mask, count):
+    text = f"""{BIAS} b4 = Unsqueeze(bias, a1) len = Shape<start=1>(m) square = Concat<axis=0>(len, len)
+        full = Expand(b4, square) other = Cast<to=6>(g) k = MatMul(x, v) u = MatMul(x, w)
+        h = com.microsoft.MultiHeadAttention<num_heads=2{attributes}>(x, k, u, "", {key_mask}, full)"""
+    model, result, _ = packed(text)
+    assert assert_right(model, result, EVERY_MASK, fill=None) == count
 
 
 def only_real_positions(draft, analysis):

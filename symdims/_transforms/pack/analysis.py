@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._algebra.condition import at_least
 from symdims._algebra.expr import product, symbols
 from symdims._graphs import op_name, subgraphs
 from symdims._inference.axes import AxisMap, Factor, Followed
 from symdims._moves.restating import is_quantized
-from symdims._rewriting.site import Site, operand
+from symdims._rewriting.site import Site, operand, optional_operand
 from symdims._transforms.pack.intervals import ZERO
 from symdims._transforms.pack.mask_proof import (
     ACTIVATIONS,
@@ -38,10 +37,11 @@ from symdims._transforms.pack.tokens import (
 )
 
 _PICKING_OPS = ("Gather", "GatherElements", "GatherND", "Slice")
+_MAX_SLICED_POSITIONS = 16
 
 
 class Pick(NamedTuple):
-    """A node that takes single positions from its first input, as `h[:, -1]` does."""
+    """A node that takes a few positions from its first input, as `h[:, -1]` does."""
 
     node: ir.Node
     tokens: Tokens
@@ -69,7 +69,7 @@ class PaddingAnalysis:
     - keep the positions apart, so that its result has tokens too;
     - give the padded positions no weight, as masked attention does;
     - overwrite them with a constant, as `h * mask` does;
-    - pick single positions, which the packed model then computes.
+    - pick a few positions, which the packed model then computes.
 
     Any other node is an obstacle, and nothing that leads to it is packed.
     """
@@ -171,7 +171,7 @@ class PaddingAnalysis:
 
     def _hides_padding(self, node: ir.Node, axes: AxisMap, read: _TokenInput) -> bool:
         """True if a sum or a Softmax over the positions gives the padded ones no weight."""
-        if not read.keeps_rows_apart:
+        if not read.keeps_rows_apart or _has_second_mask(node):
             return False
         row = read.rows and read.rows.outputs[0]
         if self._proves_hidden(self._prover, node, axes, read, elements(row)):
@@ -239,12 +239,13 @@ class PaddingAnalysis:
         if not has_layout and whole_axes(self._site, data, read.tokens) is None:
             return False
 
-        taken = product(self._site.dims(result))
-        if not isinstance(self._length, int) and symbols(self._length).isdisjoint(symbols(taken)):
-            return True
-        # Otherwise it must take one position of each row. `h[:, 1:]` would leave nothing to skip.
-        nonempty = self._site.table.given(at_least(self._length, 1))
-        return nonempty is not None and nonempty.equal(taken * self._length, product(self._site.dims(data)))
+        # `h[:, 1:]` would leave nothing to skip.
+        table = self._site.table
+        taken = self._site.dims(result)
+        if isinstance(self._length, int):
+            return table.at_least(product(self._site.dims(data)) - 2 * product(taken), 0)
+        growing = [dim for dim in taken if symbols(dim) & symbols(self._length)]
+        return all(table.bounds(dim)[1] <= _MAX_SLICED_POSITIONS for dim in growing)
 
     def _add_pick(self, node: ir.Node, read: _TokenInput) -> None:
         self.picks.append(Pick(node, read.tokens))
@@ -330,6 +331,17 @@ class PaddingAnalysis:
                 self.fills[value] = fill
             else:
                 self._add_obstacle(fill, value)
+
+
+def _has_second_mask(node: ir.Node) -> bool:
+    """True if an attention hides keys in another way than by its bias. It may then hide all the real ones."""
+    if node.op_type == "MultiHeadAttention":
+        key_padding_mask = optional_operand(node, 4)
+        return bool(node.attributes.get_int("unidirectional", 0)) or key_padding_mask is not None
+    if node.op_type == "Attention":
+        key_counts = optional_operand(node, 6)
+        return bool(node.attributes.get_int("is_causal", 0)) or key_counts is not None
+    return False
 
 
 def _takes_any_length(node: ir.Node, axes: AxisMap) -> bool:

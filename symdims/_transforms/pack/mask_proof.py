@@ -145,8 +145,8 @@ class MaskProver:
             for role, position in _POSITION_SYMBOLS.items():
                 if (role, axis) in at:
                     return start + step * position
-            ends = [self._as_range(end) for end in tensor.span or () if isinstance(end, int | Expr)]
-            return intervals.hull(ends) if len(ends) == 2 else None
+            least, most = (self._as_range(end) for end in tensor.span or () if isinstance(end, int | Expr))
+            return ElementRange(least.low, most.high)
         if isinstance(tensor.fill, int | Expr):
             return tensor.fill
         if isinstance(tensor.fill, float):
