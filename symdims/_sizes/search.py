@@ -22,6 +22,7 @@ Region: TypeAlias = tuple[Relation, ...]  # The sizes at which all of these hold
 # A boundary beyond these sizes is the limit of a number type, or a Slice's "to the end".
 _LADDER = (*range(1, 17), *(2**power for power in range(5, 23)))
 _STEP_ASIDE = 32  # A size that the model needs rounded then stays on its side of a boundary.
+_GROWTH_FACTORS = (1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, 3)
 _MAX_MOVED = 3
 _MAX_COMBINATIONS = 2000
 _MAX_SOLVED = 6
@@ -191,7 +192,7 @@ class SizeSearch:
         for a, b in self._coincidences(start.sizes):
             if size_at(a - b, start.sizes) != 0:
                 continue
-            moves = itertools.product((1.1, 1.2, 1.35, 1.5, 1.75, 2), self._levers([a, b]))
+            moves = itertools.product(_GROWTH_FACTORS, self._levers([a, b]))
             for factor, name in moves:
                 wished = self._moved(start, {name: math.ceil(factor * start.sizes[name])})
                 if name in batches or size_at(a - b, wished) == 0:

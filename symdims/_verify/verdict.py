@@ -16,6 +16,7 @@ from symdims._verify.comparison.intermediates import QUANTIZERS, SharedTensors, 
 from symdims._verify.comparison.judging import NOISE_MARGIN, Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair, takes
 from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.coverage import unexercised
 from symdims._verify.inputs.feeds import UNKNOWN
 from symdims._verify.inputs.memory import Memory
 from symdims._verify.inputs.space import Space
@@ -240,6 +241,11 @@ class Comparison:
         silent = self._silent_outputs(agreed)
         if all(silent.get(name) == "empty or NaN" for name in self._pair.transforms.outputs):
             yield "the original's outputs are empty or NaN on every input that was tried"
+        if self._pair.rewritten_shapes is not None:
+            names = unexercised(self._space, self._pair.rewritten_shapes, agreed)
+            if names:
+                others = f" and {len(names) - 1} more nodes" if len(names) > 1 else ""
+                yield f"{names[0]}{others} only ran at sizes too small to show a fault, so give larger inputs"
 
     def _details(self, results: Sequence[TrialResult], sizes: Sequence[dict[str, int]]) -> Iterator[str]:
         agreed = [result for result in results if result.agrees]

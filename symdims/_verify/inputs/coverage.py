@@ -10,55 +10,59 @@ from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Expr
 from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
-from symdims._sizes.inner_lengths import InnerLength, InnerLengths
+from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
 from symdims._sizes.wishes import TYPICAL, DimKind, name_of
 from symdims._verify.inputs.space import Space, size_at
 from symdims._verify.inputs.trials import Trial
 
 
-def needed_lengths(space: Space, rewritten: Inference) -> dict[InnerLength, list[ir.Node]]:
-    """Return the lengths that the nodes of `rewritten` need, in the original's input dims."""
-    meanings = space.meanings_of(rewritten)
+def needed_lengths(space: Space, rewritten: Inference | None) -> dict[InnerLength, list[ir.Node]]:
+    """Return the lengths that the nodes of both models need, in the original's input dims.
+
+    The original counts too, since a wrong rewrite may have dropped the very node that mixes an axis.
+    """
+    found = {length: list(nodes) for length, nodes in space.search.lengths.nodes.items()}
+    if rewritten is not None:
+        meanings = space.meanings_of(rewritten)
+        for length, nodes in InnerLengths(rewritten).nodes.items():
+            dim = space.translated(length.dim, meanings)
+            if isinstance(dim, Expr):
+                found.setdefault(length._replace(dim=dim), []).extend(nodes)
+    # A node without an axis map is said to mix every axis, but that is no reason to doubt its batch.
     batches = space.search.kinds.named(DimKind.BATCH)
-    found: dict[InnerLength, list[ir.Node]] = {}
-    for length, nodes in InnerLengths(rewritten).nodes.items():
-        dim = space.translated(length.dim, meanings)
-        # A node without an axis map is said to mix every axis, but that is no reason to doubt its batch.
-        if length.needed and isinstance(dim, Expr) and name_of(dim) not in batches:
-            found.setdefault(length._replace(dim=dim), []).extend(nodes)
-    return found
+    return {length: nodes for length, nodes in found.items() if length.needed and name_of(length.dim) not in batches}
 
 
 def unexercised(space: Space, rewritten: Inference, trials: Sequence[Trial]) -> list[str]:
-    """Name each new or changed node that mixes along an axis which was too short in every trial.
+    """Name each added, changed or removed node that mixes along an axis which was too short in every trial.
 
     An axis that cannot be longer, since it is fixed, pinned or limited by the original, is no gap.
-    The user's own inputs are held to less: one of the node's axes must have two positions.
+    The user's own inputs are held to less: a node that computes must have two positions on some axis.
     """
     is_given = any(trial.is_given for trial in trials)
-    short: dict[ir.Node, list[InnerLength]] = {}
-    exercised: set[ir.Node] = set()
+    short: dict[InnerLength, list[ir.Node]] = {}
+    excused: set[ir.Node] = set()
     for length, nodes in needed_lengths(space, rewritten).items():
         if is_given:
             length = length._replace(needed=2)
         sizes = [size_at(length.dim, trial.sizes) for trial in trials]
         if any(size is None or size >= length.needed for size in sizes):
-            exercised.update(nodes if is_given else ())
-            continue
-        for node in nodes:
-            short.setdefault(node, []).append(length)
-    originals = {node.outputs[0].name: node for node in all_nodes(space.shapes.model.graph)}
-    is_possible: dict[InnerLength, bool] = {}
+            if is_given:
+                excused.update(nodes)
+        elif (length.wanted >= SEVERAL or not is_given) and _is_possible(space, length):
+            short.setdefault(length, []).extend(nodes)
+    trivial = set().union(*short.values()) - excused
+    if not trivial:
+        return []
     names = []
-    for node in all_nodes(rewritten.model.graph):
-        if node not in short or node in exercised or _is_unchanged(node, originals.get(node.outputs[0].name)):
-            continue
-        for length in short[node]:
-            if length not in is_possible:
-                is_possible[length] = _is_possible(space, length)
-        if any(is_possible[length] for length in short[node]):
-            names.append(f"{node.op_type} {node.name or node.outputs[0].name!r}")
-    return names
+    graphs = rewritten.model.graph, space.shapes.model.graph
+    for graph, other in (graphs, graphs[::-1]):
+        counterparts = {node.outputs[0].name: node for node in all_nodes(other)}
+        for node in filter(trivial.__contains__, all_nodes(graph)):
+            counterpart = counterparts.get(node.outputs[0].name)
+            if counterpart is None or _description(node) != _description(counterpart):
+                names.append(f"{node.op_type} {node.name or node.outputs[0].name!r}")
+    return list(dict.fromkeys(names))
 
 
 def _is_possible(space: Space, length: InnerLength) -> bool:
@@ -67,10 +71,6 @@ def _is_possible(space: Space, length: InnerLength) -> bool:
         return False
     start = next(space.search.candidates(TYPICAL), None)
     return start is not None and space.search.reach(start, region) is not None
-
-
-def _is_unchanged(node: ir.Node, original: ir.Node | None) -> bool:
-    return original is not None and _description(node) == _description(original)
 
 
 def _description(node: ir.Node) -> list[object]:

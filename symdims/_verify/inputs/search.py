@@ -56,7 +56,7 @@ class Search:
         self._sizes = space.search
         self._values = Values(space)
         self._obstacle = ""  # This says why the first attempt failed.
-        self._lengths: list[InnerLength] = []  # The rewritten model needs these.
+        self._lengths: list[InnerLength] = []  # The two models need these.
         self._trials: list[Trial] = []
 
     def trials(self, rewritten: Inference | None) -> list[Trial]:
@@ -66,7 +66,7 @@ class Search:
             self._sizes.ignore_demands()
             goals = self._scenarios()
         base, scenario = self._first_run(goals)
-        self._lengths = [] if rewritten is None else list(needed_lengths(self._space, rewritten))
+        self._lengths = list(needed_lengths(self._space, rewritten))
         for goal in self._thorough(base, scenario):
             if self._pursue(goal, is_essential=True):
                 self._trials.reverse()
