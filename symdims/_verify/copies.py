@@ -1,14 +1,15 @@
-"""Scratch copies of a model for ONNX Runtime, edited for one purpose each. They share one data file."""
+"""Write scratch copies of a model for ONNX Runtime, and edit their protos."""
 
 from __future__ import annotations
 
 import contextlib
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -16,12 +17,15 @@ from symdims._cost.meter import weight_bytes
 from symdims._files.writing import Writer
 from symdims._graphs import all_nodes
 from symdims._inference.ops.creation import RANDOM
-from symdims._verify.protos import nodes, strip_shapes
 
+PREFIX = "symdims.verify/"  # Of the values that are added.
+PLAIN_TYPES = {*range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)}  # Shape and Slice take these in any opset.
 _MAX_INLINE_BYTES = 2**24  # More weights go in a data file, which is written once and not with every edit.
 
 
 class Copies:
+    """Each copy is edited for one purpose. They share one data file."""
+
     def __init__(self, model: ir.Model, folder: Path) -> None:
         self.model = model
         self.whole = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
@@ -46,12 +50,13 @@ class Copies:
 
     @cached_property
     def bare(self) -> Path:
-        """A copy whose results no declared shape can affect."""
+        """This copy declares no shapes, so that none can affect its results."""
         return self.variant("bare")
 
     def variant(self, name: str, *edits: Callable[[onnx.ModelProto], None]) -> Path:
-        """A bare copy with further edits."""
-        with self.edited(path := self.whole.with_name(f"{name}.onnx")) as proto:
+        """Write a bare copy with further edits."""
+        path = self.whole.with_name(f"{name}.onnx")
+        with self.edited(path) as proto:
             for edit in (strip_shapes, *edits):
                 edit(proto)
         return path
@@ -62,9 +67,51 @@ def _is_random(op_type: str, input_count: int) -> bool:
 
 
 def _seed(proto: onnx.ModelProto) -> None:
-    """By output name: a node draws the same numbers in both models, and two nodes draw different ones."""
+    """Seed by output name, so that a node draws the same numbers in both models, and two nodes draw different ones."""
     for node in nodes(proto):
         if _is_random(node.op_type, len(node.input)) and all(each.name != "seed" for each in node.attribute):
             seed = zlib.crc32(node.output[0].encode()) % 2**24
             attribute = onnx.helper.make_attribute("seed", seed if node.op_type == "Dropout" else float(seed))
             node.attribute.append(attribute)
+
+
+def bodies(*roots: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
+    pending = list(roots)
+    while pending:
+        body = pending.pop()
+        yield body
+        pending += [graph for node in body.node for graph in subgraphs(node)]
+
+
+def nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for body in bodies(proto.graph, *proto.functions) for node in body.node)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def constant_node(name: str, numbers: Sequence[int]) -> onnx.NodeProto:
+    value = onnx.numpy_helper.from_array(np.array(numbers, np.int64))
+    return onnx.helper.make_node("Constant", [], [name], value=value)
+
+
+def replace_nodes(body: onnx.GraphProto | onnx.FunctionProto, new: Sequence[onnx.NodeProto]) -> None:
+    """`new` may hold nodes of `body`, which must be copied before they are deleted."""
+    replaced = len(body.node)
+    body.node.extend(new)
+    del body.node[:replaced]
+
+
+def strip_shapes(proto: onnx.ModelProto) -> None:
+    """Forget the declared shapes of computed values.
+
+    A Loop's body keeps those of its outputs, from which ONNX Runtime makes the result of zero iterations.
+    """
+    declared = [*proto.graph.output, *(i for body in bodies(proto.graph, *proto.functions) for i in body.value_info)]
+    for node in nodes(proto):
+        if node.op_type != "Loop":
+            declared += [info for graph in subgraphs(node) for info in graph.output]
+    for info in declared:
+        if info.type.HasField("tensor_type"):
+            info.type.tensor_type.ClearField("shape")

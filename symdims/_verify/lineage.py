@@ -1,4 +1,4 @@
-"""Which values feed which."""
+"""Find the values from which others are computed."""
 
 from __future__ import annotations
 
@@ -16,32 +16,38 @@ _SIZING |= dict.fromkeys(["AffineGrid", "CenterCropPad", "Expand", "OneHot", "Pa
 
 
 def sources(value: ir.Value) -> list[ir.Value]:
-    """The values from which `value` is computed directly, across the borders of subgraphs too."""
+    """Return the values from which `value` is computed directly, across the borders of subgraphs too."""
     node = value.producer()
     if node is None:
         return []
     found = [each for each in node.inputs if each is not None]
     for body in subgraphs(node):
         results = list(body.outputs)
-        found += results[value.index() or 0 :][:1] if node.op_type == "If" else results
+        if node.op_type == "If":  # Each result is that of a branch.
+            index = value.index() or 0
+            results = results[index : index + 1]
+        found += results
     return found
 
 
 def element_sources(value: ir.Value) -> list[ir.Value]:
-    """The sources whose elements are read."""
+    """Return the sources whose elements are read."""
     found = sources(value)
-    if (node := value.producer()) is not None and (index := _FORM_ONLY.get(node.op_type)) is not None:
+    node = value.producer()
+    if node is not None and node.op_type in _FORM_ONLY:
+        index = _FORM_ONLY[node.op_type]
         del found[index : index + 1]
     return found
 
 
 def sizing(graph: ir.Graph) -> set[str | None]:
-    """The names of the values whose elements may decide how much memory a run takes."""
+    """Return the names of the values whose elements may decide how much memory a run takes."""
     operands: list[ir.Value | None] = []
     for node in all_nodes(graph):
-        operands += (
-            node.inputs[:1] if node.op_type == "Loop" else node.inputs[_SIZING.get(node.op_type, len(node.inputs)) :]
-        )
+        if node.op_type == "Loop":
+            operands += node.inputs[:1]
+        elif node.op_type in _SIZING:
+            operands += node.inputs[_SIZING[node.op_type] :]
     return {value.name for value in ancestors(filter(None, operands), step=element_sources)}
 
 
@@ -50,7 +56,7 @@ def ancestors(
     through: Callable[[ir.Value], bool] = lambda _: True,
     step: Callable[[ir.Value], list[ir.Value]] = sources,
 ) -> Iterator[ir.Value]:
-    """`values` and all that feeds them, nearest first. What feeds an ancestor only counts if `through` accepts it."""
+    """Yield `values` and all that feeds them, nearest first. The walk stops at an ancestor that `through` refuses."""
     found = list(dict.fromkeys(values))
     starts, seen = len(found), set(found)
     for position, value in enumerate(found):

@@ -7,8 +7,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 _MAX_SHOWN_DIMS = 6
-_MAX_SHOWN_RUNS = 6
-_MAX_SHOWN_LABELS = 2
 _MAX_NAME = 40
 
 
@@ -46,31 +44,29 @@ class Gaps:
     unread: list[Mapping[str, int] | str] = field(default_factory=list)  # Inputs whose runs may have missed a use.
 
     def remarks(self) -> Iterator[str]:
-        causes = {"time left out": self.for_time, "memory left out": self.for_memory}
-        causes |= {"the original rejects": self.rejected, "only the original reads": self.unread}
+        causes = {
+            "time left out": self.for_time,
+            "memory left out": self.for_memory,
+            "the original rejects": self.rejected,
+            "only the original reads": self.unread,
+        }
         for cause, runs in causes.items():
-            labels = list(dict.fromkeys(run for run in runs if isinstance(run, str)))
-            if (more := len(labels) - _MAX_SHOWN_LABELS) > 0:
-                labels[_MAX_SHOWN_LABELS:] = [f"{more} more"]
-            if sizes := [run for run in runs if not isinstance(run, str)]:
-                labels.insert(0, f"{len(sizes)} run{'s' * (len(sizes) > 1)} {at_sizes(*sizes)}")
-            if labels:
-                yield f"{cause} {' and '.join(labels)}"
+            texts = [run if isinstance(run, str) else f"the run {at_sizes(run)}" for run in runs]
+            yield from (f"{cause} {text}" for text in dict.fromkeys(texts))
 
 
-def at_sizes(*sizes: Mapping[str, int]) -> str:
-    """Such as "at batch=2, seq=5", or "at (batch, seq) = (2, 5), (1, 9)"."""
-    names = list(sizes[0])[:_MAX_SHOWN_DIMS]
-    labels = [name if len(name) <= _MAX_NAME else name[:_MAX_NAME] + "..." for name in names]
-    more = ["..."] * (len(sizes[0]) > len(names))
-    rows = list(dict.fromkeys(tuple(each.get(name, "?") for name in names) for each in sizes))
-    if not names:
+def at_sizes(sizes: Mapping[str, int]) -> str:
+    """Word the sizes of a run, as in "at batch=2, seq=5"."""
+    if not sizes:
         return "at the model's fixed sizes"
-    if len(rows) == 1:
-        return "at " + ", ".join([*(f"{name}={size}" for name, size in zip(labels, rows[0])), *more])
-    shown = ", ".join(_tuple([*row, *more]) for row in rows[:_MAX_SHOWN_RUNS])
-    rest = f" and {len(rows) - _MAX_SHOWN_RUNS} more" if len(rows) > _MAX_SHOWN_RUNS else ""
-    return f"at {_tuple([*labels, *more])} = {shown}{rest}"
+    parts = []
+    for name, size in sizes.items():
+        if len(name) > _MAX_NAME:
+            name = name[:_MAX_NAME] + "..."
+        parts.append(f"{name}={size}")
+    if len(parts) > _MAX_SHOWN_DIMS:
+        parts[_MAX_SHOWN_DIMS:] = ["..."]
+    return "at " + ", ".join(parts)
 
 
 def up_to_sizes(sizes: Sequence[Mapping[str, int]]) -> str:
@@ -79,7 +75,3 @@ def up_to_sizes(sizes: Sequence[Mapping[str, int]]) -> str:
     if all(each == largest for each in sizes):
         return at_sizes(largest)
     return "up to " + at_sizes(largest).removeprefix("at ")
-
-
-def _tuple(items: Sequence[object]) -> str:
-    return str(items[0]) if len(items) == 1 else f"({', '.join(map(str, items))})"

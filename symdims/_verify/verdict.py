@@ -210,7 +210,7 @@ class Comparison:
         agreed = [result for result in results if result.agrees]
         sizes = tuple({tuple(result.trial.sizes.items()): result.trial.sizes for result in agreed}.values())
         error = max((result.finding.error or 0.0 for result in agreed), default=None)
-        details = (*self._details(results, sizes), *self._gaps.remarks())
+        details = (*self._details(results), *self._gaps.remarks())
         doubt = next(filter(None, self._doubts(results)), None)
         if doubt:
             return Verification("not verified", doubt, sizes, error, details)
@@ -247,10 +247,9 @@ class Comparison:
                 others = f" and {len(names) - 1} more nodes" if len(names) > 1 else ""
                 yield f"{names[0]}{others} only ran at sizes too small to show a fault, so give larger inputs"
 
-    def _details(self, results: Sequence[TrialResult], sizes: Sequence[dict[str, int]]) -> Iterator[str]:
+    def _details(self, results: Sequence[TrialResult]) -> Iterator[str]:
         agreed = [result for result in results if result.agrees]
-        if agreed:
-            yield f"{len(agreed)} of {len(results)} runs agree, {at_sizes(*sizes)}"
+        yield f"{len(agreed)} of {len(results)} runs agree"
         amplified = _most_amplified(agreed)
         if amplified and amplified.survey:
             operators = ", ".join(self._shared.amplifiers(amplified.finding.name)) or "its layers"

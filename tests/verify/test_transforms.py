@@ -140,4 +140,4 @@ def test_the_command_reads_expected_outputs(tmp_path, monkeypatch, capsys):
     assert main(["in.onnx", "out.onnx", "--dynamic", "x:1=seq", "--inputs", "feeds.npz", "--report", "r.json"]) == 0
     assert " verified: outputs match up to seq=5;" in capsys.readouterr().out
     report = symdims.Report.from_json((tmp_path / "r.json").read_text())
-    assert report.verification.details[0] == "2 of 2 runs agree, at seq = 3, 5"
+    assert report.verification.details[0] == "2 of 2 runs agree"

@@ -23,7 +23,7 @@ def test_a_verified_result_tells_sizes_and_error():
     assert (
         str(result) == f"verified: outputs match up to batch={batch}, seq={seq}; largest error {result.max_error:.2g}"
     )
-    assert "runs agree, at (batch, seq) = " in result.details[0]
+    assert result.details[0].endswith("runs agree")
 
 
 @pytest.mark.parametrize("name", ["llama.ts", "bert-int8.ts"])

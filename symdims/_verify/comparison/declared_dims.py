@@ -18,10 +18,9 @@ from symdims._graphs import defined_values
 from symdims._inference.declared import declared_dims, is_own_name
 from symdims._inference.names import declared_dim
 from symdims._inference.premises import Metadata, declared_shapes
-from symdims._verify.copies import Copies
+from symdims._verify.copies import PLAIN_TYPES, PREFIX, Copies, bodies, constant_node, strip_shapes, subgraphs
 from symdims._verify.inputs.feeds import Feed
 from symdims._verify.inputs.space import Sizes, size_at
-from symdims._verify.protos import PLAIN_TYPES, PREFIX, bodies, constant_node, strip_shapes, subgraphs
 
 
 class SeenShape(NamedTuple):

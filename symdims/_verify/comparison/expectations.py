@@ -48,16 +48,17 @@ class TrialMaker:
         feeds = [feed for feed, _ in given]
         direct = [feed for feed in feeds if self._original_takes(feed)]
         found = given_trials(self.space, self.memory, pair.runtime, direct)
-        others = [Trial({}, feed, []) for feed in feeds if not self._original_takes(feed)]
+        others = [Trial({}, feed, [], is_given=True) for feed in feeds if not self._original_takes(feed)]
         trials = self._transformed(found) + self._with_expected(others)
         trials = self._drawn_afresh(trials + self._from_transforms(found, self._unconfirmed(trials)))
 
         for feed, outputs in given:
             sizes = self.fed_space.sizes_of(feed)
+            own = Trial(sizes, feed, outputs, has_given_outputs=True, is_given=True)
             if any(output is not UNKNOWN for output in outputs):
-                trials.append(Trial(sizes, feed, outputs, label="the given outputs", has_given_outputs=True))
+                trials.append(own._replace(label="the given outputs"))
             elif not self._original_takes(feed) and all(trial.feed is not feed for trial in trials):
-                trials.append(Trial(sizes, feed, outputs, has_given_outputs=True))
+                trials.append(own)
         return trials
 
     def _transformed(self, found: Sequence[Trial]) -> list[Trial]:

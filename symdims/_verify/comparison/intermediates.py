@@ -17,9 +17,9 @@ from symdims._rewriting.worklist import names_in
 from symdims._verify.comparison.differences import has_content, is_zero
 from symdims._verify.comparison.judging import Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair
+from symdims._verify.copies import PLAIN_TYPES, PREFIX, constant_node, replace_nodes
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.lineage import ancestors
-from symdims._verify.protos import PLAIN_TYPES, PREFIX, constant_node, replace_nodes
 from symdims.passes._pipeline import ALL_STAGES
 
 QUANTIZERS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulNBits", "QuantizeLinear"}

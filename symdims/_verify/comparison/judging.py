@@ -23,9 +23,9 @@ from symdims._graphs import defined_values
 from symdims._inference.result import Inference
 from symdims._verify.comparison.differences import Difference, ErrorLevels, difference, has_content
 from symdims._verify.comparison.pair import ModelPair
+from symdims._verify.copies import PREFIX, bodies, replace_nodes
 from symdims._verify.inputs.feeds import UNKNOWN, Feed
 from symdims._verify.inputs.trials import Trial
-from symdims._verify.protos import PREFIX, bodies, replace_nodes
 from symdims._verify.result import Unverifiable
 from symdims._verify.runtime import Failed
 

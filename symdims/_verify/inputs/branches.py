@@ -17,8 +17,8 @@ from symdims._algebra.expr import symbols
 from symdims._graphs import all_nodes, subgraphs
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
+from symdims._verify.copies import PREFIX, nodes
 from symdims._verify.inputs.feeds import Feed
-from symdims._verify.protos import PREFIX, nodes
 
 
 class BranchAssumptions:
