@@ -9,6 +9,7 @@ from symdims import verify
 from symdims._verify import runtime
 from symdims._verify.inputs import budget, search
 from tests.support import parse
+from tests.verify.support import said
 
 MODEL = "g (float[n,100000] x) => (float[n,100000] y) { y = Neg(x) }"
 
@@ -34,13 +35,13 @@ def slow(monkeypatch):
 
 def test_a_quick_model_gets_every_run(slow):
     result = verify(parse(MODEL), parse(MODEL))
-    assert {each["n"] for each in result.sizes} == {0, 1, 2, 3, 5} and "left out" not in result.message
+    assert {each["n"] for each in result.sizes} == {0, 1, 2, 3, 5} and "left out" not in said(result)
 
 
 def test_the_cheapest_runs_come_first_and_the_rest_are_named(slow):
     slow.per_row = 0.55
     result = verify(parse(MODEL), parse(MODEL))
-    assert result and "time left out 2 runs at n = 3, 5" in result.message
+    assert result and "time left out the run at n=3; time left out the run at n=5" in said(result)
     assert slow.rows[:3] == [2, 0, 1] and slow.now <= budget.SECONDS
 
 
@@ -48,7 +49,7 @@ def test_a_slow_model_keeps_a_run_beyond_size_1(slow):
     slow.per_row = 2.5
     result = verify(parse(MODEL), parse(MODEL))
     assert (
-        result.sizes == ({"n": 2}, {"n": 0}) and "time left out" in result.message and slow.now <= 1.25 * budget.SECONDS
+        result.sizes == ({"n": 2}, {"n": 0}) and "time left out" in said(result) and slow.now <= 1.25 * budget.SECONDS
     )
 
 
@@ -61,7 +62,7 @@ def test_the_only_run_is_not_one_that_merely_broadcasts(slow):
 def test_given_inputs_are_never_cut_short(slow):
     slow.per_row = 100
     result = verify(parse(MODEL), parse(MODEL), [{"x": np.ones((n, 100000), np.float32)} for n in (3, 1, 2)])
-    assert [each["n"] for each in result.sizes] == [3, 1, 2] and "left out" not in result.message
+    assert [each["n"] for each in result.sizes] == [3, 1, 2] and "left out" not in said(result)
 
 
 def test_given_inputs_may_take_the_original_any_time(monkeypatch):

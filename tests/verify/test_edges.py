@@ -8,7 +8,7 @@ import symdims
 from symdims import SymdimsError, verify
 from symdims._cli import main
 from tests.support import parse
-from tests.verify.support import assert_mismatch, unary
+from tests.verify.support import assert_mismatch, said, unary
 
 SIZES = "s = Shape(x) b = Gather(s, zero) n = Gather(s, one) "
 
@@ -113,7 +113,7 @@ def test_an_edge_that_does_not_fit_is_named():
     square = "t = Transpose<perm=[0,2,1]>(x) p = MatMul(x, t) u = MatMul(p, x)"
     model = branching("c = Greater(n, k)", square, k=50_000)
     result = verify(model, model)
-    assert result and "memory left out" in result.message and "50001" in result.message
+    assert result and "memory left out" in said(result) and "50001" in said(result)
 
 
 def passing_on(batch):

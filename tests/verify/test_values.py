@@ -6,7 +6,7 @@ import pytest
 import symdims
 from symdims import verify
 from tests.support import parse
-from tests.verify.support import assert_mismatch, scalars, unary
+from tests.verify.support import assert_mismatch, said, scalars, unary
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_result_for_zeros_where_the_original_has_none():
 def test_a_setting_that_decides_a_size_is_not_scaled():
     text = "g (int64[1] n) => (int64[?] y) { a = Add(n, n) e = Expand(a, n) y = Min(e, k) }"
     result = verify(parse(text, k=255), parse(text.replace("Min(e, k)", "Identity(e)")))
-    assert "magnitude" not in result.message
+    assert "magnitude" not in said(result)
 
 
 def test_a_bound_in_an_attribute():
@@ -137,7 +137,7 @@ def test_an_ignored_override_that_has_no_effect_near_its_default(declared, defau
 def test_an_override_that_is_rightly_not_read(start, is_named):
     text, weights = "g (int64[1] x, int64[1] k) => (int64[1] y)", {"k": [3], "size": [1]}
     result = verify(*(parse(f"{text} {{ {each} y = Add(x, s) }}", **weights) for each in (start, "s = Abs(size)")))
-    assert result and ("only the original reads 'k'" in result.message) == is_named
+    assert result and ("only the original reads 'k'" in said(result)) == is_named
 
 
 def test_an_override_of_another_shape():
@@ -153,7 +153,7 @@ def test_a_default_that_has_no_alternative_is_named():
         seven=[7],
     )
     result = verify(model, model)
-    assert result and "the original rejects another value for 'k'" in result.message
+    assert result and "the original rejects another value for 'k'" in said(result)
 
 
 @pytest.mark.parametrize(
