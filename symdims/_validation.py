@@ -115,6 +115,7 @@ class _Body:
     def _walk(self, graph: ir.Graph, depth: int) -> dict[ir.Value, ir.Node]:
         """Return the values that the graph takes from outside, each with a user. Recurses MAX_NESTING deep at most."""
         _check_input_names(graph)
+        _check_weights_are_real(graph)
         defined: set[ir.Value | None] = {None, *graph.inputs, *graph.initializers.values()}
         not_yet_defined: dict[ir.Value, ir.Node] = {}
         captures: dict[ir.Node, list[ir.Value]] = {}
@@ -153,6 +154,17 @@ def _check_input_names(graph: ir.Graph) -> None:
         if value.name and value.name in names:
             raise SymdimsError(f"graph input {value.name!r} is declared twice")
         names.add(value.name)
+
+
+def _check_weights_are_real(graph: ir.Graph) -> None:
+    """PyTorch can export a model whose weights have a shape and no values. Rewrites need the values."""
+    for name, value in graph.initializers.items():
+        raw = getattr(value.const_value, "raw", None)
+        if type(raw).__name__ == "FakeTensor" or getattr(raw, "is_meta", False):
+            raise SymdimsError(
+                f"weight {name!r} is a fake or meta tensor, which has no values: "
+                "call ONNXProgram.apply_weights before symdims, not after"
+            )
 
 
 def _check_acyclic(graph: ir.Graph, captures: dict[ir.Node, list[ir.Value]]) -> None:

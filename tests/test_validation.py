@@ -124,3 +124,26 @@ def test_the_default_domain_has_one_spelling():
 def test_a_long_reversed_chain_needs_no_recursion():
     chain = " ".join(f"v{i} = Neg(v{i + 1})" for i in range(2000))
     assert not check(from_proto(parse(f"y = Neg(v0) {chain} v2000 = Neg(x)")))
+
+
+class FakeTensor:
+    """Like PyTorch's class of this name, it has a shape and no values."""
+
+    shape, is_meta = (2,), False
+
+    def __array__(self, *args, **kwargs):
+        raise RuntimeError(".numpy() is not supported for tensor subclasses.")
+
+
+class MetaTensor(FakeTensor):
+    is_meta = True
+
+
+@pytest.mark.parametrize("weight", [FakeTensor(), MetaTensor()], ids=["fake", "meta"])
+@pytest.mark.parametrize("function", ["analyze", "infer", "optimize"])
+def test_weights_without_values_are_refused_by_name(weight, function):
+    text = '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> {y=Add(x, w)}'
+    model = ir.from_onnx_text(text)
+    model.graph.initializers["w"].const_value = ir.Tensor(weight, ir.DataType.FLOAT, name="w")
+    with pytest.raises(SymdimsError, match=r"weight 'w' is a fake .*apply_weights before"):
+        getattr(symdims, function)(model)

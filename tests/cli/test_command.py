@@ -156,3 +156,8 @@ def test_help_and_version_import_neither_onnxscript_nor_onnxruntime(flag, expect
     assert "symdims._cli" in done.stderr
     assert "onnxscript" not in done.stderr
     assert "onnxruntime" not in done.stderr
+
+
+def test_suggested_flags_can_be_pasted_from_a_narrow_screen(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "30")
+    assert "--keep 'logits[:, -1:]' --keep '*'" in run(TESTDATA / "corpus/llama.ts.onnx")[1]

@@ -166,3 +166,22 @@ def test_each_model_of_a_folder_gets_its_own_line(run, tmp_path):
     assert "gpt2.ts.onnx: every free dim needs" in run("in", "out", *ranges("batch=1 seq=1"))[2]
     assert "none of the models" in run("in", "out", *ranges("rows=1"))[2]
     assert not (tmp_path / "out").exists()
+
+
+def test_a_static_result_gets_no_shapes_but_its_dynamic_original_does(run):
+    path = saved("g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    pinned = ["--dim", "n=2", "--range", "n=2"]
+    assert printed_shapes(run(path, *pinned)[1]) == [{"x": [2]}] * 3
+    assert run(path, "out.onnx", "--no-verify", "-q", *pinned) == (0, "", "")
+    assert "trtexec takes no shapes" in run(path, "out.onnx", "--no-verify", *pinned)[1]
+    assert "trtexec takes no shapes" in run("out.onnx", "--range", "n=2")[2]
+
+
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 23, reason="needs the standard Attention")
+def test_only_a_standard_attention_is_made_decomposable(run):
+    sizes = ["-q", *ranges("batch=1:2:3 seq=1:2:3")]
+    standard = ["--no-verify", "--target", "onnx", "--opset", "23"]
+    for arguments, expected in ([BERT], False), ([BERT, "a.onnx", *standard], True), (["a.onnx"], True):
+        words = shlex.split(run(*arguments, *sizes)[1])
+        assert (words[3:] == ["--decomposableAttentions=*"]) == expected
+    assert "decomposable" not in run(BERT, "b.onnx", "--no-verify", *sizes)[1]

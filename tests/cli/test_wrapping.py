@@ -12,6 +12,8 @@ from symdims._cli.wrapping import wrapped
         ("[batch, (h + 31)//32, (w + 31)//32]", 28, ["[batch, (h + 31)//32,", "(w + 31)//32]"]),
         ("  /a/very/long/path.onnx and more", 10, ["  /a/very/long/path.onnx", "  and more"]),
         ("a b", -5, ["a", "b"]),
+        ("add --keep 'y[:, -1:]' --keep '*' to it", 9, ["add", "--keep 'y[:, -1:]' --keep '*'", "to it"]),
+        ("add --assume 'a == b + 1'", 9, ["add", "--assume 'a == b + 1'"]),
     ],
 )
 def test_lines_break_between_items(text, width, lines):
