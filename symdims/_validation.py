@@ -1,7 +1,7 @@
 """Refuse malformed models up front, so that the rest of the package can trust a graph's structure."""
 
+import functools
 import graphlib
-import itertools
 import logging
 
 import onnx
@@ -79,20 +79,30 @@ def check(model: ir.Model) -> bool:
     return main.is_sorted and all(body.is_sorted for body in functions.values())
 
 
-def check_complete(node: ir.Node, opset: int) -> None:
-    """Refuse a standard node without a required input or attribute.
-
-    Not part of `check`, because loading onnx's schemas takes as long as inferring a small model.
-    """
-    if node.domain or not onnx.defs.has(node.op_type, opset):
-        return
-    schema = onnx.defs.get_schema(node.op_type, opset)
-    for formal, value in itertools.zip_longest(schema.inputs, node.inputs[: len(schema.inputs)]):
-        if value is None and formal.min_arity and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
-            raise SymdimsError(f"{_describe(node)} lacks its input {formal.name!r}")
-    for name, attribute in schema.attributes.items():
-        if attribute.required and name not in node.attributes:
+def _check_complete(node: ir.Node, opset: int) -> None:
+    """Refuse a standard node that lacks a required input or attribute."""
+    inputs, attributes = _required(node.op_type, opset)
+    given = node.inputs
+    for position, name in inputs:
+        if position >= len(given) or given[position] is None:
+            raise SymdimsError(f"{_describe(node)} lacks its input {name!r}")
+    for name in attributes:
+        if name not in node.attributes:
             raise SymdimsError(f"{_describe(node)} lacks its attribute {name!r}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _required(op_type: str, opset: int) -> tuple[list[tuple[int, str]], list[str]]:
+    """Return the inputs, with their positions, and the attributes that an operator cannot do without."""
+    if not 0 < opset < 2**31 or not onnx.defs.has(op_type, opset):
+        return [], []
+    schema = onnx.defs.get_schema(op_type, opset)
+    inputs = []
+    for position, formal in enumerate(schema.inputs):
+        if formal.min_arity and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+            inputs.append((position, formal.name))
+    attributes = [name for name, attribute in schema.attributes.items() if attribute.required]
+    return inputs, attributes
 
 
 class _Body:
@@ -104,6 +114,8 @@ class _Body:
         self.calls: dict[ir.OperatorIdentifier, tuple[int, ir.Node]] = {}  # Each callee's deepest call.
         self._functions = model.functions
         self._lacks_default_opset = _DEFAULT_DOMAIN.isdisjoint([*graph.opset_imports, *model.opset_imports])
+        opsets = {**model.opset_imports, **graph.opset_imports}
+        self._opset = opsets.get("", opsets.get("ai.onnx", 0))
         for value, node in self._walk(graph, 0).items():
             raise SymdimsError(f"input {value.name!r} of {_describe(node)} is not defined")
 
@@ -138,6 +150,8 @@ class _Body:
                     self.calls[callee] = depth, node
             elif self._lacks_default_opset and not node.domain:
                 raise SymdimsError(f"the model imports no opset for the default domain, which {_describe(node)} uses")
+            elif not node.domain:
+                _check_complete(node, self._opset)
         for value in graph.outputs:
             if value not in defined:
                 raise SymdimsError(f"graph output {value.name!r} is not defined in its graph")

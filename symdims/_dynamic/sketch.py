@@ -16,9 +16,8 @@ from symdims._graphs import subgraphs
 from symdims._inference.axes import Regrouped, Term, spelled_out
 from symdims._rewriting.constants import named
 from symdims._rewriting.draft import Draft
-from symdims._rewriting.editor import in_form_of_opset
 from symdims._rewriting.names import Names
-from symdims._rewriting.plan import Declined, Operand, Output, Planned, ints, new
+from symdims._rewriting.plan import Declined, Operand, Output, Planned, in_form_of_opset, ints, new
 
 
 class Refused(SymdimsError):

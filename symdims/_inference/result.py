@@ -10,7 +10,6 @@ from typing import TypeVar, cast
 
 import onnx_ir as ir
 
-from symdims import _validation
 from symdims._algebra.condition import condition_symbols, evaluate, show_condition
 from symdims._algebra.expr import Atom, Dim
 from symdims._errors import SymdimsError
@@ -56,7 +55,6 @@ class Inference:
             tested.update(*(names for fact, names in zip(nonempty, assumed) if self._steers(fact.node)))
             if before[0] == len(self.rule_failures) and all(map((tested - before[1]).isdisjoint, assumed)):
                 break
-        self._refuse_incomplete_nodes()
         self._refuse_contradiction()
         self._refuse_broken_constraint()
 
@@ -190,13 +188,6 @@ class Inference:
                     return True
                 reached += [output for output in user.outputs if output not in reached]
         return False
-
-    def _refuse_incomplete_nodes(self) -> None:
-        """They trip their rules, and would trip a rewrite halfway."""
-        tripped = [value.producer() for scope in self._engine.scopes.values() for value in scope.conflicts]
-        for node in (*tripped, *self.rule_failures):
-            if node is not None and (decoded := self._engine.frame.decoded.get(node)):
-                _validation.check_complete(node, decoded.version)
 
     def _refuse_contradiction(self) -> None:
         """A conflict that only the user's premises cause is the user's to resolve."""

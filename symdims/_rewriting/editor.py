@@ -15,34 +15,17 @@ from symdims._inference.tensor import UNKNOWN, Tensor
 from symdims._rewriting.budget import FoldBudget
 from symdims._rewriting.constants import ConstantPool
 from symdims._rewriting.context import Context
+from symdims._rewriting.legality import PlannedNodes
 from symdims._rewriting.names import Names
 from symdims._rewriting.optionals import optionals_in
-from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, ints, new
+from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, in_form_of_opset, new
+from symdims._rewriting.steps import Steps
 from symdims._rewriting.storage import Storage
 from symdims._rewriting.understood import kind
 from symdims._rewriting.wide import remove_node, set_input
 
 _MAX_READERS = 16  # that are visited again for a change two nodes above them; more wait for the next round
 _PLANNED = (Planned, Output)
-
-# The opset from which these attributes are inputs.
-_BECAME_INPUTS = {
-    "Slice": (10, ("starts", "ends", "axes", "steps")),
-    "Split": (13, ("split",)),
-    "Squeeze": (13, ("axes",)),
-    "Unsqueeze": (13, ("axes",)),
-    "ReduceMax": (18, ("axes",)),
-}
-
-
-def in_form_of_opset(planned: Planned, opset: int) -> tuple[list[Operand | None], dict[str, Any]]:
-    operands, attributes = list(planned.inputs), dict(planned.attributes)
-    since, names = _BECAME_INPUTS.get(planned.op, (0, ()))
-    if opset >= since:
-        operands += [ints(attributes.pop(name)) for name in names if name in attributes]
-    while operands and operands[-1] is None:
-        operands.pop()
-    return operands, attributes
 
 
 def _attribute(name: str, value: Any) -> ir.Attr:
@@ -102,6 +85,7 @@ class Editor:
         self._optionals = optionals_in(self.model.graph)
         self.kinds: _Kinds = earlier.kinds if earlier else _Kinds()  # no edit changes a node's kind
         self.tensors = _Tensors(inferred, self._optionals)
+        self.steps: Steps = Steps(inferred, self.positions, earlier.steps if earlier else None)
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         return self.tensors[value]
@@ -116,17 +100,23 @@ class Editor:
     def is_frozen(self, node: ir.Node) -> bool:
         return not self._frozen.isdisjoint(node.outputs)
 
-    def forbids(self, plan: Plan) -> bool:
-        """Whether `plan` would exceed the budget, change a frozen value, or take the core out of a quantized group."""
+    def objection(self, plan: Plan) -> str | None:
+        """Return the reason why `plan` may not be committed, if there is one. These checks hold for every rule."""
         if not self.budget.allows(plan.growth):
-            return True
-        if any(_is_quantized_core(old) and isinstance(x, ir.Value) for old, x in plan.replacements.items()):
-            return True
-        if not self._frozen:
-            return False
-        changed = (old for old, x in plan.replacements.items() if x is not None)
-        values = (value for old in changed for value in (old.node.outputs if isinstance(old, Input) else [old]))
-        return not self._frozen.isdisjoint(values)
+            return "the model would grow by more than the fold limit"
+        changed: list[ir.Value] = []
+        for old, replacement in plan.replacements.items():
+            if isinstance(replacement, ir.Value) and _is_quantized_core(old):
+                return "a quantized group would lose its operator"
+            if replacement is not None:
+                changed += old.node.outputs if isinstance(old, Input) else [old]
+        if not self._frozen.isdisjoint(changed):
+            return "the runtime must learn no more about these sizes"
+        nodes = PlannedNodes(plan, self.inferred, self.opset, self.context.target)
+        return nodes.violation or self.steps.objection(plan, changed, nodes)
+
+    def forbids(self, plan: Plan) -> bool:
+        return self.objection(plan) is not None
 
     def commit(self, plan: Plan, rule: str) -> None:
         """New nodes are named after `rule`, and a new value takes the name of the one that it replaces."""
@@ -147,8 +137,10 @@ class Editor:
         for old, value in values.items():
             if isinstance(old, Input):
                 lost.append(old.node.inputs[old.position])
+                self.steps.inherit(lost[-1], value)
                 self._redirect([old], value)
             else:
+                self.steps.inherit(old, value)
                 self._redirect([use for use in old.uses() if use.node not in fresh], value)
                 self._replace(old, value, rule, takes_name=value in unnamed)
                 unnamed.discard(value)
@@ -190,6 +182,7 @@ class Editor:
                 self.model.opset_imports.setdefault(domain, 1)
             self._insert(node, anchor)
             self.inferred.update(node)
+            self.steps.add(node)
         output = self.built[planned].outputs[position]
         output.name = output.name or self._names.fresh(self.built[planned].op_type.lower())
         return output

@@ -58,6 +58,26 @@ def ints(numbers: Dim | Sequence[Dim]) -> NDArray[np.int64]:
     return np.array(numbers, np.int64)
 
 
+# The opset from which these attributes are inputs.
+_BECAME_INPUTS = {
+    "Slice": (10, ("starts", "ends", "axes", "steps")),
+    "Split": (13, ("split",)),
+    "Squeeze": (13, ("axes",)),
+    "Unsqueeze": (13, ("axes",)),
+    "ReduceMax": (18, ("axes",)),
+}
+
+
+def in_form_of_opset(planned: Planned, opset: int) -> tuple[list[Operand | None], dict[str, Any]]:
+    operands, attributes = list(planned.inputs), dict(planned.attributes)
+    since, names = _BECAME_INPUTS.get(planned.op, (0, ()))
+    if opset >= since:
+        operands += [ints(attributes.pop(name)) for name in names if name in attributes]
+    while operands and operands[-1] is None:
+        operands.pop()
+    return operands, attributes
+
+
 @dataclass(frozen=True)
 class Plan:
     """Each key of `replacements` is a value, or an `Input` of a node whose outputs stay as they are.
@@ -72,6 +92,9 @@ class Plan:
     fused: Planned | None = None  # the node that the report counts
     inlined: ir.Graph | None = None  # a subgraph whose nodes move out of that node
     growth: int = 0  # the bytes of constants that it adds to the model, less those that it frees
+    # The editor takes a new node such as a MatMul to round in its own way. These two tell it what it cannot see.
+    is_verbatim: bool = False  # the new nodes are copies, on the same operands
+    may_flip_zero: bool = False  # a 0.0 may become -0.0, or the reverse
 
 
 class Declined(Exception):

@@ -40,6 +40,12 @@ class Log:
     fused: dict[ir.Node, str] = field(default_factory=dict)
     misses: dict[tuple[str, ir.Node], Declined] = field(default_factory=dict)
 
+    def note_refused(self, plan: Plan, rule: str, reason: str) -> None:
+        """A fusion that the editor refuses is a near miss."""
+        node = next(iter(plan.replacements)).producer() if plan.fused else None
+        if node is not None:
+            self.misses[rule, node] = Declined(reason)
+
     def note_fused(self, editor: Editor, plan: Plan, rule: str) -> None:
         """After the commit of `plan`."""
         for planned, node in editor.built.items():
@@ -72,7 +78,9 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
         else:
             plans = ((stage.name, plan) for plan in (() if stage.name in editor.context.skip else stage.plans(editor)))
         for name, plan in plans:
-            if name != GUARD and editor.forbids(plan):
+            objection = None if name == GUARD else editor.objection(plan)
+            if objection is not None:
+                log.note_refused(plan, name, objection)
                 continue
             if log.edits_left <= 0:
                 return

@@ -16,6 +16,7 @@ from symdims._rewriting.draft import EXPAND_OPSET
 from symdims._rewriting.plan import Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
 from symdims._rewriting.understood import kind
+from symdims._simplify.elementwise import without_neutral
 from symdims._simplify.order import MAX_CHAIN, padded
 
 _MASK_RANK = 2  # a vector is a bias or a gain, which fused operators take
@@ -32,9 +33,9 @@ def drop_tile(site: Site) -> Plan | None:
     if not dims or not counts or len(dims) != len(counts) or not all(1 in pair for pair in zip(dims, counts)):
         return None
     is_read_broadcast = all(kind(user) in BROADCASTING for user in site.node.outputs[0].consumers())
-    return site.replace(
-        new("Expand", x, repeats) if is_read_broadcast and 0 not in counts and site.opset >= EXPAND_OPSET else None
-    )
+    if not is_read_broadcast or 0 in counts:
+        return None
+    return site.replace(new("Expand", x, repeats))
 
 
 @on("Expand")
@@ -77,7 +78,7 @@ def drop_idle_mask(site: Site) -> Plan | None:
         mask, kept = operand(node, index), operand(node, 1 - index)
         is_weight = site.stored(mask) is not None and site[mask].size != 1 and site[mask].rank < _MASK_RANK
         if not is_weight and _uniform(site, mask) == NEUTRAL[node.op_type] and site.same_dims(kept, site.result.shape):
-            return site.replace(kept)
+            return without_neutral(site, kept)
     return None
 
 

@@ -115,7 +115,7 @@ def take_stacked_part(site: Site) -> Plan | None:
     if not parts or not isinstance(position := site[index].fill, int) or not -len(parts) <= position < len(parts):
         return None
     is_stack = all(site[part].dims[axis] == 1 for part in parts)
-    return site.replace(new("Squeeze", parts[position], axes=[axis]) if is_stack else None)
+    return site.replace(new("Squeeze", parts[position], axes=[axis % site[data].rank]) if is_stack else None)
 
 
 @on("Unsqueeze", after=["Split"])

@@ -43,8 +43,13 @@ def drop_neutral_operand(site: Site) -> Plan | None:
         neutral, kept = operand(node, index), operand(node, 1 - index)
         if site[neutral].fill == NEUTRAL[node.op_type] and not _is_weight(site, neutral):
             if site.same_dims(kept, node.outputs[0]):
-                return site.replace(kept)
+                return without_neutral(site, kept)
     return None
+
+
+def without_neutral(site: Site, kept: ir.Value) -> Plan:
+    """Replace the node by its operand `kept`. The only number that `x + 0` changes is -0.0."""
+    return Plan({site.node.outputs[0]: kept}, may_flip_zero=site.node.op_type in ("Add", "Sub"))
 
 
 def _is_weight(site: Site, value: ir.Value) -> bool:

@@ -12,16 +12,14 @@ from numpy.typing import NDArray
 
 from symdims._graphs import is_used
 from symdims._inference.ops.arithmetic import EXACT_ON_FLOATS
-from symdims._inference.ops.layout import MOVES, RESHAPES
+from symdims._inference.ops.layout import RESHAPES
 from symdims._inference.tensor import INTEGER_RANGES, DataType, Tensor
+from symdims._rewriting.steps import MOVING
 from symdims._rewriting.understood import kind
 from symdims._simplify.kernels import KERNELS
 
 Array: TypeAlias = NDArray[Any]
 
-_PLACING = """Compress Concat ConstantOfShape DepthToSpace OneHot Pad ReverseSequence Scatter ScatterElements ScatterND
-    SpaceToDepth Trilu Where"""
-MOVING = frozenset([*MOVES, *_PLACING.split()])
 _CASTS = ("Cast", "CastLike")
 _UFUNCS = {op: EXACT_ON_FLOATS[op] for op in ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt")}
 # On integers these may overflow. Of the second kind, only the first input is data.

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
 from symdims._graphs import is_used, subgraphs
 from symdims._inference.ops.creation import RANDOM
-from symdims._inference.ops.elementwise import ELEMENTWISE
 from symdims._inference.tensor import INTEGER_RANGES, MAX_FLOAT_ELEMENTS, TRACKED_FLOATS, DataType, Tensor
 from symdims._rewriting.constants import SMALL_BYTES
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Operand, Plan
 from symdims._rewriting.site import Site, on
-from symdims._simplify.evaluation import MOVING, Array, evaluate
+from symdims._rewriting.steps import EXACT
+from symdims._simplify.evaluation import Array, evaluate
 
 MAX_INPUT_BYTES = 2**30  # of one node
 _MAX_NEW_BYTES = 2**26  # by which its results may exceed them, unless the fold limit is higher
@@ -27,12 +27,6 @@ _DTYPES = frozenset([*INTEGER_RANGES, *TRACKED_FLOATS, DataType.BFLOAT16])
 _KEPT = frozenset([*RANDOM, "Dropout", "Constant", "Identity"])  # an Identity only stays to name an output
 _QUANTIZED = re.compile("[Qq]uantizeLinear|QLinear|Integer$")
 _SEARCHES = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
-_STEPS = frozenset(["Ceil", "Floor", "Hardmax", "Mod", "Round", "Sign", "TopK"])
-_ROUNDED_ALIKE = """Abs Add Cast CastLike Clip CumSum Div EyeLike Max Min Mul Neg Pow Range Reciprocal
-    ReduceMax ReduceMin Relu Sqrt Sub"""
-_EXACT = MOVING | _STEPS | frozenset(_ROUNDED_ALIKE.split())  # the last bit of any other is each runtime's own
-_PASS_ON = MOVING | frozenset([*ELEMENTWISE, *_ROUNDED_ALIKE.split(), "MatMul", "ReduceSum"])
-_MAX_READERS = 32
 
 
 @on()
@@ -65,7 +59,8 @@ def is_foldable(editor: Editor, node: ir.Node, computed: Container[ir.Value]) ->
         return False
     if written - read > max(_MAX_NEW_BYTES, editor.context.fold_limit or 0) or _widens(inputs[0], results[0]):
         return False
-    return op in _EXACT or results[0].dtype in INTEGER_RANGES or not _meets_step(editor, node)
+    # In `floor(log(n) / log(2))`, the last bit decides, and it is the user's runtime that has to give it.
+    return op in EXACT or editor.steps.keep_last_bit.isdisjoint(node.outputs)
 
 
 def growth(editor: Editor, nodes: Collection[ir.Node]) -> int:
@@ -142,24 +137,6 @@ def _widens(source: Tensor, result: Tensor) -> bool:
     is_narrow = source.dtype is not DataType.BOOL and source.dtype.itemsize <= 2
     is_wider = result.dtype.itemsize > source.dtype.itemsize and size_in_bytes(result) > size_in_bytes(source)
     return is_narrow and is_wider and math.prod(source.static or ()) > MAX_FLOAT_ELEMENTS
-
-
-def _meets_step(editor: Editor, node: ir.Node) -> bool:
-    """Whether the result is soon rounded or compared, as in `floor(log(n) / log(2))`, where the last bit decides."""
-    pending = deque(node.outputs[0].consumers())
-    for _ in range(_MAX_READERS):
-        if not pending:
-            break
-        op = (reader := pending.popleft()).op_type
-        if (
-            op in _STEPS
-            or op.startswith("Arg")
-            or (op in _PASS_ON and editor[reader.outputs[0]].dtype in INTEGER_RANGES)
-        ):
-            return True
-        if op in _PASS_ON:
-            pending += (user for output in reader.outputs for user in output.consumers())
-    return False
 
 
 RULES = [fold]

@@ -10,15 +10,13 @@ from symdims._inference.tensor import DataType
 from symdims._rewriting.plan import Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
 
-_WHERE_OPSET, _RANGE_OPSET = 9, 11
-
 
 @on("NonZero")
 def count_instead_of_searching(site: Site) -> Plan | None:
     """The places of a vector of ones are an old spelling of `arange`."""
     x = operand(site.node, 0)
     fill = site[x].fill
-    if site.opset < _RANGE_OPSET or len(site[x].shape or ()) != 1 or not isinstance(fill, int | float) or fill == 0:
+    if len(site[x].shape or ()) != 1 or not isinstance(fill, int | float) or fill == 0:
         return None
     return site.replace(new("Unsqueeze", new("Range", ints(0), new("Size", x), ints(1)), axes=[0]))
 
@@ -26,7 +24,7 @@ def count_instead_of_searching(site: Site) -> Plan | None:
 @on("Add")
 def choose_instead_of_blending(site: Site) -> Plan | None:
     """tf2onnx writes a choice as `flag * a + (not flag) * b`. Integers have no NaN that a 0 would fail to hide."""
-    if site.result.dtype not in (DataType.INT32, DataType.INT64) or site.opset < _WHERE_OPSET:
+    if site.result.dtype not in (DataType.INT32, DataType.INT64):
         return None
     for first, second in permutations(operands(site.node)):
         for flag, if_true in _flagged(site, first):

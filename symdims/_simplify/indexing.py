@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import permutation
-from symdims._rewriting.draft import ALLOWZERO_OPSET
 from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
 from symdims._simplify import index_arithmetic
@@ -71,7 +70,7 @@ def _reshaped_as_gathered(site: Site, x: Operand, start: int, end: int, rank: in
     data, indices = operands(site.node)
     runs = (data, range(start)), (indices, range(rank)), (data, range(end, site[data].rank))
     target = new("Concat", *(new("Gather", new("Shape", value), ints(axes)) for value, axes in runs), axis=0)
-    return new("Reshape", x, target, allowzero=1) if site.opset >= ALLOWZERO_OPSET else None
+    return new("Reshape", x, target, allowzero=1)
 
 
 @on("ScatterND")

@@ -48,7 +48,7 @@ def unroll(site: Site) -> Plan | None:
         return None  # onnx would see the rank of each turn, and refuses some that a kernel takes
     if site.opset < _ANY_IDENTITY_OPSET and any(y.is_graph_output() and not site[y].dtype for y in node.outputs):
         return None
-    if site.editor.forbids(Plan({value: new("Identity") for inner in body for value in inner.outputs})):
+    if any(map(site.editor.is_frozen, body)):
         return None
     # One copy serves all turns, so that a weight is stored once.
     shared: dict[ir.Value, Operand] = {
@@ -63,7 +63,7 @@ def unroll(site: Site) -> Plan | None:
             items.append(new("Unsqueeze", item, axes=[0]))
     finals = [*carried, *(new("Concat", *items, axis=0) for items in scanned)]
     # A plan leaves out the outputs that it does not mention, which a node such as Split cannot do without.
-    return Plan(dict(zip(node.outputs, finals)) | {ir.Value(): output for output in kept})
+    return Plan(dict(zip(node.outputs, finals)) | {ir.Value(): output for output in kept}, is_verbatim=True)
 
 
 def _turn(body: ir.Graph, copies: dict[ir.Value, Operand], kept: list[Operand]) -> list[Operand]:

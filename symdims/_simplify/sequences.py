@@ -15,7 +15,6 @@ from symdims._rewriting.site import Site, on, operand, operands, optional_operan
 from symdims._rewriting.understood import kind
 
 _MAX_ITEMS = 256  # listing a longer chain of insertions link by link would take quadratic time
-_SPLIT_INPUT_OPSET = 13
 
 
 @on("SequenceAt")
@@ -73,7 +72,7 @@ def split_into_tensors(site: Site) -> Plan | None:
     widths = [1 if given is None else item.dims[axis] for item in sequence.items]
     if all(isinstance(width, int) for width in widths):
         split = new("Split", data, outputs=count, axis=axis, split=widths)
-    elif given and site[given][:2] == (DataType.INT64, (count,)) and site.opset >= _SPLIT_INPUT_OPSET:
+    elif given and site[given][:2] == (DataType.INT64, (count,)):
         split = new("Split", data, given, outputs=count, axis=axis)
     else:
         return None

@@ -9,8 +9,6 @@ from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
 from symdims._rewriting.target import KERNEL_FLOATS
 
-_INTEGER_COMPARISON_OPSET = 9
-_ERF_OPSET = 9
 _INDICES = (DataType.INT32, DataType.INT64)
 
 
@@ -18,7 +16,7 @@ _INDICES = (DataType.INT32, DataType.INT64)
 def compare_without_cast(site: Site) -> Plan | None:
     """An integer has the sign of its float."""
     cast, zero = producer(site.node.inputs[0], "Cast"), operand(site.node, 1)
-    if cast is None or site.opset < _INTEGER_COMPARISON_OPSET or site[zero].dtype is not DataType.FLOAT:
+    if cast is None or site[zero].dtype is not DataType.FLOAT:
         return None
     x, array = operand(cast, 0), site.array(zero, 1)
     if (dtype := site[x].dtype) not in _INDICES or array is None or array.any():
@@ -32,9 +30,9 @@ def spell_out_erfc(site: Site) -> Plan | None:
     node = site.node
     if len(node.inputs) != 1 or len(node.outputs) != 1 or (dtype := site[operand(node, 0)].dtype) not in KERNEL_FLOATS:
         return None
-    return site.replace(
-        new("Sub", np.ones((), dtype.numpy()), new("Erf", *node.inputs)) if site.opset >= _ERF_OPSET else None
-    )
+    # The original does not run, so it has no last bit to keep.
+    result = new("Sub", np.ones((), dtype.numpy()), new("Erf", *node.inputs))
+    return Plan({node.outputs[0]: result}, is_verbatim=True)
 
 
 @on("Range")

@@ -17,8 +17,9 @@ from symdims.fusions._attention.softmax import respell_softmax
 @on("Softmax")
 def fuse_attention(site: Site) -> Plan | None:
     plan = None if (match := recognise(site)) is None else forms.fuse(site, describe(site, match))
-    if plan is not None and site.editor.forbids(plan):
-        raise Declined("the runtime must learn no more about the block's sizes")
+    objection = None if plan is None else site.editor.objection(plan)
+    if objection is not None:
+        raise Declined(objection)  # the report then names the Softmax
     return plan
 
 
