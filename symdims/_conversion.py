@@ -14,6 +14,7 @@ import onnx_ir as ir
 from symdims import _validation
 from symdims._errors import SymdimsError
 from symdims._files.map_types import has_maps, hide_maps, restore_maps
+from symdims._files.sparse import densify, has_sparse_tensors
 
 Model = TypeVar("Model", ir.Model, onnx.ModelProto)
 
@@ -24,8 +25,9 @@ def to_ir(model: ir.Model | onnx.ModelProto) -> ir.Model:
         return model
     if not isinstance(model, onnx.ModelProto):
         raise SymdimsError(f"expected an onnx_ir.Model or an onnx.ModelProto, not {type(model).__name__}")
-    if has_maps(model.graph):
+    if has_maps(model.graph) or has_sparse_tensors(model):
         model = copied(model)
+        densify(model)
         hide_maps(model.graph)
     return _validation.from_proto(model)
 

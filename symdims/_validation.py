@@ -21,11 +21,8 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Deserialize a model, refusing what onnx_ir cannot hold. The result shares its tensors with `proto`."""
     if not proto.HasField("graph"):
         raise SymdimsError("the model has no graph")
-    # onnx_ir would drop these two without a word.
-    if proto.training_info:
+    if proto.training_info:  # onnx_ir would drop it without a word
         raise SymdimsError("models with training_info are not supported")
-    if proto.graph.sparse_initializer:
-        raise SymdimsError(f"sparse initializers are not supported: {proto.graph.sparse_initializer[0].values.name!r}")
 
     def errors_only(record: logging.LogRecord) -> bool:
         return record.levelno >= logging.ERROR

@@ -8,7 +8,11 @@ from tests.support import TESTDATA, assert_claims_hold, assert_same_outputs, loa
 
 FAULTS = sorted(f"faults/{path.stem}" for path in TESTDATA.glob("faults/*.onnxtxt"))
 # ONNX Runtime's own optimizations change what these originals give.
-CHANGED_AT_LOAD = {"faults/loop_zero_turns_output_shape", "faults/qdq_size_read_inside_group"}
+CHANGED_AT_LOAD = {
+    "faults/uint8_resize_between_transposes",
+    "faults/loop_zero_turns_output_shape",
+    "faults/qdq_size_read_inside_group",
+}
 
 
 @pytest.mark.parametrize("target", [None, "ort", "cpu", "onnx"], ids=lambda target: target or "infer")

@@ -87,7 +87,6 @@ def test_invalid(proto, cause, caplog):
     ("change", "cause"),
     [
         (lambda proto: proto.training_info.add(), "training_info"),
-        (lambda proto: proto.graph.sparse_initializer.add(), "sparse initializers"),
         (lambda proto: proto.graph.input[0].type.map_type.SetInParent(), "Map types"),
         (lambda proto: proto.graph.input.add(name="x"), "'x' is declared twice"),
     ],

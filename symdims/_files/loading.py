@@ -9,6 +9,7 @@ from symdims._files.data_files import DataFiles
 from symdims._files.errors import reporting
 from symdims._files.formats import read_proto
 from symdims._files.map_types import hide_maps
+from symdims._files.sparse import densify
 from symdims._files.stored_tensors import check_contents, stored_tensors
 from symdims._files.tensor_slots import tensor_slots
 from symdims._validation import from_proto
@@ -25,6 +26,7 @@ def load(path: str | os.PathLike[str]) -> ir.Model:
                 data.resolve(tensor)
             else:
                 check_contents(tensor)
+        densify(proto)
         hide_maps(proto.graph)
         model = from_proto(proto)
     if data.folder_of:

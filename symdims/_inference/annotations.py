@@ -33,7 +33,7 @@ class Annotations:
 
     def __init__(self, inferred: Inference, *, plain: bool = False, withheld: Collection[ir.Value] = ()) -> None:
         """The shapes of the `withheld` values are written so that ONNX Runtime finds them equal to no other."""
-        self.inferred, self.withheld = inferred, withheld
+        self.inferred, self.withheld, self._plain = inferred, withheld, plain
         self.shapes: dict[ir.Value, Spelled] = {}  # for every tensor of known rank, constants' initializers aside
         self.aliases: dict[str, int | str] = {}  # each name that lost, with its representative
         self.mismatches: list[Mismatch] = []
@@ -129,7 +129,7 @@ class Annotations:
             self.mismatches.append(Mismatch(value, tuple(declared), spelled))
         if same_rank is not None and value.is_graph_output() and value.graph is self.inferred.model.graph:
             self.shapes[value] = tuple(
-                self._on_output(stated, own) if agrees else own
+                self._on_output(value, stated, own) if agrees else own
                 for stated, own, agrees in zip(same_rank, spelled, agreements)
             )
 
@@ -150,9 +150,18 @@ class Annotations:
             meaning = self._formulas[stated] = read_formula(stated, self.spelling.meanings)
         return meaning is None or table.equal(meaning, dim)
 
-    def _on_output(self, stated: int | str | None, own: int | str) -> int | str:
-        """The author's name for an output dim says more than a compound formula or a fresh name does."""
+    def _on_output(self, value: ir.Value, stated: int | str | None, own: int | str) -> int | str:
+        """Choose between the author's spelling of an output dim, which is not false, and ours.
+
+        The author's name says more than a compound formula or a fresh name does. The author's formula stays because
+        other tools evaluate it, and Optimum reads `height * 2` but not `2*height`.
+        """
         inputs = self.inferred.input_dims
-        if isinstance(stated, str) and is_own_name(stated, inputs) and stated not in self.inferred.metadata.formulas:
-            return own if isinstance(own, int) or own in inputs else stated
-        return own
+        if not isinstance(stated, str) or isinstance(own, int) or stated in self.inferred.metadata.formulas:
+            return own
+        if is_own_name(stated, inputs):
+            return own if own in inputs else stated
+        if self._plain or value in self.withheld or stated in inputs:
+            return own
+        remaining = {name: dim for name, dim in inputs.items() if name not in self.inferred.premises.dims}
+        return stated if isinstance(read_formula(stated, remaining), Expr) else own

@@ -160,7 +160,11 @@ class Inference:
 
     def walked_subgraphs(self, node: ir.Node) -> list[ir.Graph]:
         scopes = self._engine.scopes
-        return [] if len(scopes) == 1 else [graph for graph in subgraphs(node) if graph in scopes]  # most have none
+        if len(scopes) == 1:  # as in most models
+            return []
+        if node in self._engine.frame.calls:  # a graph that is passed to a function runs inside that call
+            return []
+        return [graph for graph in subgraphs(node) if graph in scopes]
 
     def live_subgraphs(self, node: ir.Node) -> list[ir.Graph]:
         """Those that are inferred, and that may run."""

@@ -172,7 +172,7 @@ class Steps:
         node = value.producer()
         if node is None and value.is_graph_input() and value.graph in self._owners:
             node = self._owners[value.graph]  # a loop's body reads the loop's inputs and its own outputs
-        if node is None or self._is_learned_layer(node):
+        if node is None or node.op_type == "DynamicQuantizeLinear" or self._is_learned_layer(node):
             return []
         sources = list(node.inputs)
         for graph in subgraphs(node):
@@ -191,11 +191,18 @@ class Steps:
             if self._is_learned_layer(node) or (node.op_type == "Gather" and self._is_learned(node.inputs[0])):
                 return True
             is_fixed_filter = _LAYER.search(node.op_type) and self._has_weight(node)
+            if node.op_type == "Cast" and self._is_integer_layer(node.inputs[0]):
+                return True
             if node.op_type == "Concat":
                 pending += self._floats(node.inputs[:1])
             elif not is_fixed_filter:
                 pending += self._floats(node.inputs)
         return False
+
+    def _is_integer_layer(self, value: ir.Value | None) -> bool:
+        """True for the sums of a quantized layer, such as MatMulInteger, which a Cast turns into floats."""
+        node = None if value is None else value.producer()
+        return node is not None and self._is_learned_layer(node)
 
     def _has_weight(self, node: ir.Node) -> bool:
         return any(self._weight_behind(value) is not None for value in node.inputs[:2])

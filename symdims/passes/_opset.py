@@ -75,6 +75,8 @@ def _is_misconverted(inferred: Inference, node: ir.Node, old: int, new: int) -> 
     if op == "Resize" and old < 11 <= new and node.attributes.get_string("mode", "nearest") == "nearest":
         scales = inputs[-1].elements or [0]  # it used to round up when shrinking
         return not all(isinstance(scale, int | float) and scale >= 1 for scale in scales)
+    if op == "Scan":
+        return (old < 9) != (new < 9)  # at opset 8 its inputs have a batch axis
     return op == "GroupNormalization" and (old < 21) != (new < 21)
 
 

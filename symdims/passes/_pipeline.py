@@ -18,6 +18,7 @@ from symdims._inference.result import Inference
 from symdims._moves import MOVES
 from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
+from symdims._rewriting.functions import inline_functions
 from symdims._rewriting.load_time import GUARDS, misfused_addends
 from symdims._rewriting.shadowing import rename_shadowing
 from symdims._rewriting.worklist import Log, Stage, names_in, settle
@@ -132,8 +133,7 @@ def _prepare(model: ir.Model) -> bool:
     modified = bool(model.functions)
     if model.functions:
         forget_function_shapes(model)
-        common.InlinePass()(model)
-        model.functions.clear()
+        inline_functions(model)
         common.RemoveUnusedOpsetsPass()(model)
     if model.ir_version < 4:
         common.RemoveInitializersFromInputsPass()(model)

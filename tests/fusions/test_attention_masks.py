@@ -175,7 +175,16 @@ RENORMALISED = (
 
 
 def test_weights_that_are_masked_and_renormalised(check):
-    check("scores = Identity(x)", "bool[b,1,s,t] m", KEPT, softmax=RENORMALISED, last=[3], least=0.0, one=1.0)
+    """With a large gain, a masked score is so far above the others that the original's weights underflow to 0."""
+    rows = {"b": 3, "s": 4, "t": 3, "m": np.reshape([1, 1, 1, 0, 1, 0, 0, 0, 0], (3, 1, 1, 3))}
+    constants = {"last": [3], "least": 0.0, "one": 1.0}
+    for gain in (1.0, 30.0, 1000.0):
+        check("scores = Mul(x, gain)", "bool[b,1,1,t] m", rows, softmax=RENORMALISED, gain=gain, **constants)
+
+
+def test_a_renormalised_mask_that_differs_among_queries_stays():
+    model = masked("scores = Identity(x)", "bool[b,1,s,t] m", softmax=RENORMALISED, last=[3], least=0.0, one=1.0)
+    assert reasons(model) == ["the weights are renormalised after a mask that differs among queries or heads"]
 
 
 @pytest.mark.parametrize(

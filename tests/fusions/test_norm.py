@@ -138,8 +138,8 @@ def test_casts_around_float16(start, fused):
 
 
 def test_a_cast_that_does_not_return_to_the_input_type_stays():
-    original = model(f"{CENTER} {ROOT} n = Div(d, r) h = Cast<to=6>(n) y = Cast<to=1>(h)")
-    assert op_counts(check_optimization(original, SIZES[0])) == {"LayerNormalization": 1, "Cast": 2}
+    original = model(f"{CENTER} {ROOT} n = Div(d, r) h = Cast<to=10>(n) y = Cast<to=1>(h)")
+    assert op_counts(check_optimization(original, SIZES[0], tolerance=1e-2)) == {"LayerNormalization": 1, "Cast": 2}
 
 
 @pytest.mark.parametrize("changed", [{"outputs": "y n"}, {"g": np.arange(3).reshape(3, 1)}, {"g": np.ones((2, 3, 4))}])

@@ -173,9 +173,7 @@ def attention_masked_afterwards(g):
     scores, dims = q @ swapped(g, k) * 0.5, mask_dims(g, heads, length)
     mask, is_renormalised = g.input(*dims, dtype=bool, draw=keep), g.chance(0.3)
     scores = g.mostly(lambda: scores, lambda: masked(g, scores, dims), lambda: scores + g.weight(heads, 1, 1))()
-    if is_renormalised:
-        g.loudest = 1.5  # the original underflows once a masked score is far above the others
-    else:
+    if not is_renormalised:
         scores = g.Where(mask, scores, fill(g)) if g.chance(0.6) else scores + g.Where(mask, 0.0, fill(g))
     weights = softmax(g, scores)
     mask = g.mostly(lambda: mask, lambda: g.Not(mask), lambda: g.input(*dims, dtype=bool, draw=keep))()

@@ -31,6 +31,8 @@ def _reduced(op: Op, x: Tensor, axes: list[int]) -> list[Dim]:
 def reduce(op: Op, x: Tensor, axes_input: Tensor | None) -> Tensor:
     if axes_input is not None and axes_input.ints is None and op.attr("keepdims", 1):
         return x.with_dims(1 if dim == 1 else Unknown() for dim in x.dims)
+    if axes_input is not None and axes_input.ints is None and axes_input.size == 1 and x.rank:
+        return x.with_dims(Unknown() for _ in x.dims[1:])  # of several axes, one might be listed twice
     given = constant_axes(op, x, axes_input)
     if not given and (is_idle := op.attr("noop_with_empty_axes", 0)):
         if is_idle != 1:  # ONNX Runtime and onnx read it differently

@@ -8,6 +8,7 @@ from symdims._rewriting.site import Site, on
 from symdims._rewriting.understood import OPAQUE
 from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
+from symdims.fusions._attention.finite import require_finite_scores
 from symdims.fusions._attention.projections import take_biases
 from symdims.fusions._attention.recognise import recognise
 from symdims.fusions._attention.search import QUANTIZED_SOFTMAX
@@ -16,7 +17,12 @@ from symdims.fusions._attention.softmax import respell_softmax
 
 @on("Softmax")
 def fuse_attention(site: Site) -> Plan | None:
-    plan = None if (match := recognise(site)) is None else forms.fuse(site, describe(site, match))
+    match = recognise(site)
+    if match is None:
+        return None
+    block = describe(site, match)
+    require_finite_scores(site, block)
+    plan = forms.fuse(site, block)
     objection = None if plan is None else site.editor.objection(plan)
     if objection is not None:
         raise Declined(objection)  # the report then names the Softmax

@@ -115,7 +115,8 @@ class Block:
 
     @property
     def output_dims(self) -> tuple[Dim, ...]:
-        return (*self.score_dims[:3], size_of(self.value.axes[3]))
+        """If the weights are renormalised, one more column holds their sum."""
+        return (*self.score_dims[:3], size_of(self.value.axes[3]) + int(self.is_renormalised))
 
 
 def heads_swapped(axes: Layout) -> Layout:

@@ -16,6 +16,7 @@ from symdims.fusions._attention.block import Block, heads_swapped, is_packed
 from symdims.fusions._attention.masks import Masks, Scale, scalar
 
 MULTI_HEAD = "com.microsoft.MultiHeadAttention"
+_END = 2**63 - 1
 _ROLES = ("query", "key", "value")
 
 
@@ -93,6 +94,8 @@ def plan(draft: Draft, block: Block, masks: Masks, form: Form, keeps_guard: bool
     output: Operand = form.output
     if keeps_guard:  # a row of NaN weights gives a row of NaN outputs, which is much shorter
         output = draft.broadcast("Where", draft.broadcast("IsNaN", output), scalar(block, 0), output)
+    if block.is_renormalised:
+        output, axes = _divided_by_sum(draft, block, PlannedView(output, axes))
     for scale in masks.scales:
         if scale.of == "output":
             output, axes = _scaled(draft, block, PlannedView(output, axes), scale)
@@ -149,6 +152,27 @@ def _scaled(draft: Draft, block: Block, given: PlannedView, scale: Scale) -> Pla
     return PlannedView(draft.broadcast(scale.op_type, *inputs), axes)
 
 
+def _with_ones(draft: Draft, block: Block, values: PlannedView) -> PlannedView:
+    """Give each head of the values a last column of ones, for which the output holds the sum of the weights."""
+    batch, heads, keys, size = map(size_of, values.axes)
+    ones = draft.expand(np.ones((1, 1, 1, 1), block.dtype.numpy()), (batch, keys, heads, 1))
+    dims = (batch, keys, heads, size + 1)
+    joined = new("Concat", draft.arranged(values.source, heads_swapped(values.axes)), ones, axis=3, dims=dims)
+    return PlannedView(joined, heads_swapped(dense(dims)))
+
+
+def _divided_by_sum(draft: Draft, block: Block, output: PlannedView) -> PlannedView:
+    """Divide each row by the last column, which holds the sum of its weights, unless that is 0."""
+    batch, heads, queries, width = block.output_dims
+    rows = draft.arranged(output.source, heads_swapped(output.axes))
+    dims = (batch, queries, heads, width - 1)
+    weighted = new("Slice", rows, starts=[0], ends=[-1], axes=[3], dims=dims)
+    total = new("Slice", rows, starts=[-1], ends=[_END], axes=[3], dims=(batch, queries, heads, 1))
+    is_positive = draft.broadcast("Greater", total, scalar(block, 0))
+    divisor = draft.broadcast("Where", is_positive, total, scalar(block, 1))
+    return PlannedView(draft.broadcast("Div", weighted, divisor), heads_swapped(dense(dims)))
+
+
 def _operand(draft: Draft, block: Block, masks: Masks, role: str) -> PlannedView:
     """The query, or the keys or values that are not in the cache."""
     new_ones = [cache.new for cache in block.caches] if block.caches else [block.key, block.value]
@@ -160,6 +184,8 @@ def _operand(draft: Draft, block: Block, masks: Masks, role: str) -> PlannedView
         source, axes = _stored(draft, given)
         source = draft.expand(source, (block.batch, *draft.dims(source)[1:]))
         given = PlannedView(source, (dense(draft.dims(source))[0], *axes[1:]))
+    if block.is_renormalised and role == "value":
+        given = _with_ones(draft, block, given)
     for scale in masks.scales:
         if scale.of == role:
             given = _scaled(draft, block, given, scale)

@@ -17,6 +17,9 @@ from symdims.fusions._attention.block import Block, Term
 from symdims.fusions._attention.bounds import ABSORBING, ValueRange, bounds, largest_shown, uniform
 from symdims.fusions._attention.terms import MODEST, OUTWEIGHING, gain, is_per_key
 
+# Renormalised weights may be subnormal. This factor keeps their products precise, and the division takes it out again.
+_ABOVE_SUBNORMAL = 2.0**24
+
 
 class Scale(NamedTuple):
     """A factor for each row of the query, the key, the value or the output."""
@@ -47,7 +50,10 @@ def gather_masks(draft: Draft, block: Block) -> Masks:
             masks = _without_masked_scores(draft, block, masks, terms[position:])
         masks = _GATHER[term.op_type](draft, block, masks, term)
     for term in block.late_terms:
-        if term.op_type == "Mul":
+        if block.is_renormalised:
+            factor = _chosen(draft, block, term, scalar(block, 0), scalar(block, _ABOVE_SUBNORMAL))
+            masks = masks.scaled("value", "Mul", factor)
+        elif term.op_type == "Mul":
             masks = masks.scaled("value", "Mul", _aligned(draft, block, term))
         else:
             is_open = draft.broadcast("Greater", draft.reduce_max(_kept(draft, block, [term])), scalar(block, 0))

@@ -33,9 +33,9 @@ def normalised(site: Site, block: Block) -> Block:
             terms.append((_as_fill(site, term) if term.op_type == "Where" else None) or term)
     late = [term for term in block.late_terms if not _is_idle(site, term)]
     if block.is_renormalised:
-        terms, late = _before_softmax(site, terms, late)
-    else:
-        late = [each for term in late for each in _late(site, block, terms, term)]
+        mask = _renormalised_mask(site, block, terms, late)
+        return dataclasses.replace(block, terms=tuple(terms), late_terms=(mask,))
+    late = [each for term in late for each in _late(site, block, terms, term)]
     terms = _deepened(site, block, terms, zeroes_rows=any(term.op_type == "Where" for term in late))
     return dataclasses.replace(block, terms=tuple(terms), late_terms=tuple(late))
 
@@ -115,13 +115,21 @@ def _late(site: Site, block: Block, terms: list[Term], term: Term) -> list[Term]
     raise Declined("the weights are changed after the Softmax")
 
 
-def _before_softmax(site: Site, terms: list[Term], late: list[Term]) -> tuple[list[Term], list[Term]]:
-    """To zero some weights and renormalise the others is to mask their scores."""
+def _renormalised_mask(site: Site, block: Block, terms: list[Term], late: list[Term]) -> Term:
+    """Return the Where that zeroes some weights before the others are renormalised.
+
+    It cannot mask the scores instead: the other weights underflow where a masked score is far above them, and the row
+    is then 0. So it has to go on the values, which takes a mask of whole keys.
+    """
     zero = _as_fill(site, late[0]) if len(late) == 1 else None
     is_plain = all(_is_modest(site, term) and term.op_type != "Concat" for term in terms)
     if zero is None or zero.number != 0 or not is_plain:
         raise Declined("the weights are changed after the Softmax")
-    return [*terms, zero._replace(number=-math.inf)], [zero]
+    if not is_per_key(site, block, zero):
+        raise Declined("the weights are renormalised after a mask that differs among queries or heads")
+    if block.dtype != ir.DataType.FLOAT:
+        raise Declined("the weights are renormalised in float16")
+    return zero
 
 
 def _deepened(site: Site, block: Block, terms: list[Term], zeroes_rows: bool) -> list[Term]:

@@ -1,0 +1,130 @@
+"""Decline a block whose Where may hide a NaN. The bias that would replace the Where lets it through."""
+
+from __future__ import annotations
+
+import heapq
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._graphs import all_nodes, op_name, subgraphs
+from symdims._inference.tensor import INTEGER_RANGES
+from symdims._rewriting.plan import Declined
+from symdims._rewriting.signs import Sign, sign_of
+from symdims._rewriting.site import Site, operand
+from symdims.fusions._attention.block import Block
+
+# These give NaN or an infinity for some finite inputs. Exp does so from 89.
+_PARTIAL = frozenset(["Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "LpNormalization", "ReduceLogSum", "Sinh"])
+_NORMS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_ATTENTION = ("Attention", "com.microsoft.MultiHeadAttention")
+_MAX_ELEMENTS = 2**16
+
+
+def require_finite_scores(site: Site, block: Block) -> None:
+    """`block` has its terms as the model spells them."""
+    terms = block.terms + block.late_terms
+    hides_nan = block.is_renormalised or any(term.op_type in ("Where", "Max") for term in terms)
+    if not hides_nan and not block.has_guard:
+        return
+    operands = [block.query.source, block.key.source]
+    divides_by_zero = False
+    for term in block.terms:
+        # A NaN guard needs no such care, because the fusion keeps it where a tensor scales the scores.
+        if hides_nan and term.op_type in ("Mul", "Div") and term.number is None:
+            operands.append(term.value)
+            divides_by_zero |= term.op_type == "Div" and _may_be_zero(site, term.value)
+    if divides_by_zero or _may_be_nan(site, operands, block.value.source):
+        raise Declined("the scores may be NaN where they are masked, as after a division by a norm without an epsilon")
+
+
+def _may_be_nan(site: Site, operands: list[ir.Value], values: ir.Value) -> bool:
+    """True if a node before `operands` can make a NaN of finite numbers, and `values` would not get it too.
+
+    A NaN among the values reaches the output in any case, since a weight of 0 does not hide it. So the walk goes back
+    from both, the latest node first, and ends where all that is left also lies before the values.
+    """
+    positions = site.editor.positions
+    heap: list[tuple[list[float], int, ir.Node]] = []
+    seen: set[ir.Node] = set()
+    before_scores_only: set[ir.Node] = set()
+
+    def reach(value: ir.Value | None, reaches_values: bool) -> None:
+        node = None if value is None or site[value].dtype in INTEGER_RANGES else value.producer()
+        if node is None or node not in positions:
+            return
+        if reaches_values:
+            before_scores_only.discard(node)
+        elif node not in seen:
+            before_scores_only.add(node)
+        if node not in seen:
+            seen.add(node)
+            heapq.heappush(heap, ([-number for number in positions[node]], len(seen), node))
+
+    reach(values, True)
+    for value in operands:
+        reach(value, False)
+    while before_scores_only:
+        _, _, node = heapq.heappop(heap)
+        is_suspect = node in before_scores_only
+        before_scores_only.discard(node)
+        if is_suspect and _makes_nan(site, node):
+            return True
+        # A Where, or a choice of some elements, may keep a NaN from the values.
+        passes_nan = node.op_type not in ("Where", "Compress", "Gather", "GatherND", "Max", "Min", "Clip")
+        if is_suspect or passes_nan:
+            for source in _sources(node):
+                reach(source, not is_suspect)
+    return False
+
+
+def _sources(node: ir.Node) -> list[ir.Value | None]:
+    """The masks of an earlier block are left out: what they hold is no NaN of its output."""
+    if op_name(node) == "Softmax":
+        return []
+    if op_name(node) in _ATTENTION:
+        return list(node.inputs[:3])
+    sources = list(node.inputs)
+    for graph in subgraphs(node):
+        sources += graph.outputs
+        sources += [value for inner in all_nodes(graph) for value in inner.inputs]
+    return sources
+
+
+def _makes_nan(site: Site, node: ir.Node) -> bool:
+    """An infinity counts too, since a product with it may be NaN."""
+    op = op_name(node)
+    if op in _PARTIAL or any(_holds_nan(site, value) for value in node.inputs if op not in _ATTENTION):
+        return True
+    if op in _NORMS:
+        return node.attributes.get_float("epsilon", 1e-5) <= 0
+    if op in ("Div", "Mod", "Reciprocal"):
+        return _may_be_zero(site, operand(node, len(node.inputs) - 1))
+    if op == "Log":
+        return _sign(site, operand(node, 0)) < Sign.POSITIVE
+    if op == "Sqrt":
+        return _sign(site, operand(node, 0)) < Sign.NOT_NEGATIVE
+    if op == "Pow":
+        exponent = site[operand(node, 1)].fill
+        base = _sign(site, operand(node, 0))
+        if not isinstance(exponent, int | float) or exponent < 0:
+            return base < Sign.POSITIVE
+        return exponent % 1 != 0 and base < Sign.NOT_NEGATIVE
+    return False
+
+
+def _holds_nan(site: Site, value: ir.Value | None) -> bool:
+    """True for a single constant that is not finite, such as the fill of a Pad or a Where."""
+    array = None if value is None else site.array(value, 1)
+    return array is not None and array.dtype.kind == "f" and not np.isfinite(array).all()
+
+
+def _may_be_zero(site: Site, value: ir.Value) -> bool:
+    array = site.array(value, _MAX_ELEMENTS)
+    if array is not None:
+        return not array.all()
+    return _sign(site, value) < Sign.POSITIVE
+
+
+def _sign(site: Site, value: ir.Value) -> Sign:
+    return sign_of(site.editor.inferred, value)
