@@ -161,6 +161,8 @@ class Hazards:
 
     def _is_misjudged(self, node: ir.Node) -> bool:
         inferred, op = self._inferred, op_name(node)
+        if _is_refused_once_ranks_are_known(inferred, node):
+            return True
         if op in _REFUSE_ZERO:
             # The runtime refuses a constant divisor of 0, and drops an Expand to 0 as if it did nothing.
             second = inferred[value := node.inputs[-1] or node.outputs[0]]
@@ -175,14 +177,21 @@ class Hazards:
 
     def _protect(self, node: ir.Node) -> None:
         """Where onnx has gone wrong already, so it has for all that follows."""
+        # onnx may find sizes for a node that cannot run, and we know none to hold against them.
+        cannot_run = self._inferred.fails_in_branch(node)
         pending = [node]
         while pending:
             if self.frozen.isdisjoint((node := pending.pop()).outputs):
                 self.frozen.update(node.outputs)
-                self._hide(node.inputs, with_rank=self._inferred.onnx_refuses_ranks(node))
-                for value in filter(self._is_seen_wrongly, node.outputs):
-                    self.hidden.setdefault(value, False)
-                    pending += value.consumers()
+                is_refused = _is_refused_once_ranks_are_known(self._inferred, node)
+                self._hide(node.inputs, with_rank=is_refused or self._inferred.onnx_refuses_ranks(node))
+                for value in node.outputs:
+                    if self._is_seen_wrongly(value) or (cannot_run and self._is_seen_only_by_onnx(value)):
+                        self.hidden.setdefault(value, False)
+                        pending += value.consumers()
+
+    def _is_seen_only_by_onnx(self, value: ir.Value) -> bool:
+        return self._inferred[value].shape is None and self._inferred.seen_by_onnx(value) is not None
 
     def _is_seen_wrongly(self, value: ir.Value) -> bool:
         pairs = zip(self._inferred.seen_by_onnx(value) or (), self._inferred[value].shape or ())
@@ -209,6 +218,18 @@ class Hazards:
                 inner = [each for graph in subgraphs(node) for each in all_nodes(graph)]
                 pending += [each for reader in (node, *inner) for each in reader.inputs]
                 pending += [each for graph in subgraphs(node) for each in graph.outputs]
+
+
+def _is_refused_once_ranks_are_known(inferred: Inference, node: ir.Node) -> bool:
+    """True for a node that the kernel runs, and that onnx accepts only while it lacks the rank of the data."""
+    if op_name(node) == "Expand" and node.inputs[-1] is not None:
+        target = inferred[node.inputs[-1]]
+        return target.shape is not None and target.rank != 1
+    if op_name(node) == "Resize" and len(node.inputs) == 4 and node.inputs[2] is not None:
+        # In a body, onnx does not see that the scales of an outer node are empty.
+        producer = node.inputs[2].producer()
+        return producer is not None and producer.graph is not node.graph and inferred[node.inputs[2]].shape == (0,)
+    return False
 
 
 def _numbers(tensor: Tensor) -> list[float]:

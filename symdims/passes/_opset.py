@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graphs import all_nodes, defined_values, op_name
+from symdims._graphs import all_nodes, op_name
 from symdims._inference.annotations import Annotations
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
@@ -107,13 +107,26 @@ def _map_tensors(model: ir.Model, change: Callable[[str | None, ir.TensorProtoco
                     node.attributes[name] = ir.AttrTensor(name, change(node.outputs[0].name, attribute.value))
 
 
+def _values_by_path(graph: ir.Graph, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], ir.Value]]:
+    """Yield each value with a key that conversion keeps. A name is not enough, since two branches may share one."""
+    for value in (*graph.inputs, *graph.initializers.values()):
+        yield (*path, value.name or ""), value
+    for node in graph:
+        for value in node.outputs:
+            yield (*path, value.name or ""), value
+        for name, attribute in node.attributes.items():
+            if attribute.type is ir.AttributeType.GRAPH:
+                owner = " ".join(value.name or "" for value in node.outputs)
+                yield from _values_by_path(attribute.as_graph(), (*path, owner, name))
+
+
 def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:
     """The converter drops metadata, and adds what onnx's inference finds, which is not always true."""
     new.doc_string = old.doc_string
     new.metadata_props.update(old.metadata_props)
-    twins = {(value.graph is old, value.name): value for value in defined_values(old)}
-    for value in defined_values(new):
-        twin = twins.get((value.graph is new, value.name))
+    twins = dict(_values_by_path(old))
+    for path, value in _values_by_path(new):
+        twin = twins.get(path)
         if not value.is_initializer() and (value.graph is new or not value.is_graph_input()):
             value.shape = twin.shape if twin is not None and value.graph is new else None
         if twin is not None:
