@@ -1,7 +1,8 @@
 """Seeded random graphs with dynamic dims.
 
 A graph grows one recipe at a time. ONNX Runtime runs it after each, and a recipe stays only if some feeds still
-run. The others are kept for the tests to try, since a graph that refuses some sizes makes demands.
+run. The others are kept for the tests to try, since a graph that refuses some sizes makes demands. Some kill an older
+ONNX Runtime, so a graph is grown in a `Worker`.
 """
 
 import random
@@ -11,7 +12,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from tests.support import session
+from tests.patterns.runtime import failed, runner
+from tests.support import NEWEST_OPSET
 
 INPUTS = {"x": ("a", "b"), "y": ("b", "c"), "image": ("n", 2, "a", "c"), "z": ("n", "b", 4), "v": ("c",)}
 SIZES = (0, 1, 1, 2, 2, 3, 4, 5, 7, 8, 9)
@@ -48,7 +50,7 @@ def value_info(name, example):
 class RandomGraph:
     def __init__(self, seed, steps=9):
         self.rng = rng = random.Random(seed)
-        self.opset = rng.choice(OPSETS)
+        self.opset = min(rng.choice(OPSETS), NEWEST_OPSET)
         self.sizes = [{dim: rng.choice(SIZES) for dim in "abcn"} for _ in range(10)]
         self.sizes += [dict.fromkeys("abcn", size) | {"n": min(size, 2)} for size in (0, 1, 2, 6)]
         self.feeds = [random_feed(rng, sizes) for sizes in self.sizes]
@@ -69,17 +71,12 @@ class RandomGraph:
     def keep(self, names):
         """Run the graph, and offer these new values to later recipes."""
         names = [names] if isinstance(names, str) else names
-        try:
-            run = session(self.model([onnx.ValueInfoProto(name=name) for name in names])).run
-        except Exception as error:
-            raise Unfit from error
+        run = runner(f"the graph up to {names}", self.model([onnx.ValueInfoProto(name=name) for name in names]))
         runs = []
-        for values in self.runs:
-            try:
-                results = run(names, {name: values[name] for name in self.feeds[0]})
-            except Exception:
-                continue
-            runs.append(values | dict(zip(names, results)))
+        for index, values in enumerate(self.runs):
+            results = run(f"feed {index}", {name: values[name] for name in self.feeds[0]})
+            if not failed(results):
+                runs.append(values | dict(zip(names, results)))
         arrays = [values[name] for values in runs for name in names if isinstance(values[name], np.ndarray)]
         if len(runs) < MIN_RUNNING or any(np.prod(np.maximum(a.shape, 1)) > MAX_ELEMENTS for a in arrays):
             raise Unfit

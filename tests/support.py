@@ -7,16 +7,45 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime as ort
+from packaging.version import Version
 
 import symdims
 
 TESTDATA = Path(__file__).parent.parent / "testdata"
+IS_ONNX_OLD = Version(onnx.__version__) < Version("1.23")
+IS_RUNTIME_OLD = Version(ort.__version__) < Version("1.32")
+
+
+def parse_model(text):
+    """An older onnx cannot parse a dim in quotes, such as "past + seq". So a plain name stands in while it parses."""
+    formulas = {}
+
+    def stand_in(quoted):
+        name = f"quoted_dim_{len(formulas)}"
+        formulas[name] = quoted[1]
+        return name
+
+    def without_quotes(tensor_type):
+        return re.sub(r'"([^"]*)"', stand_in, tensor_type[0])
+
+    if IS_ONNX_OLD:
+        text = re.sub(r"\b(float|double|bool|string|u?int)\d*\[[^\]]*\]", without_quotes, text)
+    model = onnx.parser.parse_model(text)
+    graphs = [model.graph] if formulas else []
+    while graphs:
+        graph = graphs.pop()
+        for info in [*graph.input, *graph.output, *graph.value_info]:
+            for dim in info.type.tensor_type.shape.dim:
+                if dim.dim_param in formulas:
+                    dim.dim_param = formulas[dim.dim_param]
+        graphs += [a.g for node in graph.node for a in node.attribute if a.HasField("g")]
+    return model
 
 
 def parse(text, opset=21, **weights):
     """A model from the text of a graph. Keywords add initializers: arrays, or shapes to fill with random floats."""
     header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "ai.onnx.ml": 3, "local": 1]>'
-    model = onnx.parser.parse_model(header + text)
+    model = parse_model(header + text)
     used = [entry for entry in model.opset_import if not entry.domain or f"{entry.domain}." in text]
     kept = [onnx.helper.make_opsetid(entry.domain, entry.version) for entry in used]
     del model.opset_import[:]
@@ -31,7 +60,7 @@ def parse(text, opset=21, **weights):
 def load(name):
     """A model of testdata/, such as "corpus/bert.ts" or "cases/skipln_float64"."""
     text = TESTDATA / f"{name}.onnxtxt"
-    return onnx.parser.parse_model(text.read_text()) if text.exists() else onnx.load(TESTDATA / f"{name}.onnx")
+    return parse_model(text.read_text()) if text.exists() else onnx.load(TESTDATA / f"{name}.onnx")
 
 
 def stored_feeds(name):

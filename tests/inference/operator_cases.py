@@ -10,7 +10,8 @@ import symdims
 from symdims._algebra.condition import evaluate
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
-from tests.support import assert_claims_hold, feed, parse, session, shapes
+from tests.old_runtime import gives_another_shape, is_unsafe, session_or_skip
+from tests.support import assert_claims_hold, feed, parse, shapes
 
 _MARKED = {"@": "com.microsoft.", "%": "ai.onnx.ml."}
 
@@ -54,14 +55,19 @@ class Case:
         return feed(self.model, **sizes, **values)
 
     def check(self):
-        runner, known = session(self.model), Inference(ir.from_proto(self.model))
+        runner, known = session_or_skip(self.model), Inference(ir.from_proto(self.model))
         assert not known.conflicts
         accepted = []
         for sizes in self.sizes():
             arrays = self.feed(sizes)
+            if is_unsafe(self.model, arrays):
+                continue
             try:
                 results = runner.run(None, arrays)
             except Exception:  # ONNX Runtime refuses these sizes, so nothing is claimed of them
+                continue
+            outputs = {info.name: result for info, result in zip(self.model.graph.output, results)}
+            if len(self.model.graph.node) == 1 and gives_another_shape(self.model.graph.node[0], arrays | outputs):
                 continue
             accepted.append(arrays)
             assert_demands_hold(known, sizes)

@@ -2,7 +2,7 @@
 
 import os
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 import onnx
@@ -16,27 +16,33 @@ from symdims._inference.facts import Basis
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
 from symdims._inference.tensor import Real, Sequence
+from tests.old_runtime import gives_another_shape
+from tests.patterns.runtime import Worker, failed, runner
 from tests.random_graphs import RandomGraph
 from tests.support import assert_claims_hold, assert_same_outputs, session
 
 SEEDS = range(*map(int, os.environ.get("SYMDIMS_SEEDS", "60").split(":")))
 
 
-@lru_cache(maxsize=128)
-def example(seed):
-    """A model, and for each feed that it runs on: the input dims, the feed, and every value."""
+@pytest.fixture(scope="module")
+def example():
+    worker = Worker()
+    yield lru_cache(maxsize=128)(partial(worker.run, grown_example))
+    worker.close()
+
+
+def grown_example(seed):
+    """Return a model, and for each feed that it runs on: the input dims, the feed, and every value."""
     graph = RandomGraph(seed)
     names = [name for node in graph.nodes for name in node.output]
-    if not names:
-        pytest.skip("no recipe fitted")
-    run = session(graph.model([onnx.ValueInfoProto(name=name) for name in names])).run
+    run = runner("the whole graph", graph.model([onnx.ValueInfoProto(name=name) for name in names]))
     runs = []
-    for sizes, feed in zip(graph.sizes, graph.feeds):
-        try:
-            values = feed | dict(zip(names, run(names, feed)))
-        except Exception:
+    for index, (sizes, feed) in enumerate(zip(graph.sizes, graph.feeds)):
+        results = run(f"feed {index}", feed)
+        if failed(results):
             continue
-        if not any(breaks_the_spec(node, values) for node in graph.nodes):
+        values = feed | dict(zip(names, results))
+        if not any(breaks_the_spec(node, values) or gives_another_shape(node, values) for node in graph.nodes):
             runs.append((sizes, feed, values))
     return graph.model(), runs
 
@@ -108,7 +114,7 @@ def admitted_runs(shapes, runs):
 
 @pytest.mark.parametrize("allow_empty", [False, True])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_every_claim_holds(seed, allow_empty):
+def test_every_claim_holds(example, seed, allow_empty):
     model, runs = example(seed)
     shapes = Inference(ir.from_proto(model), Premises(allow_empty=allow_empty))
     assert not allow_empty or all(fact.basis is not Basis.NONEMPTY for fact in shapes.facts)
@@ -137,7 +143,7 @@ def is_well_defined(model, run, feed, values):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_optimizing_keeps_the_outputs(seed):
+def test_optimizing_keeps_the_outputs(example, seed):
     model, runs = example(seed)
     allow_empty = bool(seed % 2)
     shapes = Inference(ir.from_proto(model), Premises(allow_empty=allow_empty))

@@ -28,7 +28,7 @@ def cases_of(seed):
     case.calls = plain_calls(g)
     case.calls.append(("optimize", combined_options(g, tensors)))
     cases = [case]
-    if g.chance(0.4):
+    if g.chance(0.4) and not g.doubles_in_loop:
         with suppress(UnfitError):  # it has no dim to free, or does not run at the exported sizes
             cases.append(exported_case(g, about))
     return cases, disturbances

@@ -84,6 +84,7 @@ def nest_in_loop(g, tensors):
         lambda: g.input(dtype=np.int64, draw=among(0, 1, 2)),
         lambda: input_size(g, g.pick(*named_dims(g))),
     )()
+    g.doubles_in_loop = step[0] == "Concat"
     final, g.is_idle = g.name("final"), lambda sizes, feed: False
     loop = helper.make_node("Loop", [turns.name, g.const(True).name, *initial], [final, *results], body=body)
     g.graph.node.extend([loop, *rest])

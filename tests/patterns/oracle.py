@@ -17,7 +17,7 @@ from tests.patterns.calls import cases_of
 from tests.patterns.padding import LOWERED
 from tests.patterns.reference import Batch, Reference, concat_is_ragged, padded_positions
 from tests.patterns.runtime import attempt, failed, runner
-from tests.support import assert_claims_hold, dims_of
+from tests.support import assert_claims_hold, dims_of, op_counts
 
 TOLERANCE = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-12}
 OPTIONS = ["keep", "pack", "dynamic_axes", "opset", "freeze"]
@@ -28,9 +28,11 @@ OVERFLOW = "elements overflow or are NaN only in float16"
 OPTIMIZER = "ONNX Runtime's optimizer does the same to the original"
 RESHAPE_FUSION = "ONNX Runtime's ReshapeFusion fails on an empty tensor"
 RAGGED = "the original has a ragged Concat"
+NO_ITERATION = "a Loop without an iteration gives the sizes known at load, which freeing changes"
 NO_KERNEL = "ONNX Runtime has no kernel at the opset that was asked for"
 MALFORMED = "symdims refuses a malformed allowzero"
 NOT_CONVERTED = "symdims refuses the opset"
+NOT_KEPT = "symdims refuses to index a tensor of unknown rank"
 NOT_FREED = "symdims refuses to free an axis"
 # The largest share of the seeds that may need each excuse.
 CEILINGS = {
@@ -40,9 +42,11 @@ CEILINGS = {
     OPTIMIZER: 0.03,
     RESHAPE_FUSION: 0.02,
     RAGGED: 0.005,
+    NO_ITERATION: 0.01,
     NO_KERNEL: 0.03,
     MALFORMED: 0.01,
     NOT_CONVERTED: 0.15,
+    NOT_KEPT: 0.02,
     NOT_FREED: 0.2,
 }
 
@@ -250,6 +254,9 @@ class Judge:
     def excuse(self, index, slot, actual, optimized):
         """Return why an output that differs is right all the same, or None."""
         expected = self.reference.outputs(index)[slot]
+        if "dynamic_axes" in self.options and op_counts(self.case.source)["Loop"]:
+            if expected.shape[:1] == (0,) and not actual.size:
+                return NO_ITERATION
         noise = self.reference.noise(index)[slot]
         if self.agrees(index, expected, actual, noise):
             return NOISE
@@ -304,6 +311,8 @@ def refusal(error, options):
         return MALFORMED
     if "opset" in options and str(error).startswith("cannot convert"):
         return NOT_CONVERTED
+    if "keep" in options and "no tensor of known rank" in str(error):
+        return NOT_KEPT
     if "dynamic_axes" in options and str(error).startswith("cannot free"):
         return NOT_FREED
     return None

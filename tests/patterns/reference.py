@@ -28,6 +28,9 @@ class Reference:
         self.model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in self.indices if name not in outputs)
 
         self.frozen = {tensor.name for tensor in self.model.graph.initializer if freeze}
+        inputs = [info for info in case.source.graph.input if info.name not in self.frozen]
+        del self.model.graph.input[:]
+        self.model.graph.input.extend(inputs)
         self.feeds = [{name: x for name, x in feed.items() if name not in self.frozen} for feed in case.feeds]
         self.runner = cache(lambda optimized: runner("the original", self.model, optimized))
         self.outputs = cache(lambda index, optimized=False: self.run(f"feed {index}", self.feeds[index], optimized))
@@ -127,7 +130,13 @@ class Batch:
         grown = [axis for axis in range(output.ndim) if output.shape[axis] != expected.shape[axis]]
         if len(grown) != 1 or output.shape[grown[0]] != self.count * expected.shape[grown[0]]:
             return output
-        return np.split(output, self.count, grown[0])[self.place]
+        axis, size = grown[0], expected.shape[grown[0]]
+        layouts = []
+        for blocks in range(1, size + 1):  # the batch may be an inner factor of the axis, as after Concat(x, x)
+            if size % blocks == 0:
+                positions = np.arange(self.count * size).reshape(blocks, self.count, -1)[:, self.place]
+                layouts.append(output.take(positions.ravel(), axis))
+        return min(layouts, key=lambda rows: np.sum(~np.isclose(rows, expected, 1e-2, 1e-4, equal_nan=True)))
 
 
 def padded_positions(shape, is_padded):
