@@ -250,7 +250,6 @@ PICKS = {
     "first": "y = Gather<axis=1>(h, zero)",
     "last": "back = Neg(unit) y = Gather<axis=1>(h, back)",
     "last by Slice": "back = Neg(a1) c = Slice(h, back, end, a1) y = Squeeze(c, a1)",
-    "first two": "c = Slice(h, a0, a2, a1) y = ReduceSum<keepdims=0>(c, a1)",
     "both ends": "back = Neg(unit) c = Gather<axis=1>(h, back) c0 = Gather<axis=1>(h, zero) y = Sub(c, c0)",
     "transposed": "back = Neg(unit) c = Transpose<perm=[2,1,0]>(h) y = Gather<axis=1>(c, back)",
     "GatherND": f"{LAST_REAL} y = GatherND<batch_dims=1>(h, at)",
@@ -290,6 +289,12 @@ def test_a_picked_position_is_computed_under_every_mask(pick, bias, target, skip
 def test_other_padded_positions_are_skipped(bias, row, count):
     model, result, _ = packed(f"{bias} {LAYERS} {PICKS['last']}", "y")
     assert tokens_computed(result, feed(model, b=2, s=6, m=[row, [1] * 6])) == count + 6
+
+
+@pytest.mark.parametrize("pins", [{}, {"s": 4}])
+def test_a_short_slice_is_a_pick(pins):
+    model, result, _ = packed(f"{BIAS} {LAYERS} y = Slice(h, a0, a2, a1)", "y", dims=pins, target="onnx")
+    assert assert_right(model, result, EVERY_MASK[:1], fill=None) >= 3
 
 
 def test_a_picked_position_may_be_added_to_all():
