@@ -41,8 +41,12 @@ class TrialResult(NamedTuple):
         return self.finding.grade is Grade.UNCLEAR and self.survey is not None and bool(self.survey.noisy)
 
     @property
+    def has_reference(self) -> bool:
+        return any(expected is not UNKNOWN for expected in self.trial.expected)
+
+    @property
     def agrees(self) -> bool:
-        if all(expected is UNKNOWN for expected in self.trial.expected):
+        if not self.has_reference:
             return False
         return self.finding.grade < Grade.UNCLEAR or (self.survey is not None and not self.survey.noisy)
 
@@ -249,7 +253,7 @@ class Comparison:
 
     def _details(self, results: Sequence[TrialResult]) -> Iterator[str]:
         agreed = [result for result in results if result.agrees]
-        yield f"{len(agreed)} of {len(results)} runs agree"
+        yield f"{len(agreed)} of {sum(result.has_reference for result in results)} runs agree"
         amplified = _most_amplified(agreed)
         if amplified and amplified.survey:
             operators = ", ".join(self._shared.amplifiers(amplified.finding.name)) or "its layers"
@@ -257,11 +261,12 @@ class Comparison:
             yield f"apart from that, {amplified.survey.coverage}"
         elif any(result.finding.grade is Grade.WITHIN_NOISE for result in agreed):
             yield "the largest error is within the original's own rounding noise"
-        for trial, _, survey in results:
+        for result in results:
+            trial, survey = result.trial, result.survey
             if survey and survey.noisy:
                 text = f"rounding alone changes the run {at_sizes(trial.sizes)} too much"
                 yield f"{text}; the noise begins at {survey.noisy[0]!r}"
-            elif all(expected is UNKNOWN for expected in trial.expected):
+            elif not result.has_reference:
                 yield f"{at_sizes(trial.sizes)}, the rewritten model runs and its declared dims are true"
             elif any(expected is UNKNOWN for expected in trial.expected):
                 yield f"{at_sizes(trial.sizes)}, only some of the expected outputs were given"
