@@ -14,6 +14,7 @@ LAYERS = [
     {"_transforms.records"},  # What a transform must give is stated apart from the code that applies it.
     {"_inference", "_files"},
     {"_rewriting", "_conversion", "_cost", "_sizes"},
+    {"_ort"},
     {"_simplify", "fusions"},
     {"_moves"},
     {"_transforms"},

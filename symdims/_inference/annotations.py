@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -28,18 +28,28 @@ class Mismatch:
     derived: Spelled
 
 
+@dataclass(frozen=True)
+class Withheld:
+    """The shapes that would set off a faulty fusion of ONNX Runtime."""
+
+    # The dims of these are written in so many parentheses, and the runtime finds them equal to no others.
+    renamed: Mapping[ir.Value, int] = field(default_factory=dict)
+    ranks: Sequence[ir.Value] = ()  # no shape is declared for these
+    sizes: Sequence[ir.Value] = ()  # their numbers are written as text
+
+
 class Annotations:
     """The shape to write for each value, with the declared names that lost and the declarations that were false."""
 
-    def __init__(self, inferred: Inference, *, plain: bool = False, withheld: Collection[ir.Value] = ()) -> None:
-        """The shapes of the `withheld` values are written so that ONNX Runtime finds them equal to no other."""
-        self.inferred, self.withheld, self._plain = inferred, withheld, plain
+    def __init__(self, inferred: Inference, *, plain: bool = False, withheld: Withheld | None = None) -> None:
+        withheld = withheld or Withheld()
+        self.inferred, self.withheld, self._plain = inferred, withheld.renamed, plain
         self.shapes: dict[ir.Value, Spelled] = {}  # for every tensor of known rank, constants' initializers aside
         self.aliases: dict[str, int | str] = {}  # each name that lost, with its representative
         self.mismatches: list[Mismatch] = []
         self._spelled: dict[tuple[Table, tuple[Dim, ...]], Spelled] = {}
         self._formulas: dict[str, Dim | None] = {}  # one that is not understood may be once more names are known
-        self.hazards = Hazards(inferred, [value for value in withheld if inferred[value].static])
+        self.hazards = Hazards(inferred, withheld.ranks, withheld.sizes)
 
         graph = inferred.model.graph
         computed = list(self._computed(graph))
@@ -117,10 +127,10 @@ class Annotations:
         if spelled is None:
             offered = same_rank or [None] * len(dims)
             spelled = self._spelled[table, dims] = tuple(self.spelling.text(d, table, o) for d, o in zip(dims, offered))
+        if value in self.withheld:  # a shape that is left out altogether, it would derive again
+            spelled = tuple(self._in_parentheses(dim, self.withheld[value]) for dim in spelled)
         if value in self.hazards.hidden:
             spelled = self._as_text(value, spelled)
-        elif value in self.withheld:  # a shape that is left out altogether, it would derive again
-            spelled = tuple(self.spelling.identifier(f"({dim})") if isinstance(dim, str) else dim for dim in spelled)
         self.shapes[value] = spelled
         if declared is None or tuple(declared) == spelled:
             return
@@ -132,6 +142,9 @@ class Annotations:
                 self._on_output(value, stated, own) if agrees else own
                 for stated, own, agrees in zip(same_rank, spelled, agreements)
             )
+
+    def _in_parentheses(self, dim: int | str, count: int) -> int | str:
+        return dim if isinstance(dim, int) else self.spelling.identifier("(" * count + dim + ")" * count)
 
     def _as_text(self, value: ir.Value, spelled: Spelled) -> Spelled:
         pairs = zip(spelled, self.hazards.spared_numbers(value))

@@ -94,17 +94,35 @@ _REFUSE_ZERO, _CASTS = ("Div", "Mod", "Expand"), ("Cast", "CastLike")
 _HARMLESS = _AGREED.difference(_MAY_DISAGREE, _REFUSE_ZERO, _CASTS, ("If", "Loop"))
 
 
+def is_barrier(node: ir.Node) -> bool:
+    """Return whether a guard put `node` in the way of a faulty fusion. It does nothing, but must stay."""
+    return node.op_type == "Concat" and len(node.inputs) == 1 and (node.name or "").startswith("symdims/guard/")
+
+
 class Hazards:
     """Of the `hidden` values onnx must learn nothing more. `frozen` also holds the results of the fragile nodes."""
 
-    def __init__(self, inferred: Inference, withheld: Iterable[ir.Value] = (), *, live_only: bool = False) -> None:
-        """With `live_only`, branches that are known never to run are left out, for a caller that removes them."""
+    def __init__(
+        self,
+        inferred: Inference,
+        hidden_ranks: Iterable[ir.Value] = (),
+        hidden_sizes: Iterable[ir.Value] = (),
+        *,
+        live_only: bool = False,
+    ) -> None:
+        """The caller may name further values to hide.
+
+        With `live_only`, branches that are known never to run are left out, for a caller that removes them.
+        """
         self._inferred = inferred
         self.hidden: dict[ir.Value, bool] = {}  # with whether even its rank must not be declared
         self.frozen: set[ir.Value] = set()
         self._walked = list(self._nodes(main := inferred.model.graph, live_only))
-        self._hide(withheld, with_rank=False)
+        self._hide(hidden_ranks, with_rank=True)
+        self._hide(hidden_sizes, with_rank=False)
         for node in self._walked:
+            if is_barrier(node):
+                self.frozen.update(node.outputs)
             if (op := op_name(node)) in _HARMLESS and node.graph is main:
                 continue
             if op == "Loop":

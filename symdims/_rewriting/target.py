@@ -31,8 +31,6 @@ class Target:
     name: str
     operators: Mapping[str, range]  # the fused operators to emit, each with the opsets at which to do so
     avoids: tuple[str, ...] = ()  # slower than their parts: taken apart, and kept from being formed at load
-    # At load, ONNX Runtime makes a skip norm of an Add and a LayerNormalization, whatever the norm's axis.
-    fuses_skip_norm_at_load: bool = True
     makes_gemm_at_load: bool = True  # of a MatMul and its bias
     broadcast_skip: bool = False  # a skip norm whose skip lacks the batch
     half_skip_norm: bool = False  # a skip norm in float16
@@ -43,16 +41,19 @@ class Target:
     bias_without_heads: range = _NEVER  # the opsets that may have one of [batch, 1, queries, keys]
     projection_biases: bool = False  # those of the queries, keys and values as one input of MultiHeadAttention
     soft_cap: bool = False  # on a standard Attention without a mask
+    assumes_nonempty_attention: bool = False  # to have the standard Attention, for lack of another operator
 
 
 _ATTENTION = {"Attention": range(23, LAST_ATTENTION_KERNEL + 1)}
-_PORTABLE = {
-    "LayerNormalization": _since(17),
-    "Gelu": _since(20),
+# The web's WebGPU backend lacks these, and DirectML the last two. Each would be copied to the host and back.
+_NOT_ON_EVERY_GPU = {
+    "Sum": _since(8),
+    "HardSwish": _since(14),
     "RMSNormalization": _since(23),
     "RotaryEmbedding": _since(23),
 }
-_ONNX_RUNTIME = _PORTABLE | {
+_STANDARD = {"LayerNormalization": _since(17), "Gelu": _since(20)}
+_ONNX_RUNTIME = _STANDARD | {
     "LayerNormalization": _ALWAYS,  # it has these two in the default domain of every opset
     "SimplifiedLayerNormalization": _ALWAYS,
     "com.microsoft.Gelu": _ALWAYS,
@@ -62,16 +63,16 @@ _ONNX_RUNTIME = _PORTABLE | {
     "com.microsoft.MultiHeadAttention": _ALWAYS,
 }
 
-# Every provider of ONNX Runtime, from 1.20.
+# ONNX Runtime from 1.20 on the CPU, CUDA, DirectML and the web. No BiasGelu: it makes that at load where it has one.
 ORT = Target(
     "ort",
-    _ONNX_RUNTIME | dict.fromkeys([SKIP_LAYER_NORM, SKIP_RMS_NORM, "com.microsoft.BiasGelu"], _ALWAYS),
+    _ONNX_RUNTIME | dict.fromkeys([SKIP_LAYER_NORM, SKIP_RMS_NORM], _ALWAYS),
     attention_cache=True,
 )
-# Its CPU provider, from 1.20. No BiasGelu: it makes that at load, unless a quantized MatMul can take the bias instead.
+# Its CPU provider, from 1.20.
 CPU = Target(
     "cpu",
-    _ONNX_RUNTIME | _ATTENTION,
+    _ONNX_RUNTIME | _NOT_ON_EVERY_GPU | _ATTENTION,
     avoids=(SKIP_LAYER_NORM, SKIP_RMS_NORM),
     broadcast_skip=True,
     half_skip_norm=True,
@@ -84,6 +85,12 @@ CPU = Target(
     soft_cap=True,
 )
 # TensorRT and OpenVINO.
-ONNX = Target("onnx", _PORTABLE | _ATTENTION, makes_gemm_at_load=False, half_skip_norm=True)
+ONNX = Target(
+    "onnx",
+    _STANDARD | _NOT_ON_EVERY_GPU | _ATTENTION,
+    makes_gemm_at_load=False,
+    half_skip_norm=True,
+    assumes_nonempty_attention=True,
+)
 
 TARGETS = {target.name: target for target in (ORT, CPU, ONNX)}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from symdims._graphs import op_name
+from symdims._inference.hazards import is_barrier
 from symdims._inference.ops.elementwise import VARIADIC
 from symdims._rewriting.target import SKIP_LAYER_NORM, SKIP_RMS_NORM
 
@@ -98,7 +99,7 @@ _UNDERSTOOD = {op: (inputs, dict(map(_allowed, words.split()))) for ops, inputs,
 
 def kind(node: ir.Node | None) -> str | None:
     """The operator of `node`, as rules match it; None if it has anything that they do not understand."""
-    if node is None:
+    if node is None or is_barrier(node):
         return None
     most, attributes = _UNDERSTOOD.get(op := op_name(node), _PLAIN)
     for name, attribute in node.attributes.data.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from symdims._ort.guards import EARLY_GUARDS
 from symdims._rewriting.worklist import GUARD, Stage, Walk
 from symdims._simplify import (
     broadcasting,
@@ -32,7 +33,7 @@ SIMPLIFICATIONS: tuple[Stage, ...] = (
     Walk("constants", constants.lift_constants),
     {
         "unused": [constants.drop_unused],
-        GUARD: portable.RULES,
+        GUARD: [*portable.RULES, *EARLY_GUARDS],
         "constants": [constants.replace_known],
         "folding": folding.RULES,
         "branches": [constants.inline_decided_branch],

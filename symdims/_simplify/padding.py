@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
 from symdims._simplify.weights import attributes_of
@@ -31,11 +30,11 @@ def absorb_pad(site: Site) -> Plan | None:
         return None
     if (pads := _joined(node.op_type, attributes, list(own), amounts)) is None:
         return None
-    draft = Draft(site, ())
-    if node.op_type != "Conv" and not draft.assume_nonempty(*site.dims(x)[2:]):  # a pool refuses an empty map
+    is_filled = all(site.table.at_least(dim, 1) for dim in site.dims(x)[2:])
+    if node.op_type != "Conv" and not is_filled:  # a pool refuses an empty map
         return None
     attributes |= {"pads": pads, "count_include_pad": 1 if node.op_type == "AveragePool" else None}
-    return Plan({node.outputs[0]: new(node.op_type, x, *node.inputs[1:], **attributes)}, draft.assumptions)
+    return Plan({node.outputs[0]: new(node.op_type, x, *node.inputs[1:], **attributes)})
 
 
 @on("Gemm", "MatMul", after=["Pad"])

@@ -1,4 +1,4 @@
-"""Respell the nodes whose sizes ONNX Runtime misjudges at load, through onnx's inference or its own optimizer."""
+"""Respell the nodes whose sizes ONNX Runtime misjudges at load, through onnx's inference."""
 
 from __future__ import annotations
 
@@ -21,18 +21,6 @@ def end_backward_slice_at_front(site: Site) -> Plan | None:
     return site.replace_input(2, np.where(is_odd, np.iinfo(ends.dtype).min, ends))
 
 
-@on("Expand")
-def cut_before_expanding_to_nothing(site: Site) -> Plan | None:
-    """ONNX Runtime takes a constant 0 in the target for a 1, and may then drop the Expand. A rewrite can make one."""
-    if site.editor.is_frozen(site.node):  # the original had it too
-        return None
-    x = operand(site.node, 0)
-    before, target = site[x].shape or (), site[operand(site.node, 1)].elements or ()
-    axes = [axis for axis, size in zip(reversed(range(len(before))), reversed(target)) if size == 0 != before[axis]]
-    zeros = [0] * len(axes)
-    return site.replace_input(0, new("Slice", x, starts=zeros, ends=zeros, axes=axes)) if axes else None
-
-
 @on("MaxPool", "AveragePool")
 def drop_idle_ceil_mode(site: Site) -> Plan | None:
     """ONNX Runtime leaves out a last window that would start in the padding, where onnx counts it."""
@@ -53,4 +41,4 @@ def drop_idle_ceil_mode(site: Site) -> Plan | None:
     return Plan(dict(zip(node.outputs, pool.outputs)))
 
 
-RULES = [end_backward_slice_at_front, cut_before_expanding_to_nothing, drop_idle_ceil_mode]
+RULES = [end_backward_slice_at_front, drop_idle_ceil_mode]

@@ -1,4 +1,4 @@
-"""Gelu in its erf, tanh and quick spellings, and the bias before it.
+"""Gelu in its erf, tanh and quick spellings.
 
 The arithmetic around the Erf, Tanh or Sigmoid is multiplied out, so the order of its factors does not matter.
 """
@@ -13,8 +13,8 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from symdims._rewriting.plan import Declined, Plan, new
-from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer, sole_user
-from symdims.fusions._matching import next_node, scalar, without_bias
+from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims.fusions._matching import next_node, scalar
 
 # Coefficients by the powers of the input `x` and of the Erf, Tanh or Sigmoid.
 Polynomial: TypeAlias = dict[tuple[int, int], float]
@@ -25,7 +25,7 @@ _ARGUMENTS = {"Erf": {_X: math.sqrt(0.5)}, "Tanh": {_X: _TANH_SLOPE, _X_CUBED: 0
 _QUICK_GELU, _MINUS_ONE = {_X_CURVE: 1.0}, {_ONE: -1.0}
 _ARITHMETIC = ("Add", "Sub", "Neg", "Mul", "Div", "Pow")
 _MAX_DEPTH = 6
-_FAST_GELU, _BIAS_GELU = "com.microsoft.FastGelu", "com.microsoft.BiasGelu"
+_FAST_GELU = "com.microsoft.FastGelu"
 _OPERATORS = {
     "Erf": ("Gelu", "com.microsoft.Gelu"),
     "Tanh": ("Gelu", _FAST_GELU),
@@ -122,16 +122,3 @@ def _is_close(site: Site, found: Polynomial, wanted: Polynomial) -> bool:
     """Up to the rounding of constants that are written with five digits, or stored in float16."""
     tolerance = 1e-3 if site.result.dtype == ir.DataType.FLOAT16 else 2e-5
     return found.keys() == wanted.keys() and all(math.isclose(found[k], wanted[k], rel_tol=tolerance) for k in wanted)
-
-
-@on("Gelu", "com.microsoft.Gelu", _FAST_GELU)
-def fuse_bias(site: Site) -> Plan | None:
-    gelu, x = site.node, operand(site.node, 0)
-    if not site.allowed(_BIAS_GELU) or optional_operand(gelu, 1) is not None:
-        return None
-    if sole_user(x) is not gelu or (biased := without_bias(site, x)) is None:
-        return None
-    site.require_float(x)
-    is_tanh = gelu.op_type == "FastGelu" or gelu.attributes.get_string("approximate") == "tanh"
-    fused = new(_FAST_GELU if is_tanh else _BIAS_GELU, *biased)
-    return Plan({gelu.outputs[0]: fused}, fused=fused)

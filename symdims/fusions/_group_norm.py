@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Plan, new
 from symdims._rewriting.site import Site, on
 from symdims.fusions._norm_spellings import LAST_BUT_ONE, Normalized, recognize
@@ -27,11 +26,11 @@ def fuse_group_norm(site: Site) -> Plan | None:
     if found is None or (axis := group_axis(site, found)) is None:
         return None
     site.require_float(found.x)
-    dims, dtype, draft = site.dims(found.x), site[found.x].dtype, Draft(site, ())
+    dims, dtype = site.dims(found.x), site[found.x].dtype
     groups = dims[axis]
     if not isinstance(groups, int) or groups < 1:
         raise Declined("the number of groups is not fixed")
-    if not draft.assume_nonempty(*(dims[each] for each in found.axes)):  # ONNX Runtime would crash
+    if not all(site.table.at_least(dims[each], 1) for each in found.axes):  # ONNX Runtime would crash
         raise Declined("a normalized axis may be empty")
     assert dtype is not None
     perm = [0, axis, *found.axes]
@@ -40,4 +39,4 @@ def fuse_group_norm(site: Site) -> Plan | None:
     result = new("Transpose", fused, perm=np.argsort(perm).tolist())
     for op, weight in (("Mul", found.scale), ("Add", found.shift)):
         result = result if weight is None else new(op, result, weight)
-    return Plan({found.result: result}, draft.assumptions, fused=fused)
+    return Plan({found.result: result}, fused=fused)

@@ -10,8 +10,6 @@ from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, producer, sole_user
 from symdims.fusions._matching import both_orders, clamped, next_node, scalar
 
-_HARD_SWISH_OPSET = 14
-
 
 @on("Mul", "Div", after=["Mul", "Clip", "Min", "Max", "Relu"])
 def fuse_hard_swish(site: Site) -> Plan | None:
@@ -35,7 +33,7 @@ def _plan(site: Site, x: ir.Value, factor: ir.Value | None) -> Plan:
     result = site.node.outputs[0]
     if factor is None and (product := next_node(result, "Mul")) and (result, x) in both_orders(product):
         result, factor = product.outputs[0], x
-    if factor is x and site.opset >= _HARD_SWISH_OPSET:
+    if factor is x and site.allowed("HardSwish"):
         return Plan({result: (fused := new("HardSwish", x))}, fused=fused)
     fused = new("HardSigmoid", x, alpha=1 / 6, beta=0.5)
     return Plan({result: fused if factor is None else new("Mul", factor, fused)}, fused=fused)

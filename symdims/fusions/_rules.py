@@ -9,7 +9,7 @@ FUSIONS: RuleSet = {
     "group_norm": [_group_norm.fuse_group_norm],
     "skip_layer_norm": [_skip_norm.fuse_skip_layer_norm, _skip_norm_parts.split_skip_layer_norm],
     "skip_rms_norm": [_skip_norm.fuse_skip_rms_norm, _skip_norm_parts.split_skip_rms_norm],
-    "gelu": [_gelu.fuse_activation, _gelu.fuse_bias],
+    "gelu": [_gelu.fuse_activation],
     "hard_swish": [_hard_swish.fuse_hard_swish],
     "rotary": [_rotary.fuse_rotary],
     "attention": _attention.RULES,

@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._graphs import is_used
+from symdims._ort.skip_norms import is_quantized
 from symdims._rewriting.draft import EXPAND_OPSET
-from symdims._rewriting.load_time import is_quantized
 from symdims._rewriting.plan import Declined, Plan, new
 from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
 from symdims._rewriting.target import SKIP_LAYER_NORM, SKIP_RMS_NORM

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symdims._graphs import is_used, op_name
-from symdims._rewriting.load_time import SUM_BROADCASTS_OPSET, is_quantized
+from symdims._ort.skip_norms import SUM_BROADCASTS_OPSET, is_quantized
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, optional_operand
 from symdims._rewriting.target import SKIP_LAYER_NORM, SKIP_RMS_NORM

@@ -16,10 +16,10 @@ from symdims._inference.hazards import Hazards
 from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
 from symdims._moves import MOVES
+from symdims._ort.guards import GUARDS, withheld_shapes
 from symdims._rewriting.context import Context
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.functions import inline_functions
-from symdims._rewriting.load_time import GUARDS, misfused_addends
 from symdims._rewriting.shadowing import rename_shadowing
 from symdims._rewriting.worklist import Log, Stage, names_in, settle
 from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
@@ -83,8 +83,7 @@ def infer_for_writing(model: ir.Model, context: Context) -> tuple[Inference, boo
 
 
 def annotations_of(inferred: Inference, context: Context) -> Annotations:
-    withheld = dict.fromkeys(misfused_addends(inferred)) if context.target.fuses_skip_norm_at_load else ()
-    return Annotations(inferred, plain=context.plain_names, withheld=withheld)
+    return Annotations(inferred, plain=context.plain_names, withheld=withheld_shapes(inferred))
 
 
 def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> tuple[Annotations, Log, bool]:
@@ -95,7 +94,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     model, premises = inferred.model, context.premises
     # What the user said, a declaration that uses an alias, and a fresh name go into the model before a node goes.
     is_special = premises.dims or premises.assume or inferred.from_declaration or inferred.origins
-    modified = bool(is_special) and annotate(annotations_of(inferred, context))
+    modified = bool(is_special) and annotate(Annotations(inferred, plain=context.plain_names))
     premises = Premises(allow_empty=premises.allow_empty)
     if (bool(stages) and _prepare(model)) | rename_shadowing(model.graph):
         inferred, modified = Inference(model, premises), True
@@ -116,7 +115,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
         inferred, modified = Inference(model, premises), True
     editor.budget.record(inferred.metadata)
     log.edits_left = len(editor.positions)
-    settle(editor, [GUARDS], log)
+    settle(editor, [GUARDS] if editor.opset >= FIRST_OPSET else (), log)
     after = annotations_of(inferred, context)
     return after, log, annotate(after) or modified or bool(editor.edits)
 

@@ -206,7 +206,10 @@ CAPPED = "a = Div(dots, cap) c = Tanh(a) x = Mul(c, cap) scores = "
 
 
 def test_a_soft_cap():
-    fused(block(23, scores=CAPPED + "Mul(x, half)", cap=1.5), target="cpu")
+    capped = block(23, scores=CAPPED + "Mul(x, half)", cap=1.5)
+    assert op_counts(symdims.optimize(capped, target="cpu"))["Softmax"] == 1  # the only operator for it needs scores
+    result = check_optimization(capped, SIZES[0], target="cpu", assume=["b >= 1", "s >= 1", "t >= 1"])
+    assert op_counts(result)["Attention"] == 1
 
 
 @pytest.mark.parametrize(
@@ -449,10 +452,9 @@ def test_the_standard_operator_takes_no_cache_where_no_key_may_be_new(is_fused_a
 def test_a_head_size_that_may_be_0_is_a_miss():
     model = parse("""g (float[b,2,s,d] q, float[b,2,d,t] k, float[b,2,t,e] v) => (float[?,?,?,?] y) {
         x = MatMul(q, k) p = Softmax<axis=-1>(x) y = MatMul(p, v) }""")
-    assert op_counts(symdims.optimize(model, allow_empty=True))["Softmax"] == 1
-    result = check_optimization(model, SIZES[0] | {"d": 2, "e": 3})
+    assert op_counts(check_optimization(model, SIZES[0] | {"d": 2, "e": 0}))["Softmax"] == 1
+    result = check_optimization(model, SIZES[0] | {"d": 2, "e": 3}, assume=["d >= 1", "e >= 1"])
     assert op_counts(result)["Softmax"] == 0
-    assert "e >= 1" in result.metadata_props[0].value
 
 
 @pytest.mark.parametrize(
@@ -482,3 +484,22 @@ def test_grouped_heads_take_an_empty_batch_after_onnx_runtime_rewrites_their_res
         one=[0, 0, 1, 4],
     )
     assert op_counts(check_optimization(model, SIZES[0], EMPTY[0], assume=assume))["Softmax"] == 0
+
+
+OF_DETECTIONS = """g (float[b,2,s,4] x, bool[{axis}] found) => (float[?,?,?,?] y) {{
+    kept = Compress<axis={index}>(x, found)  keys = Transpose<perm=[0,1,3,2]>(kept)
+    scores = MatMul(kept, keys)  weights = Softmax<axis=-1>(scores)  y = MatMul(weights, kept) }}"""
+
+
+@pytest.mark.parametrize("target", ["ort", "cpu", "onnx"])
+@pytest.mark.parametrize(("axis", "index"), [("b", 0), ("s", 2)])
+def test_attention_among_detections_runs_without_any(axis, index, target):
+    model = parse(OF_DETECTIONS.format(axis=axis, index=index))
+    result = check_optimization(model, {"b": 3, "s": 3, "found": [False] * 3}, target=target)
+    assert op_counts(result)["Softmax"] == 1
+
+
+@pytest.mark.parametrize("empty", ["b", "s", "t"])
+def test_cpu_takes_the_operator_that_accepts_an_empty_axis(empty):
+    result = check_optimization(block(23), SIZES[0] | {empty: 0}, target="cpu")
+    assert op_counts(result)["MultiHeadAttention"] == 1

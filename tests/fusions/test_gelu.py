@@ -9,12 +9,11 @@ from tests.support import assert_same_outputs, check_optimization, feed, load, o
 ERF = "a = Div(x, root2) c = Erf(a)"
 TANH = "p = Pow(x, three) q = Mul(p, cubic) r = Add(x, q) a = Mul(r, slope) c = Tanh(a)"
 CURVES = [
-    (ERF, "Gelu", "BiasGelu"),
-    ("a = Mul(root_half, x) c = Erf(a)", "Gelu", "BiasGelu"),
-    (TANH, "FastGelu", "FastGelu"),
+    (ERF, "Gelu"),
+    ("a = Mul(root_half, x) c = Erf(a)", "Gelu"),
+    (TANH, "FastGelu"),
     (
         "p = Mul(cubic, x) q = Mul(p, x) r = Add(one, q) l = Mul(x, slope) a = Mul(l, r) c = Tanh(a)",
-        "FastGelu",
         "FastGelu",
     ),
 ]
@@ -40,10 +39,10 @@ def model(body, opset=17, dtype="float", biased=False, outputs="y", **changed):
     return parse(text, opset, **{name: np.asarray(number, kind) for name, number in numbers.items()})
 
 
-@pytest.mark.parametrize(("curve", "plain", "with_bias"), CURVES)
-def test_every_curve(curve, plain, with_bias):
+@pytest.mark.parametrize(("curve", "plain"), CURVES)
+def test_every_curve(curve, plain):
     assert op_counts(check_optimization(model(f"{curve} {ENDINGS[0]}"), *SIZES)) == {plain: 1}
-    assert op_counts(check_optimization(model(f"{curve} {ENDINGS[0]}", biased=True), *SIZES)) == {with_bias: 1}
+    assert op_counts(check_optimization(model(f"{curve} {ENDINGS[0]}", biased=True), *SIZES)) == {"Add": 1, plain: 1}
 
 
 @pytest.mark.parametrize("ending", ENDINGS[1:])
@@ -81,18 +80,9 @@ def test_float16(body, opset):
     assert len(check_optimization(model(body, opset, "float16"), *SIZES, tolerance=1e-2).graph.node) == 1
 
 
-@pytest.mark.parametrize(("gelu", "fused"), [("Gelu", "BiasGelu"), ('Gelu<approximate="tanh">', "FastGelu")])
-def test_the_standard_operator_takes_in_its_bias(gelu, fused):
-    assert op_counts(check_optimization(model(f"y = {gelu}(x)", 20, biased=True), *SIZES)) == {fused: 1}
-
-
-@pytest.mark.parametrize("twin", [{"bias": [[1, 2, 3, 4]]}, {"bias": [3]}, {"outputs": "y x"}])
-def test_a_bias_that_the_kernel_cannot_take_stays(twin):
-    assert op_counts(check_optimization(model(GELU, biased=True, **twin), *SIZES)) == {"Add": 1, "Gelu": 1}
-
-
-def test_cpu_leaves_the_bias_to_onnx_runtime(tmp_path):
-    result = check_optimization(model(GELU, biased=True), *SIZES, target="cpu")
+@pytest.mark.parametrize("target", ["ort", "cpu"])
+def test_the_bias_is_left_to_onnx_runtime(target, tmp_path):
+    result = check_optimization(model(GELU, biased=True), *SIZES, target=target)
     assert op_counts(result) == {"Add": 1, "Gelu": 1}
     assert ops_after_loading(result, tmp_path) == {"BiasGelu": 1}
 

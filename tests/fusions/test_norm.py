@@ -46,9 +46,16 @@ def test_layer_norm(spelling, opset):
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-@pytest.mark.parametrize(("opset", "fused"), [(14, "SimplifiedLayerNormalization"), (23, "RMSNormalization")])
-def test_rms_norm(spelling, opset, fused):
-    assert op_counts(check_optimization(model(uncentered(spelling), opset), *SIZES)) == {fused: 1}
+@pytest.mark.parametrize(
+    ("opset", "target", "fused"),
+    [
+        (14, "ort", "SimplifiedLayerNormalization"),
+        (23, "ort", "SimplifiedLayerNormalization"),
+        (23, "cpu", "RMSNormalization"),
+    ],
+)
+def test_rms_norm(spelling, opset, target, fused):
+    assert op_counts(check_optimization(model(uncentered(spelling), opset), *SIZES, target=target)) == {fused: 1}
 
 
 @pytest.mark.parametrize(
@@ -314,9 +321,9 @@ def test_other_channel_norms_stay(twin):
 @pytest.mark.parametrize(("x", "axes"), [("b,s,3,2,4", (1, 2, 4)), ("b,s,3,4", (1, 2))])
 def test_group_norm(body, x, axes):
     original = model(body, x=x, axes=axes, zero=0)
-    counts = op_counts(check_optimization(original, *SIZES[:4], target="onnx"))
+    counts = op_counts(check_optimization(original, *SIZES[:4], target="onnx", assume=["s >= 1"]))
     assert (counts["InstanceNormalization"], counts["Sqrt"]) == (1, 0)
-    assert "InstanceNormalization" not in op_counts(check_optimization(original, *SIZES, allow_empty=True))
+    assert "InstanceNormalization" not in op_counts(check_optimization(original, *SIZES))
 
 
 @pytest.mark.parametrize(

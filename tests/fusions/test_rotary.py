@@ -66,7 +66,7 @@ def test_spellings(body):
 
 
 @pytest.mark.parametrize("body", [SPELLINGS[0], SPELLINGS[-1]])
-@pytest.mark.parametrize(("opset", "domain"), [(17, "com.microsoft"), (23, "")])
+@pytest.mark.parametrize(("opset", "target", "domain"), [(17, "ort", "com.microsoft"), (23, "cpu", "")])
 @pytest.mark.parametrize(
     ("x", "t"),
     [
@@ -82,8 +82,8 @@ def test_spellings(body):
         ("s,8", "s,4"),
     ],
 )
-def test_layouts(body, opset, domain, x, t):
-    assert fused_node(model(body, x, t, opset)).domain == domain
+def test_layouts(body, opset, target, domain, x, t):
+    assert fused_node(model(body, x, t, opset), target=target).domain == domain
 
 
 @pytest.mark.parametrize("opset", [13, 23])

@@ -98,18 +98,24 @@ def test_a_miss_names_the_dims_and_an_assumption_unlocks_it():
     assert op_counts(symdims.optimize(original, assume=["s == n"])) == {LAYER: 1}
 
 
+def kept_apart(target):
+    addition = {"Neg": 1, "Sub": 1} if target == "ort" else {"Sum": 1}
+    return addition | {"LayerNormalization": 1}
+
+
 @pytest.mark.parametrize("options", [{}, {"target": "onnx"}, {"skip": ["skip_layer_norm"]}])
 def test_onnx_runtime_is_kept_from_fusing_over_the_wrong_axis(options, tmp_path):
     original = model("t = Add(x, k) y = LayerNormalization<axis=1>(t, g)")
     assert LAYER in ops_after_loading(original, tmp_path)
-    assert op_counts(check_optimization(original, *SIZES[:3], **options)) == {"Sum": 1, "LayerNormalization": 1}
+    result = check_optimization(original, *SIZES[:3], **options)
+    assert op_counts(result) == kept_apart(options.get("target", "ort"))
 
 
 @pytest.mark.parametrize("target", ["ort", "cpu", "onnx"])
 @pytest.mark.parametrize("weights", [{"g": (1,), "beta": (4,)}, {"g": (4,), "beta": (1,)}])
 def test_onnx_runtime_is_kept_from_fusing_a_broadcast_weight(weights, target):
     original = parse(f"m (float[b,s,4] x, float[b,s,4] k) => (float[] y) {{ {PLAIN} }}", **weights)
-    assert op_counts(check_optimization(original, *SIZES, target=target)) == {"Sum": 1, "LayerNormalization": 1}
+    assert op_counts(check_optimization(original, *SIZES, target=target)) == kept_apart(target)
 
 
 @pytest.mark.parametrize("outputs", ["float[] y", "float[] y, float[] t"])

@@ -112,7 +112,7 @@ def activation_input(g):
     return x + g.weight(*g.mostly([8], [1], [1, 8])) if g.chance(0.4) else x
 
 
-@pattern(makes="Gelu BiasGelu")
+@pattern(makes="Gelu")
 def erf_gelu(g):
     x = activation_input(g)
     return product(g, x, 0.5, 1.0 + g.Erf(x / math.sqrt(2) if g.chance(0.5) else x * g.mostly(0.5**0.5, 0.707)))

@@ -12,6 +12,7 @@ from tests.patterns import (  # noqa: F401
     disturbances,
     fusions,
     layouts,
+    load_time,
     nesting,
     padding,
     simplifications,

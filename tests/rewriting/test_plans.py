@@ -24,7 +24,7 @@ from tests.support import TESTDATA, assert_same_outputs, check_optimization, fee
 
 RULES = [rule for stage in ALL_STAGES if not isinstance(stage, Walk) for family in stage.values() for rule in family]
 CASES = sorted(f"cases/{path.stem}" for path in (TESTDATA / "cases").glob("*.onnxtxt"))
-SYMBOLIC_HEAD = """g (float[b,2,s,d] q, float[b,2,d,t] k, float[b,2,t,d] v) => (float[?,?,?,?] y) {
+SYMBOLIC_HEAD = """g (float[b,2,s,d] q, float[b,2,d,s] k, float[b,2,s,d] v) => (float[?,?,?,?] y) {
     scores = MatMul(q, k)  p = Softmax<axis=-1>(scores)  y = MatMul(p, v) }"""
 
 
@@ -78,15 +78,15 @@ def test_no_rule_changes_anything_whether_it_plans_or_declines(target):
         assert state(editor.inferred) == before
     assert plans > 100
     assert declined
-    assert assuming
+    assert assuming or target != "onnx"  # the others have kernels that take empty tensors
 
 
-@pytest.mark.parametrize(("target", "assumed"), [("onnx", []), ("ort", ["d >= 1"])])
-def test_only_a_block_that_is_fused_stores_its_assumption(target, assumed):
-    result = symdims.optimize(parse(SYMBOLIC_HEAD), target=target)
+@pytest.mark.parametrize(("opset", "is_fused"), [(21, False), (23, True)])
+def test_only_a_block_that_is_fused_stores_its_assumption(opset, is_fused):
+    result = symdims.optimize(parse(SYMBOLIC_HEAD, opset), target="onnx")
     stored = [each for entry in result.metadata_props for each in json.loads(entry.value)["assumptions"]]
-    assert [each["condition"] for each in stored] == assumed
-    assert op_counts(result)["Softmax"] == (not assumed)
+    assert ("d >= 1" in [each["condition"] for each in stored]) == is_fused
+    assert op_counts(result)["Softmax"] == (not is_fused)
 
 
 def test_dropping_an_initializer_is_a_change():

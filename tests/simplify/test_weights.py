@@ -178,17 +178,21 @@ def test_a_product_of_matrices_and_its_bias_become_a_gemm(dims, term, target, ex
     ],
 )
 def test_zeros_are_padded_by_their_reader(pad, reader, stays):
-    assert ("Pad" in left(model_of(f"p = {pad}  y = {reader}"), SIZES[:2], allow_empty=False).split()) == stays
+    assert ("Pad" in left(model_of(f"p = {pad}  y = {reader}"), SIZES[:2], assume=["b >= 1"]).split()) == stays
 
 
 def test_a_map_may_be_all_padding():
     assert left(model_of("p = Pad(x, pads)  y = Conv(p, w, bias)"), [*SIZES, {"a": 2, "b": 0}]) == "Conv"
 
 
+def test_a_pool_keeps_its_pad_if_the_map_may_be_empty():
+    model = model_of("p = Pad(x, pads)  y = AveragePool<kernel_shape=[3]>(p)")
+    assert "Pad" in left(model, [{"a": 2, "b": 0}], allow_empty=False).split()
+
+
 @pytest.mark.parametrize(
     "body",
     [
-        "p = Pad(x, pads)  y = AveragePool<kernel_shape=[3]>(p)",
         "c = Conv(x, w)  y = Mul(c, infinite)",
         "c = Conv(x, large)  y = Mul(c, rounder)",
     ],

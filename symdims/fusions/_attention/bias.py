@@ -26,7 +26,8 @@ def for_multi_head(draft: Draft, block: Block, masks: Masks) -> Operand | None:
     ):
         # Halve what lies below ABSORBING. A floor would lose the order within a masked row, and -inf.
         halved = draft.broadcast("Add", draft.broadcast("Mul", bias, scalar(block, 0.5)), scalar(block, ABSORBING / 2))
-        bias = draft.broadcast("Max", bias, halved)
+        # The web's WebGPU backend has no Max.
+        bias = draft.broadcast("Where", draft.broadcast("Greater", halved, bias), halved, bias)
     if (bias := with_sink(draft, block, bias, masks.sink)) is None:
         return None
     has_batch = draft.dims(bias)[0] != 1 or not target.bias_without_batch

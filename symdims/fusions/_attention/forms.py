@@ -11,6 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim
 from symdims._inference.ops.attention import LAST_ATTENTION_KERNEL
+from symdims._inference.table import Source
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Site, operand, optional_operand, producer
@@ -42,26 +43,28 @@ def fuse(site: Site, block: Block) -> Plan | None:
     is_scaled_by_tensor = any(term.op_type in ("Mul", "Div") and term.number is None for term in block.terms)
     keeps_guard = block.has_guard and (may_give_nan or is_scaled_by_tensor)
     if site.allowed("Attention", emit.MULTI_HEAD):
-        if not draft.assume_nonempty(*(size_of(view.axes[3]) for view in (block.query, block.value))):
+        if not _are_nonempty(draft, *(size_of(view.axes[3]) for view in (block.query, block.value))):
             raise Declined("the head size may be 0")  # which kills the kernels' process
     # ONNX Runtime's standard kernel keeps float16 scores, which overflow where those of the original do not.
     has_standard = site.allowed("Attention") and block.dtype != ir.DataType.FLOAT16
     if block.soft_cap is not None:
         # ONNX Runtime 1.23 and 1.24 cap the mask too.
         has_standard = has_standard and site.target.soft_cap and masks.bias is None and not block.has_sink
-    if has_standard and _assume_nonempty(draft, block):
+    if has_standard and _has_scores(draft, block):
         bias = with_sink(draft, block, masks.bias, masks.sink)
         bias = lifted(draft, block, masks._replace(bias=bias))
         masks = masks._replace(bias=None if bias is None else spread(draft, block, bias, 1))
         return _plan_standard(draft, block, masks, {"scale": block.scale, "softcap": block.soft_cap}, keeps_guard)
     if block.soft_cap is not None:
         raise Declined("the scores are capped, and no operator does that rightly on this target and opset")
-    if site.allowed(emit.MULTI_HEAD):
+    if site.allowed(emit.MULTI_HEAD) and not _may_find_nothing(draft, block):
         if block.group > 1 and not site.target.folded_groups_cache:
             block = dataclasses.replace(block, caches=None)
         return emit.plan(draft, block, masks, emit.multi_head(draft, block, masks), keeps_guard)
     if ((block.group > 1 and block.copies_heads) or block.has_guard) and not block.has_sink:
         return emit.plan(draft, block, masks, emit.plain(draft, block, masks), keeps_guard)
+    if site.allowed(emit.MULTI_HEAD):
+        raise Declined("a count that depends on data may be 0, which older runtimes do not survive")
     if has_standard:
         raise Declined("the standard Attention operator fails on an empty batch or sequence")
     if site.allowed("Attention"):
@@ -118,14 +121,30 @@ def _draft(site: Site, block: Block) -> Draft:
     return Draft(site, [*sources, *(term.value for term in block.terms)])
 
 
-def _assume_nonempty(draft: Draft, block: Block) -> bool:
-    """The length of the keys is not assumed where it may be that of a cache, for which 0 is ordinary."""
+def _are_nonempty(draft: Draft, *dims: Dim) -> bool:
+    """Return whether all are at least 1. That is assumed only for a target that has no other form."""
+    if draft.site.target.assumes_nonempty_attention:
+        return draft.assume_nonempty(*dims)
+    return all(draft.table.at_least(dim, 1) for dim in dims)
+
+
+def _may_find_nothing(draft: Draft, block: Block) -> bool:
+    """Return whether the data, such as an image without detections, can leave no batch, query or key."""
+    counts = [dim for dim in block.score_dims if draft.table.source(dim) is not Source.INPUT]
+    return not all(draft.table.at_least(dim, 1) for dim in counts)
+
+
+def _has_scores(draft: Draft, block: Block) -> bool:
+    """Return whether there is a batch, a query and a key, as the standard Attention needs.
+
+    The length of the keys is not assumed where it may be that of a cache, for which 0 is ordinary.
+    """
     batch, _, queries, keys = block.score_dims
     site, source = draft.site, block.key.source
     may_be_cache = producer(source, "Concat") or (source.producer() is None and site[source].rank > 3)
     if may_be_cache and not _comes_with_queries(site, block, keys):
         return False
-    return draft.assume_nonempty(batch, queries, keys)
+    return _are_nonempty(draft, batch, queries, keys)
 
 
 def _comes_with_queries(site: Site, block: Block, length: Dim) -> bool:

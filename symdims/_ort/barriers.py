@@ -1,0 +1,40 @@
+"""The edits that keep a fusion from matching. Each uses only operators that every target has."""
+
+from __future__ import annotations
+
+from symdims._ort.loaded_graph import LoadedGraph, Match
+from symdims._ort.short_patterns import emptied_axes
+from symdims._rewriting.plan import Operand, Plan, Planned, new
+from symdims._rewriting.site import Site, operand
+
+
+def _barrier(x: Operand) -> Planned:
+    """A Concat of one tensor only copies it, yet ONNX Runtime neither drops it nor fuses across it."""
+    return new("Concat", x, axis=0)
+
+
+def insert_barrier(site: Site, match: Match) -> Plan:
+    x = operand(*match.edge)
+    if site[x].shape:
+        return Plan({match.edge: _barrier(x)})
+    # Concat takes no scalar.
+    copy = _barrier(new("Unsqueeze", x, axes=[0]))
+    return Plan({match.edge: new("Squeeze", copy, axes=[0])})
+
+
+def raise_rank_first(site: Site, match: Match) -> Plan:
+    """Give the operand the result's rank, so that no broadcast is left for the fusion to lose."""
+    x = operand(*match.edge)
+    other = operand(site.node, 1 - match.edge.position)
+    missing = site[other].rank - site[x].rank
+    return Plan({match.edge: _barrier(new("Unsqueeze", x, axes=list(range(missing))))})
+
+
+def empty_first(site: Site, match: Match) -> Plan | None:
+    """Cut the operand to the result's empty axes, so that it does no harm if the node is dropped."""
+    if site.editor.is_frozen(site.node):  # the original had it too, and onnx must learn no more
+        return None
+    x = operand(*match.edge)
+    axes = emptied_axes(LoadedGraph(site.editor.inferred), match.edge)
+    zeros = [0] * len(axes)
+    return Plan({match.edge: new("Slice", x, starts=zeros, ends=zeros, axes=axes)})

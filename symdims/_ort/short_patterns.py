@@ -1,0 +1,182 @@
+"""The fusions of two or three nodes that omit a check. Each function looks back from the last node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Expr
+from symdims._graphs import op_name
+from symdims._inference.hazards import is_barrier
+from symdims._inference.ops.elementwise import ELEMENTWISE
+from symdims._inference.ops.layout import MOVES
+from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS
+from symdims._ort.loaded_graph import LoadedGraph, Match
+from symdims._rewriting.plan import Input
+from symdims._rewriting.site import operand, operands, optional_operand, producer
+
+ARITHMETIC = ("Add", "Sub", "Mul", "Div")
+# ONNX Runtime can move a Transpose below these.
+_PASS_TRANSPOSES = frozenset(
+    [*ELEMENTWISE, *MOVES, "Cast", "Clip", "Concat", "Dropout", "LogSoftmax", "Pad", "Resize", "Softmax"]
+    + [f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")]
+    + ["ReduceSumSquare"]
+)
+# The fusions around these absorb the arithmetic next to them.
+_ABSORB_ARITHMETIC = ("MatMul", "MatMulInteger", "Erf", "Tanh", "Sigmoid")
+_ABSORBED_STEPS = 4
+
+
+def transposed_times_vector(graph: LoadedGraph, matmul: ir.Node) -> Match | None:
+    x, vector = operands(matmul)
+    if graph.rank(vector) != 1:
+        return None
+    reached = [matmul]
+    seen = set(reached)
+    for reader in reached:
+        for value in [x] if reader is matmul else reader.inputs:
+            node = None if value is None else value.producer()
+            if node is None or node in seen or is_barrier(node) or op_name(node) not in _PASS_TRANSPOSES:
+                continue
+            if node.op_type == "Transpose":
+                moved_past = [each for passed in reached[1:] for each in passed.inputs if each is not None]
+                return Match(Input(matmul, 0), needs_ranks=tuple(moved_past))
+            seen.add(node)
+            reached.append(node)
+    return None
+
+
+def gather_of_negative_range(graph: LoadedGraph, gather: ir.Node) -> Match | None:
+    steps = graph.producer(operand(gather, 1), "Range")
+    if steps is None:
+        return None
+    table = graph.inferred.table(gather.graph)
+    for bound in operands(steps)[:2]:
+        least, _ = graph[bound].span or (None, None)
+        if not isinstance(least, int | Expr) or not table.at_least(least, 0):
+            return Match(Input(gather, 1))
+    return None
+
+
+def times_inexact_reciprocal(graph: LoadedGraph, mul: ir.Node) -> Match | None:
+    for position, value in enumerate(operands(mul)):
+        division = graph.producer(value, "Div")
+        if division is None:
+            continue
+        one, divisor = operands(division)
+        if not graph.is_one(one):
+            continue
+        if graph[one].dtype in INTEGER_RANGES or graph[one].rank > (graph.rank(divisor) or 0):
+            return Match(Input(mul, position))
+    return None
+
+
+def absorbed_operand_raises_rank(graph: LoadedGraph, node: ir.Node) -> Match | None:
+    """Match `x * c` or `x + c`, where a number or a vector `c` has more axes than `x`."""
+    for position, (x, other) in enumerate((operands(node), operands(node)[::-1])):
+        rank, static = graph.rank(x), graph[other].static
+        if rank is None or static is None or len(static) <= rank or set(static[:-1]) - {1}:
+            continue
+        if graph[x].dtype not in TRACKED_FLOATS or graph.is_constant(x):
+            continue
+        if _is_near_fusion(node, ir.Node.predecessors) or _is_near_fusion(node, ir.Node.successors):
+            return Match(Input(node, position), needs_ranks=(x,))
+    return None
+
+
+def _is_near_fusion(start: ir.Node, neighbors: Callable[[ir.Node], Iterable[ir.Node]]) -> bool:
+    level = {start}
+    for _ in range(_ABSORBED_STEPS):
+        found = {each for node in level for each in neighbors(node)}
+        if any(op_name(node) in _ABSORB_ARITHMETIC for node in found):
+            return True
+        level = {node for node in found if op_name(node) in (*ARITHMETIC, "Cast", "Identity")}
+    return False
+
+
+def silu_in_float64(graph: LoadedGraph, mul: ir.Node) -> Match | None:
+    if graph[mul.outputs[0]].dtype is not ir.DataType.DOUBLE:
+        return None
+    for position, value in enumerate(operands(mul)):
+        if graph.producer(value, "Sigmoid") is not None:
+            return Match(Input(mul, position))
+    return None
+
+
+def relu_before_clip(graph: LoadedGraph, clip: ir.Node) -> Match | None:
+    """Match a Relu that gives a bound of the Clip, or an input that is not float32 or float16."""
+    for position, value in enumerate(clip.inputs):
+        if value is None or graph.producer(value, "Relu") is None:
+            continue
+        if position > 0 or graph[value].dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
+            return Match(Input(clip, position))
+    return None
+
+
+def padded_weights(graph: LoadedGraph, conv: ir.Node) -> Match | None:
+    weights = operand(conv, 1)
+    if graph.producer(weights, "Pad") is None or graph.is_constant(weights):
+        return None
+    return Match(Input(conv, 1))
+
+
+def zeros_before_pool(graph: LoadedGraph, pool: ir.Node) -> Match | None:
+    """A pool ignores its own padding, which is only as good as zeros for the maximum of a Relu."""
+    pad = graph.producer(pool.inputs[0], "Pad")
+    if pad is None or pad.attributes.get_string("mode", "constant") != "constant":
+        return None
+    fill = optional_operand(pad, 2)
+    if pad.attributes.get_float("value") or (fill is not None and graph[fill].fill):
+        return None
+    given = optional_operand(pad, 1)
+    if given is not None and not graph.is_constant(given):
+        return None
+    pads = pad.attributes.get_ints("pads") if given is None else graph[given].ints
+    is_maximum_of_relu = pool.op_type == "MaxPool" and producer(pad.inputs[0], "Relu") is not None
+    if pads and is_maximum_of_relu and _keeps_windows(pool, max(pads)):
+        return None
+    return Match(Input(pool, 0))
+
+
+def _keeps_windows(pool: ir.Node, padding: int) -> bool:
+    """Return whether the pool has the same windows with so much more padding, and data in each."""
+    kernel, pads, strides, dilations = (
+        pool.attributes.get_ints(name) or [default]
+        for name, default in (("kernel_shape", 1), ("pads", 0), ("strides", 1), ("dilations", 1))
+    )
+    if max(dilations) > 1 or (pool.attributes.get_int("ceil_mode") and max(strides) > 1):
+        return False
+    return padding + max(pads) < min(kernel)
+
+
+def batch_norm_of_other_axis(graph: LoadedGraph, norm: ir.Node) -> Match | None:
+    """The fusion scales the columns of the weights, which are the channels only of an unmoved matrix."""
+    x = operand(norm, 0)
+    matmul = graph.producer(x, "MatMul", reshaped=True)
+    if matmul is None or (graph.origin(x) is matmul.outputs[0] and graph.rank(x) == 2):
+        return None
+    return Match(Input(norm, 0))
+
+
+def broadcast_to_constant_zero(graph: LoadedGraph, node: ir.Node) -> Match | None:
+    """Match an Expand or arithmetic whose constant operand makes an axis of the other one empty."""
+    positions = (0,) if node.op_type == "Expand" else (0, 1)
+    for position in positions:
+        edge = Input(node, position)
+        if emptied_axes(graph, edge):
+            return Match(edge)
+    return None
+
+
+def emptied_axes(graph: LoadedGraph, edge: Input) -> list[int]:
+    """Return the axes of an operand that are broadcast to a constant 0."""
+    x, other = operand(*edge), operand(edge.node, 1 - edge.position)
+    sizes = graph[other].elements if edge.node.op_type == "Expand" else graph[other].static
+    if sizes is None or 0 not in sizes:
+        return []
+    if edge.node.op_type != "Expand" and not graph.is_constant(other):
+        return []
+    dims = graph[x].shape or ()
+    aligned = zip(reversed(range(len(dims))), reversed(sizes))
+    return [axis for axis, size in aligned if size == 0 and dims[axis] != 0]
