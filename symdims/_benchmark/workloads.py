@@ -9,12 +9,11 @@ import numpy as np
 
 from symdims._sizes.search import Candidate
 from symdims._sizes.wishes import TYPICAL, TYPICAL_STEP, DimKind
+from symdims._verify.inputs.budget import Memory
 from symdims._verify.inputs.feeds import Feed, bad_feed
-from symdims._verify.inputs.memory import Memory
-from symdims._verify.inputs.roles import Role, role_of
 from symdims._verify.inputs.space import Sizes, Space
 from symdims._verify.inputs.trials import given_sizes
-from symdims._verify.inputs.values import PADDED, UNPADDED, Values
+from symdims._verify.inputs.values import PADDED, UNPADDED, Role, Values, role_of
 from symdims._verify.result import Unverifiable, at_sizes
 from symdims._verify.runtime import Failed, Runtime
 

@@ -94,12 +94,12 @@ def _mixed_dims(shapes: Inference, node: ir.Node) -> Iterator[Dim]:
 
 def _windows(shapes: Inference, node: ir.Node) -> Iterator[tuple[Dim, int, int]]:
     """Yield the length, the window's extent and the stride for each axis of a Conv or a pool."""
-    weight = _WEIGHT_POSITIONS.get(node.op_type)
     kernel: tuple[Dim, ...] = ()
-    if weight is not None and weight < len(node.inputs) and node.inputs[weight] is not None:
-        kernel = (shapes[node.inputs[weight]].shape or ())[2:]  # type: ignore[index]
-    elif node.op_type.endswith("Pool"):
+    if node.op_type.endswith("Pool"):
         kernel = tuple(node.attributes.get_ints("kernel_shape", ()))
+    position = _WEIGHT_POSITIONS.get(node.op_type, len(node.inputs))
+    for weight in filter(None, node.inputs[position : position + 1]):
+        kernel = (shapes[weight].shape or ())[2:]
     if not kernel:
         return
     swept = node.outputs[0] if node.op_type == "ConvTranspose" else node.inputs[0]
@@ -116,11 +116,12 @@ def _windows(shapes: Inference, node: ir.Node) -> Iterator[tuple[Dim, int, int]]
 def _unpadded(shapes: Inference, value: ir.Value, length: Dim) -> Dim:
     """Return `length` without the padding that earlier nodes have added, as for a causal Conv."""
     node = value.producer()
-    if node is None or node.op_type not in _AROUND_PADDING:
-        return length
-    for operand in filter(None, node.inputs):
-        for dim in shapes[operand].shape or ():
-            padding = length - dim
-            if isinstance(dim, Expr) and isinstance(padding, int) and padding >= 0:
-                return _unpadded(shapes, operand, dim)
+    while node is not None and node.op_type in _AROUND_PADDING:
+        operands = [each for each in node.inputs if each is not None]
+        node = None
+        for operand in operands:
+            for dim in shapes[operand].shape or ():
+                padding = length - dim
+                if isinstance(dim, Expr) and isinstance(padding, int) and padding >= 0:
+                    length, node = dim, operand.producer()
     return length

@@ -23,9 +23,8 @@ from symdims._transforms.records.base import NoReference
 from symdims._verify.comparison.expectations import TrialMaker
 from symdims._verify.comparison.pair import ModelPair, Transforms
 from symdims._verify.copies import Copies
-from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.feeds import checked_feeds, given_outputs, required_inputs
-from symdims._verify.inputs.memory import Memory
 from symdims._verify.inputs.space import Space
 from symdims._verify.inputs.trials import given_sizes
 from symdims._verify.result import Gaps, Unverifiable, Verification

@@ -15,10 +15,9 @@ from symdims._verify.comparison.differences import ErrorLevels, has_content, is_
 from symdims._verify.comparison.intermediates import QUANTIZERS, SharedTensors, Survey, blame
 from symdims._verify.comparison.judging import NOISE_MARGIN, Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair, takes
-from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.coverage import unexercised
 from symdims._verify.inputs.feeds import UNKNOWN
-from symdims._verify.inputs.memory import Memory
 from symdims._verify.inputs.space import Space
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes, up_to_sizes

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from symdims._graphs import subgraphs
 from symdims._inference.result import Inference
-from symdims._verify.inputs.roles import keeps_values
+from symdims._verify.inputs.values import keeps_values
 from symdims._verify.lineage import sources
 
 _LIMITS = {ir.DataType.BFLOAT16: 5e-2, ir.DataType.FLOAT16: 5e-3, ir.DataType.FLOAT: 1e-4, ir.DataType.DOUBLE: 1e-6}

@@ -11,9 +11,8 @@ from symdims._errors import SymdimsError
 from symdims._inference.premises import declared_shapes
 from symdims._transforms.records.base import Record
 from symdims._verify.comparison.pair import ModelPair, takes
-from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.feeds import UNKNOWN, Feed
-from symdims._verify.inputs.memory import Memory
 from symdims._verify.inputs.search import Search
 from symdims._verify.inputs.space import Space
 from symdims._verify.inputs.trials import Trial, given_trials, load_original

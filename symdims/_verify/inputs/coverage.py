@@ -12,7 +12,7 @@ from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
 from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
 from symdims._sizes.wishes import TYPICAL, DimKind, name_of
-from symdims._verify.inputs.space import Space, size_at
+from symdims._verify.inputs.space import Space, size_at, translated
 from symdims._verify.inputs.trials import Trial
 
 
@@ -25,9 +25,9 @@ def needed_lengths(space: Space, rewritten: Inference | None) -> dict[InnerLengt
     if rewritten is not None:
         meanings = space.meanings_of(rewritten)
         for length, nodes in InnerLengths(rewritten).nodes.items():
-            dim = space.translated(length.dim, meanings)
-            if isinstance(dim, Expr):
-                found.setdefault(length._replace(dim=dim), []).extend(nodes)
+            for dim, _ in translated([at_least(length.dim, 0)], meanings):
+                if isinstance(dim, Expr):
+                    found.setdefault(length._replace(dim=dim), []).extend(nodes)
     # A node without an axis map is said to mix every axis, but that is no reason to doubt its batch.
     batches = space.search.kinds.named(DimKind.BATCH)
     return {length: nodes for length, nodes in found.items() if length.needed and name_of(length.dim) not in batches}

@@ -1,75 +1,82 @@
-"""The sizes at which a model changes what it does: both sides of each comparison, Min and Max."""
+"""This module finds the sizes at which a model changes what it does.
+
+Each comparison, Min, Max or Mod of sizes or positions gives three regions: below, at and above it.
+So does each branch of an If on sizes, and each size that only the rewritten model refuses.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 import onnx_ir as ir
 
 from symdims._algebra.condition import Relation, at_least, equals
-from symdims._algebra.expr import Dim, Expr, TooLarge, symbols
+from symdims._algebra.expr import Dim, Expr, TooLarge
 from symdims._graphs import subgraphs
 from symdims._inference.declared import declared_dims, read_formula
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
 from symdims._inference.tensor import INTEGER_RANGES, Element, Real, Tensor
+from symdims._inference.valid_sizes import names_of
 from symdims._sizes.search import Region, differences
-from symdims._verify.inputs.space import Space
+from symdims._verify.inputs.space import Space, translated
 
 COMPARING = {"Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}
 _MAX_DENOMINATOR = 1000
 
 
-def regions(space: Space, rewritten: Inference | None) -> list[Region]:
-    """Of both models, in the original's input dims. Those that the original is known to reject are left out."""
-    found = dict.fromkeys(_of_model(space.shapes))
-    found |= dict.fromkeys((relation,) for condition in space.search.demanded for relation in condition)
+def regions(space: Space, rewritten: Inference | None) -> Iterator[Region]:
+    """Yield the regions of both models in the original's input dims, but none that it is known to reject."""
+    found = list(_regions_in(space.shapes, space.shapes.model.graph, ()))
+    for condition in space.search.demanded:
+        found += [(relation,) for relation in condition]
     if rewritten is not None:
         meanings = space.meanings_of(rewritten)
-        own = dict.fromkeys([*_of_model(rewritten), *_refused(rewritten)])
-        found |= dict.fromkeys(side for each in own if (side := _translated(space, each, meanings)))
-    table, names = space.shapes.table(), set(space.names)
-    open_sides = (
-        tuple(Relation(table.simplify(dim), exact) for dim, exact in side)
-        for side in found
-        if all(name.name in names for dim, _ in side for name in symbols(dim))
-    )
-    return [side for side in dict.fromkeys(open_sides) if all(table.decide(each) is not False for each in side)]
+        own = [*_regions_in(rewritten, rewritten.model.graph, ()), *_refused(rewritten)]
+        found += [translated(region, meanings) for region in dict.fromkeys(own)]
+    table = space.shapes.table()
+    for region in dict.fromkeys(found):
+        if region and names_of(region) <= set(space.search.names):
+            simple = tuple(Relation(table.simplify(dim), exact) for dim, exact in region)
+            if all(table.decide(relation) is not False for relation in simple):
+                yield simple
 
 
-def _of_model(shapes: Inference) -> Iterator[Region]:
-    return _of_graph(shapes, shapes.model.graph, ())
-
-
-def _of_graph(shapes: Inference, graph: ir.Graph, path: Region) -> Iterator[Region]:
+def _regions_in(shapes: Inference, graph: ir.Graph, path: Region) -> Iterator[Region]:
     """`path` holds wherever `graph` runs."""
-    formulas: dict[Dim | None, None] = {}
-    compared: dict[Dim, None] = {}
-    declared: dict[int | str | None, None] = {}
+    formulas: list[Dim | None] = []
+    compared: list[Dim] = []
+    declared: list[int | str | None] = []
     for node in graph:
         for value in node.outputs:
-            tensor = shapes[value]
-            formulas |= dict.fromkeys([*(tensor.shape or ()), *(_ratio(each)[0] for each in _known_elements(tensor))])
-            declared |= dict.fromkeys(declared_dims(value) or ())
+            formulas += shapes[value].shape or ()
+            formulas += [_ratio(each)[0] for each in _known_elements(shapes[value])]
+            declared += declared_dims(value) or ()
         operands = [shapes[value] for value in node.inputs if value is not None]
         if node.op_type in COMPARING or _wraps(node, operands):
             for other in operands[1:]:
-                compared |= dict.fromkeys(_gaps(operands[0], other))
-        flag = operands[0].fill if node.op_type == "If" and operands else None
+                compared += _gaps(operands[0], other)
         for body in subgraphs(node):
             inner = path
-            if isinstance(flag, Expr):
-                yield (inner := (*path, equals(flag, int(body is node.attributes["then_branch"].value))))
-            yield from _of_graph(shapes, body, inner)
-    texts = (shapes.metadata.formulas.get(text, text) for text in declared if isinstance(text, str))
-    formulas |= dict.fromkeys(read_formula(text, shapes.input_dims) for text in texts)
-    compared |= dict.fromkeys(each for dim in formulas if isinstance(dim, Expr) for each in differences(dim))
-    for dim in compared:
+            if node.op_type == "If" and operands and isinstance(operands[0].fill, Expr):
+                is_then = body is node.attributes["then_branch"].value
+                inner = (*path, equals(operands[0].fill, int(is_then)))
+                yield inner
+            yield from _regions_in(shapes, body, inner)
+    for text in dict.fromkeys(declared):
+        if isinstance(text, str):
+            formulas.append(read_formula(shapes.metadata.formulas.get(text, text), shapes.input_dims))
+    for formula in dict.fromkeys(formulas):
+        if isinstance(formula, Expr):
+            compared += differences(formula)
+    for dim in dict.fromkeys(compared):
         if isinstance(dim, Expr):
-            yield from ((*path, relation) for relation in (at_least(dim, 1), equals(dim, 0), at_least(-1, dim)))
+            for relation in (at_least(dim, 1), equals(dim, 0), at_least(-1, dim)):
+                yield (*path, relation)
 
 
 def _wraps(node: ir.Node, operands: list[Tensor]) -> bool:
@@ -83,7 +90,10 @@ def _refused(shapes: Inference) -> Iterator[Region]:
     """Sizes on which the rewritten model cannot run are a fault if the original can."""
     for fact in shapes.facts:
         if fact.basis is Basis.DEMANDED:
-            opposites = [[at_least(-1, dim), *[at_least(dim, 1)] * exact] for dim, exact in fact.condition]
+            opposites = []
+            for dim, exact in fact.condition:
+                below, above = at_least(-1, dim), at_least(dim, 1)
+                opposites.append([below, above] if exact else [below])
             yield from itertools.product(*opposites)
 
 
@@ -92,7 +102,7 @@ def _known_elements(tensor: Tensor) -> Iterable[Element]:
 
 
 def _gaps(a: Tensor, b: Tensor) -> Iterator[Dim]:
-    """Formulas with the sign of an element of `a` less one of `b`. Among them are the ends of a range."""
+    """Yield formulas with the sign of an element of `a` minus one of `b`. The ends of a range are elements too."""
     pairs: Iterable[tuple[Element, Element]]
     if a.elements and b.elements and a.shape == b.shape:
         pairs = zip(a.elements, b.elements)
@@ -100,10 +110,8 @@ def _gaps(a: Tensor, b: Tensor) -> Iterator[Dim]:
         pairs = itertools.product(a.span or _known_elements(a), b.span or _known_elements(b))
     for left, right in pairs:
         (p, q), (r, s) = _ratio(left), _ratio(right)
-        try:
+        with contextlib.suppress(TooLarge):
             yield p * s - r * q
-        except TooLarge:
-            continue
 
 
 def _ratio(element: Element) -> tuple[Dim, Dim]:
@@ -114,14 +122,3 @@ def _ratio(element: Element) -> tuple[Dim, Dim]:
     if not math.isfinite(element):
         return 1, 0
     return Fraction(element).limit_denominator(_MAX_DENOMINATOR).as_integer_ratio()
-
-
-def _translated(space: Space, region: Region, meanings: Mapping[str, Dim]) -> Region:
-    """The result is empty if the region is not one of the original's input dims."""
-    relations = []
-    for dim, exact in region:
-        translated = space.translated(dim, meanings)
-        if translated is None:
-            return ()
-        relations.append(Relation(translated, exact))
-    return tuple(relations)

@@ -7,7 +7,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
@@ -21,17 +21,6 @@ Feed: TypeAlias = dict[str, Any]  # An array for each input; a list of arrays fo
 _NUMBERED = re.compile(r"([0-9]{1,9})(?::|(?==))(.+)", re.DOTALL)  # The "=" of an output stays in its key.
 _OUTPUT_KEY = re.compile(r"0?=(.+)", re.DOTALL)
 UNKNOWN: Any = object()  # Stands for an expected output that nobody knows.
-
-
-class Variant(NamedTuple):
-    """Other values for some inputs of a feed. The first of `options` that the original runs is used."""
-
-    label: str
-    options: list[Feed]
-    is_exact: bool = False  # Some lie exactly on a threshold.
-    is_owed: bool = False  # If the original runs none, the verdict says so.
-    is_last: bool = False  # It is a long shot, or may take far longer than its sizes say, so it must displace no run.
-    is_degenerate: bool = False  # See `Trial`.
 
 
 def read_feeds(path: str | os.PathLike[str]) -> list[dict[str, NDArray[Any]]]:

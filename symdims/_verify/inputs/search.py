@@ -21,16 +21,22 @@ from symdims._inference.result import Inference
 from symdims._sizes.inner_lengths import InnerLength
 from symdims._sizes.search import Candidate, Region, holds
 from symdims._sizes.wishes import DimKind
-from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.coverage import needed_lengths
 from symdims._verify.inputs.edges import regions
-from symdims._verify.inputs.feeds import Feed, Variant
-from symdims._verify.inputs.memory import Memory
-from symdims._verify.inputs.overrides import far_from_default, lost_readers, overridden
+from symdims._verify.inputs.feeds import Feed
 from symdims._verify.inputs.space import Sizes, Space
-from symdims._verify.inputs.thresholds import around_thresholds, empty_and_full, near_zero
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.inputs.values import SCENARIOS, Scenario, Values
+from symdims._verify.inputs.variants import (
+    Variant,
+    around_thresholds,
+    empty_and_full,
+    far_from_default,
+    lost_readers,
+    near_zero,
+    overridden,
+)
 from symdims._verify.result import Gaps, Unverifiable, at_sizes
 from symdims._verify.runtime import Failed, OutOfMemory, Runtime, TimedOut, runs_empty_attention
 
@@ -146,7 +152,7 @@ class Search:
 
     def _edges(self, base: Candidate, scenario: Scenario, rewritten: Inference | None) -> Iterator[_Goal]:
         end = time.monotonic() + _EDGE_SECONDS
-        for region in regions(self._space, rewritten):
+        for region in dict.fromkeys(regions(self._space, rewritten)):
             if self._is_met(region, base.sizes):
                 continue
             if time.monotonic() > end:

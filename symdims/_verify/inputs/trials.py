@@ -1,4 +1,4 @@
-"""Inputs on which the original runs, with its outputs."""
+"""A trial is an input on which the original runs, with its outputs. This module makes those of given feeds."""
 
 from __future__ import annotations
 
@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 from symdims._algebra.condition import show_condition
 from symdims._errors import SymdimsError
 from symdims._verify.copies import Copies
-from symdims._verify.inputs.branches import BranchAssumptions
+from symdims._verify.inputs.budget import Memory
 from symdims._verify.inputs.feeds import Feed, bad_feed, lacks_numpy_type
-from symdims._verify.inputs.memory import Memory
-from symdims._verify.inputs.space import Sizes, Space
+from symdims._verify.inputs.space import BranchAssumptions, Sizes, Space
 from symdims._verify.result import Unverifiable
 from symdims._verify.runtime import Failed, Runtime
 
@@ -24,9 +23,9 @@ class Trial(NamedTuple):
     sizes: Sizes
     feed: Feed
     expected: list[Any]
-    seconds: float = 0.0  # That the original took.
-    label: str = ""  # What is special about its values, if anything.
-    is_ordinary: bool = True  # Not at an edge, a threshold or 0, where a model may well give noise.
+    seconds: float = 0.0  # The original took this long.
+    label: str = ""  # This says what is special about its values, if anything.
+    is_ordinary: bool = True  # It is not at an edge, a threshold or 0, where a model may well give noise.
     is_exact: bool = False  # Its inputs lie on a threshold, so disturbing them would be no mere rounding.
     is_degenerate: bool = False  # All is ties and cancellation, so only a NaN, an infinity or a shape shows a fault.
     has_given_outputs: bool = False  # `expected` is not the original's: it is the user's, or `UNKNOWN`.
@@ -34,7 +33,7 @@ class Trial(NamedTuple):
 
 
 def load_original(space: Space, original: Copies, runtime: Runtime) -> float:
-    """Returns the seconds that it took."""
+    """Return the seconds that loading took."""
     for value in (*space.inputs, *space.shapes.model.graph.outputs):
         if value.dtype is not None and lacks_numpy_type(value):
             raise Unverifiable(f"{value.name!r} is {value.dtype.numpy()}, which ONNX Runtime cannot pass to Python")
@@ -43,7 +42,8 @@ def load_original(space: Space, original: Copies, runtime: Runtime) -> float:
     try:
         runtime.open(path)
     except Failed as error:
-        if custom := _CUSTOM_OP.search(str(error)):
+        custom = _CUSTOM_OP.search(str(error))
+        if custom:
             raise Unverifiable(f"ONNX Runtime does not have the custom op {custom[1]}") from None
         raise Unverifiable(f"ONNX Runtime cannot load the original: {error}") from None
     return time.monotonic() - start
@@ -62,7 +62,8 @@ def given_sizes(space: Space, feeds: list[Feed]) -> list[Sizes]:
 def given_trials(space: Space, memory: Memory, runtime: Runtime, feeds: list[Feed]) -> list[Trial]:
     trials = []
     for number, (feed, sizes) in enumerate(zip(feeds, given_sizes(space, feeds))):
-        if objection := memory.objection(sizes):
+        objection = memory.objection(sizes)
+        if objection:
             raise Unverifiable(objection)
         try:
             enforced = space.branches.inputs(space.branches.broken(sizes))
