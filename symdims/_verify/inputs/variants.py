@@ -2,6 +2,10 @@
 
 Random values never cross a bound such as 255, never leave a detector without detections, and never
 override an initializer. A rewrite that is wrong only there would pass.
+
+Some faults stay out of reach: a threshold behind a norm or a table lookup, the thresholds between
+the least and the greatest element of a constant, and an epsilon that is changed but too small to
+matter at 1e-4, or that guards a value which zero inputs do not make 0.
 """
 
 from __future__ import annotations
