@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import onnx
 import onnx_ir as ir
@@ -10,10 +12,20 @@ from typing_extensions import Unpack
 
 from symdims._analysis import Analysis
 from symdims._conversion import Model, changed, to_ir
+from symdims._inference.result import Inference
 from symdims._inference.rules import Function, rule
 from symdims.passes._annotate import annotate
 from symdims.passes._options import InferOptions, OptimizeOptions, context_of, takes
-from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_writing, rewrite, snapshot
+from symdims.passes._pipeline import (
+    ALL_STAGES,
+    annotations_of,
+    infer_for_rewriting,
+    infer_for_writing,
+    rewrite,
+    snapshot,
+)
+
+_CALLER = 6  # the frames between a warning in `optimize` and the line that called it
 
 
 @takes(InferOptions)
@@ -50,7 +62,19 @@ def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
         dynamic_axes: Fixed axes of the inputs to make dynamic, as for `torch.onnx.export`: {"x": {0: "batch"}}.
     """
     context = context_of(**options)
-    return changed(model, lambda m: rewrite(infer_for_writing(m, context)[0], context, ALL_STAGES))
+
+    def run(converted: ir.Model) -> None:
+        inferring: AbstractContextManager[tuple[Inference, bool]]
+        if converted is model:
+            inferring = infer_for_rewriting(converted, context)
+        else:  # the caller's proto needs no backup
+            inferring = nullcontext(infer_for_writing(converted, context))
+        with inferring as (inferred, _):
+            _, log, _ = rewrite(inferred, context, ALL_STAGES)
+        if log.unfinished is not None:
+            warnings.warn(f"symdims: {log.unfinished.message}", RuntimeWarning, stacklevel=_CALLER)
+
+    return changed(model, run)
 
 
 @takes(OptimizeOptions)

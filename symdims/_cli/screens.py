@@ -32,7 +32,7 @@ def inspection(name: str, report: Report) -> Screen:
         Rows([[_BROADCAST_LEGEND]] if any(_BROADCAST.search(_shape(port.shape)) for port in report.outputs) else []),
         *_section("The model only runs if", _constraints(report) or [["(no constraint on its sizes was found)"]]),
         *_section("Nodes that cannot run", [[_node(c.node), c.message] for c in report.conflicts]),
-        *_section("Shape rules that failed", [[_node(c.node), c.message] for c in report.rule_failures]),
+        *_section("Rules that failed", [[_node(c.node), c.message] for c in report.rule_failures]),
         *_section("Assumed", list(_assumptions(report))),
         *_section("Names found to be equal", list(_equivalences(report)), _MAX_EXAMPLES + 1),
         *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),

@@ -25,7 +25,7 @@ from symdims._reporting.constraints import proves, simplest_demands
 from symdims._reporting.costs import cache_per_token, cost_of, heaviest
 from symdims._reporting.records import Report, node_ref
 from symdims._rewriting.plan import Declined
-from symdims._rewriting.worklist import Log
+from symdims._rewriting.worklist import Log, Unfinished
 from symdims._transforms.records import stored_form
 
 _PROVISIONAL_NAME = re.compile("\udc80\\d+")
@@ -77,8 +77,12 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
     assumptions = _distinct([*report.assumptions, *_assumptions(after)], report.constraints, after)
     # One fusion may absorb another's node.
     counts = Counter((log.fused[node], node.op_type) for node in all_nodes(model.graph) if node in log.fused)
+    failures = report.rule_failures
+    if log.unfinished is not None:
+        failures += (_unfinished(log.unfinished),)
     return dataclasses.replace(
         report,
+        rule_failures=failures,
         assumptions=assumptions,
         nodes_after=count_nodes(model),
         cost_after=cost_of(Meter(after.inferred), after),
@@ -122,6 +126,12 @@ def _distinct(
 def _trouble(node: ir.Node, message: str) -> records.Conflict:
     value = node.outputs[0].name if node.outputs else None
     return records.Conflict(value or "", node_ref(node), _PROVISIONAL_NAME.sub("?", message))
+
+
+def _unfinished(unfinished: Unfinished) -> records.Conflict:
+    if unfinished.node is None:
+        return records.Conflict("", records.NodeRef("initializer", ""), unfinished.message)
+    return _trouble(unfinished.node, unfinished.message)
 
 
 def _fresh_dim(name: str, dim: Dim, annotations: Annotations) -> records.FreshDim:

@@ -120,8 +120,7 @@ class Editor:
 
     def commit(self, plan: Plan, rule: str) -> None:
         """New nodes are named after `rule`, and a new value takes the name of the one that it replaces."""
-        first = next(iter(plan.replacements))
-        anchor = first.node if isinstance(first, Input) else first.producer()
+        anchor = plan.anchor
         self.built = {}
         self.budget.spend(plan.growth)
         if anchor is not None:

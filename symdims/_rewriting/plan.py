@@ -96,6 +96,12 @@ class Plan:
     is_verbatim: bool = False  # the new nodes are copies, on the same operands
     may_flip_zero: bool = False  # a 0.0 may become -0.0, or the reverse
 
+    @property
+    def anchor(self) -> ir.Node | None:
+        """The node of the first key. An initializer has none."""
+        first: Input | ir.Value = next(iter(self.replacements))
+        return first.node if isinstance(first, Input) else first.producer()
+
 
 class Declined(Exception):
     """A near miss: the pattern is there, but a condition is not proved.

@@ -22,7 +22,7 @@ from symdims._inference.result import Inference
 from symdims._inference.tensor import INTEGER_RANGES, DataType
 from symdims._rewriting.constants import UNREADABLE, read
 from symdims._rewriting.legality import PlannedNodes, plain_value
-from symdims._rewriting.plan import Plan, Planned
+from symdims._rewriting.plan import Input, Output, Plan, Planned
 from symdims._rewriting.signs import Sign, sign_of
 
 _FLOATS = frozenset([DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16])
@@ -49,6 +49,7 @@ _SINGULAR_OPERAND = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
 _LAYER = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|MoE|RNN")
 _WEIGHT_VIEWS = frozenset([*MOVES, "Cast", "DequantizeLinear"])
 _SATURATING = frozenset(["Clip", "HardSigmoid"])
+_LAST_BIT = "the result is rounded or compared, where its last bit decides"
 _MAX_SEARCHED = 64  # values before a step
 _SAMPLE_SIZE = 256
 _LEAST_DISTINCT = 12
@@ -85,6 +86,8 @@ class Steps:
         """Return the reason why `plan`, which gives new contents to `changed`, could move a value across a step."""
         if plan.is_verbatim:
             return None
+        if self._moves_float16_rounding(plan):
+            return _LAST_BIT
         changed = list(changed)
         rounds = False
         for planned, dtype in nodes:
@@ -95,10 +98,24 @@ class Steps:
                 elif planned.op == "Resize":
                     return "another kernel would round the interpolated integers differently"
         if rounds and not self.keep_last_bit.isdisjoint(changed):
-            return "the result is rounded or compared, where its last bit decides"
+            return _LAST_BIT
         if (rounds or plan.may_flip_zero) and not self.keep_zero_sign.isdisjoint(changed):
             return "the result is a divisor, where the sign of a zero decides"
         return None
+
+    def _moves_float16_rounding(self, plan: Plan) -> bool:
+        """ONNX Runtime computes float16 nodes in float32, and rounds only between some, such as at a Transpose.
+
+        So even a node that does nothing has to stay. A constant is no such change, since it is only made if exact.
+        """
+        for old, replacement in plan.replacements.items():
+            value = old.node.inputs[old.position] if isinstance(old, Input) else old
+            is_computed = isinstance(replacement, Planned | Output) or (
+                isinstance(replacement, ir.Value) and not replacement.is_initializer()
+            )
+            if value in self.keep_last_bit and is_computed and self._inferred[value].dtype is DataType.FLOAT16:
+                return True
+        return False
 
     def _stepped_operands(self, node: ir.Node) -> list[ir.Value]:
         operands = self._operands_at_step(node)
@@ -176,7 +193,7 @@ class Steps:
             return []
         sources = list(node.inputs)
         for graph in subgraphs(node):
-            sources += graph.outputs
+            sources.extend(graph.outputs)
         return sources
 
     def _comes_from_learned_layer(self, value: ir.Value) -> bool:

@@ -32,6 +32,20 @@ def names_in(stages: Sequence[Stage]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name != GUARD]
 
 
+class Unfinished(NamedTuple):
+    """The edit at which a run used up its budget, which only happens if rules undo each other."""
+
+    rule: str
+    node: ir.Node | None
+
+    @property
+    def message(self) -> str:
+        return (
+            f"the rewrites came to no end and were stopped at {self.rule!r}, which is a bug; "
+            "the result is valid, but may not be fully optimized"
+        )
+
+
 @dataclass
 class Log:
     """What the rules have done in one run, and what they declined when they last tried."""
@@ -39,10 +53,11 @@ class Log:
     edits_left: int
     fused: dict[ir.Node, str] = field(default_factory=dict)
     misses: dict[tuple[str, ir.Node], Declined] = field(default_factory=dict)
+    unfinished: Unfinished | None = None
 
     def note_refused(self, plan: Plan, rule: str, reason: str) -> None:
         """A fusion that the editor refuses is a near miss."""
-        node = next(iter(plan.replacements)).producer() if plan.fused else None
+        node = plan.anchor if plan.fused else None
         if node is not None:
             self.misses[rule, node] = Declined(reason)
 
@@ -83,6 +98,7 @@ def settle(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
                 log.note_refused(plan, name, objection)
                 continue
             if log.edits_left <= 0:
+                log.unfinished = Unfinished(name, plan.anchor)
                 return
             before = editor.edits
             editor.commit(plan, name)

@@ -12,6 +12,7 @@ from symdims._algebra.expr import substitute
 from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations, Spelled
 from symdims._inference.facts import Basis
+from symdims._inference.fed_axes import corrected_ranks
 from symdims._inference.result import Inference
 from symdims._inference.tensor import Tensor
 from symdims._rewriting.optionals import optionals_in
@@ -23,6 +24,8 @@ def annotate(annotations: Annotations) -> bool:
     changed = record_assumptions(inferred, annotations.spelling.formulas)
     built: dict[Spelled, ir.Shape] = {}
     optionals = optionals_in(model.graph)  # they must not be declared tensors
+    for output, rank in corrected_ranks(inferred).items():
+        output.shape, changed = ir.Shape([None] * rank), True
     for value in defined_values(model.graph):
         if not value.name or (value.const_value is not None and not value.is_graph_input()):
             continue

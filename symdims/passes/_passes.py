@@ -16,7 +16,7 @@ from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
 from symdims.passes._annotate import annotate
 from symdims.passes._options import InferOptions, OptimizeOptions, SimplifyOptions, context_of, takes
-from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_writing, rewrite
+from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_rewriting, infer_for_writing, rewrite
 from symdims.passes._result import PassResult, ReportingPass
 
 
@@ -41,9 +41,9 @@ class _RewritingPass(ReportingPass):
     def call(self, model: ir.Model) -> PassResult:
         _validation.check(model)
         nodes = count_nodes(model)
-        inferred, reordered = infer_for_writing(model, self._context)
-        report = describe(Annotations(inferred), nodes)
-        after, log, modified = rewrite(inferred, self._context, self._stages)
+        with infer_for_rewriting(model, self._context) as (inferred, reordered):
+            report = describe(Annotations(inferred), nodes)
+            after, log, modified = rewrite(inferred, self._context, self._stages)
         target = self._context.target.name if FUSIONS in self._stages else None
         return PassResult(model, modified or reordered, with_rewrites(report, after, log, target))
 

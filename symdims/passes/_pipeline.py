@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -69,7 +70,7 @@ def adapt(model: ir.Model, context: Context) -> bool:
 
 
 def infer_for_writing(model: ir.Model, context: Context) -> tuple[Inference, bool]:
-    """Whatever symdims refuses, it refuses here, before any change. Also tells whether the model had to change."""
+    """Adapt and infer the model, or refuse before any change. Also tells whether the model had to change."""
     if context.renames or context.freeze or context.keep or context.dynamic_axes or context.opset is not None:
         adapt(trial := snapshot(model), context)
         Inference(trial, context.premises)
@@ -79,6 +80,26 @@ def infer_for_writing(model: ir.Model, context: Context) -> tuple[Inference, boo
         return Inference(model, context.premises), is_adapted or bool(old_order)
     except BaseException:
         _restore(old_order)
+        raise
+
+
+@contextmanager
+def infer_for_rewriting(model: ir.Model, context: Context) -> Iterator[tuple[Inference, bool]]:
+    """As `infer_for_writing`. If the block then raises, the model gets back all that it had at the start.
+
+    A rewrite can meet a fault that no earlier check has seen. The nodes and values are then equal copies.
+    """
+    backup = snapshot(model)
+    inferred = infer_for_writing(model, context)
+    try:
+        yield inferred
+    except BaseException:
+        model.graph = backup.graph
+        model.ir_version = backup.ir_version
+        model.functions.clear()
+        model.functions.update(backup.functions)
+        model.metadata_props.clear()
+        model.metadata_props.update(backup.metadata_props)
         raise
 
 

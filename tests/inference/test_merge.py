@@ -128,3 +128,42 @@ def test_a_name_from_a_later_value_appears_in_earlier_formulas_on_the_first_run(
     )
     assert check_inference(model, {"k": [0]}, {"k": [3]}, exact=False)["y"] == ["Min(constantofshape_0, 1)"]
     assert symdims.infer(inferred := symdims.infer(model)) == inferred
+
+
+def doubled(formula):
+    model = parse("g (float[b,height] x) => (float[b,?] y) { r = Concat<axis=1>(x, x) y = Neg(r) }")
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_param = formula
+    return model
+
+
+@pytest.mark.parametrize(
+    ("declared", "options", "written"),
+    [
+        ("height * 2", {}, "height * 2"),
+        ("height + height", {"dims": {"b": 3}}, "height + height"),
+        ("height * 3", {}, "2*height"),
+        ("width * 2", {}, "2*height"),
+        ("height * 2", {"dims": {"height": 3}}, 6),
+        ("height * 2 + b - 3", {"dims": {"b": 3}}, "2*height"),
+    ],
+)
+def test_an_output_keeps_a_true_formula_of_the_input_dims_as_spelled(declared, options, written):
+    result = check_optimization(doubled(declared), {"b": 3, "height": 3}, **options)
+    assert shapes(result)["y"][1] == written
+    assert shapes(symdims.infer(doubled(declared), **options))["y"][1] == written
+
+
+@pytest.mark.parametrize(
+    ("node", "axes", "declared", "rank"),
+    [
+        ("ReduceSum<keepdims=0>", [1], "n,1,1,5", 3),
+        ("ReduceMax<keepdims=0>", [1, 2], "n,1,1,5", 2),
+        ("Squeeze", [1, 2], "n,1,1,5", 2),
+        ("Squeeze", [1, 1], "n,1,5", 3),
+    ],
+)
+def test_a_stale_rank_behind_fed_axes_is_corrected(node, axes, declared, rank):
+    text = (
+        f"g (float[n,1,1,5] x, int64[{len(axes)}] axes) => (float[{declared}] y) {{ r = {node}(x, axes) y = Neg(r) }}"
+    )
+    assert len(check_inference(parse(text), {"n": 2, "axes": axes}, exact=False)["y"]) == rank

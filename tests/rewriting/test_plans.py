@@ -147,4 +147,10 @@ def test_rounds_come_to_an_end_however_large_the_model(monkeypatch):
 def test_rules_that_undo_each_other_come_to_an_end(monkeypatch):
     monkeypatch.setitem(FUSIONS, "gelu", [on("Add")(lambda site: site.replace(new("Add", *site.node.inputs[::-1])))])
     model = parse("g (float[a] x, float[a] z) => (float[a] y) { y = Add(x, z) }")
-    assert_same_outputs(model, ir.to_proto(FusePass()(ir.from_proto(model)).model), [feed(model, a=2)])
+    result = FusePass()(ir.from_proto(model))
+    assert_same_outputs(model, ir.to_proto(result.model), [feed(model, a=2)])
+    (failure,) = result.report.rule_failures
+    assert "stopped at 'gelu'" in failure.message
+    with pytest.warns(RuntimeWarning, match="stopped at 'gelu'") as caught:
+        symdims.optimize(model)
+    assert caught[0].filename == __file__

@@ -86,7 +86,7 @@ def _sources(node: ir.Node) -> list[ir.Value | None]:
         return list(node.inputs[:3])
     sources = list(node.inputs)
     for graph in subgraphs(node):
-        sources += graph.outputs
+        sources.extend(graph.outputs)
         sources += [value for inner in all_nodes(graph) for value in inner.inputs]
     return sources
 
