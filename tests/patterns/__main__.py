@@ -20,6 +20,8 @@ def main():
     for seed in range(*map(int, arguments.seeds.split(":"))):
         outcome = worker.run(check_seed, seed)
         outcomes.append(outcome)
+        if len(outcomes) % 250 == 0:
+            print(f"{len(outcomes)} seeds done", flush=True)
         for case, faults in outcome.failures:
             name = f"seed_{seed}" if case.source == case.model else f"seed_{seed}_export"
             save_case(case, arguments.folder, name)

@@ -157,8 +157,9 @@ def fold_sizes(graph, tensors):
         has_body = any(attribute.HasField("g") for attribute in node.attribute)
         if reads_sizes and not has_body and all(name in tensors for name in node.output):
             folded.update(node.output)
-    if any(info.name in folded for info in graph.output):
-        return  # as a constant, such an output would show no link to the axis
+    conditions = {node.input[0] for node in graph.node if node.op_type == "If"}
+    if folded & (conditions | {info.name for info in graph.output}):
+        return  # as a constant, it would show no link to the axis
 
     nodes = [node for node in graph.node if folded.isdisjoint(node.output)]
     needed = read_by(onnx.GraphProto(node=nodes))
