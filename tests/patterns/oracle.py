@@ -325,8 +325,10 @@ def judge_case(case, outcome):
     for entry, options in case.calls:
         reference = references(tuple(options.get("keep", ())), options.get("freeze", False))
         label = f"{entry}({', '.join(f'{key}={value!r}' for key, value in options.items())})"
+        if not reference.accepted(options.get("dims", {})):
+            continue
         result = attempt(label, call, entry, options, case.model)
-        if not reference.accepted(options.get("dims", {})) or (reference, result) in seen:
+        if (reference, result) in seen:
             continue
         seen.append((reference, result))
         if not failed(result):

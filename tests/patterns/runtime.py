@@ -8,6 +8,8 @@ from concurrent.futures.process import BrokenProcessPool
 from tests.support import session
 
 PATIENCE = 15  # CPU seconds; the timer then kills a step that hangs
+# Some models crash ONNX Runtime on many feeds. With these imported, a new worker starts at once.
+PRELOADED = ["onnx.reference.ops", "symdims._api", "symdims.passes", "tests.patterns.oracle"]
 _worker = {}
 
 
@@ -49,7 +51,7 @@ def _work(job, argument, fatal):
 class Worker:
     def __init__(self):
         self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["onnxruntime", "symdims"])
+        self.context.set_forkserver_preload(PRELOADED)
         self.step = self.context.Array("c", 2000, lock=False)
         self.start()
 
