@@ -26,7 +26,6 @@ NOISE = "the last bit of the data moves the original as far"
 ROUNDING = "the original gives the same with other roundings to float16"
 OVERFLOW = "elements overflow or are NaN only in float16"
 OPTIMIZER = "ONNX Runtime's optimizer does the same to the original"
-RESHAPE_FUSION = "ONNX Runtime's ReshapeFusion fails on an empty tensor"
 RAGGED = "the original has a ragged Concat"
 NO_ITERATION = "a Loop without an iteration gives the sizes known at load, which freeing changes"
 NO_KERNEL = "ONNX Runtime has no kernel at the opset that was asked for"
@@ -40,7 +39,6 @@ CEILINGS = {
     ROUNDING: 0.03,
     OVERFLOW: 0.005,
     OPTIMIZER: 0.03,
-    RESHAPE_FUSION: 0.02,
     RAGGED: 0.005,
     NO_ITERATION: 0.01,
     NO_KERNEL: 0.03,
@@ -200,15 +198,7 @@ class Judge:
 
     def run_faults(self, index, run, batch, optimized):
         reason = self.objection(index, run, batch, optimized)
-        if not reason:
-            return
-        tensors = [*batch.feed.values(), *self.reference.outputs(index)]
-        if optimized and any(not x.size for x in tensors):
-            again = runner(f"{self.label}, less ReshapeFusion", self.result, True, without=["ReshapeFusion"])
-            if not self.objection(index, again, batch, True):
-                self.outcome.excuses.add(RESHAPE_FUSION)
-                return
-        if not self.is_ragged(index):
+        if reason and not self.is_ragged(index):
             yield f"{reason} (optimizations {'on' if optimized else 'off'}, feed {index}: {self.case.sizes[index]})"
 
     def is_ragged(self, index):

@@ -32,10 +32,10 @@ def failed(result):
     return isinstance(result, Exception)
 
 
-def runner(label, model, optimized=False, without=()):
+def runner(label, model, optimized=False):
     """A function of a feed's name and the feed, which gives the outputs or an exception."""
     label += " with optimizations" if optimized else ""
-    loaded = attempt(f"loading {label}", session, model, optimized, without)
+    loaded = attempt(f"loading {label}", session, model, optimized)
     return lambda name, feed: loaded if failed(loaded) else attempt(f"{label} on {name}", loaded.run, None, feed)
 
 
