@@ -14,7 +14,6 @@ from symdims._algebra.condition import equals, evaluate, show_condition
 from symdims._algebra.expr import Dim
 from symdims._cost.footprint import Footprint
 from symdims._cost.meter import Meter
-from symdims._dynamic.candidates import candidates
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations
@@ -28,6 +27,7 @@ from symdims._reporting.costs import cost_of, input_sizes
 from symdims._reporting.describe import count_nodes, describe, with_rewrites
 from symdims._reporting.explain import explain, read_dim
 from symdims._reporting.fit import Line, largest_fit
+from symdims._reporting.freeable import freeable_axes
 from symdims._reporting.hints import hints
 from symdims._reporting.records import Constraint, Cost, Fit, Report
 from symdims._rewriting.context import Context
@@ -53,7 +53,7 @@ class Analysis:
         after, log, _ = rewrite(copy, self._context, ALL_STAGES)
         report = with_rewrites(describe(self._annotations, self._nodes), after, log, self._context.target.name)
         is_as_given = not self._context.dynamic_axes and not self._context.premises.dims
-        freeable = tuple(candidates(prepared(self._inferred.model.clone()))) if is_as_given else ()
+        freeable = tuple(freeable_axes(prepared(self._inferred.model.clone()))) if is_as_given else ()
         return dataclasses.replace(report, hints=tuple(hints(after.inferred, self._context)), freeable=freeable)
 
     @property

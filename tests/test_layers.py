@@ -19,7 +19,6 @@ LAYERS = [
     {"_moves"},
     {"_transforms"},
     {"_reporting"},
-    {"_dynamic"},
     {"passes"},
     {"_analysis", "_verify"},
     {"_api", "_benchmark"},

@@ -18,14 +18,14 @@ from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._cli.options import Options
 from symdims._cli.ranges import Profile, profile_of, range_flag, spelled_range
 from symdims._cli.values import split_list
-from symdims._dynamic.request import EVERY_INPUT, resolve
-from symdims._dynamic.walk import with_names
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
 from symdims._inference.declared import InputDims
 from symdims._inference.names import NamePool
 from symdims._inference.result import Inference
 from symdims._inference.table import Table
+from symdims._transforms.dynamic.building import name_axes
+from symdims._transforms.dynamic.request import EVERY_INPUT, resolve
 from symdims._transforms.keep import names_a_tensor
 from symdims._verify import read_feeds
 from symdims._verify.inputs.feeds import checked_feeds
@@ -122,7 +122,7 @@ def _fitted(options: Options, feeds: Feeds) -> Job:
 
     ports = {EVERY_INPUT, *(value.name for value in (*model.graph.inputs, *model.graph.outputs))}
     dynamic = {name: axes for name, axes in options.dynamic.items() if name in ports}
-    with_names(model, resolve(model, dynamic).names)
+    name_axes(model, resolve(model, dynamic).names)
 
     all_renames = context_of(dims=options.dims).renames
     renames = {name: all_renames[name] for name in _input_dims(model) if name in all_renames}

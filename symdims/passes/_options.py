@@ -12,12 +12,12 @@ from typing import Any, TypedDict, TypeVar, cast
 import onnx
 
 from symdims._algebra.printer import PLAIN_NAME
-from symdims._dynamic.request import DynamicAxes, checked_axes
 from symdims._errors import SymdimsError
 from symdims._inference.premises import Premises, checked_sizes
 from symdims._rewriting.context import Context
 from symdims._rewriting.target import TARGETS
 from symdims._rewriting.worklist import names_in
+from symdims._transforms.dynamic.request import DynamicAxes, checked_axes
 from symdims.passes._interface import restated
 from symdims.passes._pipeline import ALL_STAGES, FIRST_OPSET
 

@@ -9,8 +9,6 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from symdims import _validation
-from symdims._dynamic import free
-from symdims._dynamic.request import resolve
 from symdims._graphs import defined_values
 from symdims._inference.annotations import Annotations
 from symdims._inference.hazards import Hazards
@@ -24,6 +22,8 @@ from symdims._rewriting.functions import inline_functions
 from symdims._rewriting.shadowing import rename_shadowing
 from symdims._rewriting.worklist import Log, Stage, names_in, settle
 from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
+from symdims._transforms.dynamic.apply import free
+from symdims._transforms.dynamic.request import resolve
 from symdims._transforms.keep import keep
 from symdims._transforms.pack.apply import pack
 from symdims.fusions._rules import FUSIONS

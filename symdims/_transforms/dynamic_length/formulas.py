@@ -9,20 +9,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from symdims._transforms.dynamic.known_layers import PIXEL_SCALES
+
+Array: TypeAlias = NDArray[Any]
 SMALL = 2  # Numbers up to this are everywhere, so only the plainest formulas count for them.
-PIXEL_SCALES = (255, 127.5)
 _MAX_NUMBERS = 8  # A constant with more distinct numbers holds weights, unless they are evenly spaced.
 _MAX_MULTIPLE = 4096
 _TYPED_ERROR = 1e-4  # The relative error of a number that was written with five digits.
 _FLOAT32_ERROR = 3e-7
 
 
-def depends_on_sizes(array: NDArray[Any], extents: Collection[tuple[int, ...]]) -> bool:
+def depends_on_sizes(array: Array, extents: Collection[tuple[int, ...]]) -> bool:
     """Return True if at least half of the numbers in `array` are simple functions of the sizes.
 
     Each of the `extents` holds the exported sizes of one tensor's free axes.
@@ -32,22 +34,25 @@ def depends_on_sizes(array: NDArray[Any], extents: Collection[tuple[int, ...]]) 
     distinct = np.unique(array.astype(float))
     distinct = distinct[np.isfinite(distinct)]
     steps = np.diff(distinct)
+    # A ramp is judged by its step and its end, and the powers of one number by their base.
     if len(steps) > SMALL and np.allclose(steps, steps[0], 1e-3, 0):
         distinct = np.array([steps.mean(), np.abs(distinct).max()])
     elif len(steps) > SMALL and distinct[0] > 0 and np.ptp(np.diff(np.log(distinct))) < 1e-2:
-        distinct = np.array([(distinct[1] / distinct[0]) ** len(distinct)])  # These are the powers of one base.
+        distinct = np.array([(distinct[1] / distinct[0]) ** len(distinct)])
     numbers = np.setdiff1d(np.abs(distinct), [0, 1])
     if not 0 < len(numbers) <= _MAX_NUMBERS:
         return False
     is_half = array.itemsize == 2
-    return 2 * sum(_is_formula(number, extents, is_half) for number in numbers) >= len(numbers)
+    matches = sum(_is_formula(number, extents, is_half) for number in numbers)
+    return 2 * matches >= len(numbers)
 
 
 def is_share_of(count: int, size: int) -> bool:
     """Return True if a count of positions could have been computed from the size of their axis."""
     divisors = (2, 3, 4) if count <= SMALL else (*range(2, 11), 16, 32)
     shares = [rounded(size / divisor) for divisor in divisors for rounded in (math.floor, math.ceil)]
-    shares += [math.isqrt(size), int(math.log2(size))] if count > SMALL else []
+    if count > SMALL:
+        shares += [math.isqrt(size), int(math.log2(size))]
     return count > 1 and (count in shares or _is_formula(count, [(size,)], is_half=False))
 
 
@@ -78,7 +83,7 @@ def _is_formula(number: float, extents: Collection[tuple[int, ...]], is_half: bo
     return not is_half and (other_digits == 1 < own_digits or (other_digits == 2 and own_digits > 4))
 
 
-def _terms(sizes: NDArray[Any], extents: Collection[tuple[int, ...]]) -> NDArray[Any]:
+def _terms(sizes: Array, extents: Collection[tuple[int, ...]]) -> Array:
     """Return the sizes, their neighbours and their pairs, with the roots and logarithms of those."""
     counts = [*sizes, *(sizes - 1), *(sizes + 1)]
     for extent in extents:
@@ -88,7 +93,7 @@ def _terms(sizes: NDArray[Any], extents: Collection[tuple[int, ...]]) -> NDArray
     return np.concatenate([plain, np.sqrt(plain), abs(np.log(plain)), abs(np.log2(plain)), abs(plain / (plain - 1))])
 
 
-def _fractions(n: NDArray[Any]) -> NDArray[Any]:
+def _fractions(n: Array) -> Array:
     """Return the other formulas of one size that count however round their value is."""
     formulas = [n / 4, n - 0.5, n * n, n * (n - 1) / 2, n * (n + 1) / 2, n**1.5, np.log10(n)]
     rare = [n - 2, n + 2, n // 2 - 1, n // 2, n // 2 + 1]
@@ -101,7 +106,7 @@ def _fractions(n: NDArray[Any]) -> NDArray[Any]:
     return np.concatenate([*formulas, *(each[each > SMALL] for each in rare)])
 
 
-def _digits(numbers: NDArray[Any]) -> int:
+def _digits(numbers: Array) -> int:
     """Return the fewest digits that spell one of `numbers`, its inverse, its square or its ratio to pi."""
     forms = np.concatenate([numbers, numbers**2, numbers / math.pi, numbers * math.pi])
     if np.isclose(forms, 2 ** np.round(np.log2(forms)), _FLOAT32_ERROR, 0).any():

@@ -81,6 +81,7 @@ CASES = [
         [4],
         k=np.float32(0.25),
     ),
+    *case("mean-of-as-many", X, "s = ReduceSum(x, a) y = Div(s, k)", "batch 1 4", [3], a=[1], k=np.float32(3)),
     *case("token", X, "y = Concat<axis=1>(c, x)", "batch 4 4", c=lambda n: np.tile(floats(1, 2, 3, 4), (n, 1, 1))),
     *case("expand", "float[B,1,4] x", "y = Expand(x, t)", "batch 5 4", t=lambda n: [n, 5, 4]),
     *case("resize", "float[B,1,2,2] x", 'y = Resize(x, "", "", t)', "batch 1 3 5", t=lambda n: [n, 1, 3, 5]),

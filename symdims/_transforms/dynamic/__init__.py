@@ -1,0 +1,1 @@
+"""`--dynamic` frees fixed axes. This is what freeing a batch and freeing a length have in common."""

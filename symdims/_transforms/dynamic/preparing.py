@@ -1,0 +1,97 @@
+"""Remove the spellings that tie a model to the exported size for no reason."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import onnx_ir as ir
+
+from symdims._graphs import all_nodes, subgraphs
+from symdims._inference.hazards import Hazards
+from symdims._inference.ops.layout import RESHAPES, permutation
+from symdims._inference.ops.slicing import cuts
+from symdims._inference.result import Inference
+from symdims._rewriting.context import Context
+from symdims._rewriting.editor import Editor
+from symdims._rewriting.plan import Plan, new
+from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._rewriting.worklist import GUARD, Log, names_in, settle
+from symdims._simplify import SIMPLIFICATIONS
+from symdims._simplify.slices import sliced
+
+# These simplifications keep what the model computes from its sizes.
+BEFORE_LENGTHS = ("unused", "indexing", "sequences")
+# These keep the axes of size 1 where they are.
+BEFORE_BATCH = (*BEFORE_LENGTHS, "constants", "folding", "branches", "slices", "chunks", "loops", "duplicates")
+
+
+def simplified(model: ir.Model, families: Sequence[str]) -> Site:
+    """Run only these families of simplifications, and return the facts about the result."""
+    context = Context(skip=frozenset([GUARD, *names_in(SIMPLIFICATIONS)]) - set(families))
+    inferred = Inference(model)
+    frozen = set(Hazards(inferred, live_only=True).frozen)
+    if "constants" not in families:
+        frozen.update(_sized_by_model(inferred))
+    editor = Editor(inferred, context, frozen)
+    log = Log(context.edits_per_node * (len(editor.positions) + len(model.graph.initializers)))
+    settle(editor, [*SIMPLIFICATIONS, {"indexing": [fill_where], "slices": [drop_idle_cuts]}], log)
+    if editor.edits:
+        editor = Editor(Inference(model), context)
+    return Site(editor, ir.node("Identity", []))
+
+
+def _sized_by_model(inferred: Inference) -> Iterator[ir.Value]:
+    """Yield the results of the nodes that read a computed size. A rule would write the exported size in."""
+    sizes: set[ir.Value] = set()
+    data = set(inferred.model.graph.inputs)
+    for node in all_nodes(inferred.model.graph):
+        is_shape = node.op_type in ("Shape", "Size") and inferred[node.outputs[0]].ints is not None
+        reads_size = not sizes.isdisjoint(node.inputs)
+        reads_data = not data.isdisjoint(node.inputs)
+        if is_shape or reads_size:
+            yield from node.outputs
+        if is_shape or (reads_size and (not reads_data or node.op_type == "SplitToSequence")):
+            sizes.update(node.outputs)
+        elif reads_data or subgraphs(node):
+            data.update(node.outputs)
+
+
+@on("ScatterND")
+def fill_where(site: Site) -> Plan | None:
+    """Rewrite `x[mask] = value` as a Where, since the count of its NonZero would differ from row to row."""
+    data, indices, updates = operands(site.node)
+    while flattening := producer(updates, *RESHAPES):
+        updates = operand(flattening, 0)
+    expand = producer(updates, "Expand")
+    transpose = producer(indices, "Transpose")
+    nonzero = transpose and producer(transpose.inputs[0], "NonZero")
+    if not nonzero or not expand or site.node.attributes.get_string("reduction", "none") != "none":
+        return None
+    flags, fill = operand(nonzero, 0), operand(expand, 0)
+    rank = len(site[flags].shape or ())
+    if not rank or not site.same_dims(flags, (site[data].shape or ())[:rank]) or site[fill].shape not in ((), (1,)):
+        return None
+    if list(site.decode(permutation, transpose) or ()) != [1, 0] or site[data].dtype is ir.DataType.BOOL:
+        return None
+    mask = new("Cast", flags, to=ir.DataType.BOOL)
+    if rank < site[data].rank:
+        mask = new("Unsqueeze", mask, axes=list(range(rank, site[data].rank)))
+    return site.replace(new("Where", mask, fill, data))
+
+
+@on("Slice")
+def drop_idle_cuts(site: Site) -> Plan | None:
+    """Drop the axes that a Slice takes whole. TensorFlow lists every axis, the batch too."""
+    x = operand(site.node, 0)
+    if None in (site[x].shape, site.result.shape):
+        return None
+    listed = site.decode(cuts) or []
+    kept = []
+    for cut in listed:
+        if not all(isinstance(number, int) for number in cut):
+            return None
+        if cut.step != 1 or not site.table.equal(site[x].dims[cut.axis], site.result.dims[cut.axis]):
+            kept.append(cut)
+    if kept == listed:
+        return None
+    return site.replace(sliced(x, kept) if kept else x)
