@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from symdims import _validation
 from symdims._errors import SymdimsError
-from symdims._files.map_types import has_maps, hide_maps, restore_maps
+from symdims._files.formats import has_maps, hide_maps, restore_maps
 from symdims._files.sparse import densify, has_sparse_tensors
 
 Model = TypeVar("Model", ir.Model, onnx.ModelProto)

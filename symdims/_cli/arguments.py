@@ -40,7 +40,7 @@ exit status: 0 done; 1 the result did not match, and nothing was written
 was written; 3 the screen or the report could not be written, or a bug"""
 
 _REWRITE_FLAGS = ("--target", "--skip", "--opset", "--freeze", "--fold-limit", "--keep", "--pack", "--dynamic")
-_NOT_WITH_COMPARE = ("--infer-only", "--plain-names", "--no-verify", "--explain", "--fit", "--assume", "--allow-empty")
+_NOT_WITH_COMPARE = ("--infer-only", "--plain-names", "--no-verify", "--explain", "--fit", "--allow-empty")
 
 _Value = TypeVar("_Value")
 

@@ -10,20 +10,20 @@ from pathlib import Path
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from symdims._cli import screens
 from symdims._cli.outcome import Outcome
+from symdims._cli.screens import counted, fused_nodes, some, summary, tally
 from symdims._cli.terminal import Field, Screen, printable
 from symdims._reporting.records import Report
 
 _COLUMNS = "{:>7} {:>7} {:>7}  "
 _STYLES = {"verified": "green", "not verified": "yellow", "mismatch": "red", "failed": "red"}
 _WIDTH = len(_COLUMNS.format("", "", "")) + max(map(len, _STYLES))
-_MAX_NAMES = 3
+_MAX_DIMS = 12
 _IN_TABLE = ("Model", "Dims", "Fusions", "Declined")
 
 
 @dataclass(frozen=True)
-class _Row:
+class _TableRow:
     name: str
     column: int
     numbers: Sequence[object]
@@ -46,80 +46,90 @@ class FolderTable:
         self._column = max(cell_len(printable(name.as_posix())) for name in names)
 
     def heading(self) -> Screen:
-        return [_Row("Model", self._column, ("Nodes", "After", "Fused"), "Result", "bold")]
+        return [_TableRow("Model", self._column, ("Nodes", "After", "Fused"), "Result", "bold")]
 
     def row(self, name: Path, outcome: Outcome) -> Screen:
-        numbers: Sequence[object] = ("-", "-", "-")
-        if (report := outcome.report) is not None:
-            is_changed = report.nodes_after is not None and outcome.error is None
-            fused = sum(_fusions(report).values())
-            numbers = (report.nodes, report.nodes_after, fused) if is_changed else (report.nodes, "-", "-")
-        return [_Row(name.as_posix(), self._column, numbers, outcome.status)]
+        report = outcome.report
+        numbers: Sequence[object]
+        if report is None:
+            numbers = ("-", "-", "-")
+        elif report.nodes_after is None or outcome.error is not None:
+            numbers = (report.nodes, "-", "-")
+        elif outcome.compared_with is not None:
+            numbers = (report.nodes, report.nodes_after, "-")
+        else:
+            numbers = (report.nodes, report.nodes_after, fused_nodes(report).total())
+        return [_TableRow(name.as_posix(), self._column, numbers, outcome.status)]
 
 
 def findings(outcomes: Mapping[Path, Outcome]) -> Screen:
-    reports = {name: each.report for name, each in outcomes.items() if each.report and each.error is None}
-    said: dict[Field, list[Path]] = {}
-    for name, report in reports.items():
-        fields = [Field("Unused", option) for option in outcomes[name].unused]
-        fields += [f for f in screens.summary("", report) if isinstance(f, Field) and f.label not in _IN_TABLE]
-        if (check := report.verification) and check.status != "verified":
-            fields.append(Field("Check", f"{check.status}: {check.message}", "yellow"))
-        for field in fields:
-            said.setdefault(field, []).append(name)
-    labels = [field.label for field in said]
-    fields = [
-        Field(field.label, _about(field.text, said[field], outcomes), field.style)
-        for field in sorted(said, key=lambda field: labels.index(field.label))
-    ]
-    fused = sum(map(_fusions, reports.values()), Counter[str]())
-    declined = Counter(miss.fusion for report in reports.values() for miss in report.near_misses)
+    """Lay out the models' summaries as one. A line that holds only for some models names them."""
+    owners: dict[Field, list[Path]] = {}
+    fused: Counter[str] = Counter()
+    declined: Counter[str] = Counter()
+    for name, outcome in outcomes.items():
+        if outcome.report is None or outcome.error is not None:
+            continue
+        for field in _remarks(outcome.report, outcome.unused):
+            owners.setdefault(field, []).append(name)
+        fused += fused_nodes(outcome.report)
+        declined.update(miss.fusion for miss in outcome.report.near_misses)
+    labels = [field.label for field in owners]
+    fields = []
+    for field in sorted(owners, key=lambda field: labels.index(field.label)):
+        fields.append(Field(field.label, _about(field.text, owners[field], outcomes), field.style))
     if fused:
-        fields.append(Field("Fusions", _counted(fused)))
+        fields.append(Field("Fusions", tally(fused)))
     if declined:
-        fields.append(Field("Declined", f"{_counted(declined)}; inspect one model to see why"))
+        fields.append(Field("Declined", f"{tally(declined)}; inspect one model to see why"))
     return fields
 
 
 def input_dims(outcomes: Mapping[Path, Outcome]) -> Screen:
-    owners: dict[str, dict[Path, None]] = {}
+    """Lay out the input dims, with one line for those that the same models have."""
+    owners: dict[str, list[Path]] = {}
     for name, outcome in outcomes.items():
-        for port in outcome.report.inputs if outcome.report else ():
-            for dim in port.shape or ():
-                if isinstance(dim, str):
-                    owners.setdefault(dim, {})[name] = None
-    dims: dict[tuple[Path, ...], list[str]] = {}
+        if outcome.report is not None:
+            for dim in _named_input_dims(outcome.report):
+                owners.setdefault(dim, []).append(name)
+    dims_by_owners: dict[tuple[Path, ...], list[str]] = {}
     for dim, names in owners.items():
-        dims.setdefault(tuple(names), []).append(dim)
-    return [Field("Dims", _about(_some(some, 4 * _MAX_NAMES), names, outcomes)) for names, some in dims.items()]
+        dims_by_owners.setdefault(tuple(names), []).append(dim)
+    return [Field("Dims", _about(some(dims, _MAX_DIMS), names, outcomes)) for names, dims in dims_by_owners.items()]
 
 
 def written(target: Path, outcomes: Mapping[Path, Outcome], copied: int, left_out: Mapping[Path, str]) -> Screen:
-    by_reason = {reason: [p.as_posix() for p in left_out if left_out[p] == reason] for reason in left_out.values()}
-    unchanged = sum(outcome.error is not None for outcome in outcomes.values())
-    parts = [f"{len(outcomes) - unchanged} of {len(outcomes)} model{'s' * (len(outcomes) != 1)} rewritten"]
-    parts += [f"{copied} other file{'s' * (copied != 1)} copied"] if copied else []
-    return [
-        *(Field("Left out", f"{_some(names)}: {reason}") for reason, names in by_reason.items()),
-        Field("Wrote", f"{target}: {', '.join(parts)}"),
-    ]
+    by_reason: dict[str, list[str]] = {}
+    for path, reason in left_out.items():
+        by_reason.setdefault(reason, []).append(path.as_posix())
+    fields = [Field("Left out", f"{some(names)}: {reason}") for reason, names in by_reason.items()]
+    rewritten = sum(outcome.error is None for outcome in outcomes.values())
+    text = f"{target}: {rewritten} of {counted(len(outcomes), 'model')} rewritten"
+    if copied:
+        text += f", {counted(copied, 'other file')} copied"
+    return [*fields, Field("Wrote", text)]
 
 
-def _fusions(report: Report) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for fused in report.fusions:
-        counts[fused.op_type] += fused.count
-    del counts["Sum"]  # Emitted to prevent a fusion.
-    return counts
+def _remarks(report: Report, unused: Iterable[str]) -> Iterator[Field]:
+    """Yield what one model's summary says beyond its row of the table."""
+    for flag in unused:
+        yield Field("Unused", flag)
+    for part in summary("", report):
+        if isinstance(part, Field) and part.label not in _IN_TABLE:
+            yield part
+    check = report.verification
+    if check is not None and check.status != "verified":
+        yield Field("Check", f"{check.status}: {check.message}", "yellow")
 
 
-def _counted(counts: Counter[str]) -> str:
-    return ", ".join(f"{what} x{count}" for what, count in counts.items())
+def _named_input_dims(report: Report) -> list[str]:
+    names = []
+    for port in report.inputs:
+        names += [dim for dim in port.shape or () if isinstance(dim, str)]
+    return list(dict.fromkeys(names))
 
 
 def _about(text: str, names: Collection[Path], everyone: Collection[Path]) -> str:
-    return text if len(names) == len(everyone) else f"{text} (in {_some([name.as_posix() for name in names])})"
-
-
-def _some(items: Sequence[str], limit: int = _MAX_NAMES) -> str:
-    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+    if len(names) == len(everyone):
+        return text
+    return f"{text} (in {some([name.as_posix() for name in names])})"

@@ -11,26 +11,33 @@ from typing import Any
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._cost.units import in_bytes
-from symdims._reporting.records import Constraint, Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
+from symdims._reporting.records import Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
 from symdims._rewriting.target import CPU
 
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3
 _MAX_NAME = 44
+_MAX_FORMULA = 200
 _BROADCAST = re.compile(r"Max\((.+)\)\*Min\(\1, 1\)")
 _BROADCAST_LEGEND = "(Max(a, b)*Min(a, b, 1) is a broadcast with b: whichever of them is not 1)"
 _KEPT_APART = "Sum"  # Emitted to prevent a fusion.
 
 
 def inspection(name: str, report: Report) -> Screen:
-    fusing = f"Fusions with --target {report.target} ({report.nodes} nodes would become {report.nodes_after})"
-    is_open = any(isinstance(each.macs, str) for each in report.heaviest)
+    constraints = _constraints(report) or [["(no constraint on its sizes was found)"]]
+    legend = []
+    if any(_BROADCAST.search(_shape(port.shape)) for port in report.outputs):
+        legend.append([_BROADCAST_LEGEND])
+    heaviest_title = "Heaviest nodes"
+    if any(isinstance(each.macs, str) for each in report.heaviest):
+        heaviest_title += " (at typical sizes)"
+    fusions_title = f"Fusions with --target {report.target} ({report.nodes} nodes would become {report.nodes_after})"
     return [
         _heading(name, "bold"),
         *_section("Inputs", _ports(report.inputs)),
         *_section("Outputs", _ports(report.outputs)),
-        Rows([[_BROADCAST_LEGEND]] if any(_BROADCAST.search(_shape(port.shape)) for port in report.outputs) else []),
-        *_section("The model only runs if", _constraints(report) or [["(no constraint on its sizes was found)"]]),
+        Rows(legend),
+        *_section("The model only runs if", constraints),
         *_section("Nodes that cannot run", [[_node(c.node), c.message] for c in report.conflicts]),
         *_section("Rules that failed", [[_node(c.node), c.message] for c in report.rule_failures]),
         *_section("Assumed", list(_assumptions(report))),
@@ -38,9 +45,9 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
         *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
         *_section("Not derived", list(_not_derived(report))),
-        *_section("Cost of a run", [[": ".join(row)] for row in _cost(report)]),
-        *_section("Heaviest nodes" + " (at typical sizes)" * is_open, _heaviest(report)[:_MAX_EXAMPLES]),
-        *_section(fusing, [[text] for text in (_fusions(report), *_notes(report))]),
+        *_section("Cost of a run", [[text] for text in _cost(report)]),
+        *_section(heaviest_title, list(_heaviest(report))),
+        *_section(fusions_title, [[text] for text in (_fusions(report), *_notes(report))]),
         *_section("Near misses", list(_near_misses(report)), limit=None),
         *_section("Work that a flag could save", list(_hints(report))),
         *_section("Fixed axes that could be freed", list(_freeable(report)), limit=None),
@@ -49,40 +56,55 @@ def inspection(name: str, report: Report) -> Screen:
 
 def summary(name: str, report: Report) -> Screen:
     after = "unchanged" if report.nodes_after is None else f"now {report.nodes_after}"
-    fields = [Field("Model", f"{name}: {_count(report.nodes, 'node')}, {after}"), Field("Dims", _dims(report))]
-    fields += [Field("Conflict", f"{_node(c.node)}: {c.message}") for c in report.conflicts[:_MAX_EXAMPLES]]
-    fields += [Field("Rule failed", f"{_node(c.node)}: {c.message}") for c in report.rule_failures[:_MAX_EXAMPLES]]
+    fields = [Field("Model", f"{name}: {counted(report.nodes, 'node')}, {after}"), Field("Dims", _dims(report))]
+    for label, problems in ("Conflict", report.conflicts), ("Rule failed", report.rule_failures):
+        for problem in problems[:_MAX_EXAMPLES]:
+            fields.append(Field(label, f"{_node(problem.node)}: {problem.message}"))
     if report.constraints:
-        fields.append(Field("Needs", _some([c.condition for c in report.constraints], _MAX_ROWS, "; ")))
-    if assumed := [
-        a.condition + " in a branch" * (a.basis == "branch") for a in report.assumptions if a.basis != "fits"
-    ]:
-        fields.append(Field("Assumed", _some(assumed, _MAX_ROWS, "; ")))
+        fields.append(Field("Needs", some([each.condition for each in report.constraints], _MAX_ROWS, "; ")))
+    assumed = []
+    for assumption in report.assumptions:
+        if assumption.basis == "branch":
+            assumed.append(f"{assumption.condition} in a branch")
+        elif assumption.basis != "fits":
+            assumed.append(assumption.condition)
+    if assumed:
+        fields.append(Field("Assumed", some(assumed, _MAX_ROWS, "; ")))
     if report.target is not None:
         fields.append(Field("Fusions", _fusions(report)))
     for change in report.changes:
         if "keep" in change:
-            fields.append(Field("Kept", _some([*map(_short, change["keep"])], _MAX_ROWS, "; ")))
+            fields.append(Field("Kept", some([_short(request) for request in change["keep"]], _MAX_ROWS, "; ")))
         if "pack" in change:
             fields.append(Field("Packed", _packing(change["pack"])))
-    if declined := Counter(miss.fusion for miss in report.near_misses):
-        counts = ", ".join(_times(count, fusion) for fusion, count in declined.items())
-        fields.append(Field("Declined", f"{counts}; run without the output path to see why"))
+    declined = Counter(miss.fusion for miss in report.near_misses)
+    if declined:
+        fields.append(Field("Declined", f"{tally(declined)}; run without the output path to see why"))
     return [*fields, *(Field("Note", note) for note in _notes(report))]
 
 
 def savings(report: Report) -> Screen:
-    """Work and file size, before and after."""
+    """Lay out the work and the file size, before and after."""
     fields = []
-    if (old := report.cost) is not None and (old.macs != 0 or old.uncounted):
-        new = report.cost_after or old
-        is_same = (new.macs, new.macs_is_bound) == (old.macs, old.macs_is_bound)
-        after = "about the same" if _macs(new) == _macs(old) else f"now {_macs(new)}"
-        text = f"{_macs(old)} multiply-adds, {'unchanged' if is_same else after}"
-        fields.append(Field("Work", text + f"; not counted: {_uncounted(old)}" * bool(old.uncounted)))
+    cost = report.cost
+    if cost is not None and (cost.macs != 0 or cost.uncounted):
+        fields.append(Field("Work", _work(cost, report.cost_after or cost)))
     if report.file_bytes is not None and report.file_bytes_after is not None:
         fields.append(Field("File", f"{in_bytes(report.file_bytes)}, now {in_bytes(report.file_bytes_after)}"))
     return fields
+
+
+def _work(before: Cost, after: Cost) -> str:
+    if (after.macs, after.macs_is_bound) == (before.macs, before.macs_is_bound):
+        change = "unchanged"
+    elif _macs(after) == _macs(before):
+        change = "about the same"
+    else:
+        change = f"now {_macs(after)}"
+    text = f"{_macs(before)} multiply-adds, {change}"
+    if before.uncounted:
+        text += f"; not counted: {_uncounted(before)}"
+    return text
 
 
 def outcome(report: Report, written: Path | None) -> Screen:
@@ -97,7 +119,7 @@ def comparison(original: Path, other: Path, report: Report) -> Screen:
     ]
     fields = []
     for label, path, nodes, size in rows:
-        fields.append(Field(label, f"{path}: {_count(nodes or 0, 'node')}, {in_bytes(size or 0)}"))
+        fields.append(Field(label, f"{path}: {counted(nodes or 0, 'node')}, {in_bytes(size or 0)}"))
     if report.verification is not None and report.verification.status == "verified":
         fields += _verdict(report)
     return fields
@@ -126,42 +148,56 @@ def _section(title: str, rows: Sequence[Row], limit: int | None = _MAX_ROWS) -> 
     return [_heading(title, "bold cyan"), Rows(rows)] if rows else []
 
 
-def _cost(report: Report) -> Iterator[Row]:
-    if (cost := report.cost) is None:
+def _cost(report: Report) -> Iterator[str]:
+    cost = report.cost
+    if cost is None:
         return
-    yield "multiply-adds", _macs(cost)
-    yield "weights", in_bytes(cost.weight_bytes)
-    yield "live tensors", "at most " * cost.peak_is_bound + cost.leading_peak
-    if (cache := report.cache_bytes_per_token) is not None:
-        count, _, names = str(cache).partition("*")
-        is_plain = count.isdigit() and " " not in names
-        yield "cache per token", in_bytes(int(count)) + f" * {names}" * bool(names) if is_plain else f"{cache} bytes"
+    yield f"multiply-adds: {_macs(cost)}"
+    yield f"weights: {in_bytes(cost.weight_bytes)}"
+    yield f"live tensors: {_bounded(cost.leading_peak, cost.peak_is_bound)}"
+    if report.cache_bytes_per_token is not None:
+        yield f"cache per token: {_byte_formula(report.cache_bytes_per_token)}"
     if cost.uncounted:
-        yield "not counted", _uncounted(cost)
+        yield f"not counted: {_uncounted(cost)}"
+
+
+def _byte_formula(formula: int | str) -> str:
+    """Give a number, or a product such as `512*batch`, a unit that is easy to read."""
+    factor, _, names = str(formula).partition("*")
+    if not factor.isdigit() or " " in names:
+        return f"{formula} bytes"
+    if not names:
+        return in_bytes(int(factor))
+    return f"{in_bytes(int(factor))} * {names}"
 
 
 def _macs(cost: Cost) -> str:
-    return "at most " * cost.macs_is_bound + cost.leading_macs
+    return _bounded(cost.leading_macs, cost.macs_is_bound)
+
+
+def _bounded(formula: str, is_bound: bool) -> str:
+    return f"at most {formula}" if is_bound else formula
 
 
 def _uncounted(cost: Cost) -> str:
     counts = Counter(node.op_type for node in cost.uncounted)
-    return _some([_times(count, op_type) for op_type, count in counts.items()], _MAX_ROWS)
+    return some([_times(count, op_type) for op_type, count in counts.items()], _MAX_ROWS)
 
 
-def _heaviest(report: Report) -> list[Row]:
-    return [
-        [f"{each.share:4.0%}  {_node(each.node)}" + f" and {each.count - 1} like it" * (each.count > 1)]
-        for each in report.heaviest
-    ]
+def _heaviest(report: Report) -> Iterator[Row]:
+    for each in report.heaviest[:_MAX_EXAMPLES]:
+        text = f"{each.share:4.0%}  {_node(each.node)}"
+        if each.count > 1:
+            text += f" and {each.count - 1} like it"
+        yield [text]
 
 
 def _dims(report: Report) -> str:
-    parts = [f"{_count(report.dims_named, 'unknown dim')} named"]
+    parts = [f"{counted(report.dims_named, 'unknown dim')} named"]
     if report.equivalences:
-        parts.append(f"{_count(len(report.equivalences), 'redundant name')} merged")
+        parts.append(f"{counted(len(report.equivalences), 'redundant name')} merged")
     if report.corrections:
-        parts.append(f"{_count(len(report.corrections), 'declared shape')} replaced")
+        parts.append(f"{counted(len(report.corrections), 'declared shape')} replaced")
     return ", ".join(parts)
 
 
@@ -178,14 +214,14 @@ def _ports(ports: Iterable[Port]) -> list[Row]:
 
 
 def _constraints(report: Report) -> list[Row]:
-    return [
-        [each.condition, _cause(each), *([f"it accepts {each.examples}"] if each.examples else [])]
-        for each in report.constraints
-    ]
-
-
-def _cause(constraint: Constraint) -> str:
-    return f"at {_node(constraint.node)}" if constraint.node else "the fixed-size export shows no other sizes"
+    rows: list[Row] = []
+    for constraint in report.constraints:
+        cause = f"at {_node(constraint.node)}" if constraint.node else "the fixed-size export shows no other sizes"
+        row = [constraint.condition, cause]
+        if constraint.examples:
+            row.append(f"it accepts {constraint.examples}")
+        rows.append(row)
+    return rows
 
 
 def _assumptions(report: Report) -> Iterator[Row]:
@@ -205,7 +241,7 @@ def _equivalences(report: Report) -> Iterator[Row]:
     for name, representative in report.equivalences.items():
         groups.setdefault(representative, []).append(_short(name))
     for representative, names in groups.items():
-        yield [f"{_some(names, _MAX_EXAMPLES - 1)} = {representative}"]
+        yield [f"{some(names, _MAX_EXAMPLES - 1)} = {representative}"]
 
 
 def _corrections(report: Report) -> list[Row]:
@@ -215,12 +251,12 @@ def _corrections(report: Report) -> list[Row]:
     rows: list[Row] = []
     for (old, new, node), names in groups.items():
         place = "" if node is None else f"inside {_node(node)}, "
-        rows.append([f"{place}{_some([*map(_short, names)], 1)}: {_shape(old)} -> {_shape(new)}"])
+        rows.append([f"{place}{some([*map(_short, names)], 1)}: {_shape(old)} -> {_shape(new)}"])
     return rows
 
 
 def _fresh_dims(report: Report) -> list[Row]:
-    """Those that reach an output come first."""
+    """List the dims without a formula. Those that reach an output come first."""
     in_outputs = {word for port in report.outputs for word in re.findall(r"\w+", _shape(port.shape))}
     return [_fresh_dim(dim) for dim in sorted(report.fresh_dims, key=lambda dim: dim.name not in in_outputs)]
 
@@ -235,24 +271,35 @@ def _fresh_dim(dim: FreshDim) -> Row:
 def _not_derived(report: Report) -> Iterator[Row]:
     for names, what in ((report.declared_only, "shape taken as declared"), (report.unknown_rank, "rank unknown")):
         if names:
-            yield [f"{what}: {_some([_short(name) for name in names], _MAX_EXAMPLES)}"]
+            yield [f"{what}: {some([_short(name) for name in names], _MAX_EXAMPLES)}"]
 
 
 def _fusions(report: Report) -> str:
-    return ", ".join(_times(f.count, f.op_type) for f in report.fusions if f.op_type != _KEPT_APART) or "none"
+    return tally(fused_nodes(report)) or "none"
+
+
+def fused_nodes(report: Report) -> Counter[str]:
+    """Count the fused nodes by operator."""
+    counts: Counter[str] = Counter()
+    for fused in report.fusions:
+        if fused.op_type != _KEPT_APART:
+            counts[fused.op_type] += fused.count
+    return counts
 
 
 def _notes(report: Report) -> Iterator[str]:
     if report.overridable and report.target is not None:
-        listed = _count(report.overridable, "initializer")
+        listed = counted(report.overridable, "initializer")
         yield f"{listed} listed as input cannot be folded or fused: add --freeze, unless you override them"
     if report.withheld:
-        names = _some([_short(name) for name in report.withheld], _MAX_EXAMPLES)
+        names = some([_short(name) for name in report.withheld], _MAX_EXAMPLES)
         yield f"the shape of {names} is withheld from ONNX Runtime, whose fusion at load would change the result"
-    if slower := [fused.op_type for fused in report.fusions if f"com.microsoft.{fused.op_type}" in CPU.avoids]:
+    slower = [fused.op_type for fused in report.fusions if f"com.microsoft.{fused.op_type}" in CPU.avoids]
+    if slower:
         yield f"{slower[0]} is slow on a CPU: use --target cpu"
-    if count := sum(fused.count for fused in report.fusions if fused.op_type == _KEPT_APART):
-        yield f"Sum replaces {_count(count, 'Add')} that ONNX Runtime would fuse into a slower norm"
+    count = sum(fused.count for fused in report.fusions if fused.op_type == _KEPT_APART)
+    if count:
+        yield f"Sum replaces {counted(count, 'Add')} that ONNX Runtime would fuse into a slower norm"
 
 
 def _near_misses(report: Report) -> Iterator[Row]:
@@ -262,11 +309,13 @@ def _near_misses(report: Report) -> Iterator[Row]:
     for (fusion, reason), misses in groups.items():
         first = next((miss for miss in misses if miss.assume), misses[0])
         yield [f"{_times(len(misses), fusion)}: {reason}"]
-        yield [f"  at {_some([_node(miss.node) for miss in (first, *(m for m in misses if m is not first))], 1)}"]
+        others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
+        yield [f"  at {_node(first.node)}{others}"]
         for a, b in first.unequal[:_MAX_EXAMPLES]:
             yield [f"  {a} is not proved equal to {b}"]
         for number, condition in enumerate(first.assume):
-            yield [f"  {'and' if number else 'if you know so, add'} --assume {shlex.quote(condition)}"]
+            lead = "and" if number else "if you know so, add"
+            yield [f"  {lead} --assume {shlex.quote(condition)}"]
 
 
 def _hints(report: Report) -> Iterator[Row]:
@@ -282,11 +331,14 @@ def _freeable(report: Report) -> Iterator[Row]:
         if each.refusal is not None:
             yield [f"not the batch: {each.refusal}"]
         else:
-            yield [_some(flags, _MAX_EXAMPLES + 1, " ") + "".join(f", if {text}" for text in each.limits)]
+            yield [some(flags, _MAX_EXAMPLES + 1, " ") + "".join(f", if {text}" for text in each.limits)]
 
 
 def _shape(shape: Shape | None) -> str:
-    return "" if shape is None else f"[{', '.join('?' if dim is None else _short(str(dim), 200) for dim in shape)}]"
+    if shape is None:
+        return ""
+    dims = ["?" if dim is None else _short(str(dim), _MAX_FORMULA) for dim in shape]
+    return f"[{', '.join(dims)}]"
 
 
 def _node(node: NodeRef | None) -> str:
@@ -297,7 +349,7 @@ def _packing(record: Mapping[str, Any]) -> str:
     """Name the mask, and each output that changes."""
     fills = record.get("fills", {})
     changed = [f"{_short(name)} is {float(fills.get(name, 0)):g}" for name in record["zeroed"]]
-    effect = f"at padded positions, {_some(changed, _MAX_ROWS)}" if changed else "no output changes"
+    effect = f"at padded positions, {some(changed, _MAX_ROWS)}" if changed else "no output changes"
     return f"by {_short(record['mask'])}; {effect}"
 
 
@@ -309,13 +361,22 @@ def _short(name: str, limit: int = _MAX_NAME) -> str:
     return f"...{tail[max(tail.find('/'), 0) :]}"
 
 
-def _some(items: Sequence[str], limit: int, separator: str = ", ") -> str:
-    return separator.join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
+def some(items: Sequence[str], limit: int = _MAX_EXAMPLES, separator: str = ", ") -> str:
+    """Join the first items, and count the rest: "a, b and 3 more"."""
+    text = separator.join(items[:limit])
+    if len(items) > limit:
+        text += f" and {len(items) - limit} more"
+    return text
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    """Spell counts as "Gelu x2, Attention x1"."""
+    return ", ".join(_times(count, what) for what, count in counts.items())
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def _times(count: int, what: str) -> str:
     return f"{what} x{count}"
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"

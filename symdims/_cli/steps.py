@@ -18,6 +18,7 @@ from symdims._cli.jobs import Job
 from symdims._cli.options import Options
 from symdims._cli.outcome import Outcome
 from symdims._errors import SymdimsError
+from symdims._inference.facts import Basis
 from symdims._inference.premises import Metadata
 from symdims._reporting.describe import count_nodes
 from symdims._reporting.records import Check, Report
@@ -100,8 +101,14 @@ def _compared(job: Job, other_path: Path, working: Working) -> tuple[ir.Model, R
     """Verify another tool's result. The report describes the original, as it does after a rewrite."""
     path = job.options.model
     with working("Reading"):
-        report = InferShapesPass()(_files.load(path)).report
+        original = _files.load(path)
+        report = InferShapesPass(assume=job.options.assume, dims=job.options.dims)(original).report
         other = _files.load(other_path)
+    if job.options.assume:
+        # Verification keeps to the assumptions that a result has stored. Only this copy in memory gets them.
+        metadata = Metadata.read(other)
+        metadata.assumptions += [(Basis.USER, text) for text in context_of(**job.options.keywords()).premises.assume]
+        metadata.write(other)
     with working("Comparing"):
         check = _verified(job, other)
     return other, dataclasses.replace(

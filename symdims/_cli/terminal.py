@@ -21,7 +21,7 @@ _LABEL_WIDTH = 9
 
 
 def printable(text: str) -> str:
-    """`text` with whatever a terminal would act on, or could not encode, spelled out."""
+    """Spell out whatever a terminal would act on, or could not encode."""
     spelled = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     return spelled.encode(encoding, "backslashreplace").decode(encoding)
@@ -58,7 +58,8 @@ class Field:
 
     def lines(self, width: int) -> Iterator[Text]:
         for number, line in enumerate(wrapped(printable(self.text), width - _LABEL_WIDTH)):
-            yield Text.assemble((("" if number else self.label).ljust(_LABEL_WIDTH), "bold"), (line, self.style))
+            label = "" if number else f"{self.label} "
+            yield Text.assemble((label.ljust(_LABEL_WIDTH), "bold"), (line, self.style))
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ class Terminal:
                     self._out.print(line, soft_wrap=True)
 
     def complain(self, message: str) -> None:
-        """Always on one line, however narrow the terminal."""
+        """Print a message to standard error, on one line however narrow the terminal is."""
         self._err.print(Text(printable(message)), soft_wrap=True)
 
     @contextmanager

@@ -1,9 +1,8 @@
 """Reading and writing model files."""
 
-from symdims._files.data_files import data_paths, stored_bytes
 from symdims._files.folder_saving import saving_folder
 from symdims._files.formats import MODEL_SUFFIXES, has_model_suffix, is_model
-from symdims._files.loading import load
+from symdims._files.loading import data_paths, load, stored_bytes
 from symdims._files.paths import check_target, is_inside, is_same, real
 from symdims._files.saving import is_data_name, save, save_text
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from symdims._files.data_files import DataFiles, data_paths
 from symdims._files.errors import reporting
 from symdims._files.formats import MODEL_SUFFIXES
+from symdims._files.loading import DataFiles, data_paths, data_used_by
 from symdims._files.paths import is_inside, is_same, real
 
 DATA_NAME = re.compile(r".+\.onnx(\.\d+)?[._]data(_\d+)?", re.IGNORECASE | re.DOTALL)
@@ -31,34 +31,49 @@ class Folder:
             if model not in all_data:
                 self.models[model] = {file for file in files if self._may_hold_data(file, model)}
         self._leave_out_refused(all_data - self.data_files())
+        self.frozen_data = self._data_of_other_models()  # Its tensors must keep their offsets.
 
     def data_files(self) -> set[Path]:
         return set().union(*self.models.values())
 
     def groups(self) -> list[list[Path]]:
-        """The models, with those together that share data files."""
+        """Return the models in groups. Those that share a data file are in the same group."""
         groups: list[list[Path]] = []
         for model, files in self.models.items():
-            sharing = [group for group in groups if any(files & self.models[other] for other in group)]
-            groups = [group for group in groups if group not in sharing]
-            groups.append(sorted([model, *(other for group in sharing for other in group)]))
+            merged = [model]
+            for group in list(groups):
+                if any(files & self.models[other] for other in group):
+                    groups.remove(group)
+                    merged += group
+            groups.append(sorted(merged))
         return sorted(groups)
 
     def rest(self, unchanged: Collection[Path]) -> tuple[list[Path], list[Path]]:
-        """The files that belong to no model: those to copy, and those that hold weights which nothing would read."""
+        """Return the files that belong to no model: those to copy, and those with weights that nothing would read."""
         used = {*self.models, *self.data_files()}
-        blobs = {real(self.root / file) for file in used}
-
-        def is_stale(file: Path) -> bool:
-            if any(str(file).startswith(str(model)) for model in unchanged):  # A damaged model cannot name its data.
-                return False
+        link_targets = {real(self.root / file) for file in used}
+        to_copy, stale = [], []
+        for file in self.files:
+            if file in used:
+                continue
             path = self.root / file
+            # A damaged model cannot name its data, so whatever is named after it stays.
+            may_be_needed = file in self.frozen_data or any(str(file).startswith(str(model)) for model in unchanged)
             # An empty data file is there because a loader asks for it.
-            is_data = DATA_NAME.fullmatch(file.name) and path.stat().st_size
-            return bool(is_data) or (real(path) in blobs and not path.is_symlink())
+            is_data = DATA_NAME.fullmatch(file.name) and path.stat().st_size > 0
+            is_link_target = real(path) in link_targets and not path.is_symlink()
+            if (is_data or is_link_target) and not may_be_needed:
+                stale.append(file)
+            else:
+                to_copy.append(file)
+        return to_copy, stale
 
-        others = {file: is_stale(file) for file in self.files if file not in used}
-        return [file for file in others if not others[file]], [file for file in others if others[file]]
+    def _data_of_other_models(self) -> set[Path]:
+        """Return the files that hold the data of a model that is only copied, such as model.onnx.bak."""
+        own = {real(self.root / file) for file in (*self.models, *self.data_files())}
+        others = [self.root / file for file in self.files if real(self.root / file) not in own]
+        used = data_used_by(others)
+        return {file for file in self.files if any(is_same(self.root / file, each) for each in used)}
 
     def _walk(self, folder: Path, ancestors: list[Path]) -> None:
         with reporting("read", self.root / folder):
@@ -92,11 +107,16 @@ class Folder:
         self.files = [file for file in self.files if file not in self.left_out]
 
     def _data_of(self, model: Path) -> set[Path]:
-        """Those that exist inside the folder. Loading refuses a model that has others."""
+        """Return the existing data files that a model names by a path within the folder. Loading refuses others."""
         path = self.root / model
-        inside = (file.relative_to(path.parent) for file in data_paths(path) if file.is_relative_to(path.parent))
-        files = {Path(os.path.normpath(model.parent / file)) for file in inside}
-        return {f for f in files if not f.anchor and ".." not in f.parts and os.path.isfile(self.root / f)}
+        files = set()
+        for data in data_paths(path):
+            if not data.is_relative_to(path.parent):
+                continue
+            file = Path(os.path.normpath(model.parent / data.relative_to(path.parent)))
+            if not file.anchor and ".." not in file.parts and os.path.isfile(self.root / file):
+                files.add(file)
+        return files
 
 
 def is_hidden(path: Path) -> bool:

@@ -1,17 +1,34 @@
-"""Convert between a ModelProto and the binary and text formats."""
+"""Convert between a ModelProto and the binary and text formats, and recognise files that are no model."""
 
 import codecs
+import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
 from symdims._errors import SymdimsError
-from symdims._files.signatures import identify
+from symdims._graphs import MAP_DOMAIN
 from symdims._validation import TOO_DEEP
 
 MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")  # No other kind of file has one of these.
+IR_VERSION_TAG = b"\x08"  # Writers of binary models put this field first.
+LFS_POINTER = "a Git LFS pointer; fetch the real file with `git lfs pull`"
+
+_SIGNATURES = {
+    rb"version https://git-lfs": LFS_POINTER,
+    rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint, not an ONNX model",
+    rb"\x80[\x02-\x05]": "a pickle, such as a PyTorch checkpoint, not an ONNX model",
+    rb".{4}\0{4}\{": "a safetensors checkpoint, not an ONNX model",
+    rb"GGUF": "a GGUF checkpoint, not an ONNX model",
+    rb".{4}ORTM": "in ONNX Runtime's .ort format; use the ONNX model that it was made from",
+    rb".{4}TFL3": "a TensorFlow Lite model, not an ONNX model",
+    rb"\x89HDF": "an HDF5 file, such as a Keras checkpoint, not an ONNX model",
+    rb"\x1f\x8b": "a gzip archive; unpack it first",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html|head)": "an HTML page, not an ONNX model; download the raw file",
+}
 
 
 def read_proto(path: Path) -> onnx.ModelProto:
@@ -21,7 +38,8 @@ def read_proto(path: Path) -> onnx.ModelProto:
         raise SymdimsError("it is a directory" if path.is_dir() else "it is not a regular file")
     if not status.st_size:
         raise SymdimsError("the file is empty")
-    if kind := identify(path):
+    kind = identify(path)
+    if kind is not None:
         raise SymdimsError(f"it is {kind}")
     if status.st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise SymdimsError("it is over 2 GiB, which no ONNX model file can be; is it the external data?")
@@ -29,9 +47,9 @@ def read_proto(path: Path) -> onnx.ModelProto:
     try:
         return _parse_binary(content)  # Whatever the extension says: text never passes for a binary model.
     except SymdimsError:
-        if (text_format := _format_of(path)) == "protobuf":
+        if _format_of(path) == "protobuf":
             raise
-    return _parse_text(content, text_format)
+    return _parse_text(content, _format_of(path))
 
 
 def is_model(path: Path) -> bool:
@@ -76,7 +94,7 @@ def _parse_binary(content: bytes) -> onnx.ModelProto:
     else:
         if proto.HasField("graph"):
             return proto
-    if content.startswith(b"\x08"):  # The tag of ir_version, which writers put first.
+    if content.startswith(IR_VERSION_TAG):
         raise SymdimsError("the model is truncated or corrupt")
     raise SymdimsError("it is not a binary ONNX model (a text model needs an extension such as .onnxtxt or .textproto)")
 
@@ -96,5 +114,42 @@ def _parse_text(content: bytes, text_format: str) -> onnx.ModelProto:
 
 def _summary(error: Exception) -> str:
     detail = error.args[0] if error.args else None
-    text = " ".join((detail.decode(errors="replace") if isinstance(detail, bytes) else str(error)).split())
+    text = detail.decode(errors="replace") if isinstance(detail, bytes) else str(error)
+    text = " ".join(text.split())
     return text if len(text) <= 200 else f"{text[:120]} ... {text[-80:]}"
+
+
+def identify(path: Path) -> str | None:
+    """Say what the file is, if its first bytes show that it is not an ONNX model."""
+    with path.open("rb") as file:
+        head = file.read(256)
+    for signature, kind in _SIGNATURES.items():
+        if re.match(signature, head, re.DOTALL):
+            return kind
+    return None
+
+
+def has_maps(graph: onnx.GraphProto) -> bool:
+    return any(element.HasField("map_type") for element in _element_types(graph))
+
+
+def hide_maps(graph: onnx.GraphProto) -> None:
+    """Disguise map types, such as ZipMap's output, as opaque types, because onnx_ir has no maps."""
+    for element in _element_types(graph):
+        if element.HasField("map_type"):
+            element.opaque_type.name = element.map_type.SerializeToString().hex()
+            element.opaque_type.domain = MAP_DOMAIN
+
+
+def restore_maps(graph: onnx.GraphProto) -> None:
+    for element in _element_types(graph):
+        if element.HasField("opaque_type") and element.opaque_type.domain == MAP_DOMAIN:
+            element.map_type.CopyFrom(onnx.TypeProto.Map.FromString(bytes.fromhex(element.opaque_type.name)))
+
+
+def _element_types(graph: onnx.GraphProto) -> Iterator[onnx.TypeProto]:
+    for value in *graph.input, *graph.output, *graph.value_info:
+        element = value.type
+        while element.WhichOneof("value") in ("sequence_type", "optional_type"):
+            element = getattr(element, element.WhichOneof("value")).elem_type
+        yield element

@@ -3,14 +3,14 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._files.data_files import data_paths
 from symdims._files.errors import reporting
+from symdims._files.loading import data_paths, data_used_by
 from symdims._files.paths import check_target, is_same
 from symdims._files.staging import staged
 from symdims._files.writing import Writer
@@ -56,18 +56,23 @@ def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
 
 
 def _earlier_data(path: Path) -> set[Path]:
-    """Return the data files that the model now at `path` uses and that are named after it. Others may be shared."""
+    """Return the data files that may go with the model now at `path`: those named after it that it alone uses."""
     if not path.is_file():
         return set()
-    candidates = {file for file in path.parent.iterdir() if is_data_name(file, path) and file.is_file()}
-    if not candidates:
+    siblings = [file for file in path.parent.iterdir() if not is_same(file, path)]
+    named_after = {file for file in siblings if is_data_name(file, path) and file.is_file()}
+    if not named_after:
         return set()
-    # Where case matters, OUT.onnx.data is another model's, even if this one uses it.
-    return {
-        file for file in candidates & data_paths(path) if is_same(path.with_name(file.name[: len(path.name)]), path)
-    }
+    shared = _identities(data_used_by(siblings))
+    return {file for file in named_after & data_paths(path) if not _identities([file]) & shared}
+
+
+def data_names(model: Path) -> Iterator[Path]:
+    """Yield the names for a new data file of a model, best first."""
+    yield model.with_name(f"{model.name}.data")
+    for number in itertools.count(1):
+        yield model.with_name(f"{model.name}.{number}.data")
 
 
 def _data_name(path: Path, obsolete: set[Path]) -> str:
-    files = (path.with_name(f"{path.name}.{n}.data" if n else f"{path.name}.data") for n in itertools.count())
-    return next(file.name for file in files if file in obsolete or not os.path.lexists(file))
+    return next(file.name for file in data_names(path) if file in obsolete or not os.path.lexists(file))

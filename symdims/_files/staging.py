@@ -52,9 +52,13 @@ def staged_folder(target: Path, obsolete: Iterable[Path], model_suffixes: Collec
         moves = [(target / file, old / file) for file in sorted(outgoing, key=models_last, reverse=True)]
         for _, destination in moves:
             destination.parent.mkdir(parents=True, exist_ok=True)
+        if merged:
+            moves += [(new / entry, target / entry) for entry in incoming]
+        else:  # The target does not exist yet.
+            moves = [(new, target)]
         with _uninterrupted():
             target.parent.mkdir(parents=True, exist_ok=True)
-            _move_all(moves + [(new / entry, target / entry) for entry in incoming] if merged else [(new, target)])
+            _move_all(moves)
 
 
 @contextlib.contextmanager
@@ -106,7 +110,8 @@ def _handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterato
     with contextlib.ExitStack() as restore:
         if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
             for number in numbers:
-                if (previous := signal.getsignal(number)) is not None:  # None: set outside Python, so not restorable.
+                previous = signal.getsignal(number)
+                if previous is not None:  # None: set outside Python, so not restorable.
                     restore.callback(signal.signal, number, previous)
                     signal.signal(number, lambda received, _: handler(received))
         yield

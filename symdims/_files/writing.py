@@ -11,8 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._files.formats import encode
-from symdims._files.map_types import restore_maps
+from symdims._files.formats import encode, restore_maps
 from symdims._files.tensor_slots import Slot, tensor_slots
 
 MAX_INLINE_BYTES = 2 * 10**9  # Leaves room for the graph under protobuf's limit of 2 GiB.
@@ -69,7 +68,8 @@ class _DataWriter:
         """Return the location and offset at which the saved model will find the tensor."""
         key: Hashable = id(tensor)
         if isinstance(tensor, ir.ExternalTensor):
-            if self._reuse_data_in and (file := Path(tensor.path).resolve()).is_relative_to(self._reuse_data_in):
+            file = Path(tensor.path).resolve()
+            if self._reuse_data_in and file.is_relative_to(self._reuse_data_in):
                 return file.relative_to(self._reuse_data_in).as_posix(), tensor.offset or 0
             key = tensor.path, tensor.offset, tensor.nbytes
         if key not in self._offsets:

@@ -67,6 +67,16 @@ def test_dims_and_inputs_choose_the_sizes(compare):
         assert {each["n"] for each in report()["verification"]["sizes"]} == {size}
 
 
+def test_an_assumption_can_make_a_declared_shape_true(compare):
+    first = "g (float[n] x, float[m] w) => (float[n] y, float[m] z) { y = Neg(x) z = Neg(w) }"
+    second = first.replace("float[m] z", "float[n] z")
+    status, _, err = compare(first, second)
+    assert (status, "declared" in err) == (1, True)
+    assert compare(first, second, "--assume", "m == n")[0] == 0
+    assert compare(first, second, "--assume", "m == rows")[0] == 2
+    assert not onnx.load("b.onnx").metadata_props
+
+
 def test_freeze_accepts_that_initializers_are_no_inputs_any_more(compare):
     listed = "g (float[n] x, float w) => (float[n] y) <float w = {2}> { y = Mul(x, w) }"
     frozen = listed.replace(", float w)", ")")

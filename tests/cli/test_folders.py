@@ -208,3 +208,12 @@ def test_a_refusal_is_one_line_and_writes_nothing(run, arguments, cause):
     assert (status, out, len(err.splitlines())) == (2, "", 1)
     assert cause in err
     assert sorted(Path().rglob("*")) == before
+
+
+@pytest.mark.parametrize("output", ["in", "out"])
+def test_a_backup_that_shares_a_data_file_keeps_its_weights(run, output):
+    shutil.copy("in/onnx/decoder.onnx", "in/onnx/decoder.onnx.bak")
+    before = onnx.load("in/onnx/decoder.onnx.bak")
+    assert run("in", output)[0] == 0
+    assert onnx.load(f"{output}/onnx/decoder.onnx.bak") == before
+    assert op_counts(onnx.load(f"{output}/onnx/decoder.onnx")) == {"MatMul": 1}

@@ -206,3 +206,12 @@ def test_text_that_cannot_be_read_back_is_refused(tmp_path, write_model):
     with pytest.raises(SymdimsError, match="onnxtxt format cannot hold"):
         save(model, tmp_path / "new/m.onnxtxt", source=None)
     assert set(contents(tmp_path)) == {"m.onnx"}
+
+
+def test_a_copy_of_the_earlier_output_keeps_its_data(tmp_path, write_model, run):
+    source = write_model(tmp_path / "in/model.onnx", "weights", scale=2)
+    output = write_model(tmp_path / "out.onnx", "out.onnx.data")
+    backup = tmp_path / "out.onnx.bak"
+    backup.write_bytes(output.read_bytes())
+    save(load(source), output, source=source)
+    assert (run(output), run(backup)) == (2222, 1111)
