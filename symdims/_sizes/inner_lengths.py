@@ -19,6 +19,7 @@ from symdims._inference.ops.layout import MOVES, RESHAPES
 from symdims._inference.result import Inference
 
 SEVERAL = 3
+_MAX_PAIRED = 16  # A Concat of a thousand inputs would have half a million pairs.
 _COMBINE_NOTHING = {*ELEMENTWISE, *RESHAPES, "Shape", "Size", "Identity", "Expand", "If"}
 _ONLY_COPY = {*MOVES, "Concat", "Pad", "ScatterND", "ScatterElements"}
 _WEIGHT_POSITIONS = {"Conv": 1, "ConvInteger": 1, "ConvTranspose": 1, "FusedConv": 1, "QLinearConv": 3}
@@ -60,7 +61,7 @@ class InnerLengths:
         if not dims:
             return
         ordered = sorted(dims, key=sort_key)
-        self.pairs.update(dict.fromkeys(itertools.combinations(ordered, 2)))
+        self.pairs.update(dict.fromkeys(itertools.combinations(ordered[:_MAX_PAIRED], 2)))
         lengths = [(dim, 2, 0) for dim in ordered]
         only_copies = node.op_type in _ONLY_COPY
         for dim in _mixed_dims(shapes, node):

@@ -23,6 +23,7 @@ Region: TypeAlias = tuple[Relation, ...]  # The sizes at which all of these hold
 _LADDER = (*range(1, 17), *(2**power for power in range(5, 23)))
 _STEP_ASIDE = 32  # A size that the model needs rounded then stays on its side of a boundary.
 _GROWTH_FACTORS = (1.1, 1.2, 1.35, 1.5, 1.75, 2, 2.5, 3)
+_MAX_COINCIDENCES = 24
 _MAX_MOVED = 3
 _MAX_COMBINATIONS = 2000
 _MAX_SOLVED = 6
@@ -189,7 +190,7 @@ class SizeSearch:
             return _shortfalls(lengths, sizes), len(self._coincidences(sizes))
 
         batches = self.kinds.named(DimKind.BATCH)
-        for a, b in self._coincidences(start.sizes):
+        for a, b in self._coincidences(start.sizes)[:_MAX_COINCIDENCES]:
             if size_at(a - b, start.sizes) != 0:
                 continue
             moves = itertools.product(_GROWTH_FACTORS, self._levers([a, b]))

@@ -64,6 +64,11 @@ def test_different_inner_lengths_differ():
     assert min(inner) >= 2 and len(set(inner)) == 4
 
 
+def test_a_mask_with_names_of_its_own_does_not_merely_broadcast():
+    sizes = thorough(parse("g (float[a,b] x, float[c,d] mask) => (float[?,?] y) { y = Mul(x, mask) }"))
+    assert sizes["a"] == sizes["c"] > 1 and sizes["b"] == sizes["d"] > 1
+
+
 def test_a_rewritten_node_that_stays_trivial_is_named():
     result = verify(shrinking(2), shrinking(1), {"x": np.ones((2, 1, 500), np.float32)})
     assert result.status == "not verified" and "Softmax 'a'" in result.message
