@@ -22,6 +22,13 @@ def insert_barrier(site: Site, match: Match) -> Plan:
     return Plan({match.edge: new("Squeeze", copy, axes=[0])})
 
 
+def insert_flat_barrier(site: Site, match: Match) -> Plan:
+    """The runtime may move a Transpose past a Concat if another Transpose follows, but not past a Flatten."""
+    x = operand(*match.edge)
+    copy = _barrier(new("Flatten", x, axis=0))
+    return Plan({match.edge: new("Reshape", copy, new("Shape", x), allowzero=1)})
+
+
 def raise_rank_first(site: Site, match: Match) -> Plan:
     """Give the operand the result's rank, so that no broadcast is left for the fusion to lose."""
     x = operand(*match.edge)

@@ -77,6 +77,15 @@ FAULTS = (
         ops=("MatMul",),
         pattern=short_patterns.transposed_times_vector,
     ),
+    # A Transpose moves below a Pad or a Resize, as if these had a number for each axis. The run fails.
+    OptimizerFault(
+        case="transposed_before_axes",
+        versions=(_OLD, _NEW),
+        ops=("Pad", "Resize"),
+        pattern=short_patterns.transposed_before_axes,
+        guard=barriers.insert_flat_barrier,
+        early=True,
+    ),
     # Range and Gather become a Slice, which counts negative bounds from the end.
     OptimizerFault(
         case="gather_of_negative_range",

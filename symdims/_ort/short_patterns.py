@@ -29,21 +29,28 @@ _ABSORBED_STEPS = 4
 
 
 def transposed_times_vector(graph: LoadedGraph, matmul: ir.Node) -> Match | None:
-    x, vector = operands(matmul)
-    if graph.rank(vector) != 1:
-        return None
-    reached = [matmul]
+    return _transposed_input(matmul) if graph.rank(operand(matmul, 1)) == 1 else None
+
+
+def transposed_before_axes(graph: LoadedGraph, node: ir.Node) -> Match | None:
+    """Match a Pad or a Resize that names its axes."""
+    has_axes = optional_operand(node, 3) is not None if node.op_type == "Pad" else "axes" in node.attributes
+    return _transposed_input(node) if has_axes else None
+
+
+def _transposed_input(node: ir.Node) -> Match | None:
+    """Match if the runtime can move a Transpose down to the first input of `node`."""
+    reached = [operand(node, 0)]
     seen = set(reached)
-    for reader in reached:
-        for value in [x] if reader is matmul else reader.inputs:
-            node = None if value is None else value.producer()
-            if node is None or node in seen or is_barrier(node) or op_name(node) not in _PASS_TRANSPOSES:
-                continue
-            if node.op_type == "Transpose":
-                moved_past = [each for passed in reached[1:] for each in passed.inputs if each is not None]
-                return Match(Input(matmul, 0), needs_ranks=tuple(moved_past))
-            seen.add(node)
-            reached.append(node)
+    for value in reached:
+        source = value.producer()
+        if source is None or is_barrier(source) or op_name(source) not in _PASS_TRANSPOSES:
+            continue
+        if source.op_type == "Transpose":
+            return Match(Input(node, 0), needs_ranks=tuple(reached[1:]))
+        earlier = [each for each in source.inputs if each is not None and each not in seen]
+        seen.update(earlier)
+        reached += earlier
     return None
 
 
@@ -115,10 +122,7 @@ def relu_before_clip(graph: LoadedGraph, clip: ir.Node) -> Match | None:
 
 
 def padded_weights(graph: LoadedGraph, conv: ir.Node) -> Match | None:
-    weights = operand(conv, 1)
-    if graph.producer(weights, "Pad") is None or graph.is_constant(weights):
-        return None
-    return Match(Input(conv, 1))
+    return None if graph.producer(operand(conv, 1), "Pad") is None else Match(Input(conv, 1))
 
 
 def zeros_before_pool(graph: LoadedGraph, pool: ir.Node) -> Match | None:

@@ -78,7 +78,8 @@ def _is_fused_rightly(graph: LoadedGraph, norm: _Norm, scale: ir.Value) -> bool:
         return False
     if not _is_scalar(graph, exponent, len(dims)) or graph[exponent].fill != 2:
         return False
-    if not _is_scalar(graph, epsilon, len(dims)):
+    # Version 1.20 takes its default for an epsilon of another type.
+    if not _is_scalar(graph, epsilon, len(dims)) or graph[epsilon].dtype is not ir.DataType.FLOAT:
         return False
     deviations = (graph.origin(base), graph.origin(norm.dividend))
     if not _are_same(*deviations) or not _is_centered_rightly(graph, base, axes):

@@ -152,3 +152,19 @@ def test_what_is_fused_rightly_gets_no_barrier(body):
     model.graph.output[0].type.tensor_type.ClearField("shape")
     assert not op_counts(check(model, "onnx", n=3))["Concat"]
     assert not InferShapesPass()(ir.from_proto(model)).report.withheld
+
+
+# The float operators that the web's WebGPU backend or DirectML lacks.
+NOT_ON_EVERY_GPU = {"BiasGelu", "Sum", "Max", "Min", "HardSwish", "RMSNormalization", "RotaryEmbedding"}
+
+
+@pytest.mark.parametrize("name", ["bert.ts", "bert-int8.ts", "llama.ts"])
+def test_target_ort_adds_no_operator_that_a_gpu_lacks(name):
+    def lacking(model):
+        types = {info.name: info.type.tensor_type.elem_type for info in model.graph.value_info}
+        nodes = [node for node in model.graph.node if types.get(node.output[0]) != ir.DataType.INT64]
+        ops = {node.op_type for node in nodes if not (node.domain and node.op_type == "RotaryEmbedding")}
+        return ops & NOT_ON_EVERY_GPU
+
+    model = load(f"corpus/{name}")
+    assert lacking(symdims.optimize(model, opset=23)) <= lacking(symdims.infer(model))

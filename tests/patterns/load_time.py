@@ -36,10 +36,10 @@ def either_order(g, op_type, a, b):
 def hidden_norm(g):
     width = g.mostly(4, 1, "width")
     x = g.input("batch", 4, width)
-    axes = g.mostly([-1], [1], [1, 2])
+    axes = g.mostly([2], [1], [1, 2])
     d = x
     if g.chance(0.6):
-        d = either_order(g, "Sub", x, g.ReduceMean(x, axes=g.mostly(axes, [-1]), keepdims=g.mostly(1, 0)))
+        d = either_order(g, "Sub", x, g.ReduceMean(x, axes=g.mostly(axes, [2]), keepdims=g.mostly(1, 0)))
     weight_dims = g.mostly([4], [1], [4, 4], [4, 1])
     return steps(
         g,
@@ -48,7 +48,7 @@ def hidden_norm(g):
         lambda moment: either_order(g, "Add", moment, number(g, 0.5)),
         g.Sqrt,
         lambda root: either_order(g, "Div", d, root) if g.chance(0.7) else d * (1.0 / root),
-        lambda unit: unit * g.weight(*weight_dims) + g.weight(*weight_dims),
+        lambda unit: unit * g.weight(*weight_dims) + g.weight(*g.mostly(weight_dims, [1], [4])),
     )
 
 
@@ -67,6 +67,16 @@ def hidden_transposed_matmul(g):
     between = g.pick(g.Identity, g.Relu, lambda x: x * number(g, 2), lambda x: x + transposed())
     other = g.weight(*g.pick([4], [4], [4, 4]))
     return steps(g, transposed(), between, lambda x: either_order(g, "MatMul", x, other))
+
+
+@pattern(drops=IDLE)
+def hidden_transposed_axes(g):
+    x = idle(g, g.Transpose(g.Sin(g.input("batch", 3, 4, 5)), perm=[0, 2, 3, 1]))
+    if g.chance(0.5):
+        y = g.Pad(x, pads=[1, 2], axes=[g.pick(1, -1)])
+    else:
+        y = g.Resize(x, scales=g.const([2, 3], np.float32), axes=[1, 2])
+    return g.Transpose(y, perm=g.pick([0, 3, 1, 2], [3, 0, 1, 2]))
 
 
 @pattern(drops=IDLE)
