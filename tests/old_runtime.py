@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.support import IS_RUNTIME_OLD, session
+from tests.support import IS_RUNTIME_OLD, op_counts, session
 
 # An axis of size 0 kills the process in these kernels, or leaves their output unset.
 KILLED_BY_EMPTY_AXIS = {
@@ -51,6 +51,11 @@ def is_unsafe(model, feed):
         width = weight.dims[1 if node.op_type == "DynamicQuantizeLSTM" else 2]
         return feed[node.input[0]].shape[-1] != width
     return False
+
+
+def has_no_query_for_old_attention(model, sizes):
+    """True if an empty batch or sequence would kill the installed runtime in the model's MultiHeadAttention."""
+    return IS_RUNTIME_OLD and op_counts(model)["MultiHeadAttention"] and 0 in (sizes.get("batch"), sizes.get("seq"))
 
 
 def gives_another_shape(node, values):

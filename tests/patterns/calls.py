@@ -18,6 +18,7 @@ INDEX_PARTS = [":", ":", ":", "0", "-1", "1", "-1:", ":1", "1:", ":2", "-2:", ":
 # No pattern has these numbers as constants, so an export leaves no doubt about where they came from.
 EXPORTED_LENGTHS = [11, 13, 17, 19, 23]
 EXPORTED_BATCHES = [1, 1, 1, 7]
+COUNT_BY_DATA = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 def cases_of(seed):
@@ -147,6 +148,8 @@ def fix_inputs(graph, g, tensors, lengths, frees_batch):
 
 def fold_sizes(graph, tensors):
     """Replace what the main graph computes from shapes and constants alone by its value, as tracing does."""
+    if any(node.op_type in COUNT_BY_DATA for inner in graphs_in(graph) for node in inner.node):
+        return  # tracing would fix the count, and the export would differ from its source
     inputs = {info.name for info in graph.input}
     constants = {tensor.name for tensor in graph.initializer} - inputs
     constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}

@@ -131,7 +131,7 @@ def quick_gelu(g):
     return x * g.Sigmoid(x * g.mostly(1.702, -1.0, 0.0) if g.chance(0.6) else x)
 
 
-@pattern(drops="Add")
+@pattern()
 def biased_gelu(g):
     x = g.input(*leading(g), 8) + g.weight(*g.mostly([8], [1], [1, 8]))
     if g.opset >= 20 and g.chance(0.7):

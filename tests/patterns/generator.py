@@ -52,6 +52,10 @@ DISTURBANCES = {
 }
 
 
+class NeverRunsError(Exception):
+    """ONNX Runtime runs no spelling of a pattern. The pattern is at fault, unless the runtime is an older one."""
+
+
 def pattern_of(seed):
     return PATTERNS[seed % len(PATTERNS)]
 
@@ -92,7 +96,7 @@ def draft(pattern, seed, opsets=OPSETS, dtypes=DTYPES, oddness=0.15):
             return g, tensors_of(g, f"draft {g.seed}")
         except UnfitError as error:
             reason = error
-    raise AssertionError(f"{pattern.__name__} never runs: {reason}")
+    raise NeverRunsError(f"{pattern.__name__} never runs: {reason}")
 
 
 def undisturbed(pattern, seed):

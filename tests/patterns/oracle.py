@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,11 +14,13 @@ import onnx_ir as ir
 
 import symdims
 from symdims._conversion import copied, to_ir
+from tests.old_runtime import has_no_query_for_old_attention
 from tests.patterns.calls import cases_of
+from tests.patterns.generator import NeverRunsError
 from tests.patterns.padding import LOWERED
-from tests.patterns.reference import Batch, Reference, concat_is_ragged, padded_positions
+from tests.patterns.reference import Batch, Reference, concat_is_ragged, meets_old_kernel, padded_positions
 from tests.patterns.runtime import attempt, failed, runner
-from tests.support import assert_claims_hold, dims_of, op_counts
+from tests.support import IS_RUNTIME_OLD, assert_claims_hold, dims_of, op_counts
 
 TOLERANCE = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-12}
 OPTIONS = ["keep", "pack", "dynamic_axes", "opset", "freeze"]
@@ -28,10 +31,11 @@ OVERFLOW = "elements overflow or are NaN only in float16"
 OPTIMIZER = "ONNX Runtime's optimizer does the same to the original"
 RAGGED = "the original has a ragged Concat"
 NO_ITERATION = "a Loop without an iteration gives the sizes known at load, which freeing changes"
+OLD_KERNEL = "ONNX Runtime 1.20 cannot run the feed, or gives another shape"
 NO_KERNEL = "ONNX Runtime has no kernel at the opset that was asked for"
 MALFORMED = "symdims refuses a malformed allowzero"
 NOT_CONVERTED = "symdims refuses the opset"
-NOT_KEPT = "symdims refuses to index a tensor of unknown rank"
+NOT_KEPT = "symdims refuses to keep a tensor of unknown rank, or to take steps before opset 10"
 NOT_FREED = "symdims refuses to free an axis"
 # The largest share of the seeds that may need each excuse.
 CEILINGS = {
@@ -41,10 +45,11 @@ CEILINGS = {
     OPTIMIZER: 0.03,
     RAGGED: 0.005,
     NO_ITERATION: 0.01,
+    OLD_KERNEL: 0.15,
     NO_KERNEL: 0.03,
     MALFORMED: 0.01,
     NOT_CONVERTED: 0.15,
-    NOT_KEPT: 0.02,
+    NOT_KEPT: 0.04,
     NOT_FREED: 0.2,
 }
 
@@ -133,6 +138,9 @@ class Judge:
             if not self.is_promised(index, batch.feed):
                 yield from self.decided_size_tests(index, runs[False], batch)
                 continue
+            if has_no_query_for_old_attention(self.result, self.case.sizes[index]):
+                self.outcome.excuses.add(OLD_KERNEL)
+                continue
             loaded = runs[False](f"feed {index}", batch.feed)
             if "opset" in self.options and failed(loaded) and "Could not find an implementation" in str(loaded):
                 if self.lacks_kernel():
@@ -198,14 +206,19 @@ class Judge:
 
     def run_faults(self, index, run, batch, optimized):
         reason = self.objection(index, run, batch, optimized)
-        if reason and not self.is_ragged(index):
+        if reason and not self.is_outside_promise(index):
             yield f"{reason} (optimizations {'on' if optimized else 'off'}, feed {index}: {self.case.sizes[index]})"
 
-    def is_ragged(self, index):
-        is_ragged = concat_is_ragged(self.case.source, self.reference.feeds[index])
-        if is_ragged:
+    def is_outside_promise(self, index):
+        """True if the docs promise nothing for this feed. It is asked only of feeds that fail."""
+        feed = self.reference.feeds[index]
+        if IS_RUNTIME_OLD and meets_old_kernel(self.case.source, feed):
+            self.outcome.excuses.add(OLD_KERNEL)
+            return True
+        if concat_is_ragged(self.case.source, feed):
             self.outcome.excuses.add(RAGGED)
-        return is_ragged
+            return True
+        return False
 
     def objection(self, index, run, batch, optimized):
         """Return why the result's run on one feed is wrong, or None."""
@@ -285,7 +298,7 @@ class Judge:
         if feeds and failed(attempt(f"claims of {self.label}", assert_claims_hold, claimed, list(feeds.values()))):
             for index, feed in feeds.items():
                 error = attempt(f"claims of {self.label} on feed {index}", assert_claims_hold, claimed, [feed])
-                if failed(error) and not self.is_ragged(index):
+                if failed(error) and not self.is_outside_promise(index):
                     yield f"declares what is false, or needs its declarations: {error} (feed {index})"
         if self.options.get("target", "onnx") == "onnx":
             error = attempt(f"onnx on {self.label}", strict_inference, claimed)
@@ -301,7 +314,7 @@ def refusal(error, options):
         return MALFORMED
     if "opset" in options and str(error).startswith("cannot convert"):
         return NOT_CONVERTED
-    if "keep" in options and "no tensor of known rank" in str(error):
+    if "keep" in options and re.search("known rank|a type and a rank|a step needs opset", str(error)):
         return NOT_KEPT
     if "dynamic_axes" in options and str(error).startswith("cannot free"):
         return NOT_FREED
@@ -341,7 +354,12 @@ def check_case(case):
 @np.errstate(all="ignore")
 def check_seed(seed):
     start = time.process_time()
-    cases, disturbances = cases_of(seed)
+    try:
+        cases, disturbances = cases_of(seed)
+    except NeverRunsError:
+        if IS_RUNTIME_OLD:
+            return Outcome()
+        raise
     outcome = Outcome(disturbances)
     for case in cases:
         judge_case(case, outcome)

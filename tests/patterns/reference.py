@@ -9,6 +9,7 @@ import onnx
 from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from tests.old_runtime import gives_another_shape
 from tests.patterns.disturbances import graphs_in, rename
 from tests.patterns.runtime import attempt, failed, runner
 from tests.support import computed_tensors
@@ -190,12 +191,29 @@ def by_evaluator(model, feed):
     return ReferenceEvaluator(plain).run(None, feed)
 
 
-def concat_is_ragged(model, feed):
-    """True if a Concat's parts differ on another axis. The spec forbids it, but ONNX Runtime skips an empty part."""
+def main_tensors(model, feed):
+    """Return the main graph's tensors by name, as far as ONNX Runtime computes them."""
     computed = attempt("the original's tensors", computed_tensors, model, [feed])
     tensors = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | feed
     if not failed(computed) and computed:
         tensors |= computed[0]
+    return tensors
+
+
+def meets_old_kernel(model, feed):
+    """True if an older ONNX Runtime gives some node of the original another shape than symdims follows."""
+    tensors = main_tensors(model, feed)
+    for node in model.graph.node:
+        if tensors.keys() >= {*node.input, node.output[0]} and gives_another_shape(node, tensors):
+            return True
+    inner = [node for body in [*graphs_in(model.graph)[1:], *model.functions] for node in body.node]
+    has_empty_input = any(not x.size for x in feed.values())  # a body's tensors cannot be read
+    return has_empty_input and any(node.op_type.startswith("Reduce") for node in inner)
+
+
+def concat_is_ragged(model, feed):
+    """True if a Concat's parts differ on another axis. The spec forbids it, but ONNX Runtime skips an empty part."""
+    tensors = main_tensors(model, feed)
     for node in model.graph.node:
         if node.op_type == "Concat":
             parts = [tensors[name] for name in node.input if name in tensors]

@@ -75,7 +75,7 @@ def norm_by_moments(g):
 
 @pattern(makes="InstanceNormalization")
 def group_norm(g):
-    x = g.input("batch", "height", 3, g.mostly(2, "groups"), 4)
+    x = g.input("batch", g.pick(5, 5, "height"), 3, g.mostly(2, "groups"), 4)
     return by_moments(g, x, g.mostly([1, 2, 4], [1, 2, 3], [1, 4]), g.mostly([2, 4], [4], []))
 
 

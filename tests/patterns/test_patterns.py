@@ -11,10 +11,10 @@ import pytest
 import symdims
 from tests.patterns.builder import PATTERNS
 from tests.patterns.cases import case_names, load_case
-from tests.patterns.generator import DISTURBANCES, undisturbed
+from tests.patterns.generator import DISTURBANCES, NeverRunsError, undisturbed
 from tests.patterns.oracle import OPTIONS, check_case, check_seed, excessive_excuses
 from tests.patterns.runtime import Worker, attempt
-from tests.support import NEWEST_OPSET, TESTDATA, op_counts
+from tests.support import IS_RUNTIME_OLD, NEWEST_OPSET, TESTDATA, op_counts
 
 SHORT_RUN = len(PATTERNS)
 SEEDS = range(*map(int, os.environ.get("SYMDIMS_SEEDS", str(SHORT_RUN)).split(":")))
@@ -93,7 +93,12 @@ def first_rewritten_seeds(pattern):
 )
 def test_the_undisturbed_pattern_is_rewritten(in_worker, pattern):
     """In two of eight spellings: each pattern also draws some that must be left alone."""
-    assert len(in_worker(first_rewritten_seeds, pattern)) == 2
+    try:
+        assert len(in_worker(first_rewritten_seeds, pattern)) == 2
+    except NeverRunsError:
+        if IS_RUNTIME_OLD:
+            pytest.skip("this ONNX Runtime lacks the pattern's operators")
+        raise
 
 
 def crash(number):
