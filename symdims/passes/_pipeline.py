@@ -59,7 +59,7 @@ def adapt(model: ir.Model, context: Context) -> bool:
     if context.keep:
         keep(model, context.keep, allow_empty=context.premises.allow_empty)
     if is_freed := bool((request := resolve(model, context.dynamic_axes)).sizes):
-        free(prepared(model), request)
+        free(prepared(model), request, allow_empty=context.premises.allow_empty)
     if context.renames:
         rename(model, context.renames)
     return (

@@ -41,6 +41,8 @@ FORMULAS = [
     *("n*n", "n*(n-1)", "n*(n+1)/2", "1/(n*n-1)", "n*24", "n*24-1", "160*n", "n/(n-1)", "1-1/n", "1+1/n"),
     *("sqrt(n)", "n**-0.5", "n**0.25", "sqrt(2/n)", "sqrt(n*24)", "log(n)", "log2(n)", "log10(n)", "log(n+1)"),
     *("log(n)/8", "log(n)/sqrt(32)", "pi/n", "2*pi/n", "pi/(n-1)", "pi/(2*n)", "0.1*n", "0.7/n", "0.9*n", "n+1e-6"),
+    *("exp(-1/n)", "log(10000)/n", "10000**(1/n)", "2**(-7/n)", "log(3*n)", "sin(pi/n)", "n*pi", "n+3"),
+    *("isqrt(n)", "ceil(log2(n))", "ceil(n/8)*8", "2*n+1", "3*n/4", "n/229"),
 ]
 
 
@@ -119,6 +121,13 @@ BAKED = [
     *case("decoder-table", X, f"{POOLED} y = Add(m, k)", a=[1], k=lambda n: (n, 4)),
     *case("repeats-summed", X, f"{POOLED} e = Expand(m, k) y = ReduceSum(e, b)", a=[1], b=[0], k=lambda n: [n, 4]),
     *case("half-as-many", X, f"{POOLED} y = Tile(m, k)", a=[1], k=lambda n: [n // 2, 1]),
+    *case("next-position", X, "g = Gather(w, k) y = Add(x, g)", w=(70, 4), k=int),
+    *case("table-mean", X, "g = Slice(w, a, k) m = ReduceMean(g, a) y = Add(x, m)", w=(70, 4), a=[0], k=lambda n: [n]),
+    *case("pointer", X, f"{POOLED} l = MatMul(m, w) y = Slice(l, z, k, a)", w=(4, 70), a=[1], z=[0], k=lambda n: [n]),
+    *case("last-three-tenths", X, "y = Slice(x, k, e, d)", (30, 100), k=lambda n: [-(3 * n // 10)], e=END, d=[1]),
+    *case("beside-a-shape", X, "s = Shape<start=2>(x) p = Mul(s, k) c = Cast<to=1>(p) y = Div(x, c)", k=int),
+    *case("three-planes", "float[1,3,S,5] x", "y = Div(x, k)", k=lambda n: f32([n, n - 1, n * n]).reshape(3, 1, 1)),
+    *case("relative-angles", X, "y = Add(x, k)", k=lambda n: f32(np.sin(np.outer(np.arange(n) / n, [1, 2, 3, 4])))),
     *case("iterations", X, f'{POOLED} y = Loop<body={LOOP}>(k, "", m)', a=[1], k=int),
     *case("in-a-branch", "float[1,S] x, float[1] q, bool c", f"b = If<{BRANCH}>(c) y = Add(x, b)", k=f32),
     *case("to-a-size", SIGNAL, 'y = Resize(x, "", k)', (12, 13), k=lambda n: f32([1, 1, 32 / n])),
@@ -219,6 +228,13 @@ def test_a_twin_is_right_at_every_admitted_length(inputs, nodes, weights, size):
         arrays = feed(result, seq=other)
         expected = session(build(inputs, nodes, weights, other)).run(None, arrays)[0]
         np.testing.assert_allclose(session(result, True).run(None, arrays)[0], expected, 1e-4, 1e-5)
+
+
+def test_with_allow_empty_a_size_of_zero_is_a_limit_of_the_export():
+    model = build(X, "y = Relu(x)", {}, 12)
+    result = symdims.optimize(model, dynamic_axes={"x": {0: "batch", 1: "seq"}}, allow_empty=True)
+    assumptions = Metadata.read(ir.from_proto(result)).assumptions
+    assert {(basis.value, text) for basis, text in assumptions} == {("export", "batch >= 1"), ("export", "seq >= 1")}
 
 
 def test_the_record_lists_what_was_guessed():

@@ -25,19 +25,21 @@ FIRST_OPSET = 8  # The new nodes include Expand.
 _LARGE_BATCH = 1009
 
 
-def free(model: ir.Model, request: AxesRequest) -> None:
+def free(model: ir.Model, request: AxesRequest, *, allow_empty: bool = False) -> None:
     """Free the requested axes of a sorted model without functions. A refusal leaves it half changed."""
     with _freeing(*request.sizes):
         if model.opset_imports.get("", FIRST_OPSET) < FIRST_OPSET:
             raise CannotFree(f"that takes opset {FIRST_OPSET}: ask for a newer opset too")
+    # The export shows nothing about a size of 0. With `allow_empty`, that is a limit and no assumption.
+    basis = Basis.EXPORT if allow_empty else Basis.NONEMPTY
     guesses: tuple[str, ...] = ()
     if request.lengths:
         with _freeing(*request.lengths):
-            guesses = _free_lengths(model, request)
+            guesses = _free_lengths(model, request, basis)
     batches = []
     for name in request.batches:
         with _freeing(name):
-            batches.append(_free_batch(model, request, name))
+            batches.append(_free_batch(model, request, name, basis))
     lengths = [FreedDim(name, size, _input_axes(model, request, name)) for name, size in request.lengths.items()]
     stored = Metadata.read(model)
     stored.changes.append(DynamicRecord(tuple(batches), tuple(lengths), guesses))
@@ -61,7 +63,7 @@ def _freeing(*names: str) -> Iterator[None]:
         raise CannotFree(f"{start}: {declined.reason}") from None
 
 
-def _free_lengths(model: ir.Model, request: AxesRequest) -> tuple[str, ...]:
+def _free_lengths(model: ir.Model, request: AxesRequest, nonempty_basis: Basis) -> tuple[str, ...]:
     """Free all lengths together, and return what was guessed."""
     for name, size in request.lengths.items():
         if size < 2:
@@ -69,12 +71,13 @@ def _free_lengths(model: ir.Model, request: AxesRequest) -> tuple[str, ...]:
     site = simplified(model, BEFORE_LENGTHS)
     walk = free_lengths(site, request.only(*request.lengths), request.lengths)
     model.graph = walk.model.graph
-    facts = [fact for fact in walk.inferred.facts if fact.basis in (Basis.EXPORT, Basis.NONEMPTY)]
-    _finish(model, [(fact.basis, show_condition(fact.condition)) for fact in facts])
+    bases = {Basis.EXPORT: Basis.EXPORT, Basis.NONEMPTY: nonempty_basis}
+    facts = [fact for fact in walk.inferred.facts if fact.basis in bases]
+    _finish(model, [(bases[fact.basis], show_condition(fact.condition)) for fact in facts])
     return tuple(dict.fromkeys(walk.guesses))
 
 
-def _free_batch(model: ir.Model, request: AxesRequest, name: str) -> FreedBatch:
+def _free_batch(model: ir.Model, request: AxesRequest, name: str, nonempty_basis: Basis) -> FreedBatch:
     names, size = request.only(name), request.batches[name]
     if size == 0 or any(len(axes) > 1 for axes in names.values()):
         raise CannotFree("a batch has at least one row, and is one axis of each input")
@@ -84,7 +87,7 @@ def _free_batch(model: ir.Model, request: AxesRequest, name: str) -> FreedBatch:
     axes = {value: min(own) for value, own in names.items()}
     blocks, output_axes = free_batch(site, size, symbol(name), axes)
     name_axes(model, names)
-    _finish(model, [(Basis.NONEMPTY, f"{name} >= 1")])
+    _finish(model, [(nonempty_basis, f"{name} >= 1")])
 
     # If an axis map has promised too much, some node now pins the batch.
     inferred = Inference(model)

@@ -44,7 +44,7 @@ class KnownLayers:
         for expected, meaning in self._expected[node].items():
             if array.size == 1 and np.isclose(numbers, [expected, 1 / expected], 1e-3, 0).any():
                 return meaning
-            if array.size == 3 == len(set(numbers) - {0, 1}) and expected in PIXEL_SCALES:
+            if array.size == 3 and (numbers % 1).all() and expected in PIXEL_SCALES:
                 return "a number for each colour"
         return None
 

@@ -28,7 +28,7 @@ _STRUCTURAL = ("axes", "axis", "shape", "starts", "ends", "steps", "split", "pad
 _WITHOUT_QUANTITIES = ("ConstantOfShape", "Dropout", "Quantize", "Dequantize", "QLinear")
 _QUANTITY_ATTRIBUTES = ("min", "max", "scale", "spatial_scale", "value")
 _COPIES = ("Constant", "Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Unsqueeze")
-_REGROUPING = ("Reshape", "Flatten", "Concat", "Split", "Slice", "Pad", "Shape", "DepthToSpace", "SpaceToDepth", "TopK")
+_REGROUPING = ("Reshape", "Flatten", "Concat", "Split", "Pad", "Shape", "DepthToSpace", "SpaceToDepth")
 _WINDOWS = ("Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool")
 _MAX_ELEMENTS = 4096  # A larger constant holds weights.
 _MAX_BINS = 8  # An adaptive pool seldom has more.
@@ -61,7 +61,15 @@ class BakedSizeCheck:
             elif op in ("Shape", "Size") or not self._measured.isdisjoint(inputs):
                 self._measured.update(node.outputs)
             if result not in self._data and walk[result].symbolic_ints is not None:
-                continue  # Arithmetic on sizes is judged where its result is used.
+                # Arithmetic on sizes is judged where its result is used, unless that becomes a float.
+                if any(
+                    user.op_type == "Cast" and not walk[user.outputs[0]].symbolic_ints for user in node.successors()
+                ):
+                    self._refuse_lengths(node)
+                continue
+            if op in ("Slice", "Gather") and result not in self._data and result not in self._measured:
+                if node not in found.results and not found.has_free(self._dims(result)):
+                    self._refuse_lengths(node)  # It reads a table up to the length, or at it.
             if op == "Range" and found.constants.keys() >= set(result.uses()):
                 continue  # It has been rebuilt.
             if op not in _COPIES:
@@ -83,6 +91,13 @@ class BakedSizeCheck:
             return False
         array = self._walk.array(value)
         return array is not None and self._found.spells_size(array)
+
+    def _refuse_lengths(self, node: ir.Node) -> None:
+        """Refuse a single integer among the operands that is exactly a length."""
+        for value in filter(None, node.inputs):
+            numbers = self._walk[value].ints or ()
+            if value not in self._measured and len(numbers) == 1 and self._found.is_length(abs(numbers[0])):
+                _refuse(value, node)
 
     def _check_quantities(self, node: ir.Node) -> None:
         """Check the numbers that the node computes with, such as the 12 of `scores / 12`."""
@@ -129,9 +144,12 @@ class BakedSizeCheck:
             is_returned, is_known = dim in self._output_dims, dim in self._earlier_dims
             # A dim that the data had before, and that no output has, is the size of some features.
             is_length = self._found.is_length(dim) and (is_returned or not is_known)
-            is_repeat_count = node.op_type in ("Expand", "Tile") and is_returned and not is_known
+            is_mask = self._found.has_free(self._dims(node.outputs[0])) and not is_returned  # It is repeated for heads.
+            is_repeat_count = node.op_type in ("Expand", "Tile") and not is_known and not is_mask
             if is_length or (is_repeat_count and self._found.is_size_formula(dim)):
-                _refuse(next((value for value in node.inputs if value not in self._data), None), node)
+                constants = [value for value in node.inputs if value and value not in self._data]
+                spelling = [value for value in constants if dim in (self._walk[value].ints or ())]
+                _refuse(next(iter(spelling + constants), None), node)
 
     def _new_dims(self, node: ir.Node) -> list[Dim]:
         """Return the counts that come neither from the node's data nor from a layer's weights."""
@@ -144,7 +162,8 @@ class BakedSizeCheck:
         data = self._data.intersection(node.inputs)
         axes = self._walk.old.editor.inferred.axis_map(node)
         is_layer = (axes and axes.terms.macs != 0) or (op == "Gather" and node.inputs[1] in data) or is_angle(node)
-        if not data or is_layer or op in _REGROUPING:
+        cuts_features = op in ("Slice", "TopK") and self._found.has_free(before)
+        if not data or is_layer or cuts_features or op in _REGROUPING:
             return []
         given: Counter[Dim] = Counter()
         for value in data:

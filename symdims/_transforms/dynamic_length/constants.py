@@ -136,6 +136,14 @@ def _is_stretched(walk: LengthWalk, table: Array) -> bool:
         is_mirrored = np.isclose(part, part[::-1], 0, 1e-5).all(0) & (np.ptp(part, axis=0) > 0.01)
         if len(part) > 4 and is_mirrored.any():
             return True
+    # A column may be `i / n`, or the sine or cosine of that. The usual sinusoid has the angle `i` too.
+    first, second = columns[0], columns[1].clip(0, 1)
+    angles = np.concatenate([second[first == 0], np.arcsin(second[first == 0]), np.arccos(second[first == 1])])
+    if (
+        np.isclose(angles[:, None], [1 / len(table), 1 / (len(table) - 1)], 1e-3).any()
+        and not np.isclose(angles, 1).any()
+    ):
+        return True
     steps = np.diff(table, axis=0)
     if (table > 0).all() and not np.allclose(steps, steps.mean(0), 1e-3):  # A decay is a ramp of logarithms.
         steps = np.diff(np.log(table), axis=0)

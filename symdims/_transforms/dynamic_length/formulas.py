@@ -52,7 +52,7 @@ def is_share_of(count: int, size: int) -> bool:
     divisors = (2, 3, 4) if count <= SMALL else (*range(2, 11), 16, 32)
     shares = [rounded(size / divisor) for divisor in divisors for rounded in (math.floor, math.ceil)]
     if count > SMALL:
-        shares += [math.isqrt(size), int(math.log2(size))]
+        shares += [size * percent // 100 for percent in range(5, 50, 5)]
     return count > 1 and (count in shares or _is_formula(count, [(size,)], is_half=False))
 
 
@@ -79,8 +79,23 @@ def _is_formula(number: float, extents: Collection[tuple[int, ...]], is_half: bo
 
     # This finds `0.3 * n` and `log(n) / 8`: the number has fewer digits once the size is taken out.
     own_digits = _digits(np.array([number]))
+    if is_half or own_digits == 1:
+        return False
     other_digits = _digits(np.concatenate([number * terms, number / terms]))
-    return not is_half and (other_digits == 1 < own_digits or (other_digits == 2 and own_digits > 4))
+    if other_digits == 1 or (other_digits == 2 and own_digits > 4):
+        return True
+
+    # This finds `224 / n`, the ratio to another size.
+    scaled = np.outer([number, 1 / number], sizes)
+    if own_digits > 4 and np.isclose(scaled, scaled.round().clip(1, _MAX_MULTIPLE), _FLOAT32_ERROR, 0).any():
+        return True
+
+    # This finds `exp(-1 / n)`, `log(10000) / n` and `1 - 2 / n`, by undoing the outer function.
+    both = np.array([number, 1 / number])
+    undone = [np.log(both), np.log2(both), np.log10(both), both / math.log(10), both**3, both - 1]
+    undone += [np.exp(both[both < 20]), np.arcsin(both[1:])]
+    inner = np.abs(np.concatenate(undone))
+    return own_digits > 2 and _digits(np.outer(inner, [sizes, 1 / sizes]).ravel(), 10 * _FLOAT32_ERROR) == 1
 
 
 def _terms(sizes: Array, extents: Collection[tuple[int, ...]]) -> Array:
@@ -95,25 +110,29 @@ def _terms(sizes: Array, extents: Collection[tuple[int, ...]]) -> Array:
 
 def _fractions(n: Array) -> Array:
     """Return the other formulas of one size that count however round their value is."""
-    formulas = [n / 4, n - 0.5, n * n, n * (n - 1) / 2, n * (n + 1) / 2, n**1.5, np.log10(n)]
-    rare = [n - 2, n + 2, n // 2 - 1, n // 2, n // 2 + 1]
+    formulas = [n / 4, n - 0.5, n * n, n * (n - 1) / 2, n * (n + 1) / 2, n**1.5, np.log10(n), n * math.pi]
+    rare = [n - 3, n - 2, n + 2, n + 3, 2 * n + 1, n * 0.75, n // 2 - 1, n // 2, n // 2 + 1]
+    rare += [np.sqrt(n) // 1, np.log2(n) // 1, np.ceil(np.log2(n))]
     for count in (n - 1, n, n + 1):
         formulas += [count / 2, count * 2, count / math.pi, count / math.tau, 2 * count / math.pi]
     roots = np.concatenate([n**0.25, np.sqrt(n / 2), np.sqrt(n * 2)])
     formulas.append(roots[roots != SMALL])
-    for divisor in (3, 4, 8, 10):
-        rare += [n / divisor, n // divisor, np.ceil(n / divisor)]
+    for divisor in (3, 4, 5, 8, 10, 16):
+        down, up = n // divisor, np.ceil(n / divisor)
+        rare += [n / divisor, down, up]
+        if divisor in (4, 8, 16):
+            rare += [down * divisor, up * divisor]
     return np.concatenate([*formulas, *(each[each > SMALL] for each in rare)])
 
 
-def _digits(numbers: Array) -> int:
+def _digits(numbers: Array, error: float = _FLOAT32_ERROR) -> int:
     """Return the fewest digits that spell one of `numbers`, its inverse, its square or its ratio to pi."""
     forms = np.concatenate([numbers, numbers**2, numbers / math.pi, numbers * math.pi])
-    if np.isclose(forms, 2 ** np.round(np.log2(forms)), _FLOAT32_ERROR, 0).any():
+    if np.isclose(forms, 2 ** np.round(np.log2(forms)), error, 0).any():
         return 1
     forms = np.concatenate([forms, 1 / forms])
     mantissas = forms / 10 ** np.floor(np.log10(forms))
     for digits in range(1, 5):
-        if np.isclose(mantissas, mantissas.round(digits - 1), _FLOAT32_ERROR, 0).any():
+        if np.isclose(mantissas, mantissas.round(digits - 1), error, 0).any():
             return digits
     return 5
