@@ -13,6 +13,7 @@ from symdims._rewriting.plan import new
 from symdims._transforms.pack import apply, packer, positions
 from symdims._transforms.pack.padded_outputs import OutputFill
 from tests.support import TESTDATA, assert_claims_hold, computed_tensors, feed, load, parse, session, stored_feeds
+from tests.verify.support import said
 
 MASKS = [
     [[1, 1, 1, 0, 0], [1, 1, 1, 1, 1], [1, 0, 0, 0, 0]],
@@ -312,8 +313,8 @@ def test_an_input_may_list_the_positions_to_pick():
 
 
 def test_a_position_that_the_layers_choose_cannot_be_computed_ahead():
-    picking = """sc = MatMul(h, col) f3 = Unsqueeze(f, a2) z = Mul(sc, f3) at = ArgMax<axis=1, keepdims=0>(z)
-        y = GatherND<batch_dims=1>(h, at)"""
+    picking = """sc = MatMul(h, w) f3 = Unsqueeze(f, a2) z = Mul(sc, f3) score = ReduceSum(z, a2)
+        at = ArgMax<axis=1, keepdims=0>(score) y = GatherND<batch_dims=1>(h, at)"""
     model, result, _ = packed(f"{BIAS} {LAYERS} {picking}", "y", target="onnx")
     assert assert_right(model, result, EVERY_MASK) == 1  # only `sc`, which the mask overwrites
 
@@ -373,6 +374,16 @@ def test_other_uses_of_the_mask_keep_every_position(masking):
     assert_right(model, result, EVERY_MASK, fill=None)
 
 
+@pytest.mark.parametrize(
+    "masking", ["lowered = Mul(z3, low) y = Add(sc, lowered)", "hidden = Cast<to=9>(z3) y = Where(hidden, low, sc)"]
+)
+def test_a_second_mask_on_an_output_keeps_every_position(masking):
+    model = with_input("float[b,s] z", f"{LOGITS} z3 = Unsqueeze(z, a2) {masking}", "y")
+    result = symdims.optimize(model, pack=True)
+    inputs = feed(model, b=1, s=4, m=[[1, 1, 1, 0]], z=[[1, 0, 0, 1]])
+    np.testing.assert_allclose(*(session(each).run(None, inputs) for each in (result, model)), 1e-4, 1e-4)
+
+
 def test_a_residual_from_masked_embeddings_is_no_masking_of_the_output():
     layer = ATTENTION.replace("(x,", "(x0,").replace(", x)", ", x0)")
     model, result, _ = packed(f"{BIAS} f3 = Unsqueeze(f, a2) x0 = Mul(x, f3) {layer}")
@@ -385,7 +396,7 @@ def test_a_residual_from_masked_embeddings_is_no_masking_of_the_output():
 def test_a_second_mask_inside_an_attention_may_hide_all_real_keys(attributes, key_mask, count):
     text = f"""{BIAS} b4 = Unsqueeze(bias, a1) len = Shape<start=1>(m) square = Concat<axis=0>(len, len)
         full = Expand(b4, square) other = Cast<to=6>(g) k = MatMul(x, v) u = MatMul(x, w)
-        h = com.microsoft.MultiHeadAttention<num_heads=2{attributes}>(x, k, u, "", {key_mask}, full)"""
+        h = com.microsoft.MultiHeadAttention<num_heads=1{attributes}>(x, k, u, "", {key_mask}, full)"""
     model, result, _ = packed(text)
     assert assert_right(model, result, EVERY_MASK, fill=None) == count
 
@@ -414,7 +425,9 @@ def fills_nothing(editor, mask, fill, output):
 def test_verification_catches_a_fault_in_packing(module, name, fault, ending, monkeypatch):
     assert symdims.verify(*packed(f"{LOGITS} {ending}", "y")[:2]).status == "verified"
     monkeypatch.setattr(module, name, fault)
-    assert symdims.verify(*packed(f"{LOGITS} {ending}", "y")[:2]).status == "mismatch"
+    verification = symdims.verify(*packed(f"{LOGITS} {ending}", "y")[:2])
+    assert verification.status == "mismatch"
+    assert "--skip pack" not in said(verification)
 
 
 @pytest.mark.parametrize("keep", ["h[:, -1]", "h[:, -1:]", "h[..., :4]"])

@@ -36,8 +36,9 @@ def pack(editor: Editor, log: Log) -> None:
     try:
         analysis, nodes = find_nodes_to_pack(site)
         plan = Packer(site, analysis).plan(nodes)
-        if editor.forbids(plan):
-            raise Declined("the nodes to pack must stay as they are for the runtime's sake")
+        objection = editor.objection(plan)
+        if objection is not None:
+            raise Declined(objection)
     except Declined as declined:
         node = declined.node if isinstance(declined, PackingObstacle) else site.node
         log.misses[PACK, node] = declined.with_traceback(None)

@@ -29,6 +29,7 @@ from symdims._transforms.pack.tokens import (
 
 # ONNX Runtime has a Where for these types, or an And.
 _FILLABLE = (DataType.FLOAT, DataType.FLOAT16, DataType.DOUBLE, DataType.INT64, DataType.INT32, DataType.BOOL)
+_MASKING_OPS = ("Add", "Sub", "Sum", "Where", "Min", "Max")  # These can turn a 0 into a very low number.
 _ADDITIONS = ("Add", "Sum", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 
 
@@ -102,7 +103,7 @@ class OutputFills:
         return [value for value in node.inputs if value is not None and self._tokens.get(value)]
 
     def _masking_operands(self, node: ir.Node) -> Iterator[ir.Value]:
-        """Yield the operands through which the mask changes the node's tokens, position by position."""
+        """Yield the operands through which a mask changes the node's tokens, position by position."""
         axes = dependence_map(self._site, node)
         if axes is None or not self._token_operands(node):
             return
@@ -113,7 +114,8 @@ class OutputFills:
             for value, positions in zip(node.inputs, followed.inputs):
                 if value is None or positions is None or self._tokens.get(value):
                     continue
-                if value in self._computed_from_mask:
+                may_be_second_mask = node.op_type in _MASKING_OPS and value in self._side_inputs
+                if may_be_second_mask or value in self._computed_from_mask:
                     yield value
 
     def _lowers_padding(self, node: ir.Node) -> bool:
@@ -161,6 +163,18 @@ class OutputFills:
     @cached_property
     def _computed_from_mask(self) -> set[ir.Value]:
         return computed_from(self._site.editor.model.graph, [self._mask.value])
+
+    @cached_property
+    def _side_inputs(self) -> set[ir.Value]:
+        """The values that come from the model's inputs without going into its layers or out of them.
+
+        One of these may mask the padding too, as the `p_mask` of a question answering head does.
+        """
+        graph = self._site.editor.model.graph
+        side = computed_from(graph, graph.inputs) - computed_from(graph, self._starts)
+        for node in self._before_packing:
+            side.difference_update(node.inputs)
+        return side
 
     @cached_property
     def _before_packing(self) -> set[ir.Node]:
