@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.patterns.builder import among, pattern
+from tests.patterns.builder import END, among, pattern
 
 IDLE = "Reshape Expand Squeeze"
 
@@ -139,7 +139,7 @@ def hidden_matmul_batch_norm(g):
 
 @pattern(drops="Shape", weight=2)
 def view_of_detections(g):
-    kept = g.Compress(g.input("boxes", 4, "height", "width"), g.input("boxes", dtype=bool), axis=0)
+    kept = g.cut(g.input("boxes", 4, "height", "width"), 1, END, axis=0)  # onnx does not know how many
     maps = g.Sin(kept)
     count = g.pick(0, g.size(kept, 0), g.size(kept, 0), g.size(maps, 0))
     channels = g.pick(4, g.size(maps, 1))
