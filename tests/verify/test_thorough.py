@@ -109,6 +109,16 @@ def test_a_count_is_also_0(declared, found):
     assert_mismatch(verify(model([-1, 4]), model([0, -1])), "fails")
 
 
+def test_a_count_that_is_summed_behind_a_layer_is_also_0():
+    def model(target):
+        text = """g (float[50,4] x) => (float[?,?] y) {
+            s = MatMul(x, w) p = Sigmoid(s) found = Greater(p, least) ones = Cast<to=7>(found)
+            count = ReduceSum(ones) kept = Slice(x, start, count) y = Reshape(kept, target) }"""
+        return parse(text, w=np.float32([1, 2, -1, 1]), least=np.float32(0.25), start=[0], target=target)
+
+    assert_mismatch(verify(model([-1, 4]), model([0, -1])), "fails", "low values")
+
+
 def test_a_count_is_also_large():
     def model(op):
         text = f"""g (float[50,4] x, float[50] s) => (float[?,?] y, float[50] p) {{

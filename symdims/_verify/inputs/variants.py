@@ -20,6 +20,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from symdims._algebra.expr import Atom, symbols
 from symdims._graphs import all_nodes
 from symdims._inference.result import Inference
 from symdims._verify.inputs.edges import COMPARING
@@ -103,12 +104,16 @@ def around_thresholds(models: Sequence[Inference], feed: Feed) -> Iterator[Varia
 def empty_and_full(shapes: Inference, feed: Feed) -> Iterator[Variant]:
     """Move all elements to one side, so that a count such as the detections is 0 once and large once."""
     deciding: list[ir.Value] = []
+    names: set[Atom] = set()
     for node in all_nodes(shapes.model.graph):
         position = _COUNTED_OPERANDS.get(node.op_type, len(node.inputs))
         deciding += filter(None, node.inputs[position : position + 1])
-    if not deciding:
+        names.update(*map(symbols, shapes[node.outputs[0]].shape or ()))
+    # A count may also be a sum of comparisons, at which a Slice ends.
+    origins = [origin.value for name, origin in shapes.origins.items() if name in names and not origin.declarable]
+    sources = set(ancestors(deciding + origins, step=element_sources))
+    if not sources:
         return
-    sources = set(ancestors(deciding, step=element_sources))
     # A mask is only emptied where it is itself what is counted, and not where it steers attention.
     counted = set(ancestors(deciding, lambda value: shapes[value].dtype not in _FLOATS, element_sources))
     data = _data(shapes, feed)
