@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._graphs import all_nodes, op_name
+from symdims._errors import SymdimsError
+from symdims._graphs import all_nodes, defined_values, op_name
 from symdims._inference.annotations import Withheld
 from symdims._inference.result import Inference
 from symdims._ort.faults import FAULTS, OptimizerFault
 from symdims._ort.loaded_graph import LoadedGraph
 from symdims._ort.skip_norms import prevent_slow_fusion
+from symdims._rewriting.functions import inline_functions
 from symdims._rewriting.plan import Plan
 from symdims._rewriting.site import Rule, Site, on
 from symdims._rewriting.understood import OPAQUE
@@ -45,7 +47,8 @@ def withheld_shapes(inferred: Inference) -> Withheld:
     sizes: list[ir.Value] = []
     renamed: list[ir.Value] = []
     rivals: dict[ir.Value, set[ir.Value]] = defaultdict(set)
-    for found in _findings(inferred, inferred.model.graph):
+    search = _findings_across_functions if inferred.model.functions else _findings
+    for found in search(inferred):
         ranks += [value for value in found.ranks if inferred.seen_by_onnx(value) is None]
         sizes += found.sizes
         for pair in found.apart:
@@ -80,8 +83,8 @@ class _Finding(NamedTuple):
     sizes: Sequence[ir.Value]
 
 
-def _findings(inferred: Inference, root: ir.Graph) -> Iterator[_Finding]:
-    for node in all_nodes(root):
+def _findings(inferred: Inference) -> Iterator[_Finding]:
+    for node in all_nodes(inferred.model.graph):
         if not inferred.has_walked(node.graph):
             continue
         for fault in _FAULTS_AT.get(op_name(node), ()):
@@ -89,20 +92,35 @@ def _findings(inferred: Inference, root: ir.Graph) -> Iterator[_Finding]:
             match = fault.pattern(graph, node)
             if match is not None:
                 yield _Finding(match.apart, [*match.needs_ranks, *graph.needs_ranks], graph.needs_sizes)
-        if inferred.model.functions:
-            yield from _findings_in_function(inferred, node)
 
 
-def _findings_in_function(inferred: Inference, call: ir.Node) -> Iterator[_Finding]:
-    """The runtime inlines a function, and derives its shapes from those of the call's arguments."""
-    function = inferred.model.functions.get(call.op_identifier())
-    inside = inferred.inside(call)
-    if function is None or inside is None:
+def _findings_across_functions(inferred: Inference) -> Iterator[_Finding]:
+    """The runtime inlines functions before it fuses, so search a copy in which they are inlined."""
+    copy = inferred.model.clone()
+    try:
+        inline_functions(copy)
+    except SymdimsError:  # `infer` accepts a function whose opset rules out inlining
+        yield from _findings(inferred)
         return
-    arguments = [value for value in call.inputs if value is not None]
-    for found in _findings(inside, function.graph):
-        yield _Finding(
-            apart=list(itertools.combinations(arguments, 2)) if found.apart else [],
-            ranks=arguments if found.ranks else [],
-            sizes=arguments if found.sizes else [],
-        )
+    by_name = {value.name: value for value in defined_values(inferred.model.graph)}
+    for found in _findings(Inference(copy, inferred.premises)):
+        apart: list[tuple[ir.Value, ir.Value]] = []
+        for first, second in found.apart:
+            apart += itertools.product(_outside([first], by_name), _outside([second], by_name))
+        yield _Finding(apart, _outside(found.ranks, by_name), _outside(found.sizes, by_name))
+
+
+def _outside(values: Sequence[ir.Value], by_name: Mapping[str | None, ir.Value]) -> list[ir.Value]:
+    """Return the model's own values for those of the copy. A function's inner value goes by its sources."""
+    found = []
+    pending, seen = list(values), set(values)
+    while pending:
+        value = pending.pop()
+        node = value.producer()
+        if value.name in by_name:
+            found.append(by_name[value.name])
+        elif node is not None:
+            sources = [each for each in node.inputs if each is not None and each not in seen]
+            seen.update(sources)
+            pending += sources
+    return found

@@ -99,8 +99,6 @@ class LoadedGraph:
             if self.inferred.stored(each) is not None:
                 continue
             node = each.producer()
-            if node is None and self._is_constant_argument(each):
-                continue
             if node is None:
                 return False
             inputs = [x for x in node.inputs if x is not None and x not in seen]
@@ -133,13 +131,6 @@ class LoadedGraph:
         elif constants and node.op_type in ("Expand", "Reshape"):
             self.needs_ranks.append(inputs[0])
             self.needs_sizes.append(inputs[0])
-
-    def _is_constant_argument(self, value: ir.Value) -> bool:
-        """The runtime inlines a function, whose inputs may then be constants."""
-        if not any(value.graph is function.graph for function in self.inferred.model.functions.values()):
-            return False
-        elements = self[value].elements
-        return elements is not None and all(isinstance(each, int | float) for each in elements)
 
     def _may_have_same_shape(self, earlier: ir.Value, value: ir.Value) -> bool:
         node, first, second = value.producer(), self[earlier].shape, self[value].shape

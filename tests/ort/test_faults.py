@@ -119,6 +119,15 @@ def test_zero_detections_inside_a_function(way):
     check(model, way, n=3, h=2, found=[False] * 3)
 
 
+def test_infer_sees_a_pattern_that_ends_inside_a_function():
+    text = f"""g (float[n,2,h,h] x, bool[n] found) => (float[?,?,?] y) {{
+        {KEPT}  maps = Sin(kept)  {view("y", "maps", "kept").replace("= Reshape", "= local.view")} }}
+        <domain: "local", opset_import: ["": 17]>
+        view (x, target) => (y) {{ wave = Cos(x)  y = Reshape(wave, target) }}"""
+    model = parse(text, 17, zero=np.int64(0), front=[0], two=[2])
+    check(model, "infer", n=3, h=2, found=[False] * 3)
+
+
 def test_infer_does_not_reveal_that_an_expand_does_nothing():
     """onnx cannot tell that the Slice keeps 3 numbers. With that declared, the runtime would drop the Expand."""
     text = """g (int64[3] x, float[n] other) => (int64[?] y) {
