@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping
 from functools import cached_property
 from numbers import Integral, Real
@@ -12,7 +13,7 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import equals, evaluate, show_condition
 from symdims._algebra.expr import Dim
-from symdims._cost.footprint import Footprint
+from symdims._benchmark.fit import largest_fit
 from symdims._cost.meter import Meter
 from symdims._errors import SymdimsError
 from symdims._graphs import defined_values
@@ -26,9 +27,9 @@ from symdims._reporting.constraints import Demand, simplest_demands
 from symdims._reporting.costs import cost_of, input_sizes
 from symdims._reporting.describe import count_nodes, describe, with_rewrites
 from symdims._reporting.explain import explain, read_dim
-from symdims._reporting.fit import Line, largest_fit
 from symdims._reporting.freeable import freeable_axes
 from symdims._reporting.hints import hints
+from symdims._reporting.one_free_dim import OneFreeDim
 from symdims._reporting.records import Constraint, Cost, Fit, Report
 from symdims._rewriting.context import Context
 from symdims.passes._pipeline import ALL_STAGES, adapt, prepared, rewrite
@@ -112,7 +113,9 @@ class Analysis:
         return cost_of(self._meter.at(settled), self._annotations)
 
     def largest(self, name: str, sizes: Mapping[str, int] | None = None, *, memory: float) -> int:
-        """The largest valid size of the input dim `name` at which ONNX Runtime's CPU provider stays within `memory`.
+        """Find the largest valid size of the input dim `name` that ONNX Runtime's CPU provider runs in `memory`.
+
+        It runs the model a few times in a child process, and warns if it had to extrapolate.
 
         Args:
             sizes: Of the other input dims, but for those that a constraint or an assumption ties to these.
@@ -122,7 +125,10 @@ class Analysis:
             SymdimsError: No size fits, a dim lacks a size, or ONNX Runtime does not load the model.
         """
         self._checked({name: 0})
-        return self._fit(name, sizes or {}, memory).size
+        fit = self._fit(name, sizes or {}, memory)
+        if not fit.measured:
+            warnings.warn(f"{name}={fit.size} is extrapolated: no run of that size could be made here", stacklevel=2)
+        return fit.size
 
     def _fit(self, name: str | None, sizes: Mapping[str, int], memory: float, result: Analysis | None = None) -> Fit:
         """Without a `name`, for the one dim that has no size. With the memory of a `result` of this model, if given."""
@@ -130,15 +136,11 @@ class Analysis:
             raise SymdimsError(f"memory must be a number of bytes, such as 4 << 30, not {memory!r}")
         demands = self._demands_of(self._inferred.facts)
         dims = input_sizes(self._inferred, self._table_at(sizes), self._checked(sizes))
-        return largest_fit(Line(self._inferred, dims, demands, name), (result or self)._footprint, int(memory))
+        return largest_fit(OneFreeDim(self._inferred, dims, demands, name), (result or self)._meter, int(memory))
 
     @cached_property
     def _meter(self) -> Meter:
         return Meter(self._inferred)
-
-    @cached_property
-    def _footprint(self) -> Footprint:
-        return Footprint(self._meter)
 
     def _table_at(self, sizes: Mapping[str, int]) -> Table:
         sizes = self._checked(sizes)

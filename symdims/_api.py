@@ -12,8 +12,8 @@ from typing_extensions import Unpack
 
 from symdims._analysis import Analysis
 from symdims._conversion import Model, changed, to_ir
+from symdims._inference.ops.registry import Function, rule
 from symdims._inference.result import Inference
-from symdims._inference.rules import Function, rule
 from symdims.passes._annotate import annotate
 from symdims.passes._options import InferOptions, OptimizeOptions, context_of, takes
 from symdims.passes._pipeline import (

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from symdims._cli import main
-from symdims._inference.rules import RULES
+from symdims._inference.ops.registry import OPERATORS
 from tests.support import TESTDATA
 
 ROOT = TESTDATA.parent
@@ -33,10 +33,10 @@ def workspace(tmp_path, monkeypatch):
     os.symlink(TESTDATA, tmp_path / "testdata")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
-    rules = dict(RULES)
+    records = dict(OPERATORS)
     yield
-    RULES.clear()
-    RULES.update(rules)
+    OPERATORS.clear()
+    OPERATORS.update(records)
 
 
 @pytest.mark.parametrize("page", pages_with("python"))

@@ -20,8 +20,10 @@ LAYERS = [
     {"_transforms"},
     {"_reporting"},
     {"passes"},
-    {"_analysis", "_verify"},
-    {"_api", "_benchmark"},
+    {"_verify"},
+    {"_benchmark"},
+    {"_analysis"},
+    {"_api"},
     {"_cli", "plugin"},
     {"__init__", "__main__"},
 ]

@@ -6,11 +6,13 @@ import queue
 import sys
 import threading
 import time
+from pathlib import Path
 from typing import Any, BinaryIO
 
 READY = b"symdims worker is ready\n"  # Replies follow this line.
 
 _SIGKILL = 9
+_POLL_SECONDS = 0.005
 _LEAST_SECONDS = 0.01  # Of one timing.
 # CPU time leaves out what other programs take, but Windows counts it in steps of 16 ms.
 _clock = time.perf_counter if os.name == "nt" else time.process_time
@@ -40,16 +42,39 @@ def _evaluate(_: Any, model: bytes, feed: dict[str, Any]) -> Any:
     return _open(model, default_options=False, one_thread=True).run(None, feed)
 
 
-def _save(_: Any, source: str, target: str) -> None:
-    """Write the graph that loading makes of a model."""
-    import onnxruntime as ort
+def _cap(_: Any, most: int) -> int:
+    """End this process once it holds `most` bytes more than it does now. Return what it holds now."""
+    import onnxruntime  # noqa: F401 (the library is there before a program loads its model)
+    import psutil
 
-    options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads, options.optimized_model_filepath = 4, 1, target
-    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "loaded.data")
-    options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "2048")
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    ort.InferenceSession(source, options, ["CPUExecutionProvider"], enable_fallback=False)
+    process = psutil.Process()
+    before: int = process.memory_info().rss
+
+    def watch() -> None:
+        # A limit on the address space would not do, because the arena reserves far more than it uses.
+        while process.memory_info().rss - before <= most:
+            time.sleep(_POLL_SECONDS)
+        process.kill()
+
+    threading.Thread(target=watch, daemon=True).start()
+    return before
+
+
+def _measure(session: Any, feed: dict[str, Any]) -> tuple[int, int]:
+    """Run twice, since the second run allocates differently. Return the peak and the present resident bytes."""
+    import psutil
+
+    for _ in range(2):
+        session.run(None, feed)
+    memory = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        return memory.peak_wset, memory.rss
+    if sys.platform == "linux":  # There, `ru_maxrss` starts at the peak of the parent.
+        status = Path("/proc/self/status").read_bytes()
+        return 1024 * int(status.partition(b"VmHWM:")[2].split()[0]), memory.rss
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, memory.rss
 
 
 def _time(session: Any, feed: dict[str, Any], warm_ups: int) -> float:
@@ -69,7 +94,14 @@ def _trace(session: Any, feeds: list[dict[str, Any]], runs: int) -> str:
     return os.path.abspath(str(session.end_profiling()))
 
 
-_COMMANDS: dict[str, Any] = {"run": _run, "evaluate": _evaluate, "save": _save, "time": _time, "trace": _trace}
+_COMMANDS: dict[str, Any] = {
+    "run": _run,
+    "evaluate": _evaluate,
+    "cap": _cap,
+    "measure": _measure,
+    "time": _time,
+    "trace": _trace,
+}
 
 
 def _receive(stream: BinaryIO, requests: queue.SimpleQueue[Any]) -> None:

@@ -32,10 +32,16 @@ def _of_result(options: Options) -> Analysis:
 
 
 def _fit_screen(found: Fit, subject: str) -> Screen:
-    others = ", ".join(f"{name}={size}" for name, size in found.sizes.items() if name != found.dim)
-    return [
-        Field("Fits", f"{found.dim}={found.size}" + f", with {others}" * bool(others), "green"),
-        *([Field("Limit", f"not memory, but the condition {found.limit}")] if found.limit else []),
-        Field("Memory", f"up to {in_bytes(found.needed)} of {in_bytes(found.memory)}, with the weights and inputs"),
-        Field("For", f"{subject}, on ONNX Runtime's CPU provider with default options, one run at a time"),
-    ]
+    answer = f"{found.dim}={found.size}"
+    others = [f"{name}={size}" for name, size in found.sizes.items() if name != found.dim]
+    if others:
+        answer += f", with {', '.join(others)}"
+    if not found.measured:
+        answer += " (extrapolated: no run of that size could be made here)"
+    screen = [Field("Fits", answer, "green")]
+    if found.limit:
+        screen.append(Field("Limit", f"not memory, but the condition {found.limit}"))
+    amounts = f"{in_bytes(found.needed)} of {in_bytes(found.memory)}"
+    screen.append(Field("Memory", f"up to {amounts}, with loading, the weights and the inputs"))
+    screen.append(Field("For", f"{subject}, on ONNX Runtime's CPU provider with default options, one run at a time"))
+    return screen

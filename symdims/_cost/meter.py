@@ -12,12 +12,11 @@ from symdims._algebra.expr import MAX_SIZE, Dim, Expr, TooLarge, size, substitut
 from symdims._cost.bounds import Bounds, largest
 from symdims._files.tensor_slots import tensor_slots
 from symdims._graphs import all_nodes, op_name, subgraphs
-from symdims._inference.axes import MAPS
-from symdims._inference.costs import HEAP, MACS, SCRATCH, WITHOUT_PRODUCTS, bytes_of
+from symdims._inference.ops.registry import OpFunction, Trait, operator_of
 from symdims._inference.result import Inference
-from symdims._inference.rules import ShapeRule
-from symdims._inference.tensor import Sequence, Unknown
+from symdims._inference.tensor import DataType, Sequence, Tensor, Unknown
 
+_STRING_BYTES = 32
 _ITEM_BYTES = {ir.AttributeType.FLOATS: 4, ir.AttributeType.INTS: 8, ir.AttributeType.STRINGS: 0}
 
 
@@ -79,13 +78,6 @@ class Meter:
             self._formulas[value] = self._bytes_formula(value)
         formula = self._formulas[value]
         return self._read(formula, value.producer() or next(iter(value.consumers()), None), value.graph)
-
-    def scratch(self, node: ir.Node) -> list[Dim]:
-        rule = SCRATCH.get((node.domain, node.op_type))
-        return [self.bounded(each, node.graph) for each in self._ask(rule, node, ())]
-
-    def heap(self, node: ir.Node) -> Dim:
-        return self.bounded(self._ask(HEAP.get((node.domain, node.op_type)), node, 0), node.graph)
 
     def bounded(self, amount: Dim, graph: ir.Graph | None) -> Dim:
         """At least `amount`, which holds inside `graph`, at these sizes."""
@@ -149,20 +141,23 @@ class Meter:
         return self.bounded(amount, graph)
 
     def _macs_formula(self, node: ir.Node) -> Dim | None:
-        key = node.domain, node.op_type
-        if key in MACS:
-            return self._ask(MACS[key], node, None)  # type: ignore[no-any-return]
-        if key in MAPS:
-            terms = self._ask(MAPS[key], node, False)
-            return None if terms is False else 0 if terms is None else terms.macs
-        return 0 if key in WITHOUT_PRODUCTS else None
+        """Return the multiply-adds of `node`, or None if they are unknown."""
+        operator = operator_of(node)
+        if operator.macs is not None:
+            return self._ask(operator.macs, node, None)  # type: ignore[no-any-return]
+        if operator.axis_map is not None:
+            terms = self._ask(operator.axis_map, node, False)
+            if terms is False:
+                return None
+            return terms.macs if terms else 0
+        return 0 if Trait.NO_MACS in operator.traits else None
 
-    def _ask(self, rule: ShapeRule | None, node: ir.Node, otherwise: Any) -> Any:
+    def _ask(self, rule: OpFunction, node: ir.Node, otherwise: Any) -> Any:
         inferred = self.inferred
-        if rule is None or node in inferred.rule_failures or node.outputs[0] in inferred.scope(node.graph).conflicts:
+        if node in inferred.rule_failures or node.outputs[0] in inferred.scope(node.graph).conflicts:
             return otherwise
         try:
-            answer = inferred.decode(lambda op, *inputs: [rule.call(op, [inferred[node.outputs[0]], *inputs])], node)
+            answer = inferred.decode(lambda op, *inputs: [rule(op, [inferred[node.outputs[0]], *inputs])], node)
         except (IndexError, AttributeError, ValueError, TooLarge):  # a rank or an input that no kernel takes
             return otherwise
         return otherwise if answer is None else answer[0]
@@ -171,9 +166,9 @@ class Meter:
         info = self.inferred.info(value)
         try:
             if not isinstance(info, Sequence):
-                return bytes_of(info) if info.has_size else None
+                return _bytes_of(info) if info.has_size else None
             if info.items is not None and all(item.has_size for item in info.items):
-                return total(map(bytes_of, info.items))
+                return total(map(_bytes_of, info.items))
             if (node := value.producer()) and node.op_type == "ZipMap" and node.inputs[0]:
                 return self._bytes_formula(node.inputs[0])
             if (item := info.common) is None:
@@ -185,9 +180,14 @@ class Meter:
                 dims[info.chunks[0]] = info.chunks[2]
             if any(isinstance(dim, Unknown) for dim in dims):
                 return None
-            return bytes_of(item.with_dims(dims)) * (info.length if info.chunks is None else 1)
+            return _bytes_of(item.with_dims(dims)) * (info.length if info.chunks is None else 1)
         except TooLarge:
             return None
+
+
+def _bytes_of(x: Tensor) -> Dim:
+    bits = 8 * _STRING_BYTES if x.dtype is DataType.STRING else (x.dtype or DataType.DOUBLE).bitwidth
+    return (x.size * bits + 7) // 8
 
 
 def lifetimes(graph: ir.Graph) -> Iterator[tuple[ir.Node, list[ir.Value], list[ir.Value]]]:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from symdims._algebra.expr import Dim, exact_quotient, product
-from symdims._inference.rules import Function, Invalid, Op, ShapeRule
+from symdims._inference.rules import Invalid, Op
 from symdims._inference.table import Table
 from symdims._inference.tensor import Tensor
 
@@ -120,21 +120,9 @@ class AxisMap:
         return None
 
 
-MAPS: dict[tuple[str, str], ShapeRule] = {}
-
-
-def axis_map(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
-    """Register `function(op, result, *inputs)`, which is handed the first result and returns `Terms` or None."""
-
-    def register(function: Function) -> Function:
-        MAPS.update({(domain, op_type): ShapeRule.of(function) for op_type in op_types})
-        return function
-
-    return register
-
-
-def build_map(op: Op, mapper: ShapeRule, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> AxisMap | None:
-    terms: Terms | None = mapper.call(op, [outputs[0], *inputs])
+def build_map(
+    op: Op, terms: Terms | None, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
+) -> AxisMap | None:
     if terms is None:
         return None
     results = [_labelled(op.table, x, terms.outputs[min(i, len(terms.outputs) - 1)]) for i, x in enumerate(outputs)]

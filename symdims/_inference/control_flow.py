@@ -10,6 +10,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, maximum, minimum
 from symdims._inference.loops import loop, scan
+from symdims._inference.ops.registry import ANY, declare, form
 from symdims._inference.ops.sequences import merged
 from symdims._inference.rules import Op
 from symdims._inference.subgraph_walker import SubgraphWalker
@@ -103,6 +104,8 @@ def _sequence_map(op: Op, walker: SubgraphWalker, first: Sequence, *others: Info
     return [Sequence(y.dtype, length, walker.outer_part(y)) for y in walker.walk(body, inner, items)]
 
 
+declare("If", known=form(1, then_branch=ANY, else_branch=ANY))
+declare("Loop", known=form(ANY, body=ANY))
 CONTROL_FLOW: dict[tuple[str, str], Callable[..., list[Info]]] = {
     ("", "If"): _if,
     ("", "Loop"): loop,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from functools import cached_property
+from typing import Any
 
 import onnx_ir as ir
 
@@ -17,7 +18,8 @@ from symdims._inference.decoding import DecodedNode, Frame
 from symdims._inference.fallback import infer_with_onnx, is_malformed, shapes_found_by_onnx
 from symdims._inference.fresh import FreshNames, OutputNamer
 from symdims._inference.names import NamePool
-from symdims._inference.rules import RULES, Inputs, Invalid, Op
+from symdims._inference.ops.registry import operator_of
+from symdims._inference.rules import Inputs, Invalid, Op
 from symdims._inference.scope import Scope
 from symdims._inference.subgraph_walker import SubgraphWalker
 from symdims._inference.table import Table
@@ -119,7 +121,9 @@ class Engine:
         answers, blind = self._answer(decoded, inputs, frame, scope)
         blind = blind or not frame.blind.isdisjoint(node.inputs)
         answers += [UNKNOWN] * (len(node.outputs) - len(answers))
-        is_pure = decoded.key in RULES or (decoded.domain in _STANDARD_DOMAINS and not subgraphs(node))
+        is_pure = operator_of(node).shape_rule is not None or (
+            decoded.domain in _STANDARD_DOMAINS and not subgraphs(node)
+        )
         # No standard operator draws a size at random, so twins on the same values share their unknowns.
         twins: Hashable = (decoded.signature, *node.inputs) if is_pure and not decoded.domain else node
         namer = OutputNamer(self.fresh, scope, declarable=blind)
@@ -137,10 +141,11 @@ class Engine:
     def _answer(self, decoded: DecodedNode, inputs: Inputs, frame: Frame, scope: Scope) -> tuple[list[Info], bool]:
         """The raw outputs, and whether what is unknown in them may be so for want of a rule."""
         node = decoded.node
-        has_rule = decoded.key in RULES or decoded.key in CONTROL_FLOW
+        walks = operator_of(node).shape_rule is None
+        has_rule = not walks or decoded.key in CONTROL_FLOW
         outputs = self._apply(decoded, inputs, frame, scope) if has_rule and node not in self.failures else None
         if outputs is not None:
-            inner = () if decoded.key in RULES else subgraphs(node)
+            inner = subgraphs(node) if walks else ()
             return outputs, any(value in frame.blind for graph in inner for value in graph.outputs)
         if (function := self.model.functions.get(node.op_identifier())) is not None:
             called = frame.call(decoded, function)
@@ -156,8 +161,9 @@ class Engine:
         try:
             if decoded.has_odd_flag:
                 raise UnknownRank
-            if decoded.key in RULES:
-                return RULES[decoded.key].apply(op, inputs)
+            rule = operator_of(decoded.node).shape_rule
+            if rule is not None:
+                return _as_outputs(rule(op, inputs))
             return CONTROL_FLOW[decoded.key](op, SubgraphWalker(self, frame, scope, decoded.node), *inputs)
         except (UnknownRank, TooLarge):
             pass
@@ -179,3 +185,11 @@ class Engine:
             if output.shape is None:
                 frame.blind.add(value)
         return output
+
+
+def _as_outputs(answer: Any) -> list[Info]:
+    """A shape rule returns one output, or a sequence of them."""
+    outputs = [answer] if isinstance(answer, Tensor | Sequence) else list(answer)
+    if not all(isinstance(output, Tensor | Sequence) for output in outputs):
+        raise TypeError("a rule must return tensors")
+    return outputs

@@ -20,8 +20,8 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._graphs import all_nodes, op_name, subgraphs
-from symdims._inference.ops.elementwise import ELEMENTWISE
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import ELEMENTWISE, MOVES
+from symdims._inference.ops.registry import is_barrier
 from symdims._inference.ops.resizing import resize_operands
 from symdims._inference.ops.slicing import cuts
 from symdims._inference.result import Inference
@@ -92,11 +92,6 @@ _MAY_DISAGREE: dict[str, Callable[..., bool]] = {
 }
 _REFUSE_ZERO, _CASTS = ("Div", "Mod", "Expand"), ("Cast", "CastLike")
 _HARMLESS = _AGREED.difference(_MAY_DISAGREE, _REFUSE_ZERO, _CASTS, ("If", "Loop"))
-
-
-def is_barrier(node: ir.Node) -> bool:
-    """Return whether a guard put `node` in the way of a faulty fusion. It does nothing, but must stay."""
-    return node.op_type == "Concat" and len(node.inputs) == 1 and (node.name or "").startswith("symdims/guard/")
 
 
 class Hazards:

@@ -14,11 +14,12 @@ from symdims._algebra.condition import condition_symbols, evaluate, show_conditi
 from symdims._algebra.expr import Atom, Dim
 from symdims._errors import SymdimsError
 from symdims._graphs import op_name, subgraphs
-from symdims._inference.axes import MAPS, AxisMap, build_map
+from symdims._inference.axes import AxisMap, build_map
 from symdims._inference.declared import constant_of
 from symdims._inference.engine import Engine
 from symdims._inference.facts import NONEMPTY_BASES, Basis, Conflict, Fact, Origin
 from symdims._inference.fallback import disagrees, is_malformed
+from symdims._inference.ops.registry import operator_of
 from symdims._inference.premises import Contradiction, Metadata, Premises, establish, list_dims
 from symdims._inference.rules import Invalid, Op
 from symdims._inference.scope import Scope
@@ -119,14 +120,17 @@ class Inference:
             return None
 
     def axis_map(self, node: ir.Node) -> AxisMap | None:
-        if (mapper := MAPS.get((node.domain, node.op_type))) is None or node in self.rule_failures:
+        mapper = operator_of(node).axis_map
+        if mapper is None or node in self.rule_failures:
             return None
         if node.outputs[0] in self.scope(node.graph).conflicts:
             return None
         outputs, memo = [self[value] for value in node.outputs], self.scope(node.graph).memo
         key = (AxisMap, self._engine.frame.decoded[node].signature, *[x and self[x] for x in node.inputs], *outputs)
         if key not in memo:
-            memo[key] = self.decode(lambda op, *inputs: build_map(op, mapper, inputs, outputs), node)
+            memo[key] = self.decode(
+                lambda op, *inputs: build_map(op, mapper(op, [outputs[0], *inputs]), inputs, outputs), node
+            )
         return cast("AxisMap | None", memo[key])
 
     def fails_in_branch(self, node: ir.Node) -> bool:

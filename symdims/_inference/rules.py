@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import onnx_ir as ir
 
@@ -14,53 +13,13 @@ from symdims._algebra.expr import Dim, broadcast, maximum, minimum
 from symdims._algebra.printer import show
 from symdims._algebra.prover import has_many_cases
 from symdims._inference.scope import Scope
-from symdims._inference.tensor import Info, Sequence, Tensor, Unknown
+from symdims._inference.tensor import Sequence, Tensor, Unknown
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Inputs = list[Tensor | Sequence | None]  # None for one that the node leaves out
-
-
-class ShapeRule(NamedTuple):
-    function: Callable[..., Any]
-    arity: int  # inputs that the node leaves out are passed as None
-    variadic: bool
-
-    @staticmethod
-    def of(function: Callable[..., Any]) -> ShapeRule:
-        kinds = [parameter.kind for parameter in inspect.signature(function).parameters.values()]
-        positional = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-        return ShapeRule(function, positional - 1, inspect.Parameter.VAR_POSITIONAL in kinds)
-
-    def call(self, op: Op, inputs: Inputs) -> Any:
-        arguments = inputs if self.variadic else inputs[: self.arity]
-        return self.function(op, *arguments, *[None] * (self.arity - len(arguments)))
-
-    def apply(self, op: Op, inputs: Inputs) -> list[Info]:
-        result = self.call(op, inputs)
-        outputs = [result] if isinstance(result, Tensor | Sequence) else list(result)
-        if not all(isinstance(output, Tensor | Sequence) for output in outputs):
-            raise TypeError("a rule must return tensors")
-        return outputs
-
-
-RULES: dict[tuple[str, str], ShapeRule] = {}
 
 
 class Invalid(Exception):
     """The node cannot run as written."""
-
-
-def rule(*op_types: str, domain: str = "") -> Callable[[Function], Function]:
-    """Register `function(op, *inputs)`, which returns the node's output, or a tuple or list of them.
-
-    The function must be pure: the engine reuses its answer for nodes with equal attributes and inputs.
-    """
-
-    def register(function: Function) -> Function:
-        RULES.update({(domain, op_type): ShapeRule.of(function) for op_type in op_types})
-        return function
-
-    return register
 
 
 class Op:

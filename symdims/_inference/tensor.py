@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from symdims._algebra.expr import REMEMBERED, Dim, Expr, product
 
 DataType = ir.DataType
+Size = TypeVar("Size")
 
 MAX_INTEGER_ELEMENTS = 128  # larger tensors are data, not sizes
 MAX_FLOAT_ELEMENTS = 16
@@ -133,6 +134,15 @@ class Tensor(NamedTuple):
         if self.elements is None:
             return None
         return np.fromiter(self.elements, object, len(self.elements)).reshape(self.static)
+
+    @property
+    def as_size(self) -> Dim | Unknown:
+        """This is the first element of an integer tensor, or a size that depends on data."""
+        return self.symbolic_ints[0] if self.symbolic_ints else Unknown()
+
+    def dims_with(self, axis: int, size: Size) -> list[Dim | Size]:
+        """Return the dims, with `size` in the place of one."""
+        return [*self.dims[:axis], size, *self.dims[axis + 1 :]]
 
     def with_dims(self, dims: Iterable[Dim | Unknown], dtype: DataType | None = None) -> Tensor:
         """A tensor of the same dtype unless another is given, with nothing known about its elements."""

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._graphs import is_used
-from symdims._inference.ops.layout import RESHAPES, permutation
+from symdims._inference.ops import RESHAPES
+from symdims._inference.ops.layout import permutation
+from symdims._inference.ops.registry import kind
 from symdims._moves.restating import is_quantized, restated, result_of
 from symdims._rewriting.plan import Operand, Plan, new
 from symdims._rewriting.site import Site, on, operand, producer
-from symdims._rewriting.understood import kind
 
 _MAX_NODES = 256
 _COPIES = ("Concat", "Split", "Slice", "Pad")

@@ -7,15 +7,20 @@ from contextlib import suppress
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._inference.axes import MAPS, AxisMap, Factor, in_any_order, locate
-from symdims._inference.ops.layout import REPEATS
+from symdims._inference.axes import AxisMap, Factor, in_any_order, locate
+from symdims._inference.ops import REPEATS
+from symdims._inference.ops.registry import OPERATORS, Trait
 from symdims._moves.restating import is_quantized, resized, with_size
 from symdims._rewriting.draft import EXPAND_OPSET, Draft
 from symdims._rewriting.plan import Declined, Operand, Plan, new
 from symdims._rewriting.site import Site, on, operand, producer, sole_user
 from symdims._simplify.order import padded
 
-_MAPPED = [f"{domain}.{op_type}".lstrip(".") for domain, op_type in MAPS if op_type not in REPEATS]
+_MAPPED = [
+    ".".join(key).lstrip(".")
+    for key, record in OPERATORS.items()
+    if record.axis_map and Trait.REPEATS not in record.traits
+]
 
 
 @on(*_MAPPED, after=REPEATS)

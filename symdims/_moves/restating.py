@@ -12,7 +12,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._graphs import op_name
 from symdims._inference.axes import AxisMap, Factor, locate
-from symdims._inference.ops.layout import KEEP_ORDER
+from symdims._inference.ops import KEEP_ORDER
 from symdims._rewriting.draft import Draft
 from symdims._rewriting.plan import Declined, Operand, Output, Planned, new
 from symdims._rewriting.site import Site, producer

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from symdims._errors import SymdimsError
 from symdims._graphs import all_nodes, defined_values, op_name
 from symdims._inference.annotations import Withheld
+from symdims._inference.ops.registry import OPAQUE
 from symdims._inference.result import Inference
 from symdims._ort.faults import FAULTS, OptimizerFault
 from symdims._ort.loaded_graph import LoadedGraph
@@ -19,7 +20,6 @@ from symdims._ort.skip_norms import prevent_slow_fusion
 from symdims._rewriting.functions import inline_functions
 from symdims._rewriting.plan import Plan
 from symdims._rewriting.site import Rule, Site, on
-from symdims._rewriting.understood import OPAQUE
 from symdims._rewriting.worklist import GUARD, RuleSet
 
 _FAULTS_AT = {op: [each for each in FAULTS if op in each.ops] for fault in FAULTS for op in fault.ops}

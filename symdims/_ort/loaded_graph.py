@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._graphs import op_name
+from symdims._inference.ops import KEEP_ORDER
 from symdims._inference.ops.elementwise import NEUTRAL
-from symdims._inference.ops.layout import KEEP_ORDER
 from symdims._inference.result import Inference
 from symdims._inference.tensor import Tensor
 from symdims._rewriting.plan import Input

@@ -8,9 +8,8 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Expr
 from symdims._graphs import op_name
-from symdims._inference.hazards import is_barrier
-from symdims._inference.ops.elementwise import ELEMENTWISE
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import ELEMENTWISE, MOVES
+from symdims._inference.ops.registry import is_barrier
 from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS
 from symdims._ort.loaded_graph import LoadedGraph, Match
 from symdims._rewriting.plan import Input

@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from symdims._graphs import op_name
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import MOVES
 from symdims._ort.loaded_graph import LoadedGraph, Match
 from symdims._rewriting.plan import Input, Plan, new
 from symdims._rewriting.site import Site, on, operand, operands

@@ -155,6 +155,7 @@ class Fit:
     needed: int
     limit: str | None  # the constraint that rules out more, where memory does not
     provider: str = "CPUExecutionProvider"
+    measured: bool = False  # If no run was made at this size, `needed` is an estimate.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._graphs import is_used, subgraphs
+from symdims._inference.ops.registry import kind
 from symdims._inference.result import Inference
 from symdims._inference.tensor import UNKNOWN, Tensor
 from symdims._rewriting.budget import FoldBudget
@@ -21,7 +22,6 @@ from symdims._rewriting.optionals import optionals_in
 from symdims._rewriting.plan import Input, Operand, Output, Plan, Planned, in_form_of_opset, new
 from symdims._rewriting.steps import Steps
 from symdims._rewriting.storage import Storage
-from symdims._rewriting.understood import kind
 from symdims._rewriting.wide import remove_node, set_input
 
 _MAX_READERS = 16  # that are visited again for a change two nodes above them; more wait for the next round

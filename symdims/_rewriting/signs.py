@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Expr
 from symdims._graphs import op_name
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import MOVES
 from symdims._inference.result import Inference
 from symdims._inference.tensor import INTEGER_RANGES, DataType, Real
 from symdims._rewriting.constants import UNREADABLE, read

@@ -14,12 +14,12 @@ from symdims._algebra.expr import Dim
 from symdims._errors import SymdimsError
 from symdims._graphs import op_name
 from symdims._inference.axes import AxisMap
+from symdims._inference.ops.registry import kind
 from symdims._inference.tensor import Tensor
 from symdims._rewriting.constants import read
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Declined, Input, Operand, Plan
 from symdims._rewriting.target import KERNEL_FLOATS
-from symdims._rewriting.understood import kind
 
 Answer = TypeVar("Answer")
 Shaped: TypeAlias = "ir.Value | tuple[Dim, ...] | list[Dim] | None"

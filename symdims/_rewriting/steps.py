@@ -17,7 +17,7 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._graphs import op_name, subgraphs
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import MOVES
 from symdims._inference.result import Inference
 from symdims._inference.tensor import INTEGER_RANGES, DataType
 from symdims._rewriting.constants import UNREADABLE, read

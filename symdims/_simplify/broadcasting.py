@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
-from symdims._inference.ops.elementwise import BROADCASTING, COMMUTATIVE, NEUTRAL
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import BROADCASTING, COMMUTATIVE, MOVES
+from symdims._inference.ops.elementwise import NEUTRAL
+from symdims._inference.ops.registry import kind
 from symdims._inference.tensor import TRACKED_FLOATS
 from symdims._rewriting.draft import EXPAND_OPSET
 from symdims._rewriting.plan import Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
-from symdims._rewriting.understood import kind
 from symdims._simplify.elementwise import without_neutral
 from symdims._simplify.order import MAX_CHAIN, padded
 

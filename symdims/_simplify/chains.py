@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 import onnx_ir as ir
 
 from symdims._graphs import is_used
-from symdims._inference.ops.layout import REPEATS
+from symdims._inference.ops import REPEATS
 from symdims._rewriting.constants import SMALL_BYTES
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Plan

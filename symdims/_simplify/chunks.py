@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._inference.ops.layout import constant_axes
+from symdims._inference.ops.registry import kind
 from symdims._inference.ops.slicing import Cut, cuts
 from symdims._rewriting.plan import Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer, sole_user
-from symdims._rewriting.understood import kind
 from symdims._simplify.sizes import holds_sizes
 from symdims._simplify.slices import END, sliced
 

@@ -8,8 +8,7 @@ from functools import partial
 import onnx_ir as ir
 
 from symdims._graphs import op_name
-from symdims._inference.ops.creation import RANDOM
-from symdims._inference.ops.elementwise import COMMUTATIVE
+from symdims._inference.ops import COMMUTATIVE, RANDOM
 from symdims._rewriting.constants import sharing_key
 from symdims._rewriting.plan import Plan
 from symdims._rewriting.site import Site, on

@@ -7,7 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from symdims._graphs import is_used
-from symdims._inference.ops.elementwise import COMMUTATIVE, NEUTRAL, VARIADIC, is_inactive
+from symdims._inference.ops import COMMUTATIVE, VARIADIC
+from symdims._inference.ops.elementwise import NEUTRAL, is_inactive
 from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, producer

@@ -10,7 +10,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 import onnx_ir as ir
 
 from symdims._graphs import is_used, subgraphs
-from symdims._inference.ops.creation import RANDOM
+from symdims._inference.ops import RANDOM
 from symdims._inference.tensor import INTEGER_RANGES, MAX_FLOAT_ELEMENTS, TRACKED_FLOATS, DataType, Tensor
 from symdims._rewriting.constants import SMALL_BYTES
 from symdims._rewriting.editor import Editor

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._graphs import op_name, subgraphs
-from symdims._inference.ops.creation import RANDOM
-from symdims._inference.rules import RULES as SHAPE_RULES
+from symdims._inference.ops import RANDOM
+from symdims._inference.ops.registry import operator_of
 from symdims._rewriting.plan import Input, Operand, Plan, new
 from symdims._rewriting.site import Site, on, operand, producer
 
@@ -109,7 +109,7 @@ def _has_optionals(body: ir.Graph) -> bool:
 
 def _can_be_copied(node: ir.Node) -> bool:
     """Copies of a node that has a state, such as a seeded generator, would each start afresh."""
-    is_known = (node.domain, node.op_type) in SHAPE_RULES and node.domain in ("", "ai.onnx.ml", "com.microsoft")
+    is_known = operator_of(node).shape_rule is not None and node.domain in ("", "ai.onnx.ml", "com.microsoft")
     return is_known and node.op_type not in (*RANDOM, "Dropout") and not subgraphs(node)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import product
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import MOVES
 from symdims._inference.tensor import MAX_INTEGER_ELEMENTS, DataType
 from symdims._rewriting.plan import Operand, Plan, new
 from symdims._rewriting.site import Site, on, operand, operands, producer

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import MAX_SIZE, Dim, product, size
-from symdims._inference.ops.layout import RESHAPES, permutation
+from symdims._inference.ops import RESHAPES
+from symdims._inference.ops.layout import permutation
 from symdims._rewriting.site import Site, operand
 
 RESHAPES_AT_TIMES = ("Transpose", "Expand", "Gather")

@@ -9,8 +9,8 @@ from itertools import islice
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
+from symdims._inference.ops import RESHAPES
 from symdims._inference.ops.einsum import subscripts
-from symdims._inference.ops.layout import RESHAPES
 from symdims._rewriting.plan import Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer, sole_user
 from symdims._simplify.order import MAX_CHAIN, same_count

@@ -10,9 +10,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._algebra.expr import Dim, Expr, product
+from symdims._inference.ops.registry import kind
 from symdims._inference.tensor import DataType
 from symdims._rewriting.site import Site, operand, operands, producer
-from symdims._rewriting.understood import kind
 from symdims._simplify.order import MAX_CHAIN, keeps_order, padded, same_count
 
 _MAX_INDICES = 2**22  # of a constant that is worth comparing

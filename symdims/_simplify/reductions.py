@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, product
-from symdims._inference.ops.layout import RESHAPES, constant_axes
+from symdims._inference.ops import RESHAPES
+from symdims._inference.ops.layout import constant_axes
 from symdims._inference.tensor import DataType
 from symdims._rewriting.plan import Plan, Planned, ints, new
 from symdims._rewriting.site import Site, on, operand, producer, sole_user

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._inference.ops.elementwise import ELEMENTWISE
-from symdims._inference.ops.layout import RESHAPES
+from symdims._inference.ops import ELEMENTWISE, RESHAPES
 from symdims._rewriting.plan import Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, producer
 from symdims._simplify.order import padded, same_count

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._inference.ops.layout import RESHAPES
+from symdims._inference.ops import RESHAPES
 from symdims._inference.tensor import TRACKED_FLOATS
 from symdims._rewriting.draft import added_ones, constant_target
 from symdims._rewriting.plan import Input, Operand, Plan, Planned, ints, new

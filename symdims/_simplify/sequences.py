@@ -9,10 +9,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from symdims._inference.ops.registry import kind
 from symdims._inference.tensor import DataType, Sequence
 from symdims._rewriting.plan import Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer
-from symdims._rewriting.understood import kind
 
 _MAX_ITEMS = 256  # listing a longer chain of insertions link by link would take quadratic time
 

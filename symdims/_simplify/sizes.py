@@ -10,14 +10,14 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._graphs import is_used
+from symdims._inference.ops import RESHAPES
 from symdims._inference.ops.integers import is_modest
-from symdims._inference.ops.layout import RESHAPES
+from symdims._inference.ops.registry import kind
 from symdims._inference.ops.slicing import cuts
 from symdims._inference.tensor import DataType, Tensor
 from symdims._rewriting.editor import Editor
 from symdims._rewriting.plan import Input, Operand, Plan, Planned, ints, new
 from symdims._rewriting.site import Site, operands, optional_operand
-from symdims._rewriting.understood import kind
 from symdims._simplify import narrow_sizes, resizing
 from symdims._simplify.size_recipes import Places, Sizes, is_present
 

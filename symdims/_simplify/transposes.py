@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from itertools import islice
 
-from symdims._inference.ops.layout import RESHAPES, permutation
+from symdims._inference.ops import RESHAPES
+from symdims._inference.ops.layout import permutation
 from symdims._rewriting.plan import Plan, new
 from symdims._rewriting.site import Site, on, operand, producer, sole_user
 from symdims._rewriting.views import View, dense, traced

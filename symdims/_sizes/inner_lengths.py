@@ -14,8 +14,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, sort_key
-from symdims._inference.ops.elementwise import ELEMENTWISE
-from symdims._inference.ops.layout import MOVES, RESHAPES
+from symdims._inference.ops import ELEMENTWISE, MOVES, RESHAPES
 from symdims._inference.result import Inference
 
 SEVERAL = 3

@@ -16,7 +16,7 @@ import onnx_ir as ir
 from symdims._cost.meter import weight_bytes
 from symdims._files.writing import Writer
 from symdims._graphs import all_nodes
-from symdims._inference.ops.creation import RANDOM
+from symdims._inference.ops import RANDOM
 
 PREFIX = "symdims.verify/"  # Of the values that are added.
 PLAIN_TYPES = {*range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)}  # Shape and Slice take these in any opset.

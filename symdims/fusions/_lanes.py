@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._inference.ops.layout import KEEP_ORDER, REPEATS
+from symdims._inference.ops import KEEP_ORDER, REPEATS
 from symdims._inference.ops.slicing import cuts
 from symdims._rewriting.site import Site, operand, producer
 

@@ -6,8 +6,8 @@ import math
 
 import onnx_ir as ir
 
+from symdims._inference.ops.registry import kind
 from symdims._rewriting.site import Site, operand, optional_operand, producer, sole_user
-from symdims._rewriting.understood import kind
 
 
 def both_orders(node: ir.Node | None) -> list[tuple[ir.Value, ir.Value]]:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from symdims._inference.ops.layout import RESHAPES
+from symdims._inference.ops import RESHAPES
 from symdims._rewriting.plan import Declined, Plan, Planned, new
 from symdims._rewriting.site import Site, on
 from symdims.fusions._group_norm import group_axis

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import product
 from symdims._graphs import is_used
-from symdims._inference.ops.layout import RESHAPES
+from symdims._inference.ops import RESHAPES
 from symdims._rewriting.site import Site, operand, producer
 from symdims.fusions._matching import both_orders, next_node
 from symdims.fusions._statistics import Deviation, centered, inverse_root, is_mean_of, is_same, mean, root, uncast

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symdims._inference.ops.layout import KEEP_ORDER, permutation
+from symdims._inference.ops import KEEP_ORDER
+from symdims._inference.ops.layout import permutation
 from symdims._rewriting.plan import Declined, Operand, Plan, ints, new
 from symdims._rewriting.site import Site, on, operand, producer
 from symdims.fusions._rotary_spellings import Rotation, recognize

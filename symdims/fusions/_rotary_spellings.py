@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._inference.ops.layout import KEEP_ORDER
+from symdims._inference.ops import KEEP_ORDER
 from symdims._rewriting.site import Site, operand, operands, producer
 from symdims.fusions._lanes import Lanes, axis_from_back, trace, unpaired
 from symdims.fusions._matching import both_orders, next_node

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from symdims._inference.ops.elementwise import ELEMENTWISE
-from symdims._inference.ops.layout import KEEP_ORDER, permutation
+from symdims._inference.ops import ELEMENTWISE, KEEP_ORDER
+from symdims._inference.ops.layout import permutation
 from symdims._inference.ops.slicing import cuts
 from symdims._rewriting.draft import added_ones
 from symdims._rewriting.plan import Operand, new

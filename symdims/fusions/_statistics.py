@@ -8,7 +8,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import product
-from symdims._inference.ops.layout import RESHAPES, constant_axes
+from symdims._inference.ops import RESHAPES
+from symdims._inference.ops.layout import constant_axes
 from symdims._rewriting.site import Site, operand, operands, producer
 from symdims.fusions._matching import both_orders, clamped, scalar
 

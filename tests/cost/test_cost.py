@@ -7,9 +7,7 @@ import pytest
 
 import symdims
 from symdims._cost.units import in_bytes
-from symdims._inference.axes import MAPS
-from symdims._inference.costs import MACS, WITHOUT_PRODUCTS
-from symdims._inference.rules import RULES
+from symdims._inference.ops.registry import OPERATORS, Trait
 from tests.inference.operator_cases import model_of
 from tests.support import evaluate, feed, parse
 
@@ -86,7 +84,11 @@ def test_weights_in_lists_count_and_settings_do_not(node, expected):
 
 
 def test_only_these_operators_with_a_shape_rule_lack_a_cost():
-    lacking = {op for domain, op in RULES.keys() - MAPS.keys() - MACS.keys() - WITHOUT_PRODUCTS}
+    lacking = {
+        op
+        for (_, op), record in OPERATORS.items()
+        if record.shape_rule and not (record.axis_map or record.macs or Trait.NO_MACS in record.traits)
+    }
     assert lacking <= set(WITHOUT_COST.split())
 
 

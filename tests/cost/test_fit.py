@@ -2,14 +2,15 @@
 
 import json
 import sys
+from types import SimpleNamespace
 
 import onnx
+import psutil
 import pytest
 
 import symdims
 from symdims._cli import main
-from tests.conftest import IS_RUNTIME_OLD
-from tests.cost.measure import share_of_budget
+from tests.cost.measure import about, share_of_budget
 from tests.support import parse
 
 MB = 1 << 20
@@ -27,7 +28,7 @@ CACHE = """g (float[seq,64] x, float[past,64] p, float[total] m) => (float[t,64]
 def test_the_real_peak_is_within_the_budget_and_near_it(text, tmp_path):
     model = parse(text, **{"w": (32, 3, 3, 3), "v": (3, 32, 1, 1)} if text is CONVS else {})
     share = share_of_budget(model, "b", {"s": 256}, 250 * MB, tmp_path)
-    assert (0.4 if IS_RUNTIME_OLD else 0.5) <= share <= 1  # older runtimes take less
+    assert 0.7 <= share <= 1
 
 
 def test_constraints_and_errors():
@@ -50,10 +51,10 @@ def test_tied_dims_follow():
     analysis = symdims.analyze(parse(CACHE), assume=["total == past + seq"])
     past = analysis.largest("past", {"seq": 7}, memory=100 * MB)
     assert 10 * MB < 2 * 256 * past < 100 * MB
-    assert analysis.largest("total", {"seq": 7}, memory=100 * MB) == pytest.approx(past + 7, rel=0.003)
+    assert analysis.largest("total", {"seq": 7}, memory=100 * MB) == about(past + 7)
     assert [analysis.largest(name, {"total": 90}, memory=100 * MB) for name in ("past", "seq")] == [90, 90]
     loose = symdims.analyze(parse(CACHE), assume=["total >= past + seq"])
-    assert loose.largest("past", {"seq": 7}, memory=100 * MB) == past
+    assert loose.largest("past", {"seq": 7}, memory=100 * MB) == about(past)
 
 
 def test_a_size_without_a_bound_is_refused():
@@ -65,7 +66,9 @@ def test_a_size_without_a_bound_is_refused():
 def test_a_fed_shape_keeps_the_count_of_elements():
     text = "g (float[b,64] x, int64[3] k) => (y) {{ t = {}  y = MatMul(t, w) }}"
     fed, fixed = (parse(text.format(t), w=(64, 256), a=[0]) for t in ("Reshape(x, k)", "Unsqueeze(x, a)"))
-    assert symdims.analyze(fed).largest("b", memory=99 * MB) == symdims.analyze(fixed).largest("b", memory=99 * MB)
+    measured = symdims.analyze(fixed).largest("b", memory=99 * MB)
+    with pytest.warns(UserWarning, match="extrapolated"):  # No shape that is made up fits the elements.
+        assert measured / 10 < symdims.analyze(fed).largest("b", memory=99 * MB) <= measured
 
 
 def test_a_model_that_the_runtime_refuses_is_no_fault_of_the_disk():
@@ -74,12 +77,33 @@ def test_a_model_that_the_runtime_refuses_is_no_fault_of_the_disk():
         symdims.analyze(model).largest("b", memory=1 << 30)
 
 
+def test_a_budget_beyond_the_machine_is_extrapolated(tmp_path, capsys, monkeypatch):
+    onnx.save(parse(SCORES), path := tmp_path / "m.onnx")
+    measured = symdims.analyze(parse(SCORES)).largest("b", {"s": 256}, memory=600 * MB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=400 * MB))
+    assert main([str(path), "--dim", "s=256", "--fit", "600MiB", "--report", str(tmp_path / "r.json")]) == 0
+    fit = json.loads((tmp_path / "r.json").read_text())["fit"]
+    assert not fit["measured"] and "extrapolated" in capsys.readouterr().out
+    assert 0.6 * measured < fit["size"] <= measured
+
+
+def test_scores_that_the_formula_lacks_are_measured(tmp_path):
+    assert 0.6 <= share_of_budget(parse(FUSED), "s", {"b": 1}, 150 * MB, tmp_path) <= 1
+
+
+def test_room_is_left_for_a_size_that_depends_on_data(tmp_path):
+    """Only some made-up values are between 0 and 1, and all of the real ones are."""
+    model = parse("""g (float[n] x) => (int64[4,?] y) <float zero = {0}, int64[3] a = {0, 1, 2}> {
+        f = Floor(x)  c = Equal(f, zero)  u = Unsqueeze(c, a)  y = NonZero(u) }""")
+    assert share_of_budget(model, "n", {}, 150 * MB, tmp_path) <= 1
+
+
 def test_the_command_line(tmp_path, capsys):
     onnx.save(parse(SCORES), path := tmp_path / "m.onnx")
     assert main([str(path), "--dim", "s=256", "--fit", "0.5 GiB", "--report", str(tmp_path / "r.json")]) == 0
     fit, screen = json.loads((tmp_path / "r.json").read_text())["fit"], capsys.readouterr().out
     assert f"b={fit['size']}, with s=256" in screen and "CPU provider" in screen
-    assert 0.99 * fit["memory"] < fit["needed"] <= fit["memory"] == 512 * MB
+    assert fit["measured"] and 0.8 * fit["memory"] < fit["needed"] <= fit["memory"] == 512 * MB
     assert main([str(path), "--fit", "1g"]) == 2
     assert "all but one of b, s" in capsys.readouterr().err
     assert main([str(path), str(tmp_path / "o.onnx"), "--fit", "1g"]) == 2

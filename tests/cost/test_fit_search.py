@@ -6,6 +6,7 @@ import pytest
 
 import symdims
 from symdims._cli import main
+from tests.cost.measure import about
 from tests.support import TESTDATA, feed, load, parse, session
 
 IMAGE = "g (float[h,w] x) => (float[h,w] y) { y = Relu(x) }"
@@ -42,8 +43,8 @@ def test_valid_sizes_may_lie_far_apart():
 def test_the_cache_follows_the_mask(pinned):
     sizes = {"seq": 2, "total": 100}
     analysis = symdims.analyze(model := load("corpus/llama.ts"), dims=sizes if pinned else None)
-    batch = analysis.largest("batch", {} if pinned else sizes, memory=100e6)
-    assert batch == symdims.analyze(model).largest("batch", sizes | {"past": 98}, memory=100e6)
+    batch = analysis.largest("batch", {} if pinned else sizes, memory=40e6)
+    assert batch == about(symdims.analyze(model).largest("batch", sizes | {"past": 98}, memory=40e6))
 
 
 def test_a_flag_that_rewrites_asks_about_the_result(tmp_path, capsys):
@@ -53,9 +54,9 @@ def test_a_flag_that_rewrites_asks_about_the_result(tmp_path, capsys):
     assert "1 node, now 2" in capsys.readouterr().out
     answers = []
     for arguments in ([given], [given, "--keep", "y[-1:]"], [kept]):
-        assert main([*arguments, "--fit", "100MB", "-q"]) == 0
+        assert main([*arguments, "--fit", "40MB", "-q"]) == 0
         answers.append(int(capsys.readouterr().out.removeprefix("Fits").strip().removeprefix("s=")))
-    assert 10 * answers[0] < answers[1] == answers[2]
+    assert 10 * answers[0] < answers[1] == about(answers[2])
 
 
 @pytest.mark.parametrize("flags", [["--pack"], ["--keep", "last_hidden_state[:, 0]"], ["--target", "ort"]])

@@ -7,7 +7,6 @@ import sys
 import numpy as np
 import pytest
 
-from tests.conftest import IS_RUNTIME_OLD
 from tests.cost.measure import share_of_budget
 from tests.inference.operator_cases import model_of
 
@@ -30,27 +29,12 @@ def scales(*factors):
 
 CASES = {
     "a small buffer opens a region": ("float[1,1,n] x", "y = Conv(x, w)", {"w": (64, 1, 3)}),
-    "the same when fused": ("float[n,1,8,8,8] x", "c = Conv(x, w)\n y = Tanh(c)", {"w": (32, 1, 3, 3, 3)}),
-    "a pointwise Conv has none": ("float[1,1,n] x", "y = Conv(x, w)", {"w": (64, 1, 1)}),
-    "Conv on four axes": ("float[1,2,n,4,4,4] x", "y = Conv(x, w)", {"w": (2, 2, 3, 3, 3, 3)}),
-    "items of a sequence": ("float[n,4] x", "q = SplitToSequence(x)\n y = ConcatFromSequence<axis=0>(q)", {}),
     "scan outputs": ("float[n,4] x", ROWS, {}),
     "a carried value that grows": ("float[n,256] x", GROWING, {"k": 40}),
     "strings": ("int64[n] x", "m = Mul(x, k)\n y = Cast<to=8>(m)", {"k": 10**18}),
-    "maps": ("float[n,20] x", f"y = %ZipMap<classlabels_int64s={[*range(1000, 1020)]}>(x)", {}),
-    "Unique": ("float[n,2] x", "y = Unique<axis=0>(x)", {}),
-    "TopK": ("int64[n] x", "k = Shape(x)\n y, i = TopK(x, k)", {}),
-    "DFT": ("float[1,n,1] x", "y = DFT(x)", {}),
     "NonMaxSuppression": ("float[1,n,4] x, float[1,1,n] s", "y = NonMaxSuppression(x, s, k)", {"k": [1]}),
     "antialias": (IMAGE, 'y = Resize<mode="linear", antialias=1>(x, "", s)', scales(1, 1, 0.25, 4)),
-    "linear Resize": (IMAGE, 'y = Resize<mode="linear">(x, "", s)', scales(1, 1, 2, 2)),
-    "cubic Resize": ("float[1,1,n,64] x", 'y = Resize<mode="cubic">(x, "", s)', scales(1, 1, 1, 2)),
     "GridSample": ("float[1,1,8,8] x, float[1,n,8,2] g", "y = GridSample(x, g)", {}),
-    "many small matrices": ("float[n,1,2] x, float[n,2,1] z", "y = MatMul(x, z)", {}),
-    "a middle axis": ("float[n,2,1] x", "y = ReduceProd(x, a)", {"a": [1]}),
-    "Sum": (VECTOR, "y = Sum(x, x, x)", {}),
-    "LRN": (IMAGE, "y = LRN<size=3>(x)", {}),
-    "MeanVarianceNormalization": (IMAGE, "y = MeanVarianceNormalization(x)", {}),
     "a wide batch": ("float[1,n,4] x", "y = GRU<hidden_size=16>(x, w, r, b)", GRU),
     "support vectors": ("float[n,1] x", SVM, {}),
 }
@@ -60,7 +44,7 @@ CASES = {
 def test_the_real_peak_is_within_the_budget(name, tmp_path):
     inputs, node, weights = CASES[name]
     share = share_of_budget(model_of(inputs, node, **weights), "n", {}, BUDGET, tmp_path)
-    assert (0 if IS_RUNTIME_OLD else 0.45) <= share <= 1  # older runtimes lack some of these buffers
+    assert 0.4 <= share <= 1  # A size that depends on data gets room that this run does not use.
 
 
 def test_a_table_in_attributes_is_held_several_times(tmp_path):

@@ -8,8 +8,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from symdims._inference.axes import MAPS, locate
-from symdims._inference.ops.elementwise import BROADCASTING, ELEMENTWISE, VARIADIC
+from symdims._inference.axes import locate
+from symdims._inference.ops import BROADCASTING, ELEMENTWISE, VARIADIC
+from symdims._inference.ops.registry import OPERATORS
 from symdims._inference.result import Inference
 from tests.inference.operator_cases import model_of
 from tests.inference.row_map_cases import row_cases
@@ -204,7 +205,9 @@ def test_a_node_that_ignores_the_order_of_its_axes_does_so(model, parallel):
 
 
 def test_every_map_has_a_case():
-    assert {(each.values[0].graph.node[0].domain, each.id) for each in CASES} == set(MAPS)
+    assert {(each.values[0].graph.node[0].domain, each.id) for each in CASES} == {
+        key for key, record in OPERATORS.items() if record.axis_map
+    }
 
 
 def test_an_axis_that_may_be_broadcast_is_mixed():

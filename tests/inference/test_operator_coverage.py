@@ -12,14 +12,16 @@ from onnx.reference import ReferenceEvaluator
 
 import symdims
 from symdims._inference.control_flow import CONTROL_FLOW
+from symdims._inference.ops.registry import OPERATORS, Operator
 from symdims._inference.result import Inference
-from symdims._inference.rules import RULES
 from tests.inference.operator_cases import model_of
 from tests.support import assert_claims_hold, evaluate, feed, parse, shapes, stripped
 
 WITHOUT_RULE = {"Gradient"}  # it works on a whole graph
 NEWEST_OPSET = 29
 DOCS = Path(__file__).parents[2] / "docs" / "operators.md"
+
+RULES = {key for key, record in OPERATORS.items() if record.shape_rule}
 
 
 def test_every_standard_operator_has_a_rule():
@@ -33,7 +35,7 @@ def test_the_docs_name_every_contrib_operator():
 
 
 def test_the_example_in_the_docs_prints_what_it_says(monkeypatch, capsys):
-    monkeypatch.setitem(RULES, ("acme", "PairUp"), None)  # so that the rule is gone afterwards
+    monkeypatch.setitem(OPERATORS, ("acme", "PairUp"), Operator())  # so that the rule is gone afterwards
     example = re.search(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)[1]
     exec(example, {})
     assert capsys.readouterr().out == example.rsplit("# ", 1)[1]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims._inference.rules import RULES
+from symdims._inference.ops.registry import OPERATORS, Operator
 from symdims.passes import FusePass, InferShapesPass, OptimizePass, SimplifyShapesPass
 from tests.support import parse, session, shapes
 
@@ -21,7 +21,7 @@ CUSTOM = "g (float[b,4] x) => (float[?,?] y) <float[b,4] t> { t = local.Mine(x) 
 
 @pytest.fixture
 def register(monkeypatch):
-    monkeypatch.setitem(RULES, ("local", "Mine"), None)  # so that the rule is removed afterwards
+    monkeypatch.setitem(OPERATORS, ("local", "Mine"), Operator())  # so that the rule is removed afterwards
     return symdims.register_op("local", "Mine")
 
 

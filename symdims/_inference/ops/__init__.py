@@ -1,9 +1,8 @@
-"""Shape rules, by family. Importing this package registers them."""
+"""This package has a module for each family of operators. Importing it fills the records of `registry`."""
 
 from symdims._inference.ops import (  # noqa: F401
     activations,
     attention,
-    attention_costs,
     classical,
     creation,
     einsum,
@@ -25,6 +24,17 @@ from symdims._inference.ops import (  # noqa: F401
     slicing,
     strings,
     training,
-    window_variants,
     windows,
 )
+from symdims._inference.ops.registry import Trait, having
+
+# Rewrites match operators by name, so each trait is also a list of names.
+BROADCASTING = having(Trait.BROADCASTS)
+COMMUTATIVE = having(Trait.COMMUTATIVE)
+ELEMENTWISE = having(Trait.ELEMENTWISE)
+KEEP_ORDER = having(Trait.KEEPS_ORDER)
+MOVES = having(Trait.MOVES)
+RANDOM = having(Trait.RANDOM)  # An active Dropout is random too.
+REPEATS = having(Trait.REPEATS)
+RESHAPES = having(Trait.RESHAPES)
+VARIADIC = having(Trait.VARIADIC)

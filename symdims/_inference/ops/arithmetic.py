@@ -1,4 +1,4 @@
-"""Arithmetic on single elements, as ONNX Runtime does it. None stands for an unknown result."""
+"""Compute with single elements, as ONNX Runtime does. None stands for an unknown result."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType, 
 
 
 def _exact_power(base: Any, exponent: Any) -> Any:
-    """NaN unless the power needs no rounding, since libraries round it differently."""
+    """Return NaN unless the power needs no rounding, since libraries round it differently."""
     if not 0 < base < math.inf or not (exponent == 0.5 or exponent in range(-8, 9)):
         return math.nan
     result = np.sqrt(base) if exponent == 0.5 else base**exponent
@@ -53,40 +53,59 @@ COMPARISONS = tuple(RELATIONS)
 
 
 def compute(op: Op, name: str, dtype: DataType | None, *values: Any) -> Element | None:
-    """The operator `name` applied to elements of `dtype`."""
+    """Apply the operator `name` to elements of `dtype`."""
     if dtype in INTEGER_RANGES:
-        if name in RELATIONS:
-            return truth(op, RELATIONS[name](values[0] - values[1]))
-        if name == "Min" and len(values) == 2 and INTEGER_RANGES[dtype][1] in values:  # how exporters say "no limit"
-            values = (values[values[0] == INTEGER_RANGES[dtype][1]],)
-        result = OPERATIONS[name](op, *values) if name in OPERATIONS else None
-        if result is None or dtype is DataType.BOOL:
-            return result
-        return (through_double if name == "Pow" else wrapped)(op, result, dtype)
+        return _compute_integers(op, name, dtype, *values)
     if name == "Relu":
-        name, values = "Max", (*values, 0.0)
+        return compute(op, "Max", dtype, *values, 0.0)
     if dtype not in TRACKED_FLOATS or name not in EXACT_ON_FLOATS:
         return None
-    if dtype is DataType.FLOAT16:  # ONNX Runtime widens it, so only a result that needs no rounding is certain
-        wide = compute(op, name, DataType.FLOAT, *values) if all(type(value) is float for value in values) else None
+    if dtype is DataType.FLOAT16:  # ONNX Runtime widens it, so only a result that needs no rounding is certain.
+        if not all(type(value) is float for value in values):
+            return None
+        wide = compute(op, name, DataType.FLOAT, *values)
         return cast(op, wide, DataType.FLOAT, dtype) if isinstance(wide, float) else wide
-    if all(isinstance(value, int | float) for value in values):  # an exponent may be an integer
+    if all(isinstance(value, int | float) for value in values):  # An exponent may be an integer.
         with np.errstate(all="ignore"):
             number = EXACT_ON_FLOATS[name](*map(dtype.numpy().type, values))
-        return int(number) if name in RELATIONS else float(number) if is_plain_float(number) else None
-    reals = [real for value in values if (real := as_real(value))]
+        if name in RELATIONS:
+            return int(number)
+        return float(number) if is_plain_float(number) else None
+
+    # At least one element came from a size.
+    reals = list(filter(None, map(as_real, values)))
     if len(reals) < len(values):
         return None
     if name in RELATIONS:
         return compare_reals(op, name, *reals)
-    if name == "Div" and (ratio := fixed_ratio(op, *reals)) is not None:
-        return compute(op, name, dtype, *map(float, ratio))
+    if name == "Div":
+        ratio = fixed_ratio(op, *reals)
+        if ratio is not None:
+            return compute(op, name, dtype, *map(float, ratio))
     real = compute_real(op, name, *reals)
-    return real if real is None or size(real.numerator) + size(real.denominator) + len(real.peaks) <= MAX_SIZE else None
+    if real is not None and size(real.numerator) + size(real.denominator) + len(real.peaks) > MAX_SIZE:
+        return None
+    return real
+
+
+def _compute_integers(op: Op, name: str, dtype: DataType | None, *values: Dim) -> Dim | None:
+    if name in RELATIONS:
+        return truth(op, RELATIONS[name](values[0] - values[1]))
+    if name not in OPERATIONS:
+        return None
+    _, no_limit = INTEGER_RANGES[dtype]
+    if name == "Min" and len(values) == 2 and no_limit in values:  # This is how exporters leave out a limit.
+        values = values[1:] if values[0] == no_limit else values[:1]
+    result = OPERATIONS[name](op, *values)
+    if result is None or dtype is DataType.BOOL:
+        return result
+    if name == "Pow":
+        return through_double(op, result, dtype)
+    return wrapped(op, result, dtype)
 
 
 def select(flag: Dim, a: Element, b: Element) -> Element | None:
-    """`a` where `flag` is 1, and `b` where it is 0."""
+    """Return `a` where `flag` is 1, and `b` where it is 0."""
     if isinstance(a, int | Expr) and isinstance(b, int | Expr):
         return b + flag * (a - b)
     x, y = as_real(a), as_real(b)
@@ -96,13 +115,16 @@ def select(flag: Dim, a: Element, b: Element) -> Element | None:
 
 
 def cast(op: Op, value: Element, source: DataType | None, target: DataType | None) -> Element | None:
+    """Convert an element, if the result is the same in every runtime."""
     if source == target:
         return value
     if target is DataType.BOOL:
         if isinstance(value, Real):
             is_zero = compare_reals(op, "Equal", value, Real(0, 1, ()))
             return None if is_zero is None else 1 - is_zero
-        return int(value != 0) if isinstance(value, float) else 1 - truth(op, Relation(value, True))
+        if isinstance(value, float):
+            return int(value != 0)
+        return 1 - truth(op, Relation(value, True))
     if target in INTEGER_RANGES:
         if isinstance(value, float):
             low, high = INTEGER_RANGES[target]
@@ -118,7 +140,9 @@ def cast(op: Op, value: Element, source: DataType | None, target: DataType | Non
     if isinstance(value, int | float):
         with np.errstate(all="ignore"):
             number = float(np.array(value).astype(target.numpy()))
-        return number if is_plain_float(number) and (target is not DataType.FLOAT16 or number == value) else None
+        if target is DataType.FLOAT16 and number != value:  # ONNX Runtime may skip that rounding.
+            return None
+        return number if is_plain_float(number) else None
     if target is DataType.FLOAT16:
         return None
     return value if isinstance(value, Real) else Real(value, 1, (value,))

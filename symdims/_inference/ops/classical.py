@@ -1,4 +1,4 @@
-"""The classical machine learning operators of ai.onnx.ml."""
+"""These are the rules of the classical machine learning operators of ai.onnx.ml."""
 
 from __future__ import annotations
 
@@ -8,9 +8,14 @@ from typing import Any
 
 from symdims._algebra.expr import Dim, product
 from symdims._inference import tensor
-from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import THREADS, heap, macs, scratch, without_products
-from symdims._inference.rules import Op, rule
+from symdims._inference.axes import Terms, equation
+from symdims._inference.ops.registry import (
+    Trait,
+    axis_map,
+    macs,
+    rule,
+)
+from symdims._inference.rules import Op
 from symdims._inference.tensor import UNKNOWN, DataType, Tensor, Unknown
 
 _ML = "ai.onnx.ml"
@@ -19,8 +24,10 @@ _OPPOSITE: dict[DataType | None, DataType] = {_STRING: _INT64, _INT64: _STRING}
 
 
 def _rows(x: Tensor) -> Dim | Unknown:
-    """A vector is one sample."""
-    return Unknown() if x.shape is None else x.dims[0] if x.rank > 1 else 1
+    """Count the samples. A vector is one sample."""
+    if x.shape is None:
+        return Unknown()
+    return x.dims[0] if x.rank > 1 else 1
 
 
 def _labels(op: Op) -> Sequence[Any]:
@@ -28,22 +35,23 @@ def _labels(op: Op) -> Sequence[Any]:
 
 
 def _classified(op: Op, x: Tensor, scores: int) -> list[Tensor]:
+    """Return a label and `scores` scores for each row."""
     rows = _rows(x)
     label_dtype = _STRING if op.attr("classlabels_strings") else _INT64
     return [x.with_dims([rows], label_dtype), x.with_dims([rows, scores], _FLOAT)]
 
 
-@rule("Binarizer", "Imputer", domain=_ML)
+@rule("Binarizer", "Imputer", domain=_ML, traits=Trait.NO_MACS)
 def same_type(op: Op, x: Tensor) -> Tensor:
     return x.like()
 
 
-@rule("Normalizer", "Scaler", domain=_ML)
+@rule("Normalizer", "Scaler", domain=_ML, traits=Trait.NO_MACS)
 def to_float(op: Op, x: Tensor) -> Tensor:
     return x.like(_FLOAT)
 
 
-@rule("CategoryMapper", "LabelEncoder", domain=_ML)
+@rule("CategoryMapper", "LabelEncoder", domain=_ML, traits=Trait.NO_MACS)
 def encode(op: Op, x: Tensor) -> Tensor:
     if op.attr("values_tensor") is not None:
         return x.like(op.attr("values_tensor").dtype)
@@ -53,43 +61,45 @@ def encode(op: Op, x: Tensor) -> Tensor:
     return Tensor(_OPPOSITE.get(x.dtype), x.shape)
 
 
-@rule("OneHotEncoder", domain=_ML)
+@rule("OneHotEncoder", domain=_ML, traits=Trait.NO_MACS)
 def one_hot_encoder(op: Op, x: Tensor) -> Tensor:
     return x.with_dims([*x.dims, len(op.attr("cats_int64s") or op.attr("cats_strings"))], _FLOAT)
 
 
-@rule("ArrayFeatureExtractor", domain=_ML)
+@rule("ArrayFeatureExtractor", domain=_ML, traits=Trait.NO_MACS)
 def extract_features(op: Op, x: Tensor, indices: Tensor) -> Tensor:
     """ONNX Runtime makes a vector one row."""
     return x.with_dims([*(x.dims[:-1] or (1,)), indices.size])
 
 
-@rule("FeatureVectorizer", domain=_ML)
+@rule("FeatureVectorizer", domain=_ML, traits=Trait.NO_MACS)
 def join_features(op: Op, first: Tensor) -> Tensor:
     return first.with_dims([_rows(first), sum(op.attr("inputdimensions"))], _FLOAT)
 
 
-@rule("ZipMap", domain=_ML)
+@rule("ZipMap", domain=_ML, traits=Trait.NO_MACS)
 def zip_map(op: Op, x: Tensor) -> tensor.Sequence:
-    """One map for each row."""
+    """The result has one map for each row."""
     rows = _rows(x)
     if x.shape:
         op.equal(x.dims[-1], len(_labels(op)))
     return tensor.Sequence(None, None if isinstance(rows, Unknown) else rows, UNKNOWN)
 
 
-@rule("CastMap", domain=_ML)
+@rule("CastMap", domain=_ML, traits=Trait.NO_MACS)
 def cast_map(op: Op) -> Tensor:
     dtype = {"TO_FLOAT": _FLOAT, "TO_INT64": _INT64, "TO_STRING": _STRING}.get(op.attr("cast_to", "TO_FLOAT"))
-    return Tensor(dtype).with_dims([1, op.attr("max_map", 1) if op.attr("map_form") == "SPARSE" else Unknown()])
+    width = op.attr("max_map", 1) if op.attr("map_form") == "SPARSE" else Unknown()
+    return Tensor(dtype).with_dims([1, width])
 
 
-@rule("DictVectorizer", domain=_ML)
+@rule("DictVectorizer", domain=_ML, traits=Trait.NO_MACS)
 def vectorize_dict(op: Op, entries: Tensor) -> Tensor:
     return entries.with_dims([1, len(op.attr("string_vocabulary") or op.attr("int64_vocabulary", ()))])
 
 
-@rule("LinearRegressor", "SVMRegressor", "TreeEnsemble", "TreeEnsembleRegressor", domain=_ML)
+@rule("LinearRegressor", "SVMRegressor", domain=_ML)
+@rule("TreeEnsemble", "TreeEnsembleRegressor", domain=_ML, traits=Trait.NO_MACS)
 def regress(op: Op, x: Tensor) -> Tensor:
     targets = op.attr("n_targets") or op.attr("targets", 1)
     return x.with_dims([_rows(x), targets], None if op.type == "TreeEnsemble" else _FLOAT)
@@ -111,40 +121,15 @@ def svm_classifier(op: Op, x: Tensor) -> list[Tensor]:
     return _classified(op, x, count)
 
 
-@rule("TreeEnsembleClassifier", domain=_ML)
+@rule("TreeEnsembleClassifier", domain=_ML, traits=Trait.NO_MACS)
 def tree_classifier(op: Op, x: Tensor) -> list[Tensor]:
     return _classified(op, x, len(_labels(op)))
-
-
-without_products("ArrayFeatureExtractor Binarizer CastMap CategoryMapper DictVectorizer FeatureVectorizer", _ML)
-without_products("Imputer LabelEncoder Normalizer OneHotEncoder Scaler ZipMap", _ML)
-without_products("TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor", _ML)
 
 
 @macs("LinearClassifier", "LinearRegressor", "SVMClassifier", "SVMRegressor", domain=_ML)
 def coefficients_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
     """Each row meets each coefficient and each support vector once."""
     return product(x.dims[:-1]) * (len(op.attr("coefficients", ())) + len(op.attr("support_vectors", ())))
-
-
-@scratch("LinearClassifier", domain=_ML)
-def linear_scratch(op: Op, y: Tensor, x: Tensor) -> list[Dim]:
-    return [] if x.dtype is _FLOAT else [4 * x.size]
-
-
-@heap("SVMClassifier", "SVMRegressor", domain=_ML)
-def svm_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
-    """For each row, a float copy, its kernel with each support vector, and the scores and votes of the classes."""
-    supports, classes = op.attr("n_supports") or sum(op.attr("vectors_per_class", ())), len(_labels(op))
-    return 4 * x.size * (x.dtype is not _FLOAT) + product(x.dims[:-1]) * 4 * (supports + classes * (2 + 2 * classes))
-
-
-@heap("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=_ML)
-def trees_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
-    """Threads share out the trees, and each holds the scores of all rows: several of them, in a list for each."""
-    targets = op.attr("n_targets") or len(_labels(op))
-    each = (16 if x.dtype is DataType.DOUBLE else 8) * (1 if targets == 1 else 9 + targets)
-    return product(x.dims[:-1]) * each * THREADS if THREADS > 1 else 0
 
 
 @axis_map("Binarizer", "LabelEncoder", domain=_ML)

@@ -1,22 +1,29 @@
-"""Einsum."""
+"""These are the rules of Einsum."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
 
-from symdims._algebra.expr import Dim, broadcast, product, total
-from symdims._inference.axes import Terms, axis_map
-from symdims._inference.costs import bytes_of, macs, scratch
-from symdims._inference.rules import Invalid, Op, rule
+from symdims._algebra.expr import Dim, broadcast, product
+from symdims._inference.axes import Terms
+from symdims._inference.ops.registry import (
+    ANY,
+    axis_map,
+    form,
+    macs,
+    rule,
+)
+from symdims._inference.rules import Invalid, Op
 from symdims._inference.tensor import Tensor
 
 
 def _labels(term: str) -> list[str]:
-    """One character for each axis, and "." for an ellipsis."""
+    """Return one character for each axis, and "." for an ellipsis."""
     return list(term.replace("...", "."))
 
 
 def _by_label(term: str, x: Tensor) -> list[tuple[str, tuple[Dim, ...]]]:
+    """Pair each label of `term` with the dims of `x` that it stands for."""
     labels = _labels(term)
     spare = x.rank - len(labels) + labels.count(".")
     if spare < 0 or labels.count(".") > 1 or (spare and "." not in labels):
@@ -30,7 +37,7 @@ def _by_label(term: str, x: Tensor) -> list[tuple[str, tuple[Dim, ...]]]:
 
 
 def _terms(op: Op) -> tuple[list[str], str]:
-    """Those of the operands, and that of the result, which an equation may leave out."""
+    """Return the terms of the operands, and that of the result, which an equation may leave out."""
     left, arrow, right = op.attr("equation").replace(" ", "").partition("->")
     if not arrow:
         right = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
@@ -38,16 +45,20 @@ def _terms(op: Op) -> tuple[list[str], str]:
 
 
 def subscripts(op: Op, *inputs: Tensor) -> list[list[str]]:
-    """A label for each axis of each operand, and of the result. Those of an ellipsis are numbered from the back."""
+    """Label each axis of each operand, and of the result. The axes of an ellipsis are numbered from the back."""
     terms, result = _terms(op)
     spans = [len(dict(_by_label(term, x)).get(".", ())) for term, x in zip(terms, inputs, strict=True)]
-    return [
-        [each for label in _labels(term) for each in (map(str, range(-span, 0)) if label == "." else [label])]
-        for term, span in zip([*terms, result], [*spans, max(spans)])
-    ]
+    return list(map(_spelled_out, [*terms, result], [*spans, max(spans)]))
 
 
-@rule("Einsum")
+def _spelled_out(term: str, span: int) -> list[str]:
+    before, ellipsis, after = term.partition("...")
+    if not ellipsis:
+        return list(term)
+    return [*before, *map(str, range(-span, 0)), *after]
+
+
+@rule("Einsum", known=form(ANY, equation=ANY))
 def einsum(op: Op, *inputs: Tensor) -> Tensor:
     """ONNX Runtime broadcasts the axes that share a letter, as it does those of the ellipsis."""
     terms, right = _terms(op)
@@ -55,7 +66,7 @@ def einsum(op: Op, *inputs: Tensor) -> Tensor:
     for term, x in zip(terms, inputs, strict=True):
         for label, dims in _by_label(term, x):
             found[label] = op.broadcast(found.get(label, ()), dims)
-    return inputs[0].with_dims(dim for label in _labels(right) for dim in found[label])
+    return inputs[0].with_dims(itertools.chain.from_iterable(found[label] for label in _labels(right)))
 
 
 @axis_map("Einsum")
@@ -66,32 +77,22 @@ def einsum_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms | None:
     return Terms(terms, [result], macs=einsum_macs(op, y, *inputs))
 
 
-def _contractions(op: Op, inputs: tuple[Tensor, ...]) -> Iterator[tuple[Dim, Dim]]:
-    """The multiply-adds and the result's size of each step, if the operands are taken from left to right.
+@macs("Einsum")
+def einsum_macs(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
+    """Count the multiply-adds if the operands are taken from left to right.
 
-    A letter that only one side has, and nothing later needs, is summed before the product.
+    A letter that only one side has, and nothing later needs, is summed before the two are multiplied.
     """
     *terms, result = subscripts(op, *inputs)
     sizes: dict[str, Dim] = {}
     for term, x in zip(terms, inputs):
-        sizes |= {label: broadcast(sizes.get(label, 1), dim) for label, dim in zip(term, x.dims)}
+        for label, dim in zip(term, x.dims):
+            sizes[label] = broadcast(sizes.get(label, 1), dim)
+    count: Dim = 0
     held = set(terms[0])
     for index, term in enumerate(terms[1:], 2):
-        kept = {*held, *term} & set(result).union(*terms[index:])
-        yield product(sizes[label] for label in kept | (held & set(term))), product(sizes[label] for label in kept)
+        needed_later = set(result).union(*terms[index:])
+        kept = held.union(term) & needed_later
+        count += product(sizes[label] for label in kept | held.intersection(term))
         held = kept
-
-
-@macs("Einsum")
-def einsum_macs(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
-    return total(count for count, _ in _contractions(op, inputs))
-
-
-@scratch("Einsum")
-def einsum_scratch(op: Op, y: Tensor, *inputs: Tensor) -> list[Dim]:
-    """The kernel transposes the operands, and a product whose axes are not in the order of a MatMul's."""
-    *terms, result = subscripts(op, *inputs)
-    first = list(dict.fromkeys(label for term in terms for label in term))
-    natural = sorted(result, key=lambda label: (label not in terms[0], label not in terms[-1], first.index(label)))
-    products = [bytes_of(y, size) for _, size in _contractions(op, inputs)]
-    return [*map(bytes_of, inputs * 2), *products * (1 if natural == result and len(inputs) == 2 else 2)]
+    return count

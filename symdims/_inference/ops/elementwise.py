@@ -1,35 +1,42 @@
-"""Operators that work element by element."""
+"""These are the rules of the operators that work element by element."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Callable, Iterable
-from itertools import zip_longest
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from symdims._algebra.expr import Dim, Expr, broadcast, product
-from symdims._inference.axes import Terms, axis_map, equation, in_any_order
-from symdims._inference.costs import bytes_of, heap, scratch, without_products
+from symdims._algebra.expr import Expr
+from symdims._inference.axes import Terms, equation, in_any_order
 from symdims._inference.ops import arithmetic, integers
-from symdims._inference.rules import Op, rule
+from symdims._inference.ops.registry import (
+    ANY,
+    FLAG,
+    Trait,
+    axis_map,
+    declare,
+    form,
+    having,
+    rule,
+)
+from symdims._inference.rules import Op
 from symdims._inference.tensor import INTEGER_RANGES, DataType, Element, Info, Tensor, element_limit
 
 _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid
     HardSwish LeakyRelu Log Mish Neg Not Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt
     Swish Tan Tanh ThresholdedRelu"""
 _BINARY = "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Max Mean Min Mod Mul Or Pow Sub Sum Xor"
-BROADCASTING = (*_BINARY.split(), *arithmetic.COMPARISONS, "Where")
-ELEMENTWISE = (*_UNARY.split(), *BROADCASTING, "Cast")
-VARIADIC = ("Max", "Mean", "Min", "Sum")
-COMMUTATIVE = ("Add", "And", "Equal", "Mul", "Or", "Xor")
-NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Xor": 0}  # as the second operand
+_BROADCASTING = Trait.ELEMENTWISE | Trait.BROADCASTS
+# With this number as its second operand, an operator returns its first.
+NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Xor": 0}
 
 
 def mapped(op: Op, dtype: DataType | None, function: Callable[..., Element | None], *inputs: Tensor) -> Tensor:
-    """The broadcast of `inputs`, with `function` applied to their elements where those are known."""
+    """Broadcast `inputs`, and apply `function` to their elements where those are known."""
     if any(x.shape is None for x in inputs):
         shaping = [x for x in inputs if x.shape is None or x.size != 1]
         return Tensor(dtype, numel=shaping[0].numel if len(shaping) == 1 else None)
@@ -45,25 +52,34 @@ def mapped(op: Op, dtype: DataType | None, function: Callable[..., Element | Non
 
 
 def _spread(x: Tensor, shape: tuple[int, ...]) -> Iterable[Any]:
+    """Return the elements of `x`, broadcast to `shape`."""
     assert x.elements is not None
     count = math.prod(shape)
-    if len(x.elements) in (1, count):
-        return x.elements if len(x.elements) == count else x.elements * count
+    if len(x.elements) == count:
+        return x.elements
+    if len(x.elements) == 1:
+        return x.elements * count
     return np.broadcast_to(x.array, shape).flat  # type: ignore[arg-type]
 
 
-@rule(*_UNARY.split(), *_BINARY.split(), *arithmetic.COMPARISONS)
+declare("Max", "Mean", "Min", "Sum", known=form(ANY), traits=Trait.VARIADIC)
+declare("Add", "And", "Equal", "Mul", "Or", "Xor", traits=Trait.COMMUTATIVE)
+declare("Celu", "Elu", "LeakyRelu", "Swish", "ThresholdedRelu", known=form(1, alpha=ANY))
+declare("Gelu", known=form(1, approximate=ANY))
+declare("HardSigmoid", known=form(1, alpha=ANY, beta=ANY))
+declare("Selu", known=form(1, alpha=ANY, gamma=ANY))
+declare("Mod", known=form(fmod=FLAG))
+
+
+@rule(*_UNARY.split(), traits=Trait.ELEMENTWISE)
+@rule(*_BINARY.split(), *arithmetic.COMPARISONS, traits=_BROADCASTING)
 def compute(op: Op, *inputs: Tensor) -> Tensor:
     typed = inputs[:1] if op.type == "Pow" else inputs
     dtype = next((x.dtype for x in typed if x.dtype is not None), None)
-    if op.version < 7 and op.attr("broadcast"):  # the second operand stretches to the first
-        return inputs[0].like(DataType.BOOL if op.type in arithmetic.COMPARISONS else dtype)
-    result = mapped(
-        op,
-        DataType.BOOL if op.type in arithmetic.COMPARISONS else dtype,
-        lambda *values: arithmetic.compute(op, op.type, dtype, *values),
-        *inputs,
-    )
+    result_dtype = DataType.BOOL if op.type in arithmetic.COMPARISONS else dtype
+    if op.version < 7 and op.attr("broadcast"):  # The second operand broadcasts to the first.
+        return inputs[0].like(result_dtype)
+    result = mapped(op, result_dtype, partial(arithmetic.compute, op, op.type, dtype), *inputs)
     is_open = result.span is None and result.elements is None
     if op.type in ("Add", "Sub", "Mul") and dtype is DataType.INT64 and is_open:
         return _moved(op, result, *inputs)
@@ -71,7 +87,7 @@ def compute(op: Op, *inputs: Tensor) -> Tensor:
 
 
 def _moved(op: Op, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A range plus one number, or times a positive one, is still a range."""
+    """Carry over the extremes of a range to which one number is added, or which a positive one multiplies."""
     if op.type != "Sub" and a.fill is not None:
         a, b = b, a
     number = b.fill
@@ -85,22 +101,25 @@ def _moved(op: Op, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return result
     if a.ramp and result.shape == a.shape:
         first, step = a.ramp
-        shift = number if op.type == "Add" else -number
-        result = result._replace(ramp=(first * number, step * number) if op.type == "Mul" else (first + shift, step))
+        if op.type == "Mul":
+            first, step = first * number, step * number
+        else:
+            first += number if op.type == "Add" else -number
+        result = result._replace(ramp=(first, step))
     return result._replace(extremes=(low, high))  # type: ignore[arg-type]
 
 
-@rule("IsNaN", "IsInf", "RegexFullMatch")
+@rule("IsNaN", "IsInf", "RegexFullMatch", traits=Trait.NO_MACS)
 def predicate(op: Op, x: Tensor) -> Tensor:
     return x.like(DataType.BOOL)
 
 
-@rule("Identity")
+@rule("Identity", traits=Trait.MOVES | Trait.KEEPS_ORDER)
 def identity(op: Op, x: Info) -> Info:
     return x
 
 
-@rule("Where")
+@rule("Where", known=form(3), traits=_BROADCASTING)
 def where(op: Op, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     dtype = y.dtype if x.dtype is None else x.dtype
 
@@ -112,24 +131,29 @@ def where(op: Op, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return mapped(op, dtype, choose, condition, x, y)
 
 
-@rule("Clip")
+@rule("Clip", known=form(3, min=ANY, max=ANY))
 def clip(op: Op, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    # It is a Max and then a Min, with the limits that are given. One that is not known is None.
+    limits = {name: limit.fill for name, limit in (("Max", low), ("Min", high)) if limit is not None}
     if op.version < 11:
-        low, high = (None if op.attr(end) is None else x.with_dims(()).filled(op.attr(end)) for end in ("min", "max"))
+        limits = {name: op.attr(end) for name, end in (("Max", "min"), ("Min", "max")) if op.attr(end) is not None}
 
     def clipped(value: Element | None) -> Element | None:
-        if value in (math.inf, -math.inf):  # a limit that is left out is the largest finite number
+        if value in (math.inf, -math.inf):  # A limit that is left out is the largest finite number.
             return None
-        for name, limit in (("Max", low), ("Min", high)):
-            if limit is not None:
-                known = value is not None and limit.fill is not None
-                value = arithmetic.compute(op, name, x.dtype, value, limit.fill) if known else None
+        for name, limit in limits.items():
+            if value is None or limit is None:
+                return None
+            value = arithmetic.compute(op, name, x.dtype, value, limit)
         return value
 
     return mapped(op, x.dtype, clipped, x)
 
 
-@rule("Cast", "CastLike")
+declare("Cast", traits=Trait.ELEMENTWISE)
+
+
+@rule("Cast", "CastLike", known=form(to=ANY, saturate=ANY, round_mode=ANY))
 def cast(op: Op, x: Tensor, like: Tensor | None) -> Tensor:
     dtype = DataType(op.attr("to")) if like is None else like.dtype
     if dtype == x.dtype:
@@ -147,16 +171,16 @@ def prelu(op: Op, x: Tensor, slope: Tensor) -> Tensor:
 
 
 def is_inactive(op: Op, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> bool:
-    """Whether a Dropout passes its input on."""
+    """Tell whether a Dropout passes its input on."""
     return training is None or training.fill == 0
 
 
-@rule("Dropout")
+@rule("Dropout", known=form(3, ratio=ANY, seed=ANY))
 def dropout(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
     return x.like(), x.like(DataType.BOOL if op.version >= 10 else None)
 
 
-@axis_map(*ELEMENTWISE, "IsNaN", "IsInf", "Identity", "PRelu")
+@axis_map(*having(Trait.ELEMENTWISE), "IsNaN", "IsInf", "Identity", "PRelu")
 def elementwise_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms:
     checks = op.type in ("Div", "Mod") and y.dtype in INTEGER_RANGES
     moves = op.type in ("Identity", "Cast") and y.dtype is inputs[0].dtype
@@ -165,26 +189,6 @@ def elementwise_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms:
 
 @axis_map("Clip", "CastLike", "Dropout")
 def first_operand_axes(op: Op, y: Tensor, *inputs: Tensor) -> Terms | None:
-    is_random = op.type == "Dropout" and not is_inactive(op, *inputs)
-    return None if is_random else equation("...->...", renumber=in_any_order)
-
-
-without_products("RegexFullMatch")
-
-
-@scratch("Where")
-def where_scratch(op: Op, y: Tensor, condition: Tensor, *choices: Tensor) -> list[Dim]:
-    """The kernel selects from each choice apart, and then merges."""
-    pairs = (zip_longest(condition.dims[::-1], x.dims[::-1], fillvalue=1) for x in choices)
-    return [bytes_of(y, product(broadcast(a, b) for a, b in each)) for each in pairs]
-
-
-@scratch(*VARIADIC)
-def variadic_scratch(op: Op, y: Tensor, *inputs: Tensor) -> list[Dim]:
-    """The kernel goes pair by pair."""
-    return [bytes_of(y)] * min(len(inputs) - 2, 2)
-
-
-@heap("Dropout")
-def dropout_heap(op: Op, y: Tensor, x: Tensor, ratio: Tensor | None, training: Tensor | None) -> Dim:
-    return 0 if is_inactive(op, x, ratio, training) else y.size
+    if op.type == "Dropout" and not is_inactive(op, *inputs):
+        return None
+    return equation("...->...", renumber=in_any_order)

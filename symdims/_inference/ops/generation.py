@@ -1,29 +1,26 @@
-"""ONNX Runtime's operators for language models. The subgraphs of a search are its own, and are not inferred."""
+"""These are the rules of ONNX Runtime's operators for language models. A search's subgraphs are not inferred."""
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim
-from symdims._inference.costs import without_products
-from symdims._inference.ops.contrib import MICROSOFT, contrib
+from symdims._inference.ops.registry import (
+    Trait,
+    contrib,
+)
 from symdims._inference.rules import Op
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
 
-@contrib("SwiGLU")
+@contrib("SwiGLU", traits=Trait.NO_MACS)
 def gated_unit(op: Op, gate: Tensor, up: Tensor | None) -> Tensor:
     """A lone input holds both halves."""
     return gate.like() if up is not None else gate.with_dims([*gate.dims[:-1], gate.dims[-1] // 2])
-
-
-def _number(x: Tensor) -> Dim | Unknown:
-    return x.symbolic_ints[0] if x.symbolic_ints else Unknown()
 
 
 @contrib("GreedySearch", "Sampling")
 def search_greedily(op: Op, ids: Tensor, max_length: Tensor) -> list[Tensor]:
     """A sequence that ends early is padded."""
     batch = ids.dims[0] if ids.shape else Unknown()
-    return [ids.with_dims([batch, _number(max_length)], DataType.INT32), Tensor(None).with_dims([batch, Unknown()])]
+    return [ids.with_dims([batch, max_length.as_size], DataType.INT32), Tensor(None).with_dims([batch, Unknown()])]
 
 
 @contrib("BeamSearch", "WhisperBeamSearch")
@@ -36,14 +33,13 @@ def search_by_beams(
     returned: Tensor,
     penalty: Tensor | None,
 ) -> list[Tensor]:
-    batch, count, scores = x.dims[0] if x.shape else Unknown(), _number(returned), Tensor(penalty and penalty.dtype)
+    batch = x.dims[0] if x.shape else Unknown()
+    count = returned.as_size
+    scores = Tensor(penalty and penalty.dtype)
     return [
-        x.with_dims([batch, count, _number(max_length)], DataType.INT32),
+        x.with_dims([batch, count, max_length.as_size], DataType.INT32),
         scores.with_dims([batch, count]),
-        scores.with_dims([Unknown(), batch, _number(beams), Unknown()]),
+        scores.with_dims([Unknown(), batch, beams.as_size, Unknown()]),
         Tensor(DataType.FLOAT).with_dims([batch, count, Unknown(), Unknown(), Unknown()]),
         scores.with_dims([batch]),
     ]
-
-
-without_products("SwiGLU", MICROSOFT)

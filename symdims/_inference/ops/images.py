@@ -1,22 +1,35 @@
-"""Operators that sample, crop or rebuild images."""
+"""These are the rules of the operators that sample, crop or rebuild images."""
 
 from __future__ import annotations
 
 import math
 
-from symdims._algebra.expr import Dim, minimum, product
-from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import THREADS, bytes_of, heap, macs, without_products
-from symdims._inference.ops.contrib import MICROSOFT, contrib
+from symdims._algebra.expr import Dim
+from symdims._inference.axes import Terms, equation
 from symdims._inference.ops.creation import sizes_in
-from symdims._inference.rules import Op, rule
+from symdims._inference.ops.registry import (
+    ANY,
+    FLAG,
+    Trait,
+    axis_map,
+    contrib,
+    form,
+    macs,
+    rule,
+)
+from symdims._inference.rules import Op
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
 
-@rule("GridSample")
-@contrib("GridSample")
+@rule("GridSample", known=form(align_corners=FLAG, mode=ANY, padding_mode=ANY))
+@contrib("GridSample", traits=Trait.NO_MACS)
 def grid_sample(op: Op, x: Tensor, grid: Tensor) -> Tensor:
     return x.with_dims([op.equal(x.dims[0], grid.dims[0]), x.dims[1], *grid.dims[1:-1]])
+
+
+@axis_map("GridSample")
+def grid_sample_axes(op: Op, y: Tensor) -> Terms:
+    return equation("bc*,b..._->bc...")
 
 
 @rule("AffineGrid")
@@ -25,23 +38,28 @@ def affine_grid(op: Op, theta: Tensor, size: Tensor) -> Tensor:
     return theta.with_dims([batch, *spatial, len(spatial)])
 
 
-@rule("RoiAlign")
+@macs("AffineGrid")
+def affine_grid_macs(op: Op, y: Tensor, theta: Tensor) -> Dim:
+    return y.size * theta.dims[2]
+
+
+@rule("RoiAlign", traits=Trait.NO_MACS)
 def roi_align(op: Op, x: Tensor, rois: Tensor, batch_indices: Tensor) -> Tensor:
     count = op.equal(rois.dims[0], batch_indices.dims[0])
     return x.with_dims([count, x.dims[1], op.attr("output_height", 1), op.attr("output_width", 1)])
 
 
-@rule("MaxRoiPool")
+@rule("MaxRoiPool", traits=Trait.NO_MACS)
 def max_roi_pool(op: Op, x: Tensor, rois: Tensor) -> Tensor:
     return x.with_dims([rois.dims[0], x.dims[1], *op.attr("pooled_shape")])
 
 
-@contrib("CropAndResize")
+@contrib("CropAndResize", traits=Trait.NO_MACS)
 def crop_and_resize(op: Op, x: Tensor, rois: Tensor, batch_indices: Tensor, size: Tensor) -> Tensor:
     return x.with_dims([rois.dims[0], x.dims[1], *sizes_in(size)])
 
 
-@rule("Col2Im")
+@rule("Col2Im", traits=Trait.NO_MACS)
 def col2im(op: Op, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
     channels = x.dims[1] // math.prod(block.ints) if block.ints else Unknown(0, x.dims[1])
     return x.with_dims([x.dims[0], channels, *sizes_in(image)])
@@ -53,7 +71,7 @@ def deform_conv(op: Op, x: Tensor, weight: Tensor, offset: Tensor) -> Tensor:
     return x.with_dims([x.dims[0], weight.dims[0], *offset.dims[2:]])
 
 
-@rule("MaxUnpool")
+@rule("MaxUnpool", traits=Trait.NO_MACS)
 def max_unpool(op: Op, x: Tensor, indices: Tensor, shape: Tensor | None) -> Tensor:
     if shape is not None:
         return x.with_dims(sizes_in(shape))
@@ -66,73 +84,37 @@ def max_unpool(op: Op, x: Tensor, indices: Tensor, shape: Tensor | None) -> Tens
     return x.with_dims(dims)
 
 
-@rule("CenterCropPad")
+@rule("CenterCropPad", traits=Trait.NO_MACS)
 def center_crop_pad(op: Op, x: Tensor, shape: Tensor) -> Tensor:
     axes = op.axes(op.attr("axes") or range(x.rank), x)
     changed = dict(zip(axes, shape.symbolic_ints or [Unknown() for _ in axes], strict=True))
     return x.with_dims(changed.get(axis, dim) for axis, dim in enumerate(x.dims))
 
 
-@rule("Affine", "ImageScaler")
+@rule("Affine", "ImageScaler", traits=Trait.NO_MACS)
 def rescale(op: Op, x: Tensor) -> Tensor:
     return x.like()
 
 
-@rule("Crop")
+@rule("Crop", traits=Trait.NO_MACS)
 def crop(op: Op, x: Tensor) -> Tensor:
     batch, channels, height, width = x.dims
     left, top, right, bottom = op.attr("border")
     return x.with_dims([batch, channels, *(op.attr("scale") or (height - top - bottom, width - left - right))])
 
 
-@rule("EfficientNMS_TRT")
-@rule("EfficientNMS_TRT", domain="TRT")
+@rule("EfficientNMS_TRT", traits=Trait.NO_MACS)
+@rule("EfficientNMS_TRT", domain="TRT", traits=Trait.NO_MACS)
 def padded_detections(op: Op, boxes: Tensor) -> list[Tensor]:
     """TensorRT's plugin fills every image up to the same number of boxes."""
-    batch, most = boxes.dims[0] if boxes.shape else Unknown(), op.attr("max_output_boxes")
-    counts, classes = (boxes.with_dims([batch, width], DataType.INT32) for width in (1, most))
-    return [counts, boxes.with_dims([batch, most, 4]), boxes.with_dims([batch, most]), classes]
+    batch = boxes.dims[0] if boxes.shape else Unknown()
+    most = op.attr("max_output_boxes")
+    scores = boxes.with_dims([batch, most])
+    counts = boxes.with_dims([batch, 1], DataType.INT32)
+    return [counts, boxes.with_dims([batch, most, 4]), scores, scores.like(DataType.INT32)]
 
 
-@rule("ImageDecoder")
+@rule("ImageDecoder", traits=Trait.NO_MACS)
 def image_decoder(op: Op) -> Tensor:
     channels = 1 if op.attr("pixel_format") == "Grayscale" else 3
     return Tensor(DataType.UINT8).with_dims([Unknown(), Unknown(), channels])
-
-
-@axis_map("GridSample")
-def grid_sample_axes(op: Op, y: Tensor) -> Terms:
-    return equation("bc*,b..._->bc...")
-
-
-without_products("Upsample RoiAlign MaxRoiPool Col2Im MaxUnpool CenterCropPad Affine ImageScaler Crop ImageDecoder")
-without_products("GridSample CropAndResize", MICROSOFT)
-without_products("EfficientNMS_TRT")
-without_products("EfficientNMS_TRT", "TRT")
-
-
-@macs("AffineGrid")
-def affine_grid_macs(op: Op, y: Tensor, theta: Tensor) -> Dim:
-    return y.size * theta.dims[2]
-
-
-@heap("AffineGrid")
-def affine_grid_heap(op: Op, y: Tensor) -> Dim:
-    """The plain grid of one image, and the copies that a product makes."""
-    return bytes_of(y, 4 * product(y.dims[1:]))
-
-
-@heap("GridSample")
-@heap("GridSample", domain=MICROSOFT)
-def grid_sample_heap(op: Op, y: Tensor) -> Dim:
-    """The neighbours of each point of one flat image, and their weights."""
-    is_planned = y.rank == 4 and op.attr("mode", "linear") in ("linear", "bilinear")
-    return product(y.dims[2:]) * (40 + bytes_of(y, 4)) if is_planned else 0
-
-
-@heap("RoiAlign")
-def roi_align_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
-    """The neighbours and weights of one region in each thread. By default, it has a point for each pixel."""
-    ratio = op.attr("sampling_ratio", 0)
-    points = product(ratio * bins if ratio > 0 else bins + length for bins, length in zip(y.dims[2:], x.dims[2:]))
-    return points * (32 + bytes_of(y, 4)) * minimum(y.dims[0], THREADS)

@@ -1,4 +1,4 @@
-"""Integer arithmetic on formulas, which truncates and wraps as ONNX Runtime does."""
+"""Compute with integer formulas, truncating and wrapping as ONNX Runtime does."""
 
 from __future__ import annotations
 
@@ -19,34 +19,38 @@ _SMALL_POWERS = (0, 1, 2, 3)
 
 
 def wrapped(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
-    """`value` as an integer of `dtype` holds it."""
+    """Return `value` as an integer of `dtype` holds it, which may take the assumption that it fits."""
     low, high = INTEGER_RANGES[dtype]
+
+    def wrap(number: Dim) -> Dim:
+        return (number - low) % (high - low + 1) + low
+
     if isinstance(value, int):
-        return (value - low) % (high - low + 1) + low
+        return wrap(value)
     if dtype is DataType.INT64 and is_modest(value):
         return value
     least, most = op.table.bounds(value)
     if low <= least and most <= high:
         return value
     if high >= 2**31 - 1:
-        reduced = value - value.constant + (value.constant - low) % (high - low + 1) + low
+        reduced = value - value.constant + wrap(value.constant)
         if (low < 0 or op.table.at_least(reduced, 0)) and op.assume_fits(reduced, min(high, 2**63 - 1)):
             return reduced
-    return (value - low) % (high - low + 1) + low if high < 2**32 else None
+    return wrap(value) if high < 2**32 else None
 
 
 def is_modest(value: Dim, limit: int = 2**62) -> bool:
-    """Sizes are far below the limit of int64, so only a huge number in the formula can make it overflow."""
+    """Tell whether `value` cannot overflow. Sizes are far below int64, so only a huge coefficient could."""
     return all(abs(c) <= _MODEST_FACTOR if monomial else abs(c) < limit for monomial, c in all_terms(value))
 
 
 def through_double(op: Op, value: Dim, dtype: DataType | None) -> Dim | None:
-    """`value`, unless a kernel that works in double would round it, or saturate where others wrap."""
+    """Return `value`, unless a kernel that works in double would round it, or saturate where others wrap."""
     return value if is_modest(value, _DOUBLE_EXACT // 2) and wrapped(op, value, dtype) == value else None
 
 
 def truncated_div(op: Op, a: Dim, b: Dim) -> Dim | None:
-    """Division that rounds toward zero."""
+    """Divide and round toward zero. The result is None if the sign of the divisor is not known."""
     if b == 0:
         return None
     if not op.table.at_least(b, 0):
@@ -55,16 +59,19 @@ def truncated_div(op: Op, a: Dim, b: Dim) -> Dim | None:
 
 
 def truth(op: Op, relation: Relation) -> Dim:
-    """1 where `relation` holds, else 0."""
+    """Return a formula that is 1 where `relation` holds, and 0 elsewhere."""
     op.note_test(relation)
-    if (verdict := op.table.decide(relation)) is not None:
+    verdict = op.table.decide(relation)
+    if verdict is not None:
         return int(verdict)
     dim = relation.dim
-    return 1 - op.min(op.max(dim, -dim), 1) if relation.exact else indicator(dim)
+    if relation.exact:
+        return 1 - op.min(op.max(dim, -dim), 1)
+    return indicator(dim)
 
 
 def _product(op: Op, a: Dim, b: Dim) -> Dim:
-    """A flag that is 0 only where the other factor is, as in `n * (n != 0)`, gives no more than its sign."""
+    """Multiply. A flag that is 0 only where the other factor is, as in `n * (n != 0)`, drops out."""
     if isinstance(a, Expr) and isinstance(b, Expr) and a.symbols == b.symbols:
         for flag, other in ((a, b), (b, a)):
             low, high = op.table.bounds(flag)
@@ -85,7 +92,7 @@ def _integer_pow(op: Op, base: Dim, exponent: Any) -> Dim | None:
 
 
 def _bitwise_and(op: Op, a: Dim, b: Dim) -> Dim | None:
-    """With a mask of the low bits, or of all the others."""
+    """Apply a mask of the low bits, or of all the others. Any other mask gives None."""
     if isinstance(a, int):
         a, b = b, a
     if not isinstance(b, int):
@@ -104,7 +111,7 @@ def _bit_shift(op: Op, a: Dim, bits: Dim) -> Dim | None:
 
 
 def _extreme(op: Op, pick: Callable[..., Dim], *values: Dim) -> Dim:
-    """`Max(n, 1)` is one way in which a model handles `n == 0`."""
+    """Take a Min or Max, and note its comparisons, since `Max(n, 1)` is a way to handle `n == 0`."""
     for a, b in itertools.permutations(values[:_MAX_COMPARED], 2):
         op.note_test(Relation(a - b, False))
     return pick(*values)

@@ -1,27 +1,31 @@
-"""Operators that move or repeat elements without changing them."""
+"""These are the rules of the operators that move or repeat elements without changing them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from symdims._algebra.expr import Dim, product, total
-from symdims._inference.axes import Regrouped, Terms, along, axis_map, equation
+from symdims._inference.axes import Regrouped, Terms, along, equation
 from symdims._inference.ops.creation import sizes_in
 from symdims._inference.ops.elementwise import mapped
-from symdims._inference.rules import Invalid, Op, rule
+from symdims._inference.ops.registry import (
+    ANY,
+    Trait,
+    axis_map,
+    form,
+    rule,
+)
+from symdims._inference.rules import Invalid, Op
 from symdims._inference.tensor import MAX_FLOAT_ELEMENTS, Extremes, Tensor, Unknown, UnknownRank, from_array
 
-RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-KEEP_ORDER = (*RESHAPES, "Identity")
-REPEATS = ("Expand", "Tile")
-# Each element of the result is one of the first input.
-MOVES = (*KEEP_ORDER, *REPEATS, "Transpose", "Slice", "Split", "Gather", "GatherElements", "GatherND")
+RESHAPING = Trait.MOVES | Trait.KEEPS_ORDER | Trait.RESHAPES
 
 
 def constant_axes(op: Op, x: Tensor, axes: Tensor | None = None) -> Sequence[int] | None:
-    """The axes from the input, or before it became one, from the attribute. None if there are none."""
+    """Read the axes from the input, or from the attribute of older opsets. Return None if there are none."""
     if axes is None:
         stated: Sequence[int] | None = op.attr("axes")
         return stated
@@ -31,44 +35,58 @@ def constant_axes(op: Op, x: Tensor, axes: Tensor | None = None) -> Sequence[int
 
 
 def permutation(op: Op, x: Tensor) -> list[int]:
-    """Of a Transpose."""
+    """Return the `perm` of a Transpose, which by default reverses the axes."""
     perm = list(op.attr("perm") or range(x.rank)[::-1])
     if sorted(perm) != list(range(len(perm if x.shape is None else x.shape))):
         raise Invalid("its perm does not fit its input")
     return perm
 
 
-@rule("Transpose")
+@rule("Transpose", known=form(1, perm=ANY), traits=Trait.MOVES)
 def transpose(op: Op, x: Tensor) -> Tensor:
     perm = permutation(op, x)
-    if (array := x.array) is not None:
+    array = x.array
+    if array is not None:
         return from_array(x.dtype, array.transpose(perm))
     return x.rearranged(x.dims[axis] for axis in perm)
 
 
-@rule("Unsqueeze")
+@axis_map("Transpose")
+def transpose_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    return Terms([range(x.rank)], [permutation(op, x)], moves=True)
+
+
+@rule("Unsqueeze", known=form(axes=ANY), traits=RESHAPING)
 def unsqueeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
     if x.shape is None:
         return x.like()
     if axes is not None and axes.ints is None:
-        return x.rearranged(1 if set(x.dims) <= {1} else Unknown() for _ in (*x.dims, *sizes_in(axes)))
+        rank = x.rank + len(sizes_in(axes))
+        if set(x.dims) <= {1}:
+            return x.rearranged([1] * rank)
+        return x.rearranged(Unknown() for _ in range(rank))
     added = constant_axes(op, x, axes) or ()
     dims = list(x.dims)
-    if len(places := set(op.axes(added, x.rank + len(added)))) < len(added):
+    places = set(op.axes(added, x.rank + len(added)))
+    if len(places) < len(added):
         raise Invalid("it names an axis twice")
     for axis in sorted(places):
         dims.insert(axis, 1)
     return x.rearranged(dims)
 
 
-@rule("Squeeze")
+@rule("Squeeze", known=form(axes=ANY), traits=RESHAPING)
 def squeeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
     if x.shape is None:
         return x.like()
-    if axes is not None and axes.ints is None and (count := len(sizes_in(axes))):
-        # ONNX Runtime lets an axis be listed twice.
-        return x.rearranged(Unknown() for _ in x.dims[1:]) if count == 1 else Tensor(x.dtype, numel=x.size)
-    if given := constant_axes(op, x, axes):
+    if axes is not None and axes.ints is None:
+        count = len(sizes_in(axes))
+        if count == 1:
+            return x.rearranged(Unknown() for _ in x.dims[1:])
+        if count > 1:  # ONNX Runtime lets an axis be listed twice, so the rank is unknown.
+            return Tensor(x.dtype, numel=x.size)
+    given = constant_axes(op, x, axes)
+    if given:
         dropped = op.axes(given, x)
         op.equal(1, *(x.dims[axis] for axis in dropped))
     else:
@@ -78,28 +96,45 @@ def squeeze(op: Op, x: Tensor, axes: Tensor | None) -> Tensor:
     return x.rearranged(dim for axis, dim in enumerate(x.dims) if axis not in dropped)
 
 
-@rule("Flatten")
+@rule("Flatten", known=form(axis=ANY), traits=RESHAPING)
 def flatten(op: Op, x: Tensor) -> Tensor:
     axis = op.attr("axis", 1)
-    if x.shape is None:
-        return x.rearranged([Unknown(), Unknown()] if axis else [1, x.size if x.has_size else Unknown()])
-    return x.rearranged([product(x.dims[:axis]), product(x.dims[axis:])])
+    if x.shape is not None:
+        return x.rearranged([product(x.dims[:axis]), product(x.dims[axis:])])
+    if axis == 0:
+        return x.rearranged([1, x.size if x.has_size else Unknown()])
+    return x.rearranged([Unknown(), Unknown()])
 
 
-@rule("Expand")
+@axis_map("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+def reshape_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    """One factor spans all, so that each of its parts is parallel."""
+    flat = Regrouped([product(y.dims)], "n")
+    return Terms([flat], [flat], target=1 if op.type == "Reshape" else None, moves=True)
+
+
+@rule("Expand", traits=Trait.MOVES | Trait.REPEATS)
 def expand(op: Op, x: Tensor, shape: Tensor) -> Tensor:
     if shape.symbolic_ints is None:
         unknown = len(sizes_in(shape))
-        dims = (1,) * (unknown - x.rank) + x.dims
-        kept = len(dims) - unknown
-        return x.rearranged(d if i < kept or op.table.differ(d, 1) else Unknown() for i, d in enumerate(dims))
+        padded = (1,) * (unknown - x.rank) + x.dims
+        dims: list[Dim | Unknown] = list(padded)
+        for axis in range(-unknown, 0):
+            if not op.table.differ(padded[axis], 1):  # Only a dim of 1 can grow.
+                dims[axis] = Unknown()
+        return x.rearranged(dims)
     for dim in shape.symbolic_ints:
         op.require_at_least(dim, 0)
     result = mapped(op, x.dtype, lambda value, _: value, x, Tensor(shape.dtype, shape.symbolic_ints).filled(0))
     return result if result.elements is not None else result._replace(extremes=x.span)
 
 
-@rule("Tile")
+@axis_map("Expand")
+def expand_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
+    return equation("...->...", target=1, moves=True)
+
+
+@rule("Tile", traits=Trait.MOVES | Trait.REPEATS)
 def tile(op: Op, x: Tensor, repeats: Tensor) -> Tensor:
     if repeats.symbolic_ints is None:
         return x.rearranged(Unknown() for _ in (x.shape if x.shape is not None else sizes_in(repeats)))
@@ -109,12 +144,26 @@ def tile(op: Op, x: Tensor, repeats: Tensor) -> Tensor:
         op.require_at_least(count, 0)
     dims = [dim * count for dim, count in zip(x.dims, repeats.symbolic_ints)]
     result = x.with_dims(dims)
-    if (array := x.array) is not None and repeats.ints is not None and result.is_small:
+    array = x.array
+    if array is not None and repeats.ints is not None and result.is_small:
         return from_array(x.dtype, np.tile(array, repeats.ints))
     return result._replace(extremes=x.span)
 
 
-@rule("Concat")
+@axis_map("Tile")
+def tile_axes(op: Op, y: Tensor, x: Tensor, repeats: Tensor) -> Terms | None:
+    if repeats.symbolic_ints is None:
+        return None
+    # Each axis of the result has two factors: the number of the copy, and the position in the input.
+    dims: list[Dim] = []
+    labels = []
+    for axis, (count, dim) in enumerate(zip(repeats.symbolic_ints, x.dims)):
+        dims += [count, dim]
+        labels += [axis, axis - x.rank]
+    return Terms(["..."], [Regrouped(dims, labels)], target=1, moves=True)
+
+
+@rule("Concat", known=form(ANY, axis=ANY))
 def concat(op: Op, *parts: Tensor) -> Tensor:
     dtype = next((part.dtype for part in parts if part.dtype is not None), None)
     ranked = [part for part in parts if part.shape is not None]
@@ -125,10 +174,12 @@ def concat(op: Op, *parts: Tensor) -> Tensor:
     axis = op.axis(ranked[0], 1)
     # ONNX Runtime does not compare the other dims of an empty input.
     compared = [part for part in ranked if part.dims[axis] != 0] or ranked[:1]
-    maybe_empty = tuple(dict.fromkeys(dim for part in compared for dim in part.dims if not isinstance(dim, int)))
+    all_dims = dict.fromkeys(chain.from_iterable(part.dims for part in compared))
+    maybe_empty = tuple(dim for dim in all_dims if not isinstance(dim, int))
     length: Dim | Unknown = total(part.dims[axis] for part in ranked) if len(ranked) == len(parts) else Unknown()
-    columns = enumerate(zip(*(part.dims for part in compared)))
-    dims = [length if i == axis else op.equal(*sizes, unchecked_if_empty=maybe_empty) for i, sizes in columns]
+    dims = []
+    for index, sizes in enumerate(zip(*[part.dims for part in compared])):
+        dims.append(length if index == axis else op.equal(*sizes, unchecked_if_empty=maybe_empty))
     result = Tensor(dtype).with_dims(dims)
     if len(ranked) < len(parts):
         return result
@@ -137,19 +188,29 @@ def concat(op: Op, *parts: Tensor) -> Tensor:
     if len({part.fill for part in parts}) == 1 and parts[0].fill is not None:
         return result.filled(parts[0].fill)
     if axis == len(dims) - 1 and isinstance(length, int) and length <= MAX_FLOAT_ELEMENTS:
-        spans = tuple(span for part in parts for span in _columns(part))
+        spans = tuple(chain.from_iterable(map(_columns, parts)))
         return result._replace(columns=spans) if any(spans) and len(spans) == length else result
     return result
 
 
 def _columns(x: Tensor) -> Sequence[Extremes | None]:
+    """Return the extremes of each position of the last axis."""
     if x.rank == 1 and x.elements is not None:
         return [(element, element) for element in x.elements]
     width = x.dims[-1]
-    return x.columns or [x.span if width == 1 else None] * (width if isinstance(width, int) else 0)
+    if x.columns:
+        return x.columns
+    if width == 1:
+        return [x.span]
+    return [None] * width if isinstance(width, int) else []
 
 
-@rule("DepthToSpace", "SpaceToDepth")
+@axis_map("Concat")
+def concat_axes(op: Op, y: Tensor, *parts: Tensor) -> Terms:
+    return along(op, op.axis(y, 1), *parts)
+
+
+@rule("DepthToSpace", "SpaceToDepth", known=form(1, blocksize=ANY, mode=ANY))
 def move_blocks(op: Op, x: Tensor) -> Tensor:
     batch, channels, height, width = x.dims
     block = op.attr("blocksize")
@@ -158,37 +219,6 @@ def move_blocks(op: Op, x: Tensor) -> Tensor:
         return x.with_dims([batch, channels // (block * block), height * block, width * block])
     op.equal(0, height % block, width % block)
     return x.with_dims([batch, channels * block * block, height // block, width // block])
-
-
-@axis_map(*RESHAPES)
-def reshape_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
-    """One factor spans all, so that each of its parts is parallel."""
-    flat = Regrouped([product(y.dims)], "n")
-    return Terms([flat], [flat], target=1 if op.type == "Reshape" else None, moves=True)
-
-
-@axis_map("Transpose")
-def transpose_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
-    return Terms([range(x.rank)], [permutation(op, x)], moves=True)
-
-
-@axis_map("Expand")
-def expand_axes(op: Op, y: Tensor, x: Tensor) -> Terms:
-    return equation("...->...", target=1, moves=True)
-
-
-@axis_map("Tile")
-def tile_axes(op: Op, y: Tensor, x: Tensor, repeats: Tensor) -> Terms | None:
-    if repeats.symbolic_ints is None:
-        return None
-    labels = [label for axis in range(x.rank) for label in (axis, axis - x.rank)]
-    dims = [dim for pair in zip(repeats.symbolic_ints, x.dims) for dim in pair]
-    return Terms(["..."], [Regrouped(dims, labels)], target=1, moves=True)
-
-
-@axis_map("Concat")
-def concat_axes(op: Op, y: Tensor, *parts: Tensor) -> Terms:
-    return along(op, op.axis(y, 1), *parts)
 
 
 @axis_map("DepthToSpace", "SpaceToDepth")

@@ -1,23 +1,34 @@
-"""Matrix products."""
+"""These are the rules of MatMul, Gemm and their fused forms."""
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim, product
-from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import bytes_of, heap, macs
-from symdims._inference.ops.contrib import MICROSOFT, contrib
-from symdims._inference.rules import Invalid, Op, rule
-from symdims._inference.tensor import DataType, Tensor, Unknown
+from symdims._algebra.expr import Dim
+from symdims._inference.axes import Terms, equation
+from symdims._inference.ops.registry import (
+    ANY,
+    MICROSOFT,
+    axis_map,
+    contrib,
+    form,
+    macs,
+    rule,
+)
+from symdims._inference.rules import Invalid, Op
+from symdims._inference.tensor import Tensor, Unknown
 
 
 def matmul_dims(op: Op, a: tuple[Dim, ...], b: tuple[Dim, ...]) -> tuple[Dim, ...]:
     if not a or not b:
         raise Invalid("it multiplies a scalar")
-    op.equal(a[-1], b[-2] if len(b) > 1 else b[0])
-    return op.broadcast(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+    if len(b) == 1:
+        op.equal(a[-1], b[0])
+        return a[:-1]
+    op.equal(a[-1], b[-2])
+    return op.broadcast(a[:-2], b[:-2]) + a[-2:-1] + b[-1:]
 
 
 def _transposed(dims: tuple[Dim, ...], matrix: int, batch: int = 0) -> tuple[Dim, ...]:
+    """Apply the `trans` and `transBatch` attributes of an operand to its dims."""
     if len(dims) < 2:
         return dims
     if batch:  # the first axis moves behind the batch axes
@@ -30,7 +41,20 @@ def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
     return a.with_dims(matmul_dims(op, a.dims, b.dims), b.dtype)
 
 
-@rule("Gemm")
+def matmul_terms(y: Tensor, a: Tensor, b: Tensor, text: str = "{},{}") -> Terms:
+    """Label the axes of a MatMul, whose two operands stand in `text` among the node's others."""
+    rows = "m" if a.rank > 1 else ""
+    columns = "n" if b.rank > 1 else ""
+    operands = text.format(f"...{rows}k", f"...k{columns}")
+    return equation(f"{operands}->...{rows}{columns}", macs=y.size * a.dims[-1])
+
+
+@axis_map("MatMul")
+def matmul_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Terms:
+    return matmul_terms(y, a, b)
+
+
+@rule("Gemm", known=form(3, alpha=ANY, beta=ANY, transA=ANY, transB=ANY))
 def gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
     if a.shape is None and op.version < 29:
         return a.with_dims([Unknown(), b.dims[0 if op.attr("transB", 0) else 1]], b.dtype)
@@ -43,11 +67,31 @@ def gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
     return a.with_dims(dims, b.dtype)
 
 
+@axis_map("Gemm")
+def gemm_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Terms | None:
+    if a.rank != 2:
+        return None
+    left = "km" if op.attr("transA") else "mk"
+    right = "nk" if op.attr("transB") else "kn"
+    return equation(f"{left},{right},mn->mn", macs=gemm_macs(op, y, a, b))
+
+
+@macs("Gemm")
+@macs("FusedGemm", "GemmFloat8", domain=MICROSOFT)
+def gemm_macs(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Dim:
+    return y.size * b.dims[-1 if op.attr("transB") else -2]
+
+
 @contrib("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul")
 def fused_matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
     left = _transposed(a.dims, op.attr("transA", 0), op.attr("transBatchA", 0))
     right = _transposed(b.dims, op.attr("transB", 0), op.attr("transBatchB", 0))
     return a.with_dims(matmul_dims(op, left, right), b.dtype)
+
+
+@macs("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul", "GemmFastGelu", "CDist", domain=MICROSOFT)
+def fused_matmul_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
+    return y.size * _transposed(a.dims, op.attr("transA", 0), op.attr("transBatchA", 0))[-1]
 
 
 @contrib("FusedGemm")
@@ -65,6 +109,11 @@ def grouped_matmul(op: Op, x: Tensor, weights: Tensor, groups: Tensor) -> Tensor
     return x.with_dims([x.dims[0], groups.dims[1], weights.dims[1 if op.attr("transB", 0) else 2]])
 
 
+@macs("GroupedMatMul")
+def grouped_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
+    return y.size * x.dims[-1]
+
+
 @contrib("CDist")
 def distances(op: Op, a: Tensor, b: Tensor) -> Tensor:
     return a.with_dims([a.dims[0], b.dims[0]])
@@ -74,51 +123,3 @@ def distances(op: Op, a: Tensor, b: Tensor) -> Tensor:
 def determinant(op: Op, x: Tensor) -> Tensor:
     op.equal(x.dims[-2], x.dims[-1])
     return x.with_dims(x.dims[:-2])
-
-
-def product_terms(y: Tensor, a: Tensor, b: Tensor, text: str = "{},{}") -> Terms:
-    """Of a MatMul, whose operands stand in `text` among the node's others."""
-    rows, columns = "m" * (a.rank > 1), "n" * (b.rank > 1)
-    operands = text.format(f"...{rows}k", f"...k{columns}")
-    return equation(f"{operands}->...{rows}{columns}", macs=y.size * a.dims[-1])
-
-
-@axis_map("MatMul")
-def matmul_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Terms:
-    return product_terms(y, a, b)
-
-
-@axis_map("Gemm")
-def gemm_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Terms | None:
-    left, right = "km" if op.attr("transA") else "mk", "nk" if op.attr("transB") else "kn"
-    return equation(f"{left},{right},mn->mn", macs=gemm_macs(op, y, a, b)) if a.rank == 2 else None
-
-
-@macs("Gemm")
-@macs("FusedGemm", "GemmFloat8", domain=MICROSOFT)
-def gemm_macs(op: Op, y: Tensor, a: Tensor, b: Tensor) -> Dim:
-    return y.size * b.dims[-1 if op.attr("transB") else -2]
-
-
-@macs("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul", "GemmFastGelu", "CDist", domain=MICROSOFT)
-def fused_matmul_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
-    return y.size * _transposed(a.dims, op.attr("transA", 0), op.attr("transBatchA", 0))[-1]
-
-
-@macs("GroupedMatMul")
-def grouped_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
-    return y.size * x.dims[-1]
-
-
-@heap("MatMul", "MatMulInteger", "QLinearMatMul")
-@heap("FusedMatMul", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", domain=MICROSOFT)
-def matmul_heap(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
-    """A record for each pair of matrices. With one right matrix, all rows make one pair."""
-    right = inputs[3 if op.type == "QLinearMatMul" else 1]
-    pairs = product(y.dims[: -2 if inputs[0].rank > 1 else -1]) if right.rank > 2 else 1
-    return pairs * (96 if right.dtype is DataType.FLOAT else 160)
-
-
-@heap("Det")
-def determinant_heap(op: Op, y: Tensor, x: Tensor) -> Dim:
-    return 2 * bytes_of(x, product(x.dims[-2:]))

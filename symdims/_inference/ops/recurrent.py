@@ -1,16 +1,25 @@
-"""Operators that carry a state along a sequence."""
+"""These are the rules of the operators that carry a state along a sequence."""
 
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim, product
-from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import bytes_of, macs, scratch
-from symdims._inference.ops.contrib import MICROSOFT, contrib
-from symdims._inference.rules import Op, rule
+from symdims._inference.axes import Terms, equation
+from symdims._inference.ops.registry import (
+    ANY,
+    FLAG,
+    MICROSOFT,
+    axis_map,
+    contrib,
+    form,
+    macs,
+    rule,
+)
+from symdims._inference.rules import Op
 from symdims._inference.tensor import UNKNOWN, DataType, Tensor
 
 
 def _recurrence(op: Op, x: Tensor, hidden: Dim, lengths: Tensor | None, initial: Tensor | None) -> list[Tensor]:
+    """Return the output at all steps, the last hidden state and the last cell state."""
     directions = 2 if op.attr("direction") == "bidirectional" else 1
     if op.attr("layout", 0):
         batch, steps, _ = x.dims
@@ -24,13 +33,39 @@ def _recurrence(op: Op, x: Tensor, hidden: Dim, lengths: Tensor | None, initial:
     return [x.with_dims([steps, directions, batch, hidden]), state, state]
 
 
-@rule("RNN", "GRU", "LSTM")
+@rule(
+    "RNN",
+    "GRU",
+    "LSTM",
+    known=form(
+        8,
+        activations=ANY,
+        direction=ANY,
+        hidden_size=ANY,
+        layout=[0],
+        linear_before_reset=FLAG,
+        input_forget=FLAG,
+        clip=ANY,
+    ),
+)
 def recurrent(
     op: Op, x: Tensor, w: Tensor, r: Tensor, bias: Tensor | None, lengths: Tensor | None, initial: Tensor | None
 ) -> list[Tensor]:
     if w.shape is not None:
         op.equal(x.dims[2], w.dims[2])
     return _recurrence(op, x, op.attr("hidden_size") or r.dims[2], lengths, initial)
+
+
+@axis_map("RNN", "GRU", "LSTM")
+def recurrent_axes(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> Terms | None:
+    count = recurrent_macs(op, y, x, w, r)
+    return None if op.attr("layout", 0) else equation("_b_,,,,b,_b_,_b_->__b_,_b_", macs=count)
+
+
+@macs("RNN", "GRU", "LSTM")
+@macs("DynamicQuantizeLSTM", domain=MICROSOFT)
+def recurrent_macs(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> Dim:
+    return product(x.dims[:2]) * (w.size + r.size)
 
 
 @contrib("DynamicQuantizeLSTM")
@@ -52,6 +87,12 @@ def causal_conv(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None, past: Te
     return [y, x.with_dims([*x.dims[:2], (weight.dims[2] - 1) * op.attr("dilation", 1)])]
 
 
+@macs("CausalConvWithState")
+@macs("CausalConvWithState", domain=MICROSOFT)
+def causal_conv_macs(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Dim:
+    return y.size * product(weight.dims[1:])
+
+
 @rule("LinearAttention")
 @contrib("LinearAttention")
 def linear_attention(op: Op, q: Tensor, k: Tensor, v: Tensor, past: Tensor | None) -> list[Tensor]:
@@ -65,6 +106,14 @@ def linear_attention(op: Op, q: Tensor, k: Tensor, v: Tensor, past: Tensor | Non
         typed.with_dims([*window, batch, *state]),
         typed.with_dims([batch, length, *state]),
     ]
+
+
+@macs("LinearAttention")
+@macs("LinearAttention", domain=MICROSOFT)
+def linear_attention_macs(op: Op, y: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Dim:
+    """Each step writes the state and reads it. The delta rule also reads it with the key."""
+    passes = 2 if "delta" in op.attr("update_rule", "gated_delta") else 1
+    return (y.size + passes * v.size) * (q.dims[2] // int(op.attr("q_num_heads")))
 
 
 @contrib("GatedDeltaNet", dtypes=(0, DataType.FLOAT))
@@ -85,39 +134,3 @@ def gated_delta_net(
     if state is None and v is not None and (offsets is not None or q.rank == 4):
         state = q.with_dims([q.dims[0] if offsets is None else offsets.dims[0] - 1, *v.dims[-2:], q.dims[-1]])
     return [y, (state or UNKNOWN).like(DataType.FLOAT), Tensor(DataType.FLOAT)]
-
-
-@axis_map("RNN", "GRU", "LSTM")
-def recurrent_axes(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> Terms | None:
-    count = recurrent_macs(op, y, x, w, r)
-    return None if op.attr("layout", 0) else equation("_b_,,,,b,_b_,_b_->__b_,_b_", macs=count)
-
-
-@macs("RNN", "GRU", "LSTM")
-@macs("DynamicQuantizeLSTM", domain=MICROSOFT)
-def recurrent_macs(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> Dim:
-    return product(x.dims[:2]) * (w.size + r.size)
-
-
-@scratch("RNN", "GRU", "LSTM")
-@scratch("DynamicQuantizeLSTM", domain=MICROSOFT)
-def recurrent_scratch(op: Op, y: Tensor, x: Tensor, w: Tensor, r: Tensor) -> list[Dim]:
-    """For each direction, the gates and the states of all steps, and more of one; backwards, a copy of the input."""
-    hidden, gates = r.dims[1:] if op.type == "DynamicQuantizeLSTM" else r.dims[:0:-1]
-    each = [bytes_of(x, product(x.dims[:2]) * r.dims[0] * width) for width in (gates, hidden)]
-    each += [bytes_of(x, x.dims[1] * r.dims[0] * hidden)] * (0 if op.type == "RNN" else 6)
-    return each if op.attr("direction", "forward") == "forward" else [*each, bytes_of(x)]
-
-
-@macs("CausalConvWithState")
-@macs("CausalConvWithState", domain=MICROSOFT)
-def causal_conv_macs(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Dim:
-    return y.size * product(weight.dims[1:])
-
-
-@macs("LinearAttention")
-@macs("LinearAttention", domain=MICROSOFT)
-def linear_attention_macs(op: Op, y: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Dim:
-    """Each step writes the state and reads it. The delta rule also reads it with the key."""
-    passes = 2 if "delta" in op.attr("update_rule", "gated_delta") else 1
-    return (y.size + passes * v.size) * (q.dims[2] // int(op.attr("q_num_heads")))

@@ -1,23 +1,30 @@
-"""Reshape: solving its 0 and -1, and what its element count demands."""
+"""The rule of Reshape solves the 0 and -1 of its target, and demands that the count of elements stays."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import MAX_SIZE, Atom, Dim, Expr, exact_quotient, product, size, symbols
 from symdims._algebra.factoring import factors
 from symdims._inference.ops.creation import sizes_in
-from symdims._inference.rules import Invalid, Op, rule
+from symdims._inference.ops.layout import RESHAPING
+from symdims._inference.ops.registry import (
+    FLAG,
+    form,
+    rule,
+)
+from symdims._inference.rules import Invalid, Op
 from symdims._inference.table import Source
 from symdims._inference.tensor import Tensor, Unknown, UnknownRank
 
 _MAX_BLOCK = 64
 
 
-@rule("Reshape")
+@rule("Reshape", known=form(allowzero=FLAG), traits=RESHAPING)
 def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
     try:
         target: Sequence[Dim | Unknown] = op.attr("shape") if shape is None else sizes_in(shape)
@@ -26,7 +33,7 @@ def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
     if target.count(-1) > 1:
         raise Invalid("its target has more than one -1")
     doubtful = [entry for entry in target if isinstance(entry, Expr) and not op.table.at_least(entry, 0)]
-    if len(doubtful) > 1 and -1 not in target:  # the element count can only settle one that may be -1
+    if len(doubtful) > 1 and -1 not in target:  # the element count can only determine one that may be -1
         for entry in doubtful:
             op.assume_nonempty(entry + 1)
     dims = [_entry(op, x, axis, entry, -1 in target) for axis, entry in enumerate(target)]
@@ -45,7 +52,7 @@ def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
 
 
 def _entry(op: Op, x: Tensor, axis: int, entry: Dim | Unknown, beside_minus_one: bool) -> Dim | Unknown:
-    """The size that one entry of the target asks for; Unknown where it is, or may be, -1."""
+    """Return the size that one entry of the target asks for, or Unknown where it is, or may be, -1."""
     if isinstance(entry, Unknown) or entry == -1:
         return Unknown()
     if beside_minus_one:
@@ -68,11 +75,11 @@ def _entry(op: Op, x: Tensor, axis: int, entry: Dim | Unknown, beside_minus_one:
 
 
 def _cancelled(old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[Dim], list[Dim]]:
-    """The factors of each product that the other lacks, and those they share."""
-    left = [part for dim in old for part in factors(dim)]
+    """Return the factors that only `old` has, those that only `new` has, and those that they share."""
+    left = list(chain.from_iterable(map(factors, old)))
     right: list[Dim] = []
     shared: list[Dim] = []
-    for part in (part for dim in new for part in factors(dim)):
+    for part in chain.from_iterable(map(factors, new)):
         if isinstance(part, Expr) and part in left:
             left.remove(part)
             shared.append(part)
@@ -82,20 +89,22 @@ def _cancelled(old: Sequence[Dim], new: Sequence[Dim]) -> tuple[list[Dim], list[
 
 
 def _count_decides(op: Op, x: Tensor, known: Sequence[Dim], *, is_minus_one: bool) -> bool:
-    """Whether the one open dim is the quotient of the element counts, as it is when no other dim is 0."""
+    """Tell whether the one open dim is the quotient of the element counts, as it is when no other dim is 0."""
     if is_minus_one and not op.attr("allowzero", 0):
         for dim in known:
             op.require_at_least(dim, 1)
         return True
     if is_minus_one and x.shape is not None:
         # Beside a 0, ONNX Runtime fills in -1 from the non-zero dims alone.
-        old, new = (Counter(dim for dim in dims if not op.table.at_least(dim, 1)) for dims in (x.dims, known))
+        old = Counter(dim for dim in x.dims if not op.table.at_least(dim, 1))
+        new = Counter(dim for dim in known if not op.table.at_least(dim, 1))
         if old == new and 0 not in new:
             return True
     return all(op.assume_nonempty(dim) for dim in known)
 
 
 def _remaining(op: Op, old: Sequence[Dim], known: Sequence[Dim]) -> Dim:
+    """Return the size that -1 stands for, and demand that the division leaves no remainder."""
     left, right, shared = _cancelled(old, known)
     dividend, divisor = product(left), product(right)
     if divisor == 0:
@@ -114,6 +123,7 @@ def _remaining(op: Op, old: Sequence[Dim], known: Sequence[Dim]) -> Dim:
 
 
 def _require_same_count(op: Op, left: list[Dim], right: list[Dim], shared: list[Dim]) -> None:
+    """Demand that the two products are equal, unless one of the `shared` factors is 0."""
     old, new = product(left), product(right)
     if op.table.equal(old, new):
         return
@@ -140,11 +150,13 @@ def _require_each_axis(op: Op, left: list[Dim], right: list[Dim]) -> bool:
 
 
 def _partners(op: Op, small: list[Dim], large: list[Dim], groups: list[frozenset[Atom]]) -> list[tuple[Dim, Dim]]:
-    """For each name, its share of both products, with the numbers dealt out so that `small` never has the larger."""
-    ours, theirs = (math.prod(part for part in side if isinstance(part, int)) for side in (small, large))
+    """Pair each name's share of both products, dealing out the numbers so that `small` never has the larger."""
+    ours = math.prod(part for part in small if isinstance(part, int))
+    theirs = math.prod(part for part in large if isinstance(part, int))
     partners = []
     for group in groups:
-        a, b = (product(part for part in side if symbols(part) == group) for side in (small, large))
+        a = product(part for part in small if symbols(part) == group)
+        b = product(part for part in large if symbols(part) == group)
         shares = [(k, 1) for k in reversed(_divisors(ours))] + [(1, k) for k in _divisors(theirs)]
         share = next(((p, q) for p, q in shares if op.table.at_least(q * b, p * a)), None)
         if share is None or not op.table.at_least(b, 1) or not op.table.at_least(a, 0):

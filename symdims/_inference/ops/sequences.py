@@ -1,4 +1,4 @@
-"""Sequences and optionals."""
+"""These are the rules of sequences and optionals."""
 
 from __future__ import annotations
 
@@ -6,17 +6,23 @@ from collections.abc import Callable, Iterable
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, Expr, ceil_div, total
-from symdims._inference.costs import without_products
 from symdims._inference.ops import layout
+from symdims._inference.ops.registry import (
+    ANY,
+    FLAG,
+    Trait,
+    form,
+    rule,
+)
 from symdims._inference.ops.slicing import pieces
-from symdims._inference.rules import Invalid, Op, rule
+from symdims._inference.rules import Invalid, Op
 from symdims._inference.tensor import UNKNOWN, VARIES, DataType, Info, Sequence, Tensor, Unknown
 
 _MAX_ITEMS = 256
 
 
 def merged(tensors: Iterable[Tensor | None], same: Callable[[Dim, Dim], bool]) -> Tensor | None:
-    """What `tensors` have in common. None stands for no tensor at all."""
+    """Return what `tensors` have in common. None stands for no tensor at all."""
     present = [tensor for tensor in tensors if tensor is not None]
     if not present:
         return None
@@ -40,6 +46,7 @@ def _as_sequence(info: Info) -> Sequence:
 
 
 def _any_item(sequence: Sequence) -> Tensor:
+    """Return what holds of an item whose position is not known."""
     common = sequence.common or Tensor(sequence.dtype)
     if common.shape is None:
         return common
@@ -47,66 +54,68 @@ def _any_item(sequence: Sequence) -> Tensor:
 
 
 def _position(sequence: Sequence, position: Tensor | None, default: int) -> int | None:
-    """The index from the front, if it and the items are known."""
+    """Return the index counted from the front, if it and the items are known."""
     index = default if position is None else position.fill
     if sequence.items is None or not isinstance(index, int):
         return None
     if not -len(sequence.items) <= index <= len(sequence.items):
         raise Invalid(f"position {index} is outside a sequence of {len(sequence.items)}")
-    return index + len(sequence.items) * (index < 0)
+    return index + len(sequence.items) if index < 0 else index
 
 
-@rule("SequenceEmpty")
+@rule("SequenceEmpty", known=form(0, dtype=ANY), traits=Trait.NO_MACS)
 def sequence_empty(op: Op) -> Sequence:
     return _of_items(op, DataType(op.attr("dtype", DataType.FLOAT)), [])
 
 
-@rule("SequenceConstruct")
+@rule("SequenceConstruct", known=form(ANY), traits=Trait.NO_MACS)
 def sequence_construct(op: Op, *items: Tensor) -> Sequence:
     return _of_items(op, items[0].dtype, list(items))
 
 
-@rule("SequenceInsert")
+@rule("SequenceInsert", known=form(3), traits=Trait.NO_MACS)
 def sequence_insert(op: Op, info: Info, item: Tensor, position: Tensor | None) -> Sequence:
     old = _as_sequence(info)
-    if (index := _position(old, position, len(old.items or ()))) is not None and old.items is not None:
+    index = _position(old, position, len(old.items or ()))
+    if index is not None and old.items is not None:
         return _of_items(op, item.dtype, [*old.items[:index], item, *old.items[index:]])
-    return Sequence(
-        item.dtype, None if old.length is None else old.length + 1, merged([old.common, item], op.table.equal)
-    )
+    length = None if old.length is None else old.length + 1
+    return Sequence(item.dtype, length, merged([old.common, item], op.table.equal))
 
 
-@rule("SequenceErase")
+@rule("SequenceErase", traits=Trait.NO_MACS)
 def sequence_erase(op: Op, info: Info, position: Tensor | None) -> Sequence:
     old = _as_sequence(info)
-    if (index := _position(old, position, -1)) is not None and old.items is not None:
+    index = _position(old, position, -1)
+    if index is not None and old.items is not None:
         return _of_items(op, old.dtype, [*old.items[:index], *old.items[index + 1 :]])
     return Sequence(old.dtype, None if old.length is None else old.length - 1, old.common)
 
 
-@rule("SequenceAt")
+@rule("SequenceAt", traits=Trait.NO_MACS)
 def sequence_at(op: Op, info: Info, position: Tensor) -> Tensor:
     sequence = _as_sequence(info)
-    if (index := _position(sequence, position, 0)) is not None and sequence.items is not None:
+    index = _position(sequence, position, 0)
+    if index is not None and sequence.items is not None:
         return sequence.items[index]
     item = _any_item(sequence)
     if sequence.chunks is not None and isinstance(position.fill, int | Expr) and sequence.length is not None:
         axis, chunk, whole = sequence.chunks
         wraps = op.table.decide(at_least(-1, position.fill))
         if wraps is not None:
-            number = position.fill + sequence.length * wraps
+            number = position.fill + sequence.length if wraps else position.fill
             op.require_at_least(number, 0)
             op.require_at_least(sequence.length - 1, number)
-            return item.with_dims([*item.dims[:axis], op.min(chunk, whole - number * chunk), *item.dims[axis + 1 :]])
+            return item.with_dims(item.dims_with(axis, op.min(chunk, whole - number * chunk)))
     return item
 
 
-@rule("SequenceLength")
+@rule("SequenceLength", traits=Trait.NO_MACS)
 def sequence_length(op: Op, info: Info) -> Tensor:
     return Tensor(DataType.INT64, ()).filled(_as_sequence(info).length)
 
 
-@rule("SplitToSequence")
+@rule("SplitToSequence", known=form(axis=ANY, keepdims=FLAG), traits=Trait.NO_MACS)
 def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> Sequence:
     axis = op.axis(x)
     before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
@@ -131,13 +140,13 @@ def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> Sequence:
     if isinstance(count, int) and count <= _MAX_ITEMS:
         sizes = [op.min(chunk, length - index * chunk) for index in range(count)]
         return _of_items(op, x.dtype, pieces(x, axis, sizes))
-    even = op.table.equal(length % chunk, 0)
-    return Sequence(
-        x.dtype, count, x.with_dims([*before, chunk, *after]) if even else varying, chunks=(axis, chunk, length)
-    )
+    common = varying
+    if op.table.equal(length % chunk, 0):
+        common = x.with_dims([*before, chunk, *after])
+    return Sequence(x.dtype, count, common, chunks=(axis, chunk, length))
 
 
-@rule("ConcatFromSequence")
+@rule("ConcatFromSequence", known=form(1, axis=ANY, new_axis=FLAG), traits=Trait.NO_MACS)
 def concat_from_sequence(op: Op, info: Info) -> Tensor:
     sequence = _as_sequence(info)
     if sequence.length is not None:
@@ -153,12 +162,14 @@ def concat_from_sequence(op: Op, info: Info) -> Tensor:
     each = 1 if stacks else dims.pop(axis)
     if sequence.chunks is not None and sequence.chunks[0] == axis and not stacks:
         dims.insert(axis, sequence.chunks[2])
+    elif sequence.length is None or isinstance(each, Unknown):
+        dims.insert(axis, Unknown())
     else:
-        dims.insert(axis, Unknown() if sequence.length is None or isinstance(each, Unknown) else sequence.length * each)
+        dims.insert(axis, sequence.length * each)
     return Tensor(sequence.dtype).with_dims(dims)
 
 
-@rule("Optional", "OptionalGetElement")
+@rule("Optional", "OptionalGetElement", traits=Trait.NO_MACS)
 def optional(op: Op, content: Info | None) -> Info:
     if content is not None:
         return content
@@ -166,10 +177,6 @@ def optional(op: Op, content: Info | None) -> Info:
     return declared if isinstance(declared, Tensor) else UNKNOWN
 
 
-@rule("OptionalHasElement")
+@rule("OptionalHasElement", traits=Trait.NO_MACS)
 def optional_has_element(op: Op) -> Tensor:
     return Tensor(DataType.BOOL, ())
-
-
-without_products("SequenceEmpty SequenceConstruct SequenceInsert SequenceErase SequenceAt SequenceLength")
-without_products("SplitToSequence ConcatFromSequence Optional OptionalGetElement OptionalHasElement")

@@ -1,20 +1,21 @@
-"""Fourier transforms and their windows."""
+"""These are the rules of the Fourier transforms and their windows."""
 
 from __future__ import annotations
 
-from symdims._algebra.expr import Dim, maximum, minimum, total
-from symdims._inference.axes import Terms, axis_map, equation
-from symdims._inference.costs import bytes_of, scratch, without_products
-from symdims._inference.ops.contrib import MICROSOFT, contrib
-from symdims._inference.rules import Op, rule
+from symdims._algebra.expr import Dim
+from symdims._inference.axes import Terms, equation
+from symdims._inference.ops.registry import (
+    Trait,
+    axis_map,
+    contrib,
+    rule,
+)
+from symdims._inference.rules import Op
 from symdims._inference.tensor import DataType, Tensor, Unknown
 
 
-def _size_in(scalar: Tensor) -> Dim | Unknown:
-    return scalar.symbolic_ints[0] if scalar.symbolic_ints else Unknown()
-
-
 def _bins(length: Dim | Unknown, onesided: int = 1) -> Dim | Unknown:
+    """Count the frequencies in the transform of a signal of this length."""
     if not onesided:
         return length
     return Unknown() if isinstance(length, Unknown) else length // 2 + 1
@@ -29,21 +30,22 @@ def dft(op: Op, x: Tensor, length: Tensor | None, axis_input: Tensor | None) -> 
     dims: list[Dim | Unknown] = [*x.dims[:-1], 1 if to_real else 2]
     if length is None and not onesided:
         return x.with_dims(dims)
-    axes = (op.attr("axis", 1 if op.version < 20 else -2),) if axis_input is None else axis_input.ints
+    default_axis = 1 if op.version < 20 else -2
+    axes = (op.attr("axis", default_axis),) if axis_input is None else axis_input.ints
     if not axes:
         return x.with_dims([*(Unknown() for _ in dims[:-1]), dims[-1]])
     (axis,) = op.axes(axes, x)
     if to_real:
-        dims[axis] = 2 * (x.dims[axis] - 1) if length is None else _size_in(length)
+        dims[axis] = 2 * (x.dims[axis] - 1) if length is None else length.as_size
     else:
-        dims[axis] = _bins(x.dims[axis] if length is None else _size_in(length), onesided)
+        dims[axis] = _bins(x.dims[axis] if length is None else length.as_size, onesided)
     return x.with_dims(dims)
 
 
 @rule("STFT")
 def stft(op: Op, signal: Tensor, step: Tensor, window: Tensor | None, frame_length: Tensor | None) -> Tensor:
     batch, length = signal.dims[:2]
-    frame: Dim | Unknown = length if frame_length is None else _size_in(frame_length)
+    frame: Dim | Unknown = length if frame_length is None else frame_length.as_size
     if window is not None:
         frame = window.dims[0]
     frames: Dim | Unknown = Unknown()
@@ -53,54 +55,30 @@ def stft(op: Op, signal: Tensor, step: Tensor, window: Tensor | None, frame_leng
     return signal.with_dims([batch, frames, _bins(frame, op.attr("onesided", 1)), 2])
 
 
-@rule("BlackmanWindow", "HammingWindow", "HannWindow")
+@axis_map("STFT")
+def frames_axes(op: Op, y: Tensor) -> Terms:
+    return equation("b*->b*")
+
+
+@rule("BlackmanWindow", "HammingWindow", "HannWindow", traits=Trait.NO_MACS)
 def window(op: Op, size: Tensor) -> Tensor:
-    return size.with_dims([_size_in(size)], DataType(op.attr("output_datatype", DataType.FLOAT)))
+    return size.with_dims([size.as_size], DataType(op.attr("output_datatype", DataType.FLOAT)))
 
 
-@rule("MelWeightMatrix")
+@rule("MelWeightMatrix", traits=Trait.NO_MACS)
 def mel_weight_matrix(op: Op, mel_bins: Tensor, length: Tensor) -> Tensor:
     dtype = DataType(op.attr("output_datatype", DataType.FLOAT))
-    return length.with_dims([_bins(_size_in(length)), _size_in(mel_bins)], dtype)
+    return length.with_dims([_bins(length.as_size), mel_bins.as_size], dtype)
 
 
-@contrib("UnfoldTensor")
+@contrib("UnfoldTensor", traits=Trait.NO_MACS)
 def unfold(op: Op, x: Tensor) -> Tensor:
     (axis,), size = op.axes([op.attr("dim", -1)], x), op.attr("size")
     op.require_at_least(x.dims[axis], size)
     return x.with_dims([*x.dims[:axis], (x.dims[axis] - size) // op.attr("step", 1) + 1, *x.dims[axis + 1 :], size])
 
 
-@contrib("DynamicTimeWarping", dtypes=(DataType.INT32,))
+@contrib("DynamicTimeWarping", dtypes=(DataType.INT32,), traits=Trait.NO_MACS)
 def warp_time(op: Op, costs: Tensor) -> Tensor:
     """Each step of the path goes on by a row, a column or both."""
     return costs.with_dims([2, Unknown(0, sum(costs.dims[-2:]))], DataType.INT32)
-
-
-without_products("BlackmanWindow HammingWindow HannWindow MelWeightMatrix")
-without_products("UnfoldTensor DynamicTimeWarping", MICROSOFT)
-
-
-@axis_map("STFT")
-def frames_axes(op: Op, y: Tensor) -> Terms:
-    return equation("b*->b*")
-
-
-def _transform_buffers(y: Tensor, length: Dim) -> list[Dim]:
-    """Bluestein's method pads a signal to a power of two that is at least twice as long, in five complex buffers."""
-    is_small_power = isinstance(length, int) and length <= 1 << 16 and length.bit_count() == 1
-    padded = 2 + total((2 << bit) * minimum((length - 1) // (1 << bit), 1) for bit in range(31))
-    return [] if is_small_power else [bytes_of(y, 2 * padded)] * 5
-
-
-@scratch("DFT")
-def dft_scratch(op: Op, y: Tensor, x: Tensor, length: Tensor | None, axis: Tensor | None) -> list[Dim]:
-    axes = (op.attr("axis", 1 if op.version < 20 else -2),) if axis is None else axis.ints or range(x.rank)
-    given = length.symbolic_ints if length is not None else None
-    return _transform_buffers(y, maximum(*given or (each.dims[axis] for each in (x, y) for axis in axes)))
-
-
-@scratch("STFT")
-def stft_scratch(op: Op, y: Tensor, x: Tensor, step: Tensor, window: Tensor | None, frame: Tensor | None) -> list[Dim]:
-    given = window.dims if window is not None else frame.symbolic_ints if frame is not None else None
-    return _transform_buffers(y, (given or x.dims[1:])[0])

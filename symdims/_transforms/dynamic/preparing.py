@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from symdims._graphs import all_nodes, subgraphs
 from symdims._inference.hazards import Hazards
-from symdims._inference.ops.layout import RESHAPES, permutation
+from symdims._inference.ops import RESHAPES
+from symdims._inference.ops.layout import permutation
 from symdims._inference.ops.slicing import cuts
 from symdims._inference.result import Inference
 from symdims._rewriting.context import Context

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim
 from symdims._graphs import is_used
 from symdims._inference.axes import AxisMap
-from symdims._inference.ops.layout import RESHAPES, constant_axes
+from symdims._inference.ops import RESHAPES
+from symdims._inference.ops.layout import constant_axes
 from symdims._moves.restating import resized, restated, result_of
 from symdims._rewriting.plan import Declined, Operand
 from symdims._rewriting.site import operand

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, symbol, symbols
 from symdims._graphs import all_nodes, is_used, op_name, subgraphs
-from symdims._inference.ops.creation import RANDOM
+from symdims._inference.ops import RANDOM
 from symdims._inference.result import Inference
 from symdims._inference.tensor import Real
 from symdims._rewriting.plan import Declined, Operand, new

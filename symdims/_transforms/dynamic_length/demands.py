@@ -8,8 +8,7 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import Relation, at_least, equals
 from symdims._algebra.expr import Dim, Expr, Kind
-from symdims._inference.ops.elementwise import ELEMENTWISE
-from symdims._inference.ops.layout import RESHAPES
+from symdims._inference.ops import ELEMENTWISE, RESHAPES
 from symdims._inference.ops.slicing import cuts
 from symdims._rewriting.site import operand
 from symdims._transforms.dynamic.building import CannotFree, describe, labels_of

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, symbol
 from symdims._inference.axes import AxisMap, Factor, factor_of
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import MOVES
 from symdims._inference.ops.slicing import cuts
 from symdims._inference.tensor import INTEGER_RANGES, DataType
 from symdims._rewriting.site import Site, operand, operands

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from symdims._algebra.expr import Expr
 from symdims._inference.declared import is_sequence
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import MOVES
 from symdims._inference.result import Inference
 from symdims._sizes.search import Candidate
 from symdims._sizes.wishes import DimKind, Wishes, is_mask

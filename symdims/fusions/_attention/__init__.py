@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from symdims._graphs import op_name
+from symdims._inference.ops.registry import OPAQUE
 from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Site, on
-from symdims._rewriting.understood import OPAQUE
 from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
 from symdims.fusions._attention.finite import require_finite_scores

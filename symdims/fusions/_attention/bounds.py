@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import MOVES
+from symdims._inference.ops.registry import kind
 from symdims._inference.tensor import INTEGER_RANGES
 from symdims._rewriting.site import Site, operand, operands, producer
-from symdims._rewriting.understood import kind
 from symdims.fusions._matching import both_orders
 
 ABSORBING = -1e30  # adding a score to this float32 leaves it as it is

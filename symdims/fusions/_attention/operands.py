@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._inference.ops.layout import KEEP_ORDER
+from symdims._inference.ops import KEEP_ORDER
+from symdims._inference.ops.registry import kind
 from symdims._rewriting.site import Site, operand, producer, sole_user
-from symdims._rewriting.understood import kind
 from symdims._rewriting.views import MAX_STEPS, Axis, View, as_view_of, dense, divided, is_in_order, size_of, step_back
 from symdims.fusions._attention.block import Cache, Result
 from symdims.fusions._attention.bounds import uniform

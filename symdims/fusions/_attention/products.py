@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from symdims._inference.ops.registry import kind
 from symdims._rewriting.site import Site, operand
-from symdims._rewriting.understood import kind
 
 Labels: TypeAlias = tuple[str | int, ...]  # axes that only broadcast are numbered from the end
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._graphs import op_name
+from symdims._inference.ops import KEEP_ORDER
 from symdims._inference.ops.elementwise import is_inactive
-from symdims._inference.ops.layout import KEEP_ORDER, constant_axes
+from symdims._inference.ops.layout import constant_axes
+from symdims._inference.ops.registry import kind
 from symdims._inference.ops.slicing import cuts
 from symdims._rewriting.plan import Declined
 from symdims._rewriting.site import Site, operand, producer
-from symdims._rewriting.understood import kind
 from symdims.fusions._attention.bounds import uniform
 from symdims.fusions._attention.products import Product, as_product
 from symdims.fusions._attention.search import QUANTIZED, Path, PathNode, find_path

@@ -12,8 +12,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._graphs import op_name
-from symdims._inference.ops.elementwise import ELEMENTWISE, VARIADIC
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import ELEMENTWISE, MOVES, VARIADIC
 from symdims._rewriting.site import Site, operand, producer
 from symdims._rewriting.views import MAX_STEPS
 

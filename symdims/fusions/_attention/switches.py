@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from symdims._inference.ops.layout import MOVES
+from symdims._inference.ops import MOVES
 from symdims._rewriting.site import Site, operand, operands, producer
 from symdims.fusions._attention.bounds import MAX_MASK_ELEMENTS, uniform
 

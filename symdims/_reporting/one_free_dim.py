@@ -1,27 +1,20 @@
-"""Find the largest size of one dim that the constraints and a memory budget allow."""
+"""Vary one input dim, while the others keep their sizes or follow it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 
 from symdims._algebra.condition import Relation, at_least, evaluate, show_condition
 from symdims._algebra.expr import Dim, substitute, symbol
-from symdims._cost.footprint import Footprint
-from symdims._cost.units import in_bytes
 from symdims._errors import SymdimsError
 from symdims._inference.result import Inference
 from symdims._inference.solving import Solver
 from symdims._inference.ties import ties_of
 from symdims._inference.valid_sizes import names_of
 from symdims._reporting.constraints import Demand, tying_conditions
-from symdims._reporting.records import Fit
-
-_ENDLESS = 2**50  # no size that fits comes near
-_PRECISION = 500  # the search ends within one part in this many
 
 
-class Line:
+class OneFreeDim:
     """The sizes of all input dims, as functions of the size of one."""
 
     def __init__(
@@ -60,29 +53,3 @@ class Line:
 
     def nearest(self, size: int, step: int) -> int | None:
         return self._solver.nearest(self.name, size, step)
-
-
-def largest_fit(line: Line, footprint: Footprint, memory: int) -> Fit:
-    if (first := line.nearest(1, 1)) is None:  # that an empty input fits is no answer
-        raise SymdimsError(f"found no valid size of {line.name!r}: the model needs {line.objection(1)}")
-    needed = cache(lambda size: footprint.at(line.sizes(size)))
-    valid_below = cache(lambda size: line.nearest(size, -1) or first)
-    last = valid_below(_ENDLESS)
-    if last < _ENDLESS // 2 and needed(last) <= memory:  # memory may also fall, as where `seq` is `total - past`
-        return Fit(line.name, last, line.sizes(last), memory, needed(last), line.objection(last + 1))
-    if needed(first) > memory:
-        raise SymdimsError(
-            f"nothing fits in {in_bytes(memory)}: {line.name}={first} needs about {in_bytes(needed(first))}, "
-            f"of which {in_bytes(footprint.fixed)} are the weights and the runtime"
-        )
-    best = valid_below(_last_within(lambda size: needed(valid_below(size)), memory, first, last))
-    return Fit(line.name, best, line.sizes(best), memory, needed(best), None)
-
-
-def _last_within(needed: Callable[[int], int], memory: int, first: int, last: int) -> int:
-    """`first` fits. Gallop to a size that does not, then close in."""
-    good, bad = first, last + 1
-    while bad - good > 1 + (good - first) // _PRECISION:
-        size = min(first + 8 * (good - first + 1), last) if bad > last else (good + bad) // 2
-        good, bad = (size, bad) if needed(size) <= memory else (good, size)
-    return good
