@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -72,12 +73,17 @@ class Comparison:
 
     def verdict(self) -> Verification:
         findings = []
-        for trial, finding in zip(self._trials, self._as_written()):
+        false_dims = []
+        for trial, (finding, false_dim) in zip(self._trials, self._as_written()):
             if finding.grade is Grade.WRONG:
                 return _mismatch(trial, finding, self._origin(trial, finding))
             if self._may_be_steps(trial, finding):
                 finding = finding._replace(grade=Grade.UNCLEAR)
             findings.append(finding)
+            if false_dim:
+                false_dims.append(_mismatch(trial, Finding(Grade.WRONG, false_dim)))
+        if false_dims:
+            return self._with_state_of_outputs(false_dims[0], findings)
         for trial, finding in self._wrong_with_default_options():
             return _mismatch(trial, finding._replace(text=f"with ONNX Runtime's default options, {finding.text}"))
         surveys = self._look_inside(findings)
@@ -89,8 +95,15 @@ class Comparison:
             results.append(TrialResult(trial, finding, survey))
         return self._without_mismatch(results)
 
-    def _as_written(self) -> Iterator[Finding]:
-        """Grade the outputs and the declared dims with ONNX Runtime's optimizations off."""
+    def _with_state_of_outputs(self, mismatch: Verification, findings: Sequence[Finding]) -> Verification:
+        """A false declaration is a fault, but it helps to know that the nodes compute the right thing."""
+        if not all(TrialResult(*each).agrees for each in zip(self._trials, findings)):
+            return mismatch
+        message = f"the outputs match with ONNX Runtime's optimizations off, but {mismatch.message}"
+        return dataclasses.replace(mismatch, message=message)
+
+    def _as_written(self) -> Iterator[tuple[Finding, str | None]]:
+        """Grade the outputs, and find a false declared dim, with ONNX Runtime's optimizations off."""
         pair = self._pair
         declared = DeclaredDims(pair.original.model, pair.rewritten)
         runs = probed_runs = pair.runtime.run_all(declared.path, self._feeds)
@@ -99,13 +112,9 @@ class Comparison:
             runs = pair.runtime.run_all(pair.rewritten.bare, self._feeds)
         for number, (run, probed) in enumerate(zip(runs, probed_runs)):
             if isinstance(probed, Failed):
-                yield self._finding(number, probed)
-                continue
-            finding = self._finding(number, run)
-            false_dim = declared.first_false(self._feeds[number], probed[-1])
-            if false_dim and finding.grade is not Grade.WRONG:
-                finding = Finding(Grade.WRONG, false_dim)
-            yield finding
+                yield self._finding(number, probed), None
+            else:
+                yield self._finding(number, run), declared.first_false(self._feeds[number], probed[-1])
 
     def _wrong_with_default_options(self) -> Iterator[tuple[Trial, Finding]]:
         """ONNX Runtime now trusts the declared shapes and rewrites the graph. What it does to both is excused."""

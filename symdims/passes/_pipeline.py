@@ -36,7 +36,7 @@ FIRST_OPSET = 7  # older operators broadcast by other rules
 
 
 def snapshot(model: ir.Model) -> ir.Model:
-    """A checked and sorted copy that shares the weights."""
+    """Return a checked and sorted copy that shares the weights."""
     old_order = _sort(model)
     try:
         return model.clone()
@@ -45,7 +45,7 @@ def snapshot(model: ir.Model) -> ir.Model:
 
 
 def read_only_shapes(model: ir.Model, premises: Premises) -> Inference:
-    """Of `model` itself, or of a sorted copy if its nodes are out of order."""
+    """Infer `model` itself, or a sorted copy if its nodes are out of order."""
     return Inference(model if _validation.check(model) else snapshot(model), premises)
 
 
@@ -58,21 +58,20 @@ def adapt(model: ir.Model, context: Context) -> bool:
         freeze(model)
     if context.keep:
         keep(model, context.keep, allow_empty=context.premises.allow_empty)
-    if is_freed := bool((request := resolve(model, context.dynamic_axes)).sizes):
+    request = resolve(model, context.dynamic_axes)
+    if request.sizes:
         free(prepared(model), request, allow_empty=context.premises.allow_empty)
     if context.renames:
         rename(model, context.renames)
-    return (
-        is_freed
-        or bool(context.renames or context.keep)
-        or before != (len(model.graph.inputs), model.opset_imports.get(""))
-    )
+    after = len(model.graph.inputs), model.opset_imports.get("")
+    return bool(request.sizes or context.renames or context.keep) or before != after
 
 
 def infer_for_writing(model: ir.Model, context: Context) -> tuple[Inference, bool]:
     """Adapt and infer the model, or refuse before any change. Also tells whether the model had to change."""
     if context.renames or context.freeze or context.keep or context.dynamic_axes or context.opset is not None:
-        adapt(trial := snapshot(model), context)
+        trial = snapshot(model)
+        adapt(trial, context)
         Inference(trial, context.premises)
     old_order = _sort(model)
     try:
@@ -117,7 +116,9 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
     is_special = premises.dims or premises.assume or inferred.from_declaration or inferred.origins
     modified = bool(is_special) and annotate(Annotations(inferred, plain=context.plain_names))
     premises = Premises(allow_empty=premises.allow_empty)
-    if (bool(stages) and _prepare(model)) | rename_shadowing(model.graph):
+    is_prepared = bool(stages) and _prepare(model)
+    is_renamed = rename_shadowing(model.graph)
+    if is_prepared or is_renamed:
         inferred, modified = Inference(model, premises), True
     log = Log(context.edits_per_node * sum(1 for _ in defined_values(model.graph)))
     inlines = "branches" in names_in(stages) and "branches" not in context.skip
@@ -142,7 +143,7 @@ def rewrite(inferred: Inference, context: Context, stages: Sequence[Stage]) -> t
 
 
 def prepared(model: ir.Model) -> ir.Model:
-    """The same model, without functions and with one value for each name."""
+    """Return the same model, without functions and with one value for each name."""
     _prepare(model)
     rename_shadowing(model.graph)
     return model

@@ -102,7 +102,9 @@ def test_a_rewrite_that_runs_only_at_batch_1():
 @pytest.mark.parametrize("dims", [["seq", "batch", 8], ["batch", "Max(seq, batch)", 8], ["n", "n", 8], ["batch", 5, 8]])
 def test_a_false_dim_on_an_inner_value(dims):
     body = "h = Relu(x) y = Neg(h)"
-    assert_mismatch(verify(unary(body), declaring(unary(body), "h", dims)), "'h' is declared as")
+    assert_mismatch(verify(unary(body), declaring(unary(body), "h", dims)), "outputs match", "'h' is declared as")
+    wrong = declaring(unary(body.replace("Neg", "Abs")), "h", dims)
+    assert_mismatch(verify(unary(body), wrong), "output 'y' differs")
 
 
 def test_a_false_dim_on_an_output():

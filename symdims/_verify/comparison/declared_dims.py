@@ -22,6 +22,8 @@ from symdims._verify.copies import PLAIN_TYPES, PREFIX, Copies, bodies, constant
 from symdims._verify.inputs.feeds import Feed
 from symdims._verify.inputs.space import Sizes, size_at
 
+_MAX_SHOWN = 40  # Characters of a declared dim.
+
 
 class SeenShape(NamedTuple):
     name: str
@@ -59,7 +61,7 @@ class DeclaredDims:
         sizes = self._meanings(seen)
         for shape in seen:
             if not self._holds(shape, sizes):
-                declared = ", ".join("?" if dim is None else str(dim) for dim in shape.declared)
+                declared = ", ".join(map(_shown, shape.declared))
                 return f"{shape.name!r} is declared as [{declared}] but is {shape.real}"
         return None
 
@@ -96,6 +98,11 @@ class DeclaredDims:
             return parse(text, [name for name in self._input_names if name != text])
         except (ParseError, ZeroDivisionError):
             return None
+
+
+def _shown(dim: int | str | None) -> str:
+    text = "?" if dim is None else str(dim)
+    return text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "..."
 
 
 class _ShapeProbe:

@@ -65,6 +65,7 @@ class TrialMaker:
         if not self.pair.transforms.records:
             return list(found)
         trials = []
+        reasons = []
         for trial in self._taken(found):
 
             def run(feed: Feed, trial: Trial = trial) -> list[Any]:
@@ -74,8 +75,11 @@ class TrialMaker:
 
             try:
                 trials.append(trial._replace(expected=self.pair.transforms.expected(trial.feed, run)))
-            except Failed:
+            except Failed as reason:
+                reasons.append(str(reason))
                 self.gaps.rejected.append(trial.label or trial.sizes)
+        if reasons and not trials:
+            raise Unverifiable(f"no run could be compared: {reasons[0]}")
         return trials
 
     def _from_transforms(self, found: Sequence[Trial], records: Sequence[Record]) -> list[Trial]:
