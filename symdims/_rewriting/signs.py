@@ -91,6 +91,8 @@ def _sign_of_result(inferred: Inference, node: ir.Node, depth: int) -> Sign:
         return Sign.NOT_NEGATIVE
     if op == "Clip":
         return _sign_of_clip(inferred, node, depth)
+    if op == "Where" and _chooses_if_positive(inferred, node):
+        return sign_of(inferred, inputs[2], depth)
     if op not in ("Add", "Sum", "Max", "Min", "Mul", "Div", "Where", "Concat"):
         return Sign.ANY
 
@@ -113,6 +115,15 @@ def _is_square(inferred: Inference, node: ir.Node) -> bool:
         return False
     exponent = inferred[node.inputs[1]].fill
     return isinstance(exponent, int | float) and exponent > 0 and exponent % 2 == 0
+
+
+def _chooses_if_positive(inferred: Inference, where: ir.Node) -> bool:
+    """True for `Where(x > 0, x, other)`, the usual guard of a divisor."""
+    condition, chosen = where.inputs[:2]
+    test = None if condition is None else condition.producer()
+    if test is None or op_name(test) != "Greater" or test.inputs[0] is not chosen:
+        return False
+    return sign_of(inferred, test.inputs[1], depth=0) >= Sign.NOT_NEGATIVE
 
 
 def _sign_of_clip(inferred: Inference, node: ir.Node, depth: int) -> Sign:

@@ -205,7 +205,8 @@ class Steps:
             node = pending.popleft().producer()
             if node is None or node.op_type in _SATURATING or node.op_type in _FLOAT_STEPS:
                 continue
-            if self._is_learned_layer(node) or (node.op_type == "Gather" and self._is_learned(node.inputs[0])):
+            is_embedding = node.op_type in ("DequantizeLinear", "Gather") and self._is_learned(node.inputs[0])
+            if is_embedding or self._is_learned_layer(node):
                 return True
             is_fixed_filter = _LAYER.search(node.op_type) and self._has_weight(node)
             if node.op_type == "Cast" and self._is_integer_layer(node.inputs[0]):
@@ -262,9 +263,11 @@ def _looks_learned(weight: ir.TensorProtocol) -> bool:
         numbers = read(weight).reshape(-1)
     except UNREADABLE:
         return True  # only a large tensor is stored apart
-    start = max(numbers.size // 2 - _SAMPLE_SIZE, 0)  # tables often start with zeros
-    sample = numbers[start : start + 16 * _SAMPLE_SIZE].astype(float)
-    sample = sample[np.isfinite(sample) & (sample != 0)][:_SAMPLE_SIZE]
+    # Trained layers have dead channels, so the sample comes from all over. The stride is odd to miss no column.
+    stride = numbers.size // (16 * _SAMPLE_SIZE) | 1
+    sample = numbers[::stride].astype(float)
+    sample = sample[np.isfinite(sample) & (sample != 0)]
+    sample = sample[:: max(sample.size // _SAMPLE_SIZE, 1)]
     distinct = np.unique(np.abs(sample)).size
     if weight.dtype not in _FLOATS and weight.dtype.bitwidth <= 8:  # it is quantized
         return distinct >= min(_LEAST_DISTINCT, weight.dtype.bitwidth)

@@ -42,6 +42,12 @@ def test_keys_that_may_be_nan_are_not_fused(nodes):
 
 def test_a_guard_goes_on_hiding_them():
     model = with_keys("kn = Div(k, norm)", "scores = Identity(x)", softmax=GUARD)
+    assert fused(model, [*SIZES, padded(model)])["IsNaN"] == 1
+
+
+def test_a_guard_does_not_come_to_hide_a_nan_among_the_values():
+    value = "v4 = Reshape(kn, heads) vh = Transpose<perm=[0,2,1,3]>(v4)"
+    model = with_keys("kn = Div(k, norm)", "w = Where(m, zero, ninf) scores = Add(x, w)", softmax=GUARD, value=value)
     assert_same_outputs(model, symdims.optimize(model), [padded(model)])
 
 
@@ -57,6 +63,7 @@ def test_a_query_that_is_divided_by_0_stays_hidden_in_a_masked_row():
         "d = Add(norm, eps) kn = Div(k, d)",
         "d = Max(norm, eps) kn = Div(k, d)",
         "d = Clip(norm, eps) kn = Div(k, d)",
+        "any = Greater(norm, zero) d = Where(any, norm, eps) kn = Div(k, d)",
         "p2 = Mul(k, k) v2 = ReduceMean(p2, last) d = Add(v2, eps) r = Pow(d, minus_half) kn = Mul(k, r)",
     ],
 )

@@ -8,7 +8,7 @@ from symdims._rewriting.plan import Declined, Plan
 from symdims._rewriting.site import Site, on
 from symdims.fusions._attention import forms
 from symdims.fusions._attention.describe import describe
-from symdims.fusions._attention.finite import require_finite_scores
+from symdims.fusions._attention.finite import checked_for_nan
 from symdims.fusions._attention.projections import take_biases
 from symdims.fusions._attention.recognise import recognise
 from symdims.fusions._attention.search import QUANTIZED_SOFTMAX
@@ -20,8 +20,7 @@ def fuse_attention(site: Site) -> Plan | None:
     match = recognise(site)
     if match is None:
         return None
-    block = describe(site, match)
-    require_finite_scores(site, block)
+    block = checked_for_nan(site, describe(site, match))
     plan = forms.fuse(site, block)
     objection = None if plan is None else site.editor.objection(plan)
     if objection is not None:

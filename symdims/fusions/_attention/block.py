@@ -91,6 +91,7 @@ class Block:
     is_renormalised: bool = False
     needs_scores: bool = False  # only the number of scores proves that the masks fit, so it may not be 0
     copies_heads: bool = False  # the model repeats the keys and values for a group
+    may_score_nan: bool = False  # the graph can make a NaN of finite inputs before the scores
 
     @property
     def heads(self) -> int:

@@ -1,8 +1,10 @@
-"""Decline a block whose Where may hide a NaN. The bias that would replace the Where lets it through."""
+"""Find the blocks in which a Where may hide a NaN that the graph makes of finite inputs."""
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
+from collections import deque
 
 import numpy as np
 import onnx_ir as ir
@@ -18,24 +20,58 @@ from symdims.fusions._attention.block import Block
 _PARTIAL = frozenset(["Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "LpNormalization", "ReduceLogSum", "Sinh"])
 _NORMS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _ATTENTION = ("Attention", "com.microsoft.MultiHeadAttention")
+_REPLACING = ("Clip", "Max", "Min", "Where")  # they may keep a NaN from the values
+_NEAR = 24  # values
 _MAX_ELEMENTS = 2**16
 
 
-def require_finite_scores(site: Site, block: Block) -> None:
-    """`block` has its terms as the model spells them."""
-    terms = block.terms + block.late_terms
-    hides_nan = block.is_renormalised or any(term.op_type in ("Where", "Max") for term in terms)
-    if not hides_nan and not block.has_guard:
-        return
-    operands = [block.query.source, block.key.source]
-    divides_by_zero = False
-    for term in block.terms:
-        # A NaN guard needs no such care, because the fusion keeps it where a tensor scales the scores.
-        if hides_nan and term.op_type in ("Mul", "Div") and term.number is None:
-            operands.append(term.value)
-            divides_by_zero |= term.op_type == "Div" and _may_be_zero(site, term.value)
-    if divides_by_zero or _may_be_nan(site, operands, block.value.source):
+def checked_for_nan(site: Site, block: Block) -> Block:
+    """Decline `block` if fusing it would show or hide a NaN. Its terms must be as the model spells them.
+
+    A Where replaces a NaN score, but a bias is only added to it. A NaN guard can move to the output, so the block
+    that is returned notes whether the guard is needed.
+    """
+    masks_replace = any(term.op_type in ("Where", "Max") for term in block.terms + block.late_terms)
+    if not (masks_replace or block.is_renormalised or block.has_guard):
+        return block
+    may_zero_rows = block.has_guard or (bool(block.late_terms) and not block.is_renormalised)
+    if may_zero_rows and _is_near_nan(site, block.value.source):
+        raise Declined("the values may be NaN, which the zeroing of a masked row would hide")
+    if not _scores_may_be_nan(site, block):
+        return block
+    if masks_replace or block.is_renormalised:
         raise Declined("the scores may be NaN where they are masked, as after a division by a norm without an epsilon")
+    return dataclasses.replace(block, may_score_nan=True)
+
+
+def _scores_may_be_nan(site: Site, block: Block) -> bool:
+    operands = [block.query.source, block.key.source]
+    for term in block.terms:
+        if term.op_type in ("Mul", "Div") and term.number is None:
+            if term.op_type == "Div" and _may_be_zero(site, term.value):
+                return True
+            operands.append(term.value)
+    return _may_be_nan(site, operands, block.value.source)
+
+
+def _is_near_nan(site: Site, value: ir.Value) -> bool:
+    """True if one of the last few nodes before `value` can make a NaN of finite numbers."""
+    pending: deque[ir.Value | None] = deque([value])
+    for _ in range(_NEAR):
+        if not pending:
+            break
+        node = _float_producer(site, pending.popleft())
+        if node is not None:
+            if _makes_nan(site, node):
+                return True
+            pending += _sources(node)
+    return False
+
+
+def _float_producer(site: Site, value: ir.Value | None) -> ir.Node | None:
+    if value is None or site[value].dtype in INTEGER_RANGES:
+        return None
+    return value.producer()
 
 
 def _may_be_nan(site: Site, operands: list[ir.Value], values: ir.Value) -> bool:
@@ -50,7 +86,7 @@ def _may_be_nan(site: Site, operands: list[ir.Value], values: ir.Value) -> bool:
     before_scores_only: set[ir.Node] = set()
 
     def reach(value: ir.Value | None, reaches_values: bool) -> None:
-        node = None if value is None or site[value].dtype in INTEGER_RANGES else value.producer()
+        node = _float_producer(site, value)
         if node is None or node not in positions:
             return
         if reaches_values:
@@ -70,9 +106,7 @@ def _may_be_nan(site: Site, operands: list[ir.Value], values: ir.Value) -> bool:
         before_scores_only.discard(node)
         if is_suspect and _makes_nan(site, node):
             return True
-        # A Where, or a choice of some elements, may keep a NaN from the values.
-        passes_nan = node.op_type not in ("Where", "Compress", "Gather", "GatherND", "Max", "Min", "Clip")
-        if is_suspect or passes_nan:
+        if is_suspect or node.op_type not in _REPLACING:
             for source in _sources(node):
                 reach(source, not is_suspect)
     return False

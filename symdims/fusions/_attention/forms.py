@@ -41,7 +41,7 @@ def fuse(site: Site, block: Block) -> Plan | None:
     # In float16 even a finite mask can overflow to -inf once a score is added.
     may_give_nan = not masks.bounds.is_finite or (masks.bias is not None and block.dtype == ir.DataType.FLOAT16)
     is_scaled_by_tensor = any(term.op_type in ("Mul", "Div") and term.number is None for term in block.terms)
-    keeps_guard = block.has_guard and (may_give_nan or is_scaled_by_tensor)
+    keeps_guard = block.has_guard and (may_give_nan or is_scaled_by_tensor or block.may_score_nan)
     if site.allowed("Attention", emit.MULTI_HEAD):
         if not _are_nonempty(draft, *(size_of(view.axes[3]) for view in (block.query, block.value))):
             raise Declined("the head size may be 0")  # which kills the kernels' process
