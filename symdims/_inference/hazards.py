@@ -234,7 +234,11 @@ class Hazards:
 
 
 def _is_refused_once_ranks_are_known(inferred: Inference, node: ir.Node) -> bool:
-    """True for a node that the kernel runs, and that onnx accepts only while it lacks the rank of the data."""
+    """True for a node that the runtime may accept at load only while it lacks the ranks that lead to it."""
+    if op_name(node) in ("Div", "Mod") and node.inputs[-1] is not None:
+        # With ranks, it drops idle nodes and folds Reshape targets, and so may find a divisor to be 0.
+        divisor = inferred[node.inputs[-1]]
+        return divisor.dtype in INTEGER_RANGES and 0 in (divisor.elements or ())
     if op_name(node) == "Expand" and node.inputs[-1] is not None:
         target = inferred[node.inputs[-1]]
         return target.shape is not None and target.rank != 1

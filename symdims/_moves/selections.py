@@ -144,7 +144,12 @@ def _can_shrink(site: Site, step: Step) -> bool:
     if axes.terms.gate is not None and None in followed.outputs and not site.target.folded_groups_cache:
         return False  # fewer queries than new keys, as with folded groups
     parts = zip((*node.inputs, *node.outputs), (*followed.inputs, *followed.outputs))
-    return all(part is None or (value and locate(site.dims(value), part)) for value, part in parts)
+    for value, part in parts:
+        if part is None:
+            continue
+        if value is None or site[value].shape is None or not locate(site.dims(value), part):
+            return False
+    return True
 
 
 def _worthwhile(site: Site, steps: Iterable[Step]) -> list[Step]:
