@@ -58,8 +58,8 @@ def test_a_fault_in_freeing_the_batch_is_caught(monkeypatch):
     """The rows come out in reverse, which is right at the exported batch."""
     free = symdims.passes._pipeline.free
 
-    def faulty(model, request):
-        free(model, request)
+    def faulty(model, request, **options):
+        free(model, request, **options)
         keep.keep(model, ["h[::-1]"])
         stored = json.loads(model.metadata_props["symdims"])
         model.metadata_props["symdims"] = json.dumps(stored | {"changes": stored["changes"][:-1]})
