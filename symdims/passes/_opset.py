@@ -75,6 +75,10 @@ def _is_misconverted(inferred: Inference, node: ir.Node, old: int, new: int) -> 
     if op == "Resize" and old < 11 <= new and node.attributes.get_string("mode", "nearest") == "nearest":
         scales = inputs[-1].elements or [0]  # it used to round up when shrinking
         return not all(isinstance(scale, int | float) and scale >= 1 for scale in scales)
+    if op in ("Clip", "Pad") and old < 11 <= new:  # their attributes become inputs of float32, whatever the data is
+        has_numbers = op == "Pad" or bool(node.attributes)
+        is_constant = node.attributes.get_string("mode", "constant") == "constant"
+        return has_numbers and is_constant and inputs[0].dtype not in (None, ir.DataType.FLOAT)
     if op == "Scan":
         return (old < 9) != (new < 9)  # at opset 8 its inputs have a batch axis
     return op == "GroupNormalization" and (old < 21) != (new < 21)
