@@ -166,6 +166,7 @@ HARMLESS = [
     *case("learned", X, "y = Mul(x, k)", k=f32(14.2849)),
     *case("bias", X, "y = Add(x, k)", (16,), k=f32([0.25, 0.613, -1.377, 0.0921])),
     *case("epsilon", X, "y = Add(x, k)", (10, 50, 128), k=f32(1e-5)),
+    *case("extremes", "double[1,S,2] x", "y = Max(x, k)", (12,), k=[5e-324, np.finfo(float).min]),
     *case("head-size", "float[1,S,16] x", f"{SCORES} s = Mul(p, k) y = Softmax(s)", (4, 8, 16), k=f32(0.25)),
     *case("embedding-scale", "int64[1,S] x", "e = Gather(w, x) y = Mul(e, k)", (8, 64), w=(50, 64), k=f32(8)),
     *case("gelu", X, GELU, (4, 8), r=f32(2**0.5), one=f32(1), half=f32(0.5)),

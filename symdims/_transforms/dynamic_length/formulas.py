@@ -20,6 +20,7 @@ Array: TypeAlias = NDArray[Any]
 SMALL = 2  # Numbers up to this are everywhere, so only the plainest formulas count for them.
 _MAX_NUMBERS = 8  # A constant with more distinct numbers holds weights, unless they are evenly spaced.
 _MAX_MULTIPLE = 4096
+_MAX_FORMULA = 1e12  # A larger number is a fill or an open end, and its powers could overflow.
 _TYPED_ERROR = 1e-4  # The relative error of a number that was written with five digits.
 _FLOAT32_ERROR = 3e-7
 
@@ -58,6 +59,8 @@ def is_share_of(count: int, size: int) -> bool:
 
 def _is_formula(number: float, extents: Collection[tuple[int, ...]], is_half: bool) -> bool:
     """Return True if `number` or its inverse is a listed formula, or a round multiple of one."""
+    if not 1 / _MAX_FORMULA < number < _MAX_FORMULA:
+        return False
     number = max(number, 1 / number)
     sizes = np.array([size for extent in extents for size in extent if size > 1], float)
     terms = _terms(sizes, extents)
