@@ -10,9 +10,12 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from symdims._inference.facts import NONEMPTY_BASES
 from symdims._ort.loaded_graph import LoadedGraph, Match
 from symdims._rewriting.plan import Input
-from symdims._rewriting.site import operand, operands, optional_operand
+from symdims._rewriting.site import operand, operands, optional_operand, producer
+
+_MAX_DEPTH = 8
 
 
 class _ComputedEntry(NamedTuple):
@@ -40,7 +43,7 @@ def reshape_of_empty_tensor(graph: LoadedGraph, reshape: ir.Node) -> Match | Non
             return None
         axis += sum(tensor.static)
     numbers = [number for value in constants for number in graph[value].ints or (0,)]
-    if -1 in numbers:
+    if -1 in numbers or _is_filled(graph, reshape):
         return None
 
     own = graph.same_tensors(x)
@@ -54,7 +57,27 @@ def reshape_of_empty_tensor(graph: LoadedGraph, reshape: ir.Node) -> Match | Non
         return None
 
     apart = tuple((x, entry.holder) for entry in by_name if entry.holder and fails_with_names)
-    return Match(Input(reshape, 1), apart, needs_ranks=tuple(entry.value for entry in computed))
+    unranked = tuple(entry.value for entry in computed if not _is_size_arithmetic(graph, entry.value))
+    return Match(Input(reshape, 1), apart, needs_ranks=unranked)
+
+
+def _is_filled(graph: LoadedGraph, reshape: ir.Node) -> bool:
+    """Return whether the original itself never runs with an empty input here. Our assumptions do not count."""
+    dims = graph[operand(reshape, 0)].shape
+    table = graph.inferred.table(reshape.graph)
+    if dims is None or not all(table.at_least(dim, 1) for dim in dims):
+        return False
+    return not any(fact.basis in NONEMPTY_BASES for fact in graph.inferred.facts)
+
+
+def _is_size_arithmetic(graph: LoadedGraph, value: ir.Value, depth: int = _MAX_DEPTH) -> bool:
+    """onnx knows the rank of such a value without our help, and asking it is slow."""
+    if graph.inferred.stored(value) is not None or producer(value, "Shape") is not None:
+        return True
+    node = producer(value, "Unsqueeze", "Gather", "Cast", "Add", "Sub", "Mul", "Div")
+    if node is None or depth == 0:
+        return False
+    return all(_is_size_arithmetic(graph, each, depth - 1) for each in operands(node))
 
 
 def _holder(graph: LoadedGraph, reshape: ir.Node, entry: ir.Value, axis: int) -> ir.Value | None:

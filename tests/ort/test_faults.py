@@ -128,6 +128,10 @@ def test_infer_sees_a_pattern_that_ends_inside_a_function():
     check(model, "infer", n=3, h=2, found=[False] * 3)
 
 
+def test_infer_withholds_nothing_where_the_original_refuses_an_empty_batch():
+    assert not InferShapesPass()(ir.from_proto(load("corpus/rf_detr.ts"))).report.withheld
+
+
 def test_infer_does_not_reveal_that_an_expand_does_nothing():
     """onnx cannot tell that the Slice keeps 3 numbers. With that declared, the runtime would drop the Expand."""
     text = """g (int64[3] x, float[n] other) => (int64[?] y) {
