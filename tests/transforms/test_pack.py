@@ -384,6 +384,12 @@ def test_a_second_mask_on_an_output_keeps_every_position(masking):
     np.testing.assert_allclose(*(session(each).run(None, inputs) for each in (result, model)), 1e-4, 1e-4)
 
 
+def test_an_input_that_masks_both_ways_changes_no_output():
+    others = "r = MatMul(x, w) g3 = Unsqueeze(g, a2) z = Mul(r, g3) y = ReduceSum<keepdims=0>(z, a1)"
+    model, result, _ = packed(f"{BIAS} {LAYERS} {others}", "h, y")
+    assert_right(model, result, EVERY_MASK, fill=None)
+
+
 def test_a_residual_from_masked_embeddings_is_no_masking_of_the_output():
     layer = ATTENTION.replace("(x,", "(x0,").replace(", x)", ", x0)")
     model, result, _ = packed(f"{BIAS} f3 = Unsqueeze(f, a2) x0 = Mul(x, f3) {layer}")

@@ -74,7 +74,14 @@ class PaddingAnalysis:
     Any other node is an obstacle, and nothing that leads to it is packed.
     """
 
-    def __init__(self, site: Site, mask: PaddingMask, sequence: Container[PositionAxis] | None = None) -> None:
+    def __init__(
+        self,
+        site: Site,
+        mask: PaddingMask,
+        sequence: Container[PositionAxis] | None = None,
+        *,
+        may_change_outputs: bool = True,
+    ) -> None:
         """If `sequence` is given, a packed region starts only at those tensors."""
         self.mask = mask
         self.tokens: dict[ir.Value, set[Tokens]] = {}
@@ -88,6 +95,7 @@ class PaddingAnalysis:
 
         self._site = site
         self._sequence = sequence
+        self._may_change_outputs = may_change_outputs
         self._length = site.dims(mask.value)[1]
         self._prover = MaskProver(site, mask, self.tokens)
         self._pick_provers: dict[int, MaskProver] = {}  # Each takes one picked position to be real.
@@ -110,7 +118,11 @@ class PaddingAnalysis:
         sequence = same_sequence(self._site, self.masked)
         if self._starts <= sequence:
             return self
-        return PaddingAnalysis(self._site, self.mask, sequence)
+        return PaddingAnalysis(self._site, self.mask, sequence, may_change_outputs=self._may_change_outputs)
+
+    def with_outputs_unchanged(self) -> PaddingAnalysis:
+        """Return an analysis that computes every position of every output."""
+        return PaddingAnalysis(self._site, self.mask, self._sequence, may_change_outputs=False)
 
     def _visit(self, node: ir.Node) -> None:
         if node.op_type not in SIZE_READERS:
@@ -326,7 +338,7 @@ class PaddingAnalysis:
             node = value.producer()
             if node is None or not self.tokens.get(value):
                 continue
-            fill = fills.of(value)
+            fill = fills.of(value) if self._may_change_outputs else node
             if isinstance(fill, OutputFill):
                 self.fills[value] = fill
             else:

@@ -42,6 +42,10 @@ def find_nodes_to_pack(site: Site) -> tuple[PaddingAnalysis, PackedNodes]:
     if analyses:
         # An input that only chooses what is pooled masks less than the padding mask does.
         best = min(analyses, key=lambda each: (-len(each.masked), len(each.obstacles)))
+        readings = [each for each in analyses if each.mask.value is best.mask.value and each.masked]
+        if len(readings) > 1:
+            # The model masks the zeros in one place and the ones in another, so neither is mere padding.
+            best = best.with_outputs_unchanged()
         if best.masked:
             nodes = _from_matmuls_on(site, best)
             if nodes:
