@@ -22,8 +22,10 @@ def insert_barrier(site: Site, match: Match) -> Plan:
     return Plan({match.edge: new("Squeeze", copy, axes=[0])})
 
 
-def insert_flat_barrier(site: Site, match: Match) -> Plan:
+def insert_flat_barrier(site: Site, match: Match) -> Plan | None:
     """The runtime may move a Transpose past a Concat if another Transpose follows, but not past a Flatten."""
+    if site.editor.is_frozen(site.node):  # nothing before it was rewritten, and the Reshape would tell onnx a rank
+        return None
     x = operand(*match.edge)
     copy = _barrier(new("Flatten", x, axis=0))
     return Plan({match.edge: new("Reshape", copy, new("Shape", x), allowzero=1)})
