@@ -79,6 +79,8 @@ def _is_misconverted(inferred: Inference, node: ir.Node, old: int, new: int) -> 
         has_numbers = op == "Pad" or bool(node.attributes)
         is_constant = node.attributes.get_string("mode", "constant") == "constant"
         return has_numbers and is_constant and inputs[0].dtype not in (None, ir.DataType.FLOAT)
+    if op == "Attention":
+        return (old < 25) != (new < 25)  # from 25, ONNX Runtime treats a fully masked row and an empty axis otherwise
     if op == "Scan":
         return (old < 9) != (new < 9)  # at opset 8 its inputs have a batch axis
     return op == "GroupNormalization" and (old < 21) != (new < 21)

@@ -32,7 +32,7 @@ OPTIMIZER = "ONNX Runtime's optimizer does the same to the original"
 RAGGED = "the original has a ragged Concat"
 NO_ITERATION = "a Loop without an iteration gives the sizes known at load, which freeing changes"
 OLD_KERNEL = "ONNX Runtime 1.20 cannot run the feed, or gives another shape"
-NO_KERNEL = "ONNX Runtime has no kernel for the feed at the opset that was asked for"
+NO_KERNEL = "ONNX Runtime has no kernel at the opset that was asked for"
 MALFORMED = "symdims refuses a malformed allowzero"
 NOT_CONVERTED = "symdims refuses the opset"
 NOT_KEPT = "symdims refuses to keep a tensor of unknown rank, or to take steps before opset 10"
@@ -146,9 +146,6 @@ class Judge:
                 if self.lacks_kernel():
                     self.outcome.excuses.add(NO_KERNEL)
                     return
-            if self.meets_attention_kernel(loaded):
-                self.outcome.excuses.add(NO_KERNEL)
-                continue
             feeds[index] = batch.feed
             self.outcome.compared.update(["all", *(option for option in OPTIONS if option in self.options)])
             for optimized, run in runs.items():
@@ -164,12 +161,6 @@ class Judge:
         if failed(converted):
             return True
         return "Could not find an implementation" in str(runner("the converted original", converted)("no feed", {}))
-
-    def meets_attention_kernel(self, outputs):
-        """True if the opset that was asked for gives the model's own Attention a kernel that refuses an empty axis."""
-        is_converted = self.case.model.opset_import[0].version != self.opset
-        is_refused = failed(outputs) and re.search("running Attention node.*must be greater than 0", str(outputs))
-        return is_converted and is_refused and op_counts(self.case.model)["Attention"] > 0
 
     @property
     def opset(self):

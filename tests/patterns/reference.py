@@ -2,7 +2,7 @@
 
 import fnmatch
 from functools import cache
-from itertools import permutations
+from itertools import combinations
 
 import numpy as np
 import onnx
@@ -142,10 +142,15 @@ class Batch:
 
 def padded_positions(shape, is_padded):
     """Yield, for each way in which an output of this shape may hold the mask's two axes, where it is padded."""
-    for batch_axis, length_axis in permutations(range(len(shape)), 2):
-        if (shape[batch_axis], shape[length_axis]) == is_padded.shape:
-            leading = is_padded.reshape(is_padded.shape + (1,) * (len(shape) - 2))
-            yield np.moveaxis(leading, (0, 1), (batch_axis, length_axis))
+    leading = is_padded.reshape(is_padded.shape + (1,) * max(len(shape) - 2, 0))
+    for batch_axis in range(len(shape)):
+        along = []
+        for length_axis in range(len(shape)):
+            if length_axis != batch_axis and (shape[batch_axis], shape[length_axis]) == is_padded.shape:
+                along.append(np.moveaxis(leading, (0, 1), (batch_axis, length_axis)))
+        yield from along
+        for queries, keys in combinations(along, 2):  # attention's scores have two axes of positions
+            yield queries | keys
     if shape and shape[0] == is_padded.size:
         yield is_padded.reshape((is_padded.size,) + (1,) * (len(shape) - 1))
 
