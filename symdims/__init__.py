@@ -28,14 +28,14 @@ if TYPE_CHECKING:
     from symdims import passes, plugin
     from symdims._analysis import Analysis
     from symdims._api import analyze, infer, optimize, register_op
-    from symdims._reporting.records import Report
+    from symdims._report.records import Report
     from symdims._verify import Verification, verify
 else:
     # These are imported at first use, so that the command is ready for Ctrl-C before onnx loads.
     _SUBMODULES = ("passes", "plugin")
     _DEFINED_IN = {
         "Analysis": "symdims._analysis",
-        "Report": "symdims._reporting.records",
+        "Report": "symdims._report.records",
         "Verification": "symdims._verify",
         "analyze": "symdims._api",
         "infer": "symdims._api",

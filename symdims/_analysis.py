@@ -14,46 +14,46 @@ import onnx_ir as ir
 from symdims._algebra.condition import equals, evaluate, show_condition
 from symdims._algebra.expr import Dim
 from symdims._benchmark.fit import largest_fit
-from symdims._cost.meter import Meter
+from symdims._cost.model import CostModel
 from symdims._errors import SymdimsError
-from symdims._graphs import defined_values
+from symdims._graph.walks import defined_values
 from symdims._inference.annotations import Annotations
+from symdims._inference.assumptions import checked_sizes, list_dims
 from symdims._inference.facts import Basis, Fact
-from symdims._inference.premises import checked_sizes, list_dims
 from symdims._inference.result import Inference
-from symdims._inference.table import Table
-from symdims._inference.valid_sizes import ValidSizes, binding
-from symdims._reporting.constraints import Demand, simplest_demands
-from symdims._reporting.costs import cost_of, input_sizes
-from symdims._reporting.describe import count_nodes, describe, with_rewrites
-from symdims._reporting.explain import explain, read_dim
-from symdims._reporting.freeable import freeable_axes
-from symdims._reporting.hints import hints
-from symdims._reporting.one_free_dim import OneFreeDim
-from symdims._reporting.records import Constraint, Cost, Fit, Report
-from symdims._rewriting.context import Context
-from symdims.passes._pipeline import ALL_STAGES, adapt, prepared, rewrite
+from symdims._inference.table import EquivalenceTable
+from symdims._pipeline import ALL_STAGES, apply_transforms, prepared, rewrite
+from symdims._report.costs import cost_of, input_sizes
+from symdims._report.describe import count_nodes, describe, with_rewrites
+from symdims._report.explain import explain, read_dim
+from symdims._report.freeable import freeable_axes
+from symdims._report.hints import hints
+from symdims._report.records import Constraint, Cost, Fit, Report
+from symdims._rewriter.options import Options
+from symdims._sizes.constraints import Demand, simplest_demands
+from symdims._sizes.one_free_dim import OneFreeDim
+from symdims._sizes.valid_sizes import ValidSizes, binding
 
 
 class Analysis:
     """The facts about a model as it was when `symdims.analyze` returned this."""
 
-    def __init__(self, model: ir.Model, context: Context) -> None:
+    def __init__(self, model: ir.Model, options: Options) -> None:
         self._nodes = count_nodes(model)
-        adapt(model, context)
-        self._inferred = Inference(model, context.premises)
+        apply_transforms(model, options)
+        self._inferred = Inference(model, options.user_assumptions)
         self._annotations = Annotations(self._inferred)
-        self._context = context
+        self._context = options
         self._values = {value.name: value for value in defined_values(model.graph) if value.name}
         self._demands: dict[int, list[Demand]] = {}
 
     @cached_property
     def report(self) -> Report:
         """Everything that `--report` writes. For the fusions, first use optimizes a copy of the model."""
-        copy = Inference(self._inferred.model.clone(), self._inferred.premises)
+        copy = Inference(self._inferred.model.clone(), self._inferred.user_assumptions)
         after, log, _ = rewrite(copy, self._context, ALL_STAGES)
         report = with_rewrites(describe(self._annotations, self._nodes), after, log, self._context.target.name)
-        is_as_given = not self._context.dynamic_axes and not self._context.premises.dims
+        is_as_given = not self._context.dynamic_axes and not self._context.user_assumptions.dims
         freeable = tuple(freeable_axes(prepared(self._inferred.model.clone()))) if is_as_given else ()
         return dataclasses.replace(report, hints=tuple(hints(after.inferred, self._context)), freeable=freeable)
 
@@ -84,7 +84,7 @@ class Analysis:
         sizes = self._checked(sizes)
         inferred = self._inferred
         stated = [fact.condition for fact in inferred.facts if fact.basis is Basis.USER]
-        stated += [(equals(inferred.input_dims[name], size),) for name, size in inferred.premises.dims.items()]
+        stated += [(equals(inferred.input_dims[name], size),) for name, size in inferred.user_assumptions.dims.items()]
         stated += [(equals(inferred.input_dims[name], size),) for name, size in sizes.items()]
         broken = [Constraint(show_condition(c), None) for c in stated if evaluate(c, sizes) is False]
         return broken + [d.constraint for d in self._demands_of(self._facts_valid_at(sizes)) if d.is_broken(sizes)]
@@ -139,10 +139,10 @@ class Analysis:
         return largest_fit(OneFreeDim(self._inferred, dims, demands, name), (result or self)._meter, int(memory))
 
     @cached_property
-    def _meter(self) -> Meter:
-        return Meter(self._inferred)
+    def _meter(self) -> CostModel:
+        return CostModel(self._inferred)
 
-    def _table_at(self, sizes: Mapping[str, int]) -> Table:
+    def _table_at(self, sizes: Mapping[str, int]) -> EquivalenceTable:
         sizes = self._checked(sizes)
         inferred = self._inferred
         broken = [str(violation) for violation in self.violations(sizes)]

@@ -11,12 +11,12 @@ import onnx_ir as ir
 from typing_extensions import Unpack
 
 from symdims._analysis import Analysis
-from symdims._conversion import Model, changed, to_ir
-from symdims._inference.ops.registry import Function, rule
+from symdims._files.conversion import Model, changed, to_ir
+from symdims._inference.annotate import annotate
 from symdims._inference.result import Inference
-from symdims.passes._annotate import annotate
-from symdims.passes._options import InferOptions, OptimizeOptions, context_of, takes
-from symdims.passes._pipeline import (
+from symdims._ops.registry import Function, rule
+from symdims._options import InferOptions, OptimizeOptions, options_of, takes
+from symdims._pipeline import (
     ALL_STAGES,
     annotations_of,
     infer_for_rewriting,
@@ -29,7 +29,7 @@ _CALLER = 6  # the frames between a warning in `optimize` and the line that call
 
 
 @takes(InferOptions)
-def infer(model: Model, **options: Unpack[InferOptions]) -> Model:
+def infer(model: Model, **keywords: Unpack[InferOptions]) -> Model:
     """Write the dtype and dims of every value, and change no node.
 
     Args:
@@ -42,12 +42,12 @@ def infer(model: Model, **options: Unpack[InferOptions]) -> Model:
     Raises:
         SymdimsError: The model is malformed, or an argument does not fit it. The model is left as it was.
     """
-    context = context_of(**options)
-    return changed(model, lambda m: annotate(annotations_of(infer_for_writing(m, context)[0], context)))
+    options = options_of(**keywords)
+    return changed(model, lambda m: annotate(annotations_of(infer_for_writing(m, options)[0], options)))
 
 
 @takes(OptimizeOptions)
-def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
+def optimize(model: Model, **keywords: Unpack[OptimizeOptions]) -> Model:
     """Infer, remove shape arithmetic and fuse. The other arguments and the errors are those of `infer`.
 
     Args:
@@ -61,16 +61,16 @@ def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
         pack: Do not compute padded positions, which become 0 in the outputs.
         dynamic_axes: Fixed axes of the inputs to make dynamic, as for `torch.onnx.export`: {"x": {0: "batch"}}.
     """
-    context = context_of(**options)
+    options = options_of(**keywords)
 
     def run(converted: ir.Model) -> None:
         inferring: AbstractContextManager[tuple[Inference, bool]]
         if converted is model:
-            inferring = infer_for_rewriting(converted, context)
+            inferring = infer_for_rewriting(converted, options)
         else:  # the caller's proto needs no backup
-            inferring = nullcontext(infer_for_writing(converted, context))
+            inferring = nullcontext(infer_for_writing(converted, options))
         with inferring as (inferred, _):
-            _, log, _ = rewrite(inferred, context, ALL_STAGES)
+            _, log, _ = rewrite(inferred, options, ALL_STAGES)
         if log.unfinished is not None:
             warnings.warn(f"symdims: {log.unfinished.message}", RuntimeWarning, stacklevel=_CALLER)
 
@@ -78,9 +78,9 @@ def optimize(model: Model, **options: Unpack[OptimizeOptions]) -> Model:
 
 
 @takes(OptimizeOptions)
-def analyze(model: ir.Model | onnx.ModelProto, **options: Unpack[OptimizeOptions]) -> Analysis:
+def analyze(model: ir.Model | onnx.ModelProto, **keywords: Unpack[OptimizeOptions]) -> Analysis:
     """Infer without changing `model`, and return the facts to query. The arguments are those of `optimize`."""
-    return Analysis(snapshot(to_ir(model)), context_of(**options))
+    return Analysis(snapshot(to_ir(model)), options_of(**keywords))
 
 
 def register_op(domain: str, op_type: str) -> Callable[[Function], Function]:

@@ -11,11 +11,11 @@ from onnxscript import optimizer
 from onnxscript.rewriter import pattern
 
 from symdims._api import infer
-from symdims._conversion import Model, changed, copied
 from symdims._errors import SymdimsError
-from symdims._rewriting.context import Context
+from symdims._files.conversion import Model, changed, copied
+from symdims._pipeline import infer_for_writing, rewrite
+from symdims._rewriter.options import Options
 from symdims.passes import OptimizePass
-from symdims.passes._pipeline import infer_for_writing, rewrite
 
 __all__ = ["optimize", "rules"]
 
@@ -27,8 +27,8 @@ def optimize(model: Model, **onnxscript_options: Any) -> Model:
         if onnxscript_options.get("inline", True) and model.functions:
             optimizer.inline(infer(model))  # so that the functions' values get dims too
         optimizer.optimize(infer(model), **onnxscript_options)
-        context = Context()
-        rewrite(infer_for_writing(model, context)[0], context, stages=())  # only guards and annotates
+        options = Options()
+        rewrite(infer_for_writing(model, options)[0], options, stages=())  # only guards and annotates
 
     if isinstance(model, onnx.ModelProto):
         return changed(copied(model), run)  # onnxscript renames tensors, which the proto would share

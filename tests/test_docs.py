@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from symdims._cli import main
-from symdims._inference.ops.registry import OPERATORS
+from symdims._ops.registry import OPERATORS
 from tests.support import TESTDATA
 
 ROOT = TESTDATA.parent

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import symdims
-from symdims._inference.premises import METADATA_FORMAT
+from symdims._inference.assumptions import METADATA_FORMAT
 from tests.support import TESTDATA, load
 
 

@@ -9,9 +9,9 @@ import pytest
 import symdims
 from symdims._algebra.prover import Prover
 from symdims._inference.engine import Engine
-from symdims._inference.table import Table
-from symdims._rewriting.site import Site
-from symdims._rewriting.wide import remove_node, set_input
+from symdims._inference.table import EquivalenceTable
+from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.onnx_ir_workarounds import remove_node, set_input
 
 
 def model(inputs, outputs, lines):
@@ -47,9 +47,9 @@ def shared_by_layers(size):
     ("case", "size", "owner", "method", "factor"),
     [
         (nested_loops, 5, Engine, "walk", 5),
-        (unrolled_steps, 25, Table, "given", 2.5),
+        (unrolled_steps, 25, EquivalenceTable, "given", 2.5),
         (running_sum, 20, Prover, "_prove", 2.5),
-        (shared_by_layers, 50, Site, "__init__", 2.2),
+        (shared_by_layers, 50, RewriteContext, "__init__", 2.2),
     ],
 )
 def test_twice_the_size_takes_a_bounded_multiple_of_calls(monkeypatch, case, size, owner, method, factor):

@@ -9,18 +9,22 @@ import symdims
 
 PACKAGE = Path(symdims.__file__).parent
 LAYERS = [
-    {"_errors", "_graphs", "_version"},
-    {"_algebra", "_validation", "_child"},
+    {"_errors", "_version"},
+    {"_algebra", "_graph", "_ort.child"},
     {"_transforms.records"},  # What a transform must give is stated apart from the code that applies it.
-    {"_inference", "_files"},
-    {"_rewriting", "_conversion", "_cost", "_sizes"},
-    {"_ort"},
+    {"_inference.table", "_inference.facts"},
+    {"_inference.scope", "_sizes.solver"},
+    {"_ops", "_sizes.valid_sizes"},
+    {"_sizes.ties", "_ort.targets"},
+    {"_inference", "_ort.hazards", "_files"},
+    {"_rewriter", "_cost", "_report.records"},
+    {"_ort", "_sizes"},
     {"_simplify", "fusions"},
-    {"_moves"},
     {"_transforms"},
-    {"_reporting"},
-    {"passes"},
-    {"_verify"},
+    {"_report"},
+    {"_pipeline"},
+    {"_options"},
+    {"passes", "_verify"},
     {"_benchmark"},
     {"_analysis"},
     {"_api"},
@@ -46,11 +50,14 @@ def layer_of(path):
 
 
 def test_imports_point_one_way():
+    upward = set()
     for module in MODULES:
         own = layer_of(module.with_suffix("").parts)
         for path in imports(module):
             if path[0] == "symdims" and layer_of(path[1:]) != own:
-                assert LEVEL[layer_of(path[1:])] < LEVEL[own], f"{module} imports {'.'.join(path)}"
+                if LEVEL[layer_of(path[1:])] >= LEVEL[own]:
+                    upward.add(f"{module} imports {'.'.join(path[:-1])}")
+    assert not upward, "\n".join(sorted(upward))
 
 
 def test_the_algebra_knows_nothing_of_onnx():

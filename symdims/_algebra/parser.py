@@ -30,7 +30,7 @@ class ParseError(ValueError):
 
 def parse(text: str, names: Collection[str] = ()) -> Dim:
     """Read the formula in `text`. Each of `names` is read as one name, however oddly it is spelled."""
-    parser = _Parser(text, names)
+    parser = _FormulaParser(text, names)
     dim = parser.sum()
     parser.expect("")
     return dim
@@ -38,7 +38,7 @@ def parse(text: str, names: Collection[str] = ()) -> Dim:
 
 def parse_conditions(text: str, names: Collection[str] = ()) -> list[Condition]:
     """Read comparisons, which may be chained or joined by `or`, as conditions that must all hold."""
-    parser = _Parser(text, names)
+    parser = _FormulaParser(text, names)
     conditions = parser.chain()
     while parser.take("or"):
         other = parser.chain()
@@ -49,7 +49,7 @@ def parse_conditions(text: str, names: Collection[str] = ()) -> list[Condition]:
     return conditions
 
 
-class _Parser:
+class _FormulaParser:
     """Parses by recursive descent, with one method for each level of precedence."""
 
     def __init__(self, text: str, names: Collection[str]) -> None:

@@ -13,13 +13,13 @@ import onnx_ir as ir
 import psutil
 
 from symdims._benchmark.memory import MemoryProbe, NotMeasured
-from symdims._cost.meter import Meter, weight_bytes
+from symdims._cost.model import CostModel, weight_bytes
 from symdims._cost.units import in_bytes
 from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
-from symdims._graphs import defined_values
-from symdims._reporting.one_free_dim import OneFreeDim
-from symdims._reporting.records import Fit
+from symdims._graph.walks import defined_values
+from symdims._report.records import Fit
+from symdims._sizes.one_free_dim import OneFreeDim
 
 _ENDLESS = 2**50  # No size that fits comes near.
 _MARGIN = 1.06  # Two processes that run the same sizes differ by a few percent.
@@ -36,7 +36,7 @@ _FIRST_STEP, _MAX_GROWTH = 32 << 20, 16  # The live bytes grow in steps, in case
 _NOISE = 4 << 20
 
 
-def largest_fit(dim: OneFreeDim, meter: Meter, memory: int) -> Fit:
+def largest_fit(dim: OneFreeDim, meter: CostModel, memory: int) -> Fit:
     """Find the largest valid size of `dim` at which the model of `meter` loads and runs in `memory` bytes."""
     with ExitStack() as stack:
         with reporting("write to", Path(tempfile.gettempdir())):
@@ -52,7 +52,7 @@ class _FitSearch:
     to the live tensors. The exponent is above 1 where a kernel holds more than its tensors, as attention does.
     """
 
-    def __init__(self, dim: OneFreeDim, meter: Meter, probe: MemoryProbe, memory: int) -> None:
+    def __init__(self, dim: OneFreeDim, meter: CostModel, probe: MemoryProbe, memory: int) -> None:
         self._dim = dim
         self._meter = meter
         self._probe = probe
@@ -199,5 +199,5 @@ class _FitSearch:
         return self._valid(good)
 
 
-def _has_bound(meter: Meter, value: ir.Value) -> bool:
+def _has_bound(meter: CostModel, value: ir.Value) -> bool:
     return isinstance(meter.bytes(value), int) and not meter.uncounted

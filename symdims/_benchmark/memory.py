@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from symdims._child.process import Child, Ended, NotStarted, Refused
 from symdims._errors import SymdimsError
 from symdims._files.writing import Writer
 from symdims._inference.result import Inference
+from symdims._ort.child.process import Child, Ended, NotStarted, Refused
 from symdims._sizes.search import Candidate
 from symdims._sizes.wishes import Fallback
-from symdims._verify.inputs.space import Space
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.values import UNPADDED, Values
 from symdims._verify.result import Unverifiable
 
@@ -34,7 +34,7 @@ class MemoryProbe:
     """Runs a copy of one model at given sizes. Each measurement has a new process, since a peak cannot be reset."""
 
     def __init__(self, inferred: Inference, folder: Path) -> None:
-        self._space = Space(inferred, inferred.model)
+        self._space = InputSpace(inferred, inferred.model)
         self._path = folder / "model.onnx"
         Writer(inferred.model).write(self._path, "model.data")
 

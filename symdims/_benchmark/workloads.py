@@ -11,7 +11,7 @@ from symdims._sizes.search import Candidate
 from symdims._sizes.wishes import TYPICAL, TYPICAL_STEP, DimKind
 from symdims._verify.inputs.budget import Memory
 from symdims._verify.inputs.feeds import Feed, bad_feed
-from symdims._verify.inputs.space import Sizes, Space
+from symdims._verify.inputs.input_space import InputSpace, Sizes
 from symdims._verify.inputs.trials import given_sizes
 from symdims._verify.inputs.values import PADDED, UNPADDED, Role, Values, role_of
 from symdims._verify.result import Unverifiable, at_sizes
@@ -26,7 +26,7 @@ class Workload(NamedTuple):
     padding: float = 0.0  # This share of a made-up mask is 0.
 
 
-def given_workloads(space: Space, runtime: Runtime, feeds: list[Feed]) -> list[Workload]:
+def given_workloads(space: InputSpace, runtime: Runtime, feeds: list[Feed]) -> list[Workload]:
     """Check the user's feeds on the original, which `runtime` holds."""
     workloads = [Workload(sizes, feed) for sizes, feed in zip(given_sizes(space, feeds), feeds)]
     for number, workload in enumerate(workloads):
@@ -38,7 +38,9 @@ def given_workloads(space: Space, runtime: Runtime, feeds: list[Feed]) -> list[W
     return workloads
 
 
-def typical_workloads(space: Space, runtime: Runtime, wanted: Mapping[str, int], *, padded: bool) -> list[Workload]:
+def typical_workloads(
+    space: InputSpace, runtime: Runtime, wanted: Mapping[str, int], *, padded: bool
+) -> list[Workload]:
     """Make one whole input, and for a model with a cache also one step. `runtime` holds the original.
 
     `wanted` has sizes that the user prefers. A model that skips padding is timed on a `padded` batch.
@@ -68,7 +70,7 @@ def typical_workloads(space: Space, runtime: Runtime, wanted: Mapping[str, int],
     return workloads
 
 
-def _that_fit(space: Space, candidates: Iterator[Candidate], obstacles: list[str]) -> Iterator[Candidate]:
+def _that_fit(space: InputSpace, candidates: Iterator[Candidate], obstacles: list[str]) -> Iterator[Candidate]:
     """Sizes that are out of proportion to the model come last. Only the first is tried, since that is costly."""
     modest = Memory(space.shapes, modest=True)
     large = []
@@ -85,6 +87,6 @@ def _that_fit(space: Space, candidates: Iterator[Candidate], obstacles: list[str
             obstacles.append(f"{at_sizes(candidate.sizes)}, {objection}")
 
 
-def _padding(space: Space, feed: Feed) -> float:
+def _padding(space: InputSpace, feed: Feed) -> float:
     masks = [feed[value.name or ""] for value in space.inputs if role_of(value) is Role.MASK]
     return max((float(np.mean(mask == 0)) for mask in masks if np.size(mask)), default=0.0)

@@ -9,12 +9,12 @@ from typing import NoReturn, TypeVar
 
 from symdims import _files
 from symdims._cli import slips, values
-from symdims._cli.options import Options
+from symdims._cli.options import CommandOptions
 from symdims._errors import SymdimsError
-from symdims._rewriting.target import ORT, TARGETS
-from symdims._rewriting.worklist import names_in
+from symdims._ort.targets import ORT, TARGETS
+from symdims._pipeline import ALL_STAGES
+from symdims._rewriter.worklist import names_in
 from symdims._version import __version__
-from symdims.passes._pipeline import ALL_STAGES
 
 _DESCRIPTION = """\
 Give every dim of an ONNX model a true name, then use the names to optimize it.
@@ -45,7 +45,7 @@ _NOT_WITH_COMPARE = ("--infer-only", "--plain-names", "--no-verify", "--explain"
 _Value = TypeVar("_Value")
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         _refuse(message)
 
@@ -53,7 +53,7 @@ class _Parser(argparse.ArgumentParser):
         return flag != "-q" and self.get_default(flag[2:].replace("-", "_")) is not False
 
 
-def parse_arguments(words: Sequence[str]) -> Options:
+def parse_arguments(words: Sequence[str]) -> CommandOptions:
     parser = _parser()
     args, unknown = parser.parse_known_intermixed_args(words)
     if not any(word.startswith("-") for word in unknown):
@@ -65,7 +65,7 @@ def parse_arguments(words: Sequence[str]) -> Options:
     given = [f"--{name.replace('_', '-')}" for name, value in vars(args).items() if value != parser.get_default(name)]
     model = values.path(args.model)
     output = None if args.output is None else values.path(args.output)
-    options = Options(
+    options = CommandOptions(
         model=model,
         output=output,
         compare=args.compare,
@@ -131,7 +131,7 @@ def _axes_by_input(axes: Iterable[tuple[str, int, str]]) -> dict[str, dict[int, 
     return by_input
 
 
-def _check_combination(options: Options, given: Sequence[str]) -> None:
+def _check_combination(options: CommandOptions, given: Sequence[str]) -> None:
     def forbid(flags: Iterable[str], reason: str) -> None:
         for flag in flags:
             if flag in given:
@@ -163,8 +163,8 @@ def _check_combination(options: Options, given: Sequence[str]) -> None:
         _refuse("--inputs is for the check that --no-verify skips")
 
 
-def _parser() -> _Parser:
-    parser = _Parser(
+def _parser() -> _ArgumentParser:
+    parser = _ArgumentParser(
         prog="symdims",
         usage="%(prog)s MODEL [OUTPUT] [options]",
         description=_DESCRIPTION,

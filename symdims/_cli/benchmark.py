@@ -16,20 +16,20 @@ from symdims._benchmark import timing
 from symdims._benchmark.speedups import Speedup
 from symdims._benchmark.workloads import given_workloads, typical_workloads
 from symdims._cli.jobs import Feeds
-from symdims._cli.options import Options
+from symdims._cli.options import CommandOptions
 from symdims._cli.terminal import Field
+from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.declared import InputDims, declared_dims
 from symdims._inference.names import NamePool
-from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
-from symdims._inference.table import Table
+from symdims._inference.table import EquivalenceTable
+from symdims._options import options_of
+from symdims._pipeline import apply_transforms, snapshot
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.feeds import checked_feeds
-from symdims._verify.inputs.space import Sizes, Space
+from symdims._verify.inputs.input_space import InputSpace, Sizes
 from symdims._verify.result import Unverifiable, at_sizes
 from symdims._verify.runtime import Failed, Runtime
-from symdims.passes._options import context_of
-from symdims.passes._pipeline import adapt, snapshot
 
 _MAX_OPERATORS, _LEAST_SHARE = 5, 0.01
 _STYLES = {"faster": "green", "no gain": "yellow", "slower": "red"}
@@ -73,13 +73,13 @@ class Benchmark:
         return {"error": self.error, "timings": timings}
 
 
-def benchmark(options: Options, result: ir.Model, feeds: Feeds, usual: Sizes) -> Benchmark:
+def benchmark(options: CommandOptions, result: ir.Model, feeds: Feeds, usual: Sizes) -> Benchmark:
     """Call it before `result` is written, perhaps over the original. Only inputs that do not fit are an error."""
     original = snapshot(_files.load(options.model))
-    own = InputDims(original, NamePool(original), Table()).meanings
-    renames = {old: new for old, new in context_of(dims=options.dims).renames.items() if old in own}
-    adapt(renamed := snapshot(original), context_of(dims=renames))
-    space = Space(Inference(renamed, Premises()), result)
+    own = InputDims(original, NamePool(original), EquivalenceTable()).meanings
+    renames = {old: new for old, new in options_of(dims=options.dims).renames.items() if old in own}
+    apply_transforms(renamed := snapshot(original), options_of(dims=renames))
+    space = InputSpace(Inference(renamed, UserAssumptions()), result)
     if (conflict := _fixed_apart(original, result)) is not None:
         return Benchmark(error=conflict)
     given = checked_feeds(result.graph, feeds) if feeds else None

@@ -19,8 +19,8 @@ from symdims._cli.arguments import parse_arguments
 from symdims._cli.folder_command import FolderCommand
 from symdims._cli.jobs import job_for_file
 from symdims._cli.largest import largest
-from symdims._cli.options import Options
-from symdims._cli.outcome import BROKEN, DONE, INTERRUPTED, REFUSED, Outcome, finish
+from symdims._cli.options import CommandOptions
+from symdims._cli.outcome import BROKEN, DONE, INTERRUPTED, REFUSED, JobResult, finish
 from symdims._cli.terminal import Screen, Terminal
 from symdims._errors import SymdimsError
 
@@ -71,7 +71,7 @@ def _exit_once(number: int, frame: object) -> None:
     sys.exit(128 + number)
 
 
-def _run_on_file(options: Options, terminal: Terminal) -> int:
+def _run_on_file(options: CommandOptions, terminal: Terminal) -> int:
     slips.check_output(options)
     slips.check_report(options)
     with terminal.working("Reading"):
@@ -94,7 +94,7 @@ def _run_on_file(options: Options, terminal: Terminal) -> int:
     return status
 
 
-def _saved(result: ir.Model, source: Path, output: Path, outcome: Outcome) -> Outcome:
+def _saved(result: ir.Model, source: Path, output: Path, outcome: JobResult) -> JobResult:
     """Write the result, and return the outcome with the sizes of both files."""
     assert outcome.report is not None
     size_before = _files.stored_bytes(source)
@@ -103,7 +103,7 @@ def _saved(result: ir.Model, source: Path, output: Path, outcome: Outcome) -> Ou
     return dataclasses.replace(outcome, report=report)
 
 
-def _screen(options: Options, outcome: Outcome) -> Screen:
+def _screen(options: CommandOptions, outcome: JobResult) -> Screen:
     name = options.model.name
     report = outcome.report
     if outcome.explanation is not None:

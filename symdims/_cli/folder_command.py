@@ -14,8 +14,8 @@ from symdims import _files
 from symdims._cli import folder_table, screens, slips, steps
 from symdims._cli.folder_table import FolderTable
 from symdims._cli.jobs import cause_of, jobs_for_folder
-from symdims._cli.options import Options
-from symdims._cli.outcome import Outcome, finish
+from symdims._cli.options import CommandOptions
+from symdims._cli.outcome import JobResult, finish
 from symdims._cli.terminal import Field, Rows, Terminal
 from symdims._errors import SymdimsError
 from symdims._files.folders import Folder
@@ -24,10 +24,10 @@ from symdims._files.folders import Folder
 class FolderCommand:
     """Processes each model as if it were alone, goes on after a failure, and shows a table."""
 
-    def __init__(self, options: Options, terminal: Terminal) -> None:
+    def __init__(self, options: CommandOptions, terminal: Terminal) -> None:
         self._options = options
         self._terminal = terminal
-        self._outcomes: dict[Path, Outcome] = {}
+        self._outcomes: dict[Path, JobResult] = {}
         self._earlier_report = []  # It is no part of the folder that it lies in.
         if options.report is not None and slips.is_report(options.report):
             self._earlier_report.append(options.report)
@@ -106,7 +106,7 @@ class FolderCommand:
                 cause = cause_of(error)
             else:
                 return result
-        self._outcomes[name] = Outcome("failed", error=cause, unused=job.unused)
+        self._outcomes[name] = JobResult("failed", error=cause, unused=job.unused)
         return None
 
     def _working(self, name: Path, activity: str) -> AbstractContextManager[None]:

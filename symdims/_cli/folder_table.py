@@ -10,10 +10,10 @@ from pathlib import Path
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from symdims._cli.outcome import Outcome
+from symdims._cli.outcome import JobResult
 from symdims._cli.screens import counted, fused_nodes, some, summary, tally
 from symdims._cli.terminal import Field, Screen, printable
-from symdims._reporting.records import Report
+from symdims._report.records import Report
 
 _COLUMNS = "{:>7} {:>7} {:>7}  "
 _STYLES = {"verified": "green", "not verified": "yellow", "mismatch": "red", "failed": "red"}
@@ -48,7 +48,7 @@ class FolderTable:
     def heading(self) -> Screen:
         return [_TableRow("Model", self._column, ("Nodes", "After", "Fused"), "Result", "bold")]
 
-    def row(self, name: Path, outcome: Outcome) -> Screen:
+    def row(self, name: Path, outcome: JobResult) -> Screen:
         report = outcome.report
         numbers: Sequence[object]
         if report is None:
@@ -62,7 +62,7 @@ class FolderTable:
         return [_TableRow(name.as_posix(), self._column, numbers, outcome.status)]
 
 
-def findings(outcomes: Mapping[Path, Outcome]) -> Screen:
+def findings(outcomes: Mapping[Path, JobResult]) -> Screen:
     """Lay out the models' summaries as one. A line that holds only for some models names them."""
     owners: dict[Field, list[Path]] = {}
     fused: Counter[str] = Counter()
@@ -85,7 +85,7 @@ def findings(outcomes: Mapping[Path, Outcome]) -> Screen:
     return fields
 
 
-def input_dims(outcomes: Mapping[Path, Outcome]) -> Screen:
+def input_dims(outcomes: Mapping[Path, JobResult]) -> Screen:
     """Lay out the input dims, with one line for those that the same models have."""
     owners: dict[str, list[Path]] = {}
     for name, outcome in outcomes.items():
@@ -98,7 +98,7 @@ def input_dims(outcomes: Mapping[Path, Outcome]) -> Screen:
     return [Field("Dims", _about(some(dims, _MAX_DIMS), names, outcomes)) for names, dims in dims_by_owners.items()]
 
 
-def written(target: Path, outcomes: Mapping[Path, Outcome], copied: int, left_out: Mapping[Path, str]) -> Screen:
+def written(target: Path, outcomes: Mapping[Path, JobResult], copied: int, left_out: Mapping[Path, str]) -> Screen:
     by_reason: dict[str, list[str]] = {}
     for path, reason in left_out.items():
         by_reason.setdefault(reason, []).append(path.as_posix())

@@ -15,22 +15,22 @@ import onnx_ir as ir
 from symdims import _files
 from symdims._algebra.condition import condition_symbols
 from symdims._algebra.parser import ParseError, parse_conditions
-from symdims._cli.options import Options
+from symdims._cli.options import CommandOptions
 from symdims._cli.ranges import Profile, profile_of, range_flag, spelled_range
 from symdims._cli.values import split_list
 from symdims._errors import SymdimsError
-from symdims._graphs import defined_values
+from symdims._graph.walks import defined_values
 from symdims._inference.declared import InputDims
 from symdims._inference.names import NamePool
 from symdims._inference.result import Inference
-from symdims._inference.table import Table
+from symdims._inference.table import EquivalenceTable
+from symdims._options import options_of
+from symdims._pipeline import apply_transforms, infer_for_writing, snapshot
 from symdims._transforms.dynamic.building import name_axes
 from symdims._transforms.dynamic.request import EVERY_INPUT, resolve
 from symdims._transforms.keep import names_a_tensor
 from symdims._verify import read_feeds
 from symdims._verify.inputs.feeds import checked_feeds
-from symdims.passes._options import context_of
-from symdims.passes._pipeline import adapt, infer_for_writing, snapshot
 
 Feeds = Sequence[Mapping[str, Any]]
 
@@ -39,7 +39,7 @@ Feeds = Sequence[Mapping[str, Any]]
 class Job:
     """One model, with the options that would process it alone."""
 
-    options: Options
+    options: CommandOptions
     feeds: Feeds = ()
     profile: Profile | None = None
     dims: Collection[str] = ()  # Options may name these.
@@ -47,16 +47,16 @@ class Job:
     error: str | None = None  # This is why it cannot be processed.
 
 
-def job_for_file(options: Options) -> Job:
+def job_for_file(options: CommandOptions) -> Job:
     options = _with_lists_split(options, [options.model])
     feeds = read_feeds(options.inputs) if options.inputs else ()
     profile = profile_of(_inferred(options), options.ranges) if options.ranges else None
     return Job(options, feeds, profile)
 
 
-def jobs_for_folder(options: Options, names: Collection[Path]) -> dict[Path, Job]:
+def jobs_for_folder(options: CommandOptions, names: Collection[Path]) -> dict[Path, Job]:
     options = _with_lists_split(options, [options.model / name for name in names])
-    context_of(**options.keywords())  # A bad option is not the fault of each model.
+    options_of(**options.keywords())  # A bad option is not the fault of each model.
     feeds = read_feeds(options.inputs) if options.inputs else ()
     jobs = {}
     for name in names:
@@ -88,7 +88,7 @@ def cause_of(error: Exception) -> str:
     return f"unexpected {error!r}; run it alone for a traceback"
 
 
-def _with_lists_split(options: Options, models: Iterable[Path]) -> Options:
+def _with_lists_split(options: CommandOptions, models: Iterable[Path]) -> CommandOptions:
     """Split the comma lists of `--assume` and `--keep`. Only the models tell if a comma is part of a name."""
     if all(split_list(text) == [text] for text in (*options.assume, *options.keep)):
         return options
@@ -112,21 +112,21 @@ def _with_lists_split(options: Options, models: Iterable[Path]) -> Options:
     return dataclasses.replace(options, assume=items_of(options.assume), keep=items_of(options.keep))
 
 
-def _fitted(options: Options, feeds: Feeds) -> Job:
+def _fitted(options: CommandOptions, feeds: Feeds) -> Job:
     """Return the job with those options and feeds that name something that the model has."""
     if not (options.dims or options.assume or options.dynamic or options.keep or feeds):
         return Job(options)
     model = snapshot(_files.load(options.model))
-    adapt(model, context_of(freeze=options.freeze))
+    apply_transforms(model, options_of(freeze=options.freeze))
     keep = tuple(request for request in options.keep if names_a_tensor(model.graph, request))
 
     ports = {EVERY_INPUT, *(value.name for value in (*model.graph.inputs, *model.graph.outputs))}
     dynamic = {name: axes for name, axes in options.dynamic.items() if name in ports}
     name_axes(model, resolve(model, dynamic).names)
 
-    all_renames = context_of(dims=options.dims).renames
+    all_renames = options_of(dims=options.dims).renames
     renames = {name: all_renames[name] for name in _input_dims(model) if name in all_renames}
-    adapt(model, context_of(dims=renames))
+    apply_transforms(model, options_of(dims=renames))
     new_names = _input_dims(model)
     dims = {}
     for name, given in options.dims.items():
@@ -148,7 +148,7 @@ def _fitted(options: Options, feeds: Feeds) -> Job:
     return Job(fitted, own_feeds, dims=known_dims, unused=tuple(unused))
 
 
-def _naming_flags(options: Options) -> list[str]:
+def _naming_flags(options: CommandOptions) -> list[str]:
     """Spell the flags that name a dim or a tensor as the user would."""
     flags = []
     for name, axes in options.dynamic.items():
@@ -159,7 +159,7 @@ def _naming_flags(options: Options) -> list[str]:
     return [shlex.join(flag) for flag in flags]
 
 
-def _refuse_unused(options: Options, feeds: Feeds, jobs: Sequence[Job]) -> None:
+def _refuse_unused(options: CommandOptions, feeds: Feeds, jobs: Sequence[Job]) -> None:
     dims = dict.fromkeys(name for job in jobs for name in job.dims)
     listing = f"their input dims are {', '.join(map(repr, dims))}" if dims else "their inputs have no dynamic dim"
     for name, given in options.dims.items():
@@ -209,21 +209,21 @@ def _with_profile(job: Job, name: Path) -> Job:
     return dataclasses.replace(job, options=options, profile=profile, unused=tuple(unused))
 
 
-def _refuse_unused_ranges(options: Options, jobs: Collection[Job]) -> None:
+def _refuse_unused_ranges(options: CommandOptions, jobs: Collection[Job]) -> None:
     """A model that cannot be read has kept all ranges, since it might have any dim."""
     for dim in options.ranges:
         if not any(dim in job.options.ranges for job in jobs):
             raise SymdimsError(f"cannot give {dim!r} a range: none of the models has such an input dim")
 
 
-def _inferred(options: Options) -> Inference:
+def _inferred(options: CommandOptions) -> Inference:
     """Infer the shapes of the model with the inputs that the options give it."""
-    inferred, _ = infer_for_writing(_files.load(options.model), context_of(**options.keywords()))
+    inferred, _ = infer_for_writing(_files.load(options.model), options_of(**options.keywords()))
     return inferred
 
 
 def _input_dims(model: ir.Model) -> list[str]:
-    return list(InputDims(model, NamePool(model), Table()).meanings)
+    return list(InputDims(model, NamePool(model), EquivalenceTable()).meanings)
 
 
 def _speaks_of(assumption: str, dims: Collection[str]) -> bool:

@@ -8,14 +8,14 @@ from symdims import _files
 from symdims._analysis import Analysis
 from symdims._api import analyze, optimize
 from symdims._cli import steps
-from symdims._cli.options import Options
+from symdims._cli.options import CommandOptions
 from symdims._cli.outcome import DONE
 from symdims._cli.terminal import Field, Screen, Terminal
 from symdims._cost.units import in_bytes
-from symdims._reporting.records import Fit
+from symdims._report.records import Fit
 
 
-def largest(options: Options, terminal: Terminal) -> int:
+def largest(options: CommandOptions, terminal: Terminal) -> int:
     with terminal.working("Analyzing"):
         analysis = steps.analyzed(options)
         assert options.fit is not None
@@ -27,7 +27,7 @@ def largest(options: Options, terminal: Terminal) -> int:
     return DONE
 
 
-def _of_result(options: Options) -> Analysis:
+def _of_result(options: CommandOptions) -> Analysis:
     return analyze(optimize(_files.load(options.model), **options.keywords()), allow_empty=options.allow_empty)
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from symdims._rewriting.target import ORT
+from symdims._ort.targets import ORT
 
 
 @dataclass(frozen=True)
-class Options:
+class CommandOptions:
     """The checked arguments. Each model of a folder gets a copy that has its own paths and the flags that fit it."""
 
     model: Path

@@ -10,11 +10,11 @@ from typing import Any
 
 from symdims import _files
 from symdims._cli.benchmark import Benchmark
-from symdims._cli.options import Options
+from symdims._cli.options import CommandOptions
 from symdims._cli.ranges import Profile
 from symdims._cli.terminal import Part, Screen, Terminal
 from symdims._errors import SymdimsError
-from symdims._reporting.records import Report
+from symdims._report.records import Report
 
 DONE = 0
 MISMATCH = 1
@@ -26,7 +26,7 @@ _FOLDER_FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobResult:
     status: str  # It is a verdict, or "written", "inspected" or "failed".
     report: Report | None = None
     error: str | None = None  # This is why the result must not be used.
@@ -61,7 +61,7 @@ class Outcome:
         return record
 
 
-def finish(options: Options, outcomes: Mapping[Path, Outcome], terminal: Terminal) -> int:
+def finish(options: CommandOptions, outcomes: Mapping[Path, JobResult], terminal: Terminal) -> int:
     """Write the report, if one was asked for, and return the exit status."""
     status = _exit_status(options, outcomes.values())
     if options.report is None:
@@ -77,7 +77,7 @@ def finish(options: Options, outcomes: Mapping[Path, Outcome], terminal: Termina
     return status
 
 
-def _exit_status(options: Options, outcomes: Collection[Outcome]) -> int:
+def _exit_status(options: CommandOptions, outcomes: Collection[JobResult]) -> int:
     statuses = {outcome.status for outcome in outcomes}
     has_error = any(outcome.error is not None for outcome in outcomes)
     if "mismatch" in statuses:
@@ -89,7 +89,7 @@ def _exit_status(options: Options, outcomes: Collection[Outcome]) -> int:
     return DONE
 
 
-def _report(options: Options, outcomes: Mapping[Path, Outcome]) -> object:
+def _report(options: CommandOptions, outcomes: Mapping[Path, JobResult]) -> object:
     if not options.is_folder:
         (outcome,) = outcomes.values()
         return outcome.record()

@@ -16,14 +16,14 @@ from symdims._algebra.expr import symbol
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._cli.terminal import Field, Part, Screen, Verbatim, printable
 from symdims._errors import SymdimsError
+from symdims._inference.assumptions import list_dims
 from symdims._inference.declared import declared_dims
-from symdims._inference.premises import list_dims
 from symdims._inference.result import Inference
-from symdims._inference.solving import Sizes, size_at
-from symdims._inference.ties import ties_of
-from symdims._inference.valid_sizes import ValidSizes, binding
-from symdims._reporting.constraints import tying_conditions
-from symdims._reporting.records import Assumption
+from symdims._report.records import Assumption
+from symdims._sizes.constraints import tying_conditions
+from symdims._sizes.solver import Sizes, size_at
+from symdims._sizes.ties import ties_of
+from symdims._sizes.valid_sizes import ValidSizes, binding
 from symdims._verify.inputs.feeds import required_inputs
 from symdims._verify.result import at_sizes
 
@@ -90,7 +90,7 @@ class Profile:
 def profile_of(inferred: Inference, ranges: Ranges) -> Profile:
     """Complete the user's ranges with the dims that follow from them, and check that the model takes them."""
     dims = inferred.input_dims
-    pins = inferred.premises.dims
+    pins = inferred.user_assumptions.dims
     _check_names(inferred, ranges)
     conditions = tying_conditions(inferred)
     ties, missing = ties_of(list(dims), {*ranges, *pins}, conditions)
@@ -125,7 +125,7 @@ def spelled_range(sizes: Sequence[int]) -> str:
 
 
 def _check_names(inferred: Inference, ranges: Ranges) -> None:
-    pins = inferred.premises.dims
+    pins = inferred.user_assumptions.dims
     for name, sizes in ranges.items():
         if _is_static(inferred.model) and name not in inferred.input_dims:
             raise SymdimsError(

@@ -11,8 +11,8 @@ from typing import Any
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._cost.units import in_bytes
-from symdims._reporting.records import Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
-from symdims._rewriting.target import CPU
+from symdims._ort.targets import CPU
+from symdims._report.records import Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
 
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3

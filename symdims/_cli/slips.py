@@ -10,7 +10,7 @@ from pathlib import Path
 
 from symdims import _files
 from symdims._cli import values
-from symdims._cli.options import Options
+from symdims._cli.options import CommandOptions
 from symdims._errors import SymdimsError
 from symdims._files.folders import Folder
 
@@ -71,7 +71,7 @@ def _advice(flag: str, value: str, word: str) -> str:
     return ", or ".join(choices) or f"{flag} takes one value"
 
 
-def check_output(options: Options) -> None:
+def check_output(options: CommandOptions) -> None:
     """Refuse an output file that cannot be written, or that would replace anything but a model."""
     output = options.output
     if output is None:
@@ -90,7 +90,7 @@ def check_output(options: Options) -> None:
         raise SymdimsError(f"{output} exists and is no model, so it is not replaced; {advice}")
 
 
-def check_report(options: Options, folder: Folder | None = None) -> None:
+def check_report(options: CommandOptions, folder: Folder | None = None) -> None:
     """Refuse a report file that cannot be written, or that would replace anything but a report."""
     report = options.report
     if report is None:
@@ -118,7 +118,7 @@ def is_report(path: Path) -> bool:
     return keys >= {"folder_format", "models"} or keys >= {"format", "inputs", "outputs"}
 
 
-def _is_needed(path: Path, options: Options, folder: Folder | None) -> bool:
+def _is_needed(path: Path, options: CommandOptions, folder: Folder | None) -> bool:
     """True if the command reads or writes `path`, whether or not it exists yet."""
     if options.output is not None and _files.is_inside(options.output, path):
         return True

@@ -15,83 +15,83 @@ from symdims._analysis import Analysis
 from symdims._api import analyze, infer
 from symdims._cli.benchmark import benchmark
 from symdims._cli.jobs import Job
-from symdims._cli.options import Options
-from symdims._cli.outcome import Outcome
+from symdims._cli.options import CommandOptions
+from symdims._cli.outcome import JobResult
 from symdims._errors import SymdimsError
+from symdims._inference.assumptions import Metadata
 from symdims._inference.facts import Basis
-from symdims._inference.premises import Metadata
-from symdims._reporting.describe import count_nodes
-from symdims._reporting.records import Check, Report
+from symdims._options import options_of
+from symdims._pipeline import apply_transforms, snapshot
+from symdims._report.describe import count_nodes
+from symdims._report.records import Check, Report
 from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._verify import verify
 from symdims.passes import InferShapesPass, OptimizePass
-from symdims.passes._options import context_of
-from symdims.passes._pipeline import adapt, snapshot
 
 Working = Callable[[str], AbstractContextManager[None]]  # It shows an activity while a block runs.
 
 
-def process(job: Job, working: Working) -> tuple[Outcome, ir.Model | None]:
+def process(job: Job, working: Working) -> tuple[JobResult, ir.Model | None]:
     """Inspect, rewrite or compare a model. Also return the result, if there is one that may be used."""
-    options = job.options
-    if options.only_inspects:
+    keywords = job.options
+    if keywords.only_inspects:
         with working("Analyzing"):
             return _inspected(job), None
-    if options.compare is None:
+    if keywords.compare is None:
         result, report = rewritten(job, working)
     else:
-        result, report = _compared(job, options.compare, working)
+        result, report = _compared(job, keywords.compare, working)
     check = report.verification
     status = "written" if check is None else check.status
-    outcome = Outcome(status, report, _objection(options, check), job.unused, compared_with=options.compare)
+    outcome = JobResult(status, report, _objection(keywords, check), job.unused, compared_with=keywords.compare)
     if outcome.error is not None:
         return outcome, None
     return _with_answers(outcome, job, result, working), result
 
 
-def analyzed(options: Options) -> Analysis:
-    return analyze(_files.load(options.model), **options.keywords())
+def analyzed(keywords: CommandOptions) -> Analysis:
+    return analyze(_files.load(keywords.model), **keywords.keywords())
 
 
 def rewritten(job: Job, working: Working) -> tuple[ir.Model, Report]:
     """Rewrite the model, and verify the result unless the user declines."""
-    options = job.options
+    keywords = job.options
     with working("Reading"):
-        model = _files.load(options.model)
+        model = _files.load(keywords.model)
     earlier_changes = len(Metadata.read(model).changes)
-    if options.infer_only:
+    if keywords.infer_only:
         with working("Inferring"):
-            report = InferShapesPass(**options.keywords())(model).report
+            report = InferShapesPass(**keywords.keywords())(model).report
     else:
         with working("Optimizing"):
-            report = OptimizePass(**options.keywords())(model).report
+            report = OptimizePass(**keywords.keywords())(model).report
     freed = set()
     for record in Metadata.read(model).changes[earlier_changes:]:
         if isinstance(record, DynamicRecord):
             freed |= {dim.name for dim in (*record.batches, *record.lengths)}
-    if options.plain_names:
-        infer(model, allow_empty=options.allow_empty, plain_names=True)
-    if options.no_verify:
+    if keywords.plain_names:
+        infer(model, allow_empty=keywords.allow_empty, plain_names=True)
+    if keywords.no_verify:
         return model, report
     with working("Verifying"):
         check = _verified(job, model, freed)
     return model, dataclasses.replace(report, verification=check)
 
 
-def _inspected(job: Job) -> Outcome:
-    options = job.options
-    outcome = Outcome("inspected", unused=job.unused, profile=job.profile)
-    asks_only_for_shapes = bool(options.ranges) and not options.is_folder
-    needs_report = options.report is not None or (options.explain is None and not asks_only_for_shapes)
-    if not needs_report and options.explain is None:
+def _inspected(job: Job) -> JobResult:
+    keywords = job.options
+    outcome = JobResult("inspected", unused=job.unused, profile=job.profile)
+    asks_only_for_shapes = bool(keywords.ranges) and not keywords.is_folder
+    needs_report = keywords.report is not None or (keywords.explain is None and not asks_only_for_shapes)
+    if not needs_report and keywords.explain is None:
         return outcome
-    analysis = analyzed(options)
+    analysis = analyzed(keywords)
     explanation = None
-    if options.explain is not None:
+    if keywords.explain is not None:
         try:
-            explanation = analysis.explain(options.explain)
+            explanation = analysis.explain(keywords.explain)
         except SymdimsError:
-            if not options.is_folder:  # In a folder, another model may have the name.
+            if not keywords.is_folder:  # In a folder, another model may have the name.
                 raise
     report = analysis.report if needs_report else None
     return dataclasses.replace(outcome, report=report, explanation=explanation)
@@ -107,7 +107,9 @@ def _compared(job: Job, other_path: Path, working: Working) -> tuple[ir.Model, R
     if job.options.assume:
         # Verification keeps to the assumptions that a result has stored. Only this copy in memory gets them.
         metadata = Metadata.read(other)
-        metadata.assumptions += [(Basis.USER, text) for text in context_of(**job.options.keywords()).premises.assume]
+        metadata.assumptions += [
+            (Basis.USER, text) for text in options_of(**job.options.keywords()).user_assumptions.assume
+        ]
         metadata.write(other)
     with working("Comparing"):
         check = _verified(job, other)
@@ -122,48 +124,48 @@ def _compared(job: Job, other_path: Path, working: Working) -> tuple[ir.Model, R
 
 def _verified(job: Job, result: ir.Model, freed: Collection[str] = ()) -> Check:
     """Verify `result` against the original, which first gets the interface that the options ask for."""
-    options = job.options
+    keywords = job.options
     # The original lacks the dims that were freed, under their first names and under new ones.
-    lacking = {*freed, *(given for name, given in options.dims.items() if name in freed)}
-    dims = {name: given for name, given in options.dims.items() if name not in lacking}
-    context = context_of(dims=dims, freeze=options.freeze)
-    original: Path | ir.Model = options.model
-    if context.renames or context.freeze:
-        original = snapshot(_files.load(options.model))
-        adapt(original, context)
-    verification = verify(original, result, job.feeds or None, dims=context.premises.dims)
+    lacking = {*freed, *(given for name, given in keywords.dims.items() if name in freed)}
+    dims = {name: given for name, given in keywords.dims.items() if name not in lacking}
+    options = options_of(dims=dims, freeze=keywords.freeze)
+    original: Path | ir.Model = keywords.model
+    if options.renames or options.freeze:
+        original = snapshot(_files.load(keywords.model))
+        apply_transforms(original, options)
+    verification = verify(original, result, job.feeds or None, dims=options.user_assumptions.dims)
     error = verification.max_error
     if error is not None and not math.isfinite(error):
         error = None  # JSON has no infinity.
     return Check(verification.status, verification.message, verification.sizes, error, verification.details)
 
 
-def _objection(options: Options, check: Check | None) -> str | None:
+def _objection(keywords: CommandOptions, check: Check | None) -> str | None:
     """Say why the result must not be written, if there is a reason."""
     if check is None or check.status == "verified":
         return None
     verdict = f"{check.status}: {check.message}"
     if check.status == "mismatch":
         return verdict
-    if options.in_place:
+    if keywords.in_place:
         return f"{verdict}; to replace the original all the same, add --no-verify, or choose another OUTPUT"
     return None
 
 
-def _with_answers(outcome: Outcome, job: Job, result: ir.Model, working: Working) -> Outcome:
+def _with_answers(outcome: JobResult, job: Job, result: ir.Model, working: Working) -> JobResult:
     """Add what `--range` and `--benchmark` ask for. This must happen before the result replaces the original."""
-    options = job.options
+    keywords = job.options
     usual_sizes: dict[str, int] = {}
-    if options.compare is not None:  # The other model need not be pinned.
-        usual_sizes.update(context_of(dims=options.dims).premises.dims)
+    if keywords.compare is not None:  # The other model need not be pinned.
+        usual_sizes.update(options_of(dims=keywords.dims).user_assumptions.dims)
     if job.profile is not None and outcome.report is not None:
         job.profile.check(outcome.report.assumptions)
         usual_sizes.update(job.profile.usual)
-        is_on_disk = options.output is not None or options.compare is not None
+        is_on_disk = keywords.output is not None or keywords.compare is not None
         profile = job.profile.for_model(result) if is_on_disk else job.profile
         outcome = dataclasses.replace(outcome, profile=profile)
-    if options.benchmark:
+    if keywords.benchmark:
         with working("Timing"):
-            timings = benchmark(options, result, job.feeds, usual_sizes)
+            timings = benchmark(keywords, result, job.feeds, usual_sizes)
         outcome = dataclasses.replace(outcome, benchmark=timings)
     return outcome

@@ -24,23 +24,23 @@ from symdims._algebra.expr import (
     symbols,
 )
 from symdims._cost.units import TYPICAL_SIZE
-from symdims._graphs import all_nodes, defined_values, op_name
+from symdims._graph.walks import all_nodes, defined_values, op_name
 from symdims._inference.result import Inference
-from symdims._inference.table import Source, Table
-from symdims._inference.tensor import Sequence
+from symdims._inference.table import EquivalenceTable, Source
+from symdims._ops.tensor import Sequence
 
 _NO_LIMIT = 2**31 - 1  # a bound from here on only stands for the range of a type
 _MAX_CONTENDERS = 32  # operands of one Max
 
 
-class Bounds:
+class UpperBounds:
     """A size for which no bound is known keeps its name."""
 
-    def __init__(self, inferred: Inference, graph: ir.Graph, caller: Bounds | None = None) -> None:
+    def __init__(self, inferred: Inference, graph: ir.Graph, caller: UpperBounds | None = None) -> None:
         self._inferred, self._graph, self._caller = inferred, graph, caller
         self._upper: dict[tuple[Dim, ir.Graph | None], tuple[Dim, bool]] = {}
         self._open: set[Atom] = set()  # names whose limit is being looked for
-        self._unknown_turns: dict[tuple[Bounds, ir.Node], Expr] = caller._unknown_turns if caller else {}
+        self._unknown_turns: dict[tuple[UpperBounds, ir.Node], Expr] = caller._unknown_turns if caller else {}
 
     def depends_on_data(self, dim: Dim) -> bool:
         ranks = self._inferred.table().ranks
@@ -84,7 +84,7 @@ class Bounds:
         axes: tuple[int, ...] = inferred.decode(lambda op, *_: op.attr("scan_input_axes"), node) or (0,)
         return info.shape[axes[-1]]
 
-    def _extreme(self, dim: Dim, table: Table, *, up: bool) -> Dim:
+    def _extreme(self, dim: Dim, table: EquivalenceTable, *, up: bool) -> Dim:
         if not self.depends_on_data(dim):
             return dim
         result: Dim = 0
@@ -95,7 +95,7 @@ class Bounds:
                 result += factor * product(self._of_atom(atom, table, up=up == (factor > 0)) for atom in monomial)
         return result
 
-    def _of_atom(self, atom: Atom, table: Table, *, up: bool) -> Dim:
+    def _of_atom(self, atom: Atom, table: EquivalenceTable, *, up: bool) -> Dim:
         if not self.depends_on_data(atom.dim):
             return atom.dim
         if not atom.args:
@@ -110,7 +110,7 @@ class Bounds:
             return minimum(*([arg for arg in args if not self.depends_on_data(arg)] or args) if up else args)
         return maximum(*args) if up or atom.kind is Kind.MAX else minimum(*args)
 
-    def _limit(self, name: Atom, table: Table) -> Dim:
+    def _limit(self, name: Atom, table: EquivalenceTable) -> Dim:
         """The most that a name can be, by the inequalities of the table and by the course of a loop."""
         if name in self._open:
             return name.dim
@@ -156,7 +156,7 @@ class Bounds:
         return limits
 
 
-def largest(amounts: list[Dim], table: Table) -> tuple[Dim, bool]:
+def largest(amounts: list[Dim], table: EquivalenceTable) -> tuple[Dim, bool]:
     """Their maximum, without those that another covers term by term; and whether some had to be merged into a bound."""
     if not any(isinstance(amount, Expr) for amount in amounts):
         return maximum(0, *amounts), False

@@ -10,8 +10,8 @@ import onnx
 from google.protobuf.message import DecodeError, EncodeError
 
 from symdims._errors import SymdimsError
-from symdims._graphs import MAP_DOMAIN
-from symdims._validation import TOO_DEEP
+from symdims._graph.validation import TOO_DEEP
+from symdims._graph.walks import MAP_DOMAIN
 
 MODEL_SUFFIXES = (".onnx", ".onnxtxt", ".onnxtext")  # No other kind of file has one of these.
 IR_VERSION_TAG = b"\x08"  # Writers of binary models put this field first.

@@ -15,8 +15,8 @@ from symdims._files.errors import reporting
 from symdims._files.formats import IR_VERSION_TAG, LFS_POINTER, has_model_suffix, hide_maps, identify, read_proto
 from symdims._files.paths import is_same, real
 from symdims._files.sparse import densify
-from symdims._files.tensor_slots import tensor_slots
-from symdims._validation import from_proto
+from symdims._graph.tensor_slots import tensor_slots
+from symdims._graph.validation import from_proto
 
 _MAX_GRAPH_BYTES = 10**8  # A larger model file is taken to hold its own weights.
 _TENSOR, _TENSORS = onnx.AttributeProto.TENSOR, onnx.AttributeProto.TENSORS

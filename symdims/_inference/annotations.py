@@ -10,11 +10,11 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, Expr, substitute
 from symdims._algebra.printer import show
 from symdims._inference.declared import declared_dims, is_own_name, read_formula
-from symdims._inference.hazards import Hazards
+from symdims._inference.dim_names import Spelling
 from symdims._inference.result import Inference
-from symdims._inference.spelling import Spelling
-from symdims._inference.table import Table
-from symdims._inference.tensor import Tensor
+from symdims._inference.table import EquivalenceTable
+from symdims._ops.tensor import Tensor
+from symdims._ort.hazards import Hazards
 
 Spelled = tuple[int | str, ...]
 
@@ -47,7 +47,7 @@ class Annotations:
         self.shapes: dict[ir.Value, Spelled] = {}  # for every tensor of known rank, constants' initializers aside
         self.aliases: dict[str, int | str] = {}  # each name that lost, with its representative
         self.mismatches: list[Mismatch] = []
-        self._spelled: dict[tuple[Table, tuple[Dim, ...]], Spelled] = {}
+        self._spelled: dict[tuple[EquivalenceTable, tuple[Dim, ...]], Spelled] = {}
         self._formulas: dict[str, Dim | None] = {}  # one that is not understood may be once more names are known
         self.hazards = Hazards(inferred, withheld.ranks, withheld.sizes)
 
@@ -57,7 +57,7 @@ class Annotations:
         self.spelling = Spelling(inferred, ((table, dim) for table, dims in distinct for dim in dims), plain=plain)
         for text, meaning in inferred.input_dims.items():
             if (winner := self.spelling.text(meaning)) != self.spelling.of_input(text):
-                if text not in inferred.premises.dims:
+                if text not in inferred.user_assumptions.dims:
                     self.aliases[text] = winner
         for value in graph.inputs:
             self._merge_input(value)
@@ -77,7 +77,7 @@ class Annotations:
             return self.shapes[value]
         return None if dims is None else tuple(self.spelling.text(d, self.inferred.table(value.graph)) for d in dims)
 
-    def _computed(self, graph: ir.Graph) -> Iterator[tuple[ir.Value, Table, tuple[Dim, ...]]]:
+    def _computed(self, graph: ir.Graph) -> Iterator[tuple[ir.Value, EquivalenceTable, tuple[Dim, ...]]]:
         inferred = self.inferred
         table = inferred.table(graph)
         for node in graph:
@@ -99,7 +99,7 @@ class Annotations:
                 self.mismatches.append(Mismatch(value, tuple(declared), self.shapes[value]))
 
     def _input_dim(self, declared: int | str | None, dim: Dim) -> int | str:
-        pins = self.inferred.premises.dims
+        pins = self.inferred.user_assumptions.dims
         if isinstance(dim, int):
             return dim
         text = declared if isinstance(declared, str) and declared in self.inferred.input_dims else show(dim)
@@ -114,13 +114,13 @@ class Annotations:
                 if is_name and isinstance(stated, str) and self.spelling.is_free(stated):
                     self.spelling.text(dim, declared=stated)
 
-    def _name_unknowns(self, value: ir.Value, table: Table, dims: tuple[Dim, ...]) -> None:
+    def _name_unknowns(self, value: ir.Value, table: EquivalenceTable, dims: tuple[Dim, ...]) -> None:
         for axis, dim in enumerate(dims):
             if isinstance(dim, Expr) and dim.atom in self.inferred.origins:
                 declared = declared_dims(value) or ()
                 self.spelling.text(dim, table, declared[axis] if len(declared) == len(dims) else None)
 
-    def _merge(self, value: ir.Value, table: Table, dims: tuple[Dim, ...]) -> None:
+    def _merge(self, value: ir.Value, table: EquivalenceTable, dims: tuple[Dim, ...]) -> None:
         declared = declared_dims(value)
         same_rank = declared if declared is not None and len(declared) == len(dims) else None
         spelled = self._spelled.get((table, dims))
@@ -150,7 +150,7 @@ class Annotations:
         pairs = zip(spelled, self.hazards.spared_numbers(value))
         return tuple(d if known or isinstance(d, str) else self.spelling.identifier(str(d)) for d, known in pairs)
 
-    def _agrees(self, stated: int | str | None, dim: Dim, own: int | str, table: Table) -> bool:
+    def _agrees(self, stated: int | str | None, dim: Dim, own: int | str, table: EquivalenceTable) -> bool:
         """Whether a declared dim is consistent with the inferred one. A new name becomes its alias."""
         if stated is None or str(stated) == str(own):
             return True
@@ -176,5 +176,5 @@ class Annotations:
             return own if own in inputs else stated
         if self._plain or value in self.withheld or stated in inputs:
             return own
-        remaining = {name: dim for name, dim in inputs.items() if name not in self.inferred.premises.dims}
+        remaining = {name: dim for name, dim in inputs.items() if name not in self.inferred.user_assumptions.dims}
         return stated if isinstance(read_formula(stated, remaining), Expr) else own

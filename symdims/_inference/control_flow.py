@@ -10,11 +10,11 @@ import onnx_ir as ir
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, maximum, minimum
 from symdims._inference.loops import loop, scan
-from symdims._inference.ops.registry import ANY, declare, form
-from symdims._inference.ops.sequences import merged
-from symdims._inference.rules import Op
 from symdims._inference.subgraph_walker import SubgraphWalker
-from symdims._inference.tensor import Info, Sequence, Tensor, Unknown
+from symdims._ops.op import Op
+from symdims._ops.registry import ANY, declare, form
+from symdims._ops.sequences import merged
+from symdims._ops.tensor import Info, Sequence, Tensor, Unknown
 
 
 def _if(op: Op, walker: SubgraphWalker, condition: Tensor) -> list[Info]:

@@ -5,21 +5,21 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from symdims._algebra.expr import Dim, substitute, symbols
-from symdims._inference.ops.integers import is_modest
-from symdims._inference.table import Table
-from symdims._inference.tensor import DataType, Info, Tensor
+from symdims._inference.table import EquivalenceTable
+from symdims._ops.integers import is_modest
+from symdims._ops.tensor import DataType, Info, Tensor
 
 MAX_COUNT = 2**31  # far enough from the limits of int64 not to wrap
 
 
-class Counter(NamedTuple):
+class LoopCounter(NamedTuple):
     """Only a guess, until a turn that starts from `at(n)` is seen to end with `at(n + 1)`."""
 
     first: Tensor
     steps: tuple[int, ...]
 
     @staticmethod
-    def guess(first: Info, entry: Info, result: Info) -> Counter | None:
+    def guess(first: Info, entry: Info, result: Info) -> LoopCounter | None:
         """From a turn on whose entry each element is a name. A step is what the turn makes of 0."""
         if not (isinstance(first, Tensor) and isinstance(entry, Tensor) and isinstance(result, Tensor)):
             return None
@@ -36,12 +36,12 @@ class Counter(NamedTuple):
             if not isinstance(step, int) or not symbols(after) or not is_modest(start + abs(step), MAX_COUNT):
                 return None
             steps.append(step)
-        return Counter(first, tuple(steps))
+        return LoopCounter(first, tuple(steps))
 
     def at(self, turn: Dim) -> Tensor:
         pairs = zip(self.first.symbolic_ints or (), self.steps)
         return Tensor(self.first.dtype, self.first.shape, tuple(start + turn * step for start, step in pairs))
 
-    def is_at(self, turn: Dim, result: Info, table: Table) -> bool:
+    def is_at(self, turn: Dim, result: Info, table: EquivalenceTable) -> bool:
         found = result.symbolic_ints if isinstance(result, Tensor) else None
         return found is not None and all(map(table.equal, found, self.at(turn).symbolic_ints or ()))

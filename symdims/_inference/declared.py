@@ -11,11 +11,11 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, Expr, substitute, symbol, symbols
 from symdims._algebra.parser import ParseError, parse
 from symdims._algebra.printer import PLAIN_NAME
-from symdims._graphs import MAP_DOMAIN
+from symdims._graph.walks import MAP_DOMAIN
+from symdims._inference.assumptions import Metadata
 from symdims._inference.names import NamePool, declared_dim
-from symdims._inference.premises import Metadata
-from symdims._inference.table import Source, Table
-from symdims._inference.tensor import VARIES, DataType, Info, Sequence, Tensor
+from symdims._inference.table import EquivalenceTable, Source
+from symdims._ops.tensor import VARIES, DataType, Info, Sequence, Tensor
 
 _FORMULA_SIGN = re.compile(r"[()+*%,]|//| [-/] |[-/]\d+$")
 _ONE_NEW_TOKEN = re.compile(r"past_(\w+) \+ 1")
@@ -62,7 +62,7 @@ def read_formula(text: str, meanings: Mapping[str, Dim]) -> Dim | None:
 class InputDims:
     """The dims of the main graph's inputs. They are trusted, and registered first."""
 
-    def __init__(self, model: ir.Model, pool: NamePool, table: Table) -> None:
+    def __init__(self, model: ir.Model, pool: NamePool, table: EquivalenceTable) -> None:
         values = [value for value in model.graph.inputs if constant_of(value, model.ir_version) is None]
         texts = dict.fromkeys(dim for value in values for dim in declared_dims(value) or () if isinstance(dim, str))
         formulas = Metadata.read(model).formulas

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim
 from symdims._inference.declared import declared_dims, is_own_name, read_formula
 from symdims._inference.names import declared_dim
-from symdims._inference.tensor import Info, Tensor, Unknown
+from symdims._ops.tensor import Info, Tensor, Unknown
 
 
 class DeclaredFallback:

@@ -9,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from symdims._inference.scope import Scope
-from symdims._inference.tensor import Info, Tensor, from_constant
+from symdims._ops.tensor import Info, Tensor, from_constant
 
 _Type = ir.AttributeType
 _LISTS = (_Type.INTS, _Type.FLOATS, _Type.STRINGS)

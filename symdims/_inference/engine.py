@@ -9,8 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from symdims._algebra.expr import Atom, TooLarge
-from symdims._graphs import subgraphs
-from symdims._inference import ops  # noqa: F401 (registers the rules)
+from symdims._graph.walks import subgraphs
 from symdims._inference.control_flow import CONTROL_FLOW
 from symdims._inference.declared import InputDims, constant_of, declared_dtype, is_sequence
 from symdims._inference.declared_fallback import DeclaredFallback
@@ -18,12 +17,12 @@ from symdims._inference.decoding import DecodedNode, Frame
 from symdims._inference.fallback import infer_with_onnx, is_malformed, shapes_found_by_onnx
 from symdims._inference.fresh import FreshNames, OutputNamer
 from symdims._inference.names import NamePool
-from symdims._inference.ops.registry import operator_of
-from symdims._inference.rules import Inputs, Invalid, Op
 from symdims._inference.scope import Scope
 from symdims._inference.subgraph_walker import SubgraphWalker
-from symdims._inference.table import Table
-from symdims._inference.tensor import UNKNOWN, Info, Sequence, Tensor, UnknownRank, from_constant
+from symdims._inference.table import EquivalenceTable
+from symdims._ops.op import Inputs, Invalid, Op
+from symdims._ops.registry import operator_of
+from symdims._ops.tensor import UNKNOWN, Info, Sequence, Tensor, UnknownRank, from_constant
 
 _MAX_ROUNDS = 6
 _MAX_REPEATED_DEPTH = 3  # deeper subgraphs get one round, or nesting would cost exponential time
@@ -40,7 +39,7 @@ class Engine:
 
     def __init__(self, model: ir.Model, allow_empty: bool, failures: dict[ir.Node, str], tested: set[Atom]) -> None:
         self.model, self.failures = model, failures
-        self.scope = Scope(Table(), allow_empty, tested)
+        self.scope = Scope(EquivalenceTable(), allow_empty, tested)
         self.inputs = InputDims(model, NamePool(model), self.scope.table)
         self.frame = Frame(model.opset_imports)
         self.fresh = FreshNames()

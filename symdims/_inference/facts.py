@@ -36,7 +36,7 @@ class Fact:
 
 
 @dataclass(frozen=True)
-class Conflict:
+class ShapeConflict:
     """A node that cannot run as written."""
 
     value: ir.Value

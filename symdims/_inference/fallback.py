@@ -9,12 +9,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from symdims._graphs import all_nodes, defined_values
-from symdims._inference import tensor as abstract
+from symdims._graph.walks import all_nodes, defined_values
 from symdims._inference.declared import constant_of, declared_dims
 from symdims._inference.decoding import DecodedNode
-from symdims._inference.rules import Inputs
-from symdims._inference.tensor import UNKNOWN, DataType, Info, Tensor, Unknown
+from symdims._ops import tensor as abstract
+from symdims._ops.op import Inputs
+from symdims._ops.tensor import UNKNOWN, DataType, Info, Tensor, Unknown
 
 
 def infer_with_onnx(decoded: DecodedNode, inputs: Inputs, *, shapes: bool, trusting: bool = False) -> list[Info]:

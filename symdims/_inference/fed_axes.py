@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from symdims._graphs import all_nodes, op_name
+from symdims._graph.walks import all_nodes, op_name
 from symdims._inference.result import Inference
-from symdims._inference.tensor import DataType
+from symdims._ops.tensor import DataType
 
 _MAX_RANK = 64
 

@@ -11,8 +11,8 @@ from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import MAX_SIZE, Atom, Dim, Expr, size, symbol
 from symdims._inference.facts import Origin
 from symdims._inference.scope import Scope
-from symdims._inference.table import Source, Table
-from symdims._inference.tensor import INTEGER_RANGES, DataType, Element, Real, Tensor, Unknown
+from symdims._inference.table import EquivalenceTable, Source
+from symdims._ops.tensor import INTEGER_RANGES, DataType, Element, Real, Tensor, Unknown
 
 _MAX_NAMED_ELEMENTS = 8
 _MAX_DEFINITION_SIZE = 12
@@ -32,19 +32,19 @@ class FreshNames:
         self.origins: dict[Atom, Origin] = {}
         self._names: dict[Hashable, Expr] = {}
 
-    def size(self, key: Hashable, origin: Origin, table: Table) -> Expr:
+    def size(self, key: Hashable, origin: Origin, table: EquivalenceTable) -> Expr:
         name = self._name(key, origin, signed=False)
         table.register(name, Source.SIZE)
         return name
 
-    def unknown(self, dim: Unknown, key: Hashable, origin: Origin, table: Table) -> Dim:
+    def unknown(self, dim: Unknown, key: Hashable, origin: Origin, table: EquivalenceTable) -> Dim:
         name = self.size(key if dim.key is None else dim.key, origin, table)
         table.learn((at_least(name, dim.low),))
         if dim.high is not None and size(dim.high) <= MAX_SIZE:
             table.learn((at_least(dim.high, name),))
         return table.simplify(name)
 
-    def formula(self, dim: Dim, origin: Origin, table: Table) -> Dim:
+    def formula(self, dim: Dim, origin: Origin, table: EquivalenceTable) -> Dim:
         """`dim` simplified; or a name for it, if it is too long or speaks of run-time numbers."""
         if size(dim) <= MAX_SIZE * MAX_SIZE:
             dim = table.simplify(dim)
@@ -60,7 +60,7 @@ class FreshNames:
             table.learn((at_least(int(high), name),))
         return table.simplify(name)
 
-    def with_elements(self, tensor: Tensor, key: Hashable, value: ir.Value, table: Table) -> Tensor:
+    def with_elements(self, tensor: Tensor, key: Hashable, value: ir.Value, table: EquivalenceTable) -> Tensor:
         """Name the elements of a small integer tensor, so that two uses of one number are seen to agree."""
         if tensor.elements is not None or tensor.dtype not in INTEGER_RANGES or tensor.dtype is DataType.BOOL:
             return tensor

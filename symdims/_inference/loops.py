@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, Expr, maximum, minimum, split, substitute
-from symdims._inference.counters import MAX_COUNT, Counter
-from symdims._inference.ops.integers import is_modest
-from symdims._inference.ops.sequences import merged
-from symdims._inference.rules import Invalid, Op
+from symdims._inference.counters import MAX_COUNT, LoopCounter
 from symdims._inference.scope import Scope
 from symdims._inference.subgraph_walker import SubgraphWalker
-from symdims._inference.tensor import VARIES, DataType, Element, Info, Sequence, Tensor, Unknown
+from symdims._ops.integers import is_modest
+from symdims._ops.op import Invalid, Op
+from symdims._ops.sequences import merged
+from symdims._ops.tensor import VARIES, DataType, Element, Info, Sequence, Tensor, Unknown
 
 _NO_LIMIT = 2**62  # exporters give a while loop the largest integer as its limit
 _MAX_DEPTH = 2  # a deeper body is spared the further walks, or nesting would cost exponential time
@@ -27,7 +27,7 @@ def loop(
     if len(body.inputs) != 2 + len(initial):
         raise Invalid("its body takes another number of inputs than it is given")
     most = op.max(limit.fill, 0) if limit is not None and isinstance(limit.fill, int | Expr) else None
-    turn = _Turn(walker, body, most, initial)
+    turn = _Iteration(walker, body, most, initial)
     starts = go is None or go.fill == 1
     turns = turn.count(1 if go is None else go.fill, most, is_limited=limit is not None)
     turn.scope.turns = None if isinstance(turns, Unknown) else turns
@@ -57,7 +57,7 @@ def _perhaps_without_turn(op: Op, stacked: Tensor, seen: list[int | None] | None
     return stacked.with_dims(dims)
 
 
-class _Turn:
+class _Iteration:
     """What holds in any turn of a loop.
 
     Induction finds the carried dims that never change. Each other one gets a name for its size on entry;
@@ -70,7 +70,7 @@ class _Turn:
         general = [_counter(body.inputs[1], DataType.BOOL), *map(_without_elements, initial)]
         if walker.scope.depth >= _MAX_DEPTH and body in walker.invariants:
             general = [self._loosened(*each) for each in zip(general, walker.invariants[body])]
-        counters: dict[int, Counter] | None = None  # by position; None until the dims are settled
+        counters: dict[int, LoopCounter] | None = None  # by position; None until the dims are settled
         while True:
             inner = walker.scope.branch()
             number = walker.name(body.inputs[0], 0, inner)
@@ -88,7 +88,7 @@ class _Turn:
                 general, counters = wider, counters and {}
                 continue
             if counters is None:
-                guesses = map(Counter.guess, initial, entry, outputs[1:]) if inner.depth <= _MAX_DEPTH else ()
+                guesses = map(LoopCounter.guess, initial, entry, outputs[1:]) if inner.depth <= _MAX_DEPTH else ()
                 kept, counters = {index: each for index, each in enumerate(guesses) if each}, {}
             else:
                 kept = {i: each for i, each in counters.items() if each.is_at(number + 1, outputs[1 + i], inner.table)}

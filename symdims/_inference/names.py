@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 
-from symdims._graphs import defined_values
+from symdims._graph.walks import defined_values
 
 _PLACEHOLDERS = frozenset([None, "", "?", "None", "-1"])
 _WORD = re.compile(r"\w+")

@@ -13,19 +13,19 @@ import onnx_ir as ir
 from symdims._algebra.condition import condition_symbols, evaluate, show_condition
 from symdims._algebra.expr import Atom, Dim
 from symdims._errors import SymdimsError
-from symdims._graphs import op_name, subgraphs
-from symdims._inference.axes import AxisMap, build_map
+from symdims._graph.walks import op_name, subgraphs
+from symdims._inference.assumptions import Contradiction, Metadata, UserAssumptions, establish, list_dims
 from symdims._inference.declared import constant_of
 from symdims._inference.engine import Engine
-from symdims._inference.facts import NONEMPTY_BASES, Basis, Conflict, Fact, Origin
+from symdims._inference.facts import NONEMPTY_BASES, Basis, Fact, Origin, ShapeConflict
 from symdims._inference.fallback import disagrees, is_malformed
-from symdims._inference.ops.registry import operator_of
-from symdims._inference.premises import Contradiction, Metadata, Premises, establish, list_dims
-from symdims._inference.rules import Invalid, Op
 from symdims._inference.scope import Scope
-from symdims._inference.table import Table
-from symdims._inference.tensor import UNKNOWN, VARIES, Info, Tensor, UnknownRank
-from symdims._inference.valid_sizes import ValidSizes, binding, broken_demand
+from symdims._inference.table import EquivalenceTable
+from symdims._ops.axis_maps import AxisMap, build_map
+from symdims._ops.op import Invalid, Op
+from symdims._ops.registry import operator_of
+from symdims._ops.tensor import UNKNOWN, VARIES, Info, Tensor, UnknownRank
+from symdims._sizes.valid_sizes import ValidSizes, binding, broken_demand
 
 Answer = TypeVar("Answer")
 
@@ -33,9 +33,9 @@ Answer = TypeVar("Answer")
 class Inference:
     """What is known about every value of `model`, whose graphs must be sorted. The model is only read."""
 
-    def __init__(self, model: ir.Model, premises: Premises | None = None) -> None:
+    def __init__(self, model: ir.Model, user_assumptions: UserAssumptions | None = None) -> None:
         self.model = model
-        self.premises = premises or Premises()
+        self.user_assumptions = user_assumptions or UserAssumptions()
         self.metadata = Metadata.read(model)
         self.rule_failures: dict[ir.Node, str] = {}  # the nodes on which a rule has a bug
         self._malformed: dict[Hashable, bool] = {}  # asking onnx is slow
@@ -48,8 +48,8 @@ class Inference:
         tested: set[Atom] = set()
         while True:
             before = len(self.rule_failures), set(tested)
-            self._engine = Engine(self.model, self.premises.allow_empty, self.rule_failures, tested)
-            establish(self.premises, self.metadata, self.input_dims, self._engine.scope)
+            self._engine = Engine(self.model, self.user_assumptions.allow_empty, self.rule_failures, tested)
+            establish(self.user_assumptions, self.metadata, self.input_dims, self._engine.scope)
             self._engine.run()
             nonempty = [fact for fact in self.facts if fact.basis in NONEMPTY_BASES]
             assumed = [condition_symbols(fact.condition) for fact in nonempty]
@@ -70,7 +70,7 @@ class Inference:
         return list(self._engine.scope.facts.values())
 
     @property
-    def conflicts(self) -> list[Conflict]:
+    def conflicts(self) -> list[ShapeConflict]:
         """Among the nodes that always run: a branch that cannot run is no fault."""
         return list(self._engine.scope.conflicts.values())
 
@@ -91,7 +91,7 @@ class Inference:
         """The facts that hold inside `graph`; by default, the main graph."""
         return self._engine.scopes.get(self.model.graph if graph is None else graph, self._engine.scope)
 
-    def table(self, graph: ir.Graph | None = None) -> Table:
+    def table(self, graph: ir.Graph | None = None) -> EquivalenceTable:
         return self.scope(graph).table
 
     def info(self, value: ir.Value) -> Info:
@@ -199,7 +199,9 @@ class Inference:
 
     def _refuse_contradiction(self) -> None:
         """A conflict that only the user's premises cause is the user's to resolve."""
-        if not self.conflicts or not (self.premises.dims or any(fact.basis is Basis.USER for fact in self.facts)):
+        if not self.conflicts or not (
+            self.user_assumptions.dims or any(fact.basis is Basis.USER for fact in self.facts)
+        ):
             return
         unsteered = Engine(self.model, True, dict(self.rule_failures), set())
         unsteered.run()
@@ -207,14 +209,14 @@ class Inference:
             if conflict.value not in unsteered.scope.conflicts:
                 node = conflict.value.producer()
                 assert node is not None
-                pins = [f"{name}={size}" for name, size in self.premises.dims.items()]
+                pins = [f"{name}={size}" for name, size in self.user_assumptions.dims.items()]
                 stored = [text for basis, text in self.metadata.assumptions if basis is Basis.USER]
                 own = [fact.condition for fact in unsteered.scope.facts.values() if fact.node is node]
-                broken = [each for each in own if evaluate(each, self.premises.dims) is False]
-                possible = [each for each in own if len(each) == 1 and not evaluate(each, self.premises.dims)]
+                broken = [each for each in own if evaluate(each, self.user_assumptions.dims) is False]
+                possible = [each for each in own if len(each) == 1 and not evaluate(each, self.user_assumptions.dims)]
                 demands = [*map(show_condition, broken or possible)]
                 raise Contradiction(
-                    f"{', '.join(map(repr, [*pins, *stored, *self.premises.assume]))} contradicts the model: "
+                    f"{', '.join(map(repr, [*pins, *stored, *self.user_assumptions.assume]))} contradicts the model: "
                     f"{node.op_type} {node.name or conflict.value.name!r} cannot run, because "
                     f"{f'it needs {demands[0]}' if demands else conflict.message}"
                 )
@@ -223,21 +225,23 @@ class Inference:
         """Numbers in place of names can hide a demand, and `... or batch == 0` causes no conflict."""
         if (unpinned := self.unpinned) is not None:
             shapes = [unpinned[value].shape or () for value in self.model.graph.inputs]
-            batches = [dims[0] for dims in shapes if len(dims) > 1 and not self.premises.allow_empty]
-            if broken := broken_demand(unpinned.facts, self.premises.dims, batches):
-                pins = ", ".join(repr(f"{name}={size}") for name, size in self.premises.dims.items())
+            batches = [dims[0] for dims in shapes if len(dims) > 1 and not self.user_assumptions.allow_empty]
+            if broken := broken_demand(unpinned.facts, self.user_assumptions.dims, batches):
+                pins = ", ".join(repr(f"{name}={size}") for name, size in self.user_assumptions.dims.items())
                 raise Contradiction(f"{pins} contradicts the model: it needs {show_condition(broken)}")
 
     @cached_property
     def unpinned(self) -> Inference | None:
         """None without pins, or if the assumptions are at fault by themselves."""
         try:
-            return Inference(self.model, replace(self.premises, dims={})) if self.premises.dims else None
+            return (
+                Inference(self.model, replace(self.user_assumptions, dims={})) if self.user_assumptions.dims else None
+            )
         except SymdimsError:
             return None
 
     def _advice(self) -> str:
         if (unpinned := self.unpinned) is None:
             return ""
-        pins = {name: size for name, size in self.premises.dims.items() if name in self.input_dims}
+        pins = {name: size for name, size in self.user_assumptions.dims.items() if name in self.input_dims}
         return ValidSizes(unpinned.input_dims, binding(unpinned.facts)).advice(pins)

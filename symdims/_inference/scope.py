@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import Condition, Relation, at_least, show_condition, without_broadcast
 from symdims._algebra.expr import REMEMBERED, Atom, Dim, Expr, Kind, split, substitute, symbols
-from symdims._inference.facts import Basis, Conflict, Fact
-from symdims._inference.table import Outcome, Source, Table
+from symdims._inference.facts import Basis, Fact, ShapeConflict
+from symdims._inference.table import EquivalenceTable, Learned, Source
 
 _ORDINARY_SIZE, _HEADROOM = 16, 256
 _MAX_CASE_PRODUCTS = 8
@@ -24,7 +24,7 @@ class Scope:
     """
 
     def __init__(
-        self, table: Table, allow_empty: bool, tested: set[Atom], parent: Scope | None = None, depth: int = 0
+        self, table: EquivalenceTable, allow_empty: bool, tested: set[Atom], parent: Scope | None = None, depth: int = 0
     ) -> None:
         self.table = table
         self.allow_empty = allow_empty
@@ -34,7 +34,7 @@ class Scope:
         self.turns: Dim | None = None  # of a loop body: how often it runs, where that is known
         self.last_turns: dict[Atom, Dim] = dict(parent.last_turns) if parent else {}  # the most that a turn's number is
         self.facts: dict[tuple[Basis, Condition], Fact] = {}
-        self.conflicts: dict[ir.Value, Conflict] = {}
+        self.conflicts: dict[ir.Value, ShapeConflict] = {}
         self._memo: dict[Hashable, Any] = {}
         self._memo_version = table.version
 
@@ -64,15 +64,15 @@ class Scope:
         if len(undecided) == 1 and len(cases := without_broadcast(undecided[0])) > 1:
             readable = self.table.tightened(cases) or undecided
         outcome = self.table.learn(undecided)
-        if outcome is Outcome.NEW:
+        if outcome is Learned.NEW:
             self.record(Fact(Basis.DEMANDED, readable, node, unchecked_if_empty))
-        elif outcome is Outcome.FALSE:
+        elif outcome is Learned.FALSE:
             self.conflict(node, f"it needs {show_condition(condition)}, which cannot hold")
-        return outcome is not Outcome.FALSE
+        return outcome is not Learned.FALSE
 
     def conflict(self, node: ir.Node, message: str) -> None:
         for value in node.outputs[:1]:
-            self.conflicts.setdefault(value, Conflict(value, message))
+            self.conflicts.setdefault(value, ShapeConflict(value, message))
 
     def record(self, fact: Fact) -> None:
         """Assumptions, unlike demands, concern the user even when they are made inside a branch."""
@@ -127,7 +127,7 @@ class Scope:
         return True
 
 
-def _without_empty(table: Table, dim: Expr) -> Table | None:
+def _without_empty(table: EquivalenceTable, dim: Expr) -> EquivalenceTable | None:
     return table.given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
 
 
@@ -135,7 +135,7 @@ def _without_empty(table: Table, dim: Expr) -> Table | None:
 def _is_about_emptiness(relation: Relation) -> bool:
     """Whether it is decided once no name is 0, and not otherwise."""
     assert isinstance(relation.dim, Expr)
-    table = Table()
+    table = EquivalenceTable()
     if table.decide(relation) is not None:
         return False
     return (filled := _without_empty(table, relation.dim)) is not None and filled.decide(relation) is not None

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
-from symdims._graphs import op_name, subgraphs
+from symdims._graph.walks import op_name, subgraphs
 from symdims._inference.decoding import Frame
 from symdims._inference.facts import Basis, Origin
 from symdims._inference.fresh import FreshNames
 from symdims._inference.scope import Scope
-from symdims._inference.tensor import UNKNOWN, VARIES, Info, Sequence, Tensor, Unknown
+from symdims._ops.tensor import UNKNOWN, VARIES, Info, Sequence, Tensor, Unknown
 
 if TYPE_CHECKING:
     from symdims._inference.engine import Engine

@@ -22,13 +22,13 @@ class Source(IntEnum):
     ELEMENT = 2  # a number inside a tensor that only exists at run time
 
 
-class Outcome(Enum):
+class Learned(Enum):
     KNOWN = "already followed"
     NEW = "is new"
     FALSE = "contradicts the table"
 
 
-class Table(Prover):
+class EquivalenceTable(Prover):
     """The facts about the dims of one graph. They only grow, and only through `learn`.
 
     Of two names that are equal, the one that was registered first stays: after `learn(total == past + seq)`,
@@ -43,19 +43,19 @@ class Table(Prover):
         self._alternatives: set[frozenset[Relation]] = set()
         self._unsolved: list[Expr] = []  # known to be 0, but with no name to replace
 
-    def fork(self) -> Table:
+    def fork(self) -> EquivalenceTable:
         """A table for a branch or a hypothesis: it starts from these facts, and its own stay with it."""
-        fork = Table()
+        fork = EquivalenceTable()
         fork.ranks = self.ranks
         fork.domains, fork.replacements = dict(self.domains), dict(self.replacements)
         fork.floors, fork.floors_by_atom = dict(self.floors), dict(self.floors_by_atom)
         fork._narrowings, fork._alternatives = dict(self._narrowings), set(self._alternatives)
         return fork
 
-    def given(self, *relations: Relation) -> Table | None:
+    def given(self, *relations: Relation) -> EquivalenceTable | None:
         """A fork in which `relations` hold, or None if they cannot."""
         fork = self.fork()
-        return None if any(fork.learn((relation,)) is Outcome.FALSE for relation in relations) else fork
+        return None if any(fork.learn((relation,)) is Learned.FALSE for relation in relations) else fork
 
     def register(self, name: Expr, source: Source, low: float = 0, high: float = math.inf) -> None:
         assert name.atom is not None
@@ -94,13 +94,13 @@ class Table(Prover):
                 undecided = (inequality, *others)
         return undecided
 
-    def learn(self, condition: Condition) -> Outcome:
+    def learn(self, condition: Condition) -> Learned:
         """Take `condition` as true from now on, unless it is provably false."""
         undecided = self.open_relations(condition)
         if undecided is None or self._is_known_choice(undecided):
-            return Outcome.KNOWN
+            return Learned.KNOWN
         if not undecided:
-            return Outcome.FALSE
+            return Learned.FALSE
         names = condition_symbols(undecided)
         if len(names) == 1 and (outcome := self._narrow(next(iter(names)), undecided)):
             return outcome
@@ -110,7 +110,7 @@ class Table(Prover):
             ((dim, exact),) = undecided
             assert isinstance(dim, Expr)
             (self._learn_zero if exact else self._learn_nonnegative)(dim)
-        return Outcome.NEW
+        return Learned.NEW
 
     def solve_again(self) -> None:
         """Later facts may have made an equality plain enough to replace a name."""
@@ -128,19 +128,19 @@ class Table(Prover):
         self.version += 1
         self.forget_answers()
 
-    def _narrow(self, name: Atom, condition: Condition) -> Outcome | None:
+    def _narrow(self, name: Atom, condition: Condition) -> Learned | None:
         old = self.domain(name)
         new = _interval(old, condition) or old.restricted(condition)
         if new is None:
             return None
         if new.low > new.high:
-            return Outcome.FALSE
+            return Learned.FALSE
         if new == old:
-            return Outcome.KNOWN
+            return Learned.KNOWN
         self.domains[name] = new
         self._narrowings[name] = (*self._narrowings.get(name, ()), condition)
         self._changed()
-        return Outcome.NEW
+        return Learned.NEW
 
     def _learn_nonnegative(self, dim: Expr) -> None:
         for atom, coefficient in lone_atoms(dim):

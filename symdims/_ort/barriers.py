@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from symdims._ort.loaded_graph import LoadedGraph, Match
+from symdims._ort.loaded_graph import FaultMatch, LoadedGraph
 from symdims._ort.short_patterns import emptied_axes
-from symdims._rewriting.plan import Operand, Plan, Planned, new
-from symdims._rewriting.site import Site, operand
+from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.plan import Operand, Plan, Planned, new
 
 
 def _barrier(x: Operand) -> Planned:
@@ -13,37 +13,39 @@ def _barrier(x: Operand) -> Planned:
     return new("Concat", x, axis=0)
 
 
-def insert_barrier(site: Site, match: Match) -> Plan:
+def insert_barrier(context: RewriteContext, match: FaultMatch) -> Plan:
     x = operand(*match.edge)
-    if site[x].shape:
+    if context[x].shape:
         return Plan({match.edge: _barrier(x)})
     # Concat takes no scalar.
     copy = _barrier(new("Unsqueeze", x, axes=[0]))
     return Plan({match.edge: new("Squeeze", copy, axes=[0])})
 
 
-def insert_flat_barrier(site: Site, match: Match) -> Plan | None:
+def insert_flat_barrier(context: RewriteContext, match: FaultMatch) -> Plan | None:
     """The runtime may move a Transpose past a Concat if another Transpose follows, but not past a Flatten."""
-    if site.editor.is_frozen(site.node):  # nothing before it was rewritten, and the Reshape would tell onnx a rank
+    if context.editor.is_frozen(
+        context.node
+    ):  # nothing before it was rewritten, and the Reshape would tell onnx a rank
         return None
     x = operand(*match.edge)
     copy = _barrier(new("Flatten", x, axis=0))
     return Plan({match.edge: new("Reshape", copy, new("Shape", x), allowzero=1)})
 
 
-def raise_rank_first(site: Site, match: Match) -> Plan:
+def raise_rank_first(context: RewriteContext, match: FaultMatch) -> Plan:
     """Give the operand the result's rank, so that no broadcast is left for the fusion to lose."""
     x = operand(*match.edge)
-    other = operand(site.node, 1 - match.edge.position)
-    missing = site[other].rank - site[x].rank
+    other = operand(context.node, 1 - match.edge.position)
+    missing = context[other].rank - context[x].rank
     return Plan({match.edge: _barrier(new("Unsqueeze", x, axes=list(range(missing))))})
 
 
-def empty_first(site: Site, match: Match) -> Plan | None:
+def empty_first(context: RewriteContext, match: FaultMatch) -> Plan | None:
     """Cut the operand to the result's empty axes, so that it does no harm if the node is dropped."""
-    if site.editor.is_frozen(site.node):  # the original had it too, and onnx must learn no more
+    if context.editor.is_frozen(context.node):  # the original had it too, and onnx must learn no more
         return None
     x = operand(*match.edge)
-    axes = emptied_axes(LoadedGraph(site.editor.inferred), match.edge)
+    axes = emptied_axes(LoadedGraph(context.editor.inferred), match.edge)
     zeros = [0] * len(axes)
     return Plan({match.edge: new("Slice", x, starts=zeros, ends=zeros, axes=axes)})

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from symdims._ort import barriers, reshape_targets, short_patterns, skip_norms, spelled_norms
-from symdims._ort.loaded_graph import LoadedGraph, Match
-from symdims._rewriting.plan import Plan
-from symdims._rewriting.site import Site
+from symdims._ort.loaded_graph import FaultMatch, LoadedGraph
+from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.plan import Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +24,8 @@ class OptimizerFault:
     case: str  # the model in testdata/optimizer_faults that shows it
     versions: tuple[str, ...]  # those in which it was seen, of the two that the tests run
     ops: tuple[str, ...]  # the operators at which `pattern` is tried
-    pattern: Callable[[LoadedGraph, ir.Node], Match | None]
-    guard: Callable[[Site, Match], Plan | None] = barriers.insert_barrier
+    pattern: Callable[[LoadedGraph, ir.Node], FaultMatch | None]
+    guard: Callable[[RewriteContext, FaultMatch], Plan | None] = barriers.insert_barrier
     early: bool = False  # the guard leaves work for the simplifications, and so runs among them
 
 

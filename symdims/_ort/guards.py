@@ -10,28 +10,28 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graphs import all_nodes, defined_values, op_name
+from symdims._graph.walks import all_nodes, defined_values, op_name
 from symdims._inference.annotations import Withheld
-from symdims._inference.ops.registry import OPAQUE
 from symdims._inference.result import Inference
+from symdims._ops.registry import OPAQUE
 from symdims._ort.faults import FAULTS, OptimizerFault
 from symdims._ort.loaded_graph import LoadedGraph
 from symdims._ort.skip_norms import prevent_slow_fusion
-from symdims._rewriting.functions import inline_functions
-from symdims._rewriting.plan import Plan
-from symdims._rewriting.site import Rule, Site, on
-from symdims._rewriting.worklist import GUARD, RuleSet
+from symdims._rewriter.context import RewriteContext, Rule, on
+from symdims._rewriter.functions import inline_functions
+from symdims._rewriter.plan import Plan
+from symdims._rewriter.worklist import GUARD, RuleSet
 
 _FAULTS_AT = {op: [each for each in FAULTS if op in each.ops] for fault in FAULTS for op in fault.ops}
 
 
 def _rule(fault: OptimizerFault) -> Rule:
     @on(*fault.ops, OPAQUE)  # the runtime also fuses nodes whose attributes we do not understand
-    def guard(site: Site) -> Plan | None:
-        if fault not in _FAULTS_AT.get(op_name(site.node), ()):
+    def guard(context: RewriteContext) -> Plan | None:
+        if fault not in _FAULTS_AT.get(op_name(context.node), ()):
             return None
-        match = fault.pattern(LoadedGraph(site.editor.inferred), site.node)
-        return None if match is None else fault.guard(site, match)
+        match = fault.pattern(LoadedGraph(context.editor.inferred), context.node)
+        return None if match is None else fault.guard(context, match)
 
     return guard
 
@@ -75,7 +75,7 @@ def _side_to_rename(first: list[ir.Value], second: list[ir.Value]) -> list[ir.Va
     return min(sides, key=lambda side: any(value.is_graph_output() for value in side), default=[])
 
 
-class _Finding(NamedTuple):
+class _GuardedNode(NamedTuple):
     """What the runtime must not learn, so that it misses one pattern."""
 
     apart: Sequence[tuple[ir.Value, ir.Value]]
@@ -83,7 +83,7 @@ class _Finding(NamedTuple):
     sizes: Sequence[ir.Value]
 
 
-def _findings(inferred: Inference) -> Iterator[_Finding]:
+def _findings(inferred: Inference) -> Iterator[_GuardedNode]:
     for node in all_nodes(inferred.model.graph):
         if not inferred.has_walked(node.graph):
             continue
@@ -91,10 +91,10 @@ def _findings(inferred: Inference) -> Iterator[_Finding]:
             graph = LoadedGraph(inferred)
             match = fault.pattern(graph, node)
             if match is not None:
-                yield _Finding(match.apart, [*match.needs_ranks, *graph.needs_ranks], graph.needs_sizes)
+                yield _GuardedNode(match.apart, [*match.needs_ranks, *graph.needs_ranks], graph.needs_sizes)
 
 
-def _findings_across_functions(inferred: Inference) -> Iterator[_Finding]:
+def _findings_across_functions(inferred: Inference) -> Iterator[_GuardedNode]:
     """The runtime inlines functions before it fuses, so search a copy in which they are inlined."""
     copy = inferred.model.clone()
     try:
@@ -103,11 +103,11 @@ def _findings_across_functions(inferred: Inference) -> Iterator[_Finding]:
         yield from _findings(inferred)
         return
     by_name = {value.name: value for value in defined_values(inferred.model.graph)}
-    for found in _findings(Inference(copy, inferred.premises)):
+    for found in _findings(Inference(copy, inferred.user_assumptions)):
         apart: list[tuple[ir.Value, ir.Value]] = []
         for first, second in found.apart:
             apart += itertools.product(_outside([first], by_name), _outside([second], by_name))
-        yield _Finding(apart, _outside(found.ranks, by_name), _outside(found.sizes, by_name))
+        yield _GuardedNode(apart, _outside(found.ranks, by_name), _outside(found.sizes, by_name))
 
 
 def _outside(values: Sequence[ir.Value], by_name: Mapping[str | None, ir.Value]) -> list[ir.Value]:

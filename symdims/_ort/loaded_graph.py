@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._graphs import op_name
-from symdims._inference.ops import KEEP_ORDER
-from symdims._inference.ops.elementwise import NEUTRAL
+from symdims._graph.walks import op_name
 from symdims._inference.result import Inference
-from symdims._inference.tensor import Tensor
-from symdims._rewriting.plan import Input
-from symdims._rewriting.site import operand
+from symdims._ops import KEEP_ORDER
+from symdims._ops.elementwise import NEUTRAL
+from symdims._ops.tensor import Tensor
+from symdims._rewriter.context import operand
+from symdims._rewriter.plan import Input
 
 # The runtime drops these where they do nothing, alone or in pairs. Several fusions also reach across a Cast.
 _DROPPED = frozenset([*KEEP_ORDER, "Transpose", "Expand", "Slice", "Dropout", "Cast", "CastLike"])
@@ -21,7 +21,7 @@ _MAX_FOLDED_NODES = 64
 
 
 @dataclass(frozen=True)
-class Match:
+class FaultMatch:
     """A place where a fusion would go wrong.
 
     The fusion needs `edge`, so `optimize` cuts it. `infer` can only keep back what sets the fusion off:

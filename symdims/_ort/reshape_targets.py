@@ -11,9 +11,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._inference.facts import NONEMPTY_BASES
-from symdims._ort.loaded_graph import LoadedGraph, Match
-from symdims._rewriting.plan import Input
-from symdims._rewriting.site import operand, operands, optional_operand, producer
+from symdims._ort.loaded_graph import FaultMatch, LoadedGraph
+from symdims._rewriter.context import operand, operands, optional_operand, producer
+from symdims._rewriter.plan import Input
 
 _MAX_DEPTH = 8
 
@@ -25,7 +25,7 @@ class _ComputedEntry(NamedTuple):
     holder: ir.Value | None  # the tensor that it is read off, if that has it on the same axis as the input
 
 
-def reshape_of_empty_tensor(graph: LoadedGraph, reshape: ir.Node) -> Match | None:
+def reshape_of_empty_tensor(graph: LoadedGraph, reshape: ir.Node) -> FaultMatch | None:
     concat = graph.producer(optional_operand(reshape, 1), "Concat")
     if concat is None or reshape.attributes.get_int("allowzero"):
         return None
@@ -58,7 +58,7 @@ def reshape_of_empty_tensor(graph: LoadedGraph, reshape: ir.Node) -> Match | Non
 
     apart = tuple((x, entry.holder) for entry in by_name if entry.holder and fails_with_names)
     unranked = tuple(entry.value for entry in computed if not _is_size_arithmetic(graph, entry.value))
-    return Match(Input(reshape, 1), apart, needs_ranks=unranked)
+    return FaultMatch(Input(reshape, 1), apart, needs_ranks=unranked)
 
 
 def _is_filled(graph: LoadedGraph, reshape: ir.Node) -> bool:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable
 import onnx_ir as ir
 
 from symdims._algebra.expr import Expr
-from symdims._graphs import op_name
-from symdims._inference.ops import ELEMENTWISE, MOVES
-from symdims._inference.ops.registry import is_barrier
-from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS
-from symdims._ort.loaded_graph import LoadedGraph, Match
-from symdims._rewriting.plan import Input
-from symdims._rewriting.site import operand, operands, optional_operand, producer
+from symdims._graph.walks import op_name
+from symdims._ops import ELEMENTWISE, MOVES
+from symdims._ops.registry import is_barrier
+from symdims._ops.tensor import INTEGER_RANGES, TRACKED_FLOATS
+from symdims._ort.loaded_graph import FaultMatch, LoadedGraph
+from symdims._rewriter.context import operand, operands, optional_operand, producer
+from symdims._rewriter.plan import Input
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 # ONNX Runtime can move a Transpose below these.
@@ -27,17 +27,17 @@ _ABSORB_ARITHMETIC = ("MatMul", "MatMulInteger", "Erf", "Tanh", "Sigmoid")
 _ABSORBED_STEPS = 4
 
 
-def transposed_times_vector(graph: LoadedGraph, matmul: ir.Node) -> Match | None:
+def transposed_times_vector(graph: LoadedGraph, matmul: ir.Node) -> FaultMatch | None:
     return _transposed_input(matmul) if graph.rank(operand(matmul, 1)) == 1 else None
 
 
-def transposed_before_axes(graph: LoadedGraph, node: ir.Node) -> Match | None:
+def transposed_before_axes(graph: LoadedGraph, node: ir.Node) -> FaultMatch | None:
     """Match a Pad or a Resize that names its axes."""
     has_axes = optional_operand(node, 3) is not None if node.op_type == "Pad" else "axes" in node.attributes
     return _transposed_input(node) if has_axes else None
 
 
-def _transposed_input(node: ir.Node) -> Match | None:
+def _transposed_input(node: ir.Node) -> FaultMatch | None:
     """Match if the runtime can move a Transpose down to the first input of `node`."""
     reached = [operand(node, 0)]
     seen = set(reached)
@@ -46,14 +46,14 @@ def _transposed_input(node: ir.Node) -> Match | None:
         if source is None or is_barrier(source) or op_name(source) not in _PASS_TRANSPOSES:
             continue
         if source.op_type == "Transpose":
-            return Match(Input(node, 0), needs_ranks=tuple(reached[1:]))
+            return FaultMatch(Input(node, 0), needs_ranks=tuple(reached[1:]))
         earlier = [each for each in source.inputs if each is not None and each not in seen]
         seen.update(earlier)
         reached += earlier
     return None
 
 
-def gather_of_negative_range(graph: LoadedGraph, gather: ir.Node) -> Match | None:
+def gather_of_negative_range(graph: LoadedGraph, gather: ir.Node) -> FaultMatch | None:
     steps = graph.producer(operand(gather, 1), "Range")
     if steps is None:
         return None
@@ -61,11 +61,11 @@ def gather_of_negative_range(graph: LoadedGraph, gather: ir.Node) -> Match | Non
     for bound in operands(steps)[:2]:
         least, _ = graph[bound].span or (None, None)
         if not isinstance(least, int | Expr) or not table.at_least(least, 0):
-            return Match(Input(gather, 1))
+            return FaultMatch(Input(gather, 1))
     return None
 
 
-def times_inexact_reciprocal(graph: LoadedGraph, mul: ir.Node) -> Match | None:
+def times_inexact_reciprocal(graph: LoadedGraph, mul: ir.Node) -> FaultMatch | None:
     for position, value in enumerate(operands(mul)):
         division = graph.producer(value, "Div")
         if division is None:
@@ -74,11 +74,11 @@ def times_inexact_reciprocal(graph: LoadedGraph, mul: ir.Node) -> Match | None:
         if not graph.is_one(one):
             continue
         if graph[one].dtype in INTEGER_RANGES or graph[one].rank > (graph.rank(divisor) or 0):
-            return Match(Input(mul, position))
+            return FaultMatch(Input(mul, position))
     return None
 
 
-def absorbed_operand_raises_rank(graph: LoadedGraph, node: ir.Node) -> Match | None:
+def absorbed_operand_raises_rank(graph: LoadedGraph, node: ir.Node) -> FaultMatch | None:
     """Match `x * c` or `x + c`, where a number or a vector `c` has more axes than `x`."""
     for position, (x, other) in enumerate((operands(node), operands(node)[::-1])):
         rank, static = graph.rank(x), graph[other].static
@@ -87,7 +87,7 @@ def absorbed_operand_raises_rank(graph: LoadedGraph, node: ir.Node) -> Match | N
         if graph[x].dtype not in TRACKED_FLOATS or graph.is_constant(x):
             continue
         if _is_near_fusion(node, ir.Node.predecessors) or _is_near_fusion(node, ir.Node.successors):
-            return Match(Input(node, position), needs_ranks=(x,))
+            return FaultMatch(Input(node, position), needs_ranks=(x,))
     return None
 
 
@@ -101,30 +101,30 @@ def _is_near_fusion(start: ir.Node, neighbors: Callable[[ir.Node], Iterable[ir.N
     return False
 
 
-def silu_in_float64(graph: LoadedGraph, mul: ir.Node) -> Match | None:
+def silu_in_float64(graph: LoadedGraph, mul: ir.Node) -> FaultMatch | None:
     if graph[mul.outputs[0]].dtype is not ir.DataType.DOUBLE:
         return None
     for position, value in enumerate(operands(mul)):
         if graph.producer(value, "Sigmoid") is not None:
-            return Match(Input(mul, position))
+            return FaultMatch(Input(mul, position))
     return None
 
 
-def relu_before_clip(graph: LoadedGraph, clip: ir.Node) -> Match | None:
+def relu_before_clip(graph: LoadedGraph, clip: ir.Node) -> FaultMatch | None:
     """Match a Relu that gives a bound of the Clip, or an input that is not float32 or float16."""
     for position, value in enumerate(clip.inputs):
         if value is None or graph.producer(value, "Relu") is None:
             continue
         if position > 0 or graph[value].dtype not in (ir.DataType.FLOAT, ir.DataType.FLOAT16):
-            return Match(Input(clip, position))
+            return FaultMatch(Input(clip, position))
     return None
 
 
-def padded_weights(graph: LoadedGraph, conv: ir.Node) -> Match | None:
-    return None if graph.producer(operand(conv, 1), "Pad") is None else Match(Input(conv, 1))
+def padded_weights(graph: LoadedGraph, conv: ir.Node) -> FaultMatch | None:
+    return None if graph.producer(operand(conv, 1), "Pad") is None else FaultMatch(Input(conv, 1))
 
 
-def zeros_before_pool(graph: LoadedGraph, pool: ir.Node) -> Match | None:
+def zeros_before_pool(graph: LoadedGraph, pool: ir.Node) -> FaultMatch | None:
     """A pool ignores its own padding, which is only as good as zeros for the maximum of a Relu."""
     pad = graph.producer(pool.inputs[0], "Pad")
     if pad is None or pad.attributes.get_string("mode", "constant") != "constant":
@@ -139,7 +139,7 @@ def zeros_before_pool(graph: LoadedGraph, pool: ir.Node) -> Match | None:
     is_maximum_of_relu = pool.op_type == "MaxPool" and producer(pad.inputs[0], "Relu") is not None
     if pads and is_maximum_of_relu and _keeps_windows(pool, max(pads)):
         return None
-    return Match(Input(pool, 0))
+    return FaultMatch(Input(pool, 0))
 
 
 def _keeps_windows(pool: ir.Node, padding: int) -> bool:
@@ -153,22 +153,22 @@ def _keeps_windows(pool: ir.Node, padding: int) -> bool:
     return padding + max(pads) < min(kernel)
 
 
-def batch_norm_of_other_axis(graph: LoadedGraph, norm: ir.Node) -> Match | None:
+def batch_norm_of_other_axis(graph: LoadedGraph, norm: ir.Node) -> FaultMatch | None:
     """The fusion scales the columns of the weights, which are the channels only of an unmoved matrix."""
     x = operand(norm, 0)
     matmul = graph.producer(x, "MatMul", reshaped=True)
     if matmul is None or (graph.origin(x) is matmul.outputs[0] and graph.rank(x) == 2):
         return None
-    return Match(Input(norm, 0))
+    return FaultMatch(Input(norm, 0))
 
 
-def broadcast_to_constant_zero(graph: LoadedGraph, node: ir.Node) -> Match | None:
+def broadcast_to_constant_zero(graph: LoadedGraph, node: ir.Node) -> FaultMatch | None:
     """Match an Expand or arithmetic whose constant operand makes an axis of the other one empty."""
     positions = (0,) if node.op_type == "Expand" else (0, 1)
     for position in positions:
         edge = Input(node, position)
         if emptied_axes(graph, edge):
-            return Match(edge)
+            return FaultMatch(edge)
     return None
 
 

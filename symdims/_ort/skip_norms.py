@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from symdims._graphs import op_name
-from symdims._inference.ops import MOVES
-from symdims._ort.loaded_graph import LoadedGraph, Match
-from symdims._rewriting.plan import Input, Plan, new
-from symdims._rewriting.site import Site, on, operand, operands
-from symdims._rewriting.target import KERNEL_FLOATS, SKIP_LAYER_NORM
+from symdims._graph.walks import op_name
+from symdims._ops import MOVES
+from symdims._ort.loaded_graph import FaultMatch, LoadedGraph
+from symdims._ort.targets import KERNEL_FLOATS, SKIP_LAYER_NORM
+from symdims._rewriter.context import RewriteContext, on, operand, operands
+from symdims._rewriter.plan import Input, Plan, new
 
 SUM_BROADCASTS_OPSET = 8
 _DYNAMIC_QUANTIZERS = ("DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMatMul")
@@ -39,7 +39,7 @@ def is_quantized(norm: ir.Node) -> bool:
     return False
 
 
-def _add_before(graph: LoadedGraph, norm: ir.Node) -> Match | None:
+def _add_before(graph: LoadedGraph, norm: ir.Node) -> FaultMatch | None:
     """Match the Add of rank 3 that may stand right before `norm` at load. The edge is its second addend."""
     for value in graph.stand_ins(operand(norm, 0)):
         add = value.producer()
@@ -51,11 +51,11 @@ def _add_before(graph: LoadedGraph, norm: ir.Node) -> Match | None:
         earlier = graph.stand_ins(value)[-1].producer()
         if earlier is not None and earlier is not add and op_name(earlier) == "Add":
             continue  # this one adds zeros, and is dropped
-        return Match(Input(add, 1), apart=((first, second),))
+        return FaultMatch(Input(add, 1), apart=((first, second),))
     return None
 
 
-def norm_of_other_axes(graph: LoadedGraph, norm: ir.Node) -> Match | None:
+def norm_of_other_axes(graph: LoadedGraph, norm: ir.Node) -> FaultMatch | None:
     """The fusion looks neither at the axis nor at whether a weight is broadcast."""
     width = (graph[operand(norm, 0)].shape or ())[-1:]
     weights = [graph[weight].shape for weight in norm.inputs[1:] if weight is not None]
@@ -65,43 +65,43 @@ def norm_of_other_axes(graph: LoadedGraph, norm: ir.Node) -> Match | None:
     return _add_before(graph, norm)
 
 
-def norm_before_quantizer(graph: LoadedGraph, norm: ir.Node) -> Match | None:
+def norm_before_quantizer(graph: LoadedGraph, norm: ir.Node) -> FaultMatch | None:
     """A ReduceMean counts as a norm, since the runtime first fuses one that is spelled out."""
     match = _add_before(graph, norm)
     return match if match is not None and is_quantized(norm) else None
 
 
-def norm_in_float16(graph: LoadedGraph, norm: ir.Node) -> Match | None:
+def norm_in_float16(graph: LoadedGraph, norm: ir.Node) -> FaultMatch | None:
     """`infer` withholds nothing here: it does not know that the model is for a GPU."""
     match = _add_before(graph, norm)
     if match is None or graph[operand(*match.edge)].dtype is not ir.DataType.FLOAT16:
         return None
-    return Match(match.edge)
+    return FaultMatch(match.edge)
 
 
-def respell_add(site: Site, match: Match) -> Plan:
+def respell_add(context: RewriteContext, match: FaultMatch) -> Plan:
     """Write `a + b` as a Sum, or as `a - (-b)` where the target has none. The fusion knows neither."""
     add = match.edge.node
     first, second = operands(add)
-    if site.allowed("Sum"):
+    if context.allowed("Sum"):
         return Plan({add.outputs[0]: new("Sum", first, second)})
     return Plan({add.outputs[0]: new("Sub", first, new("Neg", second))})
 
 
-def respell_half_add(site: Site, match: Match) -> Plan | None:
-    return None if site.target.half_skip_norm else respell_add(site, match)
+def respell_half_add(context: RewriteContext, match: FaultMatch) -> Plan | None:
+    return None if context.target.half_skip_norm else respell_add(context, match)
 
 
 @on("LayerNormalization")
-def prevent_slow_fusion(site: Site) -> Plan | None:
+def prevent_slow_fusion(context: RewriteContext) -> Plan | None:
     """This fusion is right, but slower on some targets. The report counts the Sum in its place."""
-    if SKIP_LAYER_NORM not in site.target.avoids:
+    if SKIP_LAYER_NORM not in context.target.avoids:
         return None
-    match = _add_before(LoadedGraph(site.editor.inferred), site.node)
+    match = _add_before(LoadedGraph(context.editor.inferred), context.node)
     if match is None:
         return None
     add = match.edge.node
-    if site.opset < SUM_BROADCASTS_OPSET and not site.same_dims(*add.inputs):
+    if context.opset < SUM_BROADCASTS_OPSET and not context.same_dims(*add.inputs):
         return None
     total = new("Sum", *add.inputs)
     return Plan({add.outputs[0]: total}, fused=total)

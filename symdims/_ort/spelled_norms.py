@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._ort.loaded_graph import LoadedGraph, Match
-from symdims._rewriting.plan import Input
-from symdims._rewriting.site import operand, operands, optional_operand, producer
+from symdims._ort.loaded_graph import FaultMatch, LoadedGraph
+from symdims._rewriter.context import operand, operands, optional_operand, producer
+from symdims._rewriter.plan import Input
 
 
 class _Norm(NamedTuple):
@@ -25,11 +25,11 @@ class _Norm(NamedTuple):
     dividend: ir.Value
 
 
-def false_norm(graph: LoadedGraph, mul: ir.Node) -> Match | None:
+def false_norm(graph: LoadedGraph, mul: ir.Node) -> FaultMatch | None:
     for quotient, scale in (operands(mul), operands(mul)[::-1]):
         norm = _norm(graph, quotient)
         if norm is not None and not _is_fused_rightly(graph, norm, scale):
-            return Match(Input(norm.root, 0), needs_ranks=(operand(norm.power, 0), scale))
+            return FaultMatch(Input(norm.root, 0), needs_ranks=(operand(norm.power, 0), scale))
     return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symdims._ort.guards import EARLY_GUARDS
-from symdims._rewriting.worklist import GUARD, Stage, Walk
+from symdims._rewriter.worklist import GUARD, Stage, Walk
 from symdims._simplify import (
     broadcasting,
     chains,
@@ -16,17 +16,17 @@ from symdims._simplify import (
     loops,
     padding,
     portable,
-    products,
     reductions,
     regrouping,
     reshapes,
     sequences,
     sizes,
     slices,
-    spellings,
     transposes,
     weights,
 )
+from symdims._simplify import exporter_idioms as spellings
+from symdims._simplify import matmuls as products
 
 SIMPLIFICATIONS: tuple[Stage, ...] = (
     Walk("constants", constants.share_initializers),

@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
-from symdims._inference.ops import BROADCASTING, COMMUTATIVE, MOVES
-from symdims._inference.ops.elementwise import NEUTRAL
-from symdims._inference.ops.registry import kind
-from symdims._inference.tensor import TRACKED_FLOATS
-from symdims._rewriting.draft import EXPAND_OPSET
-from symdims._rewriting.plan import Plan, ints, new
-from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._ops import BROADCASTING, COMMUTATIVE, MOVES
+from symdims._ops.elementwise import NEUTRAL
+from symdims._ops.registry import kind
+from symdims._ops.tensor import TRACKED_FLOATS
+from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
+from symdims._rewriter.plan import Plan, ints, new
+from symdims._rewriter.plan_builder import EXPAND_OPSET
 from symdims._simplify.elementwise import without_neutral
 from symdims._simplify.order import MAX_CHAIN, padded
 
@@ -24,102 +24,110 @@ _MAX_MASK = 2**18
 
 
 @on("Tile")
-def drop_tile(site: Site) -> Plan | None:
+def drop_tile(context: RewriteContext) -> Plan | None:
     """One that only repeats axes of size 1 is an Expand, which its readers may do without."""
-    x, repeats = operands(site.node)
-    if site[repeats].fill == 1:
-        return site.replace(x)
-    dims, counts = site[x].shape, site[repeats].symbolic_ints
+    x, repeats = operands(context.node)
+    if context[repeats].fill == 1:
+        return context.replace(x)
+    dims, counts = context[x].shape, context[repeats].symbolic_ints
     if not dims or not counts or len(dims) != len(counts) or not all(1 in pair for pair in zip(dims, counts)):
         return None
-    is_read_broadcast = all(kind(user) in BROADCASTING for user in site.node.outputs[0].consumers())
+    is_read_broadcast = all(kind(user) in BROADCASTING for user in context.node.outputs[0].consumers())
     if not is_read_broadcast or 0 in counts:
         return None
-    return site.replace(new("Expand", x, repeats))
+    return context.replace(new("Expand", x, repeats))
 
 
 @on("Expand")
-def make_target_constant(site: Site) -> Plan | None:
+def make_target_constant(context: RewriteContext) -> Plan | None:
     """An axis that keeps its size needs no more than a 1."""
-    node = site.node
-    before, after = site[operand(node, 0)].shape, site[node.outputs[0]].shape
-    if before is None or after is None or site[operand(node, 1)].ints is not None:
+    node = context.node
+    before, after = context[operand(node, 0)].shape, context[node.outputs[0]].shape
+    if before is None or after is None or context[operand(node, 1)].ints is not None:
         return None
-    target = [1 if site.table.equal(old, dim) else dim for old, dim in zip(padded(before, len(after)), after)]
-    return site.replace_input(1, ints(target)) if all(isinstance(dim, int) for dim in target) else None
+    target = [1 if context.table.equal(old, dim) else dim for old, dim in zip(padded(before, len(after)), after)]
+    return context.replace_input(1, ints(target)) if all(isinstance(dim, int) for dim in target) else None
 
 
 @on(*BROADCASTING, "Expand")
-def drop_expansion(site: Site) -> Plan | None:
+def drop_expansion(context: RewriteContext) -> Plan | None:
     """Max, Min and Sum broadcast from opset 8, which is also the first with Expand."""
-    node = site.node
+    node = context.node
     for index in range(1 if node.op_type == "Expand" else len(node.inputs)):
         value = operand(node, index)
-        if node.op_type in ("Div", "Mod") and index == 1 and not _is_safe_divisor(site, value):
+        if node.op_type in ("Div", "Mod") and index == 1 and not _is_safe_divisor(context, value):
             continue
         if (expand := producer(value, "Expand")) is not None:
-            if _gives_same_shape(site, index, site[operand(expand, 0)].shape):
-                return site.replace_input(index, operand(expand, 0))
-        elif (tensor := site[value]).extremes is not None and tensor.dtype is not None and site.opset >= EXPAND_OPSET:
-            if isinstance(fill := tensor.fill, int | float) and _gives_same_shape(site, index, ()):
-                return site.replace_input(index, np.array(fill, tensor.dtype.numpy()))
+            if _gives_same_shape(context, index, context[operand(expand, 0)].shape):
+                return context.replace_input(index, operand(expand, 0))
+        elif (
+            (tensor := context[value]).extremes is not None
+            and tensor.dtype is not None
+            and context.opset >= EXPAND_OPSET
+        ):
+            if isinstance(fill := tensor.fill, int | float) and _gives_same_shape(context, index, ()):
+                return context.replace_input(index, np.array(fill, tensor.dtype.numpy()))
     return None
 
 
 @on("Add", "Sub", "Mul", "And", "Or", "Where")
-def drop_idle_mask(site: Site) -> Plan | None:
+def drop_idle_mask(context: RewriteContext) -> Plan | None:
     """A mask that hides nothing, where inference cannot tell: it is -0.0, or a large constant."""
-    node = site.node
+    node = context.node
     if node.op_type == "Where":
-        flag = _uniform(site, operand(node, 0))
+        flag = _uniform(context, operand(node, 0))
         chosen = operand(node, 1 if flag else 2)
-        return site.replace(chosen if flag is not None and site.same_dims(chosen, site.result.shape) else None)
+        return context.replace(chosen if flag is not None and context.same_dims(chosen, context.result.shape) else None)
     for index in (1, 0) if node.op_type in COMMUTATIVE else (1,):
         mask, kept = operand(node, index), operand(node, 1 - index)
-        is_weight = site.stored(mask) is not None and site[mask].size != 1 and site[mask].rank < _MASK_RANK
-        if not is_weight and _uniform(site, mask) == NEUTRAL[node.op_type] and site.same_dims(kept, site.result.shape):
-            return without_neutral(site, kept)
+        is_weight = context.stored(mask) is not None and context[mask].size != 1 and context[mask].rank < _MASK_RANK
+        if (
+            not is_weight
+            and _uniform(context, mask) == NEUTRAL[node.op_type]
+            and context.same_dims(kept, context.result.shape)
+        ):
+            return without_neutral(context, kept)
     return None
 
 
-def _uniform(site: Site, value: ir.Value, steps: int = MAX_CHAIN) -> float | None:
+def _uniform(context: RewriteContext, value: ir.Value, steps: int = MAX_CHAIN) -> float | None:
     """The number that every element is, the sign of a zero aside."""
-    if isinstance(fill := site[value].fill, int | float):
+    if isinstance(fill := context[value].fill, int | float):
         return fill
-    if site[value].elements is None and (array := site.array(value, _MAX_MASK)) is not None:
+    if context[value].elements is None and (array := context.array(value, _MAX_MASK)) is not None:
         is_uniform = array.dtype.kind in "biuf" and array.size and array.flat[0] == array.flat[-1]
         return float(array.flat[0]) if is_uniform and (array == array.flat[0]).all() else None
     if not steps or (node := producer(value, *MOVES, "Cast", "Neg", "Mul")) is None:
         return None
     if node.op_type == "Mul":
-        factors = [site[factor].fill for factor in operands(node)]
+        factors = [context[factor].fill for factor in operands(node)]
         return 0 if 0 in factors and all(isinstance(x, float) and math.isfinite(x) for x in factors) else None
-    number = _uniform(site, operand(node, 0), steps - 1)
-    return number if node.op_type in MOVES or (number == 0 and site[value].dtype in TRACKED_FLOATS) else None
+    number = _uniform(context, operand(node, 0), steps - 1)
+    return number if node.op_type in MOVES or (number == 0 and context[value].dtype in TRACKED_FLOATS) else None
 
 
-def _is_safe_divisor(site: Site, value: ir.Value) -> bool:
+def _is_safe_divisor(context: RewriteContext, value: ir.Value) -> bool:
     """ONNX Runtime refuses an integer divisor of 0 even if the result is empty, unless the divisor is empty too."""
-    tensor, fill = site[value], site[value].fill
-    if tensor.dtype in TRACKED_FLOATS or (isinstance(fill, int | Expr) and site.table.differ(fill, 0)):
+    tensor, fill = context[value], context[value].fill
+    if tensor.dtype in TRACKED_FLOATS or (isinstance(fill, int | Expr) and context.table.differ(fill, 0)):
         return True
-    return tensor.shape is not None and all(site.table.at_least(dim, 1) for dim in tensor.shape)
+    return tensor.shape is not None and all(context.table.at_least(dim, 1) for dim in tensor.shape)
 
 
-def _gives_same_shape(site: Site, index: int, smaller: Sequence[Dim] | None) -> bool:
+def _gives_same_shape(context: RewriteContext, index: int, smaller: Sequence[Dim] | None) -> bool:
     """Whether the node's result keeps its shape if input `index` shrinks to `smaller`."""
-    node, result = site.node, site.result.shape
+    node, result = context.node, context.result.shape
     if smaller is None or result is None:
         return False
     if node.op_type == "Expand":
-        others = [site[operand(node, 1)].symbolic_ints]
+        others = [context[operand(node, 1)].symbolic_ints]
     else:
-        others = [site[operand(node, other)].shape for other in range(len(node.inputs)) if other != index]
+        others = [context[operand(node, other)].shape for other in range(len(node.inputs)) if other != index]
     shapes = [smaller, *(shape for shape in others if shape is not None)]
     if max(map(len, shapes)) != len(result):
         return False
     columns = zip(result, *(padded(shape, len(result)) for shape in shapes))
-    return all(any(site.table.equal(dim, wanted) for dim in dims) for wanted, *dims in columns)
+    return all(any(context.table.equal(dim, wanted) for dim in dims) for wanted, *dims in columns)
 
 
 RULES = [drop_tile, make_target_constant, drop_expansion, drop_idle_mask]

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from symdims._graphs import is_used
-from symdims._inference.ops import REPEATS
-from symdims._rewriting.constants import SMALL_BYTES
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Plan
+from symdims._graph.walks import is_used
+from symdims._ops import REPEATS
+from symdims._rewriter.constants import SMALL_BYTES
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.plan import Plan
 from symdims._simplify.folding import ends, folded, given, growth, is_foldable, size_in_bytes
 
 _MAX_EARLY_REPEAT_BYTES = 2**14

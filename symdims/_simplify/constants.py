@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from symdims._graphs import is_used
-from symdims._inference.tensor import MAX_INTEGER_ELEMENTS
-from symdims._rewriting.constants import SMALL_BYTES
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Operand, Plan
-from symdims._rewriting.site import Site, on
+from symdims._graph.walks import is_used
+from symdims._ops.tensor import MAX_INTEGER_ELEMENTS
+from symdims._rewriter.constants import SMALL_BYTES
+from symdims._rewriter.context import RewriteContext, on
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.plan import Operand, Plan
 
 
 def share_initializers(editor: Editor) -> Iterator[Plan]:
@@ -36,9 +36,11 @@ def lift_constants(editor: Editor) -> Iterator[Plan]:
     """What `replace_known` would do for each Constant node, in one plan. An export may be a third of those."""
     kinds = editor.kinds
     sites = (
-        Site(editor, node) for node in editor.positions if kinds[node] == "Constant" and not editor.is_frozen(node)
+        RewriteContext(editor, node)
+        for node in editor.positions
+        if kinds[node] == "Constant" and not editor.is_frozen(node)
     )
-    if known := {value: contents for site in sites for value, contents in _known(site).items()}:
+    if known := {value: contents for context in sites for value, contents in _known(context).items()}:
         yield Plan(known)
 
 
@@ -50,31 +52,31 @@ def _is_packed_at_load(value: ir.Value, stored: ir.TensorProtocol) -> bool:
 
 
 @on()
-def drop_unused(site: Site) -> Plan | None:
-    outputs = site.node.outputs
+def drop_unused(context: RewriteContext) -> Plan | None:
+    outputs = context.node.outputs
     return Plan(dict.fromkeys(outputs)) if outputs and not any(map(is_used, outputs)) else None
 
 
 @on()
-def replace_known(site: Site) -> Plan | None:
-    return Plan(known) if (known := _known(site)) else None
+def replace_known(context: RewriteContext) -> Plan | None:
+    return Plan(known) if (known := _known(context)) else None
 
 
-def _known(site: Site) -> dict[ir.Value, Operand]:
+def _known(context: RewriteContext) -> dict[ir.Value, Operand]:
     """The outputs that the model stores, or that inference has computed."""
     known: dict[ir.Value, Operand] = {}
-    op_type = site.node.op_type
-    for output in site.node.outputs if op_type != "Identity" else ():  # that only stays to name an output
-        if ((tensor := site[output]).elements is not None or op_type == "Constant") and is_used(output):
-            array = None if tensor.dtype is ir.DataType.STRING else site.array(output, MAX_INTEGER_ELEMENTS)
-            if (contents := site.stored(output) if array is None else array) is not None:
+    op_type = context.node.op_type
+    for output in context.node.outputs if op_type != "Identity" else ():  # that only stays to name an output
+        if ((tensor := context[output]).elements is not None or op_type == "Constant") and is_used(output):
+            array = None if tensor.dtype is ir.DataType.STRING else context.array(output, MAX_INTEGER_ELEMENTS)
+            if (contents := context.stored(output) if array is None else array) is not None:
                 known[output] = contents
     return known
 
 
 @on("If")
-def inline_decided_branch(site: Site) -> Plan | None:
-    if (branch := site.editor.inferred.taken_branch(site.node)) is None:
+def inline_decided_branch(context: RewriteContext) -> Plan | None:
+    if (branch := context.editor.inferred.taken_branch(context.node)) is None:
         return None
     lifted = {value: value.const_value for value in branch.initializers.values()}
-    return Plan({**dict(zip(site.node.outputs, branch.outputs)), **lifted}, inlined=branch)
+    return Plan({**dict(zip(context.node.outputs, branch.outputs)), **lifted}, inlined=branch)

@@ -7,12 +7,12 @@ from functools import partial
 
 import onnx_ir as ir
 
-from symdims._graphs import op_name
-from symdims._inference.ops import COMMUTATIVE, RANDOM
-from symdims._rewriting.constants import sharing_key
-from symdims._rewriting.plan import Plan
-from symdims._rewriting.site import Site, on
-from symdims._rewriting.target import TARGETS
+from symdims._graph.walks import op_name
+from symdims._ops import COMMUTATIVE, RANDOM
+from symdims._ort.targets import TARGETS
+from symdims._rewriter.constants import sharing_key
+from symdims._rewriter.context import RewriteContext, on
+from symdims._rewriter.plan import Plan
 
 # Runtimes match a quantized operator together with its own DequantizeLinear. An Identity is there for its name.
 _NEVER_MERGED = frozenset([*RANDOM, "Dropout", "DequantizeLinear", "Identity"])
@@ -21,8 +21,8 @@ _Type = ir.AttributeType
 
 
 @on()
-def merge_duplicate(site: Site) -> Plan | None:
-    node, editor, op = site.node, site.editor, op_name(site.node)
+def merge_duplicate(context: RewriteContext) -> Plan | None:
+    node, editor, op = context.node, context.editor, op_name(context.node)
     if op in _NEVER_MERGED or (node.domain and op not in _FUSED):
         return None
     key = op, frozenset(node.inputs) if op in COMMUTATIVE else node.inputs, _details(node)
@@ -31,7 +31,7 @@ def merge_duplicate(site: Site) -> Plan | None:
         twin = editor.computed.get((graph, key), node)
         if twin is not node and twin.graph is graph:
             first, later = sorted((twin, node), key=editor.positions.__getitem__)
-            if first.graph is graph and all(map(partial(_can_stand_in, site), first.outputs, later.outputs)):
+            if first.graph is graph and all(map(partial(_can_stand_in, context), first.outputs, later.outputs)):
                 editor.computed[graph, key] = first
                 return Plan(dict(zip(later.outputs, first.outputs)))
         graph = editor.outer.get(graph)
@@ -39,11 +39,11 @@ def merge_duplicate(site: Site) -> Plan | None:
     return None
 
 
-def _can_stand_in(site: Site, first: ir.Value, later: ir.Value) -> bool:
-    if site[later].dtype is ir.DataType.FLOAT16:  # ONNX Runtime rounds it only where it leaves its graph
+def _can_stand_in(context: RewriteContext, first: ir.Value, later: ir.Value) -> bool:
+    if context[later].dtype is ir.DataType.FLOAT16:  # ONNX Runtime rounds it only where it leaves its graph
         return first.graph is later.graph and first.is_graph_output() == later.is_graph_output()
     # An output of another type would take an Identity, which older opsets have for tensors alone.
-    return site[later].dtype is not None or not later.is_graph_output()
+    return context[later].dtype is not None or not later.is_graph_output()
 
 
 def _details(node: ir.Node) -> Hashable:

@@ -10,12 +10,12 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._graphs import is_used
-from symdims._inference.ops import RESHAPES
-from symdims._inference.ops.arithmetic import EXACT_ON_FLOATS
-from symdims._inference.ops.registry import kind
-from symdims._inference.tensor import INTEGER_RANGES, DataType, Tensor
-from symdims._rewriting.steps import MOVING
+from symdims._graph.walks import is_used
+from symdims._ops import RESHAPES
+from symdims._ops.arithmetic import EXACT_ON_FLOATS
+from symdims._ops.registry import kind
+from symdims._ops.tensor import INTEGER_RANGES, DataType, Tensor
+from symdims._rewriter.steps import MOVING
 from symdims._simplify.kernels import KERNELS
 
 Array: TypeAlias = NDArray[Any]

@@ -9,14 +9,14 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from symdims._graphs import is_used, subgraphs
-from symdims._inference.ops import RANDOM
-from symdims._inference.tensor import INTEGER_RANGES, MAX_FLOAT_ELEMENTS, TRACKED_FLOATS, DataType, Tensor
-from symdims._rewriting.constants import SMALL_BYTES
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Operand, Plan
-from symdims._rewriting.site import Site, on
-from symdims._rewriting.steps import EXACT
+from symdims._graph.walks import is_used, subgraphs
+from symdims._ops import RANDOM
+from symdims._ops.tensor import INTEGER_RANGES, MAX_FLOAT_ELEMENTS, TRACKED_FLOATS, DataType, Tensor
+from symdims._rewriter.constants import SMALL_BYTES
+from symdims._rewriter.context import RewriteContext, on
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.plan import Operand, Plan
+from symdims._rewriter.steps import EXACT
 from symdims._simplify.evaluation import Array, evaluate
 
 MAX_INPUT_BYTES = 2**30  # of one node
@@ -30,9 +30,9 @@ _SEARCHES = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 @on()
-def fold(site: Site) -> Plan | None:
+def fold(context: RewriteContext) -> Plan | None:
     """A fold that costs next to nothing is made at once, for the other rules to build on. `chains` has the rest."""
-    editor, node = site.editor, site.node
+    editor, node = context.editor, context.node
     if not is_foldable(editor, node, ()):
         return None
     added = growth(editor, [node])
@@ -57,7 +57,7 @@ def is_foldable(editor: Editor, node: ir.Node, computed: Container[ir.Value]) ->
     read, written = sum(map(size_in_bytes, inputs)), sum(map(size_in_bytes, results))
     if read > (_MAX_SEARCHED_BYTES if op in _SEARCHES else MAX_INPUT_BYTES):
         return False
-    if written - read > max(_MAX_NEW_BYTES, editor.context.fold_limit or 0) or _widens(inputs[0], results[0]):
+    if written - read > max(_MAX_NEW_BYTES, editor.options.fold_limit or 0) or _widens(inputs[0], results[0]):
         return False
     # In `floor(log(n) / log(2))`, the last bit decides, and it is the user's runtime that has to give it.
     return op in EXACT or editor.steps.keep_last_bit.isdisjoint(node.outputs)

@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._inference.ops.layout import permutation
-from symdims._rewriting.plan import Operand, Plan, Planned, ints, new
-from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._ops.layout import permutation
+from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
+from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
 from symdims._simplify import index_arithmetic
 from symdims._simplify.order import same_count
 from symdims._simplify.progressions import Progression, box, progression
@@ -36,99 +36,109 @@ class _Window(NamedTuple):
 
 
 @on("Gather")
-def drop_gather(site: Site) -> Plan | None:
-    data, indices = operands(site.node)
-    dims, shape, axis = site[data].shape, site[indices].shape, site.node.attributes.get_int("axis", 0)
-    if not dims or not shape or not -len(dims) <= axis < len(dims) or not same_count(site, shape, [dims[axis]]):
+def drop_gather(context: RewriteContext) -> Plan | None:
+    data, indices = operands(context.node)
+    dims, shape, axis = context[data].shape, context[indices].shape, context.node.attributes.get_int("axis", 0)
+    if not dims or not shape or not -len(dims) <= axis < len(dims) or not same_count(context, shape, [dims[axis]]):
         return None
-    side = (found := progression(site, indices)) and found.from_front(site, dims[axis])
-    if not side or not side.covers(site, dims[axis]) or (side.length != 1 and side.repeats != 1):
+    side = (found := progression(context, indices)) and found.from_front(context, dims[axis])
+    if not side or not side.covers(context, dims[axis]) or (side.length != 1 and side.repeats != 1):
         return None
-    if (reshaped := with_dims(site, data, dims, site.result.dims)) is None:
-        reshaped = _reshaped_as_gathered(site, data, axis % len(dims), axis % len(dims) + 1, len(shape))
-    return site.replace(reshaped if reshaped is data or not holds_sizes(site.result) else None)
+    if (reshaped := with_dims(context, data, dims, context.result.dims)) is None:
+        reshaped = _reshaped_as_gathered(context, data, axis % len(dims), axis % len(dims) + 1, len(shape))
+    return context.replace(reshaped if reshaped is data or not holds_sizes(context.result) else None)
 
 
 @on("GatherND")
-def slice_instead_of_gathering(site: Site) -> Plan | None:
-    (data, indices), result = operands(site.node), site.result.shape
-    if result is None or site.node.attributes.get_int("batch_dims") or (sides := box(site, data, indices)) is None:
+def slice_instead_of_gathering(context: RewriteContext) -> Plan | None:
+    (data, indices), result = operands(context.node), context.result.shape
+    if (
+        result is None
+        or context.node.attributes.get_int("batch_dims")
+        or (sides := box(context, data, indices)) is None
+    ):
         return None
-    if (windows := _windows(site, data, dict(enumerate(sides)), indices)) == []:
-        return site.replace(with_dims(site, data, site[data].dims, result))
-    if windows is None or site.stored(indices) is not None:
+    if (windows := _windows(context, data, dict(enumerate(sides)), indices)) == []:
+        return context.replace(with_dims(context, data, context[data].dims, result))
+    if windows is None or context.stored(indices) is not None:
         return None
     part: Operand = data
     for window in windows:
         part = window.of(part)
     # A Slice clamps where a Gather refuses, so the Reshape goes on saying how large the result is.
-    return site.replace(_reshaped_as_gathered(site, part, 0, len(sides), site[indices].rank - 1))
+    return context.replace(_reshaped_as_gathered(context, part, 0, len(sides), context[indices].rank - 1))
 
 
-def _reshaped_as_gathered(site: Site, x: Operand, start: int, end: int, rank: int) -> Planned | None:
+def _reshaped_as_gathered(context: RewriteContext, x: Operand, start: int, end: int, rank: int) -> Planned | None:
     """To the dims of the node's data, with those from `start` to `end` replaced by the first `rank` of its indices."""
-    data, indices = operands(site.node)
-    runs = (data, range(start)), (indices, range(rank)), (data, range(end, site[data].rank))
+    data, indices = operands(context.node)
+    runs = (data, range(start)), (indices, range(rank)), (data, range(end, context[data].rank))
     target = new("Concat", *(new("Gather", new("Shape", value), ints(axes)) for value, axes in runs), axis=0)
     return new("Reshape", x, target, allowzero=1)
 
 
 @on("ScatterND")
-def skip_overwritten(site: Site) -> Plan | None:
+def skip_overwritten(context: RewriteContext) -> Plan | None:
     """TorchScript writes `x[i] /= y` as the same assignment twice."""
-    node, earlier = site.node, producer(site.node.inputs[0], "ScatterND")
+    node, earlier = context.node, producer(context.node.inputs[0], "ScatterND")
     if earlier is not None and earlier.inputs[1] is node.inputs[1] and _overwrites(node):
-        return site.replace_input(0, operand(earlier, 0))
+        return context.replace_input(0, operand(earlier, 0))
     return None
 
 
 @on("ScatterND")
-def assign_box(site: Site) -> Plan | None:
-    data, indices, updates = operands(site.node)
-    if not _overwrites(site.node) or site[updates].shape is None or (sides := box(site, data, indices)) is None:
+def assign_box(context: RewriteContext) -> Plan | None:
+    data, indices, updates = operands(context.node)
+    if (
+        not _overwrites(context.node)
+        or context[updates].shape is None
+        or (sides := box(context, data, indices)) is None
+    ):
         return None
-    dims = [*(side.length for side in sides), *site[data].dims[len(sides) :]]
-    return _assign(site, dict(enumerate(sides)), with_dims(site, updates, site[updates].dims, dims))
+    dims = [*(side.length for side in sides), *context[data].dims[len(sides) :]]
+    return _assign(context, dict(enumerate(sides)), with_dims(context, updates, context[updates].dims, dims))
 
 
 @on("ScatterElements")
-def assign_along_axis(site: Site) -> Plan | None:
-    data, indices, updates = operands(site.node)
-    dims, shape, axis = site[data].shape, site[indices].shape, site.node.attributes.get_int("axis", 0)
-    if not _overwrites(site.node) or not dims or not shape or not -len(dims) <= axis < len(dims) == len(shape):
+def assign_along_axis(context: RewriteContext) -> Plan | None:
+    data, indices, updates = operands(context.node)
+    dims, shape, axis = context[data].shape, context[indices].shape, context.node.attributes.get_int("axis", 0)
+    if not _overwrites(context.node) or not dims or not shape or not -len(dims) <= axis < len(dims) == len(shape):
         return None
     axis %= len(dims)
-    if not site.same_dims(updates, shape) or not site.same_dims((*dims[:axis], shape[axis], *dims[axis + 1 :]), shape):
+    if not context.same_dims(updates, shape) or not context.same_dims(
+        (*dims[:axis], shape[axis], *dims[axis + 1 :]), shape
+    ):
         return None
-    side = (found := progression(site, indices)) and found.from_front(site, dims[axis])
-    return _assign(site, {axis: side}, updates) if side and side.runs_along(site, shape, axis) else None
+    side = (found := progression(context, indices)) and found.from_front(context, dims[axis])
+    return _assign(context, {axis: side}, updates) if side and side.runs_along(context, shape, axis) else None
 
 
 def _overwrites(scatter: ir.Node) -> bool:
     return scatter.attributes.get_string("reduction", "none") == "none"
 
 
-def _assign(site: Site, sides: dict[int, Progression], updates: Operand | None) -> Plan | None:
-    data = operand(site.node, 0)
-    windows = _windows(site, data, sides, operand(site.node, 2))
-    if updates is None or windows is None or (windows and holds_sizes(site.result)):
+def _assign(context: RewriteContext, sides: dict[int, Progression], updates: Operand | None) -> Plan | None:
+    data = operand(context.node, 0)
+    windows = _windows(context, data, sides, operand(context.node, 2))
+    if updates is None or windows is None or (windows and holds_sizes(context.result)):
         return None
     if not all(window.side.step == 1 or _positions(window) is not None for window in windows):
         return None
     result: Operand
-    turn = producer(data, "Transpose") if windows and producer(site.node.inputs[2], "Transpose") else None
-    if turn is not None and (perm := site.decode(permutation, turn)) is not None:
+    turn = producer(data, "Transpose") if windows and producer(context.node.inputs[2], "Transpose") else None
+    if turn is not None and (perm := context.decode(permutation, turn)) is not None:
         # Dynamo brings the axis to the front only for the scatter's sake. These Transposes cancel with its own.
         unturned = new("Transpose", updates, perm=[perm.index(axis) for axis in range(len(perm))])
         moved = [window._replace(axis=perm[window.axis]) for window in windows]
         result = new("Transpose", _joined(operand(turn, 0), moved, unturned), perm=perm)
     else:
         result = _joined(data, windows, updates)
-    if all(_is_inside(site, window) for window in windows):
-        return site.replace(result)
+    if all(_is_inside(context, window) for window in windows):
+        return context.replace(result)
     # Only an empty tensor lets indices pass that are out of range, and its axis must not grow by them.
     axis = windows[0].axis
-    return site.replace(_cut(result, axis, None, _size(data, axis)) if len(windows) == 1 else None)
+    return context.replace(_cut(result, axis, None, _size(data, axis)) if len(windows) == 1 else None)
 
 
 def _joined(data: Operand, windows: Sequence[_Window], updates: Operand) -> Operand:
@@ -156,41 +166,43 @@ def _positions(window: _Window) -> list[int] | None:
     return list(positions)
 
 
-def _is_inside(site: Site, window: _Window) -> bool:
-    return site.table.at_least(window.side.first, 0) and site.table.at_least(window.dim, _past_last(window.side))
+def _is_inside(context: RewriteContext, window: _Window) -> bool:
+    return context.table.at_least(window.side.first, 0) and context.table.at_least(window.dim, _past_last(window.side))
 
 
 def _past_last(side: Progression) -> Dim:
     return side.first + side.step * (side.length - 1) + 1
 
 
-def _windows(site: Site, data: ir.Value, sides: dict[int, Progression], sized: ir.Value) -> list[_Window] | None:
+def _windows(
+    context: RewriteContext, data: ir.Value, sides: dict[int, Progression], sized: ir.Value
+) -> list[_Window] | None:
     """Of the axes that are not taken whole. A bound is a constant, or comes from a dim of `data` or of `sized`."""
     windows = []
     for axis, side in sides.items():
-        dim = site[data].dims[axis]
-        if side.covers(site, dim):
+        dim = context[data].dims[axis]
+        if side.covers(context, dim):
             continue
         if side.step > 1 and not isinstance(side.length, int):
             return None
         bounds: list[Operand | None] = []
         for bound, edge in ((side.first, 0), (_past_last(side), dim)):
-            is_at_edge = site.table.equal(bound, edge)
-            bounds.append(None if is_at_edge else _bound(site, site.table.simplify(bound), data, axis, sized))
+            is_at_edge = context.table.equal(bound, edge)
+            bounds.append(None if is_at_edge else _bound(context, context.table.simplify(bound), data, axis, sized))
             if bounds[-1] is None and not is_at_edge:
                 return None
         windows.append(_Window(axis, side, dim, *bounds))
     return windows
 
 
-def _bound(site: Site, bound: Dim, data: ir.Value, axis: int, sized: ir.Value) -> Operand | None:
-    dim = site[data].dims[axis]
-    if (number := constant_bound(site, bound, dim)) is not None:
+def _bound(context: RewriteContext, bound: Dim, data: ir.Value, axis: int, sized: ir.Value) -> Operand | None:
+    dim = context[data].dims[axis]
+    if (number := constant_bound(context, bound, dim)) is not None:
         return ints([number])
-    for value, index, held in [(data, axis, dim), *((sized, *each) for each in enumerate(site[sized].dims))]:
-        if isinstance(offset := site.table.simplify(bound - held), int):
+    for value, index, held in [(data, axis, dim), *((sized, *each) for each in enumerate(context[sized].dims))]:
+        if isinstance(offset := context.table.simplify(bound - held), int):
             return new("Add", _size(value, index), ints([offset]))
-        if site.table.equal(bound, dim - held):
+        if context.table.equal(bound, dim - held):
             return new("Sub", _size(data, axis), _size(value, index))
     return None
 

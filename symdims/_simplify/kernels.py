@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from symdims._child.process import Child, Ended, NotStarted, Refused
+from symdims._ort.child.process import Child, Ended, NotStarted, Refused
 
 MAX_SECONDS = 60.0
 

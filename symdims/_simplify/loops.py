@@ -7,36 +7,36 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from symdims._graphs import op_name, subgraphs
-from symdims._inference.ops import RANDOM
-from symdims._inference.ops.registry import operator_of
-from symdims._rewriting.plan import Input, Operand, Plan, new
-from symdims._rewriting.site import Site, on, operand, producer
+from symdims._graph.walks import op_name, subgraphs
+from symdims._ops import RANDOM
+from symdims._ops.registry import operator_of
+from symdims._rewriter.context import RewriteContext, on, operand, producer
+from symdims._rewriter.plan import Input, Operand, Plan, new
 
 MAX_TURNS, MAX_NODES = 16, 256  # the latter of all turns together
 _ANY_IDENTITY_OPSET = 14  # before it, no Identity could give a sequence the name of an output
 
 
 @on("Loop")
-def read_invariants_from_outside(site: Site) -> Plan | None:
+def read_invariants_from_outside(context: RewriteContext) -> Plan | None:
     """TensorFlow carries the weights through every turn, where nothing could be folded into them."""
-    body = _body(site)
+    body = _body(context)
     if body is None or _has_optionals(body):
         return None
     reads: dict[Input, Operand] = {}
-    runs = _always_runs(site, body)
-    for outer, entry, result in zip(site.node.inputs[2:], body.inputs[2:], body.outputs[1:]):
+    runs = _always_runs(context, body)
+    for outer, entry, result in zip(context.node.inputs[2:], body.inputs[2:], body.outputs[1:]):
         copy = producer(result, "Identity")
         is_handed_on = entry is (result if copy is None else copy.inputs[0])
-        if outer is not None and is_handed_on and (runs or not _may_give_sizes(site, outer)):
+        if outer is not None and is_handed_on and (runs or not _may_give_sizes(context, outer)):
             reads.update((Input(*use), outer) for use in entry.uses() if use.node is not copy)
     return Plan(reads) if reads else None
 
 
 @on("Loop")
-def unroll(site: Site) -> Plan | None:
-    node, body = site.node, _body(site)
-    if body is None or (turns := _turns(site, body)) is None or not _always_runs(site, node.graph):
+def unroll(context: RewriteContext) -> Plan | None:
+    node, body = context.node, _body(context)
+    if body is None or (turns := _turns(context, body)) is None or not _always_runs(context, node.graph):
         return None
     carried: list[Operand] = [operand(node, index) for index in range(2, len(node.inputs))]
     scanned: list[list[Operand]] = [[] for _ in body.outputs[1 + len(carried) :]]
@@ -44,11 +44,11 @@ def unroll(site: Site) -> Plan | None:
         return None
     if _has_optionals(body) or not all(map(_can_be_copied, body)):
         return None
-    if any(site[x].dtype and site[x].shape is None for x in body.inputs):
+    if any(context[x].dtype and context[x].shape is None for x in body.inputs):
         return None  # onnx would see the rank of each turn, and refuses some that a kernel takes
-    if site.opset < _ANY_IDENTITY_OPSET and any(y.is_graph_output() and not site[y].dtype for y in node.outputs):
+    if context.opset < _ANY_IDENTITY_OPSET and any(y.is_graph_output() and not context[y].dtype for y in node.outputs):
         return None
-    if any(map(site.editor.is_frozen, body)):
+    if any(map(context.editor.is_frozen, body)):
         return None
     # One copy serves all turns, so that a weight is stored once.
     shared: dict[ir.Value, Operand] = {
@@ -56,7 +56,7 @@ def unroll(site: Site) -> Plan | None:
     }
     kept: list[Operand] = []
     for number in range(turns):
-        heads = [np.full(site[x].static or (), fill) for x, fill in zip(body.inputs, (np.int64(number), True))]
+        heads = [np.full(context[x].static or (), fill) for x, fill in zip(body.inputs, (np.int64(number), True))]
         results = _turn(body, shared | dict(zip(body.inputs, [*heads, *carried])), kept)
         carried = results[1 : 1 + len(carried)]
         for items, item in zip(scanned, results[1 + len(carried) :]):
@@ -77,29 +77,29 @@ def _turn(body: ir.Graph, copies: dict[ir.Value, Operand], kept: list[Operand]) 
     return [copies.get(value, value) for value in body.outputs]
 
 
-def _body(site: Site) -> ir.Graph | None:
-    return next(iter(site.editor.inferred.live_subgraphs(site.node)), None)
+def _body(context: RewriteContext) -> ir.Graph | None:
+    return next(iter(context.editor.inferred.live_subgraphs(context.node)), None)
 
 
-def _turns(site: Site, body: ir.Graph) -> int | None:
-    turns = site.editor.inferred.scope(body).turns
-    return turns if turns is not None and isinstance(turns := site.table.simplify(turns), int) else None
+def _turns(context: RewriteContext, body: ir.Graph) -> int | None:
+    turns = context.editor.inferred.scope(body).turns
+    return turns if turns is not None and isinstance(turns := context.table.simplify(turns), int) else None
 
 
-def _always_runs(site: Site, graph: ir.Graph | None) -> bool:
+def _always_runs(context: RewriteContext, graph: ir.Graph | None) -> bool:
     """Elsewhere, the number of a turn could show a runtime at load that a node fails which never runs."""
-    while graph is not site.editor.model.graph:
-        if graph is None or (turns := site.editor.inferred.scope(graph).turns) is None:
+    while graph is not context.editor.model.graph:
+        if graph is None or (turns := context.editor.inferred.scope(graph).turns) is None:
             return False
-        graph = site.editor.outer.get(graph)
-        if not site.editor.inferred.table(graph).at_least(turns, 1):  # the body's own table takes that for granted
+        graph = context.editor.outer.get(graph)
+        if not context.editor.inferred.table(graph).at_least(turns, 1):  # the body's own table takes that for granted
             return False
     return True
 
 
-def _may_give_sizes(site: Site, value: ir.Value) -> bool:
+def _may_give_sizes(context: RewriteContext, value: ir.Value) -> bool:
     """At load, a constant target, scale or bound could likewise show that a node fails, or size an empty result."""
-    return any(isinstance(element, int | float) for element in site[value].elements or ())
+    return any(isinstance(element, int | float) for element in context[value].elements or ())
 
 
 def _has_optionals(body: ir.Graph) -> bool:

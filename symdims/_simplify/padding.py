@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, on, operand, optional_operand, producer, sole_user
+from symdims._rewriter.context import RewriteContext, on, operand, optional_operand, producer, sole_user
+from symdims._rewriter.plan import Plan, new
 from symdims._simplify.weights import attributes_of
 
 
 @on("Conv", "ConvTranspose", "AveragePool")
-def absorb_pad(site: Site) -> Plan | None:
-    node = site.node
-    if (found := _zero_padding(site, operand(node, 0))) is None:
+def absorb_pad(context: RewriteContext) -> Plan | None:
+    node = context.node
+    if (found := _zero_padding(context, operand(node, 0))) is None:
         return None
     (x, before, after), attributes = found, attributes_of(node)
     if (
@@ -30,7 +30,7 @@ def absorb_pad(site: Site) -> Plan | None:
         return None
     if (pads := _joined(node.op_type, attributes, list(own), amounts)) is None:
         return None
-    is_filled = all(site.table.at_least(dim, 1) for dim in site.dims(x)[2:])
+    is_filled = all(context.table.at_least(dim, 1) for dim in context.dims(x)[2:])
     if node.op_type != "Conv" and not is_filled:  # a pool refuses an empty map
         return None
     attributes |= {"pads": pads, "count_include_pad": 1 if node.op_type == "AveragePool" else None}
@@ -38,20 +38,20 @@ def absorb_pad(site: Site) -> Plan | None:
 
 
 @on("Gemm", "MatMul", after=["Pad"])
-def drop_rows_that_meet_zeros(site: Site) -> Plan | None:
+def drop_rows_that_meet_zeros(context: RewriteContext) -> Plan | None:
     """The columns that a Pad adds to the input take rows of the weight out of the product."""
-    node, padded, weight = site.node, operand(site.node, 0), operand(site.node, 1)
-    found, stored = _zero_padding(site, padded), site.stored(weight)
+    node, padded, weight = context.node, operand(context.node, 0), operand(context.node, 1)
+    found, stored = _zero_padding(context, padded), context.stored(weight)
     if found is None or stored is None or len(stored.shape) != 2 or sole_user(weight) is None:
         return None
     (x, before, after), attributes = found, attributes_of(node)
-    if attributes.get("transA") or any(before[:-1] + after[:-1]) or not site.table.at_least(site.dims(x)[-1], 1):
+    if attributes.get("transA") or any(before[:-1] + after[:-1]) or not context.table.at_least(context.dims(x)[-1], 1):
         return None
-    if (matrix := site.editor.storage.read(stored)) is None or not np.isfinite(matrix).all():
+    if (matrix := context.editor.storage.read(stored)) is None or not np.isfinite(matrix).all():
         return None
     axis = int(bool(attributes.get("transB")))
-    kept = site.editor.storage.hold(matrix.take(range(before[-1], matrix.shape[axis] - after[-1]), axis))
-    return site.replace(new(node.op_type, x, kept, *node.inputs[2:], **attributes))
+    kept = context.editor.storage.hold(matrix.take(range(before[-1], matrix.shape[axis] - after[-1]), axis))
+    return context.replace(new(node.op_type, x, kept, *node.inputs[2:], **attributes))
 
 
 def _joined(op: str, attributes: dict[str, Any], own: list[int], amounts: list[int]) -> list[int] | None:
@@ -68,17 +68,17 @@ def _joined(op: str, attributes: dict[str, Any], own: list[int], amounts: list[i
     return pads
 
 
-def _zero_padding(site: Site, value: ir.Value) -> tuple[ir.Value, list[int], list[int]] | None:
+def _zero_padding(context: RewriteContext, value: ir.Value) -> tuple[ir.Value, list[int], list[int]] | None:
     """What is padded to give `value`, and the zeros before and after it on each axis."""
     pad = producer(value, "Pad")
-    if pad is None or pad.attributes.get_string("mode", "constant") != "constant" or site.editor.is_frozen(pad):
+    if pad is None or pad.attributes.get_string("mode", "constant") != "constant" or context.editor.is_frozen(pad):
         return None
     x, (pads, fill, axes) = operand(pad, 0), (optional_operand(pad, index) for index in (1, 2, 3))
-    if (pad.attributes.get_float("value", 0.0) if fill is None else site[fill].fill) != 0:
+    if (pad.attributes.get_float("value", 0.0) if fill is None else context[fill].fill) != 0:
         return None
-    rank = len(site[x].shape or ())
-    amounts = pad.attributes.get_ints("pads") if pads is None else site[pads].ints
-    places = range(rank) if axes is None else site[axes].ints
+    rank = len(context[x].shape or ())
+    amounts = pad.attributes.get_ints("pads") if pads is None else context[pads].ints
+    places = range(rank) if axes is None else context[axes].ints
     if not rank or not amounts or not places or len(amounts) != 2 * len(places) or min(amounts) < 0:
         return None
     if producer(x, "DequantizeLinear"):  # its reader would become the core of a quantized group

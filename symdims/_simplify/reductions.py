@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, product
-from symdims._inference.ops import RESHAPES
-from symdims._inference.ops.layout import constant_axes
-from symdims._inference.tensor import DataType
-from symdims._rewriting.plan import Plan, Planned, ints, new
-from symdims._rewriting.site import Site, on, operand, producer, sole_user
+from symdims._ops import RESHAPES
+from symdims._ops.layout import constant_axes
+from symdims._ops.tensor import DataType
+from symdims._rewriter.context import RewriteContext, on, operand, producer, sole_user
+from symdims._rewriter.plan import Plan, Planned, ints, new
 from symdims._simplify.order import same_count
 from symdims._simplify.sizes import holds_sizes
 
@@ -20,63 +20,67 @@ _POOL = "GlobalAveragePool"
 
 
 @on(*RESHAPES, after=[*_REDUCTIONS, _POOL])
-def reduce_without_reshaping(site: Site) -> Plan | None:
+def reduce_without_reshaping(context: RewriteContext) -> Plan | None:
     """A pool stays unless its input was reshaped for it, since runtimes have their best kernels for that."""
-    reduced, result = operand(site.node, 0), site.result.shape
+    reduced, result = operand(context.node, 0), context.result.shape
     node = producer(reduced, *_REDUCTIONS, _POOL)
-    if node is None or result is None or sole_user(reduced) is None or holds_sizes(site.result):
+    if node is None or result is None or sole_user(reduced) is None or holds_sizes(context.result):
         return None
-    if not (axes := _axes(site, node)):
+    if not (axes := _axes(context, node)):
         return None
     x, op = operand(node, 0), "ReduceMean" if node.op_type == _POOL else node.op_type
-    for source, own in [*_before_reshape(site, x, axes), *([] if node.op_type == _POOL else [(x, axes)])]:
+    for source, own in [*_before_reshape(context, x, axes), *([] if node.op_type == _POOL else [(x, axes)])]:
         for keeps in (0, 1):
-            dims = [1 if axis in own else dim for axis, dim in enumerate(site.dims(source)) if keeps or axis not in own]
-            if site.same_dims(dims, result):
-                return site.replace(_reduce(site, op, source, own, keeps))
+            dims = [
+                1 if axis in own else dim for axis, dim in enumerate(context.dims(source)) if keeps or axis not in own
+            ]
+            if context.same_dims(dims, result):
+                return context.replace(_reduce(context, op, source, own, keeps))
     return None
 
 
-def _before_reshape(site: Site, x: ir.Value, axes: list[int]) -> list[tuple[ir.Value, list[int]]]:
+def _before_reshape(context: RewriteContext, x: ir.Value, axes: list[int]) -> list[tuple[ir.Value, list[int]]]:
     """What `x` was reshaped from, with each run of last axes that holds the same elements as the last `axes` of `x`."""
-    reshape, reduced = producer(x, *RESHAPES), site.dims(x)[axes[0] :]
-    if reshape is None or len(reduced) != len(axes) or not _is_filled(site, reduced):
+    reshape, reduced = producer(x, *RESHAPES), context.dims(x)[axes[0] :]
+    if reshape is None or len(reduced) != len(axes) or not _is_filled(context, reduced):
         return []
-    dims = site[source := operand(reshape, 0)].shape or ()
-    return [(source, [*range(i, len(dims))]) for i in range(len(dims)) if same_count(site, dims[i:], reduced)]
+    dims = context[source := operand(reshape, 0)].shape or ()
+    return [(source, [*range(i, len(dims))]) for i in range(len(dims)) if same_count(context, dims[i:], reduced)]
 
 
 @on("Div")
-def make_mean(site: Site) -> Plan | None:
+def make_mean(context: RewriteContext) -> Plan | None:
     """JAX divides by the product of the sizes. A float16 may not hold that."""
-    total, divisor = operand(site.node, 0), operand(site.node, 1)
+    total, divisor = operand(context.node, 0), operand(context.node, 1)
     node = producer(total, "ReduceSum")
-    if node is None or site.result.dtype is not DataType.FLOAT or sole_user(total) is None:
+    if node is None or context.result.dtype is not DataType.FLOAT or sole_user(total) is None:
         return None
-    if not (axes := _axes(site, node)) or not site.same_dims(total, site.result.shape):
+    if not (axes := _axes(context, node)) or not context.same_dims(total, context.result.shape):
         return None
     x, cast = operand(node, 0), producer(divisor, "Cast")
-    count, reduced = site[operand(cast, 0) if cast else divisor].fill, [site.dims(x)[axis] for axis in axes]
+    count, reduced = context[operand(cast, 0) if cast else divisor].fill, [context.dims(x)[axis] for axis in axes]
     count = int(count) if isinstance(count, float) and count.is_integer() else count
-    if not (isinstance(count, int | Expr) and _is_filled(site, reduced) and site.table.equal(count, product(reduced))):
+    if not (
+        isinstance(count, int | Expr) and _is_filled(context, reduced) and context.table.equal(count, product(reduced))
+    ):
         return None
-    return site.replace(_reduce(site, "ReduceMean", x, axes, node.attributes.get_int("keepdims", 1)))
+    return context.replace(_reduce(context, "ReduceMean", x, axes, node.attributes.get_int("keepdims", 1)))
 
 
-def _is_filled(site: Site, dims: Sequence[Dim]) -> bool:
+def _is_filled(context: RewriteContext, dims: Sequence[Dim]) -> bool:
     """Kernels differ on the mean of nothing."""
-    return all(site.table.at_least(dim, 1) for dim in dims)
+    return all(context.table.at_least(dim, 1) for dim in dims)
 
 
-def _axes(site: Site, node: ir.Node) -> list[int]:
+def _axes(context: RewriteContext, node: ir.Node) -> list[int]:
     """In order, if they are stated."""
-    rank = len(site[operand(node, 0)].shape or ())
-    named = range(2, rank) if node.op_type == _POOL else site.decode(constant_axes, node)
+    rank = len(context[operand(node, 0)].shape or ())
+    named = range(2, rank) if node.op_type == _POOL else context.decode(constant_axes, node)
     return sorted({axis % rank for axis in named or ()}) if rank else []
 
 
-def _reduce(site: Site, op: str, x: ir.Value, axes: list[int], keeps: int) -> Planned:
-    takes_input = site.opset >= (13 if op == "ReduceSum" else 18)
+def _reduce(context: RewriteContext, op: str, x: ir.Value, axes: list[int], keeps: int) -> Planned:
+    takes_input = context.opset >= (13 if op == "ReduceSum" else 18)
     return new(op, x, ints(axes), keepdims=keeps) if takes_input else new(op, x, axes=axes, keepdims=keeps)
 
 

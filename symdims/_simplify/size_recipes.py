@@ -13,8 +13,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, all_terms
-from symdims._inference.table import Source, Table
-from symdims._rewriting.plan import Planned, new
+from symdims._inference.table import EquivalenceTable, Source
+from symdims._rewriter.plan import Planned, new
 
 
 class Sizes(NamedTuple):
@@ -33,7 +33,7 @@ class Sizes(NamedTuple):
         return numbers if len(numbers) == len(self.elements) else None
 
 
-class Place(NamedTuple):
+class SizeSource(NamedTuple):
     """`sizes[position]` of `value`: one of its dims, or one of its elements."""
 
     value: ir.Value
@@ -48,16 +48,16 @@ _recipe: Callable[..., Planned] = new  # its inputs are ingredients, which `size
 class Places:
     """The earliest place of each size, in one graph and those around it."""
 
-    def __init__(self, table: Table, opset: int, outer: Places | None) -> None:
+    def __init__(self, table: EquivalenceTable, opset: int, outer: Places | None) -> None:
         self._table, self._opset = table, opset
-        self._places: MutableMapping[Dim, Place] = {} if outer is None else ChainMap({}, outer._places)
+        self._places: MutableMapping[Dim, SizeSource] = {} if outer is None else ChainMap({}, outer._places)
 
     def note(self, value: ir.Value, sizes: Sizes, *, is_dim: bool) -> None:
         for position, size in enumerate(sizes.elements):
             if isinstance(size, Expr) and self._place(size) is None:
                 # Arithmetic is as cheap as reading a computed tensor, and keeps nothing from being fused.
                 if value.producer() is None or self._arithmetic(size) is None:
-                    self._places[size] = Place(value, sizes, position, is_dim)
+                    self._places[size] = SizeSource(value, sizes, position, is_dim)
 
     def recipe(self, wanted: Sizes) -> Planned | None:
         """None if one of the sizes is nowhere to be had."""
@@ -83,11 +83,11 @@ class Places:
         """Those of an outer graph may be simpler in this one."""
         return a == b or [*map(self._table.simplify, a)] == [*map(self._table.simplify, b)]
 
-    def _place(self, size: Dim) -> Place | None:
+    def _place(self, size: Dim) -> SizeSource | None:
         place = self._places.get(size)
         return place if place is not None and is_present(place.value) else None
 
-    def _excerpt(self, place: Place, start: int, wanted: Sizes) -> Planned:
+    def _excerpt(self, place: SizeSource, start: int, wanted: Sizes) -> Planned:
         end = start + len(wanted.elements)
         if not place.sizes.shape:
             return _recipe("Reshape", place.value, Sizes.vector([1]))

@@ -9,15 +9,15 @@ from typing import Any
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._graphs import is_used
-from symdims._inference.ops import RESHAPES
-from symdims._inference.ops.integers import is_modest
-from symdims._inference.ops.registry import kind
-from symdims._inference.ops.slicing import cuts
-from symdims._inference.tensor import DataType, Tensor
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Input, Operand, Plan, Planned, ints, new
-from symdims._rewriting.site import Site, operands, optional_operand
+from symdims._graph.walks import is_used
+from symdims._ops import RESHAPES
+from symdims._ops.integers import is_modest
+from symdims._ops.registry import kind
+from symdims._ops.slicing import cuts
+from symdims._ops.tensor import DataType, Tensor
+from symdims._rewriter.context import RewriteContext, operands, optional_operand
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.plan import Input, Operand, Plan, Planned, ints, new
 from symdims._simplify import narrow_sizes, resizing
 from symdims._simplify.size_recipes import Places, Sizes, is_present
 
@@ -40,7 +40,7 @@ def _is_in_quantized_group(value: ir.Value) -> bool:
 
 
 def share_sizes(editor: Editor) -> Iterator[Plan]:
-    return _Walk(editor, editor.model.graph, None).run()
+    return _SizeSharing(editor, editor.model.graph, None).run()
 
 
 def _respelled(editor: Editor, node: ir.Node, op: str | None) -> Plan | None:
@@ -49,15 +49,15 @@ def _respelled(editor: Editor, node: ir.Node, op: str | None) -> Plan | None:
     # Nearly every node ends here: the rules for narrow sizes would find that it has none, but far more slowly.
     if op != "Resize" and editor[first[0]].dtype is not DataType.INT32:
         return None
-    site = Site(editor, node)
-    plans = (rule.apply(site) for rule in _RESPELLINGS if op in rule.anchors)
+    context = RewriteContext(editor, node)
+    plans = (rule.apply(context) for rule in _RESPELLINGS if op in rule.anchors)
     return next(filter(None, plans), None)
 
 
-class _Walk:
+class _SizeSharing:
     """Of one graph. It may use the values of the graphs around it, and leaves nothing of its own to them."""
 
-    def __init__(self, editor: Editor, graph: ir.Graph, outer: _Walk | None) -> None:
+    def __init__(self, editor: Editor, graph: ir.Graph, outer: _SizeSharing | None) -> None:
         self._editor, self._graph = editor, graph
         self._table = editor.inferred.table(graph)
         self._places: Places = Places(self._table, editor.opset, outer._places if outer else None)
@@ -72,7 +72,7 @@ class _Walk:
             if node.graph is None:
                 continue
             for subgraph in editor.inferred.live_subgraphs(node):
-                yield from _Walk(editor, subgraph, self).run()
+                yield from _SizeSharing(editor, subgraph, self).run()
             op = editor.kinds[node]
             plan = _respelled(editor, node, op) if op in _RESPELLED else None
             if (plan := plan or (self._end_at_size(node) if op == "Slice" else None)) is not None:

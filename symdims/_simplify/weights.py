@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from symdims._graphs import is_used
-from symdims._inference.tensor import TRACKED_FLOATS
-from symdims._rewriting.plan import Operand, Plan, new
-from symdims._rewriting.site import Site, on, operand, operands, optional_operand, producer, sole_user
+from symdims._graph.walks import is_used
+from symdims._ops.tensor import TRACKED_FLOATS
+from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer, sole_user
+from symdims._rewriter.plan import Operand, Plan, new
 from symdims._simplify.evaluation import Array
 from symdims._simplify.folding import MAX_INPUT_BYTES, freed, size_in_bytes
 from symdims._simplify.order import padded
@@ -29,55 +29,55 @@ class Affine(NamedTuple):
 
 
 @on("Add", "Sub", "Mul", "Div", "BatchNormalization", after=_LAYERS)
-def absorb_into_layer_before(site: Site) -> Plan | None:
-    inputs = operands(site.node)[: 1 if site.node.op_type in _NORMS else 2]
+def absorb_into_layer_before(context: RewriteContext) -> Plan | None:
+    inputs = operands(context.node)[: 1 if context.node.op_type in _NORMS else 2]
     for x in inputs:
-        if (layer := producer(x, *_LAYERS)) and sole_user(x) and _is_plain_layer(site, layer):
-            if (affine := _affine(site, site.node, x)) is not None:
-                return _absorbed(site, layer, affine)
+        if (layer := producer(x, *_LAYERS)) and sole_user(x) and _is_plain_layer(context, layer):
+            if (affine := _affine(context, context.node, x)) is not None:
+                return _absorbed(context, layer, affine)
     return None
 
 
 @on("Conv")
-def absorb_scale_of_input(site: Site) -> Plan | None:
+def absorb_scale_of_input(context: RewriteContext) -> Plan | None:
     """A shift cannot go the same way, since the padding would not be shifted."""
-    conv, scaled = site.node, operand(site.node, 0)
-    if (step := producer(scaled, "Mul", "Div")) is None or not sole_user(scaled) or not _is_plain_layer(site, conv):
+    conv, scaled = context.node, operand(context.node, 0)
+    if (step := producer(scaled, "Mul", "Div")) is None or not sole_user(scaled) or not _is_plain_layer(context, conv):
         return None
-    affine = next(filter(None, (_affine(site, step, x) for x in operands(step))), None)
+    affine = next(filter(None, (_affine(context, step, x) for x in operands(step))), None)
     if affine is None or producer(affine.x, "DequantizeLinear") or not affine.scale.all():
         return None
     weight, groups = operand(conv, 1), conv.attributes.get_int("group", 1)
-    added = size_in_bytes(site[weight]) - freed(site.editor, {conv, step}, [weight, *operands(step)])
-    if not site.editor.budget.allows(added) or (kernel := _scaled(site, weight, affine.scale, 1, groups)) is None:
+    added = size_in_bytes(context[weight]) - freed(context.editor, {conv, step}, [weight, *operands(step)])
+    if not context.editor.budget.allows(added) or (kernel := _scaled(context, weight, affine.scale, 1, groups)) is None:
         return None
     result = new("Conv", affine.x, kernel, *conv.inputs[2:], **attributes_of(conv))
     return Plan({conv.outputs[0]: result}, growth=added)
 
 
 @on("Add")
-def make_gemm(site: Site) -> Plan | None:
+def make_gemm(context: RewriteContext) -> Plan | None:
     """Not for ONNX Runtime, which does so at load, and whose 4-bit quantizer passes over a Gemm."""
-    if site.target.makes_gemm_at_load or site.result.dtype not in TRACKED_FLOATS:
+    if context.target.makes_gemm_at_load or context.result.dtype not in TRACKED_FLOATS:
         return None
-    for x, bias in (operands(site.node), operands(site.node)[::-1]):
-        if (product := producer(x, "MatMul")) and sole_user(x) and len(site[x].shape or ()) == 2:
+    for x, bias in (operands(context.node), operands(context.node)[::-1]):
+        if (product := producer(x, "MatMul")) and sole_user(x) and len(context[x].shape or ()) == 2:
             rows, matrix = operands(product)
-            sizes = site[matrix].static or ()
-            is_dense = len(sizes) == len(site[rows].shape or ()) == 2 and 0 not in sizes
+            sizes = context[matrix].static or ()
+            is_dense = len(sizes) == len(context[rows].shape or ()) == 2 and 0 not in sizes
             is_quantized = any(producer(each, "DequantizeLinear") for each in (rows, matrix))
-            if is_dense and not is_quantized and site[bias].static in (sizes[1:], (1, sizes[1])):
-                return site.replace(new("Gemm", rows, matrix, bias))
+            if is_dense and not is_quantized and context[bias].static in (sizes[1:], (1, sizes[1])):
+                return context.replace(new("Gemm", rows, matrix, bias))
     return None
 
 
-def _is_plain_layer(site: Site, layer: ir.Node) -> bool:
+def _is_plain_layer(context: RewriteContext, layer: ir.Node) -> bool:
     """Behind a DequantizeLinear, ONNX Runtime may quantize the weights at load, and would round new ones otherwise."""
     x, weight = operand(layer, 0), operand(layer, 1)
-    if site[x].dtype not in TRACKED_FLOATS or producer(x, "DequantizeLinear") or not _has_one_output(layer):
+    if context[x].dtype not in TRACKED_FLOATS or producer(x, "DequantizeLinear") or not _has_one_output(layer):
         return False
-    is_usable = site[weight].dtype is site[x].dtype and 0 < size_in_bytes(site[weight]) <= MAX_INPUT_BYTES
-    return is_usable and not site.editor.is_frozen(layer)
+    is_usable = context[weight].dtype is context[x].dtype and 0 < size_in_bytes(context[weight]) <= MAX_INPUT_BYTES
+    return is_usable and not context.editor.is_frozen(layer)
 
 
 def _has_one_output(node: ir.Node) -> bool:
@@ -85,19 +85,21 @@ def _has_one_output(node: ir.Node) -> bool:
     return len(node.outputs) == 1 and is_used(node.outputs[0])
 
 
-def _affine(site: Site, node: ir.Node, x: ir.Value) -> Affine | None:
+def _affine(context: RewriteContext, node: ir.Node, x: ir.Value) -> Affine | None:
     """What `node` does to `x`, if its other inputs are constant and leave the shape of `x` as it is."""
-    dims, inputs = site[x].shape, operands(node)
+    dims, inputs = context[x].shape, operands(node)
     if dims is None or len(dims) < 2 or not isinstance(channels := dims[1], int) or inputs.count(x) > 1:
         return None
     others = [value for value in inputs if value is not x]
-    if any(site.stored(value) is None for value in others) or not _has_one_output(node):
+    if any(context.stored(value) is None for value in others) or not _has_one_output(node):
         return None
     is_norm, ones = node.op_type in _NORMS, (1,) * len(dims)
     forms = [(channels,)] if is_norm else [ones, (1, channels, *ones[2:])]
-    if any((site[value].dims if is_norm else padded(site[value].dims, len(dims))) not in forms for value in others):
+    if any(
+        (context[value].dims if is_norm else padded(context[value].dims, len(dims))) not in forms for value in others
+    ):
         return None
-    vectors = [vector for value in others if (vector := _vector(site, value)) is not None]
+    vectors = [vector for value in others if (vector := _vector(context, value)) is not None]
     if len(vectors) != (4 if is_norm else 1):
         return None
     one, zero, is_first = np.ones(1), np.zeros(1), inputs[0] is x
@@ -119,22 +121,22 @@ def _affine(site: Site, node: ir.Node, x: ir.Value) -> Affine | None:
     return Affine(x, scale, shift) if np.isfinite(scale).all() and np.isfinite(shift).all() else None
 
 
-def _absorbed(site: Site, layer: ir.Node, affine: Affine) -> Plan | None:
+def _absorbed(context: RewriteContext, layer: ir.Node, affine: Affine) -> Plan | None:
     weight, bias, attributes = operand(layer, 1), optional_operand(layer, 2), attributes_of(layer)
-    channels, dtype = site[affine.x].dims[1], site[weight].dtype
+    channels, dtype = context[affine.x].dims[1], context[weight].dtype
     assert isinstance(channels, int) and dtype is not None
     inputs: list[Operand | None] = [*layer.inputs[:2], bias, *layer.inputs[3:]]
     scales, shifts = bool((affine.scale != 1).any()), bias is not None or bool(affine.shift.any())
-    replaced = {*operands(site.node), *[weight] * scales, *filter(None, [bias])}
+    replaced = {*operands(context.node), *[weight] * scales, *filter(None, [bias])}
     kept = [*inputs[3:], *[weight] * (not scales), inputs[0]]
-    added = scales * size_in_bytes(site[weight]) + shifts * channels * dtype.bitwidth // 8
-    added -= freed(site.editor, {layer, site.node}, [value for value in replaced if value not in kept])
-    if not site.editor.budget.allows(added):
+    added = scales * size_in_bytes(context[weight]) + shifts * channels * dtype.bitwidth // 8
+    added -= freed(context.editor, {layer, context.node}, [value for value in replaced if value not in kept])
+    if not context.editor.budget.allows(added):
         return None
     if shifts:
-        if bias is not None and padded(site[bias].static or (), 2) not in ((1, 1), (1, channels)):
+        if bias is not None and padded(context[bias].static or (), 2) not in ((1, 1), (1, channels)):
             return None
-        if (old := np.zeros(1) if bias is None else _vector(site, bias)) is None:
+        if (old := np.zeros(1) if bias is None else _vector(context, bias)) is None:
             return None
         with np.errstate(all="ignore"):
             old = old * attributes.pop("beta", 1.0) * affine.scale
@@ -145,16 +147,16 @@ def _absorbed(site: Site, layer: ir.Node, affine: Affine) -> Plan | None:
         inputs[2] = _stored_as(total, dtype)
     if scales:
         is_axis_one = layer.op_type == "ConvTranspose" or (layer.op_type == "Gemm" and not attributes.get("transB"))
-        inputs[1] = _scaled(site, weight, affine.scale, int(is_axis_one), attributes.get("group", 1))
+        inputs[1] = _scaled(context, weight, affine.scale, int(is_axis_one), attributes.get("group", 1))
     if inputs[1] is None or (shifts and inputs[2] is None):
         return None
-    return Plan({site.node.outputs[0]: new(layer.op_type, *inputs, **attributes)}, growth=added)
+    return Plan({context.node.outputs[0]: new(layer.op_type, *inputs, **attributes)}, growth=added)
 
 
-def _scaled(site: Site, weight: ir.Value, scale: Array, axis: int, groups: int) -> Operand | None:
+def _scaled(context: RewriteContext, weight: ir.Value, scale: Array, axis: int, groups: int) -> Operand | None:
     """`weight` times `scale` along `axis`. Axis 1 counts within a group, and the groups lie along axis 0."""
-    stored = site.stored(weight)
-    if stored is None or (array := site.editor.storage.read(stored)) is None or array.ndim <= axis:
+    stored = context.stored(weight)
+    if stored is None or (array := context.editor.storage.read(stored)) is None or array.ndim <= axis:
         return None
     if groups < 1 or len(array) % groups or scale.size not in (1, array.shape[axis] * (groups if axis else 1)):
         return None
@@ -163,7 +165,7 @@ def _scaled(site: Site, weight: ir.Value, scale: Array, axis: int, groups: int) 
     with np.errstate(all="ignore"):
         factors = scale.reshape(form).astype(np.promote_types(array.dtype, np.float32))
         result = _stored_as((grouped * factors).reshape(array.shape), stored.dtype)
-    return None if result is None else site.editor.storage.hold(result)
+    return None if result is None else context.editor.storage.hold(result)
 
 
 def _stored_as(array: Array, dtype: ir.DataType) -> Array | None:
@@ -174,9 +176,9 @@ def _stored_as(array: Array, dtype: ir.DataType) -> Array | None:
     return result if is_close and np.isfinite(result).all() else None
 
 
-def _vector(site: Site, value: ir.Value) -> Array | None:
-    stored = site.stored(value)
-    array = None if stored is None else site.editor.storage.read(stored)
+def _vector(context: RewriteContext, value: ir.Value) -> Array | None:
+    stored = context.stored(value)
+    array = None if stored is None else context.editor.storage.read(stored)
     return None if array is None else array.astype(float).ravel()
 
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, sort_key
-from symdims._inference.ops import ELEMENTWISE, MOVES, RESHAPES
 from symdims._inference.result import Inference
+from symdims._ops import ELEMENTWISE, MOVES, RESHAPES
 
 SEVERAL = 3
 _MAX_PAIRED = 16  # A Concat of a thousand inputs would have half a million pairs.

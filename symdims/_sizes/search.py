@@ -12,9 +12,9 @@ from symdims._algebra.condition import Condition, Relation, at_least, equals, ev
 from symdims._algebra.expr import Dim, Kind, all_atoms, symbol, symbols
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
-from symdims._inference.solving import Sizes, Solver, size_at
-from symdims._inference.valid_sizes import names_of
 from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
+from symdims._sizes.solver import Sizes, Solver, size_at
+from symdims._sizes.valid_sizes import names_of
 from symdims._sizes.wishes import FALLBACKS, TYPICAL, DimKind, DimKinds, Fallback, Tying, Wishes, free_names
 
 Region: TypeAlias = tuple[Relation, ...]  # The sizes at which all of these hold.

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, symbol
-from symdims._graphs import all_nodes
+from symdims._graph.walks import all_nodes
 from symdims._inference.declared import declared_dims
 from symdims._inference.result import Inference
-from symdims._inference.solving import Sizes
-from symdims._inference.tensor import Sequence
+from symdims._ops.tensor import Sequence
+from symdims._sizes.solver import Sizes
 
 _CACHE = re.compile("past|cache", re.IGNORECASE)
 _ENCODER = re.compile(r"(\b|_)enc|encoder", re.IGNORECASE)

@@ -14,14 +14,14 @@ import onnx_ir as ir
 from symdims._algebra.condition import at_least, show_condition
 from symdims._algebra.expr import Dim, symbols
 from symdims._errors import SymdimsError
-from symdims._graphs import defined_values
+from symdims._graph.walks import defined_values
+from symdims._inference.assumptions import Metadata, UserAssumptions
 from symdims._inference.facts import Basis
-from symdims._inference.ops.slicing import Cut
-from symdims._inference.premises import Metadata, Premises
 from symdims._inference.result import Inference
-from symdims._rewriting.context import Context
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Operand, ints, new
+from symdims._ops.slicing import Cut
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.options import Options
+from symdims._rewriter.plan import Operand, ints, new
 from symdims._simplify.slices import sliced
 from symdims._transforms.records.keep import KeepRecord
 
@@ -45,7 +45,7 @@ def keep(model: ir.Model, requests: Sequence[str], *, allow_empty: bool = False)
         return
     graph = model.graph
     kept = _resolved(graph, requests)
-    editor = Editor(Inference(model, Premises(allow_empty=True)), Context())
+    editor = Editor(Inference(model, UserAssumptions(allow_empty=True)), Options())
     for value, request in kept.items():
         reason = _objection(editor, value, request.items)
         if reason:

@@ -13,24 +13,25 @@ from typing import Any, TypeAlias
 import onnx
 import onnx_ir as ir
 
-from symdims import _files, _validation
-from symdims._conversion import to_ir
+from symdims import _files
 from symdims._errors import SymdimsError
+from symdims._files.conversion import to_ir
 from symdims._files.formats import read_proto
-from symdims._inference.premises import Premises, checked_sizes
+from symdims._graph import validation as _validation
+from symdims._inference.assumptions import UserAssumptions, checked_sizes
 from symdims._inference.result import Inference
+from symdims._pipeline import read_only_shapes, snapshot
 from symdims._transforms.records.base import NoReference
 from symdims._verify.comparison.expectations import TrialMaker
 from symdims._verify.comparison.pair import ModelPair, Transforms
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.feeds import checked_feeds, given_outputs, required_inputs
-from symdims._verify.inputs.space import Space
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import given_sizes
 from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
 from symdims._verify.verdict import Comparison
-from symdims.passes._pipeline import read_only_shapes, snapshot
 
 ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | str | os.PathLike[str]"
 
@@ -72,7 +73,7 @@ def verify(
     if dims is not None:
         freed = {name for record in transforms.records for name in record.new_dims()}
         pins = {name: size for name, size in checked_sizes(dims).items() if name not in freed}
-    space = Space(read_only_shapes(_with_outputs_of(old, new), Premises()), new, pins)
+    space = InputSpace(read_only_shapes(_with_outputs_of(old, new), UserAssumptions()), new, pins)
     try:
         result = _compare(space, new, transforms, feeds, budget)
     except Unverifiable as reason:
@@ -85,17 +86,19 @@ def verify(
     return result
 
 
-def _compare(space: Space, new: ir.Model, transforms: Transforms, feeds: Any, budget: Budget | None) -> Verification:
+def _compare(
+    space: InputSpace, new: ir.Model, transforms: Transforms, feeds: Any, budget: Budget | None
+) -> Verification:
     old = space.shapes.model
     narrowing = space.narrowing()
     if narrowing:
         return Verification("mismatch", narrowing)
     try:
-        new_shapes = Inference(new, Premises(allow_empty=True))
+        new_shapes = Inference(new, UserAssumptions(allow_empty=True))
     except SymdimsError:
         new_shapes = None  # ONNX Runtime will say why.
     # After a transform, the rewritten model may take feeds that the original does not.
-    fed_space = Space(new_shapes, new) if transforms.records and new_shapes else space
+    fed_space = InputSpace(new_shapes, new) if transforms.records and new_shapes else space
     given = []
     if feeds is not None:
         checked = checked_feeds(fed_space.shapes.model.graph, feeds)

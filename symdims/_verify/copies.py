@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from symdims._cost.meter import weight_bytes
+from symdims._cost.model import weight_bytes
 from symdims._files.writing import Writer
-from symdims._graphs import all_nodes
-from symdims._inference.ops import RANDOM
+from symdims._graph.walks import all_nodes
+from symdims._ops import RANDOM
 
 PREFIX = "symdims.verify/"  # Of the values that are added.
 PLAIN_TYPES = {*range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)}  # Shape and Slice take these in any opset.

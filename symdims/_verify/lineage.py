@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from symdims._graphs import all_nodes, subgraphs
+from symdims._graph.walks import all_nodes, subgraphs
 
 # By operator: the operand of which only the shape or the type is read.
 _FORM_ONLY = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}

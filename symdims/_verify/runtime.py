@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from symdims._child.process import Child, Ended, NotStarted, Refused
-from symdims._child.version import runtime_version
+from symdims._ort.child.process import Child, Ended, NotStarted, Refused
+from symdims._ort.child.version import runtime_version
 from symdims._verify.inputs.feeds import Feed
 from symdims._verify.result import Unverifiable
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from symdims._graphs import all_nodes
-from symdims._inference.premises import declared_shapes
+from symdims._graph.walks import all_nodes
+from symdims._inference.assumptions import declared_shapes
 from symdims._verify.comparison.declared_dims import DeclaredDims
 from symdims._verify.comparison.differences import ErrorLevels, has_content, is_zero
 from symdims._verify.comparison.intermediates import QUANTIZERS, SharedTensors, Survey, blame
@@ -19,7 +19,7 @@ from symdims._verify.comparison.pair import ModelPair, takes
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.coverage import unexercised
 from symdims._verify.inputs.feeds import UNKNOWN
-from symdims._verify.inputs.space import Space
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes, up_to_sizes
 from symdims._verify.runtime import Failed
@@ -55,7 +55,13 @@ class Comparison:
     """Holds the rewritten model against the expected outputs of the trials, wherever these came from."""
 
     def __init__(
-        self, pair: ModelPair, trials: Sequence[Trial], space: Space, memory: Memory, budget: Budget | None, gaps: Gaps
+        self,
+        pair: ModelPair,
+        trials: Sequence[Trial],
+        space: InputSpace,
+        memory: Memory,
+        budget: Budget | None,
+        gaps: Gaps,
     ) -> None:
         """There is no `budget` for a user's inputs."""
         self._pair = pair

@@ -12,8 +12,8 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from symdims._rewriting.plan import Declined, Plan, new
-from symdims._rewriting.site import Site, on, operand, operands, producer
+from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
+from symdims._rewriter.plan import Declined, Plan, new
 from symdims.fusions._matching import next_node, scalar
 
 # Coefficients by the powers of the input `x` and of the Erf, Tanh or Sigmoid.
@@ -34,24 +34,24 @@ _OPERATORS = {
 
 
 @on("Erf", "Tanh", "Sigmoid")
-def fuse_activation(site: Site) -> Plan | None:
-    curve = site.node
+def fuse_activation(context: RewriteContext) -> Plan | None:
+    curve = context.node
     is_quick = curve.op_type == "Sigmoid"
-    if (op := site.allowed(*_OPERATORS[curve.op_type])) is None:
+    if (op := context.allowed(*_OPERATORS[curve.op_type])) is None:
         return None
     declined = None
     for x in _ancestors(operand(curve, 0)):
-        argument = _expand(site, operand(curve, 0), x)
+        argument = _expand(context, operand(curve, 0), x)
         if argument is None or argument.keys() != _ARGUMENTS.get(curve.op_type, {_X: 1.0}).keys():
             continue
         sign = math.copysign(1, argument[_X])  # Erf and Tanh are odd: erfc(-z) is 1 - erf(-z)
-        if (last := _last_node(site, x, _QUICK_GELU if is_quick else {_X: 0.5, _X_CURVE: 0.5 * sign})) is None:
+        if (last := _last_node(context, x, _QUICK_GELU if is_quick else {_X: 0.5, _X_CURVE: 0.5 * sign})) is None:
             continue
-        if not is_quick and not _is_close(site, _multiply(argument, {_ONE: sign}), _ARGUMENTS[curve.op_type]):
+        if not is_quick and not _is_close(context, _multiply(argument, {_ONE: sign}), _ARGUMENTS[curve.op_type]):
             declined = Declined("the constants are not those of Gelu")
             continue
-        site.require_float(x)
-        if op == _FAST_GELU and not site.require_dims(x):
+        context.require_float(x)
+        if op == _FAST_GELU and not context.require_dims(x):
             raise Declined("FastGelu takes no scalar")
         approximate = "tanh" if op == "Gelu" and curve.op_type == "Tanh" else None
         fused = new(op, x, alpha=argument[_X] if is_quick else None, approximate=approximate)
@@ -70,28 +70,28 @@ def _ancestors(value: ir.Value) -> Iterator[ir.Value]:
         level = list(dict.fromkeys(each for node in nodes for each in operands(node)))
 
 
-def _last_node(site: Site, x: ir.Value, wanted: Polynomial) -> ir.Node | None:
+def _last_node(context: RewriteContext, x: ir.Value, wanted: Polynomial) -> ir.Node | None:
     """The node after the curve that computes `wanted`."""
-    value = site.node.outputs[0]
+    value = context.node.outputs[0]
     for _ in range(_MAX_DEPTH):
         if (node := next_node(value, *_ARITHMETIC)) is None:
             return None
         value = node.outputs[0]
-        if (found := _expand(site, value, x)) is not None and _is_close(site, found, wanted):
+        if (found := _expand(context, value, x)) is not None and _is_close(context, found, wanted):
             return node
     return None
 
 
-def _expand(site: Site, value: ir.Value, x: ir.Value, depth: int = _MAX_DEPTH) -> Polynomial | None:
+def _expand(context: RewriteContext, value: ir.Value, x: ir.Value, depth: int = _MAX_DEPTH) -> Polynomial | None:
     """`value` as a polynomial of `x` and the site's curve, if it is one."""
-    if value is x or value is site.node.outputs[0]:
+    if value is x or value is context.node.outputs[0]:
         return {_X if value is x else _CURVE: 1.0}
-    if (number := scalar(site, value, x)) is not None:
+    if (number := scalar(context, value, x)) is not None:
         return {_ONE: number}
     if not depth or (node := producer(value, *_ARITHMETIC)) is None:
         return None
-    a = _expand(site, operand(node, 0), x, depth - 1)
-    b = _MINUS_ONE if node.op_type == "Neg" else _expand(site, operand(node, 1), x, depth - 1)
+    a = _expand(context, operand(node, 0), x, depth - 1)
+    b = _MINUS_ONE if node.op_type == "Neg" else _expand(context, operand(node, 1), x, depth - 1)
     return None if a is None or b is None else _combine(node.op_type, a, b)
 
 
@@ -118,7 +118,7 @@ def _multiply(a: Polynomial, b: Polynomial) -> Polynomial:
     return dict(product)
 
 
-def _is_close(site: Site, found: Polynomial, wanted: Polynomial) -> bool:
+def _is_close(context: RewriteContext, found: Polynomial, wanted: Polynomial) -> bool:
     """Up to the rounding of constants that are written with five digits, or stored in float16."""
-    tolerance = 1e-3 if site.result.dtype == ir.DataType.FLOAT16 else 2e-5
+    tolerance = 1e-3 if context.result.dtype == ir.DataType.FLOAT16 else 2e-5
     return found.keys() == wanted.keys() and all(math.isclose(found[k], wanted[k], rel_tol=tolerance) for k in wanted)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from symdims._rewriting.plan import Declined, Plan, new
-from symdims._rewriting.site import Site, on
+from symdims._rewriter.context import RewriteContext, on
+from symdims._rewriter.plan import Declined, Plan, new
 from symdims.fusions._norm_spellings import LAST_BUT_ONE, Normalized, recognize
 
 _MAX_RANK = 5  # of TensorRT
 
 
-def group_axis(site: Site, found: Normalized) -> int | None:
+def group_axis(context: RewriteContext, found: Normalized) -> int | None:
     """The only axis besides the first that is not normalized, unless a layer norm serves better."""
-    dims = site[found.x].shape or ()
+    dims = context[found.x].shape or ()
     kept = [axis for axis in range(len(dims)) if axis not in found.axes]
     if not found.centered or len(dims) > _MAX_RANK or len(kept) != 2 or kept[0] != 0 or kept[1] == 1:
         return None
@@ -21,16 +21,16 @@ def group_axis(site: Site, found: Normalized) -> int | None:
 
 
 @on("Div", "Mul", "Add", after=LAST_BUT_ONE)
-def fuse_group_norm(site: Site) -> Plan | None:
-    found = recognize(site)
-    if found is None or (axis := group_axis(site, found)) is None:
+def fuse_group_norm(context: RewriteContext) -> Plan | None:
+    found = recognize(context)
+    if found is None or (axis := group_axis(context, found)) is None:
         return None
-    site.require_float(found.x)
-    dims, dtype = site.dims(found.x), site[found.x].dtype
+    context.require_float(found.x)
+    dims, dtype = context.dims(found.x), context[found.x].dtype
     groups = dims[axis]
     if not isinstance(groups, int) or groups < 1:
         raise Declined("the number of groups is not fixed")
-    if not all(site.table.at_least(dims[each], 1) for each in found.axes):  # ONNX Runtime would crash
+    if not all(context.table.at_least(dims[each], 1) for each in found.axes):  # ONNX Runtime would crash
         raise Declined("a normalized axis may be empty")
     assert dtype is not None
     perm = [0, axis, *found.axes]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import product
-from symdims._graphs import is_used
-from symdims._inference.ops import RESHAPES
-from symdims._rewriting.site import Site, operand, producer
+from symdims._graph.walks import is_used
+from symdims._ops import RESHAPES
+from symdims._rewriter.context import RewriteContext, operand, producer
 from symdims.fusions._matching import both_orders, next_node
 from symdims.fusions._statistics import Deviation, centered, inverse_root, is_mean_of, is_same, mean, root, uncast
 
@@ -30,29 +30,29 @@ class Normalized(NamedTuple):
     shift: ir.Value | None = None
 
 
-def recognize(site: Site) -> Normalized | None:
+def recognize(context: RewriteContext) -> Normalized | None:
     """The normalization whose result the site's node computes."""
-    node = site.node
+    node = context.node
     if node.op_type in CHANNEL_NORMS:
-        return _rows_as_channels(site)
+        return _rows_as_channels(context)
     if node.op_type == "Add":
-        return _distributed(site)
-    for value, deviation, scale in _quotients(site, node):
-        x = centered(site, value, deviation.axes) if deviation.centered else value
-        if x is not None and is_same(site, x, deviation.of):
+        return _distributed(context)
+    for value, deviation, scale in _quotients(context, node):
+        x = centered(context, value, deviation.axes) if deviation.centered else value
+        if x is not None and is_same(context, x, deviation.of):
             axes, epsilon = deviation.axes, deviation.epsilon
-            return Normalized(x, uncast(site, x), node.outputs[0], axes, epsilon, deviation.centered, scale)
+            return Normalized(x, uncast(context, x), node.outputs[0], axes, epsilon, deviation.centered, scale)
     return None
 
 
-def _distributed(site: Site) -> Normalized | None:
+def _distributed(context: RewriteContext) -> Normalized | None:
     """TensorFlow's `x*k + (shift - mean*k)`, where `k` is the scale over the deviation."""
-    for scaled, offset in both_orders(site.node):
+    for scaled, offset in both_orders(context.node):
         for x, factor in both_orders(producer(scaled, "Mul")):
             for average, shift in _offsets(offset, factor):
-                for (of, axes, epsilon, is_centered), scale in _factors(site, factor):
-                    if is_centered and of is x and is_mean_of(site, average, x, axes):
-                        return Normalized(x, x, site.node.outputs[0], axes, epsilon, True, scale, shift)
+                for (of, axes, epsilon, is_centered), scale in _factors(context, factor):
+                    if is_centered and of is x and is_mean_of(context, average, x, axes):
+                        return Normalized(x, x, context.node.outputs[0], axes, epsilon, True, scale, shift)
     return None
 
 
@@ -68,37 +68,37 @@ def _offsets(value: ir.Value, factor: ir.Value) -> Iterator[tuple[ir.Value, ir.V
         yield from ((operand(node, 0), shift) for each in cofactors(term) if (node := producer(each, "Neg")))
 
 
-def _rows_as_channels(site: Site) -> Normalized | None:
+def _rows_as_channels(context: RewriteContext) -> Normalized | None:
     """tf.keras makes a channel of each row, normalizes the channels with neither scale nor shift, and reshapes back."""
-    node, channels = site.node, operand(site.node, 0)
-    before, after, dims = producer(channels, *RESHAPES), next_node(node.outputs[0], *RESHAPES), site[channels].shape
+    node, channels = context.node, operand(context.node, 0)
+    before, after, dims = producer(channels, *RESHAPES), next_node(node.outputs[0], *RESHAPES), context[channels].shape
     if before is None or after is None or dims is None or len(dims) < 3 or any(map(is_used, node.outputs[1:])):
         return None
     x, result = operand(before, 0), after.outputs[0]
-    if not site.same_dims(x, result) or site.dims(x)[-1:] != (product(dims[2:]),):
+    if not context.same_dims(x, result) or context.dims(x)[-1:] != (product(dims[2:]),):
         return None
-    if site[operand(node, 1)].fill != 1 or site[operand(node, 2)].fill != 0:
+    if context[operand(node, 1)].fill != 1 or context[operand(node, 2)].fill != 0:
         return None
-    if node.op_type == "BatchNormalization" and not (dims[0] == 1 and _has_own_statistics(site, len(dims))):
+    if node.op_type == "BatchNormalization" and not (dims[0] == 1 and _has_own_statistics(context, len(dims))):
         return None
-    return Normalized(x, x, result, (site[x].rank - 1,), node.attributes.get_float("epsilon", DEFAULT_EPSILON), True)
+    return Normalized(x, x, result, (context[x].rank - 1,), node.attributes.get_float("epsilon", DEFAULT_EPSILON), True)
 
 
-def _has_own_statistics(site: Site, rank: int) -> bool:
+def _has_own_statistics(context: RewriteContext, rank: int) -> bool:
     """Whether the site's BatchNormalization is given the mean and the variance of its input."""
-    x, axes = operand(site.node, 0), (0, *range(2, rank))
-    squares = mean(site, operand(site.node, 4), keeps_axes=False)
-    if squares is None or (squares.axes, squares.power) != (axes, 2) or centered(site, squares.of, axes) is not x:
+    x, axes = operand(context.node, 0), (0, *range(2, rank))
+    squares = mean(context, operand(context.node, 4), keeps_axes=False)
+    if squares is None or (squares.axes, squares.power) != (axes, 2) or centered(context, squares.of, axes) is not x:
         return False
-    return is_mean_of(site, operand(site.node, 3), x, axes, keeps_axes=False)
+    return is_mean_of(context, operand(context.node, 3), x, axes, keeps_axes=False)
 
 
-def _quotients(site: Site, node: ir.Node) -> Iterator[tuple[ir.Value, Deviation, ir.Value | None]]:
+def _quotients(context: RewriteContext, node: ir.Node) -> Iterator[tuple[ir.Value, Deviation, ir.Value | None]]:
     """Each way to read `node` as a value over a deviation, times a scale or not."""
     readings: list[tuple[ir.Value, Deviation, ir.Value | None]] = []
     if node.op_type == "Mul":
-        readings = [(value, *reading) for value, factor in both_orders(node) for reading in _factors(site, factor)]
-    elif deviation := root(site, operand(node, 1)):
+        readings = [(value, *reading) for value, factor in both_orders(node) for reading in _factors(context, factor)]
+    elif deviation := root(context, operand(node, 1)):
         readings = [(operand(node, 0), deviation, None)]
     for numerator, deviation, scale in readings:
         yield numerator, deviation, scale
@@ -106,10 +106,10 @@ def _quotients(site: Site, node: ir.Node) -> Iterator[tuple[ir.Value, Deviation,
             yield from ((value, deviation, weight) for value, weight in both_orders(producer(numerator, "Mul")))
 
 
-def _factors(site: Site, value: ir.Value) -> Iterator[tuple[Deviation, ir.Value | None]]:
+def _factors(context: RewriteContext, value: ir.Value) -> Iterator[tuple[Deviation, ir.Value | None]]:
     """Each way to read `value` as a scale, or 1, over a deviation."""
-    if deviation := inverse_root(site, value):
+    if deviation := inverse_root(context, value):
         yield deviation, None
     for inverse, scale in both_orders(producer(value, "Mul")):
-        if deviation := inverse_root(site, inverse):
+        if deviation := inverse_root(context, inverse):
             yield deviation, scale

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from symdims._inference.ops import KEEP_ORDER
-from symdims._inference.ops.layout import permutation
-from symdims._rewriting.plan import Declined, Operand, Plan, ints, new
-from symdims._rewriting.site import Site, on, operand, producer
+from symdims._ops import KEEP_ORDER
+from symdims._ops.layout import permutation
+from symdims._rewriter.context import RewriteContext, on, operand, producer
+from symdims._rewriter.plan import Declined, Operand, Plan, ints, new
 from symdims.fusions._rotary_spellings import Rotation, recognize
 from symdims.fusions._rotary_tables import halved, has_equal_pairs
 
@@ -33,38 +33,38 @@ class Roles(NamedTuple):
 
 
 @on("Add", "Concat", after=["Mul", "Add", *KEEP_ORDER])
-def fuse_rotary(site: Site) -> Plan | None:
-    op = site.allowed("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
-    if op is None or (rotation := recognize(site)) is None:
+def fuse_rotary(context: RewriteContext) -> Plan | None:
+    op = context.allowed("RotaryEmbedding", "com.microsoft.RotaryEmbedding")
+    if op is None or (rotation := recognize(context)) is None:
         return None
-    site.require_float(rotation.x)
-    roles = _roles(site, rotation)
-    if 0 in site.dims(rotation.x):
+    context.require_float(rotation.x)
+    roles = _roles(context, rotation)
+    if 0 in context.dims(rotation.x):
         raise Declined("the tensor is always empty")
     tables = (rotation.cos, rotation.sin)
-    if rotation.doubled and not all(has_equal_pairs(site, table, rotation.interleaved) for table in tables):
+    if rotation.doubled and not all(has_equal_pairs(context, table, rotation.interleaved) for table in tables):
         raise Declined("cos and sin are not proved to be the same for both lanes of a pair")
-    return _plan(site, op, rotation, roles)
+    return _plan(context, op, rotation, roles)
 
 
-def _roles(site: Site, rotation: Rotation) -> Roles:
+def _roles(context: RewriteContext, rotation: Rotation) -> Roles:
     """The tables span the sequence, span the batch or not, and do not span the heads. Any axes may play these parts."""
-    dims = site.require_dims(rotation.x)
+    dims = context.require_dims(rotation.x)
     rank = len(dims)
-    cos, sin = site.require_dims(rotation.cos), site.require_dims(rotation.sin)
+    cos, sin = context.require_dims(rotation.cos), context.require_dims(rotation.sin)
     if rank not in (2, 3, 4) or max(len(cos), len(sin)) > rank:
         raise Declined("the rank is not 2, 3 or 4")
     cos, sin = ((1,) * (rank - len(table)) + table for table in (cos, sin))
-    site.require_equal("cos and sin may differ in shape", *zip(cos, sin))
-    unproved = site.unproved_broadcast(cos[:-1], dims[:-1])
+    context.require_equal("cos and sin may differ in shape", *zip(cos, sin))
+    unproved = context.unproved_broadcast(cos[:-1], dims[:-1])
     width = rotation.width if rotation.doubled else rotation.width // 2
-    site.require_equal("cos and sin may be broadcast", *unproved, (cos[-1], width))
+    context.require_equal("cos and sin may be broadcast", *unproved, (cos[-1], width))
     reasons = []
     for batch, sequence, head in _ROLES[rank]:
-        heads, shared = 1 if head is None else dims[head], batch is None or site.table.equal(cos[batch], 1)
-        if not site.table.equal(cos[sequence], dims[sequence]) or not (shared or batch == 0):
+        heads, shared = 1 if head is None else dims[head], batch is None or context.table.equal(cos[batch], 1)
+        if not context.table.equal(cos[sequence], dims[sequence]) or not (shared or batch == 0):
             continue
-        if head is not None and not site.table.equal(cos[head], 1):
+        if head is not None and not context.table.equal(cos[head], 1):
             reasons.append("cos and sin may differ between heads")
         elif isinstance(heads, int):
             return Roles(batch, sequence, head, heads, shared)
@@ -73,17 +73,17 @@ def _roles(site: Site, rotation: Rotation) -> Roles:
     raise Declined(reasons[0] if reasons else "cos and sin do not span a sequence")
 
 
-def _plan(site: Site, op: str, rotation: Rotation, roles: Roles) -> Plan:
+def _plan(context: RewriteContext, op: str, rotation: Rotation, roles: Roles) -> Plan:
     """The kernel takes `[batch, heads, seq, size]` or `[batch, seq, heads*size]`. Attention kernels want the second."""
     x: Operand = rotation.x
-    size = site[rotation.x].dims[-1]
+    size = context[rotation.x].dims[-1]
     assert isinstance(size, int)
     if rotation.partner is not None:
         x, size = new("Concat", x, rotation.partner, axis=-1), 2 * size
-    perm = [axis for axis in roles[:3] if axis is not None] + [site[rotation.x].rank - 1]
+    perm = [axis for axis in roles[:3] if axis is not None] + [context[rotation.x].rank - 1]
     transpose = producer(rotation.x, "Transpose") if rotation.partner is None else None
     inverse = np.argsort(perm).tolist()
-    is_undone = transpose is not None and site.decode(permutation, transpose) == inverse
+    is_undone = transpose is not None and context.decode(permutation, transpose) == inverse
     is_taken = roles[:3] == (0, 1, None) or (perm == _SWAP_HEADS and not is_undone)
     moves = not is_taken and perm != sorted(perm)
     if moves:
@@ -91,13 +91,13 @@ def _plan(site: Site, op: str, rotation: Rotation, roles: Roles) -> Plan:
     if not is_taken:
         x = new("Reshape", x, ints([*([1, -1] if roles.batch is None else [0, 0]), roles.heads * size]))
     tables = [
-        halved(site, table, rotation.width, rotation.interleaved) if rotation.doubled else table
+        halved(context, table, rotation.width, rotation.interleaved) if rotation.doubled else table
         for table in (rotation.cos, rotation.sin)
     ]
     result = fused = new(
         op,
         x,
-        *(_tables_by_token if op == "RotaryEmbedding" else _positions_and_caches)(site, rotation, roles, tables),
+        *(_tables_by_token if op == "RotaryEmbedding" else _positions_and_caches)(context, rotation, roles, tables),
         interleaved=int(rotation.interleaved),
         num_heads=roles.heads,
         rotary_embedding_dim=rotation.width if rotation.width < size else None,
@@ -112,18 +112,20 @@ def _plan(site: Site, op: str, rotation: Rotation, roles: Roles) -> Plan:
     return Plan({rotation.result: result}, fused=fused)
 
 
-def _tables_by_token(site: Site, rotation: Rotation, roles: Roles, tables: list[Operand]) -> list[Operand]:
+def _tables_by_token(context: RewriteContext, rotation: Rotation, roles: Roles, tables: list[Operand]) -> list[Operand]:
     """For the standard operator: `[batch, seq, pairs]`, with no broadcasting."""
     if not roles.shared:
         return tables if roles.head is None else [new("Squeeze", table, axes=[roles.head]) for table in tables]
     tables = [new("Reshape", table, ints([1, -1, rotation.width // 2])) for table in tables]
-    if roles.batch is None or site.table.equal(site[rotation.x].dims[roles.batch], 1):
+    if roles.batch is None or context.table.equal(context[rotation.x].dims[roles.batch], 1):
         return tables
     shape = new("Concat", new("Shape", rotation.x, start=roles.batch, end=roles.batch + 1), ints([1, 1]), axis=0)
     return [new("Expand", table, shape) for table in tables]
 
 
-def _positions_and_caches(site: Site, rotation: Rotation, roles: Roles, tables: list[Operand]) -> list[Operand]:
+def _positions_and_caches(
+    context: RewriteContext, rotation: Rotation, roles: Roles, tables: list[Operand]
+) -> list[Operand]:
     """For ONNX Runtime's operator: the tables as lists of rows, and the row of each token."""
     caches = [new("Reshape", table, ints([-1, rotation.width // 2])) for table in tables]
     if roles.batch is None or roles.shared:
@@ -132,10 +134,10 @@ def _positions_and_caches(site: Site, rotation: Rotation, roles: Roles, tables: 
     batch, length = (new("Gather", shape, ints(axis)) for axis in (roles.batch, roles.sequence))
     rows, columns = (new("Range", ints(0), size, ints(1)) for size in (batch, length))
     starts = new("Reshape", new("Mul", rows, length), ints([-1, 1]))
-    if not site.table.at_least(site[rotation.x].dims[roles.batch], 1):
+    if not context.table.at_least(context[rotation.x].dims[roles.batch], 1):
         # The kernel refuses a cache that is shorter than the sequence, even if the batch is empty.
         spare = new("Gather", shape, ints([roles.sequence]))
-        dtype = site[rotation.cos].dtype
+        dtype = context[rotation.cos].dtype
         assert dtype is not None
         zeros = new("Expand", np.zeros((), dtype.numpy()), new("Concat", spare, ints([rotation.width // 2]), axis=0))
         caches = [new("Concat", cache, zeros, axis=0) for cache in caches]  # CUDA lacks Pad at some opsets

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._inference.ops import KEEP_ORDER
-from symdims._rewriting.site import Site, operand, operands, producer
+from symdims._ops import KEEP_ORDER
+from symdims._rewriter.context import RewriteContext, operand, operands, producer
 from symdims.fusions._lanes import Lanes, axis_from_back, trace, unpaired
 from symdims.fusions._matching import both_orders, next_node
 
@@ -32,63 +32,67 @@ class Rotation(NamedTuple):
     after: tuple[ir.Value, ...] = ()
 
 
-def recognize(site: Site) -> Rotation | None:
+def recognize(context: RewriteContext) -> Rotation | None:
     """The rotation that the site's Add or Concat completes."""
-    return next(_with_turned_copy(site) if site.node.op_type == "Add" else _pair_by_pair(site), None)
+    return next(_with_turned_copy(context) if context.node.op_type == "Add" else _pair_by_pair(context), None)
 
 
-def _with_turned_copy(site: Site) -> Iterator[Rotation]:
+def _with_turned_copy(context: RewriteContext) -> Iterator[Rotation]:
     """`x*cos + turned(x)*sin`, where `turned` makes `(-b, a)` of each pair `(a, b)`."""
-    result = site.node.outputs[0]
-    for (x, cos), (turned, sin) in _products(site.node):
-        lanes = trace(site, x)
-        if lanes is None or lanes.picks.size % 2 or not site.same_dims(turned, site[x].dims):
+    result = context.node.outputs[0]
+    for (x, cos), (turned, sin) in _products(context.node):
+        lanes = trace(context, x)
+        if lanes is None or lanes.picks.size % 2 or not context.same_dims(turned, context[x].dims):
             continue
         for interleaved in (False, True):
             a, b = unpaired(lanes.picks, interleaved)
-            if lanes.picking(_paired(-b, a, interleaved)).matches(trace(site, turned)):
+            if lanes.picking(_paired(-b, a, interleaved)).matches(trace(context, turned)):
                 rotation = Rotation(x, cos, sin, result, lanes.picks.size, interleaved, doubled=True)
-                yield _widened(site, rotation, lanes) or rotation
+                yield _widened(context, rotation, lanes) or rotation
 
 
-def _pair_by_pair(site: Site) -> Iterator[Rotation]:
+def _pair_by_pair(context: RewriteContext) -> Iterator[Rotation]:
     """`a*cos - b*sin` and `b*cos + a*sin`, side by side or stacked and flattened."""
-    concat = site.node
-    if len(concat.inputs) > _MAX_PARTS or axis_from_back(site, concat) != -1:
+    concat = context.node
+    if len(concat.inputs) > _MAX_PARTS or axis_from_back(context, concat) != -1:
         return
-    stack = _stack(site, concat)
+    stack = _stack(context, concat)
     *parts, result = stack or (*operands(concat), concat.outputs[0])
     for start, (first, second) in enumerate(pairwise(parts)):
         sums = list(_products(producer(second, "Add")))
         for (a, cos), (b, sin) in _products(producer(first, "Sub")):
-            if ((b, cos), (a, sin)) not in sums or (lanes := _paired_lanes(site, a, b, bool(stack))) is None:
+            if ((b, cos), (a, sin)) not in sums or (lanes := _paired_lanes(context, a, b, bool(stack))) is None:
                 continue
             rotation = Rotation(a, cos, sin, result, lanes.picks.size, bool(stack), doubled=False)
             before, after = tuple(parts[:start]), tuple(parts[start + 2 :])
             if not before and len(after) < 2:
-                if whole := _with_rest(site, rotation, lanes, concat) if after else _widened(site, rotation, lanes):
+                if (
+                    whole := _with_rest(context, rotation, lanes, concat)
+                    if after
+                    else _widened(context, rotation, lanes)
+                ):
                     yield whole
-            if x := _holder(site, a, lanes):
+            if x := _holder(context, a, lanes):
                 yield rotation._replace(x=x, before=before, after=after)
             if not stack:
                 yield rotation._replace(partner=b, before=before, after=after)
 
 
-def _stack(site: Site, concat: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value] | None:
+def _stack(context: RewriteContext, concat: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value] | None:
     """Two values that `concat` stacks on a new last axis, and the Reshape of that which interleaves their lanes."""
     flatten = next_node(concat.outputs[0], "Reshape")
     if flatten is None or len(concat.inputs) != 2:
         return None
-    first, second = (_unstacked(site, operand(concat, index)) for index in (0, 1))
-    if first is None or second is None or not (dims := site[first].dims):
+    first, second = (_unstacked(context, operand(concat, index)) for index in (0, 1))
+    if first is None or second is None or not (dims := context[first].dims):
         return None
     result = flatten.outputs[0]
-    return (first, second, result) if site.same_dims(result, (*dims[:-1], 2 * dims[-1])) else None
+    return (first, second, result) if context.same_dims(result, (*dims[:-1], 2 * dims[-1])) else None
 
 
-def _paired_lanes(site: Site, a: ir.Value, b: ir.Value, interleaved: bool) -> Lanes | None:
-    lanes, others = trace(site, a), trace(site, b)
-    if lanes is None or others is None or not lanes.shares_source(others) or not site.same_dims(b, site[a].dims):
+def _paired_lanes(context: RewriteContext, a: ir.Value, b: ir.Value, interleaved: bool) -> Lanes | None:
+    lanes, others = trace(context, a), trace(context, b)
+    if lanes is None or others is None or not lanes.shares_source(others) or not context.same_dims(b, context[a].dims):
         return None
     return lanes.picking(_paired(lanes.picks, others.picks, interleaved))
 
@@ -100,37 +104,37 @@ def _products(node: ir.Node | None) -> Iterator[tuple[tuple[ir.Value, ir.Value],
         yield from product(both_orders(producer(left, "Mul")), both_orders(producer(right, "Mul")))
 
 
-def _unstacked(site: Site, value: ir.Value) -> ir.Value | None:
+def _unstacked(context: RewriteContext, value: ir.Value) -> ir.Value | None:
     """`value` without the last axis of size 1 that was just given to it."""
     node = producer(value, *KEEP_ORDER)
-    dims = None if node is None else site[operand(node, 0)].shape
-    return operand(node, 0) if node and dims is not None and site.same_dims(value, (*dims, 1)) else None
+    dims = None if node is None else context[operand(node, 0)].shape
+    return operand(node, 0) if node and dims is not None and context.same_dims(value, (*dims, 1)) else None
 
 
-def _widened(site: Site, rotation: Rotation, lanes: Lanes) -> Rotation | None:
+def _widened(context: RewriteContext, rotation: Rotation, lanes: Lanes) -> Rotation | None:
     """The partial rotation, if the lanes that were left out are put back behind the result."""
     concat = next_node(rotation.result, "Concat")
     if concat is None or len(concat.inputs) != 2 or concat.inputs[0] is not rotation.result:
         return None
-    return _with_rest(site, rotation, lanes, concat) if axis_from_back(site, concat) == -1 else None
+    return _with_rest(context, rotation, lanes, concat) if axis_from_back(context, concat) == -1 else None
 
 
-def _with_rest(site: Site, rotation: Rotation, lanes: Lanes, concat: ir.Node) -> Rotation | None:
-    rest = trace(site, operand(concat, -1))
+def _with_rest(context: RewriteContext, rotation: Rotation, lanes: Lanes, concat: ir.Node) -> Rotation | None:
+    rest = trace(context, operand(concat, -1))
     if rest is None or not rest.shares_source(lanes):
         return None
-    x = _holder(site, rotation.x, lanes.picking(np.concatenate([lanes.picks, rest.picks])))
+    x = _holder(context, rotation.x, lanes.picking(np.concatenate([lanes.picks, rest.picks])))
     return None if x is None else rotation._replace(x=x, result=concat.outputs[0])
 
 
-def _holder(site: Site, part: ir.Value, lanes: Lanes) -> ir.Value | None:
+def _holder(context: RewriteContext, part: ir.Value, lanes: Lanes) -> ir.Value | None:
     """The value that `part` was cut from which has exactly these lanes."""
-    dims, value = (*site[part].dims[:-1], lanes.picks.size), part
+    dims, value = (*context[part].dims[:-1], lanes.picks.size), part
     for _ in range(_MAX_STEPS):
         if value is lanes.source or (node := value.producer()) is None or not node.inputs:
             return None
         value = operand(node, 0)
-        if site.same_dims(value, dims) and lanes.matches(trace(site, value)):
+        if context.same_dims(value, dims) and lanes.matches(trace(context, value)):
             return value
     return None
 

@@ -1,6 +1,6 @@
 """Every fusion, by the name that `skip` takes. Later ones match what earlier ones emit."""
 
-from symdims._rewriting.worklist import RuleSet
+from symdims._rewriter.worklist import RuleSet
 from symdims.fusions import _attention, _gelu, _group_norm, _hard_swish, _norm, _rotary, _skip_norm, _skip_norm_parts
 
 FUSIONS: RuleSet = {

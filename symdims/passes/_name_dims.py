@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import onnx_ir as ir
 
-from symdims._graphs import all_nodes, defined_values
+from symdims._graph.walks import all_nodes, defined_values
+from symdims._inference.annotate import with_dims
 from symdims._inference.declared import is_sequence
 from symdims._inference.names import NamePool, declared_dim
-from symdims._reporting.records import Report
-from symdims.passes._annotate import with_dims
+from symdims._report.records import Report
 from symdims.passes._result import PassResult, ReportingPass
 
 

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from typing_extensions import Unpack
 
-from symdims import _validation
+from symdims._graph import validation as _validation
+from symdims._inference.annotate import annotate
 from symdims._inference.annotations import Annotations
-from symdims._reporting.describe import count_nodes, describe, with_rewrites
-from symdims._rewriting.context import Context
-from symdims._rewriting.worklist import Stage
+from symdims._options import InferOptions, OptimizeOptions, SimplifyOptions, options_of, takes
+from symdims._pipeline import ALL_STAGES, annotations_of, infer_for_rewriting, infer_for_writing, rewrite
+from symdims._report.describe import count_nodes, describe, with_rewrites
+from symdims._rewriter.options import Options
+from symdims._rewriter.worklist import Stage
 from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
 from symdims.fusions._rules import FUSIONS
-from symdims.passes._annotate import annotate
-from symdims.passes._options import InferOptions, OptimizeOptions, SimplifyOptions, context_of, takes
-from symdims.passes._pipeline import ALL_STAGES, annotations_of, infer_for_rewriting, infer_for_writing, rewrite
 from symdims.passes._result import PassResult, ReportingPass
 
 
@@ -25,7 +25,7 @@ class InferShapesPass(ReportingPass):
 
     @takes(InferOptions)
     def __init__(self, **options: Unpack[InferOptions]) -> None:
-        self._context = context_of(**options)
+        self._context = options_of(**options)
 
     def call(self, model: ir.Model) -> PassResult:
         inferred, reordered = infer_for_writing(model, self._context)
@@ -36,7 +36,7 @@ class InferShapesPass(ReportingPass):
 
 class _RewritingPass(ReportingPass):
     _stages: Sequence[Stage]
-    _context: Context
+    _context: Options
 
     def call(self, model: ir.Model) -> PassResult:
         _validation.check(model)
@@ -55,7 +55,7 @@ class SimplifyShapesPass(_RewritingPass):
 
     @takes(SimplifyOptions)
     def __init__(self, **options: Unpack[SimplifyOptions]) -> None:
-        self._context = context_of(**options)
+        self._context = options_of(**options)
 
 
 class FusePass(_RewritingPass):
@@ -65,7 +65,7 @@ class FusePass(_RewritingPass):
 
     @takes(OptimizeOptions)
     def __init__(self, **options: Unpack[OptimizeOptions]) -> None:
-        self._context = context_of(**options)
+        self._context = options_of(**options)
 
 
 class OptimizePass(FusePass):

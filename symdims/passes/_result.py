@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from symdims._reporting.records import Report
+from symdims._report.records import Report
 
 
 @dataclass

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import symdims
-from symdims._rewriting.site import on
+from symdims._rewriter.context import on
 from symdims.fusions._rules import FUSIONS
 from tests.support import TESTDATA, load, op_counts, parse, shapes
 
@@ -56,7 +56,7 @@ def test_the_report_cannot_replace_the_weights(run, tmp_path):
 
 
 def test_a_mismatch_writes_nothing_and_exits_with_1(run, tmp_path, monkeypatch):
-    spoil = on("MatMul")(lambda site: site.replace(site.node.inputs[0]))
+    spoil = on("MatMul")(lambda context: context.replace(context.node.inputs[0]))
     monkeypatch.setitem(FUSIONS, "gelu", [spoil])
     status, _, err = run(SMALL, "out.onnx")
     assert status == 1

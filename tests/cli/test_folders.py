@@ -10,7 +10,7 @@ import pytest
 
 import symdims
 from symdims._cli import steps
-from symdims._rewriting.site import on
+from symdims._rewriter.context import on
 from symdims.fusions._rules import FUSIONS
 from tests.support import op_counts, parse, shapes
 
@@ -62,12 +62,12 @@ def test_inspection_writes_nothing_and_says_who_has_which_dim(run):
     assert os.listdir() == ["in"]
 
 
-def crash(site):
+def crash(context):
     raise KeyError("oops")
 
 
 @pytest.mark.parametrize(
-    ("rule", "verdict"), [(lambda site: site.replace(site.node.inputs[0]), "mismatch"), (crash, "failed")]
+    ("rule", "verdict"), [(lambda context: context.replace(context.node.inputs[0]), "mismatch"), (crash, "failed")]
 )
 def test_a_model_that_goes_wrong_is_copied_with_its_data(run, monkeypatch, rule, verdict):
     monkeypatch.setitem(FUSIONS, "gelu", [on("MatMul")(rule)])

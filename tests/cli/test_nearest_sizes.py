@@ -6,7 +6,7 @@ import pytest
 import symdims
 from symdims._algebra.expr import symbol
 from symdims._algebra.parser import parse_conditions
-from symdims._inference.valid_sizes import ValidSizes
+from symdims._sizes.valid_sizes import ValidSizes
 from tests.support import TESTDATA, feed, load, session
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import symdims
 from symdims._cli import steps
-from symdims._reporting.records import Assumption
+from symdims._report.records import Assumption
 from tests.support import TESTDATA, parse, session
 
 LLAMA, GPT2, BERT = (TESTDATA / f"corpus/{name}.ts.onnx" for name in ("llama", "gpt2", "bert"))

@@ -7,8 +7,8 @@ import pytest
 
 import symdims
 from symdims._cost.units import in_bytes
-from symdims._inference.ops.registry import OPERATORS, Trait
-from tests.inference.operator_cases import model_of
+from symdims._ops.registry import OPERATORS, Trait
+from tests.ops.operator_cases import model_of
 from tests.support import evaluate, feed, parse
 
 ATTENTION = """g (float[b,s,8] x) => (float[b,s,8] y) {

@@ -5,10 +5,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from symdims._inference.result import Inference
-from symdims._rewriting.context import Context
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.target import TARGETS
-from symdims._rewriting.worklist import Log, settle
+from symdims._ort.targets import TARGETS
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.options import Options
+from symdims._rewriter.worklist import Log, run_to_fixpoint
 from symdims.fusions._rules import FUSIONS
 from tests.support import op_counts
 
@@ -19,8 +19,8 @@ def misses(model, target="ort"):
     """The near misses of a model in which nothing may be fused. Checks that the graph stays as it is."""
     loaded = ir.from_proto(model)
     before = ir.to_proto(loaded)
-    editor, log = Editor(Inference(loaded), Context(target=TARGETS[target])), Log(100)
-    settle(editor, [FUSIONS], log)
+    editor, log = Editor(Inference(loaded), Options(target=TARGETS[target])), Log(100)
+    run_to_fixpoint(editor, [FUSIONS], log)
     assert editor.edits == 0
     assert ir.to_proto(loaded) == before
     return list(log.misses.values())

@@ -3,10 +3,10 @@
 import onnx_ir as ir
 import pytest
 
-from symdims._inference.ops.registry import OPERATORS
 from symdims._inference.result import Inference
-from symdims._inference.tensor import Sequence
-from tests.inference.operator_cases import model_of
+from symdims._ops.registry import OPERATORS
+from symdims._ops.tensor import Sequence
+from tests.ops.operator_cases import model_of
 from tests.support import check_inference
 
 

@@ -12,10 +12,10 @@ import pytest
 import symdims
 from symdims._algebra.condition import evaluate, show_condition
 from symdims._algebra.expr import Expr, substitute
+from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.facts import Basis
-from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
-from symdims._inference.tensor import Real, Sequence
+from symdims._ops.tensor import Real, Sequence
 from tests.old_runtime import gives_another_shape
 from tests.patterns.runtime import Worker, failed, runner
 from tests.random_graphs import RandomGraph
@@ -116,7 +116,7 @@ def admitted_runs(shapes, runs):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_every_claim_holds(example, seed, allow_empty):
     model, runs = example(seed)
-    shapes = Inference(ir.from_proto(model), Premises(allow_empty=allow_empty))
+    shapes = Inference(ir.from_proto(model), UserAssumptions(allow_empty=allow_empty))
     assert not allow_empty or all(fact.basis is not Basis.NONEMPTY for fact in shapes.facts)
     feeds = []
     for sizes, feed, found in admitted_runs(shapes, runs):
@@ -146,9 +146,9 @@ def is_well_defined(model, run, feed, values):
 def test_optimizing_keeps_the_outputs(example, seed):
     model, runs = example(seed)
     allow_empty = bool(seed % 2)
-    shapes = Inference(ir.from_proto(model), Premises(allow_empty=allow_empty))
+    shapes = Inference(ir.from_proto(model), UserAssumptions(allow_empty=allow_empty))
     optimized = symdims.optimize(model, allow_empty=allow_empty)
-    stored = Inference(ir.from_proto(optimized), Premises(allow_empty=allow_empty)).facts
+    stored = Inference(ir.from_proto(optimized), UserAssumptions(allow_empty=allow_empty)).facts
     run = session(model, optimized=True).run
     sound = [(sizes, feed, values) for sizes, feed, values in runs if is_well_defined(model, run, feed, values)]
     assumed = [fact.condition for fact in stored if fact.basis is not Basis.DEMANDED]

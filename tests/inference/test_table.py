@@ -7,7 +7,7 @@ from symdims._algebra.condition import Relation
 from symdims._algebra.expr import symbol
 from symdims._algebra.parser import parse, parse_conditions
 from symdims._algebra.printer import show
-from symdims._inference.table import Outcome, Source, Table
+from symdims._inference.table import EquivalenceTable, Learned, Source
 from tests.algebra.formulas import NAMES, grid, python_values, random_condition, random_formula, randoms, seeded
 
 SIZES = grid((0, 1, 2, 3, 4, 5, 8, 9))
@@ -15,7 +15,7 @@ WITH_NEGATIVES = [point | {"c": point["c"] - 4} for point in SIZES]
 
 
 def table_of(*conditions, names="a b c"):
-    table = Table()
+    table = EquivalenceTable()
     for name in names.split():
         table.register(symbol(name), Source.INPUT)
     for text in conditions:
@@ -34,7 +34,7 @@ def defined_points(texts, points):
 @seeded(200)
 @given(randoms())
 def test_answers_are_sound(rng):
-    table, signed = Table(), rng.random() < 0.2
+    table, signed = EquivalenceTable(), rng.random() < 0.2
     for name in NAMES:
         table.register(symbol(name), rng.choice(list(Source)), -4 if signed and name == "c" else 0)
     names = rng.choice(["a", "ab", "abc", "abc"])
@@ -43,10 +43,10 @@ def test_answers_are_sound(rng):
     points = defined_points(conditions + formulas, WITH_NEGATIVES if signed else SIZES)
     for text in conditions:
         condition = table.tightened(*parse_conditions(text))
-        outcome = Outcome.KNOWN if condition is None else table.learn(condition)
+        outcome = Learned.KNOWN if condition is None else table.learn(condition)
         satisfying = [point for point, holds in zip(points, python_values(text, points)) if holds]
-        assert outcome is not Outcome.FALSE or not satisfying, conditions
-        assert outcome is not Outcome.KNOWN or satisfying == points, conditions
+        assert outcome is not Learned.FALSE or not satisfying, conditions
+        assert outcome is not Learned.KNOWN or satisfying == points, conditions
         points = satisfying
     for text in formulas:
         dim, values = parse(text), python_values(text, points)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims._inference.ops.registry import OPERATORS, Operator
+from symdims._ops.registry import OPERATORS, Operator
 from symdims.passes import FusePass, InferShapesPass, OptimizePass, SimplifyShapesPass
 from tests.support import parse, session, shapes
 

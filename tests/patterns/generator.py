@@ -84,7 +84,7 @@ def tensors_of(g, label):
     return tensors
 
 
-def draft(pattern, seed, opsets=OPSETS, dtypes=DTYPES, oddness=0.15):
+def builder(pattern, seed, opsets=OPSETS, dtypes=DTYPES, oddness=0.15):
     """It takes several tries, as not every spelling exists, or has a kernel, for each opset and dtype."""
     random = Random(seed)
     for index in range(50):
@@ -100,12 +100,12 @@ def draft(pattern, seed, opsets=OPSETS, dtypes=DTYPES, oddness=0.15):
 
 
 def undisturbed(pattern, seed):
-    return draft(pattern, seed, opsets=[18, min(23, NEWEST_OPSET)], dtypes=[np.float32], oddness=0)[0]
+    return builder(pattern, seed, opsets=[18, min(23, NEWEST_OPSET)], dtypes=[np.float32], oddness=0)[0]
 
 
 def generate(seed):
     """Return the graph, its tensors on feed 0, and the names of the disturbances in it."""
-    (g, tensors), applied = draft(pattern_of(seed), seed), []
+    (g, tensors), applied = builder(pattern_of(seed), seed), []
     for disturb, chance in DISTURBANCES.items():
         for index in range(3 if g.chance(chance) else 0):
             changed = deepcopy(g, {id(g.random): g.random})

@@ -13,7 +13,7 @@ import onnx
 import onnx_ir as ir
 
 import symdims
-from symdims._conversion import copied, to_ir
+from symdims._files.conversion import copied, to_ir
 from tests.old_runtime import has_no_query_for_old_attention
 from tests.patterns.calls import cases_of
 from tests.patterns.generator import NeverRunsError

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims._inference.premises import Metadata
+from symdims._inference.assumptions import Metadata
 from tests.support import feed, parse, session
 
 X, SIGNAL = "float[1,S,4] x", "float[1,2,S] x"

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims._rewriting.plan import new
+from symdims._rewriter.plan import new
 from symdims._transforms.pack import apply, packer, positions
 from symdims._transforms.pack.padded_outputs import OutputFill
 from tests.support import TESTDATA, assert_claims_hold, computed_tensors, feed, load, parse, session, stored_feeds
@@ -407,7 +407,7 @@ def test_a_second_mask_inside_an_attention_may_hide_all_real_keys(attributes, ke
     assert assert_right(model, result, EVERY_MASK, fill=None) == count
 
 
-def only_real_positions(draft, analysis):
+def only_real_positions(builder, analysis):
     return new("Not", positions.is_padded(analysis.mask))
 
 

@@ -5,17 +5,17 @@ import pytest
 
 import symdims
 from symdims._algebra.parser import parse_conditions
+from symdims._graph.validation import from_proto
 from symdims._inference.result import Inference
-from symdims._inference.solving import Solver
-from symdims._validation import from_proto
+from symdims._sizes.solver import Solver
 from symdims._verify import verify
-from symdims._verify.inputs.space import Space
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.values import SCENARIOS, Values
 from tests.support import load, parse
 
 
 def made_up(model):
-    space = Space(Inference(from_proto(model)), from_proto(model))
+    space = InputSpace(Inference(from_proto(model)), from_proto(model))
     values = Values(space)
     for scenario in SCENARIOS:
         candidate = next(space.search.candidates(scenario.wishes))

@@ -6,10 +6,10 @@ import pytest
 import symdims
 from symdims import verify
 from symdims._algebra.parser import parse_conditions
+from symdims._graph.validation import from_proto
 from symdims._inference.result import Inference
-from symdims._inference.solving import Solver
 from symdims._sizes.search import SizeSearch, typical_sizes
-from symdims._validation import from_proto
+from symdims._sizes.solver import Solver
 from symdims._verify.inputs import budget
 from symdims._verify.inputs.values import PADDED
 from tests.support import parse

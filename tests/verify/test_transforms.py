@@ -9,7 +9,7 @@ import pytest
 import symdims
 from symdims import SymdimsError, verify
 from symdims._cli import main
-from symdims._rewriting.plan import new
+from symdims._rewriter.plan import new
 from symdims._transforms import keep
 from symdims._transforms.pack import apply as pack
 from tests.support import feed, parse, session
@@ -56,7 +56,7 @@ def test_a_fault_in_pack_is_caught(monkeypatch):
 
 def test_a_fault_in_freeing_the_batch_is_caught(monkeypatch):
     """The rows come out in reverse, which is right at the exported batch."""
-    free = symdims.passes._pipeline.free
+    free = symdims._pipeline.free
 
     def faulty(model, request, **options):
         free(model, request, **options)
@@ -64,7 +64,7 @@ def test_a_fault_in_freeing_the_batch_is_caught(monkeypatch):
         stored = json.loads(model.metadata_props["symdims"])
         model.metadata_props["symdims"] = json.dumps(stored | {"changes": stored["changes"][:-1]})
 
-    monkeypatch.setattr("symdims.passes._pipeline.free", faulty)
+    monkeypatch.setattr("symdims._pipeline.free", faulty)
     assert_mismatch(verify(encoder(1), symdims.optimize(encoder(1), dynamic_axes=BATCH)), "batch=3", "'h' differs")
 
 

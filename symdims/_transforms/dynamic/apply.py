@@ -10,10 +10,10 @@ from onnx_ir.passes import common
 
 from symdims._algebra.condition import evaluate, show_condition
 from symdims._algebra.expr import symbol
+from symdims._inference.assumptions import Metadata
 from symdims._inference.facts import Basis
-from symdims._inference.premises import Metadata
 from symdims._inference.result import Inference
-from symdims._rewriting.plan import Declined
+from symdims._rewriter.plan import Declined
 from symdims._transforms.dynamic.building import CannotFree, describe, name_axes
 from symdims._transforms.dynamic.preparing import BEFORE_BATCH, BEFORE_LENGTHS, simplified
 from symdims._transforms.dynamic.request import AxesRequest
@@ -68,8 +68,8 @@ def _free_lengths(model: ir.Model, request: AxesRequest, nonempty_basis: Basis) 
     for name, size in request.lengths.items():
         if size < 2:
             raise CannotFree(f"{name!r} was exported at {size}, where a length cannot be told from a broadcast")
-    site = simplified(model, BEFORE_LENGTHS)
-    walk = free_lengths(site, request.only(*request.lengths), request.lengths)
+    context = simplified(model, BEFORE_LENGTHS)
+    walk = free_lengths(context, request.only(*request.lengths), request.lengths)
     model.graph = walk.model.graph
     bases = {Basis.EXPORT: Basis.EXPORT, Basis.NONEMPTY: nonempty_basis}
     facts = [fact for fact in walk.inferred.facts if fact.basis in bases]
@@ -82,10 +82,10 @@ def _free_batch(model: ir.Model, request: AxesRequest, name: str, nonempty_basis
     if size == 0 or any(len(axes) > 1 for axes in names.values()):
         raise CannotFree("a batch has at least one row, and is one axis of each input")
     refuse_measured_batch(model, names, name)
-    site = simplified(model, BEFORE_BATCH)
-    refuse_baked_batch(site, size)
+    context = simplified(model, BEFORE_BATCH)
+    refuse_baked_batch(context, size)
     axes = {value: min(own) for value, own in names.items()}
-    blocks, output_axes = free_batch(site, size, symbol(name), axes)
+    blocks, output_axes = free_batch(context, size, symbol(name), axes)
     name_axes(model, names)
     _finish(model, [(nonempty_basis, f"{name} >= 1")])
 

@@ -12,12 +12,12 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Atom, Dim, Kind, all_terms
 from symdims._errors import SymdimsError
-from symdims._graphs import defined_values, subgraphs
-from symdims._inference.axes import Regrouped, Term, spelled_out
-from symdims._rewriting.constants import named
-from symdims._rewriting.draft import Draft
-from symdims._rewriting.names import Names
-from symdims._rewriting.plan import Declined, Operand, Output, Planned, in_form_of_opset, ints, new
+from symdims._graph.walks import defined_values, subgraphs
+from symdims._ops.axis_maps import Regrouped, Term, spelled_out
+from symdims._rewriter.constants import named
+from symdims._rewriter.names import Names
+from symdims._rewriter.plan import Declined, Operand, Output, Planned, in_form_of_opset, ints, new
+from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._transforms.dynamic.request import AxisNames
 
 
@@ -71,7 +71,7 @@ def name_axes(model: ir.Model, names: AxisNames) -> None:
             value.shape = None
 
 
-class Sketch(Draft):
+class Sketch(PlanBuilder):
     """A draft that can compute any formula of the sizes that it has measured."""
 
     @contextmanager
@@ -129,7 +129,7 @@ class Sketch(Draft):
             if not self.table.at_least(atom.args[0], 0):  # Div would round a negative number up.
                 dividend = new("Sub", dividend, new("Mod", *parts))
             return new("Div", dividend, divisor)
-        if self.site.opset < 12:
+        if self.context.opset < 12:
             raise Declined("its sizes take a Min or Max of integers, and so opset 12: ask for a newer opset too")
         return new("Min" if atom.kind is Kind.MIN else "Max", *parts)
 

@@ -11,8 +11,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._graphs import all_nodes
-from symdims._rewriting.site import Site, operand
+from symdims._graph.walks import all_nodes
+from symdims._rewriter.context import RewriteContext, operand
 
 PIXEL_SCALES = (255, 127.5)
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Cast")
@@ -24,11 +24,11 @@ _GELU = (2, math.sqrt(2), 0.044715, math.sqrt(2 / math.pi))
 class KnownLayers:
     """Holds the numbers that each node is expected to have, as a part of a known layer."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: RewriteContext) -> None:
+        self._site = context
         self._expected: dict[ir.Node, dict[float, str]] = defaultdict(dict)
         self._windows: set[int] = set()  # These are the kernel sizes and strides of all convolutions.
-        nodes = all_nodes(site.editor.model.graph)
+        nodes = all_nodes(context.editor.model.graph)
         for node in nodes:
             if node.op_type == "Conv":
                 self._windows.update(node.attributes.get_ints("strides", ()))

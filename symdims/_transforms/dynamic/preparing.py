@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from symdims._graphs import all_nodes, subgraphs
-from symdims._inference.hazards import Hazards
-from symdims._inference.ops import RESHAPES
-from symdims._inference.ops.layout import permutation
-from symdims._inference.ops.slicing import cuts
+from symdims._graph.walks import all_nodes, subgraphs
 from symdims._inference.result import Inference
-from symdims._rewriting.context import Context
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Plan, new
-from symdims._rewriting.site import Site, on, operand, operands, producer
-from symdims._rewriting.worklist import GUARD, Log, names_in, settle
+from symdims._ops import RESHAPES
+from symdims._ops.layout import permutation
+from symdims._ops.slicing import cuts
+from symdims._ort.hazards import Hazards
+from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.options import Options
+from symdims._rewriter.plan import Plan, new
+from symdims._rewriter.worklist import GUARD, Log, names_in, run_to_fixpoint
 from symdims._simplify import SIMPLIFICATIONS
 from symdims._simplify.slices import sliced
 
@@ -26,19 +26,19 @@ BEFORE_LENGTHS = ("unused", "indexing", "sequences")
 BEFORE_BATCH = (*BEFORE_LENGTHS, "constants", "folding", "branches", "slices", "chunks", "loops", "duplicates")
 
 
-def simplified(model: ir.Model, families: Sequence[str]) -> Site:
+def simplified(model: ir.Model, families: Sequence[str]) -> RewriteContext:
     """Run only these families of simplifications, and return the facts about the result."""
-    context = Context(skip=frozenset([GUARD, *names_in(SIMPLIFICATIONS)]) - set(families))
+    options = Options(skip=frozenset([GUARD, *names_in(SIMPLIFICATIONS)]) - set(families))
     inferred = Inference(model)
     frozen = set(Hazards(inferred, live_only=True).frozen)
     if "constants" not in families:
         frozen.update(_sized_by_model(inferred))
-    editor = Editor(inferred, context, frozen)
-    log = Log(context.edits_per_node * (len(editor.positions) + len(model.graph.initializers)))
-    settle(editor, [*SIMPLIFICATIONS, {"indexing": [fill_where], "slices": [drop_idle_cuts]}], log)
+    editor = Editor(inferred, options, frozen)
+    log = Log(options.edits_per_node * (len(editor.positions) + len(model.graph.initializers)))
+    run_to_fixpoint(editor, [*SIMPLIFICATIONS, {"indexing": [fill_where], "slices": [drop_idle_cuts]}], log)
     if editor.edits:
-        editor = Editor(Inference(model), context)
-    return Site(editor, ir.node("Identity", []))
+        editor = Editor(Inference(model), options)
+    return RewriteContext(editor, ir.node("Identity", []))
 
 
 def _sized_by_model(inferred: Inference) -> Iterator[ir.Value]:
@@ -58,41 +58,45 @@ def _sized_by_model(inferred: Inference) -> Iterator[ir.Value]:
 
 
 @on("ScatterND")
-def fill_where(site: Site) -> Plan | None:
+def fill_where(context: RewriteContext) -> Plan | None:
     """Rewrite `x[mask] = value` as a Where, since the count of its NonZero would differ from row to row."""
-    data, indices, updates = operands(site.node)
+    data, indices, updates = operands(context.node)
     while flattening := producer(updates, *RESHAPES):
         updates = operand(flattening, 0)
     expand = producer(updates, "Expand")
     transpose = producer(indices, "Transpose")
     nonzero = transpose and producer(transpose.inputs[0], "NonZero")
-    if not nonzero or not expand or site.node.attributes.get_string("reduction", "none") != "none":
+    if not nonzero or not expand or context.node.attributes.get_string("reduction", "none") != "none":
         return None
     flags, fill = operand(nonzero, 0), operand(expand, 0)
-    rank = len(site[flags].shape or ())
-    if not rank or not site.same_dims(flags, (site[data].shape or ())[:rank]) or site[fill].shape not in ((), (1,)):
+    rank = len(context[flags].shape or ())
+    if (
+        not rank
+        or not context.same_dims(flags, (context[data].shape or ())[:rank])
+        or context[fill].shape not in ((), (1,))
+    ):
         return None
-    if list(site.decode(permutation, transpose) or ()) != [1, 0] or site[data].dtype is ir.DataType.BOOL:
+    if list(context.decode(permutation, transpose) or ()) != [1, 0] or context[data].dtype is ir.DataType.BOOL:
         return None
     mask = new("Cast", flags, to=ir.DataType.BOOL)
-    if rank < site[data].rank:
-        mask = new("Unsqueeze", mask, axes=list(range(rank, site[data].rank)))
-    return site.replace(new("Where", mask, fill, data))
+    if rank < context[data].rank:
+        mask = new("Unsqueeze", mask, axes=list(range(rank, context[data].rank)))
+    return context.replace(new("Where", mask, fill, data))
 
 
 @on("Slice")
-def drop_idle_cuts(site: Site) -> Plan | None:
+def drop_idle_cuts(context: RewriteContext) -> Plan | None:
     """Drop the axes that a Slice takes whole. TensorFlow lists every axis, the batch too."""
-    x = operand(site.node, 0)
-    if None in (site[x].shape, site.result.shape):
+    x = operand(context.node, 0)
+    if None in (context[x].shape, context.result.shape):
         return None
-    listed = site.decode(cuts) or []
+    listed = context.decode(cuts) or []
     kept = []
     for cut in listed:
         if not all(isinstance(number, int) for number in cut):
             return None
-        if cut.step != 1 or not site.table.equal(site[x].dims[cut.axis], site.result.dims[cut.axis]):
+        if cut.step != 1 or not context.table.equal(context[x].dims[cut.axis], context.result.dims[cut.axis]):
             kept.append(cut)
     if kept == listed:
         return None
-    return site.replace(sliced(x, kept) if kept else x)
+    return context.replace(sliced(x, kept) if kept else x)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._graphs import is_used
-from symdims._inference.axes import AxisMap
-from symdims._inference.ops import RESHAPES
-from symdims._inference.ops.layout import constant_axes
-from symdims._moves.restating import resized, restated, result_of
-from symdims._rewriting.plan import Declined, Operand
-from symdims._rewriting.site import operand
+from symdims._graph.walks import is_used
+from symdims._ops import RESHAPES
+from symdims._ops.axis_maps import AxisMap
+from symdims._ops.layout import constant_axes
+from symdims._rewriter.clone_node import resized, restated, result_of
+from symdims._rewriter.context import operand
+from symdims._rewriter.plan import Declined, Operand
 from symdims._transforms.dynamic.building import labels_of
 from symdims._transforms.dynamic_batch import special_cases
 from symdims._transforms.dynamic_batch.placement import MIXES, BatchAxis, BatchedValue, BatchState
@@ -36,7 +36,7 @@ def batched(batch: BatchState, node: ir.Node) -> Results:
     """Return the node's results for every row, in the cheapest way that keeps the rows apart."""
     if node.op_type in RESHAPES and not batch.is_in(node.inputs[1:]):
         return {node.outputs[0]: _reshaped(batch, node)}
-    axes = batch.site.editor.inferred.axis_map(node)
+    axes = batch.context.editor.inferred.axis_map(node)
     if axes is None:
         raise Declined("it is not known to treat each row by itself")
     for special_case in (special_cases.by_row_numbers, special_cases.regrouped, special_cases.rotary):
@@ -59,7 +59,7 @@ def _reshaped(batch: BatchState, node: ir.Node) -> BatchedValue:
     """Only note the batch's new axis. Nothing moves in memory, and each reader asks for the dims that suit it."""
     x, y = operand(node, 0), node.outputs[0]
     rows, before, after = batch.rows[x], batch.dims(x), batch.dims(y)
-    listed = batch.site.decode(constant_axes, node) if node.op_type in ("Squeeze", "Unsqueeze") else None
+    listed = batch.context.decode(constant_axes, node) if node.op_type in ("Squeeze", "Unsqueeze") else None
     if listed and rows.axis is not None and before[rows.axis] == batch.exported:
         rank = max(len(before), len(after))
         kept = [axis for axis in range(rank) if axis not in listed and axis - rank not in listed]

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, exact_quotient, product
-from symdims._inference.axes import Factor
-from symdims._inference.tensor import INTEGER_RANGES
-from symdims._moves.restating import with_dims
-from symdims._rewriting.plan import Declined, Operand, new
-from symdims._rewriting.site import Site
+from symdims._ops.axis_maps import Factor
+from symdims._ops.tensor import INTEGER_RANGES
+from symdims._rewriter.clone_node import with_dims
+from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.plan import Declined, Operand, new
 from symdims._transforms.dynamic.building import CannotFree, NodeInserter, Sketch, describe
 
 MIXES = "it works across the axis that holds the batch, so rows may mix"
@@ -56,20 +56,20 @@ class BatchedValue(NamedTuple):
 class BatchState:
     """Holds the values that have the batch. An exported batch of 1 may be moved to wherever a node takes it."""
 
-    def __init__(self, site: Site, exported: int, size: Dim) -> None:
-        self.site, self.exported, self.size = site, exported, size
-        self.sketch = Sketch(site, ())
-        self.sketch.table = site.table.given(at_least(size, 1)) or site.table
-        self.inserter = NodeInserter(site.editor.model, site.opset)
+    def __init__(self, context: RewriteContext, exported: int, size: Dim) -> None:
+        self.context, self.exported, self.size = context, exported, size
+        self.sketch = Sketch(context, ())
+        self.sketch.table = context.table.given(at_least(size, 1)) or context.table
+        self.inserter = NodeInserter(context.editor.model, context.opset)
         self.rows: dict[ir.Value, BatchedValue] = {}
         self.shapes: dict[ir.Value, ir.Value] = {}  # These stand in for the results of Shape and Size.
         self.offsets = RowOffsets(self)
 
     def dims(self, value: ir.Value) -> tuple[Dim, ...]:
         """Return the dims that `value` has in the original."""
-        if self.site[value].shape is None:
+        if self.context[value].shape is None:
             raise Declined(f"the rank of {value.name!r} is unknown")
-        return self.site.dims(value)
+        return self.context.dims(value)
 
     def is_in(self, values: Iterable[ir.Value | None]) -> bool:
         """Return True if any of the values has the batch."""
@@ -91,7 +91,7 @@ class BatchState:
             if place is None:
                 continue
             self.require_same_rows(value, place)
-            if (value, place) not in made or graph is not self.site.editor.model.graph:
+            if (value, place) not in made or graph is not self.context.editor.model.graph:
                 result = self.inserter.value(new("Identity", self.arranged(value, place)))
                 if value.graph is graph and value.producer() is not None:
                     result.name, value.name = value.name, self.inserter.names.fresh("replaced")
@@ -130,7 +130,7 @@ class BatchState:
 
     def is_at(self, value: ir.Value, dims: Sequence[Dim], place: BatchAxis) -> bool:
         """Return True if `value`, read under `dims`, has the batch at `place` already."""
-        rows, equal = self.rows[value], self.site.table.equal
+        rows, equal = self.rows[value], self.context.table.equal
         outer = product(dims[: place.axis]) * place.outer
         return equal(rows.outer, outer) or equal(rows.inner, place.factor(dims).stride)
 
@@ -184,7 +184,7 @@ class BatchState:
         if offsets == _SAME_ROWS:
             return sketch.expand(first, dims)
         added = new("Mul", sketch.positions(dims, len(front)), sketch.vector(offsets))
-        dtype = self.site[value].dtype
+        dtype = self.context[value].dtype
         if dtype is not ir.DataType.INT64:
             added = new("Cast", added, to=dtype)
         return new("Add", first, added, dims=dims)
@@ -226,7 +226,7 @@ class RowOffsets:
     """
 
     def __init__(self, batch: BatchState) -> None:
-        self._batch, self._site = batch, batch.site
+        self._batch, self._site = batch, batch.context
         self._known: dict[tuple[ir.Value, Factor], Offsets | None] = {}
         self.culprit: ir.Value | None = None  # This is the last constant or input that followed no rule.
 
@@ -242,21 +242,21 @@ class RowOffsets:
         return self._known[value, factor]
 
     def _find(self, value: ir.Value, factor: Factor, depth: int) -> Offsets | None:
-        site, node, rows = self._site, value.producer(), self._batch.rows.get(value)
-        is_uniform = site[value].fill is not None or (node and node.op_type == "ConstantOfShape")
+        context, node, rows = self._site, value.producer(), self._batch.rows.get(value)
+        is_uniform = context[value].fill is not None or (node and node.op_type == "ConstantOfShape")
         if is_uniform or (rows and not rows.numbered_by):
             return _SAME_ROWS
-        is_integer = site[value].dtype in INTEGER_RANGES
-        array = site.array(value, math.inf)
+        is_integer = context[value].dtype in INTEGER_RANGES
+        array = context.array(value, math.inf)
         if array is None and not rows:
-            array = site[value].array
+            array = context[value].array
         if array is not None or node is None:
             offsets = _offsets_in(array, factor, is_integer)
             if offsets is None:
                 self.culprit = value
             return offsets
 
-        axes = site.editor.inferred.axis_map(node)
+        axes = context.editor.inferred.axis_map(node)
         followed = axes and axes.follow(axes.outputs[value.index() or 0], factor)
         if not axes or not followed or depth >= _MAX_DEPTH:
             return None
@@ -272,14 +272,14 @@ class RowOffsets:
 
     def _combined(self, node: ir.Node, parts: list[Offsets], moves: bool) -> Offsets | None:
         """Return the offsets of a node's result, from those of its operands."""
-        site, op, result = self._site, node.op_type, node.outputs[0]
-        widths = [x and site.dims(x)[-1:] for x in node.inputs]
+        context, op, result = self._site, node.op_type, node.outputs[0]
+        widths = [x and context.dims(x)[-1:] for x in node.inputs]
         if op in ("Add", "Sub"):
             a, b = (np.array(offsets, object) for offsets in parts)
             return tuple(a + b if op == "Add" else a - b)
         if op == "Concat":
             counts = [width[0] for width in widths if width and isinstance(width[0], int)]
-            if node.attributes.get_int("axis") in (-1, site[result].rank - 1) and len(counts) == len(parts):
+            if node.attributes.get_int("axis") in (-1, context[result].rank - 1) and len(counts) == len(parts):
                 joined: Offsets = ()
                 for offsets, count in zip(parts, counts):
                     joined += offsets * (count // len(offsets))
@@ -287,8 +287,8 @@ class RowOffsets:
             return parts[0] if len(set(parts)) == 1 else None
         if op == "Pad" or set(parts[1:]) - {_SAME_ROWS}:  # Not all of the result is the first operand's.
             return None
-        keeps_values = moves or (op == "Cast" and site[result].dtype in (ir.DataType.INT32, ir.DataType.INT64))
-        keeps_columns = widths[0] == site.dims(result)[-1:] and op != "Transpose"
+        keeps_values = moves or (op == "Cast" and context[result].dtype in (ir.DataType.INT32, ir.DataType.INT64))
+        keeps_columns = widths[0] == context.dims(result)[-1:] and op != "Transpose"
         if keeps_values and (keeps_columns or len(parts[0]) == 1):
             return parts[0]
         return None

@@ -14,12 +14,12 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, exact_quotient, product
-from symdims._graphs import is_used
-from symdims._inference.axes import AxisMap
-from symdims._inference.ops.slicing import cuts
-from symdims._moves.restating import restated, result_of, with_dims
-from symdims._rewriting.plan import Declined, Operand, ints, new
-from symdims._rewriting.site import operand, operands
+from symdims._graph.walks import is_used
+from symdims._ops.axis_maps import AxisMap
+from symdims._ops.slicing import cuts
+from symdims._rewriter.clone_node import restated, result_of, with_dims
+from symdims._rewriter.context import operand, operands
+from symdims._rewriter.plan import Declined, Operand, ints, new
 from symdims._transforms.dynamic_batch.placement import BatchAxis, BatchedValue, BatchState
 
 Results: TypeAlias = dict[ir.Value, BatchedValue]
@@ -87,7 +87,7 @@ def in_blocks(batch: BatchState, node: ir.Node) -> Results:
     first = next(filter(batch.rows.get, parts))
     start: Dim | None = 0
     if node.op_type == "Slice":
-        listed = batch.site.decode(cuts, node) or []
+        listed = batch.context.decode(cuts, node) or []
         if len(listed) != 1 or listed[0].step != 1:
             return {}
         axis, start, _, _ = listed[0]
@@ -111,7 +111,7 @@ def in_blocks(batch: BatchState, node: ir.Node) -> Results:
         if start < 0:
             start += batch.dims(first)[axis]
         skipped = exact_quotient(start, batch.exported * inner)
-        if skipped is None or not batch.site.table.at_least(skipped * inner, 0):
+        if skipped is None or not batch.context.table.at_least(skipped * inner, 0):
             return {}
         begin = skipped * inner * batch.size
         for y in node.outputs:
@@ -135,7 +135,7 @@ def by_row_numbers(batch: BatchState, node: ir.Node) -> Results:
         if is_gather:
             axis = node.attributes.get_int("axis", 0) % len(dims)
             result_place = place._replace(axis=place.axis + axis)
-        if not batch.site.table.equal(dims[axis], batch.exported * offset):
+        if not batch.context.table.equal(dims[axis], batch.exported * offset):
             continue
         data_place = BatchAxis(axis, 1, offset)
         inputs = [batch.arranged(data, data_place), *(batch.arranged(x, place) for x in (indices, *updates))]
@@ -149,7 +149,7 @@ def by_row_numbers(batch: BatchState, node: ir.Node) -> Results:
 
 def _row_numbers(batch: BatchState, indices: ir.Value, *, has_columns: bool) -> Iterator[tuple[BatchAxis, int, Dim]]:
     """Yield each possible place of the batch, the one column that grows from row to row, and by how much."""
-    dims, array = batch.dims(indices), batch.site.array(indices, math.inf)
+    dims, array = batch.dims(indices), batch.context.array(indices, math.inf)
     if indices in batch.rows:
         places = batch.places(indices)
     else:
@@ -161,7 +161,7 @@ def _row_numbers(batch: BatchState, indices: ir.Value, *, has_columns: bool) -> 
         if len(growing) != 1 or len(offsets) != (dims[-1] if has_columns else 1):
             continue
         (column,) = growing
-        span = None if has_columns else batch.site[indices].span
+        span = None if has_columns else batch.context[indices].span
         least = span[0] if span else 0
         if array is not None:
             least = int(array.reshape(-1, len(offsets))[:, column].min())
@@ -253,7 +253,7 @@ def _matmul(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
         left = sketch.transposed(left, [0, 2, 1])
     if attributes.get_int("transB"):
         right = sketch.transposed(right, [0, 2, 1])
-    dtype = (batch.site[a].dtype or ir.DataType.FLOAT).numpy()
+    dtype = (batch.context[a].dtype or ir.DataType.FLOAT).numpy()
     alpha, beta = (np.array(attributes.get_float(name, 1.0), dtype) for name in ("alpha", "beta"))
     result = new("Mul", new("MatMul", left, right), alpha, dims=dims)
     if bias:

@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, symbol, symbols
-from symdims._graphs import all_nodes, is_used, op_name, subgraphs
-from symdims._inference.ops import RANDOM
+from symdims._graph.walks import all_nodes, is_used, op_name, subgraphs
 from symdims._inference.result import Inference
-from symdims._inference.tensor import Real
-from symdims._rewriting.plan import Declined, Operand, new
-from symdims._rewriting.site import Site, operand, operands
+from symdims._ops import RANDOM
+from symdims._ops.tensor import Real
+from symdims._rewriter.context import RewriteContext, operand, operands
+from symdims._rewriter.plan import Declined, Operand, new
 from symdims._transforms.dynamic.building import CannotFree, describe, name_axes, read_by
 from symdims._transforms.dynamic.known_layers import KnownLayers
 from symdims._transforms.dynamic.request import AxisNames
@@ -24,13 +24,15 @@ from symdims._transforms.dynamic_batch.placement import BatchAxis, BatchState
 _PATHS = "rows may take different paths through it"
 
 
-def free_batch(site: Site, exported: int, size: Dim, axes: Mapping[str, int]) -> tuple[dict[str, int], dict[str, int]]:
+def free_batch(
+    context: RewriteContext, exported: int, size: Dim, axes: Mapping[str, int]
+) -> tuple[dict[str, int], dict[str, int]]:
     """Free the batch, which lies on these `axes` of the inputs and of some outputs.
 
     Returns how often each output holds the whole batch, if that is more than once, and on which axis.
     """
-    graph = site.editor.model.graph
-    batch = BatchState(site, exported, size)
+    graph = context.editor.model.graph
+    batch = BatchState(context, exported, size)
     for value in graph.inputs:
         if value.name and value.name in axes:
             batch.receive(value, BatchAxis(axes[value.name]), is_sure=True)
@@ -61,17 +63,17 @@ def refuse_measured_batch(model: ir.Model, names: AxisNames, name: str) -> None:
                     )
 
 
-def refuse_baked_batch(site: Site, size: int) -> None:
+def refuse_baked_batch(context: RewriteContext, size: int) -> None:
     """Refuse `x / 8` in an export with a batch of 8, unless the 8 is something else."""
-    nodes = all_nodes(site.editor.model.graph)
+    nodes = all_nodes(context.editor.model.graph)
     values = filter(None, (value for node in nodes for value in node.inputs))
-    is_other_dim = any((site[value].shape or ()).count(size) > 1 for value in values)
+    is_other_dim = any((context[value].shape or ()).count(size) > 1 for value in values)
     if size <= 2 or is_other_dim:  # The factors 2 and 1/2 are everywhere.
         return
-    layers = KnownLayers(site)
+    layers = KnownLayers(context)
     for node in nodes:
         for value in operands(node) if node.op_type in ("Mul", "Div") else ():
-            number = site[value].fill
+            number = context[value].fill
             is_size = isinstance(number, float) and np.isclose(abs(number), [size, 1 / size], 1e-3, 0).any()
             if is_size and not layers.meaning(node, np.array(size)):
                 raise CannotFree(
@@ -89,7 +91,7 @@ def _batch_graph(batch: BatchState, graph: ir.Graph) -> None:
                 raise Declined("it draws its numbers for the exported batch")
             if not batch.is_in(read_by(node)):
                 for value in filter(is_used, node.outputs):
-                    batch.sketch.measure(value, batch.site[value].shape or ())
+                    batch.sketch.measure(value, batch.context[value].shape or ())
             elif node.op_type in ("Shape", "Size"):
                 batch.shapes[node.outputs[0]] = batch.inserter.value(_exported_shape(batch, node.outputs[0]))
             elif subgraphs(node):
@@ -105,10 +107,10 @@ def _batch_graph(batch: BatchState, graph: ir.Graph) -> None:
 
 def _exported_shape(batch: BatchState, value: ir.Value) -> Operand:
     """Return a Shape's result for the exported batch, which all values computed from it go on describing."""
-    result = batch.site[value]
-    if result.symbolic_ints is None or value in batch.site.editor.model.graph.outputs:
+    result = batch.context[value]
+    if result.symbolic_ints is None or value in batch.context.editor.model.graph.outputs:
         raise Declined("its result has no place for the batch")
-    sizes = list(map(batch.site.table.simplify, result.symbolic_ints))
+    sizes = list(map(batch.context.table.simplify, result.symbolic_ints))
     return new("Identity", batch.sketch.vector(sizes) if result.rank else batch.sketch.scalar(sizes[0]))
 
 
@@ -117,7 +119,7 @@ def _place_in_output(batch: BatchState, value: ir.Value, wanted: int | None) -> 
     node = value.producer()
     if node is None:
         return None
-    dims = batch.site[value].shape and batch.dims(value)
+    dims = batch.context[value].shape and batch.dims(value)
     if value not in batch.rows:
         place = BatchAxis(wanted or 0)
         has_batch_size = dims and dims[place.axis : place.axis + 1] == (batch.exported,)

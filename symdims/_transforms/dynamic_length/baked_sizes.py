@@ -15,8 +15,8 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import Dim, exact_quotient
-from symdims._graphs import all_nodes
-from symdims._rewriting.site import operand, optional_operand, producer
+from symdims._graph.walks import all_nodes
+from symdims._rewriter.context import operand, optional_operand, producer
 from symdims._transforms.dynamic.building import CannotFree, describe, read_by
 from symdims._transforms.dynamic.known_layers import KnownLayers, is_angle
 from symdims._transforms.dynamic_length.formulas import SMALL, Array

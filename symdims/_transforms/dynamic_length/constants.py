@@ -13,8 +13,8 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim
-from symdims._rewriting.plan import Operand, ints, new
-from symdims._rewriting.site import operand
+from symdims._rewriter.context import operand
+from symdims._rewriter.plan import Operand, ints, new
 from symdims._transforms.dynamic.building import describe
 from symdims._transforms.dynamic_length.formulas import SMALL, Array
 from symdims._transforms.dynamic_length.walk import LengthWalk

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import Relation, at_least, equals
 from symdims._algebra.expr import Dim, Expr, Kind
-from symdims._inference.ops import ELEMENTWISE, RESHAPES
-from symdims._inference.ops.slicing import cuts
-from symdims._rewriting.site import operand
+from symdims._ops import ELEMENTWISE, RESHAPES
+from symdims._ops.slicing import cuts
+from symdims._rewriter.context import operand
 from symdims._transforms.dynamic.building import CannotFree, describe, labels_of
 from symdims._transforms.dynamic_length.findings import WantedDims
 from symdims._transforms.dynamic_length.walk import LengthWalk

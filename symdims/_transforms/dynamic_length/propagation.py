@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, symbol
-from symdims._graphs import is_used, subgraphs
-from symdims._rewriting.plan import Declined
-from symdims._rewriting.site import Site
+from symdims._graph.walks import is_used, subgraphs
+from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.plan import Declined
 from symdims._transforms.dynamic.building import CannotFree, describe, read_by
 from symdims._transforms.dynamic.request import AxisNames
 from symdims._transforms.dynamic_length.baked_sizes import BakedSizeCheck
@@ -23,7 +23,7 @@ from symdims._transforms.dynamic_length.walk import LengthWalk
 _MAX_WALKS = 12
 
 
-def free_lengths(site: Site, names: AxisNames, exported: Mapping[str, int]) -> LengthWalk:
+def free_lengths(context: RewriteContext, names: AxisNames, exported: Mapping[str, int]) -> LengthWalk:
     """Return the last walk, which holds the new model.
 
     A later node may determine an earlier constant, so the walks go on while they find something new.
@@ -31,7 +31,7 @@ def free_lengths(site: Site, names: AxisNames, exported: Mapping[str, int]) -> L
     found = LengthFindings(exported)
     for _ in range(_MAX_WALKS):
         known = found.count()
-        walk = LengthWalk(site, found, names)
+        walk = LengthWalk(context, found, names)
         try:
             for node in walk.original:
                 _visit(walk, node)

@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, exact_quotient, total
-from symdims._inference.ops.slicing import Cut, cuts
-from symdims._rewriting.plan import new
-from symdims._rewriting.site import operand, optional_operand
+from symdims._ops.slicing import Cut, cuts
+from symdims._rewriter.context import operand, optional_operand
+from symdims._rewriter.plan import new
 from symdims._transforms.dynamic.building import CannotFree, describe
 from symdims._transforms.dynamic_length.demands import OPEN_END, require
 from symdims._transforms.dynamic_length.formulas import SMALL

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from symdims._algebra.condition import Relation, at_least
 from symdims._algebra.expr import Dim, symbol
-from symdims._graphs import defined_values
+from symdims._graph.walks import defined_values
+from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.facts import Basis, Fact
-from symdims._inference.premises import Premises
 from symdims._inference.result import Inference
-from symdims._inference.tensor import Tensor
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Operand, new
-from symdims._rewriting.site import Site, operand
+from symdims._ops.tensor import Tensor
+from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.plan import Operand, new
 from symdims._transforms.dynamic.building import CannotFree, NodeInserter, Sketch, name_axes
 from symdims._transforms.dynamic.request import AxisNames
 from symdims._transforms.dynamic_length.findings import LengthFindings
@@ -31,7 +31,7 @@ class LengthWalk:
     `old` describes the original, which stays as it is. `inferred` describes the copy.
     """
 
-    def __init__(self, old: Site, found: LengthFindings, names: AxisNames) -> None:
+    def __init__(self, old: RewriteContext, found: LengthFindings, names: AxisNames) -> None:
         self.old, self.found = old, found
         self.original = old.editor.model.graph
         self.model = old.editor.model.clone()
@@ -41,9 +41,9 @@ class LengthWalk:
         self.twins = dict(zip(self.original, graph))
         self._values = dict(zip(defined_values(self.original), defined_values(graph)))
         graph.remove(list(graph))
-        self.inferred = Inference(self.model, Premises())
+        self.inferred = Inference(self.model, UserAssumptions())
         self.table = self.inferred.table()
-        self.sketch = Sketch(Site(Editor(self.inferred, old.editor.context), ir.node("Identity", [])), ())
+        self.sketch = Sketch(RewriteContext(Editor(self.inferred, old.editor.options), ir.node("Identity", [])), ())
         self.doubts: list[CannotFree] = []  # These stand, unless a later node determines the sizes.
         self.guesses: list[str] = []  # These are taken to hold at other sizes, and the verdict lists them.
         self.earlier_dims: set[Dim] = set()

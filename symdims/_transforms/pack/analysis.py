@@ -8,10 +8,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import product, symbols
-from symdims._graphs import op_name, subgraphs
-from symdims._inference.axes import AxisMap, Factor, Followed
-from symdims._moves.restating import is_quantized
-from symdims._rewriting.site import Site, operand, optional_operand
+from symdims._graph.walks import op_name, subgraphs
+from symdims._ops.axis_maps import AxisMap, Factor, Followed
+from symdims._rewriter.clone_node import is_quantized
+from symdims._rewriter.context import RewriteContext, operand, optional_operand
 from symdims._transforms.pack.intervals import ZERO
 from symdims._transforms.pack.mask_proof import (
     ACTIVATIONS,
@@ -76,7 +76,7 @@ class PaddingAnalysis:
 
     def __init__(
         self,
-        site: Site,
+        context: RewriteContext,
         mask: PaddingMask,
         sequence: Container[PositionAxis] | None = None,
         *,
@@ -93,18 +93,18 @@ class PaddingAnalysis:
         # Whether some proof holds only for real queries. Under a causal mask, a padded one may see no real key.
         self.needs_real_queries = False
 
-        self._site = site
+        self._site = context
         self._sequence = sequence
         self._may_change_outputs = may_change_outputs
-        self._length = site.dims(mask.value)[1]
-        self._prover = MaskProver(site, mask, self.tokens)
+        self._length = context.dims(mask.value)[1]
+        self._prover = MaskProver(context, mask, self.tokens)
         self._pick_provers: dict[int, MaskProver] = {}  # Each takes one picked position to be real.
         self._starts: set[PositionAxis] = set()
         self._hiding_nodes: set[ir.Node] = set()
         self._after_packing: set[ir.Value] = set()
         self._needed_whole: list[ir.Value] = []
 
-        for node in site.editor.model.graph:
+        for node in context.editor.model.graph:
             self._visit(node)
         if self.masked:
             self._visit_outputs()

@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from symdims._inference.tensor import DataType
-from symdims._rewriting.editor import Editor
-from symdims._rewriting.plan import Declined, Operand, new
-from symdims._rewriting.site import Site
-from symdims._rewriting.worklist import Log
+from symdims._ops.tensor import DataType
+from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.plan import Declined, Operand, new
+from symdims._rewriter.worklist import Log
 from symdims._transforms.pack.analysis import PaddingAnalysis
 from symdims._transforms.pack.mask_search import PackingObstacle, find_nodes_to_pack
 from symdims._transforms.pack.packer import Packer
@@ -32,15 +32,15 @@ def pack(editor: Editor, log: Log) -> None:
     graph = editor.model.graph
     if is_packed(editor) or len(graph) == 0:
         return
-    site = Site(editor, graph[0])
+    context = RewriteContext(editor, graph[0])
     try:
-        analysis, nodes = find_nodes_to_pack(site)
-        plan = Packer(site, analysis).plan(nodes)
+        analysis, nodes = find_nodes_to_pack(context)
+        plan = Packer(context, analysis).plan(nodes)
         objection = editor.objection(plan)
         if objection is not None:
             raise Declined(objection)
     except Declined as declined:
-        node = declined.node if isinstance(declined, PackingObstacle) else site.node
+        node = declined.node if isinstance(declined, PackingObstacle) else context.node
         log.misses[PACK, node] = declined.with_traceback(None)
         return
 

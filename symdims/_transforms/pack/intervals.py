@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from symdims._inference.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
+from symdims._ops.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
 
 
 class ElementRange(NamedTuple):

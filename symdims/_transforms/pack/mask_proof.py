@@ -15,11 +15,11 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, symbol
-from symdims._inference.axes import AxisMap, Factor, factor_of
-from symdims._inference.ops import MOVES
-from symdims._inference.ops.slicing import cuts
-from symdims._inference.tensor import INTEGER_RANGES, DataType
-from symdims._rewriting.site import Site, operand, operands
+from symdims._ops import MOVES
+from symdims._ops.axis_maps import AxisMap, Factor, factor_of
+from symdims._ops.slicing import cuts
+from symdims._ops.tensor import INTEGER_RANGES, DataType
+from symdims._rewriter.context import RewriteContext, operand, operands
 from symdims._transforms.pack import intervals
 from symdims._transforms.pack.intervals import ANY, ONE, ZERO, ZERO_TO_ONE, ElementRange
 from symdims._transforms.pack.tokens import PaddingMask
@@ -75,7 +75,7 @@ class MaskProver:
 
     def __init__(
         self,
-        site: Site,
+        context: RewriteContext,
         mask: PaddingMask,
         activations: Container[ir.Value],
         *,
@@ -83,9 +83,9 @@ class MaskProver:
         zeros: Container[ir.Value] = (),
     ) -> None:
         """Take the index `real_position` to be the real position, and the tensors `zeros` to hold 0."""
-        self._site = site
+        self._site = context
         self._mask = mask
-        self._length = site.dims(mask.value)[1]
+        self._length = context.dims(mask.value)[1]
         self._activations = activations
         self._real_position = real_position
         self._zeros = zeros
@@ -267,31 +267,31 @@ class MaskProver:
         return [factor_of(dims, axis) for axis in range(len(dims)) if axis - len(dims) not in axes.inputs[0]]
 
 
-def constant_pick(site: Site, node: ir.Node, length: Dim) -> tuple[Factor, int] | None:
+def constant_pick(context: RewriteContext, node: ir.Node, length: Dim) -> tuple[Factor, int] | None:
     """If a Gather or Slice takes one constant position of an axis of this length, return both."""
-    picked = _gathered_position(site, node) or _sliced_position(site, node)
+    picked = _gathered_position(context, node) or _sliced_position(context, node)
     if picked is None:
         return None
     axis, position = picked
-    dims = site.dims(operand(node, 0))
+    dims = context.dims(operand(node, 0))
     if dims[axis] != length:
         return None
     return factor_of(dims, axis % len(dims)), position
 
 
-def _gathered_position(site: Site, node: ir.Node) -> tuple[int, int] | None:
+def _gathered_position(context: RewriteContext, node: ir.Node) -> tuple[int, int] | None:
     if node.op_type != "Gather":
         return None
-    indices = site[operand(node, 1)].ints
+    indices = context[operand(node, 1)].ints
     if indices is None or len(indices) != 1:
         return None
     return node.attributes.get_int("axis", 0), indices[0]
 
 
-def _sliced_position(site: Site, node: ir.Node) -> tuple[int, int] | None:
+def _sliced_position(context: RewriteContext, node: ir.Node) -> tuple[int, int] | None:
     if node.op_type != "Slice":
         return None
-    made = site.decode(cuts, node) or []
+    made = context.decode(cuts, node) or []
     if len(made) != 1:
         return None
     axis, start, end, step = made[0]

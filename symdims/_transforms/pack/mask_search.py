@@ -8,9 +8,9 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
-from symdims._inference.tensor import INTEGER_RANGES, DataType
-from symdims._rewriting.plan import Declined
-from symdims._rewriting.site import Site
+from symdims._ops.tensor import INTEGER_RANGES, DataType
+from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.plan import Declined
 from symdims._transforms.pack.analysis import PaddingAnalysis
 from symdims._transforms.pack.tokens import PaddingMask, TokenLayout
 
@@ -29,15 +29,15 @@ class PackingObstacle(Declined):
         self.node = node
 
 
-def find_nodes_to_pack(site: Site) -> tuple[PaddingAnalysis, PackedNodes]:
+def find_nodes_to_pack(context: RewriteContext) -> tuple[PaddingAnalysis, PackedNodes]:
     """Return the analysis for the best mask, and the nodes to pack. Raise `Declined` if there are none."""
-    if site.opset < _OLDEST_OPSET:
+    if context.opset < _OLDEST_OPSET:
         raise Declined(f"packing needs opset {_OLDEST_OPSET}")
-    candidates = [value for value in site.editor.model.graph.inputs if _may_be_mask(site, value)]
+    candidates = [value for value in context.editor.model.graph.inputs if _may_be_mask(context, value)]
     analyses = []
     for padding in (0, 1):
         for value in candidates:
-            analyses.append(PaddingAnalysis(site, PaddingMask(value, padding)).of_one_sequence())
+            analyses.append(PaddingAnalysis(context, PaddingMask(value, padding)).of_one_sequence())
 
     if analyses:
         # An input that only chooses what is pooled masks less than the padding mask does.
@@ -47,11 +47,11 @@ def find_nodes_to_pack(site: Site) -> tuple[PaddingAnalysis, PackedNodes]:
             # The model masks the zeros in one place and the ones in another, so neither is mere padding.
             best = best.with_outputs_unchanged()
         if best.masked:
-            nodes = _from_matmuls_on(site, best)
+            nodes = _from_matmuls_on(context, best)
             if nodes:
                 return best, nodes
         else:
-            _require_sizes_of_tokens(site, candidates)
+            _require_sizes_of_tokens(context, candidates)
         if best.obstacles:
             raise PackingObstacle(best.obstacles[-1])
     if any(analysis.tokens for analysis in analyses):
@@ -59,40 +59,40 @@ def find_nodes_to_pack(site: Site) -> tuple[PaddingAnalysis, PackedNodes]:
     raise Declined("no input of [batch, length] could be the padding mask of a MatMul's rows")
 
 
-def _may_be_mask(site: Site, value: ir.Value) -> bool:
-    tensor = site[value]
+def _may_be_mask(context: RewriteContext, value: ir.Value) -> bool:
+    tensor = context[value]
     if tensor.dtype not in _MASK_TYPES or tensor.shape is None or len(tensor.shape) != 2:
         return False
     holds_ids = any(node.op_type == "Gather" and index == 1 for node, index in value.uses())
-    return site.dims(value)[1] != 1 and not holds_ids
+    return context.dims(value)[1] != 1 and not holds_ids
 
 
-def _from_matmuls_on(site: Site, analysis: PaddingAnalysis) -> PackedNodes:
+def _from_matmuls_on(context: RewriteContext, analysis: PaddingAnalysis) -> PackedNodes:
     """Return the packable nodes that multiply matrices, or that follow one which does."""
     nodes: PackedNodes = {}
     for node, layouts in analysis.packable.items():
-        if _has_multiply_adds(site, node) or any(source in nodes for source in node.predecessors()):
+        if _has_multiply_adds(context, node) or any(source in nodes for source in node.predecessors()):
             nodes[node] = layouts
     return nodes
 
 
-def _require_sizes_of_tokens(site: Site, candidates: Sequence[ir.Value]) -> None:
+def _require_sizes_of_tokens(context: RewriteContext, candidates: Sequence[ir.Value]) -> None:
     """Decline with the assumption that would help. Exporters often name the dims of each input apart."""
     token_dims: Sequence[Dim] = ()
-    for node in site.editor.model.graph:
-        if _has_multiply_adds(site, node) and site[node.outputs[0]].rank == 3:
-            token_dims = site.dims(node.outputs[0])[:2]
+    for node in context.editor.model.graph:
+        if _has_multiply_adds(context, node) and context[node.outputs[0]].rank == 3:
+            token_dims = context.dims(node.outputs[0])[:2]
             break
     for mask in candidates:
-        pairs = list(zip(site.dims(mask), token_dims))
+        pairs = list(zip(context.dims(mask), token_dims))
         if all(a == b or (_is_name(a) and _is_name(b)) for a, b in pairs):
-            site.require_equal("an input that may be the mask is not proved to be as large as the tokens", *pairs)
+            context.require_equal("an input that may be the mask is not proved to be as large as the tokens", *pairs)
 
 
 def _is_name(dim: Dim) -> bool:
     return isinstance(dim, Expr) and dim.atom is not None
 
 
-def _has_multiply_adds(site: Site, node: ir.Node) -> bool:
-    axes = site.axes(node)
+def _has_multiply_adds(context: RewriteContext, node: ir.Node) -> bool:
+    axes = context.axes(node)
     return axes is not None and axes.terms.macs != 0

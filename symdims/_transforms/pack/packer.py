@@ -12,12 +12,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, symbol
-from symdims._graphs import is_used
-from symdims._inference.tensor import DataType
-from symdims._moves.restating import resized, result_of, with_dims
-from symdims._rewriting.draft import Draft
-from symdims._rewriting.plan import Operand, Plan, ints, new
-from symdims._rewriting.site import Site
+from symdims._graph.walks import is_used
+from symdims._ops.tensor import DataType
+from symdims._rewriter.clone_node import resized, result_of, with_dims
+from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.plan import Operand, Plan, ints, new
+from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._transforms.pack.analysis import PaddingAnalysis
 from symdims._transforms.pack.mask_search import PackedNodes
 from symdims._transforms.pack.positions import computed_positions
@@ -36,13 +36,13 @@ class _TokenIndices(NamedTuple):
 
 
 class Packer:
-    def __init__(self, site: Site, analysis: PaddingAnalysis) -> None:
-        self._site = site
-        self._draft = Draft(site, ())
+    def __init__(self, context: RewriteContext, analysis: PaddingAnalysis) -> None:
+        self._site = context
+        self._draft = PlanBuilder(context, ())
         self._packed: dict[tuple[ir.Value, TokenLayout], Operand] = {}
         self._unpacked: dict[ir.Value, Operand] = {}
 
-        batch, length = site.dims(analysis.mask.value)
+        batch, length = context.dims(analysis.mask.value)
         computed = computed_positions(self._draft, analysis)
         coordinates = new("Transpose", new("NonZero", computed), perm=[1, 0])
         # Counting gives each computed position its own token, and a skipped one the token before it.

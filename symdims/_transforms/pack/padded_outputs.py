@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._inference.tensor import DataType
-from symdims._rewriting.site import Site
+from symdims._ops.tensor import DataType
+from symdims._rewriter.context import RewriteContext
 from symdims._transforms.pack.mask_proof import ACTIVATIONS, MaskProver, elements, outweighs
 from symdims._transforms.pack.tokens import (
     PaddingMask,
@@ -45,14 +45,14 @@ class OutputFills:
 
     def __init__(
         self,
-        site: Site,
+        context: RewriteContext,
         mask: PaddingMask,
         tokens: Mapping[ir.Value, Set[Tokens]],
         hiding_nodes: Set[ir.Node],
         starts: Iterable[ir.Value],
     ) -> None:
         """The `hiding_nodes` give padded positions no weight, and `starts` are the first packed tensors."""
-        self._site = site
+        self._site = context
         self._mask = mask
         self._tokens = tokens
         self._hiding_nodes = hiding_nodes

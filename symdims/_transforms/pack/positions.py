@@ -13,16 +13,16 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._inference.axes import factor_of
-from symdims._inference.tensor import DataType
-from symdims._rewriting.draft import Draft
-from symdims._rewriting.plan import Operand, ints, new
-from symdims._rewriting.site import Site, operand
+from symdims._ops.axis_maps import factor_of
+from symdims._ops.tensor import DataType
+from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.plan import Operand, ints, new
+from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._transforms.pack.analysis import PaddingAnalysis, Pick
 from symdims._transforms.pack.tokens import PaddingMask, TokenAxes, possible_layouts, whole_axes
 
 
-def computed_positions(draft: Draft, analysis: PaddingAnalysis) -> Operand:
+def computed_positions(builder: PlanBuilder, analysis: PaddingAnalysis) -> Operand:
     """Return booleans of [batch, length] that are true at the positions to compute."""
     mask = analysis.mask
     padded = is_padded(mask)
@@ -30,7 +30,7 @@ def computed_positions(draft: Draft, analysis: PaddingAnalysis) -> Operand:
     computed = real
     unproved = new("Not", new("Or", padded, real))
     if analysis.picks:
-        picked = _picked_positions(draft, analysis)
+        picked = _picked_positions(builder, analysis)
         if analysis.needs_real_queries:
             # A padded query may see only padded keys, and these may in turn see any other.
             unproved = new("Or", unproved, new("And", picked, padded))
@@ -41,8 +41,8 @@ def computed_positions(draft: Draft, analysis: PaddingAnalysis) -> Operand:
 
     # A skipped position gets a copy of the last computed one. If that were in another row, a NaN
     # there would spread to this row. So each row computes its first position.
-    length = draft.site.dims(mask.value)[1]
-    indices = new("Range", ints(0), new("Squeeze", draft.vector([length]), axes=[0]), ints(1))
+    length = builder.context.dims(mask.value)[1]
+    indices = new("Range", ints(0), new("Squeeze", builder.vector([length]), axes=[0]), ints(1))
     return new("Or", computed, new("Equal", indices, ints(0)))
 
 
@@ -73,58 +73,58 @@ def _any_in_row(flags: Operand) -> Operand:
     return new("Cast", largest, to=DataType.BOOL.value)
 
 
-def _picked_positions(draft: Draft, analysis: PaddingAnalysis) -> Operand:
+def _picked_positions(builder: PlanBuilder, analysis: PaddingAnalysis) -> Operand:
     """Return booleans of [batch, length] that are true where some node picks.
 
     We number the tokens, and run each picking node on those numbers in place of its data. That needs
     no knowledge of how the node reads its indices.
     """
     mask = analysis.mask.value
-    batch, length = draft.site.dims(mask)
-    count = draft.vector([batch * length])
+    batch, length = builder.context.dims(mask)
+    count = builder.vector([batch * length])
     numbers = new("Range", ints(0), new("Squeeze", count, axes=[0]), ints(1), dims=[batch * length])
-    numbered = draft.reshape(numbers, [batch, length])
+    numbered = builder.reshape(numbers, [batch, length])
 
     flags = _filled(count, False)
     for pick in analysis.picks:
         node = pick.node
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        taken = new(node.op_type, _in_place_of_data(draft, mask, numbered, pick), *node.inputs[1:], **attributes)
+        taken = new(node.op_type, _in_place_of_data(builder, mask, numbered, pick), *node.inputs[1:], **attributes)
         taken = new("Reshape", taken, ints([-1]))
         flags = new("ScatterElements", flags, taken, _filled(new("Shape", taken), True), dims=[batch * length])
-    return draft.reshape(flags, [batch, length])
+    return builder.reshape(flags, [batch, length])
 
 
-def _in_place_of_data(draft: Draft, mask: ir.Value, numbered: Operand, pick: Pick) -> Operand:
+def _in_place_of_data(builder: PlanBuilder, mask: ir.Value, numbered: Operand, pick: Pick) -> Operand:
     """Return a tensor that is laid out like the pick's data, and holds the number of each element's token."""
-    site = draft.site
+    context = builder.context
     data = operand(pick.node, 0)
-    dims = site.dims(data)
-    axes = whole_axes(site, data, pick.tokens)
+    dims = context.dims(data)
+    axes = whole_axes(context, data, pick.tokens)
     if axes is not None:
         token_axes = list(axes)
         numbered = along_axes(numbered, axes, len(dims))
     else:
         token_axes = [0]
-        if possible_layouts(site, mask, data)[pick.tokens].is_length_first:
+        if possible_layouts(context, mask, data)[pick.tokens].is_length_first:
             numbered = new("Transpose", numbered, perm=[1, 0])
         numbered = new("Reshape", numbered, ints([-1] + [1] * (len(dims) - 1)))
 
     repeats: list[Dim] = [1] * len(dims)
     for axis, dim in enumerate(dims):
-        if axis not in token_axes and _is_indexed(site, pick.node, axis):
+        if axis not in token_axes and _is_indexed(context, pick.node, axis):
             repeats[axis] = dim
     if all(dim == 1 for dim in repeats):
         return numbered
-    return new("Expand", numbered, draft.vector(repeats))
+    return new("Expand", numbered, builder.vector(repeats))
 
 
-def _is_indexed(site: Site, node: ir.Node, axis: int) -> bool:
+def _is_indexed(context: RewriteContext, node: ir.Node, axis: int) -> bool:
     """False if the node takes all of this axis of its data, whatever size the axis has."""
-    axes = site.axes(node)
+    axes = context.axes(node)
     if axes is None:
         return True
-    followed = axes.follow(axes.inputs[0], factor_of(site.dims(operand(node, 0)), axis))
+    followed = axes.follow(axes.inputs[0], factor_of(context.dims(operand(node, 0)), axis))
     return followed is None or any(followed.inputs[1:])
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import onnx_ir as ir
 
-from symdims._graphs import subgraphs
-from symdims._inference.axes import AxisMap, Factor, Slot, factor_of
-from symdims._rewriting.site import Site
+from symdims._graph.walks import subgraphs
+from symdims._ops.axis_maps import AxisMap, Factor, Slot, factor_of
+from symdims._rewriter.context import RewriteContext
 
 Item = TypeVar("Item", bound=Hashable)
 PositionAxis: TypeAlias = tuple[ir.Value, Factor]
@@ -50,12 +50,12 @@ class TokenLayout(NamedTuple):
         return 1 if self.is_merged else 2
 
 
-def possible_layouts(site: Site, mask: ir.Value, value: ir.Value) -> dict[Tokens, TokenLayout]:
+def possible_layouts(context: RewriteContext, mask: ir.Value, value: ir.Value) -> dict[Tokens, TokenLayout]:
     """Return each way in which the leading axes of `value` can hold the tokens, judged by sizes alone."""
-    if not site[value].shape:
+    if not context[value].shape:
         return {}
-    batch, length = site.dims(mask)
-    dims = site.dims(value)
+    batch, length = context.dims(mask)
+    dims = context.dims(value)
     found: dict[Tokens, TokenLayout] = {}
     for is_merged in (False, True):
         for row_axis, leading in enumerate([(batch, length), (length, batch)]):
@@ -69,9 +69,9 @@ def possible_layouts(site: Site, mask: ir.Value, value: ir.Value) -> dict[Tokens
     return found
 
 
-def whole_axes(site: Site, value: ir.Value, tokens: Tokens) -> TokenAxes | None:
+def whole_axes(context: RewriteContext, value: ir.Value, tokens: Tokens) -> TokenAxes | None:
     """Return the axes that hold the tokens, or None if a factor is only a part of an axis."""
-    dims = site.dims(value)
+    dims = context.dims(value)
     axis_of = {factor_of(dims, axis): axis for axis in range(len(dims))}
     if tokens.positions not in axis_of:
         return None
@@ -82,26 +82,26 @@ def whole_axes(site: Site, value: ir.Value, tokens: Tokens) -> TokenAxes | None:
     return TokenAxes(axis_of[tokens.rows], axis_of[tokens.positions])
 
 
-def dependence_map(site: Site, node: ir.Node) -> AxisMap | None:
+def dependence_map(context: RewriteContext, node: ir.Node) -> AxisMap | None:
     """Return an axis map that says which positions each position of the result depends on.
 
     This is the node's own map, except for a RotaryEmbedding that counts the positions itself. Such a
     node cannot be cut along them, yet it mixes none.
     """
-    axes = site.axes(node)
+    axes = context.axes(node)
     if axes is None or node.op_type != "RotaryEmbedding" or any(axes.inputs[1:]):
         return axes
-    dims = site.dims(node.outputs[0])
+    dims = context.dims(node.outputs[0])
     slot: Slot = {axis: factor_of(dims, axis) for axis in reversed(range(len(dims) - 1))}
     return AxisMap([slot, *axes.inputs[1:]], [slot], axes.terms)
 
 
-def same_sequence(site: Site, masked: Iterable[PositionAxis]) -> set[PositionAxis]:
+def same_sequence(context: RewriteContext, masked: Iterable[PositionAxis]) -> set[PositionAxis]:
     """Return all that is computed, position by position, from the same data as the `masked` tensors.
 
     Sizes cannot tell this, since a second text or a decoder's queries may be just as long.
     """
-    graph = site.editor.model.graph
+    graph = context.editor.model.graph
     # Two sequences may share what is made of sizes and weights, such as position embeddings.
     data = computed_from(graph, graph.inputs)
 
@@ -110,7 +110,7 @@ def same_sequence(site: Site, masked: Iterable[PositionAxis]) -> set[PositionAxi
         node = value.producer()
         if node is None:
             return
-        axes = dependence_map(site, node)
+        axes = dependence_map(context, node)
         if axes is None:
             return
         followed = axes.follow(axes.outputs[value.index() or 0], factor)
@@ -125,7 +125,7 @@ def same_sequence(site: Site, masked: Iterable[PositionAxis]) -> set[PositionAxi
         for node, index in value.uses():
             if node.graph is not graph:
                 continue
-            axes = dependence_map(site, node)
+            axes = dependence_map(context, node)
             if axes is None:
                 continue
             followed = axes.follow(axes.inputs[index], factor)

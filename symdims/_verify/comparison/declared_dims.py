@@ -14,13 +14,13 @@ from onnx.helper import make_node, make_tensor_value_info
 
 from symdims._algebra.expr import Dim
 from symdims._algebra.parser import ParseError, parse
-from symdims._graphs import defined_values
+from symdims._graph.walks import defined_values
+from symdims._inference.assumptions import Metadata, declared_shapes
 from symdims._inference.declared import declared_dims, is_own_name
 from symdims._inference.names import declared_dim
-from symdims._inference.premises import Metadata, declared_shapes
 from symdims._verify.copies import PLAIN_TYPES, PREFIX, Copies, bodies, constant_node, strip_shapes, subgraphs
 from symdims._verify.inputs.feeds import Feed
-from symdims._verify.inputs.space import Sizes, size_at
+from symdims._verify.inputs.input_space import Sizes, size_at
 
 _MAX_SHOWN = 40  # Characters of a declared dim.
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._graphs import subgraphs
+from symdims._graph.walks import subgraphs
 from symdims._inference.result import Inference
 from symdims._verify.inputs.values import keeps_values
 from symdims._verify.lineage import sources

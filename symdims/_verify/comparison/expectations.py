@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from symdims._errors import SymdimsError
-from symdims._inference.premises import declared_shapes
+from symdims._inference.assumptions import declared_shapes
 from symdims._transforms.records.base import Record
 from symdims._verify.comparison.pair import ModelPair, takes
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.feeds import UNKNOWN, Feed
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.search import Search
-from symdims._verify.inputs.space import Space
 from symdims._verify.inputs.trials import Trial, given_trials, load_original
 from symdims._verify.result import Gaps, Unverifiable
 from symdims._verify.runtime import Failed
@@ -25,8 +25,8 @@ class TrialMaker:
     """Makes trials that the rewritten model takes. Those that the original has a say in come first."""
 
     pair: ModelPair
-    space: Space  # Of the original.
-    fed_space: Space  # Of the rewritten model, if it was transformed.
+    space: InputSpace  # Of the original.
+    fed_space: InputSpace  # Of the rewritten model, if it was transformed.
     memory: Memory
     gaps: Gaps
 

@@ -11,16 +11,16 @@ import onnx
 import onnx_ir as ir
 from onnx.helper import make_node
 
-from symdims._graphs import all_nodes
+from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
-from symdims._rewriting.worklist import names_in
+from symdims._pipeline import ALL_STAGES
+from symdims._rewriter.worklist import names_in
 from symdims._verify.comparison.differences import has_content, is_zero
 from symdims._verify.comparison.judging import Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.copies import PLAIN_TYPES, PREFIX, constant_node, replace_nodes
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.lineage import ancestors
-from symdims.passes._pipeline import ALL_STAGES
 
 QUANTIZERS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulNBits", "QuantizeLinear"}
 # Operators that can turn the last bit of their first operand into a whole step, or into another phase.

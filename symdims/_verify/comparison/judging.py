@@ -19,7 +19,7 @@ import onnx
 import onnx_ir as ir
 from onnx.helper import make_node
 
-from symdims._graphs import defined_values
+from symdims._graph.walks import defined_values
 from symdims._inference.result import Inference
 from symdims._verify.comparison.differences import Difference, ErrorLevels, difference, has_content
 from symdims._verify.comparison.pair import ModelPair

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from symdims._graphs import defined_values
-from symdims._inference.premises import Metadata, declared_shapes
+from symdims._graph.walks import defined_values
+from symdims._inference.assumptions import Metadata, declared_shapes
 from symdims._inference.result import Inference
 from symdims._transforms.records import composed
 from symdims._transforms.records.base import NoReference, Record, Run

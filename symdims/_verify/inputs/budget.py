@@ -10,11 +10,11 @@ import onnx_ir as ir
 import psutil
 
 from symdims._algebra.expr import Dim, total
-from symdims._cost.meter import Meter, weight_bytes
+from symdims._cost.model import CostModel, weight_bytes
 from symdims._cost.units import in_bytes
-from symdims._graphs import all_nodes
+from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
-from symdims._verify.inputs.space import Sizes
+from symdims._verify.inputs.input_space import Sizes
 from symdims._verify.result import Unverifiable
 
 SECONDS = 20.0
@@ -66,8 +66,8 @@ class Memory:
 
     def __init__(self, shapes: Inference, *, modest: bool) -> None:
         self._shapes = shapes
-        meter = Meter(shapes)
-        self._meter: Callable[..., Meter] = cache(lambda *sizes: meter.at(dict(sizes), least=True))
+        meter = CostModel(shapes)
+        self._meter: Callable[..., CostModel] = cache(lambda *sizes: meter.at(dict(sizes), least=True))
         self._computed = [value for node in all_nodes(shapes.model.graph) for value in node.outputs]
         self._weights = weights = weight_bytes(shapes.model)
         self._budget = psutil.virtual_memory().total // 2 - weights

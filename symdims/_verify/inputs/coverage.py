@@ -8,15 +8,15 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Expr
-from symdims._graphs import all_nodes
+from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
 from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
 from symdims._sizes.wishes import TYPICAL, DimKind, name_of
-from symdims._verify.inputs.space import Space, size_at, translated
+from symdims._verify.inputs.input_space import InputSpace, size_at, translated
 from symdims._verify.inputs.trials import Trial
 
 
-def needed_lengths(space: Space, rewritten: Inference | None) -> dict[InnerLength, list[ir.Node]]:
+def needed_lengths(space: InputSpace, rewritten: Inference | None) -> dict[InnerLength, list[ir.Node]]:
     """Return the lengths that the nodes of both models need, in the original's input dims.
 
     The original counts too, since a wrong rewrite may have dropped the very node that mixes an axis.
@@ -33,7 +33,7 @@ def needed_lengths(space: Space, rewritten: Inference | None) -> dict[InnerLengt
     return {length: nodes for length, nodes in found.items() if length.needed and name_of(length.dim) not in batches}
 
 
-def unexercised(space: Space, rewritten: Inference, trials: Sequence[Trial]) -> list[str]:
+def unexercised(space: InputSpace, rewritten: Inference, trials: Sequence[Trial]) -> list[str]:
     """Name each added, changed or removed node that mixes along an axis which was too short in every trial.
 
     An axis that cannot be longer, since it is fixed, pinned or limited by the original, is no gap.
@@ -65,7 +65,7 @@ def unexercised(space: Space, rewritten: Inference, trials: Sequence[Trial]) -> 
     return list(dict.fromkeys(names))
 
 
-def _is_possible(space: Space, length: InnerLength) -> bool:
+def _is_possible(space: InputSpace, length: InnerLength) -> bool:
     region = (at_least(length.dim, length.needed),)
     if region in space.rejected:
         return False

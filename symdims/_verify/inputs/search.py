@@ -16,16 +16,16 @@ import numpy as np
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import symbol
-from symdims._graphs import all_nodes
+from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
 from symdims._sizes.inner_lengths import InnerLength
 from symdims._sizes.search import Candidate, Region, holds
 from symdims._sizes.wishes import DimKind
+from symdims._verify.inputs.boundary_sizes import regions
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.coverage import needed_lengths
-from symdims._verify.inputs.edges import regions
 from symdims._verify.inputs.feeds import Feed
-from symdims._verify.inputs.space import Sizes, Space
+from symdims._verify.inputs.input_space import InputSpace, Sizes
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.inputs.values import SCENARIOS, Scenario, Values
 from symdims._verify.inputs.variants import (
@@ -56,7 +56,7 @@ class _Goal(NamedTuple):
 
 
 class Search:
-    def __init__(self, space: Space, memory: Memory, runtime: Runtime, budget: Budget, gaps: Gaps) -> None:
+    def __init__(self, space: InputSpace, memory: Memory, runtime: Runtime, budget: Budget, gaps: Gaps) -> None:
         self._space, self._memory, self._runtime = space, memory, runtime
         self._budget, self._gaps = budget, gaps
         self._sizes = space.search

@@ -12,7 +12,7 @@ from symdims._errors import SymdimsError
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.budget import Memory
 from symdims._verify.inputs.feeds import Feed, bad_feed, lacks_numpy_type
-from symdims._verify.inputs.space import BranchAssumptions, Sizes, Space
+from symdims._verify.inputs.input_space import BranchAssumptions, InputSpace, Sizes
 from symdims._verify.result import Unverifiable
 from symdims._verify.runtime import Failed, Runtime
 
@@ -32,7 +32,7 @@ class Trial(NamedTuple):
     is_given: bool = False  # It is one of the user's own feeds.
 
 
-def load_original(space: Space, original: Copies, runtime: Runtime) -> float:
+def load_original(space: InputSpace, original: Copies, runtime: Runtime) -> float:
     """Return the seconds that loading took."""
     for value in (*space.inputs, *space.shapes.model.graph.outputs):
         if value.dtype is not None and lacks_numpy_type(value):
@@ -49,7 +49,7 @@ def load_original(space: Space, original: Copies, runtime: Runtime) -> float:
     return time.monotonic() - start
 
 
-def given_sizes(space: Space, feeds: list[Feed]) -> list[Sizes]:
+def given_sizes(space: InputSpace, feeds: list[Feed]) -> list[Sizes]:
     sizes = []
     for number, feed in enumerate(feeds):
         try:
@@ -59,7 +59,7 @@ def given_sizes(space: Space, feeds: list[Feed]) -> list[Sizes]:
     return sizes
 
 
-def given_trials(space: Space, memory: Memory, runtime: Runtime, feeds: list[Feed]) -> list[Trial]:
+def given_trials(space: InputSpace, memory: Memory, runtime: Runtime, feeds: list[Feed]) -> list[Trial]:
     trials = []
     for number, (feed, sizes) in enumerate(zip(feeds, given_sizes(space, feeds))):
         objection = memory.objection(sizes)

@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 
 from symdims._algebra.expr import Expr
 from symdims._inference.declared import is_sequence
-from symdims._inference.ops import MOVES
 from symdims._inference.result import Inference
+from symdims._ops import MOVES
 from symdims._sizes.search import Candidate
 from symdims._sizes.wishes import DimKind, Wishes, is_mask
 from symdims._verify.inputs.feeds import Feed
-from symdims._verify.inputs.space import Sizes, Space, shape_at, size_at
+from symdims._verify.inputs.input_space import InputSpace, Sizes, shape_at, size_at
 from symdims._verify.result import Unverifiable
 
 _MAX_SETTINGS = 4  # A float input of so few elements is a setting, such as a temperature, and not data.
@@ -126,7 +126,7 @@ SCENARIOS = (
 
 
 class Values:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: InputSpace) -> None:
         for value, dims in space.inputs.items():
             if dims is None or value.dtype is None:
                 raise Unverifiable(f"input {value.name!r} has no declared shape, so give inputs of your own")

@@ -21,11 +21,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._algebra.expr import Atom, symbols
-from symdims._graphs import all_nodes
+from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
-from symdims._verify.inputs.edges import COMPARING
+from symdims._verify.inputs.boundary_sizes import COMPARING
 from symdims._verify.inputs.feeds import Feed, lacks_numpy_type
-from symdims._verify.inputs.space import Sizes, Space, shape_at
+from symdims._verify.inputs.input_space import InputSpace, Sizes, shape_at
 from symdims._verify.inputs.values import Role, keeps_values, role_of, tables_indexed_by
 from symdims._verify.lineage import ancestors, element_sources, sizing
 
@@ -149,7 +149,7 @@ def near_zero(shapes: Inference, feed: Feed) -> Iterator[Variant]:
         yield Variant(f"inputs of magnitude {_TINY:.2g}", [_scaled(data, _TINY)], is_last=True)
 
 
-def overridden(space: Space, sizes: Sizes) -> Iterator[Variant]:
+def overridden(space: InputSpace, sizes: Sizes) -> Iterator[Variant]:
     """Override the weights together. Each setting changes alone, since the original may reject it."""
     weights = {}
     for name, default in _defaults(space.overridable).items():
@@ -167,7 +167,7 @@ def overridden(space: Space, sizes: Sizes) -> Iterator[Variant]:
         yield Variant("other values for the weights that are inputs", [weights], is_owed=True)
 
 
-def lost_readers(space: Space, rewritten: ir.Graph) -> dict[ir.Value, int]:
+def lost_readers(space: InputSpace, rewritten: ir.Graph) -> dict[ir.Value, int]:
     """Return the overridable inputs that reach an output through fewer nodes than before, and through how many.
 
     That is a suspicion and no fault: a reader may have been a duplicate, or in a branch that never runs.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from symdims._rewriting.draft import Draft
-from symdims._rewriting.plan import Operand, new
-from symdims._rewriting.views import broadcast_layout, divided, is_repeated, size_of
+from symdims._rewriter.plan import Operand, new
+from symdims._rewriter.plan_builder import PlanBuilder
+from symdims._rewriter.views import broadcast_layout, divided, is_repeated, size_of
 from symdims.fusions._attention.block import Block
 from symdims.fusions._attention.bounds import ABSORBING
 from symdims.fusions._attention.masks import Masks, scalar
@@ -15,9 +15,9 @@ from symdims.fusions._attention.masks import Masks, scalar
 _OVERFLOWING = -2e38  # a kernel may multiply the scores by log2(e)
 
 
-def for_multi_head(draft: Draft, block: Block, masks: Masks) -> Operand | None:
+def for_multi_head(builder: PlanBuilder, block: Block, masks: Masks) -> Operand | None:
     """The bias in a form that every MultiHeadAttention kernel of the target computes rightly."""
-    bias, target = masks.bias, draft.site.target
+    bias, target = masks.bias, builder.context.target
     if (
         bias is not None
         and not target.lowest_bias
@@ -25,42 +25,44 @@ def for_multi_head(draft: Draft, block: Block, masks: Masks) -> Operand | None:
         and masks.bounds.low < _OVERFLOWING
     ):
         # Halve what lies below ABSORBING. A floor would lose the order within a masked row, and -inf.
-        halved = draft.broadcast("Add", draft.broadcast("Mul", bias, scalar(block, 0.5)), scalar(block, ABSORBING / 2))
+        halved = builder.broadcast(
+            "Add", builder.broadcast("Mul", bias, scalar(block, 0.5)), scalar(block, ABSORBING / 2)
+        )
         # The web's WebGPU backend has no Max.
-        bias = draft.broadcast("Where", draft.broadcast("Greater", halved, bias), halved, bias)
-    if (bias := with_sink(draft, block, bias, masks.sink)) is None:
+        bias = builder.broadcast("Where", builder.broadcast("Greater", halved, bias), halved, bias)
+    if (bias := with_sink(builder, block, bias, masks.sink)) is None:
         return None
-    has_batch = draft.dims(bias)[0] != 1 or not target.bias_without_batch
-    has_heads = has_batch and draft.site.opset not in target.bias_without_heads
-    return spread(draft, block, bias, block.group, has_batch, has_heads)
+    has_batch = builder.dims(bias)[0] != 1 or not target.bias_without_batch
+    has_heads = has_batch and builder.context.opset not in target.bias_without_heads
+    return spread(builder, block, bias, block.group, has_batch, has_heads)
 
 
-def with_sink(draft: Draft, block: Block, bias: Operand | None, sink: Operand | None) -> Operand | None:
+def with_sink(builder: PlanBuilder, block: Block, bias: Operand | None, sink: Operand | None) -> Operand | None:
     """The sink as the bias of one more key."""
     if sink is None:
         return bias
     bias = np.zeros((1, 1, 1, 1), block.dtype.numpy()) if bias is None else bias
-    leading = [a if b == 1 else b for a, b in zip(draft.dims(bias)[:3], draft.dims(sink))]
+    leading = [a if b == 1 else b for a, b in zip(builder.dims(bias)[:3], builder.dims(sink))]
     keys = size_of(block.key.axes[2])
-    parts = draft.expand(bias, [*leading, keys]), draft.expand(sink, [*leading, 1])
+    parts = builder.expand(bias, [*leading, keys]), builder.expand(sink, [*leading, 1])
     return new("Concat", *parts, axis=3, dims=(*leading, keys + 1))
 
 
 def spread(
-    draft: Draft, block: Block, bias: Operand, group: int, full_batch: bool = False, full_heads: bool = False
+    builder: PlanBuilder, block: Block, bias: Operand, group: int, full_batch: bool = False, full_heads: bool = False
 ) -> Operand:
     """`bias` as the kernels want it: with all queries and keys, and each `group` of heads among the queries."""
-    batch, heads, queries, keys = broadcast_layout(draft.dims(bias), block.score_dims)
+    batch, heads, queries, keys = broadcast_layout(builder.dims(bias), block.score_dims)
     split = divided(heads, group)
     assert split is not None
     leading = [
         axis if is_full or not is_repeated(axis) else ()
         for axis, is_full in ((batch, full_batch), (split[0], full_heads))
     ]
-    return draft.arranged(bias, (*leading, split[1] + queries, keys))
+    return builder.arranged(bias, (*leading, split[1] + queries, keys))
 
 
-def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
+def lifted(builder: PlanBuilder, block: Block, masks: Masks) -> Operand | None:
     """The bias for the standard operator, which gives zeros for a row that is nowhere above the lowest number.
 
     Such a row is moved up. One of -inf alone turns into NaN, as it does in a Softmax.
@@ -68,7 +70,7 @@ def lifted(draft: Draft, block: Block, masks: Masks) -> Operand | None:
     lowest = float(np.finfo(block.dtype.numpy()).min)
     if masks.bias is None or masks.bounds.low > lowest:
         return masks.bias
-    peak = draft.reduce_max(masks.bias)
-    shift = draft.broadcast("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
-    is_above = draft.broadcast("Greater", peak, scalar(block, lowest))
-    return draft.broadcast("Sub", masks.bias, draft.broadcast("Where", is_above, scalar(block, 0), shift))
+    peak = builder.reduce_max(masks.bias)
+    shift = builder.broadcast("Mul", peak, scalar(block, 0.5))  # the row must go on absorbing its scores
+    is_above = builder.broadcast("Greater", peak, scalar(block, lowest))
+    return builder.broadcast("Sub", masks.bias, builder.broadcast("Where", is_above, scalar(block, 0), shift))

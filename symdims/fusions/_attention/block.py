@@ -9,8 +9,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._rewriting.plan import Declined
-from symdims._rewriting.views import Layout, View, broadcast_layout, composed, divided, is_in_order, size_of
+from symdims._rewriter.plan import Declined
+from symdims._rewriter.views import Layout, View, broadcast_layout, composed, divided, is_in_order, size_of
 
 
 class Place(NamedTuple):

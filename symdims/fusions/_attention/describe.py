@@ -7,9 +7,9 @@ import math
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, exact_quotient, product
-from symdims._rewriting.plan import Declined
-from symdims._rewriting.site import Site, operand
-from symdims._rewriting.views import View, dense, divided, joined, size_of
+from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.plan import Declined
+from symdims._rewriter.views import View, dense, divided, joined, size_of
 from symdims.fusions._attention import operands, places
 from symdims.fusions._attention.block import Block, Place, Term
 from symdims.fusions._attention.bounds import uniform
@@ -21,23 +21,23 @@ _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT)  # narrowest first
 _SCALES = (1e-30, 1e30)  # well within a float32 attribute
 
 
-def describe(site: Site, match: Match) -> Block:
-    place_of = places.follow(site, match)
-    matrices = places.matrices(site, match, place_of)
+def describe(context: RewriteContext, match: Match) -> Block:
+    place_of = places.follow(context, match)
+    matrices = places.matrices(context, match, place_of)
     if any(size_of(axis) == 0 for view in matrices for axis in view.axes):
         raise Declined("a tensor of the block is always empty")
-    heads = _head_count(site, place_of[match.path[0]], matrices)
+    heads = _head_count(context, place_of[match.path[0]], matrices)
     query, key, value = (_with_heads(view, heads) for view in matrices)
     broadcast_heads = operands.repeats(key.axes[1])
-    queries, keys = (operands.origin(site, view, through_scales=True) for view in (query, key))
-    values = operands.origin(site, value)
+    queries, keys = (operands.origin(context, view, through_scales=True) for view in (query, key))
+    values = operands.origin(context, value)
     key, value = operands.ungrouped(keys.view, values.view)
     masked = [step.node.outputs[0] for step in match.steps + match.late_steps if step.node.op_type != "Concat"]
-    place_of |= (grown := _grown(site, match, place_of, heads))
-    needs_scores = not grown and not all(site.same_dims(value, place_of[value].dims) for value in masked)
+    place_of |= (grown := _grown(context, match, place_of, heads))
+    needs_scores = not grown and not all(context.same_dims(value, place_of[value].dims) for value in masked)
     at_weights = place_of[match.path[-1]]
     terms, late_terms = (
-        tuple(_term(site, step, place_of[step.node.outputs[0]]) for step in steps if step.node.op_type != "Tanh")
+        tuple(_term(context, step, place_of[step.node.outputs[0]]) for step in steps if step.node.op_type != "Tanh")
         for steps in (match.steps, match.late_steps)
     )
     if any(term.value in match.path for term in terms + late_terms):
@@ -45,7 +45,7 @@ def describe(site: Site, match: Match) -> Block:
     scale, soft_cap = queries.scale * keys.scale * gain(terms), _soft_cap(match, terms)
     if not all(_SCALES[0] < each < _SCALES[1] for each in (scale, soft_cap or 1)):
         raise Declined("the scale is too large or too small")
-    dtype = _working_type(site, match)
+    dtype = _working_type(context, match)
     if _combines_masks(terms):
         dtype = ir.DataType.FLOAT
     batch = exact_quotient(size_of(at_weights.axes[0]), heads)
@@ -53,13 +53,13 @@ def describe(site: Site, match: Match) -> Block:
     # Whatever reads the scores' shape would keep the old key, and with it the Concat.
     is_measured = any(user.op_type == "Shape" for each in match.path for user in each.consumers())
     can_cache = keys.is_private and values.is_private and not is_measured and batch == size_of(key.axes[0])
-    can_cache = can_cache and site[key.source].dtype == site[value.source].dtype == dtype
+    can_cache = can_cache and context[key.source].dtype == context[value.source].dtype == dtype
     return Block(
         queries.view,
         key,
         value,
-        operands.caches(site, key, value) if can_cache else None,
-        operands.results(site, places.output(site, match, at_weights)),
+        operands.caches(context, key, value) if can_cache else None,
+        operands.results(context, places.output(context, match, at_weights)),
         dtype,
         batch,
         scale,
@@ -73,27 +73,27 @@ def describe(site: Site, match: Match) -> Block:
     )
 
 
-def _grown(site: Site, match: Match, place_of: dict[ir.Value, Place], heads: int) -> dict[ir.Value, Place]:
+def _grown(context: RewriteContext, match: Match, place_of: dict[ir.Value, Place], heads: int) -> dict[ir.Value, Place]:
     """The places of the masks and the weights, if a mask may have a larger batch than the operands."""
-    place, dims = place_of[match.path[-1]], site.dims(match.path[-1])
-    if site.same_dims(dims, place.dims):
+    place, dims = place_of[match.path[-1]], context.dims(match.path[-1])
+    if context.same_dims(dims, place.dims):
         return {}
     values = [match.path[-1], *(step.node.outputs[0] for step in match.steps + match.late_steps)]
     split = divided(place.axes[0], heads)
     if split is None or split[0] != dense(place.dims)[0] or any(place_of[value] != place for value in values):
-        site.require_equal(places.LARGER_MASK, *zip(place.dims, dims))
-    site.require_equal(places.LARGER_MASK, *zip(place.dims[1:], dims[1:]))
+        context.require_equal(places.LARGER_MASK, *zip(place.dims, dims))
+    context.require_equal(places.LARGER_MASK, *zip(place.dims[1:], dims[1:]))
     assert split is not None
     return dict.fromkeys(values, Place(dims, (joined([dense(dims)[0], split[1]]), *place.axes[1:])))
 
 
-def _head_count(site: Site, scores: Place, matrices: list[View]) -> int:
+def _head_count(context: RewriteContext, scores: Place, matrices: list[View]) -> int:
     """Any division of the leading axes is correct. The model's own saves the transposes."""
     lead = [dim for dim, axis in zip(scores.dims, dense(scores.dims)) if axis not in scores.axes[1:]]
     candidates: list[Dim | None] = [lead[1]] if len(lead) == 2 else []
-    origins = [operands.origin(site, view, through_scales=True).view for view in matrices]
+    origins = [operands.origin(context, view, through_scales=True).view for view in matrices]
     for view, (source, _) in zip(matrices, origins):
-        stored = [exact_quotient(width, size_of(view.axes[2])) for width in site.dims(source)[-1:]]
+        stored = [exact_quotient(width, size_of(view.axes[2])) for width in context.dims(source)[-1:]]
         candidates += [
             count * operands.repeats(view.axes[0]) for count in stored if isinstance(count, int) and count > 1
         ]
@@ -110,20 +110,20 @@ def _with_heads(view: View, heads: int) -> View:
     return View(view.source, (*leading, *view.axes[1:]))
 
 
-def _term(site: Site, step: PathNode, place: Place) -> Term:
+def _term(context: RewriteContext, step: PathNode, place: Place) -> Term:
     node, index = step
     if node.op_type == "Max" and len(node.inputs) != 2:
         raise Declined("the scores are capped or clipped")
     if node.op_type == "Sum" and len(node.inputs) != 2:
         raise Declined("the scores are one of several addends of a Sum")
     other = operand(node, 0 if node.op_type == "Where" else 1 - index)
-    if site[other].shape is None:
+    if context[other].shape is None:
         raise Declined("the rank of a mask is unknown")
     if node.op_type == "Where":
-        if (fill := uniform(site, operand(node, 3 - index))) is None:
+        if (fill := uniform(context, operand(node, 3 - index))) is None:
             raise Declined("masked scores are not filled with a constant")
         return Term("Where", other, place, fill, fills_if=index == 2)
-    number = uniform(site, other) if node.op_type in ("Mul", "Div") else None
+    number = uniform(context, other) if node.op_type in ("Mul", "Div") else None
     op_type = "Add" if node.op_type == "Sum" else node.op_type
     return Term(op_type, other, place, number if number is not None and 0 < number < math.inf else None)
 
@@ -145,12 +145,12 @@ def _combines_masks(terms: tuple[Term, ...]) -> bool:
     return any(term.op_type in ("Add", "Sub") or term.multiplier for term in terms[first + 1 :])
 
 
-def _working_type(site: Site, match: Match) -> ir.DataType:
+def _working_type(context: RewriteContext, match: Match) -> ir.DataType:
     """A Softmax in a wider type does not count: the kernels widen it themselves."""
-    if any(site[value].dtype not in _FLOATS for value in match.path):
+    if any(context[value].dtype not in _FLOATS for value in match.path):
         raise Declined("the fused operators take only float32 and float16")
-    ends = [site[match.path[0]].dtype, site[match.path[-1]].dtype]
-    if ir.DataType.FLOAT16 not in ends and any(site[value].dtype == ir.DataType.FLOAT16 for value in match.path):
+    ends = [context[match.path[0]].dtype, context[match.path[-1]].dtype]
+    if ir.DataType.FLOAT16 not in ends and any(context[value].dtype == ir.DataType.FLOAT16 for value in match.path):
         raise Declined("the scores are rounded to a narrower type")
-    used = ends + [site[step.node.outputs[0]].dtype for step in match.steps]
+    used = ends + [context[step.node.outputs[0]].dtype for step in match.steps]
     return ir.DataType.FLOAT if ir.DataType.FLOAT in used else ir.DataType.FLOAT16

@@ -9,11 +9,11 @@ from collections import deque
 import numpy as np
 import onnx_ir as ir
 
-from symdims._graphs import all_nodes, op_name, subgraphs
-from symdims._inference.tensor import INTEGER_RANGES
-from symdims._rewriting.plan import Declined
-from symdims._rewriting.signs import Sign, sign_of
-from symdims._rewriting.site import Site, operand
+from symdims._graph.walks import all_nodes, op_name, subgraphs
+from symdims._ops.tensor import INTEGER_RANGES
+from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.plan import Declined
+from symdims._rewriter.signs import Sign, sign_of
 from symdims.fusions._attention.block import Block
 
 # These give NaN or an infinity for some finite inputs. Exp does so from 89.
@@ -25,7 +25,7 @@ _NEAR = 24  # values
 _MAX_ELEMENTS = 2**16
 
 
-def checked_for_nan(site: Site, block: Block) -> Block:
+def checked_for_nan(context: RewriteContext, block: Block) -> Block:
     """Decline `block` if fusing it would show or hide a NaN. Its terms must be as the model spells them.
 
     A Where replaces a NaN score, but a bias is only added to it. A NaN guard can move to the output, so the block
@@ -35,58 +35,58 @@ def checked_for_nan(site: Site, block: Block) -> Block:
     if not (masks_replace or block.is_renormalised or block.has_guard):
         return block
     may_zero_rows = block.has_guard or (bool(block.late_terms) and not block.is_renormalised)
-    if may_zero_rows and _is_near_nan(site, block.value.source):
+    if may_zero_rows and _is_near_nan(context, block.value.source):
         raise Declined("the values may be NaN, which the zeroing of a masked row would hide")
-    if not _scores_may_be_nan(site, block):
+    if not _scores_may_be_nan(context, block):
         return block
     if masks_replace or block.is_renormalised:
         raise Declined("the scores may be NaN where they are masked, as after a division by a norm without an epsilon")
     return dataclasses.replace(block, may_score_nan=True)
 
 
-def _scores_may_be_nan(site: Site, block: Block) -> bool:
+def _scores_may_be_nan(context: RewriteContext, block: Block) -> bool:
     operands = [block.query.source, block.key.source]
     for term in block.terms:
         if term.op_type in ("Mul", "Div") and term.number is None:
-            if term.op_type == "Div" and _may_be_zero(site, term.value):
+            if term.op_type == "Div" and _may_be_zero(context, term.value):
                 return True
             operands.append(term.value)
-    return _may_be_nan(site, operands, block.value.source)
+    return _may_be_nan(context, operands, block.value.source)
 
 
-def _is_near_nan(site: Site, value: ir.Value) -> bool:
+def _is_near_nan(context: RewriteContext, value: ir.Value) -> bool:
     """True if one of the last few nodes before `value` can make a NaN of finite numbers."""
     pending: deque[ir.Value | None] = deque([value])
     for _ in range(_NEAR):
         if not pending:
             break
-        node = _float_producer(site, pending.popleft())
+        node = _float_producer(context, pending.popleft())
         if node is not None:
-            if _makes_nan(site, node):
+            if _makes_nan(context, node):
                 return True
             pending += _sources(node)
     return False
 
 
-def _float_producer(site: Site, value: ir.Value | None) -> ir.Node | None:
-    if value is None or site[value].dtype in INTEGER_RANGES:
+def _float_producer(context: RewriteContext, value: ir.Value | None) -> ir.Node | None:
+    if value is None or context[value].dtype in INTEGER_RANGES:
         return None
     return value.producer()
 
 
-def _may_be_nan(site: Site, operands: list[ir.Value], values: ir.Value) -> bool:
+def _may_be_nan(context: RewriteContext, operands: list[ir.Value], values: ir.Value) -> bool:
     """True if a node before `operands` can make a NaN of finite numbers, and `values` would not get it too.
 
     A NaN among the values reaches the output in any case, since a weight of 0 does not hide it. So the walk goes back
     from both, the latest node first, and ends where all that is left also lies before the values.
     """
-    positions = site.editor.positions
+    positions = context.editor.positions
     heap: list[tuple[list[float], int, ir.Node]] = []
     seen: set[ir.Node] = set()
     before_scores_only: set[ir.Node] = set()
 
     def reach(value: ir.Value | None, reaches_values: bool) -> None:
-        node = _float_producer(site, value)
+        node = _float_producer(context, value)
         if node is None or node not in positions:
             return
         if reaches_values:
@@ -104,7 +104,7 @@ def _may_be_nan(site: Site, operands: list[ir.Value], values: ir.Value) -> bool:
         _, _, node = heapq.heappop(heap)
         is_suspect = node in before_scores_only
         before_scores_only.discard(node)
-        if is_suspect and _makes_nan(site, node):
+        if is_suspect and _makes_nan(context, node):
             return True
         if is_suspect or node.op_type not in _REPLACING:
             for source in _sources(node):
@@ -125,40 +125,40 @@ def _sources(node: ir.Node) -> list[ir.Value | None]:
     return sources
 
 
-def _makes_nan(site: Site, node: ir.Node) -> bool:
+def _makes_nan(context: RewriteContext, node: ir.Node) -> bool:
     """An infinity counts too, since a product with it may be NaN."""
     op = op_name(node)
-    if op in _PARTIAL or any(_holds_nan(site, value) for value in node.inputs if op not in _ATTENTION):
+    if op in _PARTIAL or any(_holds_nan(context, value) for value in node.inputs if op not in _ATTENTION):
         return True
     if op in _NORMS:
         return node.attributes.get_float("epsilon", 1e-5) <= 0
     if op in ("Div", "Mod", "Reciprocal"):
-        return _may_be_zero(site, operand(node, len(node.inputs) - 1))
+        return _may_be_zero(context, operand(node, len(node.inputs) - 1))
     if op == "Log":
-        return _sign(site, operand(node, 0)) < Sign.POSITIVE
+        return _sign(context, operand(node, 0)) < Sign.POSITIVE
     if op == "Sqrt":
-        return _sign(site, operand(node, 0)) < Sign.NOT_NEGATIVE
+        return _sign(context, operand(node, 0)) < Sign.NOT_NEGATIVE
     if op == "Pow":
-        exponent = site[operand(node, 1)].fill
-        base = _sign(site, operand(node, 0))
+        exponent = context[operand(node, 1)].fill
+        base = _sign(context, operand(node, 0))
         if not isinstance(exponent, int | float) or exponent < 0:
             return base < Sign.POSITIVE
         return exponent % 1 != 0 and base < Sign.NOT_NEGATIVE
     return False
 
 
-def _holds_nan(site: Site, value: ir.Value | None) -> bool:
+def _holds_nan(context: RewriteContext, value: ir.Value | None) -> bool:
     """True for a single constant that is not finite, such as the fill of a Pad or a Where."""
-    array = None if value is None else site.array(value, 1)
+    array = None if value is None else context.array(value, 1)
     return array is not None and array.dtype.kind == "f" and not np.isfinite(array).all()
 
 
-def _may_be_zero(site: Site, value: ir.Value) -> bool:
-    array = site.array(value, _MAX_ELEMENTS)
+def _may_be_zero(context: RewriteContext, value: ir.Value) -> bool:
+    array = context.array(value, _MAX_ELEMENTS)
     if array is not None:
         return not array.all()
-    return _sign(site, value) < Sign.POSITIVE
+    return _sign(context, value) < Sign.POSITIVE
 
 
-def _sign(site: Site, value: ir.Value) -> Sign:
-    return sign_of(site.editor.inferred, value)
+def _sign(context: RewriteContext, value: ir.Value) -> Sign:
+    return sign_of(context.editor.inferred, value)

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from symdims._inference.ops.registry import kind
-from symdims._rewriting.site import Site, operand
+from symdims._ops.registry import kind
+from symdims._rewriter.context import RewriteContext, operand
 
 Labels: TypeAlias = tuple[str | int, ...]  # axes that only broadcast are numbered from the end
 
@@ -24,14 +24,14 @@ class Product(NamedTuple):
     summed: str | int
 
 
-def as_product(site: Site, node: ir.Node | None) -> Product | None:
+def as_product(context: RewriteContext, node: ir.Node | None) -> Product | None:
     """`node`, if it is a batch of matrix products."""
     if node is None or kind(node) not in ("MatMul", "Einsum") or len(node.inputs) != 2:
         return None
     equation = "...ik,...kj->...ij" if node.op_type == "MatMul" else node.attributes.get_string("equation", "")
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     values = (operand(node, 0), operand(node, 1), node.outputs[0])
-    labelled = [_labelled(site, value, term) for value, term in zip(values, terms)]
+    labelled = [_labelled(context, value, term) for value, term in zip(values, terms)]
     if len(labelled) != 3 or None in labelled:
         return None
     left, right, result = (each for each in labelled if each is not None)
@@ -41,8 +41,8 @@ def as_product(site: Site, node: ir.Node | None) -> Product | None:
     return Product(node, (left, right), result, summed[0])
 
 
-def _labelled(site: Site, value: ir.Value, term: str) -> Labelled | None:
-    if (shape := site[value].shape) is None:
+def _labelled(context: RewriteContext, value: ir.Value, term: str) -> Labelled | None:
+    if (shape := context[value].shape) is None:
         return None
     before, dots, after = term.partition("...")
     hidden = len(shape) - len(before + after) if dots else 0

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from symdims._inference.ops import MOVES
-from symdims._rewriting.site import Site, operand, operands, producer
+from symdims._ops import MOVES
+from symdims._rewriter.context import RewriteContext, operand, operands, producer
 from symdims.fusions._attention.bounds import MAX_MASK_ELEMENTS, uniform
 
 _MAX_DEPTH = 8
@@ -34,27 +34,27 @@ class Switch(NamedTuple):
     if_true: float
 
 
-def as_switch(site: Site, value: ir.Value, depth: int = _MAX_DEPTH) -> Switch | None:
-    if site[value].shape is None or (dtype := site[value].dtype) is None:
+def as_switch(context: RewriteContext, value: ir.Value, depth: int = _MAX_DEPTH) -> Switch | None:
+    if context[value].shape is None or (dtype := context[value].dtype) is None:
         return None
     if depth and (node := producer(value, *_FUNCTIONS)) is not None:
         inputs = operands(node)[: 1 if node.op_type == "Expand" else None]
-        numbers = [uniform(site, each) for each in inputs]
+        numbers = [uniform(context, each) for each in inputs]
         varying = [each for each, number in zip(inputs, numbers) if number is None]
-        if len(varying) == 1 and (inner := as_switch(site, varying[0], depth - 1)) is not None:
+        if len(varying) == 1 and (inner := as_switch(context, varying[0], depth - 1)) is not None:
             with np.errstate(all="ignore"):
                 pair = _FUNCTIONS[node.op_type](*(np.array(inner[1:] if x is None else [x, x], float) for x in numbers))
                 if pair is not None and (dtype.is_floating_point() or np.isin(pair, (0, 1)).all()):
                     return Switch(inner.condition, *map(float, pair.astype(dtype.numpy())))
-    return Switch(value, 0, 1) if _is_binary(site, value) else None
+    return Switch(value, 0, 1) if _is_binary(context, value) else None
 
 
-def _is_binary(site: Site, value: ir.Value) -> bool:
+def _is_binary(context: RewriteContext, value: ir.Value) -> bool:
     for _ in range(_MAX_DEPTH):
-        if site[value].dtype == ir.DataType.BOOL or site[value].fill in (0, 1):
+        if context[value].dtype == ir.DataType.BOOL or context[value].fill in (0, 1):
             return True
         if (node := producer(value, *MOVES, "Cast", "Trilu")) is None:
             break
         value = operand(node, 0)
-    array = site.array(value, MAX_MASK_ELEMENTS)
+    array = context.array(value, MAX_MASK_ELEMENTS)
     return array is not None and bool(((array == 0) | (array == 1)).all())

@@ -1,0 +1,1 @@
+"""This package checks and walks graphs. It knows nothing of shapes."""

@@ -1,0 +1,177 @@
+"""The steps that the passes share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from symdims._graph import validation as _validation
+from symdims._graph.walks import defined_values
+from symdims._inference.annotate import annotate, forget_function_shapes, record_assumptions
+from symdims._inference.annotations import Annotations
+from symdims._inference.assumptions import UserAssumptions
+from symdims._inference.result import Inference
+from symdims._ort.guards import GUARDS, withheld_shapes
+from symdims._ort.hazards import Hazards
+from symdims._rewriter.editor import Editor
+from symdims._rewriter.functions import inline_functions
+from symdims._rewriter.options import Options
+from symdims._rewriter.shadowing import rename_shadowing
+from symdims._rewriter.worklist import Log, Stage, names_in, run_to_fixpoint
+from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
+from symdims._simplify.moves import MOVES
+from symdims._transforms.dynamic.apply import free
+from symdims._transforms.dynamic.request import resolve
+from symdims._transforms.keep import keep
+from symdims._transforms.opset import convert
+from symdims._transforms.pack.apply import pack
+from symdims._transforms.rename import freeze, rename
+from symdims.fusions._rules import FUSIONS
+
+ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, MOVES, *LAST_SIMPLIFICATIONS)
+FIRST_OPSET = 7  # older operators broadcast by other rules
+
+
+def snapshot(model: ir.Model) -> ir.Model:
+    """Return a checked and sorted copy that shares the weights."""
+    old_order = _sort(model)
+    try:
+        return model.clone()
+    finally:
+        _restore(old_order)
+
+
+def read_only_shapes(model: ir.Model, user_assumptions: UserAssumptions) -> Inference:
+    """Infer `model` itself, or a sorted copy if its nodes are out of order."""
+    return Inference(model if _validation.check(model) else snapshot(model), user_assumptions)
+
+
+def apply_transforms(model: ir.Model, options: Options) -> bool:
+    """Give a checked and sorted model the interface and the opset that the user asked for. Tells whether it changed."""
+    before = len(model.graph.inputs), model.opset_imports.get("")
+    if options.opset is not None and options.opset != before[1]:
+        convert(prepared(model), options.opset)
+    if options.freeze:
+        freeze(model)
+    if options.keep:
+        keep(model, options.keep, allow_empty=options.user_assumptions.allow_empty)
+    request = resolve(model, options.dynamic_axes)
+    if request.sizes:
+        free(prepared(model), request, allow_empty=options.user_assumptions.allow_empty)
+    if options.renames:
+        rename(model, options.renames)
+    after = len(model.graph.inputs), model.opset_imports.get("")
+    return bool(request.sizes or options.renames or options.keep) or before != after
+
+
+def infer_for_writing(model: ir.Model, options: Options) -> tuple[Inference, bool]:
+    """Adapt and infer the model, or refuse before any change. Also tells whether the model had to change."""
+    if options.renames or options.freeze or options.keep or options.dynamic_axes or options.opset is not None:
+        trial = snapshot(model)
+        apply_transforms(trial, options)
+        Inference(trial, options.user_assumptions)
+    old_order = _sort(model)
+    try:
+        is_adapted = apply_transforms(model, options)
+        return Inference(model, options.user_assumptions), is_adapted or bool(old_order)
+    except BaseException:
+        _restore(old_order)
+        raise
+
+
+@contextmanager
+def infer_for_rewriting(model: ir.Model, options: Options) -> Iterator[tuple[Inference, bool]]:
+    """As `infer_for_writing`. If the block then raises, the model gets back all that it had at the start.
+
+    A rewrite can meet a fault that no earlier check has seen. The nodes and values are then equal copies.
+    """
+    backup = snapshot(model)
+    inferred = infer_for_writing(model, options)
+    try:
+        yield inferred
+    except BaseException:
+        model.graph = backup.graph
+        model.ir_version = backup.ir_version
+        model.functions.clear()
+        model.functions.update(backup.functions)
+        model.metadata_props.clear()
+        model.metadata_props.update(backup.metadata_props)
+        raise
+
+
+def annotations_of(inferred: Inference, options: Options) -> Annotations:
+    return Annotations(inferred, plain=options.plain_names, withheld=withheld_shapes(inferred))
+
+
+def rewrite(inferred: Inference, options: Options, stages: Sequence[Stage]) -> tuple[Annotations, Log, bool]:
+    """Run `stages` until a fresh inference gives them nothing more to do, so that a second run changes nothing.
+
+    Then guard the model against its runtime, and annotate it. Also tells whether it changed.
+    """
+    model, user_assumptions = inferred.model, options.user_assumptions
+    # What the user said, a declaration that uses an alias, and a fresh name go into the model before a node goes.
+    is_special = user_assumptions.dims or user_assumptions.assume or inferred.from_declaration or inferred.origins
+    modified = bool(is_special) and annotate(Annotations(inferred, plain=options.plain_names))
+    user_assumptions = UserAssumptions(allow_empty=user_assumptions.allow_empty)
+    is_prepared = bool(stages) and _prepare(model)
+    is_renamed = rename_shadowing(model.graph)
+    if is_prepared or is_renamed:
+        inferred, modified = Inference(model, user_assumptions), True
+    log = Log(options.edits_per_node * sum(1 for _ in defined_values(model.graph)))
+    inlines = "branches" in names_in(stages) and "branches" not in options.skip
+    editor = None
+    while True:
+        editor = Editor(inferred, options, Hazards(inferred, live_only=inlines).frozen, editor)
+        log.misses.clear()
+        run_to_fixpoint(editor, stages if editor.opset >= FIRST_OPSET else (), log)
+        if not editor.edits and options.pack:
+            pack(editor, log)
+        if not editor.edits:
+            break
+        log.edits_left -= len(editor.positions)  # rules may also undo each other once a round
+        record_assumptions(inferred, inferred.metadata.formulas)
+        rename_shadowing(model.graph)
+        inferred, modified = Inference(model, user_assumptions), True
+    editor.budget.record(inferred.metadata)
+    log.edits_left = len(editor.positions)
+    run_to_fixpoint(editor, [GUARDS] if editor.opset >= FIRST_OPSET else (), log)
+    after = annotations_of(inferred, options)
+    return after, log, annotate(after) or modified or bool(editor.edits)
+
+
+def prepared(model: ir.Model) -> ir.Model:
+    """Return the same model, without functions and with one value for each name."""
+    _prepare(model)
+    rename_shadowing(model.graph)
+    return model
+
+
+def _prepare(model: ir.Model) -> bool:
+    """Inline functions, and let initializers be constants without being inputs."""
+    modified = bool(model.functions)
+    if model.functions:
+        forget_function_shapes(model)
+        inline_functions(model)
+        common.RemoveUnusedOpsetsPass()(model)
+    if model.ir_version < 4:
+        common.RemoveInitializersFromInputsPass()(model)
+        model.ir_version, modified = 4, True
+    return modified
+
+
+def _sort(model: ir.Model) -> dict[ir.Graph, list[ir.Node]]:
+    """Check `model`. If its nodes are out of order, sort them and return the order they had."""
+    if _validation.check(model):
+        return {}
+    roots = [model.graph, *(function.graph for function in model.functions.values())]
+    old_order = {graph: list(graph) for root in roots for graph in (root, *root.subgraphs())}
+    common.TopologicalSortPass()(model)
+    return old_order
+
+
+def _restore(order: dict[ir.Graph, list[ir.Node]]) -> None:
+    for graph, nodes in order.items():
+        graph.extend(nodes)

@@ -1,0 +1,91 @@
+"""Find out which axes of a fixed-size model could be freed, by freeing them in a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import onnx_ir as ir
+
+from symdims._algebra.condition import show_condition
+from symdims._errors import SymdimsError
+from symdims._inference.declared import declared_dims
+from symdims._inference.facts import Basis
+from symdims._report.records import Freeable
+from symdims._transforms.dynamic.apply import FIRST_OPSET, free
+from symdims._transforms.dynamic.building import CannotFree
+from symdims._transforms.dynamic.preparing import BEFORE_LENGTHS, simplified
+from symdims._transforms.dynamic.request import AxisNames, resolve
+from symdims._transforms.dynamic_length.propagation import free_lengths
+
+AxisGroup = list[tuple[str, int]]  # These axes of inputs would share a name.
+InputShapes = Mapping[str, Sequence[int | str | None]]
+_MAX_TRIES = 8
+
+
+def freeable_axes(model: ir.Model) -> Iterator[Freeable]:
+    """Yield the batch, even if it is refused. If all sizes are fixed, also yield the lengths that are not."""
+    shapes = {}
+    for value in model.graph.inputs:
+        dims = declared_dims(value)
+        if dims and isinstance(value.type, ir.TensorType) and not value.is_initializer():
+            shapes[value.name or ""] = dims
+    leading = {dims[0] for dims in shapes.values()}
+    has_batch = len(leading) == 1 and isinstance(leading.pop(), int) and max(map(len, shapes.values())) > 1
+    if has_batch:
+        axes = {name: {0: "batch"} for name in shapes}
+        reason = None
+        try:
+            free(model.clone(), resolve(model, axes))
+        except SymdimsError as refusal:
+            reason = str(refusal).partition(": ")[2]
+        yield Freeable(_as_flags(axes), (), reason)
+
+    # Axes of one size share a name, but two of them in one input, as in a square image, do not.
+    groups: dict[tuple[int, int], AxisGroup] = {}
+    first_axis = int(has_batch)
+    for name, dims in shapes.items():
+        for axis, dim in enumerate(dims):
+            if not isinstance(dim, int):
+                return
+            if axis >= first_axis and dim > 1:
+                repeat = dims[first_axis:axis].count(dim)
+                groups.setdefault((dim, repeat), []).append((name, axis))
+    if groups and model.opset_imports.get("", 0) >= FIRST_OPSET:
+        yield from _freeable_lengths(model, shapes, list(groups.values()))
+
+
+def _freeable_lengths(model: ir.Model, shapes: InputShapes, groups: list[AxisGroup]) -> Iterator[Freeable]:
+    """Try each group by itself, and again with any other that it turns out to need."""
+    context = simplified(model.clone(), BEFORE_LENGTHS)
+    tries = [[group] for group in groups]
+    done: list[AxisGroup] = []
+    for _ in range(_MAX_TRIES):
+        tries = [chosen for chosen in tries if chosen[0] not in done]
+        if not tries:
+            break
+        chosen = tries.pop(0)
+        known = done + [group for group in chosen if group not in done]
+        axes: AxisNames = {}
+        for group in chosen:
+            for name, axis in group:
+                axes.setdefault(name, {})[axis] = _suggested_name(group, shapes, known.index(group))
+        try:
+            facts = free_lengths(context, axes, resolve(model, axes).sizes).inferred.facts
+        except CannotFree as refusal:
+            tries[:0] = [[*chosen, group] for group in groups if refusal.needs in group and group not in chosen]
+        else:
+            done = known
+            limits = tuple(show_condition(fact.condition) for fact in facts if fact.basis is Basis.EXPORT)
+            yield Freeable(_as_flags(axes), limits, None)
+
+
+def _suggested_name(group: AxisGroup, shapes: InputShapes, index: int) -> str:
+    name, axis = group[0]
+    is_image = len(shapes[name]) == 4 and shapes[name][1] in range(5)
+    if is_image and axis > 1:
+        return ("height", "width")[axis - 2]
+    return f"length{index + 1}" if index else "length"
+
+
+def _as_flags(axes: AxisNames) -> tuple[str, ...]:
+    return tuple(f"{name}:{axis}={dim}" for name, own in axes.items() for axis, dim in own.items())

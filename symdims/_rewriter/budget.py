@@ -1,0 +1,41 @@
+"""The bytes that rewrites of constants may add to a model."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import onnx_ir as ir
+
+from symdims._graph.tensor_slots import tensor_slots
+from symdims._inference.assumptions import Metadata
+
+_LEAST_DEFAULT = 2**20
+
+
+class FoldBudget:
+    """One for the whole model. A run that had to refuse a fold notes what it spent, so that the next refuses it too."""
+
+    def __init__(self, model: ir.Model, limit: int | None) -> None:
+        self._model, self._limit = model, limit
+        self._spent = Metadata.read(model).folded_bytes
+        self._has_refused = False
+
+    @cached_property
+    def limit(self) -> int:
+        if self._limit is not None:
+            return self._limit
+        weights = sum(slot.tensor.nbytes for slot in tensor_slots(self._model)) - self._spent
+        return max(_LEAST_DEFAULT, weights // 100)
+
+    def allows(self, growth: int) -> bool:
+        fits = growth <= 0 or self._spent + growth <= self.limit
+        self._has_refused |= not fits
+        return fits
+
+    def spend(self, growth: int) -> None:
+        """A fold that frees bytes gives back what earlier ones took, and no more."""
+        self._spent = max(self._spent + growth, 0)
+
+    def record(self, metadata: Metadata) -> None:
+        if self._has_refused or metadata.folded_bytes:
+            metadata.folded_bytes = self._spent

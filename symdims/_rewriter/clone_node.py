@@ -1,0 +1,91 @@
+"""The same node on other operands."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, exact_quotient, product
+from symdims._graph.walks import op_name
+from symdims._ops import KEEP_ORDER
+from symdims._ops.axis_maps import AxisMap, Factor, locate
+from symdims._rewriter.context import RewriteContext, producer
+from symdims._rewriter.plan import Declined, Operand, Output, Planned, new
+from symdims._rewriter.plan_builder import PlanBuilder
+
+
+def restated(
+    node: ir.Node, inputs: Sequence[Operand | None], dims: Sequence[Dim], changes: Mapping[str | int, Any] | None = None
+) -> Planned:
+    """`changes` are what a map's `renumber` gives."""
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    operands = list(inputs)
+    for place, value in (changes or {}).items():
+        if isinstance(place, str):
+            attributes[place] = value
+        else:
+            array = np.array(value)
+            operands += [None] * (place + 1 - len(operands))
+            operands[place] = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+    planned = new(op_name(node), *operands, outputs=len(node.outputs), dims=dims, **attributes)
+    return dataclasses.replace(planned, restates=node)
+
+
+def resized(
+    builder: PlanBuilder, node: ir.Node, axes: AxisMap, inputs: Sequence[Operand | None], dims: Sequence[Dim]
+) -> Operand:
+    """`node` on operands whose parallel factors have other sizes, so that its first result has `dims`."""
+    first = inputs[0]
+    assert first is not None
+    if node.op_type == "Reshape" or (node.op_type == "Squeeze" and len(node.inputs) + len(node.attributes) == 1):
+        return builder.reshape(first, dims)
+    if axes.terms.target is None:
+        return restated(node, inputs, dims)
+    before = (1,) * (len(dims) - len(builder.dims(first))) + builder.dims(first)
+    target = list(dims)
+    if node.op_type == "Expand":
+        target = [1 if own == dim else dim for own, dim in zip(before, dims)]
+    elif node.op_type == "Tile":
+        target = [times for own, dim in zip(before, dims) if (times := exact_quotient(dim, own)) is not None]
+    if len(target) < len(dims):
+        raise Declined("the repeats cannot be restated")
+    at = axes.terms.target
+    return restated(node, [*inputs[:at], builder.vector(target), *inputs[at + 1 :]], dims)
+
+
+def result_of(planned: Operand, position: int) -> Operand:
+    """`resized` may give back an operand itself, which then has no further results."""
+    return Output(planned, position) if position and isinstance(planned, Planned) else planned
+
+
+def with_dims(x: Operand, dims: Sequence[Dim]) -> Operand:
+    """So that a draft can go on from any result."""
+    if isinstance(x, Output):
+        return new("Identity", x, dims=dims)
+    return dataclasses.replace(x, dims=tuple(dims)) if isinstance(x, Planned) and x.dims is None else x
+
+
+def with_size(dims: Sequence[Dim], factor: Factor | None, size: Dim) -> tuple[Dim, ...]:
+    """`dims` once `factor` has `size` positions."""
+    if factor is None:
+        return tuple(dims)
+    if (place := locate(dims, factor)) is None:
+        raise Declined("a factor lies across two axes")
+    axis, outer, inner = place
+    return (*dims[:axis], outer * size * inner, *dims[axis + 1 :])
+
+
+def work(context: RewriteContext, node: ir.Node, axes: AxisMap) -> Dim:
+    """Its multiply-adds, and the elements that it writes."""
+    return 0 if node.op_type in KEEP_ORDER else axes.terms.macs + product(context.dims(node.outputs[0]))
+
+
+def is_quantized(node: ir.Node, read: Sequence[object]) -> bool:
+    """Whether a runtime may make one kernel of `node` and its quantizers, for which the `read` operands must stay."""
+    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+        return True
+    return any(used and producer(value, "DequantizeLinear") for value, used in zip(node.inputs, read))

@@ -1,0 +1,276 @@
+"""Find the values whose last bit, or whose sign of zero, decides a result.
+
+A step is a node that turns the smallest change of a float into a large one: a comparison, a rounding, an ArgMax. In
+`Conv(mask, ones) / 25 == 1` the sums are exact and lie on the step, so any other rounding changes the result.
+
+A layer with learned weights ends the danger. Its sums lie on a step only by accident, and every kernel rounds them in
+its own way. So a step protects the nodes back to the nearest such layer, and a network keeps its fusions.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._graph.walks import op_name, subgraphs
+from symdims._inference.result import Inference
+from symdims._ops import MOVES
+from symdims._ops.tensor import INTEGER_RANGES, DataType
+from symdims._rewriter.constants import UNREADABLE, read
+from symdims._rewriter.legality import PlannedNodes, plain_value
+from symdims._rewriter.plan import Input, Output, Plan, Planned
+from symdims._rewriter.signs import Sign, sign_of
+
+_FLOATS = frozenset([DataType.FLOAT, DataType.DOUBLE, DataType.FLOAT16, DataType.BFLOAT16])
+
+_PLACING = """Compress Concat ConstantOfShape DepthToSpace OneHot Pad ReverseSequence Scatter ScatterElements ScatterND
+    SpaceToDepth Trilu Where"""
+MOVING = frozenset([*MOVES, *_PLACING.split()])
+_ROUNDED_ALIKE = """Abs Add ArgMax ArgMin Cast CastLike Ceil Clip ConcatFromSequence CumSum Div Equal EyeLike Floor
+    Greater GreaterOrEqual Hardmax IsInf IsNaN Less LessOrEqual Max MaxPool Min Mod Mul Neg NonZero Pow Range Reciprocal
+    ReduceMax ReduceMin Relu Round SequenceAt SequenceConstruct Shape Sign Size SplitToSequence Sqrt Sub TopK"""
+# Every kernel gives the same bits for these. The last bit of any other operator is the kernel's own.
+EXACT = MOVING | frozenset(_ROUNDED_ALIKE.split())
+
+# These have a step at each whole number, or wherever two values are equal.
+_DENSE_STEPS = frozenset(["Cast", "CastLike", "Ceil", "Equal", "Floor", "Mod", "Round", "Unique"])
+_CHOOSING = """Binarizer Ceil Floor Hardmax Mod OneHot Range Round Shrink Sign ThresholdedRelu TreeEnsemble
+    TreeEnsembleRegressor Unique"""
+_BOUNDED_DOMAIN = ("Acos", "Acosh", "Asin", "Atanh")  # they give NaN beyond 1
+_FLOAT_STEPS = frozenset([*_CHOOSING.split(), *_BOUNDED_DOMAIN])  # any node that makes integers of floats is one too
+_IGNORE_LAST_BIT = frozenset(["Dropout", "EyeLike", "IsInf", "IsNaN", "SequenceLength", "Shape", "Size"])
+# The operand at which these have a pole, or the end of their range, at 0.
+_SINGULAR_OPERAND = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
+
+_LAYER = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|MoE|RNN")
+_WEIGHT_VIEWS = frozenset([*MOVES, "Cast", "DequantizeLinear"])
+_SATURATING = frozenset(["Clip", "HardSigmoid"])
+_LAST_BIT = "the result is rounded or compared, where its last bit decides"
+_MAX_SEARCHED = 64  # values before a step
+_SAMPLE_SIZE = 256
+_LEAST_DISTINCT = 12
+
+
+class Steps:
+    """The values of a model that must keep their last bit, and those that must keep the sign of a zero."""
+
+    def __init__(self, inferred: Inference, nodes: Iterable[ir.Node], earlier: Steps | None = None) -> None:
+        self._inferred = inferred
+        self._learned: dict[ir.Value, bool] = earlier._learned if earlier else {}
+        self._owners: dict[ir.Graph, ir.Node] = {}
+        self.keep_last_bit: set[ir.Value] = set()
+        self.keep_zero_sign: set[ir.Value] = set()
+        nodes = list(nodes)
+        for node in nodes:
+            self._owners.update(dict.fromkeys(inferred.walked_subgraphs(node), node))
+        for node in nodes:
+            self.add(node)
+
+    def add(self, node: ir.Node) -> None:
+        """Protect what `node` reads, if it is a step."""
+        self._mark(self.keep_last_bit, self._stepped_operands(node))
+        self._mark(self.keep_zero_sign, self._divisors(node))
+
+    def inherit(self, old: ir.Value | None, new: ir.Value) -> None:
+        """Protect `new`, which takes the place of `old`, in the same way."""
+        if old in self.keep_last_bit:
+            self._mark(self.keep_last_bit, [new])
+        if old in self.keep_zero_sign:
+            self._mark(self.keep_zero_sign, [new])
+
+    def objection(self, plan: Plan, changed: list[ir.Value], nodes: PlannedNodes) -> str | None:
+        """Return the reason why `plan`, which gives new contents to `changed`, could move a value across a step."""
+        if plan.is_verbatim:
+            return None
+        if self._moves_float16_rounding(plan):
+            return _LAST_BIT
+        changed = list(changed)
+        rounds = False
+        for planned, dtype in nodes:
+            if _has_own_last_bit(planned):
+                if dtype not in INTEGER_RANGES:
+                    rounds = True
+                    changed += planned.restates.outputs if planned.restates else ()
+                elif planned.op == "Resize":
+                    return "another kernel would round the interpolated integers differently"
+        if rounds and not self.keep_last_bit.isdisjoint(changed):
+            return _LAST_BIT
+        if (rounds or plan.may_flip_zero) and not self.keep_zero_sign.isdisjoint(changed):
+            return "the result is a divisor, where the sign of a zero decides"
+        return None
+
+    def _moves_float16_rounding(self, plan: Plan) -> bool:
+        """ONNX Runtime computes float16 nodes in float32, and rounds only between some, such as at a Transpose.
+
+        So even a node that does nothing has to stay. A constant is no such change, since it is only made if exact.
+        """
+        for old, replacement in plan.replacements.items():
+            value = old.node.inputs[old.position] if isinstance(old, Input) else old
+            is_computed = isinstance(replacement, Planned | Output) or (
+                isinstance(replacement, ir.Value) and not replacement.is_initializer()
+            )
+            if value in self.keep_last_bit and is_computed and self._inferred[value].dtype is DataType.FLOAT16:
+                return True
+        return False
+
+    def _stepped_operands(self, node: ir.Node) -> list[ir.Value]:
+        operands = self._operands_at_step(node)
+        if node.op_type in _DENSE_STEPS:
+            return operands
+        # A threshold or a ranking is no danger to what a learned layer has computed.
+        if any(map(self._comes_from_learned_layer, operands)):
+            return []
+        return operands
+
+    def _operands_at_step(self, node: ir.Node) -> list[ir.Value]:
+        op = node.op_type
+        if op_name(node) in _SINGULAR_OPERAND:
+            return self._difference_at_pole(node)
+        if op in _IGNORE_LAST_BIT:
+            return []
+        if op in ("Resize", "RoiAlign") or (op == "GridSample" and node.attributes.get_string("mode") == "nearest"):
+            return self._floats(node.inputs[1:])  # coordinates and scales are rounded
+        if op in _FLOAT_STEPS:
+            return self._floats(node.inputs)
+        for output in node.outputs:
+            dtype = self._inferred.info(output).dtype
+            if dtype is not None and dtype not in _FLOATS and output.name and not subgraphs(node):
+                return self._floats(node.inputs)
+        return []
+
+    def _difference_at_pole(self, node: ir.Node) -> list[ir.Value]:
+        """In `Sqrt(1 - mean)`, a last bit decides between 0 and NaN."""
+        operand = node.inputs[_SINGULAR_OPERAND[node.op_type]]
+        source = None if operand is None else operand.producer()
+        if source is None or source.op_type != "Sub" or (node.op_type == "Pow" and self._is_whole_power(node)):
+            return []
+        return self._floats([operand])
+
+    def _divisors(self, node: ir.Node) -> list[ir.Value]:
+        """The sign of their zero becomes that of an infinity."""
+        op = op_name(node)
+        if op == "Div":
+            return self._floats(node.inputs[1:])
+        if op in ("Reciprocal", "BitCast") or (op == "Pow" and not self._is_whole_power(node)):
+            return self._floats(node.inputs[:1])
+        return []
+
+    def _is_whole_power(self, node: ir.Node) -> bool:
+        exponent = None if node.inputs[1] is None else self._inferred[node.inputs[1]].fill
+        return isinstance(exponent, int | float) and exponent >= 0 and exponent % 1 == 0
+
+    def _floats(self, values: Iterable[ir.Value | None]) -> list[ir.Value]:
+        """A value whose type is unknown may be a float."""
+        floats = []
+        for value in values:
+            if value is not None:
+                dtype = self._inferred.info(value).dtype
+                if dtype is None or dtype in _FLOATS:
+                    floats.append(value)
+        return floats
+
+    def _mark(self, marked: set[ir.Value], values: list[ir.Value]) -> None:
+        """Add `values` and what they are computed from, back to the nearest learned layers."""
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value in marked:
+                continue
+            if marked is self.keep_zero_sign and sign_of(self._inferred, value) >= Sign.UNSIGNED:
+                continue  # it is never -0.0, whatever it is computed from
+            marked.add(value)
+            pending += self._floats(self._sources(value))
+
+    def _sources(self, value: ir.Value) -> list[ir.Value | None]:
+        node = value.producer()
+        if node is None and value.is_graph_input() and value.graph in self._owners:
+            node = self._owners[value.graph]  # a loop's body reads the loop's inputs and its own outputs
+        if node is None or node.op_type == "DynamicQuantizeLinear" or self._is_learned_layer(node):
+            return []
+        sources = list(node.inputs)
+        for graph in subgraphs(node):
+            sources.extend(graph.outputs)
+        return sources
+
+    def _comes_from_learned_layer(self, value: ir.Value) -> bool:
+        """True if a learned layer lies shortly before `value`, and nothing between them makes round numbers."""
+        pending = deque([value])
+        for _ in range(_MAX_SEARCHED):
+            if not pending:
+                break
+            node = pending.popleft().producer()
+            if node is None or node.op_type in _SATURATING or node.op_type in _FLOAT_STEPS:
+                continue
+            is_embedding = node.op_type in ("DequantizeLinear", "Gather") and self._is_learned(node.inputs[0])
+            if is_embedding or self._is_learned_layer(node):
+                return True
+            is_fixed_filter = _LAYER.search(node.op_type) and self._has_weight(node)
+            if node.op_type == "Cast" and self._is_integer_layer(node.inputs[0]):
+                return True
+            if node.op_type == "Concat":
+                pending += self._floats(node.inputs[:1])
+            elif not is_fixed_filter:
+                pending += self._floats(node.inputs)
+        return False
+
+    def _is_integer_layer(self, value: ir.Value | None) -> bool:
+        """True for the sums of a quantized layer, such as MatMulInteger, which a Cast turns into floats."""
+        node = None if value is None else value.producer()
+        return node is not None and self._is_learned_layer(node)
+
+    def _has_weight(self, node: ir.Node) -> bool:
+        return any(self._weight_behind(value) is not None for value in node.inputs[:2])
+
+    def _is_learned_layer(self, node: ir.Node) -> bool:
+        return _LAYER.search(node.op_type) is not None and any(map(self._is_learned, node.inputs))
+
+    def _weight_behind(self, value: ir.Value | None) -> ir.TensorProtocol | None:
+        """Return the stored matrix or kernel of which `value` is a view, if there is one."""
+        while value is not None:
+            stored = value.const_value if value.is_initializer() else self._inferred.stored(value)
+            if stored is not None:
+                return stored if len(stored.shape) > 1 else None
+            node = value.producer()
+            if node is None or node.op_type not in _WEIGHT_VIEWS:
+                break
+            value = node.inputs[0]
+        return None
+
+    def _is_learned(self, value: ir.Value | None) -> bool:
+        if value is None:
+            return False
+        if value not in self._learned:
+            weight = self._weight_behind(value)
+            self._learned[value] = weight is not None and _looks_learned(weight)
+        return self._learned[value]
+
+
+def _has_own_last_bit(planned: Planned) -> bool:
+    if planned.op == "Resize":
+        return bool(plain_value(planned.attributes.get("mode", "nearest")) != "nearest")
+    return planned.op not in EXACT
+
+
+def _looks_learned(weight: ir.TensorProtocol) -> bool:
+    """Learned weights have both signs and many irregular sizes. Those of a box, Gauss or Sobel filter do not."""
+    if weight.size < _LEAST_DISTINCT or weight.dtype is DataType.STRING:
+        return False
+    try:
+        numbers = read(weight).reshape(-1)
+    except UNREADABLE:
+        return True  # only a large tensor is stored apart
+    # Trained layers have dead channels, so the sample comes from all over. The stride is odd to miss no column.
+    stride = numbers.size // (16 * _SAMPLE_SIZE) | 1
+    sample = numbers[::stride].astype(float)
+    sample = sample[np.isfinite(sample) & (sample != 0)]
+    sample = sample[:: max(sample.size // _SAMPLE_SIZE, 1)]
+    distinct = np.unique(np.abs(sample)).size
+    if weight.dtype not in _FLOATS and weight.dtype.bitwidth <= 8:  # it is quantized
+        return distinct >= min(_LEAST_DISTINCT, weight.dtype.bitwidth)
+    if weight.dtype in INTEGER_RANGES or not (sample * 256 % 1).any():
+        return False
+    return distinct >= max(_LEAST_DISTINCT, sample.size // 2 + 1) and sample.min() < 0 < sample.max()

@@ -1,0 +1,12 @@
+"""Rewrites that follow axis maps across many nodes. They run after the fusions, whose patterns they could break."""
+
+from __future__ import annotations
+
+from symdims._rewriter.worklist import RuleSet
+from symdims._simplify.moves import layouts, repeats, selections
+
+MOVES: RuleSet = {
+    "transposes": [layouts.cancel_transposes],
+    "selections": [selections.compute_only_what_is_read],
+    "repeats": [repeats.compute_repeated_values_once],
+}
