@@ -14,7 +14,7 @@ from symdims._ops.registry import OPERATORS
 from tests.support import TESTDATA
 
 ROOT = TESTDATA.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
