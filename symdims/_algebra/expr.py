@@ -40,14 +40,27 @@ class Kind(IntEnum):
     BROADCAST = 5  # of sizes that are each 1 or equal to the result
 
 
+class _PrivateName(str):
+    """The name of a private symbol equals no plain string, so a lookup by name cannot take it for a model's dim."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _PrivateName) and str.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 class Atom:
     """An atom is a name, or an operation that no polynomial can express, such as `Min(a, b)`."""
 
-    __slots__ = ("__weakref__", "args", "dim", "key", "kind", "name", "size", "symbols")
+    __slots__ = ("__weakref__", "args", "dim", "is_private", "key", "kind", "name", "size", "symbols")
     _interned: WeakValueDictionary[object, Atom] = WeakValueDictionary()  # noqa: RUF012
 
     kind: Kind
     name: str
+    is_private: bool  # True for a name that symdims made up, and that users never see
     args: tuple[Dim, ...]
     symbols: frozenset[Atom]
     size: int
@@ -59,12 +72,13 @@ class Atom:
         if self is None:
             self = object.__new__(cls)
             self.kind, self.args, self.name = kind, args, name
+            self.is_private = isinstance(name, _PrivateName)
             self.symbols = frozenset([self])
             if args:
                 self.symbols = frozenset().union(*map(symbols, args))
             self.size = 1 + sum(map(size, args))
-            first_name = min(symbol.name for symbol in self.symbols)
-            self.key = (first_name, kind, tuple(map(sort_key, args)))
+            first_name = min((symbol.is_private, symbol.name) for symbol in self.symbols)
+            self.key = (*first_name, kind, tuple(map(sort_key, args)))
             self.dim = Expr((((self,), 1),), 0)
             with _INTERNING:  # other threads see it only now that it is filled, and the first to get here wins
                 self = cls._interned.setdefault((kind, args, name), self)
@@ -181,6 +195,11 @@ def _multiply(a: Expr, b: Dim) -> Dim:
 def symbol(name: str, *, signed: bool = False) -> Expr:
     """Return the dim that is just `name`. It stands for a size, or for any integer if it is `signed`."""
     return Atom(Kind.VALUE if signed else Kind.SIZE, name=name).dim
+
+
+def private_symbol(label: str, *, signed: bool = False) -> Expr:
+    """Return a symbol that differs from every dim of a model, whatever its name. It prints as `?`."""
+    return symbol(_PrivateName(label), signed=signed)
 
 
 def symbols(dim: Dim) -> frozenset[Atom]:

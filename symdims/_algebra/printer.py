@@ -16,7 +16,7 @@ def show(dim: Dim) -> str:
     if isinstance(dim, int):
         return str(dim)
     if dim.atom and not dim.atom.args:
-        return dim.atom.name
+        return "?" if dim.atom.is_private else dim.atom.name
     return _formula(dim).text
 
 
@@ -129,6 +129,8 @@ def _sum(summands: list[_Summand]) -> _Text:
 
 def _atom(atom: Atom, offset: int = 0) -> _Text:
     """Write `atom + offset`, with the offset inside the operation."""
+    if atom.is_private:
+        return _Text("(?)", _UNIT)
     if not atom.args:
         return _Text(atom.name if PLAIN_NAME.fullmatch(atom.name) else f"({atom.name})", _UNIT)
     if atom.kind is Kind.FLOOR_DIV:

@@ -18,9 +18,9 @@ from symdims._algebra.expr import (
     maximum,
     minimum,
     polynomial,
+    private_symbol,
     product,
     split,
-    symbol,
     symbols,
 )
 from symdims._cost.units import TYPICAL_SIZE
@@ -66,7 +66,7 @@ class UpperBounds:
         if isinstance(limit, int | Expr) and not self.depends_on_data(most := self.upper(limit, node.graph)[0]):
             if not isinstance(most, int) or most < _NO_LIMIT:
                 return maximum(most, 0), True
-        return self._unknown_turns.setdefault((self, node), symbol(f"\udc80turns{len(self._unknown_turns)}")), True
+        return self._unknown_turns.setdefault((self, node), private_symbol(f"turns{len(self._unknown_turns)}")), True
 
     def _exact_turns(self, node: ir.Node) -> Dim | None:
         inferred = self._inferred

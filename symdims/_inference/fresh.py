@@ -8,7 +8,7 @@ from collections.abc import Hashable
 import onnx_ir as ir
 
 from symdims._algebra.condition import at_least, equals
-from symdims._algebra.expr import MAX_SIZE, Atom, Dim, Expr, size, symbol
+from symdims._algebra.expr import MAX_SIZE, Atom, Dim, Expr, private_symbol, size
 from symdims._inference.facts import Origin
 from symdims._inference.scope import Scope
 from symdims._inference.table import EquivalenceTable, Source
@@ -26,8 +26,7 @@ class FreshNames:
     ones that users see.
     """
 
-    def __init__(self, mark: str = "\udc80") -> None:
-        """No name in a model can hold a lone surrogate, so names that start with one collide with none."""
+    def __init__(self, mark: str = "") -> None:
         self._mark = mark
         self.origins: dict[Atom, Origin] = {}
         self._names: dict[Hashable, Expr] = {}
@@ -77,7 +76,7 @@ class FreshNames:
 
     def _name(self, key: Hashable, origin: Origin, *, signed: bool) -> Expr:
         if key not in self._names:
-            name = self._names[key] = symbol(f"{self._mark}{len(self._names):06}", signed=signed)
+            name = self._names[key] = private_symbol(f"{self._mark}{len(self._names):06}", signed=signed)
             assert name.atom is not None
             self.origins[name.atom] = origin
         return self._names[key]

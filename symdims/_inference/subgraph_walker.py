@@ -41,7 +41,7 @@ class SubgraphWalker:
     def is_refused(self, outputs: Iterable[Info], inner: Scope) -> bool:
         """Whether one of the next nodes could not run if the node gave these `outputs`. Leaves no trace."""
         engine, trial = copy.copy(self._engine), inner.dead_branch()
-        engine.fresh, engine.failures = FreshNames("\udc81"), dict(engine.failures)
+        engine.fresh, engine.failures = FreshNames("trial"), dict(engine.failures)
         infos: Any = ChainMap(dict(zip(self._node.outputs, outputs)), self._frame.infos)
         frame = Frame(self._frame.opsets, self._frame.arguments, infos, self._frame.decoded)
         for node in engine.next_nodes(self._node):

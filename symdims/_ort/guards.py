@@ -14,6 +14,7 @@ from symdims._graph.walks import all_nodes, defined_values, op_name
 from symdims._inference.annotations import Withheld
 from symdims._inference.result import Inference
 from symdims._ops.registry import OPAQUE
+from symdims._ort import respellings
 from symdims._ort.faults import FAULTS, OptimizerFault
 from symdims._ort.loaded_graph import LoadedGraph
 from symdims._ort.skip_norms import prevent_slow_fusion
@@ -36,7 +37,7 @@ def _rule(fault: OptimizerFault) -> Rule:
     return guard
 
 
-EARLY_GUARDS = [_rule(fault) for fault in FAULTS if fault.early]
+EARLY_GUARDS = respellings.RULES + [_rule(fault) for fault in FAULTS if fault.early]
 GUARDS: RuleSet = {"skip_layer_norm": [prevent_slow_fusion], GUARD: [_rule(fault) for fault in FAULTS]}
 
 

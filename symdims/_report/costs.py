@@ -82,7 +82,7 @@ def _grown(old: tuple[Dim, ...], new: tuple[Dim, ...], is_named: bool) -> Dim | 
 def _named(annotations: Annotations, *amounts: Dim) -> list[Dim]:
     """A size that has no bound, and no name in the model, gets one."""
     renamed = [annotations.spelling.renamed(amount) for amount in amounts]
-    nameless = sorted({name.name for amount in renamed for name in symbols(amount) if name.name[0] == "\udc80"})
+    nameless = sorted({name.name for amount in renamed for name in symbols(amount) if name.is_private})
     names = {old: symbol(f"{'turns' if 'turns' in old else 'unknown'}_{index}") for index, old in enumerate(nameless)}
     return [substitute(amount, names) for amount in renamed]
 

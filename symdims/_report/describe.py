@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -27,8 +26,6 @@ from symdims._rewriter.plan import Declined
 from symdims._rewriter.worklist import Log, Unfinished
 from symdims._sizes.constraints import proves, simplest_demands
 from symdims._transforms.records import stored_form
-
-_PROVISIONAL_NAME = re.compile("\udc80\\d+")
 
 
 def describe(annotations: Annotations, nodes: int) -> Report:
@@ -106,7 +103,7 @@ def _assumptions(annotations: Annotations) -> Iterator[records.Assumption]:
     for fact in annotations.inferred.facts:
         if fact.basis is not Basis.DEMANDED:
             condition = tuple(Relation(annotations.spelling.renamed(dim), exact) for dim, exact in fact.condition)
-            text = _PROVISIONAL_NAME.sub("?", show_condition(condition))
+            text = show_condition(condition)
             yield records.Assumption(text, fact.basis.value, None if fact.node is None else node_ref(fact.node))
     for basis, text in annotations.inferred.metadata.assumptions:
         yield records.Assumption(text, basis.value, None)
@@ -125,7 +122,7 @@ def _distinct(
 
 def _trouble(node: ir.Node, message: str) -> records.Conflict:
     value = node.outputs[0].name if node.outputs else None
-    return records.Conflict(value or "", node_ref(node), _PROVISIONAL_NAME.sub("?", message))
+    return records.Conflict(value or "", node_ref(node), message)
 
 
 def _unfinished(unfinished: Unfinished) -> records.Conflict:

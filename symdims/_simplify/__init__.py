@@ -15,7 +15,6 @@ from symdims._simplify import (
     indexing,
     loops,
     padding,
-    portable,
     reductions,
     regrouping,
     reshapes,
@@ -33,7 +32,7 @@ SIMPLIFICATIONS: tuple[Stage, ...] = (
     Walk("constants", constants.lift_constants),
     {
         "unused": [constants.drop_unused],
-        GUARD: [*portable.RULES, *EARLY_GUARDS],
+        GUARD: EARLY_GUARDS,
         "constants": [constants.replace_known],
         "folding": folding.RULES,
         "branches": [constants.inline_decided_branch],

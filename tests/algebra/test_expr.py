@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given
 
-from symdims._algebra.expr import broadcast, exact_quotient, product, substitute, symbol
+from symdims._algebra.expr import broadcast, exact_quotient, private_symbol, product, substitute, symbol
 from symdims._algebra.factoring import factors
 from symdims._algebra.parser import ParseError, parse
 from tests.algebra.formulas import grid, python_values, random_formula, randoms, seeded
@@ -60,3 +60,11 @@ def test_broadcast_is_not_a_maximum():
 def test_a_formula_has_no_truth_value():
     with pytest.raises(TypeError):
         bool(symbol("a"))
+
+
+def test_a_private_symbol_is_no_dim_of_the_same_name():
+    private, public = private_symbol("n"), symbol("n")
+    assert private.atom.is_private and not public.atom.is_private
+    assert substitute(private + public, {"n": 3}) == private + 3
+    assert substitute(private + public, {private.atom.name: 3}) == public + 3
+    assert repr(private + public) == "n + (?)"

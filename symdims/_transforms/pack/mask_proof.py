@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, Expr, symbol
+from symdims._algebra.expr import Dim, Expr, private_symbol
 from symdims._ops import MOVES
 from symdims._ops.axis_maps import AxisMap, Factor, factor_of
 from symdims._ops.slicing import cuts
@@ -43,7 +43,7 @@ ACTIVATIONS = ElementRange(-1e3, 1e3)
 _VANISHING_GAP = 200  # Softmax gives exactly 0 to a score this far below another.
 _MAX_DEPTH = 48
 _MAX_CONSTANT_SIZE = 1 << 22
-_POSITION_SYMBOLS = {role: symbol(f"\udc80{role.name}") for role in (IndexRole.REAL, IndexRole.PADDED)}
+_POSITION_SYMBOLS = {role: private_symbol(role.name) for role in (IndexRole.REAL, IndexRole.PADDED)}
 
 
 def elements(row: Factor | None = None, real: Factor | None = None, padded: Factor | None = None) -> Elements:

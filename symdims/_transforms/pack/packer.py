@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, symbol
+from symdims._algebra.expr import Dim, private_symbol
 from symdims._graph.walks import is_used
 from symdims._ops.tensor import DataType
 from symdims._rewriter.clone_node import resized, result_of, with_dims
@@ -23,7 +23,7 @@ from symdims._transforms.pack.mask_search import PackedNodes
 from symdims._transforms.pack.positions import computed_positions
 from symdims._transforms.pack.tokens import TokenLayout
 
-_TOKEN_COUNT = symbol("\udc80tokens")  # No model has a dim of this name.
+_TOKEN_COUNT = private_symbol("tokens")
 
 
 class _TokenIndices(NamedTuple):
