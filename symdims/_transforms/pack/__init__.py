@@ -6,7 +6,7 @@ original's at the real positions and at those that a node picks.
 
     mask_search     finds the input that is the padding mask
     analysis        finds the nodes whose skipped positions reach no other position
-    mask_proof      proves that the mask hides those positions, with `intervals`
+    mask_proof      proves that the mask hides those positions
     padded_outputs  decides what an output holds at padded positions
     positions       plans the nodes that choose, at run time, which positions to compute
     packer          plans the packed nodes

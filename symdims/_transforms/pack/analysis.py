@@ -12,7 +12,7 @@ from symdims._graph.walks import op_name, subgraphs
 from symdims._ops.axis_maps import AxisMap, Factor, Followed
 from symdims._rewriter.clone_node import is_quantized
 from symdims._rewriter.context import RewriteContext, operand, optional_operand
-from symdims._transforms.pack.intervals import ZERO
+from symdims._rewriter.value_ranges import ZERO
 from symdims._transforms.pack.mask_proof import (
     ACTIVATIONS,
     Elements,

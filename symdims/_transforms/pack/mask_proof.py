@@ -11,7 +11,6 @@ from collections.abc import Container, Sequence
 from enum import Enum, auto
 from typing import TypeAlias
 
-import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, private_symbol
@@ -20,8 +19,21 @@ from symdims._ops.axis_maps import AxisMap, Factor, factor_of
 from symdims._ops.slicing import cuts
 from symdims._ops.tensor import INTEGER_RANGES, DataType
 from symdims._rewriter.context import RewriteContext, operand, operands
-from symdims._transforms.pack import intervals
-from symdims._transforms.pack.intervals import ANY, ONE, ZERO, ZERO_TO_ONE, ElementRange
+from symdims._rewriter.value_ranges import (
+    ARITHMETIC,
+    COMPARISONS,
+    MAX_MASK_ELEMENTS,
+    ONE,
+    TRANSFERS,
+    UNBOUNDED,
+    ZERO,
+    ZERO_TO_ONE,
+    ValueRange,
+    exactly,
+    hull,
+    range_of_array,
+    transfer,
+)
 from symdims._transforms.pack.tokens import PaddingMask
 
 
@@ -36,13 +48,12 @@ class IndexRole(Enum):
 # The elements of a tensor that have these indices, and any index along its other factors.
 Elements: TypeAlias = frozenset[tuple[IndexRole, Factor]]
 # A formula is one of sizes and of the two positions.
-Contents: TypeAlias = "ElementRange | Expr"
+Contents: TypeAlias = "ValueRange | Expr"
 
 # We take activations and scores to lie in this range. Otherwise no bias of -10000 would hide a key.
-ACTIVATIONS = ElementRange(-1e3, 1e3)
+ACTIVATIONS = ValueRange(-1e3, 1e3)
 _VANISHING_GAP = 200  # Softmax gives exactly 0 to a score this far below another.
 _MAX_DEPTH = 48
-_MAX_CONSTANT_SIZE = 1 << 22
 _POSITION_SYMBOLS = {role: private_symbol(role.name) for role in (IndexRole.REAL, IndexRole.PADDED)}
 
 
@@ -63,7 +74,7 @@ def in_operand(axes: AxisMap, at: Elements, index: int, output: int = 0) -> Elem
     return frozenset(found)
 
 
-def outweighs(real: ElementRange, padded: ElementRange, added: ElementRange) -> bool:
+def outweighs(real: ValueRange, padded: ValueRange, added: ValueRange) -> bool:
     """True if Softmax gives 0 to a `padded` score beside a `real` one, when `added` is added to each."""
     if real.low == -math.inf:
         return False
@@ -83,7 +94,7 @@ class MaskProver:
         zeros: Container[ir.Value] = (),
     ) -> None:
         """Take the index `real_position` to be the real position, and the tensors `zeros` to hold 0."""
-        self._site = context
+        self._context = context
         self._mask = mask
         self._length = context.dims(mask.value)[1]
         self._activations = activations
@@ -91,10 +102,10 @@ class MaskProver:
         self._zeros = zeros
         self._cache: dict[tuple[ir.Value, Elements], Contents] = {}
 
-    def range_of(self, value: ir.Value, at: Elements, depth: int = _MAX_DEPTH) -> ElementRange:
+    def range_of(self, value: ir.Value, at: Elements, depth: int = _MAX_DEPTH) -> ValueRange:
         return self._as_range(self._contents(value, at, depth))
 
-    def hides(self, scores: ir.Value, at: Elements, added: ElementRange = ZERO, depth: int = _MAX_DEPTH) -> bool:
+    def hides(self, scores: ir.Value, at: Elements, added: ValueRange = ZERO, depth: int = _MAX_DEPTH) -> bool:
         """True if Softmax gives the padded key of `at` no weight, because a real key outweighs it.
 
         If `at` has a real query, that key is the query's own position. Otherwise it is any real one.
@@ -102,14 +113,14 @@ class MaskProver:
         real_key = frozenset((IndexRole.REAL if role is IndexRole.PADDED else role, factor) for role, factor in at)
         padded = self.range_of(scores, at, depth)
         real = self.range_of(scores, real_key, depth)
-        if self._site[scores].dtype is DataType.BOOL:
+        if self._context[scores].dtype is DataType.BOOL:
             return padded == ZERO and real == ONE
         return outweighs(real, padded, added)
 
-    def _as_range(self, contents: Contents | int) -> ElementRange:
-        if isinstance(contents, ElementRange):
+    def _as_range(self, contents: Contents | int) -> ValueRange:
+        if isinstance(contents, ValueRange):
             return contents
-        return ElementRange(*self._site.table.bounds(contents))
+        return ValueRange(*self._context.table.bounds(contents))
 
     def _contents(self, value: ir.Value, at: Elements, depth: int) -> Contents:
         if (value, at) in self._cache:
@@ -120,41 +131,41 @@ class MaskProver:
         if found is None:
             found = self._of_unknown(value)
         if isinstance(found, int):
-            found = ElementRange(found, found)
+            found = exactly(found)
         self._cache[value, at] = found
         return found
 
-    def _of_unknown(self, value: ir.Value) -> ElementRange:
-        dtype = self._site[value].dtype
+    def _of_unknown(self, value: ir.Value) -> ValueRange:
+        dtype = self._context[value].dtype
         if dtype is DataType.BOOL:
             return ZERO_TO_ONE
         if dtype not in INTEGER_RANGES and value in self._activations:
             return ACTIVATIONS
-        return ANY
+        return UNBOUNDED
 
-    def _of_source(self, value: ir.Value, at: Elements) -> ElementRange | Dim | None:
+    def _of_source(self, value: ir.Value, at: Elements) -> ValueRange | Dim | None:
         """Bound the mask, a Range or a constant. Return None for any other tensor."""
         if value in self._zeros:
             return ZERO
         if value is self._mask.value:
             return self._of_mask(at)
-        tensor = self._site[value]
+        tensor = self._context[value]
         if tensor.ramp:
             start, step = tensor.ramp[:2]
-            axis = factor_of(self._site.dims(value), 0)
+            axis = factor_of(self._context.dims(value), 0)
             for role, position in _POSITION_SYMBOLS.items():
                 if (role, axis) in at:
                     return start + step * position
             least, most = (self._as_range(end) for end in tensor.span or () if isinstance(end, int | Expr))
-            return ElementRange(least.low, most.high)
+            return ValueRange(least.low, most.high)
         if isinstance(tensor.fill, int | Expr):
             return tensor.fill
         if isinstance(tensor.fill, float):
-            return ElementRange(tensor.fill, tensor.fill)
+            return exactly(tensor.fill)
         return self._of_constant(value, at)
 
-    def _of_mask(self, at: Elements) -> ElementRange | None:
-        dims = self._site.dims(self._mask.value)
+    def _of_mask(self, at: Elements) -> ValueRange | None:
+        dims = self._context.dims(self._mask.value)
         if dims[0] != 1 and (IndexRole.ROW, factor_of(dims, 0)) not in at:
             return None  # Another row may hold any number.
         positions = factor_of(dims, 1)
@@ -164,29 +175,27 @@ class MaskProver:
             return ZERO if self._mask.padding else ONE
         return ZERO_TO_ONE
 
-    def _of_constant(self, value: ir.Value, at: Elements) -> ElementRange | None:
-        array = self._site.array(value, _MAX_CONSTANT_SIZE)
-        if array is None or array.size == 0 or array.dtype.kind not in "biuf":
+    def _of_constant(self, value: ir.Value, at: Elements) -> ValueRange | None:
+        array = self._context.array(value, MAX_MASK_ELEMENTS)
+        if array is None:
             return None
         diagonal = _real_axes(array.shape, at)
         if len(diagonal) == 2:
             array = array.diagonal(0, *diagonal)
-        if np.isnan(array).any():
-            return ANY
-        return ElementRange(float(array.min()), float(array.max()))
+        return range_of_array(array)
 
-    def _of_result(self, value: ir.Value, at: Elements, depth: int) -> ElementRange | Dim | None:
+    def _of_result(self, value: ir.Value, at: Elements, depth: int) -> ValueRange | Dim | None:
         """Bound a tensor by the operands of the node that computes it."""
         node = value.producer()
         if node is None or node.domain:
             return None
-        axes = self._site.axes(node)
+        axes = self._context.axes(node)
         if axes is None:
             return None
         if node.op_type in MOVES:
             source = in_operand(axes, at, 0, value.index() or 0) | self._along_cut_axes(node, at)
             return self._contents(operand(node, 0), source, depth)
-        if node.op_type in intervals.ELEMENTWISE:
+        if node.op_type in TRANSFERS:
             return self._of_elementwise(node, axes, at, depth)
         if node.op_type == "Trilu":
             return self._of_triangle(node, at, depth)
@@ -194,16 +203,16 @@ class MaskProver:
             return self._of_softmax(node, axes, at, depth)
         if node.op_type == "ReduceMax":
             return self._of_maximum(node, axes, at, depth)
-        if node.op_type == "CumSum" and self._site[value].dtype is DataType.INT64:
+        if node.op_type == "CumSum" and self._context[value].dtype is DataType.INT64:
             # Some models count their positions from the mask.
             summed = self.range_of(operand(node, 0), in_operand(axes, at, 0), depth)
-            return ElementRange(0, math.inf) if summed.low >= 0 else None
+            return ValueRange(0, math.inf) if summed.low >= 0 else None
         if axes.terms.macs != 0 or node.op_type in ("Sigmoid", "Tanh"):
             return ACTIVATIONS
         return None
 
-    def _of_elementwise(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ElementRange | Dim | None:
-        dtype = self._site[node.outputs[0]].dtype
+    def _of_elementwise(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ValueRange | Dim | None:
+        dtype = self._context[node.outputs[0]].dtype
         contents = []
         for index, value in enumerate(operands(node)):
             contents.append(self._contents(value, in_operand(axes, at, index), depth))
@@ -211,48 +220,51 @@ class MaskProver:
         formulas = [formula for formula in map(_as_formula, contents) if formula is not None]
         if len(formulas) == len(contents) == 2:
             left, right = formulas
-            if node.op_type in intervals.COMPARISONS:
-                return intervals.compare(node.op_type, self._as_range(left - right))
+            if node.op_type in COMPARISONS:
+                return transfer(node.op_type, dtype, [self._as_range(left - right), ZERO])
             if node.op_type in ("Add", "Sub", "Mul") and dtype is DataType.INT64:
-                formula: Dim = intervals.ARITHMETIC[node.op_type](left, right)
+                formula: Dim = ARITHMETIC[node.op_type](left, right)
                 return formula
-        return intervals.evaluate(node.op_type, dtype, [self._as_range(each) for each in contents])
+        ranges = list(map(self._as_range, contents))
+        if node.op_type == "Mul" and ZERO in ranges:
+            return ZERO  # The other factor may have no bound, but we take it to be finite.
+        return transfer(node.op_type, dtype, ranges)
 
     def _along_cut_axes(self, node: ir.Node, at: Elements) -> Elements:
         """Return the indices that are known along the axes which a Gather or Slice selects from."""
         found = set()
-        picked = constant_pick(self._site, node, self._length)
+        picked = constant_pick(self._context, node, self._length)
         if picked is not None and picked[1] == self._real_position:
             found.add((IndexRole.REAL, picked[0]))
         if node.op_type == "Slice":
             # A Slice from 0, as of a stored causal mask, leaves each position its index.
-            before = self._site.dims(operand(node, 0))
-            after = self._site.dims(node.outputs[0])
-            for cut in self._site.decode(cuts, node) or ():
+            before = self._context.dims(operand(node, 0))
+            after = self._context.dims(node.outputs[0])
+            for cut in self._context.decode(cuts, node) or ():
                 for role in IndexRole:
                     if cut.start == 0 and cut.step == 1 and (role, factor_of(after, cut.axis)) in at:
                         found.add((role, factor_of(before, cut.axis)))
         return frozenset(found)
 
-    def _of_triangle(self, node: ir.Node, at: Elements, depth: int) -> ElementRange:
+    def _of_triangle(self, node: ir.Node, at: Elements, depth: int) -> ValueRange:
         source, *shift = filter(None, node.inputs)
         kept = self.range_of(source, at, depth)
-        dims = self._site.dims(source)
-        offsets = self._site[shift[0]].ints if shift else (0,)
+        dims = self._context.dims(source)
+        offsets = self._context[shift[0]].ints if shift else (0,)
         is_diagonal = _real_axes(dims, at) == [len(dims) - 2, len(dims) - 1]
         if not offsets or not is_diagonal:
-            return intervals.hull([kept, ZERO])
+            return hull(kept, ZERO)
         is_upper = node.attributes.get_int("upper", 1)
         keeps_diagonal = offsets[0] <= 0 if is_upper else offsets[0] >= 0
         return kept if keeps_diagonal else ZERO
 
-    def _of_softmax(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ElementRange:
+    def _of_softmax(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ValueRange:
         is_padded_key = any((IndexRole.PADDED, keys) in at for keys in self._mixed_axes(node, axes))
         if is_padded_key and self.hides(operand(node, 0), at, depth=depth):
             return ZERO
         return ZERO_TO_ONE
 
-    def _of_maximum(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ElementRange | None:
+    def _of_maximum(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ValueRange | None:
         """A maximum over all positions is at least the element at the real position."""
         real = {(IndexRole.REAL, axis) for axis in self._mixed_axes(node, axes) if axis.size == self._length}
         if not real:
@@ -260,10 +272,10 @@ class MaskProver:
         reduced = in_operand(axes, at, 0)
         low = self.range_of(operand(node, 0), reduced | real, depth).low
         high = self.range_of(operand(node, 0), reduced, depth).high
-        return ElementRange(low, high)
+        return ValueRange(low, high)
 
     def _mixed_axes(self, node: ir.Node, axes: AxisMap) -> list[Factor]:
-        dims = self._site.dims(operand(node, 0))
+        dims = self._context.dims(operand(node, 0))
         return [factor_of(dims, axis) for axis in range(len(dims)) if axis - len(dims) not in axes.inputs[0]]
 
 
@@ -309,6 +321,6 @@ def _real_axes(dims: Sequence[Dim], at: Elements) -> list[int]:
 def _as_formula(contents: Contents) -> Dim | None:
     if isinstance(contents, Expr):
         return contents
-    if contents.is_point and float(contents.low).is_integer():
+    if contents.number is not None and float(contents.low).is_integer():
         return int(contents.low)
     return None
