@@ -231,7 +231,7 @@ class PaddingAnalysis:
         result = node.outputs[0]
         for tokens in self.tokens.get(result, ()):
             at_padding = self._prover.range_of(result, elements(tokens.rows, padded=tokens.positions))
-            if at_padding.is_point:
+            if at_padding.number is not None:
                 self.tokens[result].remove(tokens)
                 if self._prover.range_of(result, elements()) != at_padding:
                     self.masked.append((result, tokens.positions))

@@ -148,7 +148,7 @@ class OutputFills:
         (tokens,) = self._tokens[output]
         prover = self._prover_after_zeros(lowering)
         padded = prover.range_of(output, elements(tokens.rows, padded=tokens.positions))
-        if not padded.is_point or (self._site[output].dtype is DataType.BOOL and padded.low != 0):
+        if padded.number is None or (self._site[output].dtype is DataType.BOOL and padded.low != 0):
             return None
         return float(padded.low)
 
