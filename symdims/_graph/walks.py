@@ -1,27 +1,40 @@
-"""Small questions about nodes, and walks over nested graphs."""
+"""This module answers small questions about nodes, and holds the walks over graphs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import onnx_ir as ir
 
-MAP_DOMAIN = "symdims.map"  # of the opaque type that stands for a map, which onnx-ir lacks
+Item = TypeVar("Item")
+
+MAP_DOMAIN = "symdims.map"  # onnx-ir has no map type, so an opaque type of this domain stands in.
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
 def op_name(node: ir.Node) -> str:
-    """The operator with its domain, as in "com.microsoft.Gelu". A standard one has none."""
-    return f"{domain}.{node.op_type}" if (domain := node.domain) else node.op_type
+    """Return the operator with its domain, as in "com.microsoft.Gelu". A standard one has none."""
+    if node.domain:
+        return f"{node.domain}.{node.op_type}"
+    return node.op_type
 
 
 def is_used(value: ir.Value) -> bool:
+    """Return whether a node reads `value`, or its graph returns it."""
     return bool(value.uses()) or value.is_graph_output()
 
 
+def given_inputs(node: ir.Node) -> list[ir.Value]:
+    """Return the node's inputs, without the optional ones that are left out."""
+    return [value for value in node.inputs if value is not None]
+
+
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    """Return the graphs that are attributes of `node`."""
     found: list[ir.Graph] = []
-    for attribute in node.attributes.data.values():  # the plain dict is several times faster than its wrapper
+    # The plain dict is several times faster than its wrapper.
+    for attribute in node.attributes.data.values():
         kind = attribute.type
         if kind is _GRAPH and not attribute.is_ref():
             found.append(attribute.value)
@@ -31,7 +44,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def all_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """As `graph.all_nodes()`, which is several times slower."""
+    """Return the nodes of `graph` and its subgraphs. `graph.all_nodes()` is several times slower."""
     found = []
     for node in graph:
         found.append(node)
@@ -40,12 +53,61 @@ def all_nodes(graph: ir.Graph) -> list[ir.Node]:
     return found
 
 
+def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
+    """Yield the nodes in the subgraphs of `node`, at any depth."""
+    for graph in subgraphs(node):
+        yield from all_nodes(graph)
+
+
 def defined_values(graph: ir.Graph | ir.Function) -> Iterator[ir.Value]:
-    """Every value that `graph` or one of its subgraphs defines."""
+    """Yield every value that `graph` or one of its subgraphs defines."""
     yield from graph.inputs
     if isinstance(graph, ir.Graph):
-        yield from (value for value in graph.initializers.values() if not value.is_graph_input())
+        for value in graph.initializers.values():
+            if not value.is_graph_input():
+                yield value
     for node in graph:
         yield from node.outputs
         for subgraph in subgraphs(node):
             yield from defined_values(subgraph)
+
+
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """Return the node's inputs, and the values that its subgraphs read or return."""
+    values = given_inputs(node)
+    for graph in subgraphs(node):
+        values.extend(graph.outputs)
+        for inner in graph:
+            values.extend(read_by(inner))
+    return values
+
+
+def reachable(starts: Iterable[Item], step: Callable[[Item], Iterable[Item]]) -> Iterator[Item]:
+    """Yield `starts` and all that any number of steps lead to, each once and the nearest first.
+
+    For example, `reachable([node], ir.Node.successors)` yields `node` and all nodes downstream.
+    """
+    found = list(dict.fromkeys(starts))
+    seen = set(found)
+    for item in found:  # The list grows while it is read.
+        yield item
+        for neighbour in step(item):
+            if neighbour not in seen:
+                seen.add(neighbour)
+                found.append(neighbour)
+
+
+def upstream_nodes(values: Iterable[ir.Value | None]) -> set[ir.Node]:
+    """Return the nodes that compute `values`, and all nodes that lead to those by their inputs."""
+    producers = [value.producer() for value in values if value is not None]
+    return set(reachable(filter(None, producers), ir.Node.predecessors))
+
+
+def computed_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
+    """Return `sources` and the values that may depend on their elements, not only on their sizes."""
+    found = set(sources)
+    for node in graph:
+        reads_source = node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs)
+        if reads_source or subgraphs(node):  # A subgraph may read any value.
+            found.update(node.outputs)
+    return found

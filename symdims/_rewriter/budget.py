@@ -12,6 +12,10 @@ from symdims._inference.assumptions import Metadata
 _LEAST_DEFAULT = 2**20
 
 
+class OverBudget(Exception):
+    """A rule gives up, because its new constants would exceed the fold limit."""
+
+
 class FoldBudget:
     """One for the whole model. A run that had to refuse a fold notes what it spent, so that the next refuses it too."""
 
@@ -31,6 +35,9 @@ class FoldBudget:
         fits = growth <= 0 or self._spent + growth <= self.limit
         self._has_refused |= not fits
         return fits
+
+    def note_refusal(self) -> None:
+        self._has_refused = True
 
     def spend(self, growth: int) -> None:
         """A fold that frees bytes gives back what earlier ones took, and no more."""

@@ -13,7 +13,7 @@ from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._graph.walks import op_name
 from symdims._ops import KEEP_ORDER
 from symdims._ops.axis_maps import AxisMap, Factor, locate
-from symdims._rewriter.context import RewriteContext, producer
+from symdims._rewriter.context import GraphFacts, producer
 from symdims._rewriter.plan import Declined, Operand, Output, Planned, new
 from symdims._rewriter.plan_builder import PlanBuilder
 
@@ -79,7 +79,7 @@ def with_size(dims: Sequence[Dim], factor: Factor | None, size: Dim) -> tuple[Di
     return (*dims[:axis], outer * size * inner, *dims[axis + 1 :])
 
 
-def work(context: RewriteContext, node: ir.Node, axes: AxisMap) -> Dim:
+def work(context: GraphFacts, node: ir.Node, axes: AxisMap) -> Dim:
     """Its multiply-adds, and the elements that it writes."""
     return 0 if node.op_type in KEEP_ORDER else axes.terms.macs + product(context.dims(node.outputs[0]))
 

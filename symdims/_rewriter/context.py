@@ -1,9 +1,9 @@
-"""The node that a rule looks at, and the questions that it may ask about the nodes around it."""
+"""A rule looks at one node, and may ask these questions about the graph around it."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -13,78 +13,155 @@ from numpy.typing import NDArray
 from symdims._algebra.expr import Dim
 from symdims._errors import SymdimsError
 from symdims._graph.walks import op_name
+from symdims._inference.result import Inference
 from symdims._ops.axis_maps import AxisMap
 from symdims._ops.registry import kind
 from symdims._ops.tensor import Tensor
 from symdims._ort.targets import KERNEL_FLOATS
+from symdims._rewriter.budget import OverBudget
 from symdims._rewriter.constants import read
 from symdims._rewriter.editor import Editor
+from symdims._rewriter.options import Options
 from symdims._rewriter.plan import Declined, Input, Operand, Plan
+from symdims._rewriter.storage import Storage
 
 Answer = TypeVar("Answer")
 Shaped: TypeAlias = "ir.Value | tuple[Dim, ...] | list[Dim] | None"
 
 _NUMBERS = frozenset([int, float])
-_SHAPES = (tuple, list)  # to find that something is no `ir.Value` takes long, since that class has a protocol
+# `isinstance(x, ir.Value)` is slow to say no, because that class has a protocol.
+_SHAPES = (tuple, list)
 
 
-class RewriteContext:
-    """One node, with what is proved in its graph. No method changes the model, the table or the assumptions."""
+class GraphFacts:
+    """This read-only view tells what is proved in one graph, by default the main graph.
 
-    def __init__(self, editor: Editor, node: ir.Node) -> None:
-        self.editor, self.node, self.opset, self.target = editor, node, editor.opset, editor.options.target
-        self.scope = editor.inferred.scope(node.graph)
-        self.table, self.stored, self._tensors = self.scope.table, editor.inferred.stored, editor.tensors
+    It stays up to date while the editor commits plans. No method changes the model, the
+    equivalence table or the assumptions. `facts[value]` is what is known of a tensor.
+    """
+
+    def __init__(self, editor: Editor, graph: ir.Graph | None = None) -> None:
+        self.editor = editor
+        self._editor = editor
+        self._tensors = editor.tensors
+        self.model = editor.model
+        self.inferred: Inference = editor.inferred
+        self.opset = editor.opset
+        self.target = editor.options.target
+        self.scope = self.inferred.scope(graph)
+        self.table = self.scope.table
+        self.stored = self.inferred.stored
+
+    def at(self, node: ir.Node) -> RewriteContext:
+        """Return the context in which a rule looks at `node`."""
+        return RewriteContext(self._editor, node)
+
+    @property
+    def options(self) -> Options:
+        return self._editor.options
+
+    @property
+    def positions(self) -> Mapping[ir.Node, tuple[float, ...]]:
+        """Each node that may run has a key here, and the keys sort in the order of execution."""
+        return self._editor.positions
+
+    @property
+    def outer(self) -> Mapping[ir.Graph, ir.Graph | None]:
+        """This maps each subgraph that may run to the graph around it."""
+        return self._editor.outer
+
+    @property
+    def edits(self) -> int:
+        """This count grows whenever the model changes."""
+        return self._editor.edits
+
+    @property
+    def storage(self) -> Storage:
+        return self._editor.storage
+
+    @property
+    def memo(self) -> dict[Hashable, Any]:
+        """A rule may cache its own findings here, under its own key, until the round ends."""
+        return self._editor.memo
 
     def __getitem__(self, value: ir.Value) -> Tensor:
         return self._tensors[value]
 
-    @property
-    def result(self) -> Tensor:
-        return self._tensors[self.node.outputs[0]]
+    def kind(self, node: ir.Node) -> str | None:
+        """Return the node's operator, or None if it has a form that the rules do not know."""
+        return self._editor.kinds[node]
+
+    def in_order(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+        """Return `nodes` in the order of execution."""
+        return sorted(nodes, key=self.positions.__getitem__)
+
+    def is_frozen(self, node: ir.Node) -> bool:
+        """Return whether `node` must stay, because ONNX Runtime must learn no more of its shape."""
+        return self._editor.is_frozen(node)
+
+    def keeps_last_bit(self, node: ir.Node) -> bool:
+        """Return whether a later node, such as a Floor, needs the node's results bit for bit."""
+        return not self._editor.steps.keep_last_bit.isdisjoint(node.outputs)
+
+    def objection(self, plan: Plan) -> str | None:
+        """Return the reason why the editor would refuse `plan`, if there is one."""
+        return self._editor.objection(plan)
 
     def dims(self, value: ir.Value) -> tuple[Dim, ...]:
-        """In their simplest form. The rank must be known."""
+        """Return the dims of `value` in their simplest form. The rank must be known."""
         return tuple(map(self.table.simplify, self[value].dims))
 
-    def replace(self, result: Operand | None) -> Plan | None:
-        """The plan that puts `result`, if there is one, in the place of the node's first output."""
-        return None if result is None else Plan({self.node.outputs[0]: result})
-
-    def replace_input(self, index: int, value: Operand) -> Plan:
-        return Plan({Input(self.node, index): value})
-
     def allowed(self, *ops: str) -> str | None:
-        """The first of these fused operators that the target takes at the model's opset."""
-        return next((op for op in ops if self.opset in self.target.operators.get(op, ())), None)
+        """Return the first of these fused operators that the target takes at the model's opset."""
+        for op in ops:
+            if self.opset in self.target.operators.get(op, ()):
+                return op
+        return None
 
-    def decode(self, decoder: Callable[..., Answer], node: ir.Node | None = None) -> Answer | None:
-        return self.editor.inferred.decode(decoder, node or self.node)
+    def decode(self, decoder: Callable[..., Answer], node: ir.Node) -> Answer | None:
+        """Return what `decoder` reads from the node's attributes and operands, if they are known."""
+        return self.inferred.decode(decoder, node)
 
-    def axes(self, node: ir.Node | None = None) -> AxisMap | None:
-        node = self.node if node is None else node
-        return self.editor.inferred.axis_map(node) if self.editor.kinds[node] else None
+    def axes(self, node: ir.Node) -> AxisMap | None:
+        """Return the node's axis map, if it has one."""
+        if self._editor.kinds[node]:
+            return self.inferred.axis_map(node)
+        return None
 
     def array(self, value: ir.Value, limit: float) -> NDArray[Any] | None:
-        """The contents of `value`, if they are stored or computed by inference, and at most `limit` elements."""
+        """Return the contents of `value`, if they are known and have at most `limit` elements."""
         tensor = self._tensors[value]
-        is_known = tensor.elements is not None and _NUMBERS.issuperset(map(type, tensor.elements))
-        stored = None if is_known else self.stored(value)
-        if not is_known and stored is None:
+        stored = None
+        if tensor.elements is None or not _NUMBERS.issuperset(map(type, tensor.elements)):
+            stored = self.stored(value)
+            if stored is None:
+                return None
+        shape = tensor.static
+        if tensor.dtype is None or shape is None or math.prod(shape) > limit:
             return None
-        if tensor.dtype is None or (static := tensor.static) is None or math.prod(static) > limit:
-            return None
-        return np.array(tensor.elements, tensor.dtype.numpy()).reshape(static) if stored is None else read(stored)
+        if stored is not None:
+            return read(stored)
+        return np.array(tensor.elements, tensor.dtype.numpy()).reshape(shape)
 
     def same_dims(self, first: Shaped, second: Shaped) -> bool:
-        """Whether two shapes, or those of two values, are known and proved equal."""
-        a = first if first is None or isinstance(first, _SHAPES) else self._tensors[first].shape
-        b = second if second is None or isinstance(second, _SHAPES) else self._tensors[second].shape
-        return a is not None and b is not None and (a == b or (len(a) == len(b) and all(map(self.table.equal, a, b))))
+        """Return whether two shapes, or those of two values, are known and proved equal."""
+        if first is not None and not isinstance(first, _SHAPES):
+            first = self._tensors[first].shape
+        if second is not None and not isinstance(second, _SHAPES):
+            second = self._tensors[second].shape
+        if first is None or second is None or len(first) != len(second):
+            return False
+        return first == second or all(map(self.table.equal, first, second))
 
     def unproved_broadcast(self, dims: Sequence[Dim], target: Sequence[Dim]) -> list[tuple[Dim, Dim]]:
-        """The dims that are neither 1 nor proved equal to their counterpart."""
-        return [pair for pair in zip(reversed(dims), reversed(target)) if pair[0] != 1 and not self.table.equal(*pair)]
+        """Return the dims that are neither 1 nor proved equal, each with its counterpart."""
+        pairs = zip(reversed(dims), reversed(target))
+        return [pair for pair in pairs if pair[0] != 1 and not self.table.equal(*pair)]
+
+    def require_budget(self, growth: int) -> None:
+        """Raise OverBudget unless the constants may grow by so many bytes. That ends the rule."""
+        if not self._editor.budget.allows(growth):
+            raise OverBudget
 
     def require_float(self, value: ir.Value) -> None:
         """The fused kernels compute in float32, which would cost a float64 model its accuracy."""
@@ -92,61 +169,105 @@ class RewriteContext:
             raise Declined("the element type is not float32 or float16")
 
     def require_dims(self, value: ir.Value) -> tuple[Dim, ...]:
-        if (dims := self[value].shape) is None:
+        """Return the dims of `value`, or decline if its rank is unknown."""
+        dims = self[value].shape
+        if dims is None:
             raise Declined("the rank is unknown")
         return dims
 
     def require_equal(self, reason: str, *pairs: tuple[Dim, Dim]) -> None:
-        if unequal := [pair for pair in pairs if not self.table.equal(*pair)]:
+        """Decline for this reason, unless the dims of each pair are proved equal."""
+        unequal = [pair for pair in pairs if not self.table.equal(*pair)]
+        if unequal:
             raise Declined(reason, *unequal)
+
+
+class RewriteContext(GraphFacts):
+    """A rule gets the node that it looks at, with the facts of that node's graph."""
+
+    def __init__(self, editor: Editor, node: ir.Node) -> None:
+        GraphFacts.__init__(self, editor, node.graph)
+        self.node = node
+
+    @property
+    def result(self) -> Tensor:
+        """This is what is known of the node's first output."""
+        return self._tensors[self.node.outputs[0]]
+
+    def decode(self, decoder: Callable[..., Answer], node: ir.Node | None = None) -> Answer | None:
+        return self.inferred.decode(decoder, node or self.node)
+
+    def axes(self, node: ir.Node | None = None) -> AxisMap | None:
+        return super().axes(node or self.node)
+
+    def replace(self, result: Operand | None) -> Plan | None:
+        """Return the plan that replaces the node's first output by `result`, if there is one."""
+        if result is None:
+            return None
+        return Plan({self.node.outputs[0]: result})
+
+    def replace_input(self, index: int, value: Operand) -> Plan:
+        """Return the plan that gives the node another input."""
+        return Plan({Input(self.node, index): value})
 
 
 Rewrite: TypeAlias = Callable[[RewriteContext], Plan | None]
 
 
 class Rule(NamedTuple):
+    """A rule is a rewrite, with the operators on which it is tried. `on` makes one."""
+
     anchors: frozenset[str | None]
     after: frozenset[str]
     apply: Rewrite
 
 
 def on(*anchors: str | None, after: Iterable[str] = ()) -> Callable[[Rewrite], Rule]:
-    """Make a rule for these operators, or for all if none is given. It takes effect where a rule set lists it.
+    """Make a rule for these operators, or for all if none is given. A rule set must list it.
 
-    `after` only saves time: the rule finds nothing unless one of these standard operators computes an input.
+    `after` only saves time: the rule is tried only if one of those operators computes an input.
     """
     return lambda apply: Rule(frozenset(anchors), frozenset(after), apply)
 
 
 def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
-    """The node that computes `value`, if it is one of these operators."""
-    if value is None or (node := value.producer()) is None:
+    """Return the node that computes `value`, if it is one of these operators in a known form."""
+    if value is None:
         return None
-    return node if (op_name(node) if node.domain else node.op_type) in ops and kind(node) else None
+    node = value.producer()
+    if node is not None and op_name(node) in ops and kind(node):
+        return node
+    return None
 
 
 def sole_user(value: ir.Value) -> ir.Node | None:
-    """The only node that reads `value`, if it is in the same graph and `value` is no output."""
+    """Return the only node that reads `value`, if it is in the same graph and `value` is no output."""
     users = value.consumers()
-    return users[0] if len(users) == 1 and users[0].graph is value.graph and not value.is_graph_output() else None
+    if len(users) == 1 and users[0].graph is value.graph and not value.is_graph_output():
+        return users[0]
+    return None
 
 
 def operands(node: ir.Node) -> list[ir.Value]:
-    """The inputs of an operator that has no optional ones."""
+    """Return the inputs of an operator that has no optional ones."""
     inputs = node.inputs
-    return (
-        [operand(node, index) for index in range(len(inputs))] if None in inputs else cast("list[ir.Value]", [*inputs])
-    )
+    if None in inputs:
+        operand(node, inputs.index(None))  # This raises the error.
+    return cast("list[ir.Value]", [*inputs])
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
-    """An input that the operator requires."""
-    inputs = node.inputs
-    if index >= len(inputs) or (value := inputs[index]) is None:
-        raise SymdimsError(f"{node.op_type} {node.name or node.outputs[0].name!r} lacks input {index}, which it needs")
+    """Return an input that the operator requires."""
+    value = optional_operand(node, index)
+    if value is None:
+        name = node.name or node.outputs[0].name
+        raise SymdimsError(f"{node.op_type} {name!r} lacks input {index}, which it needs")
     return value
 
 
 def optional_operand(node: ir.Node, index: int) -> ir.Value | None:
+    """Return an input of `node`, or None if it is left out."""
     inputs = node.inputs
-    return inputs[index] if index < len(inputs) else None
+    if index < len(inputs):
+        return inputs[index]
+    return None

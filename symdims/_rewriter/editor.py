@@ -78,6 +78,7 @@ class Editor:
         self.edits, self._frozen = 0, frozen
         self.built: dict[Planned, ir.Node] = {}  # by the last commit
         self.computed: dict[Hashable, ir.Node] = {}  # an index of the nodes seen so far, for finding duplicates
+        self.memo: dict[Hashable, Any] = {}
         self.positions: dict[ir.Node, tuple[float, ...]] = {}  # of the nodes that may run; they sort in order
         self.outer: dict[ir.Graph, ir.Graph | None] = {}  # the graph around each subgraph that may run
         self._number(self.model.graph)

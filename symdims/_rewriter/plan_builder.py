@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.condition import Condition
-from symdims._algebra.expr import Dim, Kind, exact_quotient
+from symdims._algebra.expr import Atom, Dim, Kind, all_terms, exact_quotient
 from symdims._inference.table import EquivalenceTable
 from symdims._ops.axis_maps import Factor
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined, Operand, Planned, ints, new
 from symdims._rewriter.views import Layout, joined, size_of
 
@@ -23,13 +25,14 @@ _COMMON_SIZES = (Kind.MAX, Kind.BROADCAST)
 class PlanBuilder:
     """Planned nodes that know their dims, and the assumptions that they need, in a table of the draft's own."""
 
-    def __init__(self, context: RewriteContext, measurable: Iterable[ir.Value]) -> None:
+    def __init__(self, facts: GraphFacts, measurable: Iterable[ir.Value] = (), *, any_formula: bool = False) -> None:
         """Sizes are read off the model's inputs, or else off the `measurable` values."""
-        self.context, self.table = context, context.table
+        self.context, self.table = facts, facts.table
+        self._any_formula = any_formula
         self.assumptions: tuple[Condition, ...] = ()
         self._holders: dict[Dim, tuple[Operand, int]] = {}
-        for value in (*context.editor.model.graph.inputs, *measurable):
-            self.measure(value, context[value].shape or ())
+        for value in (*facts.model.graph.inputs, *measurable):
+            self.measure(value, facts[value].shape or ())
 
     def measure(self, x: Operand, dims: Sequence[Dim]) -> None:
         """Let sizes be read off `x` too."""
@@ -115,7 +118,68 @@ class PlanBuilder:
         is_constant = all(isinstance(dim, int) for dim in dims)
         return ints(dims) if is_constant else new("Concat", *map(self._size, dims), axis=0)
 
+    @contextmanager
+    def inside(self) -> Iterator[None]:
+        """Forget afterwards what was measured in a subgraph, since it cannot be read outside."""
+        holders = dict(self._holders)
+        yield
+        self._holders = holders
+
+    def first_along(self, x: Operand, axis: int) -> Operand:
+        """Cut an axis down to its first position."""
+        dims = list(self.dims(x))
+        if dims[axis] == 1:
+            return x
+        dims[axis] = 1
+        return new("Slice", x, dims=dims, starts=[0], ends=[1], axes=[axis])
+
+    def transposed(self, x: Operand, perm: list[int]) -> Operand:
+        if perm == sorted(perm):
+            return x
+        return new("Transpose", x, dims=[self.dims(x)[axis] for axis in perm], perm=perm)
+
+    def scalar(self, dim: Dim) -> Operand:
+        if isinstance(dim, int):
+            return ints(dim)
+        return new("Squeeze", self._size(dim), dims=(), axes=[0])
+
+    def positions(self, dims: Sequence[Dim], axis: int, start: Dim = 0) -> Operand:
+        """Return a tensor that counts along one axis, and broadcasts to `dims`."""
+        counted = new("Range", self.scalar(start), self.scalar(start + dims[axis]), ints(1), dims=[dims[axis]])
+        return self.reshape(counted, [dim if i == axis else 1 for i, dim in enumerate(dims)])
+
+    def _formula(self, dim: Dim) -> Operand:
+        """Compute a dim as a sum of products."""
+        held = self._computed(dim, steps=0)
+        if held is not None:
+            return held
+        terms = []
+        for atoms, coefficient in all_terms(dim):
+            factors = list(map(self._atom, atoms))
+            if coefficient != 1 or not atoms:
+                factors.append(ints([coefficient]))
+            terms.append(reduce(partial(new, "Mul"), factors))
+        return reduce(partial(new, "Add"), terms)
+
+    def _atom(self, atom: Atom) -> Operand:
+        held = self._computed(atom.dim, steps=0)
+        if held is not None:
+            return held
+        if atom.kind not in (Kind.FLOOR_DIV, Kind.MIN, Kind.MAX):
+            raise Declined("one of its sizes depends on data, and no tensor before it holds that size")
+        parts = list(map(self._size, atom.args))
+        if atom.kind is Kind.FLOOR_DIV:
+            dividend, divisor = parts
+            if not self.table.at_least(atom.args[0], 0):  # Div would round a negative number up.
+                dividend = new("Sub", dividend, new("Mod", *parts))
+            return new("Div", dividend, divisor)
+        if self.context.opset < 12:
+            raise Declined("its sizes take a Min or Max of integers, and so opset 12: ask for a newer opset too")
+        return new("Min" if atom.kind is Kind.MIN else "Max", *parts)
+
     def _size(self, dim: Dim) -> Operand:
+        if self._any_formula:
+            return self._formula(dim)
         if (size := self._computed(dim, steps=2)) is None:
             raise Declined("no tensor holds a size that the fused operator needs")
         return size

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import REMEMBERED, Dim, exact_quotient, product
 from symdims._ops.axis_maps import Factor, factor_of
-from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.context import GraphFacts, operand
 
 MAX_STEPS = 16  # of any walk along a chain, so that the work for one block is bounded
 
@@ -98,22 +98,22 @@ def _part_of(whole: Axis, factor: Factor) -> Axis | None:
     return None if own is None else own[1]
 
 
-def traced(context: RewriteContext, view: View) -> Iterator[View]:
+def traced(facts: GraphFacts, view: View) -> Iterator[View]:
     """`view`, then the same elements as a view of each earlier value."""
     yield view
     for _ in range(MAX_STEPS):
-        if (earlier := step_back(context, view)) is None:
+        if (earlier := step_back(facts, view)) is None:
             return
         yield (view := earlier)
 
 
-def step_back(context: RewriteContext, view: View) -> View | None:
+def step_back(facts: GraphFacts, view: View) -> View | None:
     """Through a node that only moves or repeats elements."""
     node = view.source.producer()
-    if node is None or (axes := context.axes(node)) is None or not axes.terms.moves:
+    if node is None or (axes := facts.axes(node)) is None or not axes.terms.moves:
         return None
     (source, *_), (result,) = axes.inputs, axes.outputs
-    if product(factor.size for factor in result.values()) != product(context.dims(view.source)):
+    if product(factor.size for factor in result.values()) != product(facts.dims(view.source)):
         return None  # an axis may be repeated, or may not
     steps = [Factor(size, source[label].stride if label in source else 0) for label, (size, _) in result.items()]
     inner = tuple((factor,) for factor in reversed(steps) if factor.size != 1)
@@ -127,11 +127,9 @@ def broadcast_layout(dims: Sequence[Dim], target: Sequence[Dim]) -> Layout:
     return tuple(axis or repeated(wanted) for axis, wanted in zip(padded, target))
 
 
-def as_view_of(context: RewriteContext, value: ir.Value, earlier: ir.Value, axes: Layout) -> Layout | None:
+def as_view_of(facts: GraphFacts, value: ir.Value, earlier: ir.Value, axes: Layout) -> Layout | None:
     """`value`, if it only rearranges `earlier`, as a view of what `earlier` is the view `axes` of."""
-    if product(context.dims(value)) != product(context.dims(earlier)):
+    if product(facts.dims(value)) != product(facts.dims(earlier)):
         return None
-    view = next(
-        (each for each in traced(context, View(value, dense(context.dims(value)))) if each.source is earlier), None
-    )
+    view = next((each for each in traced(facts, View(value, dense(facts.dims(value)))) if each.source is earlier), None)
     return None if view is None else composed(view.axes, axes)

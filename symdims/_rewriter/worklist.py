@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from symdims._rewriter.budget import OverBudget
 from symdims._rewriter.context import RewriteContext, Rule
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Declined, Plan
@@ -133,6 +134,9 @@ def _worklist(editor: Editor, rules: _Index, seen: int, log: Log) -> Iterator[tu
                 continue
             try:
                 plan = apply(context := context or RewriteContext(editor, node))
+            except OverBudget:
+                editor.budget.note_refusal()
+                continue
             except Declined as declined:
                 log.misses[name, node] = declined.with_traceback(None)
                 continue

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial, reduce
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from symdims._algebra.expr import Atom, Dim, Kind, all_terms
 from symdims._errors import SymdimsError
-from symdims._graph.walks import defined_values, subgraphs
+from symdims._graph.walks import defined_values
+from symdims._graph.walks import read_by as read_by
 from symdims._ops.axis_maps import Regrouped, Term, spelled_out
 from symdims._rewriter.constants import named
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.names import Names
-from symdims._rewriter.plan import Declined, Operand, Output, Planned, in_form_of_opset, ints, new
+from symdims._rewriter.plan import Operand, Output, Planned, in_form_of_opset
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._transforms.dynamic.request import AxisNames
 
@@ -34,16 +33,6 @@ def describe(thing: ir.Node | ir.Value) -> str:
     if isinstance(thing, ir.Node):
         return f"{thing.op_type} {thing.name or thing.outputs[0].name!r}"
     return f"the {'input' if thing.is_graph_input() else 'constant'} {thing.name!r}"
-
-
-def read_by(node: ir.Node) -> list[ir.Value]:
-    """Return the node's inputs, and the values that its subgraphs read."""
-    values = list(filter(None, node.inputs))
-    for graph in subgraphs(node):
-        values.extend(graph.outputs)
-        for inner in graph:
-            values.extend(read_by(inner))
-    return values
 
 
 def labels_of(terms: Sequence[Term], index: int, rank: int) -> list[Hashable]:
@@ -72,66 +61,8 @@ def name_axes(model: ir.Model, names: AxisNames) -> None:
 
 
 class Sketch(PlanBuilder):
-    """A draft that can compute any formula of the sizes that it has measured."""
-
-    @contextmanager
-    def inside(self) -> Iterator[None]:
-        """Forget afterwards what was measured in a subgraph, since it cannot be read outside."""
-        holders = dict(self._holders)
-        yield
-        self._holders = holders
-
-    def first_along(self, x: Operand, axis: int) -> Operand:
-        """Cut an axis down to its first position."""
-        dims = list(self.dims(x))
-        if dims[axis] == 1:
-            return x
-        dims[axis] = 1
-        return new("Slice", x, dims=dims, starts=[0], ends=[1], axes=[axis])
-
-    def transposed(self, x: Operand, perm: list[int]) -> Operand:
-        if perm == sorted(perm):
-            return x
-        return new("Transpose", x, dims=[self.dims(x)[axis] for axis in perm], perm=perm)
-
-    def scalar(self, dim: Dim) -> Operand:
-        if isinstance(dim, int):
-            return ints(dim)
-        return new("Squeeze", self._size(dim), dims=(), axes=[0])
-
-    def positions(self, dims: Sequence[Dim], axis: int, start: Dim = 0) -> Operand:
-        """Return a tensor that counts along one axis, and broadcasts to `dims`."""
-        counted = new("Range", self.scalar(start), self.scalar(start + dims[axis]), ints(1), dims=[dims[axis]])
-        return self.reshape(counted, [dim if i == axis else 1 for i, dim in enumerate(dims)])
-
-    def _size(self, dim: Dim) -> Operand:
-        """Compute a dim as a sum of products."""
-        held = self._computed(dim, steps=0)
-        if held is not None:
-            return held
-        terms = []
-        for atoms, coefficient in all_terms(dim):
-            factors = list(map(self._atom, atoms))
-            if coefficient != 1 or not atoms:
-                factors.append(ints([coefficient]))
-            terms.append(reduce(partial(new, "Mul"), factors))
-        return reduce(partial(new, "Add"), terms)
-
-    def _atom(self, atom: Atom) -> Operand:
-        held = self._computed(atom.dim, steps=0)
-        if held is not None:
-            return held
-        if atom.kind not in (Kind.FLOOR_DIV, Kind.MIN, Kind.MAX):
-            raise Declined("one of its sizes depends on data, and no tensor before it holds that size")
-        parts = list(map(self._size, atom.args))
-        if atom.kind is Kind.FLOOR_DIV:
-            dividend, divisor = parts
-            if not self.table.at_least(atom.args[0], 0):  # Div would round a negative number up.
-                dividend = new("Sub", dividend, new("Mod", *parts))
-            return new("Div", dividend, divisor)
-        if self.context.opset < 12:
-            raise Declined("its sizes take a Min or Max of integers, and so opset 12: ask for a newer opset too")
-        return new("Min" if atom.kind is Kind.MIN else "Max", *parts)
+    def __init__(self, facts: GraphFacts, measurable: Sequence[ir.Value]) -> None:
+        super().__init__(facts, measurable, any_formula=True)
 
 
 class NodeInserter:
