@@ -17,7 +17,7 @@ from symdims._rewriter.context import RewriteContext, on, operand, operands, pro
 from symdims._rewriter.plan import Plan, ints, new
 from symdims._rewriter.plan_builder import EXPAND_OPSET
 from symdims._simplify.elementwise import without_neutral
-from symdims._simplify.order import MAX_CHAIN, padded
+from symdims._simplify.matching import MAX_CHAIN, padded
 
 _MASK_RANK = 2  # a vector is a bias or a gain, which fused operators take
 _MAX_MASK = 2**18

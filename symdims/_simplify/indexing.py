@@ -13,7 +13,7 @@ from symdims._ops.layout import permutation
 from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
 from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
 from symdims._simplify import index_arithmetic
-from symdims._simplify.order import same_count
+from symdims._simplify.matching import same_count
 from symdims._simplify.progressions import Progression, box, progression
 from symdims._simplify.reshapes import with_dims
 from symdims._simplify.sizes import holds_sizes

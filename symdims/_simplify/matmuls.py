@@ -13,7 +13,7 @@ from symdims._ops import RESHAPES
 from symdims._ops.einsum import subscripts
 from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer, sole_user
 from symdims._rewriter.plan import Operand, Plan, ints, new
-from symdims._simplify.order import MAX_CHAIN, same_count
+from symdims._simplify.matching import MAX_CHAIN, same_count
 from symdims._simplify.reshapes import with_dims
 
 

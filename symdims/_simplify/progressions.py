@@ -13,7 +13,7 @@ from symdims._algebra.expr import Dim, Expr, product
 from symdims._ops.registry import kind
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import RewriteContext, operand, operands, producer
-from symdims._simplify.order import MAX_CHAIN, keeps_order, padded, same_count
+from symdims._simplify.matching import MAX_CHAIN, keeps_order, padded, same_count
 
 _MAX_INDICES = 2**22  # of a constant that is worth comparing
 

@@ -12,7 +12,7 @@ from symdims._ops.layout import constant_axes
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import RewriteContext, on, operand, producer, sole_user
 from symdims._rewriter.plan import Plan, Planned, ints, new
-from symdims._simplify.order import same_count
+from symdims._simplify.matching import same_count
 from symdims._simplify.sizes import holds_sizes
 
 _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare")

@@ -10,7 +10,7 @@ from symdims._algebra.expr import Dim
 from symdims._ops import ELEMENTWISE, RESHAPES
 from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
 from symdims._rewriter.plan import Operand, Plan, ints, new
-from symdims._simplify.order import padded, same_count
+from symdims._simplify.matching import padded, same_count
 from symdims._simplify.reshapes import with_dims
 from symdims._simplify.sizes import holds_sizes
 

@@ -12,7 +12,7 @@ from symdims._ops.tensor import TRACKED_FLOATS
 from symdims._rewriter.context import RewriteContext, on, operand
 from symdims._rewriter.plan import Input, Operand, Plan, Planned, ints, new
 from symdims._rewriter.plan_builder import added_ones, constant_target
-from symdims._simplify.order import MAX_CHAIN, RESHAPES_AT_TIMES, keeps_order, same_count
+from symdims._simplify.matching import MAX_CHAIN, RESHAPES_AT_TIMES, keeps_order, same_count
 from symdims._simplify.sizes import holds_sizes
 
 

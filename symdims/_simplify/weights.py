@@ -13,7 +13,7 @@ from symdims._rewriter.context import RewriteContext, on, operand, operands, opt
 from symdims._rewriter.plan import Operand, Plan, new
 from symdims._simplify.evaluation import Array
 from symdims._simplify.folding import MAX_INPUT_BYTES, freed, size_in_bytes
-from symdims._simplify.order import padded
+from symdims._simplify.matching import padded
 
 _NORMS = ("BatchNormalization", "InstanceNormalization")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", *_NORMS)  # each takes an input, a weight and a bias

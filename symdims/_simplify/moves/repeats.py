@@ -14,7 +14,7 @@ from symdims._rewriter.clone_node import is_quantized, resized, with_size
 from symdims._rewriter.context import RewriteContext, on, operand, producer, sole_user
 from symdims._rewriter.plan import Declined, Operand, Plan, new
 from symdims._rewriter.plan_builder import EXPAND_OPSET, PlanBuilder
-from symdims._simplify.order import padded
+from symdims._simplify.matching import padded
 
 _MAPPED = [
     ".".join(key).lstrip(".")
