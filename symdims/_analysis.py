@@ -1,4 +1,4 @@
-"""Query what inference found."""
+"""This module holds `Analysis`, through which users query what inference found."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numbers import Integral, Real
 import onnx_ir as ir
 
 from symdims._algebra.condition import equals, evaluate, show_condition
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, substitute
 from symdims._benchmark.fit import largest_fit
 from symdims._cost.model import CostModel
 from symdims._errors import SymdimsError
@@ -23,94 +23,101 @@ from symdims._inference.facts import Basis, Fact
 from symdims._inference.result import Inference
 from symdims._inference.table import EquivalenceTable
 from symdims._pipeline import ALL_STAGES, apply_transforms, prepared, rewrite
-from symdims._report.costs import cost_of, input_sizes
+from symdims._report.costs import cost_of
 from symdims._report.describe import count_nodes, describe, with_rewrites
 from symdims._report.explain import explain, read_dim
 from symdims._report.freeable import freeable_axes
 from symdims._report.hints import hints
 from symdims._report.records import Constraint, Cost, Fit, Report
 from symdims._rewriter.options import Options
-from symdims._sizes.constraints import Demand, simplest_demands
-from symdims._sizes.one_free_dim import OneFreeDim
-from symdims._sizes.valid_sizes import ValidSizes, binding
+from symdims._sizes.constraints import Constraints, simplest_constraints, violated
+from symdims._sizes.ties import OneFreeDim
+from symdims._sizes.valid_sizes import BEHIND_FORMULAS, ValidSizes, conditions_of, facts_that_apply
 
 
 class Analysis:
-    """The facts about a model as it was when `symdims.analyze` returned this."""
+    """An analysis answers questions about a model as it was when `symdims.analyze` returned."""
 
     def __init__(self, model: ir.Model, options: Options) -> None:
         self._nodes = count_nodes(model)
         apply_transforms(model, options)
         self._inferred = Inference(model, options.user_assumptions)
         self._annotations = Annotations(self._inferred)
-        self._context = options
+        self._options = options
         self._values = {value.name: value for value in defined_values(model.graph) if value.name}
-        self._demands: dict[int, list[Demand]] = {}
+        self._constraints: dict[int, Constraints] = {}  # The key is the number of facts.
 
     @cached_property
     def report(self) -> Report:
-        """Everything that `--report` writes. For the fusions, first use optimizes a copy of the model."""
+        """This holds all that `--report` writes. Its first use optimizes a copy of the model."""
         copy = Inference(self._inferred.model.clone(), self._inferred.user_assumptions)
-        after, log, _ = rewrite(copy, self._context, ALL_STAGES)
-        report = with_rewrites(describe(self._annotations, self._nodes), after, log, self._context.target.name)
-        is_as_given = not self._context.dynamic_axes and not self._context.user_assumptions.dims
-        freeable = tuple(freeable_axes(prepared(self._inferred.model.clone()))) if is_as_given else ()
-        return dataclasses.replace(report, hints=tuple(hints(after.inferred, self._context)), freeable=freeable)
+        after, log, _ = rewrite(copy, self._options, ALL_STAGES)
+        report = with_rewrites(describe(self._annotations, self._nodes), after, log, self._options.target.name)
+        report = dataclasses.replace(report, hints=tuple(hints(after.inferred, self._options)))
+        if self._options.dynamic_axes or self._options.user_assumptions.dims:
+            return report
+        freeable = tuple(freeable_axes(prepared(self._inferred.model.clone())))
+        return dataclasses.replace(report, freeable=freeable)
 
     @property
     def constraints(self) -> tuple[Constraint, ...]:
-        """What the model demands of its input dims."""
-        return tuple(demand.constraint for demand in self._demands_of(self._inferred.facts))
+        """The model only runs if its input dims meet these conditions."""
+        return tuple(self._constraints_of(self._inferred.facts))
 
     def shape(self, name: str) -> tuple[int | str, ...] | None:
-        """The dims of the value `name`; None if its rank is unknown or it is no tensor."""
+        """Return the dims of the value `name`, or None if its rank is unknown or it is no tensor."""
         if name not in self._values:
             raise SymdimsError(f"the model has no value named {name!r}")
         return self._annotations.formulas(self._values[name])
 
     def equal(self, a: int | str, b: int | str) -> bool:
-        """Whether two dims (numbers, names or formulas) are proved equal. False does not mean that they differ."""
+        """True if two numbers, names or formulas are proved equal. False only means not proved."""
         return self._inferred.table().equal(self._dim(a), self._dim(b))
 
     def explain(self, name: str) -> str:
-        """The chain of nodes that gave a value, a dim or a node its sizes, as text for people."""
-        return explain(name, self._annotations, self._demands_of(self._inferred.facts))
+        """Describe the chain of nodes that gave a value, a dim or a node its sizes."""
+        return explain(name, self._annotations, self._constraints_of(self._inferred.facts))
 
     def violations(self, sizes: Mapping[str, int]) -> list[Constraint]:
-        """The constraints, the user's assumptions and the pins that these sizes of input dims break.
+        """Return the constraints, the user's assumptions and the pins that these sizes of input dims break.
 
         A condition on a dim that `sizes` leaves out is not judged.
         """
         sizes = self._checked(sizes)
         inferred = self._inferred
-        stated = [fact.condition for fact in inferred.facts if fact.basis is Basis.USER]
-        stated += [(equals(inferred.input_dims[name], size),) for name, size in inferred.user_assumptions.dims.items()]
-        stated += [(equals(inferred.input_dims[name], size),) for name, size in sizes.items()]
-        broken = [Constraint(show_condition(c), None) for c in stated if evaluate(c, sizes) is False]
-        return broken + [d.constraint for d in self._demands_of(self._facts_valid_at(sizes)) if d.is_broken(sizes)]
+        stated = conditions_of(inferred.facts, {Basis.USER})
+        for name, size in [*inferred.user_assumptions.dims.items(), *sizes.items()]:
+            stated.append((equals(inferred.input_dims[name], size),))
+        broken = [Constraint(show_condition(each), None) for each in stated if evaluate(each, sizes) is False]
+        broken += violated(self._constraints_of(facts_that_apply(inferred.facts, sizes)), sizes)
+        return broken
 
     def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int | None, ...]]:
-        """The shape of each value of known rank at these sizes of input dims. A dim they do not settle is None.
+        """Return the shape of each value of known rank. A dim that `sizes` leave open is None.
 
         Raises:
             SymdimsError: The sizes break a constraint or an assumption, so that the formulas do not apply.
         """
-        table, inferred = self._table_at(sizes), self._inferred
-        ranked = {name: dims for name, value in self._values.items() if (dims := inferred[value].shape) is not None}
-        numbers = {dim: table.simplify(dim) for dims in ranked.values() for dim in dims}
-        return {
-            name: tuple(n if isinstance(n := numbers[d], int) else None for d in dims) for name, dims in ranked.items()
-        }
+        table = self._table_at(sizes)
+
+        def number(dim: Dim) -> int | None:
+            size = table.simplify(dim)
+            return size if isinstance(size, int) else None
+
+        shapes = {}
+        for name, value in self._values.items():
+            dims = self._inferred[value].shape
+            if dims is not None:
+                shapes[name] = tuple(map(number, dims))
+        return shapes
 
     def cost(self, sizes: Mapping[str, int] | None = None) -> Cost:
-        """The multiply-adds and bytes of one run: numbers, or formulas of the input dims that `sizes` leaves out.
+        """Count the multiply-adds and bytes of one run, as formulas of the dims left out.
 
         Raises:
             SymdimsError: The sizes break a constraint or an assumption.
         """
-        sizes = self._checked(sizes or {})
-        settled = input_sizes(self._inferred, self._table_at(sizes), sizes)
-        return cost_of(self._meter.at(settled), self._annotations)
+        return cost_of(self._cost_model.at(self._input_sizes(sizes or {})), self._annotations)
 
     def largest(self, name: str, sizes: Mapping[str, int] | None = None, *, memory: float) -> int:
         """Find the largest valid size of the input dim `name` that ONNX Runtime's CPU provider runs in `memory`.
@@ -118,8 +125,8 @@ class Analysis:
         It runs the model a few times in a child process, and warns if it had to extrapolate.
 
         Args:
-            sizes: Of the other input dims, but for those that a constraint or an assumption ties to these.
-            memory: In bytes, for the weights, the inputs and all that the session allocates.
+            sizes: The sizes of the other input dims. Those that are tied to these may be left out.
+            memory: The bytes for the weights, the inputs and all that the session allocates.
 
         Raises:
             SymdimsError: No size fits, a dim lacks a size, or ONNX Runtime does not load the model.
@@ -131,43 +138,43 @@ class Analysis:
         return fit.size
 
     def _fit(self, name: str | None, sizes: Mapping[str, int], memory: float, result: Analysis | None = None) -> Fit:
-        """Without a `name`, for the one dim that has no size. With the memory of a `result` of this model, if given."""
+        """Without a `name`, the dim that has no size varies. A given `result` is what is run."""
         if isinstance(memory, bool) or not isinstance(memory, Real) or not 0 <= memory < math.inf:
             raise SymdimsError(f"memory must be a number of bytes, such as 4 << 30, not {memory!r}")
-        demands = self._demands_of(self._inferred.facts)
-        dims = input_sizes(self._inferred, self._table_at(sizes), self._checked(sizes))
-        return largest_fit(OneFreeDim(self._inferred, dims, demands, name), (result or self)._meter, int(memory))
+        dim = OneFreeDim(self._inferred, self._input_sizes(sizes), name)
+        return largest_fit(dim, (result or self)._cost_model, int(memory))
 
     @cached_property
-    def _meter(self) -> CostModel:
+    def _cost_model(self) -> CostModel:
         return CostModel(self._inferred)
 
+    def _input_sizes(self, sizes: Mapping[str, int]) -> dict[str, Dim]:
+        """Return each input dim as a number, or as a formula of those that `sizes` leaves out."""
+        table = self._table_at(sizes)
+        known = {**self._inferred.user_assumptions.dims, **self._checked(sizes)}
+        # The table does not replace a name that only inequalities fix.
+        return {name: substitute(table.simplify(dim), known) for name, dim in self._inferred.input_dims.items()} | known
+
     def _table_at(self, sizes: Mapping[str, int]) -> EquivalenceTable:
+        """Return what is known at `sizes`. Refuse sizes at which the formulas may not hold."""
         sizes = self._checked(sizes)
-        inferred = self._inferred
-        broken = [str(violation) for violation in self.violations(sizes)]
-        broken += [show_condition(f.condition) for f in inferred.facts if evaluate(f.condition, sizes) is False]
-        table = inferred.table().given(*(equals(inferred.input_dims[name], size) for name, size in sizes.items()))
-        if broken or table is None:
-            advice = ValidSizes(inferred.input_dims, binding(inferred.facts)).advice(sizes)
-            cause = broken[0] if broken else "what the model demands"
-            raise SymdimsError(f"these sizes break {cause}" + (advice and f"; {advice}"))
-        return table
+        dims = self._inferred.input_dims
+        conditions = conditions_of(self._inferred.facts, BEHIND_FORMULAS)
+        broken = list(map(str, self.violations(sizes)))
+        broken += [show_condition(each) for each in conditions if evaluate(each, sizes) is False]
+        table = self._inferred.table().given(*(equals(dims[name], size) for name, size in sizes.items()))
+        if table is not None and not broken:
+            return table
+        message = f"these sizes break {broken[0] if broken else 'what the model demands'}"
+        advice = ValidSizes(dims, conditions).advice(sizes)
+        if advice:
+            message += f"; {advice}"
+        raise SymdimsError(message)
 
-    def _facts_valid_at(self, sizes: Mapping[str, int]) -> list[Fact]:
-        """Later facts may rest on one that the model does not enforce, so stop at the first such that is false."""
-        facts = self._inferred.facts
-        for index, fact in enumerate(facts):
-            if evaluate(fact.condition, sizes) is False:
-                excused = any(evaluate((equals(dim, 0),), sizes) for dim in fact.unchecked_if_empty)
-                if fact.basis not in (Basis.DEMANDED, Basis.EXPORT) or excused:
-                    return facts[:index]
-        return facts
-
-    def _demands_of(self, facts: list[Fact]) -> list[Demand]:
-        if len(facts) not in self._demands:
-            self._demands[len(facts)] = simplest_demands(facts, self._inferred.input_dims)
-        return self._demands[len(facts)]
+    def _constraints_of(self, facts: list[Fact]) -> Constraints:
+        if len(facts) not in self._constraints:
+            self._constraints[len(facts)] = simplest_constraints(facts, self._inferred.input_dims)
+        return self._constraints[len(facts)]
 
     def _checked(self, sizes: Mapping[str, int]) -> dict[str, int]:
         for name in sizes:
@@ -176,9 +183,8 @@ class Analysis:
         return checked_sizes(sizes)
 
     def _dim(self, dim: int | str) -> Dim:
-        meaning = read_dim(str(dim), self._annotations) if isinstance(dim, str | Integral) else None
-        if meaning is None:
-            raise SymdimsError(
-                f"{dim!r} is neither a dim nor a formula of dims; {list_dims(self._inferred.input_dims)}"
-            )
-        return meaning
+        if isinstance(dim, str | Integral):
+            meaning = read_dim(str(dim), self._annotations)
+            if meaning is not None:
+                return meaning
+        raise SymdimsError(f"{dim!r} is neither a dim nor a formula of dims; {list_dims(self._inferred.input_dims)}")

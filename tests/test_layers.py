@@ -15,7 +15,7 @@ LAYERS = [
     {"_inference.table", "_inference.facts"},
     {"_inference.scope", "_sizes.solver"},
     {"_ops", "_sizes.valid_sizes"},
-    {"_sizes.ties", "_ort.targets"},
+    {"_ort.targets"},
     {"_inference", "_ort.hazards", "_files"},
     {"_rewriter", "_cost", "_report.records"},
     {"_ort", "_sizes"},

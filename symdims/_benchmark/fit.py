@@ -19,7 +19,7 @@ from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
 from symdims._graph.walks import defined_values
 from symdims._report.records import Fit
-from symdims._sizes.one_free_dim import OneFreeDim
+from symdims._sizes.ties import OneFreeDim
 
 _ENDLESS = 2**50  # No size that fits comes near.
 _MARGIN = 1.06  # Two processes that run the same sizes differ by a few percent.

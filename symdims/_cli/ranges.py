@@ -18,12 +18,12 @@ from symdims._cli.terminal import Field, Part, Screen, Verbatim, printable
 from symdims._errors import SymdimsError
 from symdims._inference.assumptions import list_dims
 from symdims._inference.declared import declared_dims
+from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
 from symdims._report.records import Assumption
-from symdims._sizes.constraints import tying_conditions
 from symdims._sizes.solver import Sizes, size_at
-from symdims._sizes.ties import ties_of
-from symdims._sizes.valid_sizes import ValidSizes, binding
+from symdims._sizes.ties import Ties
+from symdims._sizes.valid_sizes import BINDING, ValidSizes
 from symdims._verify.inputs.feeds import required_inputs
 from symdims._verify.result import at_sizes
 
@@ -54,7 +54,8 @@ class Profile:
     def check(self, assumptions: Sequence[Assumption]) -> None:
         """Refuse sizes that the result rules out. A rewrite may assume more than inference did."""
         for assumption in assumptions:
-            if assumption.basis != "nonempty":
+            basis = Basis(assumption.basis)
+            if basis not in BINDING:
                 continue
             try:
                 conditions = parse_conditions(assumption.condition, self.usual)
@@ -62,10 +63,12 @@ class Profile:
                 continue  # It is about a size that depends on data.
             for point, sizes in self.sizes.items():
                 if any(evaluate(condition, sizes) is False for condition in conditions):
-                    raise SymdimsError(
-                        f"the result assumes {assumption.condition}, which is false for the {_POINTS[point]} sizes of "
-                        "--range; raise them, or add --allow-empty"
+                    message = (
+                        f"the result assumes {assumption}, which is false for the {_POINTS[point]} sizes of --range"
                     )
+                    if basis is Basis.NONEMPTY:
+                        message += "; raise them, or add --allow-empty"
+                    raise SymdimsError(message)
 
     def screen(self, *, quiet: bool) -> Screen:
         """Lay out trtexec's flags on one line for a POSIX shell, after any remarks."""
@@ -92,19 +95,16 @@ def profile_of(inferred: Inference, ranges: Ranges) -> Profile:
     dims = inferred.input_dims
     pins = inferred.user_assumptions.dims
     _check_names(inferred, ranges)
-    conditions = tying_conditions(inferred)
-    ties, missing = ties_of(list(dims), {*ranges, *pins}, conditions)
-    if missing:
-        flags = " ".join(range_flag(name, "LEAST:USUAL:MOST") for name in missing)
+    ties = Ties(inferred, {*ranges, *pins})
+    if ties.missing:
+        flags = " ".join(range_flag(name, "LEAST:USUAL:MOST") for name in ties.missing)
         raise SymdimsError(f"every free dim needs a range: add {flags}")
-    tied = [(tie,) for tie in ties.values()]
-    valid = ValidSizes(dims, [*conditions, *binding(inferred.facts), *tied])
     sizes = {}
     for index, point in enumerate(_POINTS):
         given = {name: ranges[name][index] for name in ranges}
-        sizes[point] = _completed(valid, given | dict(pins), point)
+        sizes[point] = _completed(ties.valid, given | dict(pins), point)
     derived = []
-    for name, tie in ties.items():
+    for name, tie in ties.equalities.items():
         own = [each[name] for each in sizes.values()]
         if own != sorted(own):
             raise SymdimsError(

@@ -18,13 +18,13 @@ from symdims._inference.facts import Basis, Fact
 from symdims._inference.names import declared_dim
 from symdims._inference.scope import Scope
 from symdims._inference.table import Learned
+from symdims._sizes.valid_sizes import STATED
 from symdims._transforms.records import read_record, stored_form
 from symdims._transforms.records.base import Record, Shapes
 from symdims._transforms.records.dynamic import DynamicRecord
 
 METADATA_KEY = "symdims"
 METADATA_FORMAT = 3
-_BINDING = (Basis.USER, Basis.EXPORT)
 DAMAGED = f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry"
 
 
@@ -111,12 +111,12 @@ def establish(user_assumptions: UserAssumptions, stored: Metadata, meanings: Map
         if scope.table.learn((equals(meanings[name], size),)) is Learned.FALSE:
             raise Contradiction(f"cannot pin {name!r} to {size}: that contradicts the other pinned dims")
     for basis, text in stored.assumptions:
-        if basis in _BINDING or (basis is Basis.NONEMPTY and not user_assumptions.allow_empty):
+        if basis in STATED or (basis is Basis.NONEMPTY and not user_assumptions.allow_empty):
             try:
                 conditions = _read(text, meanings)
             except SymdimsError:
                 continue  # another tool has since renamed or fixed its dims
-            if basis in _BINDING or all(scope.tested.isdisjoint(condition_symbols(each)) for each in conditions):
+            if basis in STATED or all(scope.tested.isdisjoint(condition_symbols(each)) for each in conditions):
                 _assume(basis, text, conditions, scope)
     for text in user_assumptions.assume:
         _assume(Basis.USER, text, _read(text, meanings), scope)

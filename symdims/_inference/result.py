@@ -25,7 +25,7 @@ from symdims._ops.axis_maps import AxisMap, build_map
 from symdims._ops.op import Invalid, Op
 from symdims._ops.registry import operator_of
 from symdims._ops.tensor import UNKNOWN, VARIES, Info, Tensor, UnknownRank
-from symdims._sizes.valid_sizes import ValidSizes, binding, broken_demand
+from symdims._sizes.valid_sizes import BINDING, ValidSizes, broken_constraint, conditions_of
 
 Answer = TypeVar("Answer")
 
@@ -226,7 +226,7 @@ class Inference:
         if (unpinned := self.unpinned) is not None:
             shapes = [unpinned[value].shape or () for value in self.model.graph.inputs]
             batches = [dims[0] for dims in shapes if len(dims) > 1 and not self.user_assumptions.allow_empty]
-            if broken := broken_demand(unpinned.facts, self.user_assumptions.dims, batches):
+            if broken := broken_constraint(unpinned.facts, self.user_assumptions.dims, batches):
                 pins = ", ".join(repr(f"{name}={size}") for name, size in self.user_assumptions.dims.items())
                 raise Contradiction(f"{pins} contradicts the model: it needs {show_condition(broken)}")
 
@@ -244,4 +244,4 @@ class Inference:
         if (unpinned := self.unpinned) is None:
             return ""
         pins = {name: size for name, size in self.user_assumptions.dims.items() if name in self.input_dims}
-        return ValidSizes(unpinned.input_dims, binding(unpinned.facts)).advice(pins)
+        return ValidSizes(unpinned.input_dims, conditions_of(unpinned.facts, BINDING)).advice(pins)

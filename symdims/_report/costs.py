@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, exact_quotient, substitute, symbol, symbols, total
@@ -11,18 +9,10 @@ from symdims._algebra.printer import show
 from symdims._cost.model import CostModel, weight_bytes
 from symdims._cost.units import leading_terms, typical
 from symdims._inference.annotations import Annotations
-from symdims._inference.result import Inference
-from symdims._inference.table import EquivalenceTable
 from symdims._report.records import Cost, Heavy, node_ref
 from symdims._sizes.search import typical_sizes
 
 _MAX_HEAVY = 5
-
-
-def input_sizes(inferred: Inference, table: EquivalenceTable, sizes: Mapping[str, int]) -> dict[str, Dim]:
-    """Each input dim as a number, or in the others. A table does not replace a name that inequalities pin."""
-    known = {**inferred.user_assumptions.dims, **sizes}
-    return {name: substitute(table.simplify(dim), known) for name, dim in inferred.input_dims.items()} | known
 
 
 def cost_of(meter: CostModel, annotations: Annotations) -> Cost:

@@ -24,14 +24,14 @@ from symdims._report.costs import cache_per_token, cost_of, heaviest
 from symdims._report.records import Report, node_ref
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.worklist import Log, Unfinished
-from symdims._sizes.constraints import proves, simplest_demands
+from symdims._sizes.constraints import proves, simplest_constraints
 from symdims._transforms.records import stored_form
 
 
 def describe(annotations: Annotations, nodes: int) -> Report:
     """Call this before the model is annotated or rewritten. It had `nodes` before its interface changed."""
     inferred, graph = annotations.inferred, annotations.inferred.model.graph
-    constraints = tuple(demand.constraint for demand in simplest_demands(inferred.facts, inferred.input_dims))
+    constraints = tuple(simplest_constraints(inferred.facts, inferred.input_dims))
     mismatches = annotations.mismatches
     owners = {each: node_ref(node) for node in all_nodes(graph) for each in subgraphs(node)} | {None: None}
     outputs = [value for node in all_nodes(graph) for value in node.outputs if value.name]

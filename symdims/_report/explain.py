@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -16,17 +16,17 @@ from symdims._inference.annotations import Annotations
 from symdims._inference.declared import declared_dims, read_formula
 from symdims._ops.tensor import Real
 from symdims._report.records import node_ref
-from symdims._sizes.constraints import Demand
+from symdims._sizes.constraints import Constraints
 
 _MAX_STEPS = 24
 
 
-def explain(name: str, annotated: Annotations, demands: Sequence[Demand]) -> str:
+def explain(name: str, annotated: Annotations, constraints: Constraints) -> str:
     """For a value, a dim or a node: a heading, then one line for each step from the inputs on."""
     graph = annotated.inferred.model.graph
     values = {value.name or "": value for value in defined_values(graph)}
     nodes = {node_ref(node).name: node for node in all_nodes(graph)}
-    tracer = _Tracer(annotated, demands)
+    tracer = _Tracer(annotated, constraints)
     if name in values:
         return _joined(tracer.explain_value(values[name]))
     if name in nodes and name not in annotated.spelling.meanings:
@@ -54,8 +54,10 @@ class _Derivation(NamedTuple):
 
 
 class _Tracer:
-    def __init__(self, annotated: Annotations, demands: Sequence[Demand]) -> None:
-        self.annotated, self.inferred, self.demands = annotated, annotated.inferred, demands
+    def __init__(self, annotated: Annotations, constraints: Constraints) -> None:
+        self.annotated = annotated
+        self.inferred = annotated.inferred
+        self.constraints = constraints
         self.order = {value: index for index, value in enumerate(defined_values(self.inferred.model.graph))}
 
     def explain_value(self, value: ir.Value) -> Iterator[str]:
@@ -71,17 +73,17 @@ class _Tracer:
         for name, meaning in self.inferred.input_dims.items():
             size = self.annotated.aliases.get(name)
             if isinstance(size, int) and size in (self.annotated.formulas(value) or ()):
-                yield from self._demands_on(meaning)
+                yield from self._constraints_on(meaning)
         if value in self.inferred.from_declaration:
             yield "  No rule derives this shape: it is what the model declares."
         if node is not None:
-            yield from self._demands_of(node)
+            yield from self._constraints_of(node)
 
     def explain_node(self, node: ir.Node) -> Iterator[str]:
         yield str(node_ref(node))
         for verb, values in (("takes", node.inputs), ("gives", node.outputs)):
             yield from (f"  {verb} {v.name}: {self._shape(v)}" for v in values if v is not None and v.name)
-        yield from self._demands_of(node)
+        yield from self._constraints_of(node)
 
     def explain_dim(self, name: str, dim: Dim) -> Iterator[str]:
         text = self._text(dim, None)
@@ -97,7 +99,7 @@ class _Tracer:
         elif text == name and not is_input:
             yield "  no node: no value has this size"
         if text == name and is_input:
-            yield from self._demands_on(dim)
+            yield from self._constraints_on(dim)
 
     def _equalities_on(self, dim: Dim) -> Iterator[str]:
         for fact in self.inferred.facts:
@@ -111,11 +113,15 @@ class _Tracer:
                 yield f"  because the model gives that name to axis {declared.index(name)} of {value.name}"
                 return
 
-    def _demands_on(self, dim: Dim) -> Iterator[str]:
-        return _demanded(d for d in self.demands if any(symbols(dim) & condition_symbols(c) for c in d.conditions))
+    def _constraints_on(self, dim: Dim) -> Iterator[str]:
+        for constraint, conditions in self.constraints.items():
+            if any(symbols(dim) & condition_symbols(each) for each in conditions):
+                yield f"  {constraint.node or 'the fixed-size export'} demands that {constraint}"
 
-    def _demands_of(self, node: ir.Node) -> Iterator[str]:
-        return _demanded(demand for demand in self.demands if demand.constraint.node == node_ref(node))
+    def _constraints_of(self, node: ir.Node) -> Iterator[str]:
+        for constraint in self.constraints:
+            if constraint.node == node_ref(node):
+                yield f"  {constraint.node} demands that {constraint}"
 
     def _steps(self, pending: list[tuple[ir.Value, Expr]]) -> Iterator[str]:
         steps: dict[str, _Derivation] = {}
@@ -199,12 +205,6 @@ class _Tracer:
 
     def _text(self, dim: Dim, value: ir.Value | None) -> str:
         return str(self.annotated.spelling.text(dim, self.inferred.table(None if value is None else value.graph)))
-
-
-def _demanded(demands: Iterable[Demand]) -> Iterator[str]:
-    return (
-        f"  {demand.constraint.node or 'the fixed-size export'} demands that {demand.constraint}" for demand in demands
-    )
 
 
 def _inputs(value: ir.Value) -> list[ir.Value]:

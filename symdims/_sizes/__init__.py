@@ -1,1 +1,1 @@
-"""This package chooses sizes for a model's input dims, from the formulas of the dims inside it."""
+"""This package determines which sizes of its input dims a model takes, and chooses among them."""

@@ -1,10 +1,10 @@
-"""Boil the demands of all nodes down to a few short conditions on the input dims."""
+"""This module reduces what all nodes need to a few short constraints on the input dims."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -22,115 +22,115 @@ from symdims._algebra.expr import Atom, Dim, Expr, size
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._algebra.printer import show
 from symdims._algebra.prover import has_many_cases
-from symdims._inference.facts import Basis, Fact
-from symdims._inference.result import Inference
-from symdims._inference.table import EquivalenceTable, Learned, Source
+from symdims._inference.facts import Fact
+from symdims._inference.table import EquivalenceTable, Learned
 from symdims._report.records import Constraint, NodeRef, node_ref
-from symdims._sizes.valid_sizes import ValidSizes, binding
+from symdims._sizes.solver import input_table, names_of
+from symdims._sizes.valid_sizes import CONSTRAINING
+
+# Each constraint comes with the conditions that together say it.
+Constraints: TypeAlias = dict[Constraint, Sequence[Condition]]
+# Each condition comes with the node that needs it. No node needs the limit of an export.
+_Needs: TypeAlias = dict[Condition, ir.Node | None]
 
 _EXAMPLE_RUNS = 5
-_MAX_COMPARED = 16  # earlier demands that a new one is held against
+_MAX_COMPARED = 16  # A new condition is compared with this many earlier ones.
 
 
-@dataclass(frozen=True)
-class Demand:
-    """A constraint, with the conditions that together say it."""
-
-    constraint: Constraint
-    conditions: Sequence[Condition]
-
-    def is_broken(self, sizes: Mapping[str, int]) -> bool:
-        return any(evaluate(condition, sizes) is False for condition in self.conditions)
-
-
-def simplest_demands(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> list[Demand]:
-    """First the sizes that each dim may have by itself, then whatever else the facts say of several dims."""
+def simplest_constraints(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> Constraints:
+    """Return the sizes that each dim may have by itself, and then what holds of several dims."""
     names = [dim.atom for dim in input_dims.values() if isinstance(dim, Expr) and dim.atom and not dim.atom.args]
-    table = _input_table(names)
+    table = input_table(name.name for name in names)
+    # This table learns no equality of two dims, which would move one's sizes to the other.
+    alone = input_table(name.name for name in names)
     causes: dict[tuple[Atom, str], ir.Node | None] = {}
-    joint: dict[Condition, ir.Node | None] = {}
-    alone = _input_table(names)  # learns no equality of two dims, which would move one's sizes to the other
+    joint: _Needs = {}
     for fact in facts:
         used = condition_symbols(fact.condition)
-        is_binding = fact.basis is Basis.EXPORT or (fact.basis is Basis.DEMANDED and fact.node is not None)
-        if not is_binding or not used <= table.ranks.keys():
+        if fact.basis not in CONSTRAINING or not used <= table.ranks.keys():
             continue
         version = table.version
         table.learn(fact.condition)
-        for condition in (*(_inequalities(table) if table.version != version else ()), fact.condition):
-            joint.setdefault(condition, fact.node)
+        if table.version != version:
+            for relation in _inequalities(table):
+                joint.setdefault((relation,), fact.node)
+        joint.setdefault(fact.condition, fact.node)
         if len(used) == 1:
-            before = dict(alone.domains)
+            (name,) = used
+            before = alone.domains[name]
             alone.learn(fact.condition)
-            causes.update({key: fact.node for name in used for key in _changes(name, before[name], alone.domain(name))})
-    demands = [d for name in names for d in _of_one_dim(name, alone.domain(name), causes, input_dims)]
-    return demands + _beyond_equalities(_not_implied(joint, alone.fork()), alone)
+            for part in ("low", "high", "pattern"):
+                if getattr(before, part) != getattr(alone.domain(name), part):
+                    causes[name, part] = fact.node
+
+    constraints: Constraints = {}
+    for name in names:
+        domain = alone.domain(name)
+        for part, relation in _limits(name.dim, domain):
+            constraints[Constraint(str(relation), _needed_by(causes[name, part]))] = [(relation,)]
+        for text in _gaps(name.dim, domain):
+            constraint = Constraint(text, _needed_by(causes[name, "pattern"]), _examples(domain))
+            constraints[constraint] = parse_conditions(text, input_dims)
+
+    joint = _not_implied(joint, alone.fork())
+    _drop_implied_by_equalities(joint, alone)
+    for condition, node in joint.items():
+        constraints[Constraint(show_condition(condition), _needed_by(node))] = [condition]
+    return constraints
 
 
-def tying_conditions(inferred: Inference) -> list[Condition]:
-    """What every input has to meet, in its simplest form. Without the pins, whose numbers would hide a tie."""
-    facts, dims = (inferred.unpinned or inferred).facts, inferred.input_dims
-    plainest = [each for demand in simplest_demands(facts, dims) for each in demand.conditions]
-    return ValidSizes(
-        dims, [*plainest, *binding(fact for fact in facts if fact.basis is not Basis.DEMANDED)]
-    ).conditions
+def violated(constraints: Constraints, sizes: Mapping[str, int]) -> Iterator[Constraint]:
+    for constraint, conditions in constraints.items():
+        if any(evaluate(condition, sizes) is False for condition in conditions):
+            yield constraint
 
 
 def proves(constraints: Iterable[Constraint], text: str, input_dims: Mapping[str, Dim]) -> bool:
-    """Whether the condition `text` follows from `constraints`."""
+    """True if the condition `text` follows from `constraints`."""
+    premises: list[Condition] = []
     try:
-        user_assumptions = [
-            each for constraint in constraints for each in parse_conditions(constraint.condition, input_dims)
-        ]
+        for constraint in constraints:
+            premises += parse_conditions(constraint.condition, input_dims)
         conclusions = parse_conditions(text, input_dims)
     except ParseError:
         return False
-    names = {name for condition in (*user_assumptions, *conclusions) for name in condition_symbols(condition)}
-    table = _input_table(sorted(names, key=lambda name: name.key))
-    for premise in user_assumptions:
+    table = input_table(sorted(set().union(*map(names_of, [*premises, *conclusions]))))
+    for premise in premises:
         table.learn(premise)
     return all(table.open_relations(conclusion) is None for conclusion in conclusions)
 
 
-def _ref(node: ir.Node | None) -> NodeRef | None:
-    """No node demands what a fixed-size export has left open."""
+def _needed_by(node: ir.Node | None) -> NodeRef | None:
     return None if node is None else node_ref(node)
 
 
-def _input_table(names: Iterable[Atom]) -> EquivalenceTable:
-    table = EquivalenceTable()
-    for name in names:
-        table.register(name.dim, Source.INPUT)
-    return table
-
-
-def _inequalities(table: EquivalenceTable) -> Iterator[Condition]:
-    """What the table made of the facts so far, which is often plainer than they are."""
+def _inequalities(table: EquivalenceTable) -> Iterator[Relation]:
+    """Yield what the table made of the facts so far, which is often simpler than they are."""
     for terms, floor in table.floors.items():
-        yield (at_least(Expr(terms, 0), floor),)
+        yield at_least(Expr(terms, 0), floor)
     for name, domain in table.domains.items():
         if domain.low > 0:
-            yield (at_least(name.dim, int(domain.low)),)
+            yield at_least(name.dim, int(domain.low))
         if domain.high < math.inf:
-            yield (at_least(int(domain.high), name.dim),)
+            yield at_least(int(domain.high), name.dim)
 
 
-def _changes(name: Atom, old: Domain, new: Domain) -> list[tuple[Atom, str]]:
-    return [(name, part) for part in ("low", "high", "pattern") if getattr(old, part) != getattr(new, part)]
+def _not_implied(candidates: _Needs, table: EquivalenceTable) -> _Needs:
+    """Keep the conditions that follow neither from `table` nor from shorter ones."""
 
-
-def _not_implied(candidates: Mapping[Condition, ir.Node | None], table: EquivalenceTable) -> list[Demand]:
     def length(condition: Condition) -> tuple[int, bool]:
         return sum(size(relation.dim) for relation in condition), not condition[0].exact
 
-    kept: dict[Condition, ir.Node | None] = {}
+    kept: _Needs = {}
     for condition in sorted(candidates, key=length):
-        if table.open_relations(tuple(Relation(table.canonical(dim), exact) for dim, exact in condition)) is None:
-            continue  # it follows from the remainders that each dim may have
+        canonical = tuple(Relation(table.canonical(dim), exact) for dim, exact in condition)
+        if table.open_relations(canonical) is None:
+            continue  # It follows from the remainders that each dim may have.
         shortest = _without_needless_options(table.open_relations(condition) or (), table)
         names = condition_symbols(shortest)
         alike = [other for other in list(kept)[-_MAX_COMPARED:] if condition_symbols(other) == names]
-        if not shortest or any(_implies(x, shortest, table) for x in (kept if len(kept) <= _MAX_COMPARED else alike)):
+        compared = kept if len(kept) <= _MAX_COMPARED else alike
+        if not shortest or any(_implies(other, shortest, table) for other in compared):
             continue
         if table.learn(shortest) is Learned.NEW:
             for other in alike:
@@ -138,21 +138,20 @@ def _not_implied(candidates: Mapping[Condition, ir.Node | None], table: Equivale
                 if len(other) > 1 and len(shortest) > 1 and len(names) > 1 and _implies(shortest, other, table):
                     del kept[other]
             kept[shortest] = candidates[condition]
-    return [Demand(Constraint(show_condition(each), _ref(node)), [each]) for each, node in kept.items()]
+    return kept
 
 
-def _beyond_equalities(demands: list[Demand], table: EquivalenceTable) -> list[Demand]:
-    """An equality may only come to light after the conditions that it makes needless."""
-    for demand in reversed(demands[:]):
-        (condition,) = demand.conditions
+def _drop_implied_by_equalities(needs: _Needs, table: EquivalenceTable) -> None:
+    """An equality may only be found after the conditions that it makes needless."""
+    for condition in reversed(list(needs)):
         if table.open_relations(condition) is None:
-            demands.remove(demand)
+            del needs[condition]
         elif len(condition) == 1 and condition[0].exact:
             table.learn(condition)
-    return demands
 
 
 def _without_needless_options(condition: Condition, table: EquivalenceTable) -> Condition:
+    """Drop each alternative that implies the others, as `n == 1` does in `n == 1 or n <= 4`."""
     for option in condition:
         others = tuple(other for other in condition if other != option)
         if others and _implies((option,), others, table):
@@ -161,64 +160,81 @@ def _without_needless_options(condition: Condition, table: EquivalenceTable) -> 
 
 
 def _implies(premise: Condition, conclusion: Condition, table: EquivalenceTable) -> bool:
-    if any(has_many_cases(dim) for dim, _ in (*premise, *conclusion)):
-        return False
-    cases = (table.given(option) for option in premise)
-    return all(case is None or case.open_relations(conclusion) is None for case in cases)
+    for dim, _ in premise + conclusion:
+        if has_many_cases(dim):
+            return False
+    for option in premise:
+        case = table.given(option)
+        if case is not None and case.open_relations(conclusion) is not None:
+            return False
+    return True
 
 
-def _of_one_dim(
-    name: Atom, domain: Domain, causes: Mapping[tuple[Atom, str], ir.Node | None], input_dims: Mapping[str, Dim]
-) -> Iterator[Demand]:
-    def demand(part: str, text: str, conditions: Sequence[Condition], examples: str = "") -> Demand:
-        return Demand(Constraint(text, _ref(causes[name, part]), examples), conditions)
-
-    def comparison(part: str, condition: Condition) -> Demand:
-        return demand(part, show_condition(condition), [condition])
-
+def _limits(name: Expr, domain: Domain) -> Iterator[tuple[str, Relation]]:
+    """Yield the limits of one dim, each with the part of `domain` that it comes from."""
     if domain.low == domain.high:
-        yield comparison("high", (equals(name.dim, int(domain.low)),))
+        yield "high", equals(name, int(domain.low))
         return
     if domain.low > 0:
-        yield comparison("low", (at_least(name.dim, int(domain.low)),))
+        yield "low", at_least(name, int(domain.low))
     if domain.high < math.inf:
-        yield comparison("high", (at_least(int(domain.high), name.dim),))
-    for text in _gaps(name.dim, domain):
-        examples = _runs_text(_runs(domain.members(domain.start + int(domain.low) + _EXAMPLE_RUNS * domain.period)))
-        yield demand("pattern", text, parse_conditions(text, input_dims), examples)
+        yield "high", at_least(int(domain.high), name)
 
 
 def _gaps(name: Expr, domain: Domain) -> Iterator[str]:
-    """The remainders that are allowed, with the small sizes that are exceptions either way."""
-    if not domain.has_gaps:
+    """Spell the remainders that are allowed, with the small sizes that are exceptions either way."""
+    if not domain.has_gaps or domain.low == domain.high:
         return
     low, period, residues = int(domain.low), domain.period, domain.residues
-    early = range(low, int(min(domain.start, domain.high + 1)))
     allowed = set(domain.members(domain.start).tolist())
-    if residues and len(residues) < period:
-        also = [n for n in early if n in allowed and n % period not in residues]
-        options = [_between(show(name % period), *run, 0, period - 1) for run in _runs(residues)]
-        yield " or ".join(options + [_between(show(name), *run, low, domain.high) for run in _runs(also)])
-    for first, last in _runs(n for n in early if n not in allowed and (n % period in residues or not residues)):
-        yield f"{show(name)} != {first}" if first == last else f"{show(name)} < {first} or {show(name)} > {last}"
+    also_allowed = []
+    forbidden = []
+    for number in range(low, int(min(domain.start, domain.high + 1))):
+        if number in allowed:
+            if number % period not in residues:
+                also_allowed.append(number)
+        elif number % period in residues or not residues:
+            forbidden.append(number)
+
+    text = show(name)
+    if 0 < len(residues) < period:
+        options = [_between(show(name % period), first, last, 0, period - 1) for first, last in _runs(residues)]
+        options += [_between(text, first, last, low, domain.high) for first, last in _runs(also_allowed)]
+        yield " or ".join(options)
+    for first, last in _runs(forbidden):
+        if first == last:
+            yield f"{text} != {first}"
+        else:
+            yield f"{text} < {first} or {text} > {last}"
 
 
 def _between(text: str, first: int, last: int, low: float, high: float) -> str:
+    """Spell `first <= text <= last`, without what `low <= text <= high` already says."""
     if first == last:
         return f"{text} == {first}"
-    if first <= low or last >= high:
-        return f"{text} <= {last}" if first <= low else f"{text} >= {first}"
+    if first <= low:
+        return f"{text} <= {last}"
+    if last >= high:
+        return f"{text} >= {first}"
     return f"{first} <= {text} <= {last}"
 
 
-def _runs(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """The first and last of each run of consecutive numbers."""
-    runs: list[tuple[int, int]] = []
+def _runs(numbers: Iterable[int]) -> list[list[int]]:
+    """Return the first and the last of each run of consecutive numbers."""
+    runs: list[list[int]] = []
     for number in map(int, numbers):
-        runs.append((runs.pop()[0] if runs and runs[-1][1] == number - 1 else number, number))
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
     return runs
 
 
-def _runs_text(runs: list[tuple[int, int]]) -> str:
-    shown = runs[: min(len(runs) - 1, _EXAMPLE_RUNS)]  # the last run may be cut short
-    return ", ".join([*(str(first) if first == last else f"{first}-{last}" for first, last in shown), "..."])
+def _examples(domain: Domain) -> str:
+    """List the first sizes of a periodic domain, as in "25-32, 57-64, ..."."""
+    runs = _runs(domain.members(domain.start + int(domain.low) + _EXAMPLE_RUNS * domain.period))
+    whole_runs = runs[:-1]  # The last may be cut short.
+    text = ""
+    for first, last in whole_runs[:_EXAMPLE_RUNS]:
+        text += f"{first}, " if first == last else f"{first}-{last}, "
+    return text + "..."

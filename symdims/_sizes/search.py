@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from symdims._algebra.condition import Condition, Relation, at_least, equals, evaluate
+from symdims._algebra.condition import Condition, Relation, at_least, evaluate
 from symdims._algebra.expr import Dim, Kind, all_atoms, symbol, symbols
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
 from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
-from symdims._sizes.solver import Sizes, Solver, size_at
-from symdims._sizes.valid_sizes import names_of
+from symdims._sizes.solver import Sizes, Solver, names_in, size_at
+from symdims._sizes.valid_sizes import BINDING, conditions_of, only_on, without_empty
 from symdims._sizes.wishes import FALLBACKS, TYPICAL, DimKind, DimKinds, Fallback, Tying, Wishes, free_names
 
 Region: TypeAlias = tuple[Relation, ...]  # The sizes at which all of these hold.
@@ -42,8 +42,7 @@ class SizeSearch:
         self.lengths = InnerLengths(shapes)
         self.kinds = DimKinds(shapes)
         self.names = list(self.kinds.of)
-        demanded = [fact.condition for fact in shapes.facts if fact.basis is Basis.DEMANDED]
-        self.demanded = [each for each in demanded if names_of(each) <= set(self.names)]
+        self.demanded = only_on(self.names, conditions_of(shapes.facts, {Basis.DEMANDED}))
         self._assumed = assumed
         self._require([*assumed, *self.demanded])
 
@@ -121,11 +120,8 @@ class SizeSearch:
     def _require(self, conditions: Sequence[Condition]) -> None:
         """Under `t >= 20001 or n == 0`, only the runs that are meant to be empty may take `n == 0`."""
         may_be_empty = self.kinds.named(DimKind.CACHE)
-        excuses = {equals(symbol(name), 0) for name in self.names if name not in may_be_empty}
-        self._nonempty_conditions = []
-        for condition in conditions:
-            remaining = tuple(each for each in condition if each not in excuses)
-            self._nonempty_conditions.append(remaining or condition)
+        filled = [symbol(name) for name in self.names if name not in may_be_empty]
+        self._nonempty_conditions = [without_empty(each, filled) for each in conditions]
         self._solver = self._empty_solver = Solver(self.names, conditions)
         if self._nonempty_conditions != conditions:
             self._solver = Solver(self.names, self._nonempty_conditions)
@@ -214,7 +210,7 @@ class SizeSearch:
         """Return the names that move `dims`. A mask's length moves with the cache and the new tokens."""
         names: set[str] = set()
         for dim in dims:
-            names.update(atom.name for atom in symbols(dim))
+            names |= names_in(dim)
         masks = self.kinds.named(DimKind.TOTAL)
         if not names.isdisjoint(masks):
             names.update(self.kinds.parts_of_total())
@@ -253,8 +249,7 @@ class SizeSearch:
 
 def typical_sizes(shapes: Inference) -> Sizes:
     """Return the sizes of everyday use. The result is empty if no valid sizes were found."""
-    assumed = [fact.condition for fact in shapes.facts if fact.basis is Basis.USER]
-    assumed = [each for each in assumed if names_of(each) <= set(free_names(shapes))]
+    assumed = only_on(free_names(shapes), conditions_of(shapes.facts, BINDING - {Basis.DEMANDED}))
     for candidate in SizeSearch(shapes, assumed).typical():
         return candidate.sizes
     return {}

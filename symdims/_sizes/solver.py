@@ -1,11 +1,12 @@
-"""Find sizes that satisfy conditions and lie near those wished for."""
+"""This module finds sizes that satisfy conditions and lie near those wished for."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import TypeAlias
 
@@ -27,74 +28,83 @@ _ROUND_STEPS = (2, 4, 8, 14, 16, 32, 64, 128)
 
 
 class Solver:
-    """A bounded depth-first search, one name at a time."""
+    """Chooses one name's size at a time, depth first. The search is bounded, so it may miss sizes."""
 
     def __init__(self, names: Sequence[str], conditions: Sequence[Condition]) -> None:
-        self._table = EquivalenceTable()
-        for name in names:
-            self._table.register(symbol(name), Source.INPUT)
-        self._is_hopeless = Learned.FALSE in [self._table.learn(condition) for condition in conditions]
-        self._names, self._conditions = names, conditions
+        self._names = names
+        self._conditions = conditions
+        self._table = input_table(names)
+        self._is_hopeless = Learned.FALSE in list(map(self._table.learn, conditions))
         self._squares = cache(self._find_squares)
         self._formulas = {name: self._table.simplify(symbol(name)) for name in names}
-        self._order = sorted(names, key=lambda name: self._formulas[name] != symbol(name))  # Free names come first.
-        self._own: dict[str, list[Condition]] = {name: [] for name in names}
-        self._joint: dict[str, list[Condition]] = {name: [] for name in names}  # Under the name that is chosen last.
-        self._alternatives: dict[str, dict[Relation, None]] = {name: {} for name in names}
-        self._rivals = {name: {atom.name for atom in symbols(self._formulas[name])} for name in names}
+        # A name that is a formula of others is chosen after them.
+        self._order = sorted(names, key=lambda name: self._formulas[name] != symbol(name))
+
+        # A condition on several names is filed under the one that is chosen last.
+        self._own: dict[str, list[Condition]] = defaultdict(list)
+        self._joint: dict[str, list[Condition]] = {name: [] for name in names}
+        # These parts of joint conditions mention one name only.
+        self._alternatives: dict[str, dict[Relation, None]] = defaultdict(dict)
+        # If a name is left without a size, the choice for one of its rivals is to blame.
+        self._rivals = {name: names_in(self._formulas[name]) for name in names}
         for condition in dict.fromkeys(conditions):
-            involved = [atom.name for atom in condition_symbols(condition)]
+            involved = names_of(condition)
             if len(involved) == 1:
-                self._own[involved[0]].append(condition)
+                self._own[involved.pop()].append(condition)
             elif involved:
                 last = max(involved, key=self._order.index)
                 self._joint[last].append(condition)
                 self._rivals[last].update(involved)
                 for relation in condition:
-                    if len(symbols(relation.dim)) == 1:
-                        (atom,) = symbols(relation.dim)
-                        self._alternatives[atom.name][relation] = None
+                    mentioned = names_in(relation.dim)
+                    if len(mentioned) == 1:
+                        self._alternatives[mentioned.pop()][relation] = None
 
     def given(self, sizes: Mapping[str, int]) -> Solver | None:
-        """A solver for the other names. None if `sizes` break a condition whatever those are."""
+        """Return a solver for the other names, or None if `sizes` break a condition anyway."""
         if not _hold(self._conditions, sizes):
             return None
-        undecided = [each for each in self._conditions if evaluate(each, sizes) is None]
         try:
-            left = [tuple(Relation(substitute(dim, sizes), exact) for dim, exact in each) for each in undecided]
+            left = [substituted(each, sizes) for each in self._conditions if evaluate(each, sizes) is None]
         except ZeroDivisionError:
             return None
         rest = Solver([name for name in self._names if name not in sizes], left)
         return None if rest._is_hopeless else rest
 
     def nearest(self, name: str, start: int, step: int) -> int | None:
-        """The first size from `start` on, going down (-1) or up (1), for which the other names have sizes too."""
+        """Go down (-1) or up (1) from `start` to a size for which the other names have sizes too."""
         low, high = self._table.bounds(self._formulas[name])
         low = max(low, 0)
         start = int(min(start, high) if step < 0 else max(start, low))
 
         def first_from(start: int, tries: int = 1) -> int | None:
-            allowed = itertools.takewhile(lambda size: low <= size <= high, scan(self._own[name], start, step))
-            return next(filter(works, itertools.islice(allowed, tries)), None)
+            for size in itertools.islice(scan(self._own[name], start, step), tries):
+                if not low <= size <= high:
+                    break
+                rest = self.given({name: size})
+                if rest is not None and rest.solve_small() is not None:
+                    return size
+            return None
 
-        def works(size: int) -> bool:
-            return (rest := self.given({name: size})) is not None and rest.solve_small() is not None
-
-        if (size := first_from(start, _MAX_DEAD_ENDS)) is not None:
-            return size
-        named = (root for root in _roots(self._own[name]) if (root - start) * step > 0)
-        far = [*map(first_from, named), _beyond_limit(first_from, start, step)]
+        near = first_from(start, _MAX_DEAD_ENDS)
+        if near is not None:
+            return near
+        far = [first_from(root) for root in _roots(self._own[name]) if (root - start) * step > 0]
+        far.append(_beyond_limit(first_from, start, step))
         return min((size for size in far if size is not None), key=lambda size: abs(size - start), default=None)
 
     def solve_small(self) -> Sizes | None:
-        """A name is 0 only if nothing else is found."""
-        attempts = (self.solve(dict.fromkeys(self._names, wish)) for wish in (1, 0))
-        return next((sizes for sizes in attempts if sizes is not None), None)
+        """Find sizes near 1. A name is 0 only if nothing else is found."""
+        sizes = self.solve(dict.fromkeys(self._names, 1))
+        if sizes is None:
+            return self.solve(dict.fromkeys(self._names, 0))
+        return sizes
 
     def solve(self, wishes: Mapping[str, int]) -> Sizes | None:
+        """Find a size for each name, as near to its wish as the conditions allow."""
         sizes: Sizes = {}
-        choices: list[Iterator[int]] = []
-        blamed: set[str] = set()  # The names whose choice may have led to a dead end.
+        choices: list[Iterator[int]] = []  # Each name that was reached has sizes left to try.
+        blamed: set[str] = set()
         for _ in range(_MAX_STEPS + len(self._order)):
             if len(sizes) == len(self._order):
                 return {name: sizes[name] for name in self._names}
@@ -103,49 +113,59 @@ class Solver:
                 choices.append(self._candidates(name, wishes, dict(sizes)))
             size = next(choices[-1], None)
             if size is None:
+                # Go back to the latest name whose choice may have led to this dead end.
                 blamed |= self._rivals[name]
                 if blamed.isdisjoint(sizes):
                     break
-                while sizes.popitem()[0] not in blamed:
-                    pass
+                undone = None
+                while undone not in blamed:
+                    undone, _ = sizes.popitem()
                 del choices[len(sizes) + 1 :]
             elif _hold(self._joint[name], {**sizes, name: size}):
                 sizes[name] = size
         return None
 
     def _candidates(self, name: str, wishes: Mapping[str, int], chosen: Sizes) -> Iterator[int]:
+        """Yield sizes that meet the conditions on `name` alone, best first."""
         formula = self._formulas[name]
-        if all(atom.name in chosen for atom in symbols(formula)):
+        if names_in(formula) <= chosen.keys():
             size = size_at(formula, chosen)
             if size is not None and size >= 0 and _hold(self._own[name], {name: size}):
                 yield size
             return
         wish = wishes[name]
         low, high = self._table.bounds(symbol(name))
-        if wish > high:  # Large, but not the bound itself, where a slice of a table is the whole table.
-            wish = int(max(high - 1 - wish % max((high - low) // 2, 1), low))
+        if wish > high:  # Avoid the bound itself, where a slice of a table is the whole table.
+            upper_half = max((high - low) // 2, 1)
+            wish = int(max(high - 1 - wish % upper_half, low))
         elif wish < low:
-            wish = int(min(low + wish * (wish > 1), high))
+            wish = int(min(low + wish, high) if wish > 1 else low)
 
         def allowed(size: int) -> bool:
             return max(low, min(wish, 1)) <= size <= high and _hold(self._own[name], {name: size})
 
-        outward = (wish + sign * distance for distance in range(1, _MAX_DISTANCE) for sign in (1, -1))
-        nearest = list(itertools.islice(filter(allowed, itertools.chain([wish], outward)), _NEAREST))
-        nearest = nearest or list(itertools.islice(filter(allowed, scan(self._own[name], wish, 1)), 1))
+        nearest = list(itertools.islice(filter(allowed, _outward(wish)), _NEAREST))
+        if not nearest:
+            nearest += itertools.islice(filter(allowed, scan(self._own[name], wish, 1)), 1)
         nearest += filter(allowed, self._turning_points(name, wish))
         if high < math.inf and allowed(int(high)):
             nearest.append(int(high))
         # Sizes that are equal by chance would hide a dim that is mistaken for another.
+        # A size far below the wish may only be valid because it broadcasts.
         taken = {size for other, size in chosen.items() if wishes[other] != wishes[name]}
-        nearest.sort(key=lambda size: (2 * size < wish, size in taken))  # A far smaller one may only broadcast.
-        rounded = [step * (wish // step + 1) for step in _ROUND_STEPS]
-        further = filter(allowed, [*chosen.values(), *rounded, *_related(chosen), 1])
-        yield from dict.fromkeys([*nearest, *further])
+        nearest.sort(key=lambda size: (2 * size < wish, size in taken))
+
+        # A joint condition may need a size that is equal to another, round, a sum or a product.
+        further = list(chosen.values())
+        for step in _ROUND_STEPS:
+            further.append(step * (wish // step + 1))
+        for a, b in itertools.combinations(list(chosen.values())[-4:], 2):
+            further += [a + b, a * b]
+        yield from dict.fromkeys([*nearest, *filter(allowed, [*further, 1])])
         yield from filter(allowed, self._squares(name))
 
     def _turning_points(self, name: str, wish: int) -> Iterator[int]:
-        """Yield the least size above `wish` for each alternative on `name` alone, as in `t >= 20001 or n == 1`."""
+        """Yield the least size above `wish` for each alternative, as in `t >= 20001 or n == 1`."""
         for relation in self._alternatives[name]:
             if relation.exact:
                 yield from (root for root in _roots([(relation,)]) if root > wish)
@@ -155,35 +175,72 @@ class Solver:
                 yield from sizes[position : position + 1]
 
     def _find_squares(self, name: str) -> list[int]:
-        """Sizes that satisfy a joint condition if all of its names take them, as in `(h//14)*(w//14) == 1369`."""
-        joint = (condition for conditions in self._joint.values() for condition in conditions)
-        for condition in joint:
-            names = [atom.name for atom in condition_symbols(condition)]
-            if name in names and any(relation.exact for relation in condition):
-                sizes = {size for size in range(1, _MAX_SQUARE) if evaluate(condition, dict.fromkeys(names, size))}
-                if starts := sorted(size for size in sizes if size - 1 not in sizes and size > 1):
-                    return starts[:_NEAREST][::-1]  # The least may only hold because a dim of 1 broadcasts.
+        """Find sizes that all names of an equation can share, as in `(h//14)*(w//14) == 1369`."""
+        for condition in itertools.chain(*self._joint.values()):
+            names = names_of(condition)
+            if name not in names or not any(relation.exact for relation in condition):
+                continue
+            sizes = {size for size in range(1, _MAX_SQUARE) if evaluate(condition, dict.fromkeys(names, size))}
+            starts = sorted(size for size in sizes if size - 1 not in sizes and size > 1)
+            if starts:  # The least comes last, since it may only hold because a dim of 1 broadcasts.
+                return starts[:_NEAREST][::-1]
         return []
 
 
+def _outward(center: int) -> Iterator[int]:
+    yield center
+    for distance in range(1, _MAX_DISTANCE):
+        yield center + distance
+        yield center - distance
+
+
 def _beyond_limit(first_from: Callable[[int], int | None], start: int, step: int) -> int | None:
-    """Of a limit that is far away, and that the table does not see: leap over it, then bisect."""
-    leaps = ((start + 1) << power if step > 0 else start >> power for power in range(1, _MAX_DOUBLINGS))
-    if (good := next((leap for leap in leaps if first_from(leap) is not None), None)) is None:
+    """Leap over a distant limit that the table does not see, and then bisect for it."""
+    for power in range(1, _MAX_DOUBLINGS):
+        good = (start + 1) << power if step > 0 else start >> power
+        if first_from(good) is not None:
+            break
+    else:
         return None
-    while abs(good - start) > 1:
-        middle = (good + start) // 2
-        good, start = (middle, start) if first_from(middle) is not None else (good, middle)
+    bad = start
+    while abs(good - bad) > 1:
+        middle = (good + bad) // 2
+        if first_from(middle) is None:
+            bad = middle
+        else:
+            good = middle
     return first_from(good)
 
 
-def _roots(conditions: Sequence[Condition]) -> set[int]:
-    """The sizes that conditions on one name spell out, as in `n == 16000 or n == 160000`."""
-    lines = (dim for condition in conditions for dim, _ in condition if isinstance(dim, Expr) and dim.size == 1)
-    return {-dim.constant // dim.terms[0][1] for dim in lines}
+def _roots(conditions: Sequence[Condition]) -> Iterator[int]:
+    """Yield the sizes that conditions on one name spell out, as in `n == 16000 or n == 160000`."""
+    for dim, _ in itertools.chain(*conditions):
+        if isinstance(dim, Expr) and dim.size == 1:
+            yield -dim.constant // dim.terms[0][1]
+
+
+def input_table(names: Iterable[str]) -> EquivalenceTable:
+    """Return a table that knows only that `names` are input dims."""
+    table = EquivalenceTable()
+    for name in names:
+        table.register(symbol(name), Source.INPUT)
+    return table
+
+
+def names_in(dim: Dim) -> set[str]:
+    return {atom.name for atom in symbols(dim)}
+
+
+def names_of(condition: Condition) -> set[str]:
+    return {atom.name for atom in condition_symbols(condition)}
+
+
+def substituted(condition: Condition, meanings: Mapping[str, Dim]) -> Condition:
+    return tuple(Relation(substitute(dim, meanings), exact) for dim, exact in condition)
 
 
 def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
+    """Return the value of `dim` at `sizes`, or None if they do not determine it."""
     try:
         size = substitute(dim, sizes)
     except ZeroDivisionError:
@@ -193,8 +250,3 @@ def size_at(dim: Dim, sizes: Mapping[str, int]) -> int | None:
 
 def _hold(conditions: Sequence[Condition], sizes: Mapping[str, int]) -> bool:
     return all(evaluate(condition, sizes) is not False for condition in conditions)
-
-
-def _related(chosen: Sizes) -> Iterator[int]:
-    for a, b in itertools.combinations(list(chosen.values())[-4:], 2):
-        yield from (a + b, a * b)

@@ -22,7 +22,7 @@ from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
 from symdims._ops.tensor import INTEGER_RANGES, Element, Real, Tensor
 from symdims._sizes.search import Region, differences
-from symdims._sizes.valid_sizes import names_of
+from symdims._sizes.solver import names_of
 from symdims._verify.inputs.input_space import InputSpace, translated
 
 COMPARING = {"Clip", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "Min"}

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx.helper import make_node
 
 from symdims._algebra.condition import Condition, Relation, condition_symbols, equals, evaluate, show_condition
-from symdims._algebra.expr import Dim, Expr, substitute, symbol, symbols
+from symdims._algebra.expr import Dim, Expr, symbol, symbols
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._errors import SymdimsError
 from symdims._graph.walks import all_nodes
@@ -20,10 +20,10 @@ from symdims._inference.assumptions import Metadata, list_dims
 from symdims._inference.declared import declared_dims
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
-from symdims._sizes.constraints import simplest_demands
+from symdims._sizes.constraints import simplest_constraints, violated
 from symdims._sizes.search import Region, SizeSearch
-from symdims._sizes.solver import Sizes, size_at
-from symdims._sizes.valid_sizes import ValidSizes, names_of
+from symdims._sizes.solver import Sizes, names_of, size_at, substituted
+from symdims._sizes.valid_sizes import BINDING, STATED, ValidSizes, conditions_of
 from symdims._sizes.wishes import input_shape, name_of
 from symdims._verify.copies import PREFIX, nodes
 from symdims._verify.inputs.feeds import Feed, required_inputs
@@ -54,12 +54,13 @@ class InputSpace:
         axes = list(self._axes(rewritten))
         self.fixed = [each for each in axes if isinstance(each.old, Expr) and isinstance(each.new, int)]
         # What the rewritten model's nodes demand is left out: accepting fewer sizes is a fault to find.
-        self.assumed = [fact.condition for fact in shapes.facts if fact.basis is Basis.USER]
+        # So is what inference assumes of the original, unless the rewritten model records it.
+        self.assumed = conditions_of(shapes.facts, STATED)
         self.assumed += self._pinned(pins)
         meanings = {each.new: each.old for each in reversed(axes) if isinstance(each.new, str)}
         in_branches: list[Condition] = []
         for basis, text in Metadata.read(rewritten).assumptions:
-            conditions = in_branches if basis is Basis.BRANCH else self.assumed
+            conditions = self.assumed if basis in BINDING else in_branches
             conditions += _parsed(text, {**meanings, **shapes.input_dims})
         self.branches = BranchAssumptions(shapes, in_branches)
         self.rejected: set[Region] = set()  # The original has failed on all sizes that were tried in these.
@@ -90,9 +91,9 @@ class InputSpace:
 
     def objection(self, sizes: Sizes) -> str | None:
         """Say which constraint of the original `sizes` break, and what to take instead."""
-        for demand in simplest_demands(self.shapes.facts, self.shapes.input_dims):
-            if demand.is_broken(sizes):
-                return f"the model needs {demand.constraint.condition}{self._advice(sizes)}"
+        constraints = simplest_constraints(self.shapes.facts, self.shapes.input_dims)
+        for constraint in violated(constraints, sizes):
+            return f"the model needs {constraint}{self._advice(sizes)}"
         return None
 
     def narrowing(self) -> str | None:
@@ -194,7 +195,7 @@ def translated(relations: Sequence[Relation], meanings: Mapping[str, Dim]) -> tu
     if not names_of(tuple(relations)) <= meanings.keys():
         return ()
     try:
-        return tuple(Relation(substitute(dim, meanings), exact) for dim, exact in relations)
+        return substituted(tuple(relations), meanings)
     except ArithmeticError:
         return ()
 
