@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -21,6 +22,8 @@ from symdims._ops import RANDOM
 PREFIX = "symdims.verify/"  # Of the values that are added.
 PLAIN_TYPES = {*range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)}  # Shape and Slice take these in any opset.
 _MAX_INLINE_BYTES = 2**24  # More weights go in a data file, which is written once and not with every edit.
+
+BodyKey: TypeAlias = tuple[str, ...]  # A subgraph's attribute, then its node's outputs. It is the same in every copy.
 
 
 class Copies:
@@ -89,6 +92,15 @@ def nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def body_keys(graph: ir.Graph) -> dict[ir.Graph, BodyKey]:
+    keys = {}
+    for node in all_nodes(graph):
+        for attribute in node.attributes.values():
+            if attribute.type is ir.AttributeType.GRAPH:
+                keys[attribute.value] = (attribute.name, *(value.name or "" for value in node.outputs))
+    return keys
 
 
 def constant_node(name: str, numbers: Sequence[int]) -> onnx.NodeProto:

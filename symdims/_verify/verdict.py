@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 from symdims._graph.walks import all_nodes
 from symdims._inference.assumptions import declared_shapes
 from symdims._verify.comparison.declared_dims import DeclaredDims
-from symdims._verify.comparison.differences import ErrorLevels, has_content, is_zero
+from symdims._verify.comparison.differences import ErrorLevels, has_content, uniform_value
 from symdims._verify.comparison.intermediates import QUANTIZERS, SharedTensors, Survey, blame
 from symdims._verify.comparison.judging import NOISE_MARGIN, Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair, takes
 from symdims._verify.inputs.budget import Budget, Memory
-from symdims._verify.inputs.coverage import unexercised
+from symdims._verify.inputs.coverage import never_run, only_reaching, unexercised
 from symdims._verify.inputs.feeds import UNKNOWN
 from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes, up_to_sizes
 from symdims._verify.runtime import Failed
 
+_EMPTY = "empty or NaN"
 _RUNS_INSIDE = 4  # What a look at the shared tensors costs, in runs of the original.
 _TOO_NEW = re.compile(r"only \*guarantees\* support|Unsupported model IR version")
 _NO_KERNEL = re.compile(r"(?:Could not find an implementation|Failed to find kernel) for (\w+)\(\d+\)")
@@ -72,6 +73,8 @@ class Comparison:
         self._gaps = gaps
         self._feeds = [trial.feed for trial in trials]
         self._judge = Judge(pair, pair.shapes.model.graph.outputs, Noise(pair, trials))
+        self._declared = DeclaredDims(pair.original.model, pair.rewritten)
+        self._reports: list[Any] = []  # These hold the real shapes of each trial, and so show which bodies ran.
 
     @cached_property
     def _shared(self) -> SharedTensors:
@@ -110,8 +113,7 @@ class Comparison:
 
     def _as_written(self) -> Iterator[tuple[Finding, str | None]]:
         """Grade the outputs, and find a false declared dim, with ONNX Runtime's optimizations off."""
-        pair = self._pair
-        declared = DeclaredDims(pair.original.model, pair.rewritten)
+        pair, declared = self._pair, self._declared
         runs = probed_runs = pair.runtime.run_all(declared.path, self._feeds)
         # ONNX Runtime computes a chain of float16 nodes in float32, but rounds wherever a probe reads it.
         if pair.has_float16:
@@ -120,6 +122,7 @@ class Comparison:
             if isinstance(probed, Failed):
                 yield self._finding(number, probed), None
             else:
+                self._reports.append(probed[-1])
                 yield self._finding(number, run), declared.first_false(self._feeds[number], probed[-1])
 
     def _wrong_with_default_options(self) -> Iterator[tuple[Trial, Finding]]:
@@ -216,11 +219,11 @@ class Comparison:
         for index, name in enumerate(self._pair.transforms.outputs):
             known = [trial.expected[index] for trial in trials if not trial.is_degenerate]
             known = [tensor for tensor in known if tensor is not UNKNOWN]
-            telling = list(filter(has_content, known))
-            if known and not telling:
-                silent[name] = "empty or NaN"
-            elif known and all(map(is_zero, telling)):
-                silent[name] = "0"
+            numbers = {uniform_value(tensor) for tensor in known if has_content(tensor)}
+            if known and not numbers:
+                silent[name] = _EMPTY
+            elif len(numbers) == 1 and None not in numbers:
+                silent[name] = f"{numbers.pop():g}"
         return silent
 
     def _without_mismatch(self, results: Sequence[TrialResult]) -> Verification:
@@ -256,14 +259,21 @@ class Comparison:
 
         if not is_enough:
             yield "there was no ordinary input on which the outputs could be compared"
-        silent = self._silent_outputs(agreed)
-        if all(silent.get(name) == "empty or NaN" for name in self._pair.transforms.outputs):
+        empty = [name for name, state in self._silent_outputs(agreed).items() if state == _EMPTY]
+        if empty == self._pair.transforms.outputs:
             yield "the original's outputs are empty or NaN on every input that was tried"
-        if self._pair.rewritten_shapes is not None:
-            names = unexercised(self._space, self._pair.rewritten_shapes, agreed)
-            if names:
-                others = f" and {len(names) - 1} more nodes" if len(names) > 1 else ""
-                yield f"{names[0]}{others} only ran at sizes too small to show a fault, so give larger inputs"
+        old, new = self._pair.shapes, self._pair.rewritten_shapes
+        if new is None:
+            return
+        names = unexercised(self._space, new, agreed)
+        yield _about(names, "only ran at sizes too small to show a fault, so give larger inputs")
+        if empty:
+            names = only_reaching(old, new, empty)
+            yield _about(names, f"went unchecked, since {empty[0]!r} was always {_EMPTY}, so give realistic inputs")
+        reports = [report for report, result in zip(self._reports, results) if result.agrees]
+        bodies = self._declared.bodies_not_run(reports)
+        if bodies:
+            yield _about(never_run(old, new, bodies), "never ran, so give inputs that take that branch or loop")
 
     def _details(self, results: Sequence[TrialResult]) -> Iterator[str]:
         agreed = [result for result in results if result.agrees]
@@ -288,6 +298,13 @@ class Comparison:
             yield f"output {name!r} was always {state}"
         if self._pair.original.random:
             yield "random ops were given equal seeds"
+
+
+def _about(nodes: Sequence[str], text: str) -> str | None:
+    if not nodes:
+        return None
+    others = f" and {len(nodes) - 1} more nodes" if len(nodes) > 1 else ""
+    return f"{nodes[0]}{others} {text}"
 
 
 def _most_amplified(agreed: Sequence[TrialResult]) -> TrialResult | None:

@@ -77,6 +77,7 @@ def test_a_body_is_spared_only_the_sizes_at_which_it_runs(turns, least):
 def test_given_inputs_are_refused_only_where_the_branch_runs():
     model = choosing(NEEDS_ROWS, "e = Abs(x)")
     rewritten, empty = symdims.optimize(model), np.zeros((0, 4), np.float32)
-    assert verify(model, rewritten, [{"x": x, "flag": np.array(False)} for x in (empty, np.ones((2, 4), np.float32))])
+    feeds = [{"x": empty, "flag": np.array(False)}, {"x": np.ones((2, 4), np.float32), "flag": np.array(True)}]
+    assert verify(model, rewritten, feeds)
     with pytest.raises(SymdimsError, match="assumes n >= 1 in a branch"):
         verify(model, rewritten, {"x": empty, "flag": np.array(True)})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from symdims._graph.walks import defined_values
 from symdims._inference.assumptions import Metadata, declared_shapes
 from symdims._inference.declared import declared_dims, is_own_name
 from symdims._inference.names import declared_dim
-from symdims._verify.copies import PLAIN_TYPES, PREFIX, Copies, bodies, constant_node, strip_shapes, subgraphs
+from symdims._verify.copies import PLAIN_TYPES, PREFIX, BodyKey, Copies, bodies, constant_node, strip_shapes
 from symdims._verify.inputs.feeds import Feed
 from symdims._verify.inputs.input_space import Sizes, size_at
 
@@ -65,6 +65,12 @@ class DeclaredDims:
                 return f"{shape.name!r} is declared as [{declared}] but is {shape.real}"
         return None
 
+    def bodies_not_run(self, reports: Iterable[NDArray[Any]]) -> set[BodyKey]:
+        """Return the branches and loop bodies that ran for none of these reports."""
+        seen = {shape.name for report in reports for shape in self._probe.read(report)}
+        not_run = set(self._probe.bodies.values())
+        return not_run - {key for name, key in self._probe.bodies.items() if name in seen}
+
     def _meanings(self, seen: Sequence[SeenShape]) -> Sizes:
         """A name means the size of the first axis that bears it, and a formula what it computes."""
         first_sizes: Sizes = {}
@@ -105,6 +111,10 @@ def _shown(dim: int | str | None) -> str:
     return text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "..."
 
 
+def _graph_attributes(node: onnx.NodeProto) -> list[onnx.AttributeProto]:
+    return [attribute for attribute in node.attribute if attribute.HasField("g")]
+
+
 class _ShapeProbe:
     """Adds one output: for each value with a declared shape, a negative number that identifies it, then its dims.
 
@@ -113,9 +123,11 @@ class _ShapeProbe:
 
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._declarations: list[tuple[str, Sequence[int | str | None]]] = []
+        self.bodies: dict[str, BodyKey] = {}  # By the name of the scalar that each reports when it runs.
         self._count = 0
+        self._loop_depth = 0
         self._used = {name for body in bodies(graph) for node in body.node for name in node.input}
-        graph.output.append(self._instrument(graph, []))
+        graph.output.append(self._instrument(graph, [], ()))
 
     def read(self, report: NDArray[Any]) -> list[SeenShape]:
         seen = []
@@ -127,25 +139,27 @@ class _ShapeProbe:
                 seen[-1].real.append(number)
         return seen
 
-    def _instrument(self, graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.ValueInfoProto:
+    def _instrument(
+        self, graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto], key: BodyKey
+    ) -> onnx.ValueInfoProto:
         nodes = list(graph.node)
         empty = self._name()
         graph.node.insert(0, constant_node(empty, []))  # Before the Loops that read it.
         parts = [empty]
+        if key:
+            parts.append(self._marker(graph, empty, ()))
+            self.bodies[empty] = key
         for info in [*inputs, *self._declared(graph)]:
             tensor = info.type.tensor_type
             if tensor.HasField("shape") and tensor.elem_type in PLAIN_TYPES:
-                marker, shape = self._name(), self._name()
-                parts += [marker, shape]
-                graph.node.append(constant_node(marker, [~len(self._declarations)]))
-                graph.node.append(make_node("Shape", [info.name], [shape]))
                 dims = ir.serde.deserialize_tensor_shape(tensor.shape).dims
-                self._declarations.append((info.name, tuple(map(declared_dim, dims))))
+                parts += [self._marker(graph, info.name, tuple(map(declared_dim, dims))), self._name()]
+                graph.node.append(make_node("Shape", [info.name], [parts[-1]]))
         for node in nodes:
             if node.op_type == "If" and not node.domain:
                 parts.append(self._name())
-                for branch in subgraphs(node):
-                    branch.output.append(self._instrument(branch, []))
+                for branch in _graph_attributes(node):
+                    branch.g.output.append(self._instrument(branch.g, [], self._key(node, branch)))
                 node.output.append(parts[-1])
             elif node.op_type == "Loop" and not node.domain:
                 parts.append(self._name())
@@ -153,6 +167,18 @@ class _ShapeProbe:
         report = self._name()
         graph.node.append(make_node("Concat", parts, [report], axis=0))
         return make_tensor_value_info(report, onnx.TensorProto.INT64, None)
+
+    def _marker(self, graph: onnx.GraphProto, name: str, dims: Sequence[int | str | None]) -> str:
+        marker = self._name()
+        graph.node.append(constant_node(marker, [~len(self._declarations)]))
+        self._declarations.append((name, dims))
+        return marker
+
+    def _key(self, node: onnx.NodeProto, attribute: onnx.AttributeProto) -> BodyKey:
+        """A body inside a Loop gets none, since it may have run in an iteration that is not reported."""
+        if self._loop_depth:
+            return ()
+        return (attribute.name, *node.output)
 
     def _declared(self, graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
         """A kernel need not produce an optional result that nothing reads."""
@@ -164,9 +190,12 @@ class _ShapeProbe:
 
     def _through_loop(self, node: onnx.NodeProto, empty: str, report: str) -> None:
         """The list is a further carried value, and those come before the scan outputs."""
-        (body,) = subgraphs(node)
+        (attribute,) = _graph_attributes(node)
+        body, key = attribute.g, self._key(node, attribute)
         carried = len(body.input) - 2
-        body.output.insert(1 + carried, self._instrument(body, body.input[2:]))
+        self._loop_depth += 1
+        body.output.insert(1 + carried, self._instrument(body, body.input[2:], key))
+        self._loop_depth -= 1
         body.input.append(make_tensor_value_info(self._name(), onnx.TensorProto.INT64, None))
         node.input.extend([""] * (2 + carried - len(node.input)) + [empty])
         node.output.extend([""] * (carried - len(node.output)))

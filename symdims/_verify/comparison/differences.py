@@ -17,6 +17,9 @@ from symdims._verify.lineage import sources
 _LIMITS = {ir.DataType.BFLOAT16: 5e-2, ir.DataType.FLOAT16: 5e-3, ir.DataType.FLOAT: 1e-4, ir.DataType.DOUBLE: 1e-6}
 _USUAL = _LIMITS[ir.DataType.FLOAT]
 _SAMPLE_SIZE = 2**15
+_MIN_CHANNEL_SIZE = 8
+_CHANNEL_RATIO = 32  # A channel has its own scale if its largest element is so many times below the typical one.
+_LEAST_SHARE = 2**-8  # Of the typical magnitude. The limit for float32 is then a few of its last bits.
 _FILL = 1e4  # Magnitudes from here on may be a mask's fill, which says nothing about the size of the rest.
 
 
@@ -56,7 +59,7 @@ def difference(expected: Any, actual: Any) -> Difference:
     if expected.shape != actual.shape:
         return _unlike(f"has shape {list(actual.shape)} instead of {list(expected.shape)}")
     if expected.dtype.kind == "f":
-        return _float_difference(expected.ravel(), actual.ravel())
+        return _float_difference(np.atleast_1d(expected), np.atleast_1d(actual))
     count = int(np.count_nonzero(expected != actual))
     if not count:
         return Difference()
@@ -74,9 +77,14 @@ def has_content(output: Any) -> bool:
     return bool(output)
 
 
-def is_zero(output: Any) -> bool:
-    """True if all is 0, as behind a Relu or a threshold that made-up inputs never pass."""
-    return isinstance(output, np.ndarray) and output.dtype.kind in "fiub" and not output.any()
+def uniform_value(output: Any) -> float | None:
+    """Return the number that all elements are, as behind a Relu, a threshold or an ArgMax that never moves."""
+    if not isinstance(output, np.ndarray) or output.dtype.kind not in "fiub" or not output.size:
+        return None
+    first = output.flat[0]
+    if (output != first).any():
+        return None
+    return float(first)
 
 
 def _float_difference(expected: NDArray[Any], actual: NDArray[Any]) -> Difference:
@@ -85,15 +93,29 @@ def _float_difference(expected: NDArray[Any], actual: NDArray[Any]) -> Differenc
         wrong = ~finite & (expected != actual) & ~(np.isnan(expected) & np.isnan(actual))
         if wrong.any():
             return _unlike(f"has {actual[wrong][0]:.3g} instead of {expected[wrong][0]:.3g}")
-        expected, actual = expected[finite], actual[finite]
+        expected, actual = np.where(finite, expected, 0), np.where(finite, actual, 0)
     if np.array_equal(expected, actual):
         return Difference()
     magnitudes = np.abs(expected, dtype=np.float64)
     with np.errstate(over="ignore"):
         gaps = np.abs(np.subtract(actual, expected, dtype=np.float64))
-        relative = gaps / (magnitudes + _typical(magnitudes))
+        relative = (gaps / (magnitudes + _scales(magnitudes)))[finite]
         levels = ErrorLevels(float(np.median(_sample(relative))), float(relative.mean()), float(relative.max()))
     return Difference(levels, float(gaps.max()), f"differs by up to {gaps.max():.2g}")
+
+
+def _scales(magnitudes: NDArray[Any]) -> NDArray[Any]:
+    """Return the typical magnitude around each element.
+
+    A detector puts boxes of hundreds of pixels beside scores near 0, so a far smaller channel gets its own.
+    """
+    typical = _typical(magnitudes)
+    scales = np.array(typical)
+    for axis, size in enumerate(magnitudes.shape):
+        if magnitudes.size >= _MIN_CHANNEL_SIZE * size:
+            others = tuple(each for each in range(magnitudes.ndim) if each != axis)
+            scales = np.minimum(scales, _CHANNEL_RATIO * magnitudes.max(others, keepdims=True))
+    return np.asarray(np.maximum(scales, _LEAST_SHARE * typical))
 
 
 def _typical(magnitudes: NDArray[Any]) -> float:

@@ -15,7 +15,7 @@ from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
 from symdims._pipeline import ALL_STAGES
 from symdims._rewriter.worklist import names_in
-from symdims._verify.comparison.differences import has_content, is_zero
+from symdims._verify.comparison.differences import has_content, uniform_value
 from symdims._verify.comparison.judging import Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.copies import PLAIN_TYPES, PREFIX, constant_node, replace_nodes
@@ -111,7 +111,12 @@ class SharedTensors:
             if value not in self._indices:
                 return True
             tensor = expected[self._indices[value]]
-            return finding(value).grade >= Grade.UNCLEAR or not has_content(tensor) or is_zero(tensor)
+            if finding(value).grade >= Grade.UNCLEAR or not has_content(tensor):
+                return True
+            uniform = uniform_value(tensor)
+            if uniform is None:
+                return False
+            return bool(uniform == 0 or tensor.size > 1 or tensor.dtype.kind != "f")
 
         ends = filter(may_hide_a_fault, self._new[: self._held_indices.stop])
         reached = set(ancestors(ends, may_hide_a_fault))

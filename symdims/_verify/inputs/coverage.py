@@ -1,8 +1,8 @@
-"""This module names the rewritten nodes that never ran beyond trivial sizes."""
+"""This module names the rewritten nodes in which a fault would not have shown."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import onnx_ir as ir
 
@@ -12,8 +12,10 @@ from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
 from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
 from symdims._sizes.wishes import TYPICAL, DimKind, name_of
+from symdims._verify.copies import BodyKey, body_keys
 from symdims._verify.inputs.input_space import InputSpace, size_at, translated
 from symdims._verify.inputs.trials import Trial
+from symdims._verify.lineage import ancestors, element_sources
 
 
 def needed_lengths(space: InputSpace, rewritten: Inference | None) -> dict[InnerLength, list[ir.Node]]:
@@ -51,14 +53,52 @@ def unexercised(space: InputSpace, rewritten: Inference, trials: Sequence[Trial]
                 excused.update(nodes)
         elif (length.wanted >= SEVERAL or not is_given) and _is_possible(space, length):
             short.setdefault(length, []).extend(nodes)
-    trivial = set().union(*short.values()) - excused
-    if not trivial:
+    return _changed(set().union(*short.values()) - excused, space.shapes, rewritten)
+
+
+def never_run(original: Inference, rewritten: Inference, bodies: Collection[BodyKey]) -> list[str]:
+    """Name each added, changed or removed node in these bodies, unless the original cannot run its body."""
+    bodies = set(bodies)
+    for body, key in body_keys(original.model.graph).items():
+        is_dead = not original.has_walked(body) or original.scope(body).turns == 0
+        if is_dead or any(map(original.fails_in_branch, body)):
+            bodies.discard(key)
+    nodes: set[ir.Node] = set()
+    for shapes in (original, rewritten):
+        keys = body_keys(shapes.model.graph)
+        pending = [shapes.model.graph]
+        while pending:
+            for node in pending.pop():
+                for body in shapes.live_subgraphs(node):
+                    if keys[body] not in bodies:
+                        pending.append(body)
+                    else:
+                        nodes.update(all_nodes(body))
+    return _changed(nodes, original, rewritten)
+
+
+def only_reaching(original: Inference, rewritten: Inference, outputs: Collection[str]) -> list[str]:
+    """Name each added, changed or removed node that reaches no other outputs than these."""
+    nodes: set[ir.Node] = set()
+    for shapes in (original, rewritten):
+        results = shapes.model.graph.outputs
+        silent = [value for value in results if value.name in outputs and 0 not in (shapes[value].shape or ())]
+        others = [value for value in results if value.name not in outputs]
+        hidden = set(ancestors(silent, step=element_sources)) - set(ancestors(others, step=element_sources))
+        nodes.update(filter(None, (value.producer() for value in hidden)))
+    return _changed(nodes, original, rewritten)
+
+
+def _changed(nodes: Collection[ir.Node], original: Inference, rewritten: Inference) -> list[str]:
+    """Name those of `nodes` that compute something, and that the other model does not have."""
+    nodes = {node for node in nodes if node.op_type not in ("Constant", "Identity")}
+    if not nodes:
         return []
     names = []
-    graphs = rewritten.model.graph, space.shapes.model.graph
+    graphs = rewritten.model.graph, original.model.graph
     for graph, other in (graphs, graphs[::-1]):
         counterparts = {node.outputs[0].name: node for node in all_nodes(other)}
-        for node in filter(trivial.__contains__, all_nodes(graph)):
+        for node in filter(nodes.__contains__, all_nodes(graph)):
             counterpart = counterparts.get(node.outputs[0].name)
             if counterpart is None or _description(node) != _description(counterpart):
                 names.append(f"{node.op_type} {node.name or node.outputs[0].name!r}")
@@ -77,10 +117,11 @@ def _description(node: ir.Node) -> list[object]:
     """Subgraphs are left out, since their nodes are judged by themselves."""
     parts: list[object] = [node.op_identifier()]
     for value in node.inputs:
-        parts.append(None if value is None else value.name)
         stored = None if value is None else ir.convenience.get_const_tensor(value)
         if stored is not None and stored.dtype is not ir.DataType.STRING:
-            parts.append(stored.tobytes())
+            parts.append((stored.dtype, stored.shape, stored.tobytes()))
+        else:
+            parts.append(None if value is None else value.name)
     for name, attribute in sorted(node.attributes.items()):
         if attribute.type is not ir.AttributeType.GRAPH:
             parts.append((name, repr(attribute.value)))

@@ -180,7 +180,11 @@ class Values:
         if integers is not None:
             return integers
         if rows or value.dtype.bitwidth == 8:
-            return rng.integers(0, min(rows or 256, int(value.dtype.max) + 1), shape)
+            end = min(rows or 256, int(value.dtype.max) + 1)
+            indices = np.array(rng.integers(0, end, shape))
+            if scenario is SCENARIOS[-1]:  # Chance would not find a table that has lost its last rows.
+                indices.flat[:1] = end - 1
+            return indices
         return rng.integers(0, 2, shape) if len(shape) > 1 else rng.integers(1, 5, shape)
 
     def _counts(self, role: Role, shape: tuple[int, ...], sizes: Sizes, rng: np.random.Generator) -> Any:
