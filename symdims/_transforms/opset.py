@@ -18,6 +18,7 @@ from symdims._inference.result import Inference
 from symdims._report.records import node_ref
 from symdims._rewriter.constants import read
 from symdims._rewriter.plan_builder import ALLOWZERO_OPSET
+from symdims._transforms.opset_hazards import load_time_objections
 
 _MAX_SHOWN_BYTES = 1024  # the converter may need an operand's contents
 _RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")  # ONNX Runtime has them in every opset
@@ -61,6 +62,8 @@ def convert(model: ir.Model, opset: int) -> None:
         for node in all_nodes(result.graph):
             node.domain = node.domain.removeprefix(_PASSED_THROUGH)
     _restore_declarations(model.graph, result.graph)
+    for node, reason in load_time_objections(model, result):
+        raise SymdimsError(f"cannot convert {node_ref(node)} to opset {opset}: {reason}")
     model.graph = result.graph
     model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
 
@@ -133,8 +136,8 @@ def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:
     twins = dict(_values_by_path(old))
     for path, value in _values_by_path(new):
         twin = twins.get(path)
-        if not value.is_initializer() and (value.graph is new or not value.is_graph_input()):
-            value.shape = twin.shape if twin is not None and value.graph is new else None
+        if not value.is_initializer():
+            value.shape = None if twin is None else twin.shape
         if twin is not None:
             value.doc_string = twin.doc_string
             value.type = twin.type or value.type if value.graph is new else value.type  # with its denotation
