@@ -16,7 +16,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
-from symdims._graph.walks import op_name, subgraphs
+from symdims._graph.walks import op_name, reachable, subgraphs
 from symdims._inference.result import Inference
 from symdims._ops import MOVES
 from symdims._ops.tensor import INTEGER_RANGES, DataType
@@ -45,6 +45,7 @@ _FLOAT_STEPS = frozenset([*_CHOOSING.split(), *_BOUNDED_DOMAIN])  # any node tha
 _IGNORE_LAST_BIT = frozenset(["Dropout", "EyeLike", "IsInf", "IsNaN", "SequenceLength", "Shape", "Size"])
 # The operand at which these have a pole, or the end of their range, at 0.
 _SINGULAR_OPERAND = {"Div": 1, "Log": 0, "Pow": 0, "Reciprocal": 0, "Sqrt": 0}
+_KEEP_ZERO = frozenset([*MOVES, "Abs", "Cast", "Clip", "Div", "Max", "Min", "Mul", "Neg", "Pow", "Relu", "Sqrt"])
 
 _LAYER = re.compile("Attention|Conv|Einsum|Gemm|GRU|LSTM|MatMul|MoE|RNN")
 _WEIGHT_VIEWS = frozenset([*MOVES, "Cast", "DequantizeLinear"])
@@ -145,10 +146,29 @@ class Steps:
     def _difference_at_pole(self, node: ir.Node) -> list[ir.Value]:
         """In `Sqrt(1 - mean)`, a last bit decides between 0 and NaN."""
         operand = node.inputs[_SINGULAR_OPERAND[node.op_type]]
-        source = None if operand is None else operand.producer()
-        if source is None or source.op_type != "Sub" or (node.op_type == "Pow" and self._is_whole_power(node)):
+        if node.op_type == "Pow" and self._is_whole_power(node):
             return []
-        return self._floats([operand])
+        for value in reachable(self._floats([operand]), self._zero_sources):
+            if self._is_difference(value):
+                return self._floats([operand])
+        return []
+
+    def _zero_sources(self, value: ir.Value) -> list[ir.Value]:
+        """Return the operands whose 0 makes `value` 0."""
+        node = value.producer()
+        if node is None or node.op_type not in _KEEP_ZERO or sign_of(self._inferred, value) is Sign.POSITIVE:
+            return []
+        return self._floats(node.inputs if node.op_type in ("Mul", "Max", "Min") else node.inputs[:1])
+
+    def _is_difference(self, value: ir.Value) -> bool:
+        node = value.producer()
+        if node is None or node.op_type != "Add":
+            return node is not None and node.op_type == "Sub"
+        for term in self._floats(node.inputs):
+            number, source = self._inferred[term].fill, term.producer()
+            if (isinstance(number, float) and number < 0) or (source is not None and source.op_type == "Neg"):
+                return True
+        return False
 
     def _divisors(self, node: ir.Node) -> list[ir.Value]:
         """The sign of their zero becomes that of an infinity."""

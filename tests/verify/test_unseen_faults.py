@@ -32,7 +32,8 @@ def test_a_changed_body_that_never_ran_is_not_verified(op):
 
 @pytest.mark.parametrize("silent", ["k = Greater(u, one) f = Reshape(k, flat) c = Compress(x, f)", "c = Log(u)"])
 def test_a_change_that_only_reaches_an_empty_or_nan_output_is_not_verified(silent):
-    text = f"g (float[n,8] x) => (float[] y, float[n,8] z) {{ z = Abs(x) t = Sin(x) u = Sub(t, two) {silent} y = @(c) }}"
+    text = f"""g (float[n,8] x) => (float[] y, float[n,8] z) {{
+        z = Abs(x) t = Sin(x) u = Sub(t, two) {silent} y = @(c) }}"""
     weights = {"flat": np.array([-1]), **scalars(one=1, two=2)}
     result = verify_with(text, "Tanh", "Neg", **weights)
     assert result.status == "not verified" and "'y' was always empty or NaN" in result.message
