@@ -1,1 +1,1 @@
-"""Rules that replace groups of nodes by fused operators; one module or package for each. None is public."""
+"""These rules replace groups of nodes by fused operators. None of them is public."""

@@ -46,7 +46,7 @@ def test_a_node_from_an_earlier_run_is_not_blamed():
 def test_the_skip_that_is_advised_avoids_a_real_fusion(tmp_path, monkeypatch, capsys):
     body = "a = Mul(x, k) e = Erf(a) p = Add(e, one) m = Mul(x, p) g = Mul(m, half) y = Neg(g)"
     onnx.save(unary(body, **scalars(k=0.9, one=1, half=0.5)), source := tmp_path / "model.onnx")
-    monkeypatch.setattr("symdims.fusions._gelu._ARGUMENTS", {"Erf": {(1, 0): 0.9}})  # Takes this for a Gelu.
+    monkeypatch.setattr("symdims.fusions._activations._ARGUMENTS", {"Erf": {(1, 0): 0.9}})  # Takes this for a Gelu.
     arguments = [str(source), str(tmp_path / "out.onnx")]
     assert main(arguments) == 1
     assert "differs is 'g', made by the rewrite gelu, which --skip gelu avoids" in capsys.readouterr().err

@@ -1,0 +1,17 @@
+"""Helpers for rules that plan Transposes."""
+
+from collections.abc import Sequence
+
+from symdims._rewriter.plan import Operand, new
+
+
+def inverse_perm(perm: Sequence[int]) -> list[int]:
+    """Return the permutation that undoes `perm`."""
+    return sorted(range(len(perm)), key=perm.__getitem__)
+
+
+def transposed(x: Operand, perm: list[int]) -> Operand:
+    """Plan a Transpose of `x`, unless it would leave every axis in its place."""
+    if perm == sorted(perm):
+        return x
+    return new("Transpose", x, perm=perm)

@@ -1,0 +1,1 @@
+"""These rules fuse layer, RMS and group normalizations, and the residual Add before one."""

@@ -1,0 +1,1 @@
+"""This package fuses rotary position embeddings: half-split, interleaved and partial."""
