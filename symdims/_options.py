@@ -19,7 +19,7 @@ from symdims._pipeline import ALL_STAGES, FIRST_OPSET
 from symdims._rewriter.options import Options
 from symdims._rewriter.worklist import names_in
 from symdims._transforms.dynamic.request import DynamicAxes, checked_axes
-from symdims._transforms.rename import restated
+from symdims._transforms.rename import rename_in_condition
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -85,7 +85,7 @@ def options_of(
     pins, renames = _pins_and_renames(dims or {})
     gone = {old: new for old, new in renames.items() if old not in renames.values()}
     user_assumptions = UserAssumptions(
-        tuple(new for text in conditions for new in restated(text, gone)), pins, allow_empty
+        tuple(new for text in conditions for new in rename_in_condition(text, gone)), pins, allow_empty
     )
     limit = None if fold_limit is None else int(fold_limit)
     options = Options(user_assumptions, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze, limit)

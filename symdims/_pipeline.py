@@ -25,10 +25,11 @@ from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
 from symdims._simplify.moves import MOVES
 from symdims._transforms.dynamic.apply import free
 from symdims._transforms.dynamic.request import resolve
+from symdims._transforms.freeze import freeze
 from symdims._transforms.keep import keep
 from symdims._transforms.opset import convert
 from symdims._transforms.pack.apply import pack
-from symdims._transforms.rename import freeze, rename
+from symdims._transforms.rename import rename
 from symdims.fusions._rules import FUSIONS
 
 ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, MOVES, *LAST_SIMPLIFICATIONS)

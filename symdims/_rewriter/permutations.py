@@ -1,5 +1,7 @@
 """Helpers for rules that plan Transposes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 from symdims._rewriter.plan import Operand, new

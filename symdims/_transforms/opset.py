@@ -1,4 +1,4 @@
-"""Convert a model to another opset with onnx's converter, which never sees the weights."""
+"""This transform converts a model to another opset with onnx's converter, and mends its mistakes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes, op_name
+from symdims._graph.walks import all_nodes, given_inputs, op_name
 from symdims._inference.annotate import annotate
 from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions
@@ -20,92 +20,127 @@ from symdims._rewriter.constants import read
 from symdims._rewriter.plan_builder import ALLOWZERO_OPSET
 from symdims._transforms.opset_hazards import load_time_objections
 
-_MAX_SHOWN_BYTES = 1024  # the converter may need an operand's contents
-_RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")  # ONNX Runtime has them in every opset
-_OLD_RESIZE = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-_PASSED_THROUGH = "symdims.unconverted"
+_MAX_VISIBLE_BYTES = 1024  # The converter may need the contents of a small operand.
+# ONNX Runtime has these in every opset. The converter passes them through only in another domain.
+_RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_UNCONVERTED_DOMAIN = "symdims.unconverted"
 
 
 def convert(model: ir.Model, opset: int) -> None:
-    """The model must be sorted, and have no functions."""
-    if (current := model.opset_imports.get("", opset)) == opset:
+    """Convert `model` to `opset`, or refuse before any change. It must be sorted and have no functions."""
+    old_opset = model.opset_imports.get("", opset)
+    if old_opset == opset:
         return
-    weights: defaultdict[Hashable, deque[ir.TensorProtocol]] = defaultdict(deque)  # sibling graphs may share a name
-
-    def hidden(name: str | None, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype is ir.DataType.STRING or tensor.nbytes <= _MAX_SHOWN_BYTES:
-            return ir.Tensor(read(tensor), name=name) if isinstance(tensor, ir.ExternalTensor) else tensor
-        weights[name, tensor.dtype, tensor.shape.numpy()].append(tensor)
-        return ir.ExternalTensor("hidden", 0, 0, tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name or "")
-
-    def restored(name: str | None, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        return (weights[name, tensor.dtype, tensor.shape.numpy()] or deque([tensor])).popleft()
-
-    light = model.clone()
-    inferred = Inference(light, UserAssumptions(allow_empty=True))
-    annotate(Annotations(inferred))  # without ranks, it flattens each Softmax
-    for node in all_nodes(light.graph):
-        if _is_misconverted(inferred, node, current, opset):
+    clone = model.clone()
+    inferred = Inference(clone, UserAssumptions(allow_empty=True))
+    annotate(Annotations(inferred))  # Without ranks, the converter flattens each Softmax.
+    for node in all_nodes(clone.graph):
+        if _is_misconverted(inferred, node, old_opset, opset):
             raise SymdimsError(f"cannot convert {node_ref(node)} to opset {opset}: it would compute something else")
-        if not node.domain and node.op_type in _RUNTIME_NORMS and not onnx.defs.has(node.op_type, current):
-            node.domain, light.opset_imports[_PASSED_THROUGH] = _PASSED_THROUGH, 1
-    _map_tensors(light, hidden)
-    proto = ir.to_proto(light)
-    if isinstance(converted := _converted(proto, opset), str):
-        count = bisect_left(range(len(light.graph)), True, key=lambda n: bool(_objection(proto, n + 1, opset)))
-        what = node_ref(light.graph[count]) if count < len(light.graph) else "the model"
-        reason = _objection(proto, count + 1, opset) or converted
-        raise SymdimsError(f"cannot convert {what} to opset {opset}: {reason}")
-    result = ir.from_proto(converted)
-    _map_tensors(result, restored)
-    if result.opset_imports.pop(_PASSED_THROUGH, None):
+        if op_name(node) in _RUNTIME_NORMS and not onnx.defs.has(node.op_type, old_opset):
+            node.domain = _UNCONVERTED_DOMAIN
+            clone.opset_imports[_UNCONVERTED_DOMAIN] = 1
+
+    result = _convert_without_weights(clone, opset)
+    if result.opset_imports.pop(_UNCONVERTED_DOMAIN, None):
         for node in all_nodes(result.graph):
-            node.domain = node.domain.removeprefix(_PASSED_THROUGH)
+            node.domain = node.domain.removeprefix(_UNCONVERTED_DOMAIN)
     _restore_declarations(model.graph, result.graph)
     for node, reason in load_time_objections(model, result):
         raise SymdimsError(f"cannot convert {node_ref(node)} to opset {opset}: {reason}")
     model.graph = result.graph
-    model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    least_ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
+    model.ir_version = max(model.ir_version, least_ir_version)
 
 
 def _is_misconverted(inferred: Inference, node: ir.Node, old: int, new: int) -> bool:
-    """The changes of meaning that the converter overlooks."""
-    op, inputs = op_name(node), [inferred[value] for value in node.inputs if value is not None]
+    """Return True if the node's meaning changes between the opsets in a way that the converter overlooks."""
+    op = op_name(node)
+    attributes = node.attributes
+    inputs = [inferred[value] for value in given_inputs(node)]
+
+    def crosses(opset: int) -> bool:
+        return (old < opset) != (new < opset)
+
     if op in ("Softmax", "LogSoftmax", "Hardmax") and new < 13 <= old:
-        return node.attributes.get_int("axis", -1) not in (-1, len(inputs[0].shape or ()) - 1) or (
-            "axis" not in node.attributes and len(inputs[0].shape or ()) != 2
-        )
-    if op == "Resize" and old < 11 <= new and node.attributes.get_string("mode", "nearest") == "nearest":
-        scales = inputs[-1].elements or [0]  # it used to round up when shrinking
-        return not all(isinstance(scale, int | float) and scale >= 1 for scale in scales)
-    if op in ("Clip", "Pad") and old < 11 <= new:  # their attributes become inputs of float32, whatever the data is
-        has_numbers = op == "Pad" or bool(node.attributes)
-        is_constant = node.attributes.get_string("mode", "constant") == "constant"
+        # Before opset 13 they work on all axes from `axis` on, and its default is 1.
+        rank = len(inputs[0].shape or ())
+        if "axis" not in attributes:
+            return rank != 2
+        return attributes.get_int("axis") not in (-1, rank - 1)
+    if op == "Resize" and old < 11 <= new and attributes.get_string("mode", "nearest") == "nearest":
+        # Before opset 11 it rounds up when it shrinks. Unknown scales may shrink.
+        scales = inputs[-1].elements
+        return not scales or not all(isinstance(scale, int | float) and scale >= 1 for scale in scales)
+    if op in ("Clip", "Pad") and old < 11 <= new:
+        # Their attributes become inputs of float32, whatever the type of the data is.
+        has_numbers = op == "Pad" or bool(attributes)
+        is_constant = attributes.get_string("mode", "constant") == "constant"
         return has_numbers and is_constant and inputs[0].dtype not in (None, ir.DataType.FLOAT)
     if op == "Attention":
-        return (old < 25) != (new < 25)  # from 25, ONNX Runtime treats a fully masked row and an empty axis otherwise
+        return crosses(25)  # ONNX Runtime changes how it treats a fully masked row and an empty axis.
     if op == "Scan":
-        return (old < 9) != (new < 9)  # at opset 8 its inputs have a batch axis
-    return op == "GroupNormalization" and (old < 21) != (new < 21)
+        return crosses(9)  # At opset 8 its inputs have a batch axis.
+    if op == "GroupNormalization":
+        return crosses(21)  # Its weights are per group before, and per channel from then on.
+    return False
 
 
-def _converted(proto: onnx.ModelProto, opset: int) -> onnx.ModelProto | str:
-    """Or else the reason, without the place in onnx's source that it starts with."""
+def _convert_without_weights(model: ir.Model, opset: int) -> ir.Model:
+    """Run the converter with placeholders for the weights, so that they are neither loaded nor copied."""
+    # Sibling graphs may use the same name, so each key has a queue.
+    weights: defaultdict[Hashable, deque[ir.TensorProtocol]] = defaultdict(deque)
+
+    def hide(name: str | None, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype is not ir.DataType.STRING and tensor.nbytes > _MAX_VISIBLE_BYTES:
+            shape = tensor.shape.numpy()
+            weights[name, tensor.dtype, shape].append(tensor)
+            return ir.ExternalTensor("hidden", 0, 0, tensor.dtype, shape=ir.Shape(shape), name=name or "")
+        if isinstance(tensor, ir.ExternalTensor):
+            return ir.Tensor(read(tensor), name=name)
+        return tensor
+
+    def restore(name: str | None, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        hidden = weights[name, tensor.dtype, tensor.shape.numpy()]
+        return hidden.popleft() if hidden else tensor
+
+    _map_tensors(model, hide)
+    proto = ir.to_proto(model)
     try:
-        return onnx.version_converter.convert_version(proto, opset)
-    except Exception as error:  # it has several error types
-        return " ".join(str(error).rpartition("failed: ")[2].split())
+        converted = onnx.version_converter.convert_version(proto, opset)
+    except Exception as error:  # The converter has several error types.
+        # It does not name the node, so we search for the first one at which it fails.
+        nodes = model.graph
+        index = bisect_left(range(len(nodes)), True, key=lambda last: bool(_failure_up_to(proto, last, opset)))
+        culprit = node_ref(nodes[index]) if index < len(nodes) else "the model"
+        reason = _failure_up_to(proto, index, opset) or _reason(error)
+        raise SymdimsError(f"cannot convert {culprit} to opset {opset}: {reason}") from None
+    result = ir.from_proto(converted)
+    _map_tensors(result, restore)
+    return result
 
 
-def _objection(proto: onnx.ModelProto, count: int, opset: int) -> str | None:
-    """To the first `count` nodes."""
-    start = onnx.ModelProto()
-    start.CopyFrom(proto)
-    del start.graph.node[count:], start.graph.output[:]
-    return result if isinstance(result := _converted(start, opset), str) else None
+def _failure_up_to(proto: onnx.ModelProto, last: int, opset: int) -> str | None:
+    """Return why the nodes up to index `last` cannot be converted, or None if they can."""
+    prefix = onnx.ModelProto()
+    prefix.CopyFrom(proto)
+    del prefix.graph.node[last + 1 :]
+    del prefix.graph.output[:]
+    try:
+        onnx.version_converter.convert_version(prefix, opset)
+    except Exception as error:
+        return _reason(error)
+    return None
+
+
+def _reason(error: Exception) -> str:
+    """Return the converter's message on one line, without the place in onnx's source."""
+    message = str(error).rpartition("failed: ")[2]
+    return " ".join(message.split())
 
 
 def _map_tensors(model: ir.Model, change: Callable[[str | None, ir.TensorProtocol], ir.TensorProtocol]) -> None:
+    """Replace each initializer and each tensor attribute by `change(name, tensor)`."""
     for graph in model.graphs():
         for value in graph.initializers.values():
             if value.const_value is not None:
@@ -130,23 +165,34 @@ def _values_by_path(graph: ir.Graph, path: tuple[str, ...] = ()) -> Iterator[tup
 
 
 def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:
-    """The converter drops metadata, and adds what onnx's inference finds, which is not always true."""
+    """Copy back the metadata that the converter drops, and the shapes and types that it overwrites."""
     new.doc_string = old.doc_string
     new.metadata_props.update(old.metadata_props)
-    twins = dict(_values_by_path(old))
+    originals = dict(_values_by_path(old))
     for path, value in _values_by_path(new):
-        twin = twins.get(path)
+        original = originals.get(path)
+        # The converter adds the shapes that onnx infers, which are not always true.
         if not value.is_initializer():
-            value.shape = None if twin is None else twin.shape
-        if twin is not None:
-            value.doc_string = twin.doc_string
-            value.type = twin.type or value.type if value.graph is new else value.type  # with its denotation
-            value.meta.update(twin.meta)  # with its quantization annotation
-            value.metadata_props.update(twin.metadata_props)
-            if (node := value.producer()) and (former := twin.producer()):
-                node.metadata_props.update(former.metadata_props)
-                if node.op_type == "Resize" and old.opset_imports[""] < 11 <= new.opset_imports[""]:
-                    for name, text in _OLD_RESIZE.items():  # some versions of the converter leave them out
-                        node.attributes.add(ir.AttrString(name, text))
-                if node.op_type == "Reshape" != former.op_type and new.opset_imports[""] >= ALLOWZERO_OPSET:
-                    node.attributes.add(ir.AttrInt64("allowzero", 1))  # it restores a shape, which may hold a 0
+            value.shape = original.shape if original else None
+        if original is None:
+            continue
+        value.doc_string = original.doc_string
+        if value.graph is new and original.type:
+            value.type = original.type  # The type holds the denotation.
+        value.meta.update(original.meta)  # This holds the quantization annotation.
+        value.metadata_props.update(original.metadata_props)
+        node, old_node = value.producer(), original.producer()
+        if node and old_node:
+            node.metadata_props.update(old_node.metadata_props)
+            _add_missing_attributes(node, old_node, old, new)
+
+
+def _add_missing_attributes(node: ir.Node, old_node: ir.Node, old: ir.Graph, new: ir.Graph) -> None:
+    """Add the attributes that a converted node needs to keep its meaning."""
+    if node.op_type == "Resize" and old.opset_imports[""] < 11 <= new.opset_imports[""]:
+        # Some versions of the converter leave these out.
+        node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+        node.attributes.add(ir.AttrString("nearest_mode", "floor"))
+    is_new_reshape = node.op_type == "Reshape" and old_node.op_type != "Reshape"
+    if is_new_reshape and new.opset_imports[""] >= ALLOWZERO_OPSET:
+        node.attributes.add(ir.AttrInt64("allowzero", 1))  # It restores a shape, which may hold a 0.

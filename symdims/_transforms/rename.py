@@ -1,9 +1,8 @@
-"""Change what the user asked for about a model's interface, before anything is inferred."""
+"""This transform renames input dims, before anything is inferred."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 
 import onnx_ir as ir
 
@@ -22,55 +21,94 @@ from symdims._inference.table import EquivalenceTable
 from symdims._ops.tensor import Tensor
 
 
-def freeze(model: ir.Model) -> None:
-    """Make constants of the initializers that are listed as inputs."""
-    for value in [value for value in model.graph.inputs if value.is_initializer()]:
-        model.graph.inputs.remove(value)
-    model.ir_version = max(model.ir_version, 4)
-
-
 def rename(model: ir.Model, renames: Mapping[str, str]) -> None:
-    """Rename input dims, all at once. What that says beyond the model is stored as the user's assumption."""
+    """Rename input dims, all at once, in the declared shapes and in the metadata.
+
+    A renaming can say something new, for instance that two dims are equal. That is stored as an
+    assumption of the user.
+    """
     inputs = InputDims(model, NamePool(model), EquivalenceTable())
     meanings = inputs.meanings
-    if unknown := [name for name in renames if name not in meanings]:
-        raise SymdimsError(f"cannot rename {unknown[0]!r}: it is not an input dim; {list_dims(meanings)}")
-    symbols: dict[str, Dim] = {old: symbol(new) for old, new in renames.items()}
-    taken_over = set(renames.values()) - meanings.keys()  # what the model says in these names is about something else
+    for name in renames:
+        if name not in meanings:
+            raise SymdimsError(f"cannot rename {name!r}: it is not an input dim; {list_dims(meanings)}")
+    new_symbols = _new_symbols(renames)
+    # If the model already uses one of these names, it means something else by it.
+    fresh_names = set(renames.values()) - meanings.keys()
 
-    def renamed(dim: int | str | None) -> int | str | None:
-        if not isinstance(dim, str) or dim in renames:
-            return renames.get(dim, dim) if isinstance(dim, str) else dim
-        if taken_over.intersection(PLAIN_NAME.findall(dim)) and dim not in meanings:
+    def uses_fresh_name(text: str) -> bool:
+        return not fresh_names.isdisjoint(PLAIN_NAME.findall(text))
+
+    def rename_dim(dim: int | str | None) -> int | str | None:
+        if not isinstance(dim, str):
+            return dim
+        if dim in renames:
+            return renames[dim]
+        if dim not in meanings and uses_fresh_name(dim):
             return None
         formula = read_formula(dim, meanings)
-        return dim if formula is None or (new := substitute(formula, symbols)) == formula else show(new)
+        if formula is None:
+            return dim
+        renamed = substitute(formula, new_symbols)
+        return dim if renamed == formula else show(renamed)
 
     for value in defined_values(model.graph):
-        if value.shape is not None and (dims := declared_dims(value)):
-            if isinstance(info := inputs.infos.get(value), Tensor):  # with the names that unnamed dims are given
-                dims = [old if old in meanings or isinstance(old, int) else show(d) for old, d in zip(dims, info.dims)]
-            value.shape = with_dims(value.shape, tuple(map(renamed, dims)))
+        dims = list(declared_dims(value) or ())
+        if value.shape is None or not dims:
+            continue
+        tensor = inputs.infos.get(value)
+        if isinstance(tensor, Tensor):
+            # The user knows an unnamed input dim by the name that we gave it.
+            for axis, dim in enumerate(dims):
+                if dim not in meanings and not isinstance(dim, int):
+                    dims[axis] = show(tensor.dims[axis])
+        value.shape = with_dims(value.shape, tuple(map(rename_dim, dims)))
 
-    stored = Metadata.read(model)
-    kept = [(basis, text) for basis, text in stored.assumptions if taken_over.isdisjoint(PLAIN_NAME.findall(text))]
-    stored.assumptions = [(basis, new) for basis, text in kept for new in restated(text, renames)]
-    stored.formulas = {name: str(renamed(text)) for name, text in stored.formulas.items() if name not in renames}
-    first: dict[str, str] = {}
-    remaining = {renames.get(old, old) for old in meanings}  # an equation of these would be read in their new sense
-    for old, meaning in meanings.items():
-        if (other := first.setdefault(renames.get(old, old), old)) != old and not {other, old} <= remaining:
-            stored.assumptions.append((Basis.USER, f"{other} == {old}"))
-        if old in renames and meaning != symbol(old):
-            stored.assumptions.append((Basis.USER, f"{renames[old]} == {show(substitute(meaning, symbols))}"))
-    stored.write(model)
+    metadata = Metadata.read(model)
+    assumptions = []
+    for basis, text in metadata.assumptions:
+        if not uses_fresh_name(text):
+            for condition in rename_in_condition(text, renames):
+                assumptions.append((basis, condition))
+    for equation in _implied_equations(meanings, renames):
+        assumptions.append((Basis.USER, equation))
+    metadata.assumptions = assumptions
+    formulas = metadata.formulas.items()
+    metadata.formulas = {name: str(rename_dim(text)) for name, text in formulas if name not in renames}
+    metadata.write(model)
 
 
-def restated(condition: str, renames: Mapping[str, str]) -> list[str]:
-    """In the new names. One that cannot be read stays, for inference to report."""
-    symbols = {old: symbol(new) for old, new in renames.items()}
-    with suppress(ParseError, ZeroDivisionError):
+def rename_in_condition(condition: str, renames: Mapping[str, str]) -> list[str]:
+    """Return the parts of `condition` in the new names. If it cannot be read, inference will report it."""
+    new_symbols = _new_symbols(renames)
+    try:
         old = parse_conditions(condition, renames)
-        new = [tuple(Relation(substitute(dim, symbols), exact) for dim, exact in each) for each in old]
-        return [condition] if new == old else list(map(show_condition, new))
-    return [condition]
+        new = []
+        for relations in old:
+            new.append(tuple(Relation(substitute(dim, new_symbols), exact) for dim, exact in relations))
+    except (ParseError, ZeroDivisionError):
+        return [condition]
+    if new == old:
+        return [condition]
+    return list(map(show_condition, new))
+
+
+def _new_symbols(renames: Mapping[str, str]) -> dict[str, Dim]:
+    return {old: symbol(new) for old, new in renames.items()}
+
+
+def _implied_equations(meanings: Mapping[str, Dim], renames: Mapping[str, str]) -> list[str]:
+    """Return the equations that the renaming asserts: of two dims that merge, or of a named formula."""
+    equations = []
+    new_names = {renames.get(old, old) for old in meanings}
+    first_with_name: dict[str, str] = {}
+    for old, meaning in meanings.items():
+        new = renames.get(old, old)
+        first = first_with_name.setdefault(new, old)
+        # If both old names are still in use, the equation would be read in their new sense.
+        if first != old and not {first, old} <= new_names:
+            equations.append(f"{first} == {old}")
+        if old in renames and meaning != symbol(old):
+            formula = substitute(meaning, _new_symbols(renames))
+            equations.append(f"{new} == {show(formula)}")
+    return equations

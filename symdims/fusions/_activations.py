@@ -1,5 +1,7 @@
 """These rules fuse Gelu, HardSigmoid and HardSwish."""
 
+from __future__ import annotations
+
 import math
 from collections import defaultdict
 from collections.abc import Iterator

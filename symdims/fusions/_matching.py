@@ -3,6 +3,8 @@
 A matcher that takes None finds nothing in it, so that calls can be chained.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from typing import Any

@@ -117,14 +117,14 @@ def test_partial(body, opset):
 
 
 @pytest.mark.parametrize(("rest", "joined"), [("i0, i4", "y, rest"), ("i8, i12", "rest, y")])
-def test_other_lanes_beside_the_result_stay_outside(rest, joined):
+def test_other_columns_beside_the_result_stay_outside(rest, joined):
     text = f"x = Slice(whole, i0, i8, last) rest = Slice(whole, {rest}, last) {HALF_SPLIT} z = Concat<axis=3>({joined})"
     assert fused_node(model(text, "b,2,s,12", source="whole", result="z")).output[0] != "z"
 
 
 @pytest.mark.parametrize("body", [REORDERING, SPELLINGS[3]])
 @pytest.mark.parametrize("parts", ["first, second", "x, first, second", "lo, first, second, x"])
-def test_halves_among_other_lanes(body, parts):
+def test_halves_among_other_columns(body, parts):
     fused_node(model(body.replace("(first, second)", f"({parts})")))
 
 
@@ -132,7 +132,7 @@ def repeated(t, result):
     return f"{result}_a = Unsqueeze({t}, last) {result}_b = Expand({result}_a, i2) {result} = Reshape({result}_b, to)"
 
 
-def test_tables_that_repeat_their_lanes_part_by_part():
+def test_tables_that_repeat_their_columns_part_by_part():
     table = f"n = Neg(t) {repeated('t', 'p')} {repeated('n', 'q')} {beside('p', 'q', 'angles')} {TRIG}"
     original = model(with_turned_copy(STRIDES, stacked, table), t="1,1,s,2", to=[0, 0, 0, 4])
     counts = op_counts(check_optimization(original, *SIZES))
@@ -167,7 +167,7 @@ def test_a_constant_cache_is_read():
     assert reasons(cached(cache)) == [UNPAIRED]
 
 
-UNPAIRED = "cos and sin are not proved to be the same for both lanes of a pair"
+UNPAIRED = "cos and sin are not proved to be the same for both columns of a pair"
 BROADCAST = "cos and sin may be broadcast"
 DOUBLED = beside("t", "t", "doubled")
 

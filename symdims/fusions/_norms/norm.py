@@ -1,5 +1,7 @@
 """These rules fuse layer, RMS and group normalizations that are written out in arithmetic."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import numpy as np

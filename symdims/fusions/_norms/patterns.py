@@ -3,6 +3,8 @@
 They build on each other: a mean, then a variance, then a deviation, then the normalization.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """These rules fuse a residual Add with the norm that follows it, or take such an operator apart."""
 
+from __future__ import annotations
+
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim

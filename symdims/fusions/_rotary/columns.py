@@ -4,6 +4,8 @@ A column is a position on the last axis. Exporters pair columns up with many dif
 Reshapes and Concats. We run those nodes on the column numbers, and compare the results.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -35,10 +37,10 @@ class ColumnMap(NamedTuple):
     source_width: int
     numbers: Array  # They count from 1, so that a negated column can have a negative number.
 
-    def with_numbers(self, numbers: Array) -> "ColumnMap":
+    def with_numbers(self, numbers: Array) -> ColumnMap:
         return self._replace(numbers=numbers)
 
-    def shares_source(self, other: "ColumnMap") -> bool:
+    def shares_source(self, other: ColumnMap) -> bool:
         return self.source is other.source and self.source_width == other.source_width
 
     def describes(self, context: RewriteContext, value: ir.Value) -> bool:

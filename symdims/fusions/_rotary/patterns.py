@@ -1,5 +1,7 @@
 """These matchers recognize a rotation of pairs of columns: `(a, b) -> (a*cos - b*sin, b*cos + a*sin)`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from itertools import pairwise, product
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """This rule checks that a kernel can compute a matched rotation, and plans the RotaryEmbedding."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +58,7 @@ def fuse_rotary(context: RewriteContext) -> Plan | None:
         elif has_equal_pairs(context, table, rotation.interleaved):
             tables.append(halve_table(context, table, rotation.width, rotation.interleaved))
         else:
-            raise Declined("cos and sin are not proved to be the same for both lanes of a pair")
+            raise Declined("cos and sin are not proved to be the same for both columns of a pair")
     if op == "RotaryEmbedding":
         tables = _standard_table_inputs(context, rotation, layout, tables)
     else:

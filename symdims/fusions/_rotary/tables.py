@@ -4,6 +4,8 @@ Many models have an entry for each column, as in `Cos(Concat(angles, angles))`. 
 one for each pair, so we must first prove that both columns of a pair have the same entry.
 """
 
+from __future__ import annotations
+
 import numpy as np
 import onnx_ir as ir
 
