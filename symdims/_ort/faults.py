@@ -122,6 +122,14 @@ FAULTS = (
         ops=("Conv",),
         pattern=short_patterns.padded_weights,
     ),
+    # Two pairs of QuantizeLinear and DequantizeLinear become one, which has the steps of neither.
+    OptimizerFault(
+        case="quantized_twice",
+        versions=(_OLD, _NEW),
+        ops=("QuantizeLinear",),
+        pattern=short_patterns.quantized_twice,
+        early=True,
+    ),
     # An Expand to a constant 0 is dropped as if it did nothing. In 1.20, so is arithmetic with an empty constant.
     OptimizerFault(
         case="expand_to_zero",

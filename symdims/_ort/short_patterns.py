@@ -124,6 +124,19 @@ def padded_weights(graph: LoadedGraph, conv: ir.Node) -> FaultMatch | None:
     return None if graph.producer(operand(conv, 1), "Pad") is None else FaultMatch(Input(conv, 1))
 
 
+def quantized_twice(graph: LoadedGraph, quantizer: ir.Node) -> FaultMatch | None:
+    """Match a quantizer behind a pair with another scale or zero point, each of them one number."""
+    dequantizer = graph.producer(quantizer.inputs[0], "DequantizeLinear")
+    if dequantizer is None or graph.producer(dequantizer.inputs[0], "QuantizeLinear") is None:
+        return None
+    first = [graph.inferred.stored(value) for value in operands(dequantizer)[1:]]
+    second = [graph.inferred.stored(value) for value in operands(quantizer)[1:]]
+    numbers = [tensor.tobytes() for tensor in first + second if tensor is not None and tensor.size == 1]
+    if len(numbers) != 4 or numbers[:2] == numbers[2:]:
+        return None
+    return FaultMatch(Input(quantizer, 0))
+
+
 def zeros_before_pool(graph: LoadedGraph, pool: ir.Node) -> FaultMatch | None:
     """A pool ignores its own padding, which is only as good as zeros for the maximum of a Relu."""
     pad = graph.producer(pool.inputs[0], "Pad")
