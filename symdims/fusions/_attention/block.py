@@ -1,136 +1,174 @@
-"""What an attention block computes, free of how it was spelled."""
+"""These types say what an attention block computes, free of how the model spells it."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from symdims._algebra.expr import Dim
+from symdims._rewriter.context import RewriteContext
 from symdims._rewriter.plan import Declined
-from symdims._rewriter.views import Layout, View, broadcast_layout, composed, divided, is_in_order, size_of
+from symdims._rewriter.views import Layout, View, broadcast_layout, composed, divided, is_in_order, is_repeated, size_of
+
+# These are the axes of the query, the key, the value and the output.
+BATCH, HEADS, LENGTH, HEAD_SIZE = range(4)
+
+# Several checks decline a block for each of these reasons.
+CLIPPED = "the scores are capped or clipped"
+LARGER_MASK = "a mask may be larger than the scores"
+ALWAYS_EMPTY = "a tensor of the block is always empty"
+USED_ELSEWHERE = "the attention scores or weights are used elsewhere too"
+WEIGHTS_CHANGED = "the weights are changed after the Softmax"
 
 
-class Place(NamedTuple):
-    """The axes of the scores, as a view of the tensor that holds them at one point of the block.
+class ScoreLayout(NamedTuple):
+    """Says how one tensor between the two MatMuls holds the scores or the weights.
 
-    Scores stored as [batch, queries, heads, keys] have those `dims`, and `axes` whose middle two are swapped.
+    `dims` are those of the tensor. `axes` view it as [batch * heads, queries, keys].
     """
 
     dims: tuple[Dim, ...]
     axes: Layout
 
-    def of(self, other: Layout) -> Layout:
-        """The same axes in another tensor, of which `other` is the view that has `dims`."""
-        if (axes := composed(self.axes, other)) is None:
+    def axes_in(self, other: Layout) -> Layout:
+        """Return the same axes in another tensor, of which `other` is the view that has `dims`."""
+        axes = composed(self.axes, other)
+        if axes is None:
             raise Declined("a Reshape regroups the queries or keys")
         return axes
 
 
-class Term(NamedTuple):
-    """One change to the scores or the weights. `value` broadcasts to the dims that they have there."""
+class ScoreOp(NamedTuple):
+    """One operator scales or masks the scores or the weights, with `value` as its other operand."""
 
-    op_type: str  # Add, Sub, Mul, Div, Max, Where, or the Concat of a sink
-    value: ir.Value  # of a Where, the condition, which may be a tensor of 0 and 1
-    place: Place
-    number: float | None = None  # the constant of a Mul or Div, or what a Where fills in
+    op_type: str  # It is Add, Sub, Mul, Div, Max, Where, or the Concat that appends a sink.
+    value: ir.Value  # For a Where this is the condition, which may be a tensor of 0 and 1.
+    layout: ScoreLayout
+    multiplier: float | None = None  # It is set if a Mul or Div only scales by a positive constant.
+    fill: float = 0  # A Where puts this number in where its condition equals `fills_if`.
     fills_if: bool = True
 
-    def axes(self, dims: Sequence[Dim], heads: int) -> Layout:
-        """Batch, heads, queries and keys, as a view of a `value` with these dims, each 1 or of full size."""
-        leading, queries, keys = self.place.of(broadcast_layout(dims, self.place.dims))
-        if (split := divided(leading, heads)) is None:
-            raise Declined("a mask does not divide into batch and heads")
-        return (*split, queries, keys)
-
-    def full_dims(self, dims: Sequence[Dim]) -> list[Dim]:
-        """The dims of `value`, with those that only may be 1 at their full size."""
-        return [1 if own == 1 else full for own, full in zip(dims[::-1], self.place.dims[::-1])][::-1]
+    @property
+    def is_where(self) -> bool:
+        return self.op_type == "Where"
 
     @property
-    def multiplier(self) -> float | None:
-        """If the term only scales by a constant."""
-        if self.number is None or self.op_type == "Where":
-            return None
-        return self.number if self.op_type == "Mul" else 1 / self.number
+    def is_additive(self) -> bool:
+        return self.op_type in ("Add", "Sub")
+
+    @property
+    def scales_by_tensor(self) -> bool:
+        return self.op_type in ("Mul", "Div") and not self.multiplier
+
+    def axes(self, dims: Sequence[Dim], heads: int) -> Layout:
+        """View a `value` with these dims, each 1 or of full size, as [batch, heads, queries, keys]."""
+        leading, *lengths = self.layout.axes_in(broadcast_layout(dims, self.layout.dims))
+        batch_and_heads = divided(leading, heads)
+        if batch_and_heads is None:
+            raise Declined("a mask does not divide into batch and heads")
+        return (*batch_and_heads, *lengths)
+
+    def full_dims(self, dims: Sequence[Dim]) -> list[Dim]:
+        """Return the dims of `value`, with the size of the scores for each that is not known to be 1."""
+        full_dims: list[Dim] = []
+        for own, full in zip(reversed(dims), reversed(self.layout.dims)):
+            full_dims.insert(0, 1 if own == 1 else full)
+        return full_dims
 
 
-class Cache(NamedTuple):
-    """`present = Concat(past, new)` along the keys."""
+def total_multiplier(ops: Sequence[ScoreOp]) -> float:
+    return math.prod(op.multiplier or 1 for op in ops)
+
+
+class CacheConcat(NamedTuple):
+    """The model computes `present = Concat(past, new)` along the keys."""
 
     past: ir.Value
     new: View
     present: ir.Value
 
 
-class Result(NamedTuple):
-    """A value that is a view of the block's output, taken as [batch, heads, queries, value size]."""
+@dataclass
+class AttentionBlock:
+    """The block computes `weight_ops(Softmax(score_ops(scale * query @ key.T))) @ value`.
 
-    value: ir.Value
-    axes: Layout
-
-
-@dataclass(frozen=True)
-class Block:
-    """`Softmax(terms(scale * query @ key.T)) @ value`. Each view has the axes batch, heads, length and head size."""
+    Each view has the axes [batch, heads, length, head size].
+    """
 
     query: View
-    key: View  # with fewer heads than the query, if they are grouped
+    key: View  # It has fewer heads than the query if they are grouped.
     value: View
-    caches: tuple[Cache, Cache] | None  # of the key and the value, if the fused operator can take them over
-    results: list[Result]  # the output itself, then each value that only rearranges it
-    dtype: ir.DataType  # the widest among the operands and masks
-    batch: Dim  # larger than that of the views, if a mask may broadcast them
+    # These hold the key and the value. The list is empty unless the fused operator can take both over.
+    caches: list[CacheConcat]
+    # The output comes first, then each value that only rearranges it. Each is given as a view of the output.
+    outputs: dict[ir.Value, Layout]
+    dtype: ir.DataType  # It is the widest among the operands and masks.
+    batch: Dim  # It is larger than that of the views if a mask may broadcast them.
     scale: float = 1.0
     soft_cap: float | None = None
-    terms: tuple[Term, ...] = ()
-    late_terms: tuple[Term, ...] = ()  # on the weights
-    has_guard: bool = False
-    is_renormalised: bool = False
-    needs_scores: bool = False  # only the number of scores proves that the masks fit, so it may not be 0
-    copies_heads: bool = False  # the model repeats the keys and values for a group
-    may_score_nan: bool = False  # the graph can make a NaN of finite inputs before the scores
+    score_ops: list[ScoreOp] = field(default_factory=list)
+    weight_ops: list[ScoreOp] = field(default_factory=list)
+    has_nan_guard: bool = False  # The model computes `Where(IsNaN(weights), 0, weights)`.
+    keeps_nan_guard: bool = False  # The guard is needed, and moves to the output.
+    is_renormalised: bool = False  # Each row of weights that is not 0 is divided by its sum at last.
+    needs_scores: bool = False  # Only the number of scores proves that the masks fit, so it may not be 0.
+    copies_heads: bool = False  # The model repeats the keys and values for a group.
 
     @property
     def heads(self) -> int:
-        return _head_count(self.query)
+        return cast(int, size_of(self.query.axes[HEADS]))
 
     @property
     def kv_heads(self) -> int:
-        return _head_count(self.key)
+        return cast(int, size_of(self.key.axes[HEADS]))
 
     @property
     def group(self) -> int:
+        """Return how many query heads share one key head."""
         return self.heads // self.kv_heads
 
     @property
+    def queries(self) -> Dim:
+        return size_of(self.query.axes[LENGTH])
+
+    @property
     def has_sink(self) -> bool:
-        return any(term.op_type == "Concat" for term in self.terms)
+        """A sink is one more score for each row, whose weight is dropped."""
+        return any(op.op_type == "Concat" for op in self.score_ops)
 
     @property
     def score_dims(self) -> tuple[Dim, ...]:
-        keys = size_of(self.key.axes[2]) + int(self.has_sink)
-        return self.batch, self.heads, size_of(self.query.axes[2]), keys
+        keys = size_of(self.key.axes[LENGTH]) + int(self.has_sink)
+        return self.batch, self.heads, self.queries, keys
 
     @property
     def output_dims(self) -> tuple[Dim, ...]:
-        """If the weights are renormalised, one more column holds their sum."""
-        return (*self.score_dims[:3], size_of(self.value.axes[3]) + int(self.is_renormalised))
+        # If the weights are renormalised, one more column holds their sum.
+        width = size_of(self.value.axes[HEAD_SIZE]) + int(self.is_renormalised)
+        return self.batch, self.heads, self.queries, width
+
+    def is_per_key(self, context: RewriteContext, op: ScoreOp) -> bool:
+        """Return True if `op` does the same for all heads and queries."""
+        _, heads, queries, _ = op.axes(op.full_dims(context.dims(op.value)), self.heads)
+        return is_repeated(heads + queries)
+
+    def constant(self, number: float, rank: int = 0) -> NDArray[Any]:
+        """Return a constant of the block's type that has one element."""
+        return np.array(number, self.dtype.numpy(), ndmin=rank)
 
 
 def heads_swapped(axes: Layout) -> Layout:
-    """Between [batch, heads, length, size] and [batch, length, heads, size]."""
-    return axes[0], axes[2], axes[1], axes[3]
+    """Turn [batch, heads, length, size] into [batch, length, heads, size], or back."""
+    batch, first, second, size = axes
+    return batch, second, first, size
 
 
 def is_packed(axes: Layout) -> bool:
-    """Whether [batch, heads, length, size] is stored as [batch, length, heads * size]."""
+    """Return True if [batch, heads, length, size] is stored as [batch, length, heads * size]."""
     return is_in_order(heads_swapped(axes))
-
-
-def _head_count(view: View) -> int:
-    count = size_of(view.axes[1])
-    assert isinstance(count, int)
-    return count

@@ -1,199 +1,241 @@
-"""The forms that a block can take, and how one of them replaces it."""
+"""Plan the operator that replaces a block, with the nodes that prepare its inputs and finish its output."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
+import onnx_ir as ir
 
+from symdims._algebra.expr import Dim
+from symdims._rewriter.context import RewriteContext
 from symdims._rewriter.plan import Declined, Operand, Plan, Planned, new
 from symdims._rewriter.plan_builder import PlanBuilder
-from symdims._rewriter.views import Layout, composed, dense, divided, is_in_order, size_of
-from symdims.fusions._attention.bias import for_multi_head, spread
-from symdims.fusions._attention.block import Block, heads_swapped, is_packed
-from symdims.fusions._attention.masks import Masks, Scale, scalar
+from symdims._rewriter.views import Layout, View, composed, dense, divided, is_in_order, size_of
+from symdims.fusions._attention.bias import AttentionBias
+from symdims.fusions._attention.block import BATCH, HEAD_SIZE, AttentionBlock, heads_swapped, is_packed
 
 MULTI_HEAD = "com.microsoft.MultiHeadAttention"
 _END = 2**63 - 1
-_ROLES = ("query", "key", "value")
-
-
-class Form(NamedTuple):
-    output: Planned
-    axes: Layout  # the output as batch, heads, queries and value size
 
 
 class PlannedView(NamedTuple):
-    """A view whose source may be planned."""
+    """This is a view whose source may be a planned node. Its axes are [batch, heads, length, size]."""
 
     source: Operand
     axes: Layout
 
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return tuple(map(size_of, self.axes))
 
-def multi_head(builder: PlanBuilder, block: Block, masks: Masks) -> Form:
-    """It has no grouped heads, so the heads of a group become further queries of their one key head."""
-    query, key, value = (_operand(builder, block, masks, role) for role in _ROLES)
-    query = _folded(query, block.group)
-    is_same_size = size_of(key.axes[3]) == size_of(value.axes[3])  # which the kernel demands of 4-D inputs
-    is_by_head = all(is_in_order(each.axes) and len(builder.dims(each.source)) == 4 for each in (key, value))
-    if block.caches or not is_same_size or (_fewer_transposes_packed(key, value) and not is_by_head):
-        key, value = _packed(key), _packed(value)
-    bias = for_multi_head(builder, block, masks)
-    batch, _, queries, width = block.output_dims
-    output = new(
-        MULTI_HEAD,
-        *(builder.arranged(*each) for each in (_packed(query), key, value)),
-        None,  # the projections' biases, which the CPU kernel adds more slowly than Add does
-        None,
-        bias,
-        *(cache.past for cache in block.caches or ()),
-        dims=(batch, block.group * queries, block.kv_heads * width),
-        outputs=3 if block.caches else 1,
-        num_heads=block.kv_heads,
-        scale=block.scale,
-    )
-    batches, members, rows, heads, columns = dense((batch, block.group, queries, block.kv_heads, width))
-    return Form(output, (batches, heads + members, rows, columns))
+    def packed(self) -> PlannedView:
+        """Return the view as [batch, length, heads * size]."""
+        batch, heads, length, size = self.axes
+        return PlannedView(self.source, (batch, length, heads + size))
+
+    def with_groups_as_queries(self, group: int) -> PlannedView:
+        """Return the query with the heads of a group as further queries of their one key head."""
+        batch, heads, length, size = self.axes
+        split = divided(heads, group)
+        if split is None:
+            raise Declined("the query's heads do not divide into the key's groups")
+        kv_heads, members = split
+        return PlannedView(self.source, (batch, kv_heads, members + length, size))
 
 
-def standard(builder: PlanBuilder, block: Block, masks: Masks, attributes: Mapping[str, Any]) -> Form:
-    """The Attention of opset 23. It takes `masks.bias` as it is."""
-    inputs = [_operand(builder, block, masks, role) for role in _ROLES]
-    batch, heads, queries, width = dims = block.output_dims
-    axes = dense(dims)
-    if _fewer_transposes_packed(*inputs):
-        inputs = [_packed(each) for each in inputs]
-        attributes = {**attributes, "q_num_heads": heads, "kv_num_heads": block.kv_heads}
-        dims, axes = (batch, queries, heads * width), heads_swapped(dense((batch, queries, heads, width)))
-    arranged = [builder.arranged(*each) for each in inputs]
-    pasts = [cache.past for cache in block.caches or ()]
-    output = new("Attention", *arranged, masks.bias, *pasts, dims=dims, outputs=1 + len(pasts), **attributes)
-    return Form(output, axes)
+class AttentionPlanner:
+    """Plans one block in any of three forms."""
 
+    def __init__(self, context: RewriteContext, block: AttentionBlock) -> None:
+        # No size may be read off a cache's Concat, which the fused operator replaces.
+        measurable = [block.query.source]
+        for cache in block.caches:
+            measurable += [cache.past, cache.new.source]
+        if not block.caches:
+            measurable += [block.key.source, block.value.source]
+        measurable += [op.value for op in block.score_ops]
+        self._context = context
+        self._block = block
+        self.builder = PlanBuilder(context, measurable)
+        self.bias = AttentionBias(self.builder, block, context)
 
-def plain(builder: PlanBuilder, block: Block, masks: Masks) -> Form:
-    """Two MatMuls and a Softmax, with the heads of a group as further queries."""
-    queries, (source, (batch, heads, keys, width)), value = (_operand(builder, block, masks, role) for role in _ROLES)
-    query = builder.arranged(*_folded(queries, block.group))
-    leading = builder.dims(query)[:3]
-    scaled = builder.broadcast("Mul", query, scalar(block, block.scale))
-    scores = new("MatMul", scaled, builder.arranged(source, (batch, heads, width, keys)))
-    if (bias := masks.bias) is not None:
-        is_per_key = builder.dims(bias)[1:3] == (1, 1)
-        scores = new("Add", scores, bias if is_per_key else spread(builder, block, bias, block.group))
-    weights = new("Softmax", scores, axis=3)
-    output = new("MatMul", weights, builder.arranged(*value), dims=(*leading, block.output_dims[3]))
-    return Form(output, dense(block.output_dims))
+    def multi_head(self) -> Plan:
+        """Plan a MultiHeadAttention. It has no grouped heads, so a group becomes further queries."""
+        builder, block = self.builder, self._block
+        query, key, value = self._inputs()
+        query = query.with_groups_as_queries(block.group)
+        is_by_head = all(is_in_order(axes) and len(builder.dims(source)) == 4 for source, axes in (key, value))
+        saves_transposes = _is_cheaper_packed(key, value) and not is_by_head
+        # The kernel takes a key and a value of rank 4 only if their heads are equally large.
+        if block.caches or key.dims[HEAD_SIZE] != value.dims[HEAD_SIZE] or saves_transposes:
+            key = key.packed()
+            value = value.packed()
+        bias = self.bias.for_multi_head()
+        batch, _, queries, width = block.output_dims
+        output = new(
+            MULTI_HEAD,
+            *self._arranged(query.packed(), key, value),
+            None,  # `take_projection_biases` may fill this in later.
+            None,  # The key padding mask is part of the bias.
+            bias,
+            *(cache.past for cache in block.caches),
+            dims=(batch, block.group * queries, block.kv_heads * width),
+            outputs=1 + len(block.caches),
+            num_heads=block.kv_heads,
+            scale=block.scale,
+        )
+        batches, members, rows, heads, columns = dense((batch, block.group, queries, block.kv_heads, width))
+        return self._replace_block(output, (batches, heads + members, rows, columns))
 
+    def standard_attention(self, mask: Operand | None, **attributes: Any) -> Plan:
+        """Plan the Attention of opset 23, with `mask` as it is."""
+        block = self._block
+        inputs = self._inputs()
+        dims = block.output_dims
+        axes = dense(dims)
+        if _is_cheaper_packed(*inputs):
+            inputs = list(map(PlannedView.packed, inputs))
+            attributes.update(q_num_heads=block.heads, kv_num_heads=block.kv_heads)
+            axes = _packed_axes(*dims)
+            batch, heads, queries, width = dims
+            dims = (batch, queries, heads * width)
+        pasts = [cache.past for cache in block.caches]
+        output = new("Attention", *self._arranged(*inputs), mask, *pasts, dims=dims, outputs=1 + len(pasts), **attributes)
+        return self._replace_block(output, axes)
 
-def plan(builder: PlanBuilder, block: Block, masks: Masks, form: Form, keeps_guard: bool) -> Plan:
-    """To replace the block by `form`."""
-    context, axes = builder.context, form.axes
-    output: Operand = form.output
-    if keeps_guard:  # a row of NaN weights gives a row of NaN outputs, which is much shorter
-        output = builder.broadcast("Where", builder.broadcast("IsNaN", output), scalar(block, 0), output)
-    if block.is_renormalised:
-        output, axes = _divided_by_sum(builder, block, PlannedView(output, axes))
-    for scale in masks.scales:
-        if scale.of == "output":
-            output, axes = _scaled(builder, block, PlannedView(output, axes), scale)
-    if (dtype := context[block.results[0].value].dtype) is not None and dtype != block.dtype:
-        output = builder.broadcast("Cast", output, to=dtype.value)
-    views = [(result.value, composed(result.axes, axes)) for result in block.results]
-    if views[0][1] is None:
-        raise Declined("the layout of the output cannot be followed")
-    # The output itself is only left over if a Shape reads it.
-    results = {views[0][0]: builder.arranged(output, views[0][1])}
-    for value, layout in reversed(views[1:]):
-        if layout is not None:
-            with suppress(Declined):  # the model's own Reshape may know a size that no operand has
-                results[value] = builder.arranged(output, layout)
+    def matmuls(self) -> Plan:
+        """Plan two MatMuls and a Softmax, with the heads of a group as further queries."""
+        builder, block = self.builder, self._block
+        query, key, value = self._inputs()
+        query = query.with_groups_as_queries(block.group)
+        scaled = builder.broadcast("Mul", builder.arranged(*query), block.constant(block.scale))
+        batch, heads, keys, size = key.axes
+        scores = new("MatMul", scaled, builder.arranged(key.source, (batch, heads, size, keys)))
+        bias = self.bias.value
+        if bias is not None:
+            if builder.dims(bias)[1:3] != (1, 1):
+                bias = self.bias.expanded(bias, block.group)
+            scores = new("Add", scores, bias)
+        weights = new("Softmax", scores, axis=3)
+        dims = (*query.dims[:HEAD_SIZE], block.output_dims[HEAD_SIZE])
+        output = new("MatMul", weights, builder.arranged(*value), dims=dims)
+        return self._replace_block(output, dense(block.output_dims))
+
+    def _arranged(self, *views: PlannedView) -> list[Operand]:
+        return [self.builder.arranged(*view) for view in views]
+
+    # The inputs
+
+    def _inputs(self) -> list[PlannedView]:
+        """Plan the query, and the keys and values that are not in the cache."""
+        block = self._block
+        new_views = [cache.new for cache in block.caches] or [block.key, block.value]
+        return list(map(self._input, ("query", "key", "value"), (block.query, *new_views)))
+
+    def _input(self, role: str, original: View) -> PlannedView:
+        builder, block = self.builder, self._block
+        view = PlannedView(*original)
+        if self._context[original.source].dtype != block.dtype:
+            view = PlannedView(builder.broadcast("Cast", view.source, to=block.dtype.value), view.axes)
+        if view.dims[BATCH] != block.batch:
+            source, axes = self._stored(view)
+            dims = (block.batch, *builder.dims(source)[1:])
+            view = PlannedView(builder.expand(source, dims), (dense(dims)[BATCH], *axes[1:]))
+
+        batch, heads, length, size = view.dims
+        if block.is_renormalised and role == "value":
+            # Each head gets a last column of ones, for which the output holds the sum of the weights.
+            ones = builder.expand(block.constant(1, rank=4), (batch, length, heads, 1))
+            size += 1
+            longer = new("Concat", self._by_position(view), ones, axis=3, dims=(batch, length, heads, size))
+            view = PlannedView(longer, _packed_axes(batch, heads, length, size))
+        view = self._with_row_factors(role, view)
+        if self.bias.sink is not None and role != "query":
+            # The sink's key and value are 0. We use no Pad, which CUDA may lack.
+            zeros = builder.expand(block.constant(0, rank=4), (batch, heads, 1, size))
+            dims = (batch, heads, length + 1, size)
+            view = PlannedView(new("Concat", builder.arranged(*view), zeros, axis=2, dims=dims), dense(dims))
+        return view
+
+    def _by_position(self, view: PlannedView) -> Operand:
+        """Plan the view as a tensor of [batch, length, heads, size]."""
+        return self.builder.arranged(view.source, heads_swapped(view.axes))
+
+    def _stored(self, view: PlannedView, may_pack: bool = True) -> PlannedView:
+        """Plan the view as a tensor whose first axis is the batch: by head if it is stored so, or else packed."""
+        if not may_pack or (is_in_order(view.axes) and not is_packed(view.axes)):
+            return PlannedView(self.builder.arranged(*view), dense(view.dims))
+        return PlannedView(self.builder.arranged(*view.packed()), _packed_axes(*view.dims))
+
+    def _with_row_factors(self, role: str, view: PlannedView) -> PlannedView:
+        builder = self.builder
+        for op_type, factor in self.bias.row_factors[role]:
+            batch, heads, queries, keys = builder.dims(factor)
+            source, axes = self._stored(view, may_pack=heads == 1)
+            dims = [batch, heads, queries * keys, 1]  # Either `queries` or `keys` is 1.
+            if len(builder.dims(source)) == 3:
+                del dims[1]
+            factor = builder.reshape(factor, dims)
+            if op_type == "Where":
+                source = builder.broadcast(op_type, factor, source, self._block.constant(0))
+            else:
+                source = builder.broadcast(op_type, source, factor)
+            view = PlannedView(source, axes)
+        return view
+
+    # The output
+
+    def _replace_block(self, node: Planned, axes: Layout) -> Plan:
+        """Put `node` in the block's place. `axes` view its result as [batch, heads, queries, value size]."""
+        builder, block = self.builder, self._block
+        view = PlannedView(node, axes)
+        if block.keeps_nan_guard:  # A row of NaN weights gives a row of NaN outputs, which is much shorter.
+            is_nan = builder.broadcast("IsNaN", node)
+            view = PlannedView(builder.broadcast("Where", is_nan, block.constant(0), node), axes)
+        if block.is_renormalised:
+            view = self._divided_by_sum(view)
+        result, axes = self._with_row_factors("output", view)
+        output, *rearranged = block.outputs
+        dtype = self._context[output].dtype
+        if dtype is not None and dtype != block.dtype:
+            result = builder.broadcast("Cast", result, to=dtype.value)
+
+        def arranged_as(value: ir.Value) -> Operand:
+            layout = composed(block.outputs[value], axes)
+            if layout is None:
+                raise Declined("the layout of the output cannot be followed")
+            return builder.arranged(result, layout)
+
+        # If a later value is replaced too, the output itself is left over only where a Shape reads it.
+        replacements = {output: arranged_as(output)}
+        for value in reversed(rearranged):
+            with suppress(Declined):  # The model's own Reshape may know a size that no operand has.
+                replacements[value] = arranged_as(value)
                 break
-    presents = {cache.present: present for cache, present in zip(block.caches or (), form.output.outputs[1:])}
-    fused = None if form.output.op == "MatMul" else form.output  # the plain form is cheaper, but not fused
-    return Plan({**results, **presents}, builder.assumptions, fused)
+        for cache, present in zip(block.caches, node.outputs[1:]):
+            replacements[cache.present] = present
+        fused = None if node.op == "MatMul" else node  # The MatMuls are cheaper than before, but no fusion.
+        return Plan({**replacements}, builder.assumptions, fused)
+
+    def _divided_by_sum(self, output: PlannedView) -> PlannedView:
+        """Divide each row by its last column, which holds the sum of its weights, unless that is 0."""
+        builder, block = self.builder, self._block
+        batch, heads, queries, width = block.output_dims
+        rows = self._by_position(output)
+        weighted = new("Slice", rows, starts=[0], ends=[-1], axes=[3], dims=(batch, queries, heads, width - 1))
+        total = new("Slice", rows, starts=[-1], ends=[_END], axes=[3], dims=(batch, queries, heads, 1))
+        is_positive = builder.broadcast("Greater", total, block.constant(0))
+        divisor = builder.broadcast("Where", is_positive, total, block.constant(1))
+        return PlannedView(builder.broadcast("Div", weighted, divisor), _packed_axes(batch, heads, queries, width - 1))
 
 
-def _fewer_transposes_packed(*inputs: PlannedView) -> bool:
-    return sum(is_packed(each.axes) for each in inputs) >= sum(is_in_order(each.axes) for each in inputs)
+def _packed_axes(batch: Dim, heads: Dim, length: Dim, size: Dim) -> Layout:
+    """Return these axes of a tensor that is stored as [batch, length, heads * size]."""
+    return heads_swapped(dense((batch, length, heads, size)))
 
 
-def _packed(given: PlannedView) -> PlannedView:
-    batch, heads, length, size = given.axes
-    return PlannedView(given.source, (batch, length, heads + size))
-
-
-def _folded(query: PlannedView, group: int) -> PlannedView:
-    batch, heads, length, size = query.axes
-    split = divided(heads, group)
-    if split is None:
-        raise Declined("the query's heads do not divide into the key's groups")
-    return PlannedView(query.source, (batch, split[0], split[1] + length, size))
-
-
-def _stored(builder: PlanBuilder, given: PlannedView, may_pack: bool = True) -> PlannedView:
-    """As a tensor whose first axis is the batch: by head if it is stored so, else with the heads side by side."""
-    dims = tuple(map(size_of, given.axes))
-    if (is_in_order(given.axes) and not is_packed(given.axes)) or not may_pack:
-        return PlannedView(builder.arranged(*given), dense(dims))
-    return PlannedView(builder.arranged(*_packed(given)), heads_swapped(dense((dims[0], dims[2], dims[1], dims[3]))))
-
-
-def _scaled(builder: PlanBuilder, block: Block, given: PlannedView, scale: Scale) -> PlannedView:
-    batch, heads, queries, keys = builder.dims(scale.factor)
-    source, axes = _stored(builder, given, may_pack=heads == 1)
-    length = queries * keys  # one of them is 1
-    factor = builder.reshape(
-        scale.factor, (batch, heads, length, 1) if len(builder.dims(source)) == 4 else (batch, length, 1)
-    )
-    inputs = (factor, source, scalar(block, 0)) if scale.op_type == "Where" else (source, factor)
-    return PlannedView(builder.broadcast(scale.op_type, *inputs), axes)
-
-
-def _with_ones(builder: PlanBuilder, block: Block, values: PlannedView) -> PlannedView:
-    """Give each head of the values a last column of ones, for which the output holds the sum of the weights."""
-    batch, heads, keys, size = map(size_of, values.axes)
-    ones = builder.expand(np.ones((1, 1, 1, 1), block.dtype.numpy()), (batch, keys, heads, 1))
-    dims = (batch, keys, heads, size + 1)
-    joined = new("Concat", builder.arranged(values.source, heads_swapped(values.axes)), ones, axis=3, dims=dims)
-    return PlannedView(joined, heads_swapped(dense(dims)))
-
-
-def _divided_by_sum(builder: PlanBuilder, block: Block, output: PlannedView) -> PlannedView:
-    """Divide each row by the last column, which holds the sum of its weights, unless that is 0."""
-    batch, heads, queries, width = block.output_dims
-    rows = builder.arranged(output.source, heads_swapped(output.axes))
-    dims = (batch, queries, heads, width - 1)
-    weighted = new("Slice", rows, starts=[0], ends=[-1], axes=[3], dims=dims)
-    total = new("Slice", rows, starts=[-1], ends=[_END], axes=[3], dims=(batch, queries, heads, 1))
-    is_positive = builder.broadcast("Greater", total, scalar(block, 0))
-    divisor = builder.broadcast("Where", is_positive, total, scalar(block, 1))
-    return PlannedView(builder.broadcast("Div", weighted, divisor), heads_swapped(dense(dims)))
-
-
-def _operand(builder: PlanBuilder, block: Block, masks: Masks, role: str) -> PlannedView:
-    """The query, or the keys or values that are not in the cache."""
-    new_ones = [cache.new for cache in block.caches] if block.caches else [block.key, block.value]
-    view = dict(zip(_ROLES, (block.query, *new_ones)))[role]
-    given = PlannedView(*view)
-    if builder.context[view.source].dtype != block.dtype:
-        given = PlannedView(builder.broadcast("Cast", view.source, to=block.dtype.value), view.axes)
-    if size_of(given.axes[0]) != block.batch:
-        source, axes = _stored(builder, given)
-        source = builder.expand(source, (block.batch, *builder.dims(source)[1:]))
-        given = PlannedView(source, (dense(builder.dims(source))[0], *axes[1:]))
-    if block.is_renormalised and role == "value":
-        given = _with_ones(builder, block, given)
-    for scale in masks.scales:
-        if scale.of == role:
-            given = _scaled(builder, block, given, scale)
-    if masks.sink is not None and role != "query":
-        batch, heads, length, size = map(size_of, given.axes)
-        dims = (batch, heads, length + 1, size)
-        zeros = builder.expand(
-            np.zeros((1, 1, 1, 1), block.dtype.numpy()), (batch, heads, 1, size)
-        )  # CUDA may lack Pad
-        given = PlannedView(new("Concat", builder.arranged(*given), zeros, axis=2, dims=dims), dense(dims))
-    return given
+def _is_cheaper_packed(*views: PlannedView) -> bool:
+    """Return True if [batch, length, heads * size] takes no more Transposes than [batch, heads, length, size]."""
+    layouts = [view.axes for view in views]
+    return sum(map(is_packed, layouts)) >= sum(map(is_in_order, layouts))

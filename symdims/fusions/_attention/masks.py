@@ -1,189 +1,270 @@
-"""Gather everything that happens to the scores into one additive bias."""
+"""Bring the spellings of a mask to one form, `Where(condition, scores, fill)`, with the most convenient fill.
+
+Causal masks over left padding give rows in which every key is masked. Each rewrite here and in
+`bias` keeps the value of such a row, and most of their conditions are about it.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from symdims._rewriter.plan import Declined, Operand
-from symdims._rewriter.plan_builder import PlanBuilder
-from symdims._rewriter.views import View, is_repeated, traced
-from symdims.fusions._attention.block import Block, Term
-from symdims.fusions._attention.bounds import ABSORBING, ValueRange, bounds, largest_shown, uniform
-from symdims.fusions._attention.terms import MODEST, OUTWEIGHING, gain, is_per_key
+from symdims._ops import MOVES
+from symdims._ops.tensor import INTEGER_RANGES, DataType
+from symdims._rewriter.context import RewriteContext, operand, operands, producer
+from symdims._rewriter.plan import Declined
+from symdims._rewriter.value_ranges import MAX_MASK_ELEMENTS, ZERO, ZERO_TO_ONE, RangeAnalysis, ValueRange, as_two_valued, uniform
+from symdims.fusions._attention.block import WEIGHTS_CHANGED, AttentionBlock, ScoreOp, total_multiplier
+from symdims.fusions._matching import both_orders
 
-# Renormalised weights may be subnormal. This factor keeps their products precise, and the division takes it out again.
-_ABOVE_SUBNORMAL = 2.0**24
-
-
-class Scale(NamedTuple):
-    """A factor for each row of the query, the key, the value or the output."""
-
-    of: str
-    op_type: str  # Mul, Div, or Where, which zeroes the rows in which `factor` is false
-    factor: Operand
+ABSORBING = -1e30  # Adding a score to this float32 leaves it as it is.
+OUTWEIGHED = -6e4  # Beside any unmasked score, this gets no weight.
+MODEST = 1e3  # A bias up to this size leaves the above true.
+_WEAKEST_FILL = -1e4  # No higher fill is taken for a mask.
+_NEAR_LOWEST = -1e38  # It still absorbs when multiplied by the least `1 - x`.
+_LOWEST_FLOAT = float(np.finfo(np.float32).min)
 
 
-class Masks(NamedTuple):
-    """Each operand has the scores' four axes, or 1 in their place."""
-
-    bias: Operand | None
-    bounds: ValueRange
-    scales: tuple[Scale, ...] = ()
-    sink: Operand | None = None  # the score of one more key, whose value is 0
-
-    def scaled(self, of: str, op_type: str, factor: Operand) -> Masks:
-        return self._replace(scales=(*self.scales, Scale(of, op_type, factor)))
+def range_of_mask(context: RewriteContext, mask: ir.Value) -> ValueRange:
+    return RangeAnalysis(context, _range_of_gate).range_of(mask)
 
 
-def gather_masks(builder: PlanBuilder, block: Block) -> Masks:
-    masks, terms = Masks(None, ValueRange(0, 0)), block.terms
-    _require_harmless_order(builder, terms)
-    first_fill = next((position for position, term in enumerate(terms) if term.op_type == "Where"), None)
-    for position, term in enumerate(terms):
-        if position == first_fill:
-            masks = _without_masked_scores(builder, block, masks, terms[position:])
-        masks = _GATHER[term.op_type](builder, block, masks, term)
-    for term in block.late_terms:
-        if block.is_renormalised:
-            factor = _chosen(builder, block, term, scalar(block, 0), scalar(block, _ABOVE_SUBNORMAL))
-            masks = masks.scaled("value", "Mul", factor)
-        elif term.op_type == "Mul":
-            masks = masks.scaled("value", "Mul", _aligned(builder, block, term))
-        else:
-            is_open = builder.broadcast("Greater", builder.reduce_max(_kept(builder, block, [term])), scalar(block, 0))
-            masks = masks.scaled("output", "Where", is_open)
-    return masks
+def _range_of_gate(value: ir.Value) -> ValueRange | None:
+    """We take the activations from which a bias is computed to hold no NaN."""
+    return ValueRange(-1, 1) if producer(value, "Sigmoid", "Tanh") else None
 
 
-def _require_harmless_order(builder: PlanBuilder, terms: Sequence[Term]) -> None:
+def normalise_masks(context: RewriteContext, block: AttentionBlock) -> None:
+    """Rewrite the block's masks.
+
+    Afterwards a Where on the weights zeroes only the rows that it masks completely, unless they are
+    renormalised. A Mul on the weights has one factor for each key.
+    """
+    score_ops: list[ScoreOp] = []
+    for op in block.score_ops:
+        merged = _multiplied_out(context, score_ops, op)
+        if merged:
+            score_ops[-1] = merged
+        elif not _is_idle(context, op):
+            if op.is_where:
+                op = _as_where(context, op) or op
+            score_ops.append(op)
+    block.score_ops = score_ops
+
+    weight_ops = [op for op in block.weight_ops if not _is_idle(context, op)]
+    if block.is_renormalised:
+        block.weight_ops = [_renormalised_mask(context, block, weight_ops)]
+        return
+    block.weight_ops = []
+    for op in weight_ops:
+        block.weight_ops += _simplified_weight_op(context, block, op)
+    _lower_fills(context, block)
+
+
+def _is_idle(context: RewriteContext, op: ScoreOp) -> bool:
+    if op.is_where:
+        return uniform(context, op.value) == (not op.fills_if)
+    return op.is_additive and range_of_mask(context, op.value) == ZERO
+
+
+def _masks_nothing(context: RewriteContext, op: ScoreOp) -> bool:
+    if op.is_additive or op.op_type == "Concat":
+        return range_of_mask(context, op.value).magnitude <= MODEST
+    return op.multiplier is not None
+
+
+def _as_where(context: RewriteContext, op: ScoreOp) -> ScoreOp | None:
+    """If `op` applies one number in some places and nothing in the others, return the Where that fills it in."""
+    neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Where": not op.fills_if}.get(op.op_type)
+    if neutral is None:
+        return None
+    mask = as_two_valued(context, op.value)
+    if mask is None or (mask.if_false == neutral) == (mask.if_true == neutral):
+        return None
+    fills_if = mask.if_false == neutral
+    fill = mask.if_true if fills_if else mask.if_false
+    if op.is_where:
+        fill = op.fill
+    elif op.op_type == "Sub":
+        fill = -fill
+    return ScoreOp("Where", mask.condition, op.layout, fill=fill, fills_if=fills_if)
+
+
+def _multiplied_out(context: RewriteContext, earlier: list[ScoreOp], op: ScoreOp) -> ScoreOp | None:
+    """Return the Where for `scores * keep + (1 - keep) * fill`, if `op` is that sum."""
+    if not earlier or earlier[-1].op_type != "Mul" or not op.is_additive:
+        return None
+    where = _as_where(context, op)
+    if where is None or _as_where(context, earlier[-1]) != where._replace(fill=0):
+        return None
+    # An earlier mask may hold -inf, and 0 times that is NaN.
+    return where if all(_masks_nothing(context, each) for each in earlier[:-1]) else None
+
+
+def _only_mask(context: RewriteContext, ops: list[ScoreOp]) -> tuple[int, ScoreOp] | None:
+    """If just one of `ops` masks, and it has the form of a Where, return its position and that Where."""
+    masks = [op for op in ops if not _masks_nothing(context, op)]
+    if len(masks) != 1 or masks[0].op_type == "Mul":
+        return None
+    where = _as_where(context, masks[0])
+    return where and (ops.index(masks[0]), where)
+
+
+def _fill_at_softmax(fill: float, later: list[ScoreOp]) -> float:
+    """Return what the scales among the `later` operators make of a fill."""
+    lowest = fill
+    for op in later:
+        fill *= op.multiplier or 1
+        lowest = min(lowest, fill)
+    return -math.inf if lowest < _LOWEST_FLOAT else fill
+
+
+def _simplified_weight_op(context: RewriteContext, block: AttentionBlock, op: ScoreOp) -> list[ScoreOp]:
+    """A mask that is applied again after the Softmax changes only the rows in which it left nothing."""
+    only_mask = _only_mask(context, block.score_ops)
+    if only_mask:
+        position, where = only_mask
+        zeroing = where._replace(fill=0)
+        if _as_where(context, op) == zeroing:
+            fill = _fill_at_softmax(where.fill, block.score_ops[position:])
+            if fill == -math.inf and not op.is_where:
+                return []  # Such a row is NaN, and a Mul leaves it so.
+            if fill <= _WEAKEST_FILL and (op.is_where or block.dtype == DataType.FLOAT):
+                return [zeroing]
+    if not op.is_where and block.is_per_key(context, op):
+        return [op]
+    raise Declined(WEIGHTS_CHANGED)
+
+
+def _renormalised_mask(context: RewriteContext, block: AttentionBlock, weight_ops: list[ScoreOp]) -> ScoreOp:
+    """Return the Where that zeroes some weights before the others are renormalised, as Flax does.
+
+    It cannot mask the scores instead: the other weights underflow where a masked score is far above
+    them, and the row is then 0. So it has to go on the values, which takes a mask of whole keys.
+    """
+    if len(weight_ops) != 1 or block.has_sink or not all(_masks_nothing(context, op) for op in block.score_ops):
+        raise Declined(WEIGHTS_CHANGED)
+    zeroing = _as_where(context, weight_ops[0])
+    if zeroing is None or zeroing.fill != 0:
+        raise Declined(WEIGHTS_CHANGED)
+    if not block.is_per_key(context, zeroing):
+        raise Declined("the weights are renormalised after a mask that differs among queries or heads")
+    if block.dtype != DataType.FLOAT:
+        raise Declined("the weights are renormalised in float16")
+    return zeroing
+
+
+def _lower_fills(context: RewriteContext, block: AttentionBlock) -> None:
+    """If all fills are one low number, replace it by one near ABSORBING.
+
+    Any other low number gives the same weights, in a fully masked row too. This one needs no further
+    care: it hides any score, and no kernel overflows on it or takes it for -inf.
+    """
+    ops = block.score_ops
+    only_mask = _only_mask(context, ops)
+    if only_mask:
+        position, where = only_mask
+        if where.fill <= ABSORBING:  # To add such a number is to fill it in.
+            ops[position] = where
+    wheres = [position for position, op in enumerate(ops) if op.is_where]
+    fills = {(ops[position].fill, total_multiplier(ops[position:])) for position in wheres}
+    if len(fills) != 1:
+        return
+    fill, multiplier = fills.pop()
+    fill = _fill_at_softmax(fill, ops[wheres[0] :])
+    if fill > _WEAKEST_FILL or not 1e-5 < multiplier < 1e5:
+        return
+    if fill == -math.inf and not any(op.is_where for op in block.weight_ops):
+        return  # A fully masked row is NaN, and must stay so.
+    for position, op in enumerate(ops):
+        shows_in_masked_row = position > wheres[0] and not op.multiplier and fill > ABSORBING
+        if not op.is_where and (shows_in_masked_row or not _masks_nothing(context, op)):
+            return
+    if fill > OUTWEIGHED and not block.caches and all(block.is_per_key(context, ops[each]) for each in wheres):
+        return  # It is exact to zero those keys instead, however low the other scores are.
+
+    if block.dtype == DataType.FLOAT:
+        fill = 2 * ABSORBING / min(1, multiplier)
+    else:
+        fill = min(fill, OUTWEIGHED)
+    for position in wheres:
+        ops[position] = ops[position]._replace(fill=fill)
+
+
+def require_same_rounding(context: RewriteContext, ops: list[ScoreOp]) -> None:
     """The kernels add one bias to the scaled scores, which is not the order in which the model rounds.
 
-    That shows in a row that is masked completely, by whole units at -1e9. It does not where each element of a mask is
-    modest or absorbs the score, nor where only one mask has any other element than 0 and those.
+    That shows in a fully masked row, by whole units at -1e9. It does not show if each element of a
+    mask is modest or absorbs the score, nor if only one mask holds anything but 0 and absorbing numbers.
     """
     sizes: list[float] = []
-    for term in terms:
-        if term.op_type in ("Add", "Sub"):
-            is_half = builder.context[term.value].dtype == ir.DataType.FLOAT16  # too small to round a float32 by much
-            sizes.append(1 if is_half else largest_shown(builder.context, term.value))
-        is_rounded = term.multiplier is not None and math.frexp(term.multiplier)[0] != 0.5
-        if (is_rounded or sum(map(bool, sizes)) > 1) and max(sizes, default=0) > MODEST:
+    for op in ops:
+        if op.is_additive and context[op.value].dtype == DataType.FLOAT16:
+            sizes.append(1)  # It is too small to round a float32 by much.
+        elif op.is_additive:
+            sizes.append(_largest_unabsorbing(context, op.value))
+        mantissa, _ = math.frexp(op.multiplier or 1)
+        is_rounded = mantissa != 0.5 or np.count_nonzero(sizes) > 1  # A power of 2 scales exactly.
+        if is_rounded and max(sizes, default=0) > MODEST:
             raise Declined("one bias for the masks would round a completely masked row differently")
 
 
-def _added(builder: PlanBuilder, block: Block, masks: Masks, term: Term) -> Masks:
-    addend, own = _aligned(builder, block, term), bounds(builder.context, term.value)
-    if masks.bias is None and term.op_type == "Add":
-        return masks._replace(bias=addend, bounds=own)
-    bias = builder.broadcast(term.op_type, _or_zero(block, masks), addend)
-    return masks._replace(bias=bias, bounds=masks.bounds.combined(term.op_type, own, block.dtype))
+def _largest_unabsorbing(context: RewriteContext, mask: ir.Value, depth: int = 16) -> float:
+    """Bound the size of those elements of an additive mask that do not absorb a score."""
+    whole = range_of_mask(context, mask)
+    if whole.high <= ABSORBING:
+        return 0
+    if whole.low > ABSORBING:
+        return whole.magnitude
+    array = context.array(mask, MAX_MASK_ELEMENTS)
+    if array is not None:
+        magnitudes = np.abs(array)
+        return float(magnitudes[magnitudes < -ABSORBING].max(initial=0))
+    node = producer(mask, *MOVES, "Cast", "Trilu", "Where", "Add", "Concat", "Mul", "ScatterND")
+    if node is None or not depth:
+        return math.inf
+
+    depth -= 1
+    if node.op_type == "Mul":  # This is `(1 - keep) * lowest`, or a mask that is switched off in places.
+        for factor, switch in both_orders(node):
+            is_lowest = (uniform(context, factor) or 0) < _NEAR_LOWEST
+            if _is_coarse(context, switch) and (is_lowest or range_of_mask(context, switch) == ZERO_TO_ONE):
+                return _largest_unabsorbing(context, factor, depth)
+        return math.inf
+    parts = _parts_of_mask(context, node)
+    if len(parts) > 2:
+        depth //= 2  # This bounds the work for a wide Concat.
+    sizes = [_largest_unabsorbing(context, part, depth) for part in set(parts)]
+    return sum(sizes) if node.op_type == "Add" else max(sizes)
 
 
-def _scaled(builder: PlanBuilder, block: Block, masks: Masks, term: Term) -> Masks:
-    """The block's scale has the constants already, but only for the product."""
-    if (times := term.multiplier) is None:
-        factor = _aligned(builder, block, term)
-        is_per_query = builder.dims(factor)[-1] == 1
-        if masks.bias is not None or not (
-            is_per_query or (term.op_type == "Mul" and is_per_key(builder.context, block, term))
-        ):
-            raise Declined("the scores are multiplied by a tensor")
-        return masks.scaled("query" if is_per_query else "key", term.op_type, factor)
-    if masks.bias is None:
-        return masks
-    bias = builder.broadcast("Mul", masks.bias, scalar(block, times))
-    return masks._replace(bias=bias, bounds=masks.bounds.combined("Mul", ValueRange(times, times), block.dtype))
+def _parts_of_mask(context: RewriteContext, node: ir.Node) -> list[ir.Value]:
+    """Return the inputs from which a node's result gets other elements than 0."""
+    inputs = operands(node)
+    if node.op_type in ("Add", "Concat"):
+        return inputs
+    if node.op_type == "ScatterND":
+        return inputs[::2]  # These are the data and the updates.
+    if node.op_type != "Where":
+        return inputs[:1]
+    # Only the zeros of `x` are left by `x.masked_fill(x != 0, -100)`.
+    condition, if_true, if_false = inputs
+    cast = producer(condition, "Cast")
+    if cast and cast.inputs[0] is if_false:
+        return [if_true]
+    for tested, zero in both_orders(producer(condition, "Equal")):
+        if tested is if_true and uniform(context, zero) == 0:
+            return [if_false]
+    return [if_true, if_false]
 
 
-def _floored(builder: PlanBuilder, block: Block, masks: Masks, term: Term) -> Masks:
-    """`Max(scores, lowest)`, which keeps a sum of masks from overflowing, only ever changes the bias."""
-    floor = uniform(builder.context, term.value)
-    if floor is None or floor > ABSORBING:
-        raise Declined("the scores are capped or clipped")
-    if masks.bias is None or (masks.bounds.is_finite and masks.bounds.low >= floor):
-        return masks
-    return masks._replace(bias=builder.broadcast("Max", masks.bias, scalar(block, floor)))
-
-
-def _filled(builder: PlanBuilder, block: Block, masks: Masks, term: Term) -> Masks:
-    assert term.number is not None
-    bias = _chosen(builder, block, term, scalar(block, term.number), _or_zero(block, masks))
-    return masks._replace(bias=bias, bounds=masks.bounds.union(ValueRange(term.number, term.number)))
-
-
-def _with_sink(builder: PlanBuilder, block: Block, masks: Masks, term: Term) -> Masks:
-    return masks._replace(sink=_aligned(builder, block, term))
-
-
-_GATHER = {
-    "Add": _added,
-    "Sub": _added,
-    "Mul": _scaled,
-    "Div": _scaled,
-    "Max": _floored,
-    "Where": _filled,
-    "Concat": _with_sink,
-}
-
-
-def _without_masked_scores(builder: PlanBuilder, block: Block, masks: Masks, terms: Sequence[Term]) -> Masks:
-    """A Where replaces a score, while a bias is added to it. The two agree if the fill absorbs it, or if it is 0.
-
-    `terms` start at the first Where. If the fills are low, only a fully masked row would show its scores, so its query
-    is zeroed. Other fills need their keys zeroed.
-    """
-    fills = {
-        term: term.number * min(1, gain(terms[position:]))
-        for position, term in enumerate(terms)
-        if term.op_type == "Where" and term.number is not None
-    }
-    showing = [term for term, fill in fills.items() if fill > ABSORBING]
-    if not showing:
-        return masks
-    only_fills = all(term.multiplier or term.op_type == "Where" for term in terms)
-    if max(fills.values()) <= OUTWEIGHING and only_fills and max(map(abs, masks.bounds)) <= MODEST:
-        return masks.scaled("query", "Mul", builder.reduce_max(_kept(builder, block, list(fills))))
-    if all(is_per_key(builder.context, block, term) for term in showing):
-        return masks.scaled("key", "Mul", _kept(builder, block, showing))
-    raise Declined("masked scores are filled with a number that is not low enough to hide them")
-
-
-def _kept(builder: PlanBuilder, block: Block, wheres: Sequence[Term]) -> Operand:
-    """1 where none of them fills anything in, and 0 elsewhere."""
-    is_kept: Operand = scalar(block, 1)
-    for where in wheres:
-        is_kept = _chosen(builder, block, where, scalar(block, 0), is_kept)
-    return is_kept
-
-
-def _chosen(builder: PlanBuilder, block: Block, where: Term, masked: Operand, kept: Operand) -> Operand:
-    choices = (masked, kept) if where.fills_if else (kept, masked)
-    return builder.broadcast("Where", _aligned(builder, block, where), *choices)
-
-
-def _or_zero(block: Block, masks: Masks) -> Operand:
-    return scalar(block, 0) if masks.bias is None else masks.bias
-
-
-def scalar(block: Block, number: float) -> NDArray[Any]:
-    return np.array(number, block.dtype.numpy())
-
-
-def _aligned(builder: PlanBuilder, block: Block, term: Term) -> Operand:
-    """The term's value with four axes, in the block's type unless it is a condition."""
-    context = builder.context
-    source: Operand = term.value
-    if context.unproved_broadcast(own := builder.dims(source), term.place.dims):
-        source = builder.expand(source, term.full_dims(own))
-    axes = term.axes(builder.dims(source), block.heads)
-    if isinstance(source, ir.Value):
-        source, axes = max(traced(context, View(source, axes)), key=lambda view: sum(map(is_repeated, view.axes)))
-    aligned = builder.arranged(source, tuple(() if is_repeated(axis) else axis for axis in axes))
-    dtype = ir.DataType.BOOL if term.op_type == "Where" else block.dtype
-    return aligned if context[term.value].dtype == dtype else builder.broadcast("Cast", aligned, to=dtype.value)
+def _is_coarse(context: RewriteContext, value: ir.Value) -> bool:
+    """Return True if no element is tiny without being 0, as holds for an integer and for `1 - x`."""
+    while node := producer(value, *MOVES, "Cast"):
+        value = operand(node, 0)
+        if context[value].dtype in INTEGER_RANGES:
+            return True
+    sub = producer(value, "Sub")
+    return sub is not None and uniform(context, operand(sub, 0)) == 1

@@ -1,4 +1,10 @@
-"""A Softmax that is spelled out, as JAX does: `e = Exp(x - ReduceMax(x))`, then `e / ReduceSum(e)`."""
+"""Fuse a Softmax that is spelled out, as JAX does.
+
+The pattern is:
+
+    powers = Exp(x - ReduceMax(x))          the maximum may be `Max(-inf, ReduceMax(x))`
+    y      = powers / ReduceSum(powers)
+"""
 
 from __future__ import annotations
 
@@ -6,56 +12,72 @@ import math
 
 import onnx_ir as ir
 
+from symdims._algebra.expr import Dim
 from symdims._ops.layout import constant_axes
 from symdims._ort.targets import KERNEL_FLOATS
-from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
+from symdims._rewriter.context import RewriteContext, on, operands, producer
 from symdims._rewriter.plan import Plan, new
-from symdims._rewriter.views import View, broadcast_layout, composed, dense, joined, traced
-from symdims.fusions._attention.bounds import uniform
+from symdims._rewriter.value_ranges import uniform
+from symdims._rewriter.views import Layout, View, broadcast_layout, composed, dense, joined, traced
 from symdims.fusions._matching import both_orders
-
-_ANY_AXIS_OPSET = 13
 
 
 @on("Div")
 def respell_softmax(context: RewriteContext) -> Plan | None:
     powers, total = operands(context.node)
     exp = producer(powers, "Exp")
-    shift = None if exp is None else producer(exp.inputs[0], "Sub")
-    if shift is None or context.result.dtype not in KERNEL_FLOATS:
+    sub = exp and producer(exp.inputs[0], "Sub")
+    if sub is None or context.result.dtype not in KERNEL_FLOATS:
         return None
-    x, peak = operands(shift)
-    if (
-        not context.same_dims(x, context.node.outputs[0])
-        or (axis := _reduced_axis(context, "ReduceMax", peak, x)) is None
-    ):
+    x, peak = operands(sub)
+    if not context.same_dims(x, context.result.shape):
         return None
-    if axis != _reduced_axis(context, "ReduceSum", total, powers):
+    axis = _reduced_axis(context, "ReduceMax", peak, x)
+    if axis is None or axis != _reduced_axis(context, "ReduceSum", total, powers):
         return None
-    is_expressible = context.opset >= _ANY_AXIS_OPSET or axis == context.result.rank - 1
-    return context.replace(new("Softmax", x, axis=axis) if is_expressible else None)
+    if context.opset < 13 and axis != context.result.rank - 1:
+        return None  # An older Softmax also runs over all axes that follow its own.
+    return context.replace(new("Softmax", x, axis=axis))
 
 
-def _reduced_axis(context: RewriteContext, op: str, statistic: ir.Value, x: ir.Value) -> int | None:
-    """The axis of `x`, if `statistic` gives each element the `op` of its own row, in whatever layout that is taken."""
+def _reduced_axis(context: RewriteContext, op_type: str, statistic: ir.Value, x: ir.Value) -> int | None:
+    """If `statistic` gives each element of `x` the reduction of its own row, return the axis of the rows.
+
+    The reduction may read `x` in another layout, and its result may be rearranged.
+    """
     if context[statistic].shape is None or context[x].shape is None:
         return None
-    dims, own = context.dims(x), context.dims(statistic)
-    if 0 in dims or len(own) > len(dims) or context.unproved_broadcast(own, dims):
+    dims = context.dims(x)
+    statistic_dims = context.dims(statistic)
+    if 0 in dims or len(statistic_dims) > len(dims) or context.unproved_broadcast(statistic_dims, dims):
         return None
-    *_, found = traced(context, View(statistic, broadcast_layout(own, dims)))
-    if (floor := producer(found.source, "Max")) is not None and len(floor.inputs) == 2 and op == "ReduceMax":
+    *_, reduced = traced(context, View(statistic, broadcast_layout(statistic_dims, dims)))
+    floor = producer(reduced.source, "Max")
+    if floor and len(floor.inputs) == 2 and op_type == "ReduceMax":
         for lowest, rest in both_orders(floor):
-            if uniform(context, lowest) == -math.inf and context.same_dims(rest, floor.outputs[0]):
-                *_, found = traced(context, View(rest, found.axes))
+            if uniform(context, lowest) == -math.inf and context.same_dims(rest, reduced.source):
+                *_, reduced = traced(context, View(rest, reduced.axes))
                 break
-    if (node := producer(found.source, op)) is None or len(axes := context.decode(constant_axes, node) or ()) != 1:
+    node = producer(reduced.source, op_type)
+    if node is None:
         return None
-    rows = next((each for each in traced(context, View(x, dense(dims))) if each.source is operand(node, 0)), None)
-    if rows is None or not (stored := context.dims(rows.source)):
+    axes = context.decode(constant_axes, node) or ()
+    for rows in traced(context, View(x, dense(dims))):
+        if rows.source is node.inputs[0] and len(axes) == 1:
+            return _axis_of_rows(context.dims(rows.source), axes[0], rows.axes, reduced.axes)
+    return None
+
+
+def _axis_of_rows(stored: tuple[Dim, ...], axis: int, x_axes: Layout, statistic_axes: Layout) -> int | None:
+    """A tensor of dims `stored` is reduced over `axis`. Return where its view `x_axes` has that axis.
+
+    Return None unless `statistic_axes` view the result so that it lines up with that view.
+    """
+    if not stored:
         return None
-    axis = axes[0] % len(stored)
-    expected = composed(rows.axes, broadcast_layout((*stored[:axis], 1, *stored[axis + 1 :]), stored))
-    if expected != tuple(joined([each]) for each in found.axes):
+    axis %= len(stored)
+    kept = list(stored)
+    kept[axis] = 1
+    if composed(x_axes, broadcast_layout(kept, stored)) != tuple(joined([each]) for each in statistic_axes):
         return None
-    return max((i for i, each in enumerate(rows.axes) if each == dense(stored)[axis]), default=None)
+    return max((index for index, each in enumerate(x_axes) if each == dense(stored)[axis]), default=None)

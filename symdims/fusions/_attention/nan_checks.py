@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import heapq
 from collections import deque
 
@@ -14,48 +13,48 @@ from symdims._ops.tensor import INTEGER_RANGES
 from symdims._rewriter.context import RewriteContext, operand
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.signs import Sign, sign_of
-from symdims.fusions._attention.block import Block
+from symdims.fusions._attention.block import AttentionBlock
 
 # These give NaN or an infinity for some finite inputs. Exp does so from 89.
 _PARTIAL = frozenset(["Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "LpNormalization", "ReduceLogSum", "Sinh"])
 _NORMS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 _ATTENTION = ("Attention", "com.microsoft.MultiHeadAttention")
-_REPLACING = ("Clip", "Max", "Min", "Where")  # they may keep a NaN from the values
-_NEAR = 24  # values
+_REPLACING = ("Clip", "Max", "Min", "Where")  # They may keep a NaN from the values.
+_NEAR = 24  # This many values before the attention's own are searched.
 _MAX_ELEMENTS = 2**16
 
 
-def checked_for_nan(context: RewriteContext, block: Block) -> Block:
-    """Decline `block` if fusing it would show or hide a NaN. Its terms must be as the model spells them.
+def check_for_nan(context: RewriteContext, block: AttentionBlock) -> None:
+    """Decline `block` if fusing it would show or hide a NaN. Its masks must be as the model spells them.
 
-    A Where replaces a NaN score, but a bias is only added to it. A NaN guard can move to the output, so the block
-    that is returned notes whether the guard is needed.
+    A Where replaces a NaN score, but a bias is only added to it. A NaN guard can move to the output, so this
+    notes in the block whether the guard is needed.
     """
-    masks_replace = any(term.op_type in ("Where", "Max") for term in block.terms + block.late_terms)
-    if not (masks_replace or block.is_renormalised or block.has_guard):
-        return block
-    may_zero_rows = block.has_guard or (bool(block.late_terms) and not block.is_renormalised)
+    masks_replace = any(op.op_type in ("Where", "Max") for op in block.score_ops + block.weight_ops)
+    if not (masks_replace or block.is_renormalised or block.has_nan_guard):
+        return
+    may_zero_rows = block.has_nan_guard or (block.weight_ops and not block.is_renormalised)
     if may_zero_rows and _is_near_nan(context, block.value.source):
         raise Declined("the values may be NaN, which the zeroing of a masked row would hide")
     if not _scores_may_be_nan(context, block):
-        return block
+        return
     if masks_replace or block.is_renormalised:
         raise Declined("the scores may be NaN where they are masked, as after a division by a norm without an epsilon")
-    return dataclasses.replace(block, may_score_nan=True)
+    block.keeps_nan_guard = True
 
 
-def _scores_may_be_nan(context: RewriteContext, block: Block) -> bool:
+def _scores_may_be_nan(context: RewriteContext, block: AttentionBlock) -> bool:
     operands = [block.query.source, block.key.source]
-    for term in block.terms:
-        if term.op_type in ("Mul", "Div") and term.number is None:
-            if term.op_type == "Div" and _may_be_zero(context, term.value):
+    for op in block.score_ops:
+        if op.scales_by_tensor:
+            if op.op_type == "Div" and _may_be_zero(context, op.value):
                 return True
-            operands.append(term.value)
+            operands.append(op.value)
     return _may_be_nan(context, operands, block.value.source)
 
 
 def _is_near_nan(context: RewriteContext, value: ir.Value) -> bool:
-    """True if one of the last few nodes before `value` can make a NaN of finite numbers."""
+    """Return True if one of the last few nodes before `value` can make a NaN of finite numbers."""
     pending: deque[ir.Value | None] = deque([value])
     for _ in range(_NEAR):
         if not pending:
@@ -75,7 +74,7 @@ def _float_producer(context: RewriteContext, value: ir.Value | None) -> ir.Node 
 
 
 def _may_be_nan(context: RewriteContext, operands: list[ir.Value], values: ir.Value) -> bool:
-    """True if a node before `operands` can make a NaN of finite numbers, and `values` would not get it too.
+    """Return True if a node before `operands` can make a NaN of finite numbers, and `values` would not get it too.
 
     A NaN among the values reaches the output in any case, since a weight of 0 does not hide it. So the walk goes back
     from both, the latest node first, and ends where all that is left also lies before the values.
@@ -126,7 +125,7 @@ def _sources(node: ir.Node) -> list[ir.Value | None]:
 
 
 def _makes_nan(context: RewriteContext, node: ir.Node) -> bool:
-    """An infinity counts too, since a product with it may be NaN."""
+    """An infinity counts too, since a MatMul with it may be NaN."""
     op = op_name(node)
     if op in _PARTIAL or any(_holds_nan(context, value) for value in node.inputs if op not in _ATTENTION):
         return True
@@ -148,7 +147,7 @@ def _makes_nan(context: RewriteContext, node: ir.Node) -> bool:
 
 
 def _holds_nan(context: RewriteContext, value: ir.Value | None) -> bool:
-    """True for a single constant that is not finite, such as the fill of a Pad or a Where."""
+    """Return True for a single constant that is not finite, such as the fill of a Pad or a Where."""
     array = None if value is None else context.array(value, 1)
     return array is not None and array.dtype.kind == "f" and not np.isfinite(array).all()
 
