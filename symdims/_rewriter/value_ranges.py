@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 
 from symdims._ops import MOVES
 from symdims._ops.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
-from symdims._rewriter.context import RewriteContext, operand, operands, producer
+from symdims._rewriter.context import GraphFacts, operand, operands, producer
 
 MAX_MASK_ELEMENTS = 1 << 22  # A stored mask is read up to this size.
 _MAX_DEPTH = 8
@@ -170,7 +170,7 @@ def _rounded(exact: ValueRange, dtype: DataType | None) -> ValueRange | None:
 class RangeAnalysis:
     """Bounds whole tensors. A finite range also proves that the tensor holds no NaN."""
 
-    context: RewriteContext
+    context: GraphFacts
     # The caller may state the range of some values, and the analysis then looks no further back.
     stated: Callable[[ir.Value], ValueRange | None] = lambda value: None
     max_elements: int = 1 << 16  # A larger constant is not read.
@@ -200,7 +200,7 @@ class RangeAnalysis:
         return transfer(node.op_type, tensor.dtype, ranges) or UNBOUNDED
 
 
-def uniform(context: RewriteContext, value: ir.Value) -> float | None:
+def uniform(context: GraphFacts, value: ir.Value) -> float | None:
     """Return the number that every element of `value` is, or None. The sign of a zero is ignored."""
     return RangeAnalysis(context).range_of(value).number
 
@@ -216,7 +216,7 @@ class TwoValuedMask(NamedTuple):
     if_true: float
 
 
-def as_two_valued(context: RewriteContext, value: ir.Value, depth: int = _MAX_DEPTH) -> TwoValuedMask | None:
+def as_two_valued(context: GraphFacts, value: ir.Value, depth: int = _MAX_DEPTH) -> TwoValuedMask | None:
     """Describe `value` by the earliest condition that determines each of its elements."""
     if context[value].shape is None or context[value].dtype is None:
         return None
@@ -228,7 +228,7 @@ def as_two_valued(context: RewriteContext, value: ir.Value, depth: int = _MAX_DE
     return TwoValuedMask(value, 0, 1) if _is_binary(context, value) else None
 
 
-def _two_valued_result(context: RewriteContext, node: ir.Node, depth: int) -> TwoValuedMask | None:
+def _two_valued_result(context: GraphFacts, node: ir.Node, depth: int) -> TwoValuedMask | None:
     """Evaluate a node whose operands are uniform, but for one that has two values."""
     inputs = operands(node)
     op_type = node.op_type
@@ -257,7 +257,7 @@ def _two_valued_result(context: RewriteContext, node: ir.Node, depth: int) -> Tw
     return TwoValuedMask(inner.condition, *results)
 
 
-def _is_binary(context: RewriteContext, value: ir.Value) -> bool:
+def _is_binary(context: GraphFacts, value: ir.Value) -> bool:
     """Return True if every element is 0 or 1."""
     for _ in range(_MAX_DEPTH):
         if context[value].dtype is DataType.BOOL or context[value].fill in (0, 1):

@@ -39,7 +39,7 @@ def fuse_attention(context: RewriteContext) -> Plan | None:
     check_for_nan(context, block)
     plan = plan_fusion(context, block)
     # The editor would refuse the plan anyway, but this way the report names the Softmax.
-    objection = plan and context.editor.objection(plan)
+    objection = plan and context.objection(plan)
     if objection:
         raise Declined(objection)
     return plan

@@ -16,14 +16,34 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, product
 from symdims._ops.layout import permutation
 from symdims._ops.registry import kind
-from symdims._rewriter.context import RewriteContext, operand, operands, producer, sole_user
+from symdims._rewriter.context import RewriteContext, operands, producer, sole_user
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.plan_builder import in_stored_order
 from symdims._rewriter.value_ranges import uniform
-from symdims._rewriter.views import MAX_STEPS, Axis, Layout, View, as_view_of, dense, divided, is_in_order, is_repeated, joined, repeated, size_of, step_back
-from symdims.fusions._matching import both_orders
+from symdims._rewriter.views import (
+    MAX_STEPS,
+    Axis,
+    Layout,
+    View,
+    as_view_of,
+    dense,
+    divided,
+    is_in_order,
+    is_repeated,
+    joined,
+    repeated,
+    size_of,
+    step_back,
+)
 from symdims.fusions._attention.block import ALWAYS_EMPTY, HEADS, LARGER_MASK, CacheConcat, ScoreLayout
-from symdims.fusions._attention.matching import LAYOUT_OPS, AttentionMatch, LabelledValue, readers_of_elements, softmax_axes
+from symdims.fusions._attention.matching import (
+    LAYOUT_OPS,
+    AttentionMatch,
+    LabelledValue,
+    readers_of_elements,
+    softmax_axes,
+)
+from symdims.fusions._matching import both_orders
 
 
 def score_layouts(context: RewriteContext, match: AttentionMatch) -> dict[ir.Value, ScoreLayout]:

@@ -14,7 +14,6 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import RewriteContext
 from symdims._rewriter.plan import Declined, Operand, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._rewriter.value_ranges import ZERO, ValueRange, exactly, hull, transfer_if_finite, uniform
@@ -30,10 +29,10 @@ _ABOVE_SUBNORMAL = 2.0**24
 class AttentionBias:
     """Plans the bias of one block. Each operand that it holds has the four axes of the scores, or 1 in their place."""
 
-    def __init__(self, builder: PlanBuilder, block: AttentionBlock, context: RewriteContext) -> None:
+    def __init__(self, builder: PlanBuilder, block: AttentionBlock) -> None:
         self._builder = builder
         self._block = block
-        self._context = context
+        self._context = builder.context
         self._zero = block.constant(0)
         self.value: Operand | None = None
         self.range = ZERO
@@ -100,10 +99,11 @@ class AttentionBias:
         self.row_factors[role].append((op.op_type, factor))
 
     def _zero_masked_scores(self, ops: list[ScoreOp]) -> None:
-        """A Where replaces a score, while a bias is added to it. They agree if the fill absorbs the score, or that is 0.
+        """A Where replaces a score, while a bias is added to it. The two have to agree.
 
-        `ops` start at the first Where. If the fills are low, only a fully masked row would show its
-        scores, so its query is zeroed. Other fills need their keys zeroed, which is exact at any size.
+        They do if the fill absorbs the score, or if the score is 0. If the fills are low, only a fully
+        masked row would show its scores, so its query is zeroed. Other fills need their keys zeroed,
+        which is exact at any size of the scores. `ops` start at the first Where.
         """
         fills = {}
         for position, op in enumerate(ops):

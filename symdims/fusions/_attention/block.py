@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._algebra.expr import Dim
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.views import Layout, View, broadcast_layout, composed, divided, is_in_order, is_repeated, size_of
 
@@ -153,7 +153,7 @@ class AttentionBlock:
         width = size_of(self.value.axes[HEAD_SIZE]) + int(self.is_renormalised)
         return self.batch, self.heads, self.queries, width
 
-    def is_per_key(self, context: RewriteContext, op: ScoreOp) -> bool:
+    def is_per_key(self, context: GraphFacts, op: ScoreOp) -> bool:
         """Return True if `op` does the same for all heads and queries."""
         _, heads, queries, _ = op.axes(op.full_dims(context.dims(op.value)), self.heads)
         return is_repeated(heads + queries)

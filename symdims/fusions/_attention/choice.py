@@ -48,7 +48,7 @@ def plan_fusion(context: RewriteContext, block: AttentionBlock) -> Plan | None:
     has_multi_head = context.allowed(MULTI_HEAD)
     has_standard = context.allowed("Attention")
     head_sizes = size_of(block.query.axes[HEAD_SIZE]), size_of(block.value.axes[HEAD_SIZE])
-    if (has_standard or has_multi_head) and not _are_nonempty(context, builder, *head_sizes):
+    if (has_standard or has_multi_head) and not _are_nonempty(builder, *head_sizes):
         raise Declined("the head size may be 0")  # That would kill the kernels' process.
 
     # ONNX Runtime 1.23 and 1.24 cap the mask too.
@@ -80,9 +80,9 @@ def plan_fusion(context: RewriteContext, block: AttentionBlock) -> Plan | None:
     raise Declined(f"the standard Attention operator needs opset {' or '.join(map(str, opsets))}")
 
 
-def _are_nonempty(context: RewriteContext, builder: PlanBuilder, *dims: Dim) -> bool:
+def _are_nonempty(builder: PlanBuilder, *dims: Dim) -> bool:
     """Return True if all are at least 1. That is assumed only for a target that has no other form."""
-    if context.target.assumes_nonempty_attention:
+    if builder.context.target.assumes_nonempty_attention:
         return builder.assume_nonempty(*dims)
     return all(builder.table.at_least(dim, 1) for dim in dims)
 
@@ -103,7 +103,7 @@ def _has_scores(context: RewriteContext, builder: PlanBuilder, block: AttentionB
     may_be_cache = producer(source, "Concat") or (source.producer() is None and context[source].rank > 3)
     if may_be_cache and not _comes_with_queries(context, block, keys):
         return False
-    return _are_nonempty(context, builder, batch, queries, keys)
+    return _are_nonempty(builder, batch, queries, keys)
 
 
 def _drop_caches_without_new_keys(context: RewriteContext, block: AttentionBlock) -> None:

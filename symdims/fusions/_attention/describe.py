@@ -9,8 +9,30 @@ from symdims._ops.tensor import DataType
 from symdims._rewriter.context import RewriteContext, operand
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.views import View, dense, divided, joined, size_of
-from symdims.fusions._attention.axes import constant_multiplier, find_caches, find_outputs, find_source, head_repeats, matmul_operands, output_layout, score_layouts, split_axis, ungrouped
-from symdims.fusions._attention.block import ALWAYS_EMPTY, BATCH, CLIPPED, HEADS, LARGER_MASK, USED_ELSEWHERE, AttentionBlock, ScoreLayout, ScoreOp, total_multiplier
+from symdims.fusions._attention.axes import (
+    constant_multiplier,
+    find_caches,
+    find_outputs,
+    find_source,
+    head_repeats,
+    matmul_operands,
+    output_layout,
+    score_layouts,
+    split_axis,
+    ungrouped,
+)
+from symdims.fusions._attention.block import (
+    ALWAYS_EMPTY,
+    BATCH,
+    CLIPPED,
+    HEADS,
+    LARGER_MASK,
+    USED_ELSEWHERE,
+    AttentionBlock,
+    ScoreLayout,
+    ScoreOp,
+    total_multiplier,
+)
 from symdims.fusions._attention.matching import AttentionMatch, PathStep
 
 
@@ -92,7 +114,9 @@ def _head_count(context: RewriteContext, scores: ScoreLayout, matrices: list[Vie
     return 1
 
 
-def _fit_masks(context: RewriteContext, match: AttentionMatch, layouts: dict[ir.Value, ScoreLayout], heads: int) -> bool:
+def _fit_masks(
+    context: RewriteContext, match: AttentionMatch, layouts: dict[ir.Value, ScoreLayout], heads: int
+) -> bool:
     """Give `layouts` the batch of a mask, if that may be larger than the batch of the operands.
 
     Return True if only the number of scores proves that the masks fit.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined, Operand, Plan, Planned, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._rewriter.views import Layout, View, composed, dense, divided, is_in_order, size_of
@@ -47,7 +47,7 @@ class PlannedView(NamedTuple):
 class AttentionPlanner:
     """Plans one block in any of three forms."""
 
-    def __init__(self, context: RewriteContext, block: AttentionBlock) -> None:
+    def __init__(self, context: GraphFacts, block: AttentionBlock) -> None:
         # No size may be read off a cache's Concat, which the fused operator replaces.
         measurable = [block.query.source]
         for cache in block.caches:
@@ -58,7 +58,7 @@ class AttentionPlanner:
         self._context = context
         self._block = block
         self.builder = PlanBuilder(context, measurable)
-        self.bias = AttentionBias(self.builder, block, context)
+        self.bias = AttentionBias(self.builder, block)
 
     def multi_head(self) -> Plan:
         """Plan a MultiHeadAttention. It has no grouped heads, so a group becomes further queries."""
@@ -101,7 +101,9 @@ class AttentionPlanner:
             batch, heads, queries, width = dims
             dims = (batch, queries, heads * width)
         pasts = [cache.past for cache in block.caches]
-        output = new("Attention", *self._arranged(*inputs), mask, *pasts, dims=dims, outputs=1 + len(pasts), **attributes)
+        output = new(
+            "Attention", *self._arranged(*inputs), mask, *pasts, dims=dims, outputs=1 + len(pasts), **attributes
+        )
         return self._replace_block(output, axes)
 
     def matmuls(self) -> Plan:

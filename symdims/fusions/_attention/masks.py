@@ -13,9 +13,17 @@ import onnx_ir as ir
 
 from symdims._ops import MOVES
 from symdims._ops.tensor import INTEGER_RANGES, DataType
-from symdims._rewriter.context import RewriteContext, operand, operands, producer
+from symdims._rewriter.context import GraphFacts, operand, operands, producer
 from symdims._rewriter.plan import Declined
-from symdims._rewriter.value_ranges import MAX_MASK_ELEMENTS, ZERO, ZERO_TO_ONE, RangeAnalysis, ValueRange, as_two_valued, uniform
+from symdims._rewriter.value_ranges import (
+    MAX_MASK_ELEMENTS,
+    ZERO,
+    ZERO_TO_ONE,
+    RangeAnalysis,
+    ValueRange,
+    as_two_valued,
+    uniform,
+)
 from symdims.fusions._attention.block import WEIGHTS_CHANGED, AttentionBlock, ScoreOp, total_multiplier
 from symdims.fusions._matching import both_orders
 
@@ -27,7 +35,7 @@ _NEAR_LOWEST = -1e38  # It still absorbs when multiplied by the least `1 - x`.
 _LOWEST_FLOAT = float(np.finfo(np.float32).min)
 
 
-def range_of_mask(context: RewriteContext, mask: ir.Value) -> ValueRange:
+def range_of_mask(context: GraphFacts, mask: ir.Value) -> ValueRange:
     return RangeAnalysis(context, _range_of_gate).range_of(mask)
 
 
@@ -36,7 +44,7 @@ def _range_of_gate(value: ir.Value) -> ValueRange | None:
     return ValueRange(-1, 1) if producer(value, "Sigmoid", "Tanh") else None
 
 
-def normalise_masks(context: RewriteContext, block: AttentionBlock) -> None:
+def normalise_masks(context: GraphFacts, block: AttentionBlock) -> None:
     """Rewrite the block's masks.
 
     Afterwards a Where on the weights zeroes only the rows that it masks completely, unless they are
@@ -63,19 +71,19 @@ def normalise_masks(context: RewriteContext, block: AttentionBlock) -> None:
     _lower_fills(context, block)
 
 
-def _is_idle(context: RewriteContext, op: ScoreOp) -> bool:
+def _is_idle(context: GraphFacts, op: ScoreOp) -> bool:
     if op.is_where:
         return uniform(context, op.value) == (not op.fills_if)
     return op.is_additive and range_of_mask(context, op.value) == ZERO
 
 
-def _masks_nothing(context: RewriteContext, op: ScoreOp) -> bool:
+def _masks_nothing(context: GraphFacts, op: ScoreOp) -> bool:
     if op.is_additive or op.op_type == "Concat":
         return range_of_mask(context, op.value).magnitude <= MODEST
     return op.multiplier is not None
 
 
-def _as_where(context: RewriteContext, op: ScoreOp) -> ScoreOp | None:
+def _as_where(context: GraphFacts, op: ScoreOp) -> ScoreOp | None:
     """If `op` applies one number in some places and nothing in the others, return the Where that fills it in."""
     neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Where": not op.fills_if}.get(op.op_type)
     if neutral is None:
@@ -92,7 +100,7 @@ def _as_where(context: RewriteContext, op: ScoreOp) -> ScoreOp | None:
     return ScoreOp("Where", mask.condition, op.layout, fill=fill, fills_if=fills_if)
 
 
-def _multiplied_out(context: RewriteContext, earlier: list[ScoreOp], op: ScoreOp) -> ScoreOp | None:
+def _multiplied_out(context: GraphFacts, earlier: list[ScoreOp], op: ScoreOp) -> ScoreOp | None:
     """Return the Where for `scores * keep + (1 - keep) * fill`, if `op` is that sum."""
     if not earlier or earlier[-1].op_type != "Mul" or not op.is_additive:
         return None
@@ -103,7 +111,7 @@ def _multiplied_out(context: RewriteContext, earlier: list[ScoreOp], op: ScoreOp
     return where if all(_masks_nothing(context, each) for each in earlier[:-1]) else None
 
 
-def _only_mask(context: RewriteContext, ops: list[ScoreOp]) -> tuple[int, ScoreOp] | None:
+def _only_mask(context: GraphFacts, ops: list[ScoreOp]) -> tuple[int, ScoreOp] | None:
     """If just one of `ops` masks, and it has the form of a Where, return its position and that Where."""
     masks = [op for op in ops if not _masks_nothing(context, op)]
     if len(masks) != 1 or masks[0].op_type == "Mul":
@@ -121,7 +129,7 @@ def _fill_at_softmax(fill: float, later: list[ScoreOp]) -> float:
     return -math.inf if lowest < _LOWEST_FLOAT else fill
 
 
-def _simplified_weight_op(context: RewriteContext, block: AttentionBlock, op: ScoreOp) -> list[ScoreOp]:
+def _simplified_weight_op(context: GraphFacts, block: AttentionBlock, op: ScoreOp) -> list[ScoreOp]:
     """A mask that is applied again after the Softmax changes only the rows in which it left nothing."""
     only_mask = _only_mask(context, block.score_ops)
     if only_mask:
@@ -138,7 +146,7 @@ def _simplified_weight_op(context: RewriteContext, block: AttentionBlock, op: Sc
     raise Declined(WEIGHTS_CHANGED)
 
 
-def _renormalised_mask(context: RewriteContext, block: AttentionBlock, weight_ops: list[ScoreOp]) -> ScoreOp:
+def _renormalised_mask(context: GraphFacts, block: AttentionBlock, weight_ops: list[ScoreOp]) -> ScoreOp:
     """Return the Where that zeroes some weights before the others are renormalised, as Flax does.
 
     It cannot mask the scores instead: the other weights underflow where a masked score is far above
@@ -156,7 +164,7 @@ def _renormalised_mask(context: RewriteContext, block: AttentionBlock, weight_op
     return zeroing
 
 
-def _lower_fills(context: RewriteContext, block: AttentionBlock) -> None:
+def _lower_fills(context: GraphFacts, block: AttentionBlock) -> None:
     """If all fills are one low number, replace it by one near ABSORBING.
 
     Any other low number gives the same weights, in a fully masked row too. This one needs no further
@@ -185,15 +193,14 @@ def _lower_fills(context: RewriteContext, block: AttentionBlock) -> None:
     if fill > OUTWEIGHED and not block.caches and all(block.is_per_key(context, ops[each]) for each in wheres):
         return  # It is exact to zero those keys instead, however low the other scores are.
 
+    fill = min(fill, OUTWEIGHED)  # No float16 absorbs a score.
     if block.dtype == DataType.FLOAT:
         fill = 2 * ABSORBING / min(1, multiplier)
-    else:
-        fill = min(fill, OUTWEIGHED)
     for position in wheres:
         ops[position] = ops[position]._replace(fill=fill)
 
 
-def require_same_rounding(context: RewriteContext, ops: list[ScoreOp]) -> None:
+def require_same_rounding(context: GraphFacts, ops: list[ScoreOp]) -> None:
     """The kernels add one bias to the scaled scores, which is not the order in which the model rounds.
 
     That shows in a fully masked row, by whole units at -1e9. It does not show if each element of a
@@ -211,7 +218,7 @@ def require_same_rounding(context: RewriteContext, ops: list[ScoreOp]) -> None:
             raise Declined("one bias for the masks would round a completely masked row differently")
 
 
-def _largest_unabsorbing(context: RewriteContext, mask: ir.Value, depth: int = 16) -> float:
+def _largest_unabsorbing(context: GraphFacts, mask: ir.Value, depth: int = 16) -> float:
     """Bound the size of those elements of an additive mask that do not absorb a score."""
     whole = range_of_mask(context, mask)
     if whole.high <= ABSORBING:
@@ -240,7 +247,7 @@ def _largest_unabsorbing(context: RewriteContext, mask: ir.Value, depth: int = 1
     return sum(sizes) if node.op_type == "Add" else max(sizes)
 
 
-def _parts_of_mask(context: RewriteContext, node: ir.Node) -> list[ir.Value]:
+def _parts_of_mask(context: GraphFacts, node: ir.Node) -> list[ir.Value]:
     """Return the inputs from which a node's result gets other elements than 0."""
     inputs = operands(node)
     if node.op_type in ("Add", "Concat"):
@@ -260,7 +267,7 @@ def _parts_of_mask(context: RewriteContext, node: ir.Node) -> list[ir.Value]:
     return [if_true, if_false]
 
 
-def _is_coarse(context: RewriteContext, value: ir.Value) -> bool:
+def _is_coarse(context: GraphFacts, value: ir.Value) -> bool:
     """Return True if no element is tiny without being 0, as holds for an integer and for `1 - x`."""
     while node := producer(value, *MOVES, "Cast"):
         value = operand(node, 0)

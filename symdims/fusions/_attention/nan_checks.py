@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
 import onnx_ir as ir
 
-from symdims._graph.walks import all_nodes, op_name, subgraphs
+from symdims._graph.walks import op_name, read_by
 from symdims._ops.tensor import INTEGER_RANGES
-from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.signs import Sign, sign_of
 from symdims.fusions._attention.block import AttentionBlock
@@ -24,7 +25,7 @@ _NEAR = 24  # This many values before the attention's own are searched.
 _MAX_ELEMENTS = 2**16
 
 
-def check_for_nan(context: RewriteContext, block: AttentionBlock) -> None:
+def check_for_nan(context: GraphFacts, block: AttentionBlock) -> None:
     """Decline `block` if fusing it would show or hide a NaN. Its masks must be as the model spells them.
 
     A Where replaces a NaN score, but a bias is only added to it. A NaN guard can move to the output, so this
@@ -43,7 +44,7 @@ def check_for_nan(context: RewriteContext, block: AttentionBlock) -> None:
     block.keeps_nan_guard = True
 
 
-def _scores_may_be_nan(context: RewriteContext, block: AttentionBlock) -> bool:
+def _scores_may_be_nan(context: GraphFacts, block: AttentionBlock) -> bool:
     operands = [block.query.source, block.key.source]
     for op in block.score_ops:
         if op.scales_by_tensor:
@@ -53,7 +54,7 @@ def _scores_may_be_nan(context: RewriteContext, block: AttentionBlock) -> bool:
     return _may_be_nan(context, operands, block.value.source)
 
 
-def _is_near_nan(context: RewriteContext, value: ir.Value) -> bool:
+def _is_near_nan(context: GraphFacts, value: ir.Value) -> bool:
     """Return True if one of the last few nodes before `value` can make a NaN of finite numbers."""
     pending: deque[ir.Value | None] = deque([value])
     for _ in range(_NEAR):
@@ -67,19 +68,19 @@ def _is_near_nan(context: RewriteContext, value: ir.Value) -> bool:
     return False
 
 
-def _float_producer(context: RewriteContext, value: ir.Value | None) -> ir.Node | None:
+def _float_producer(context: GraphFacts, value: ir.Value | None) -> ir.Node | None:
     if value is None or context[value].dtype in INTEGER_RANGES:
         return None
     return value.producer()
 
 
-def _may_be_nan(context: RewriteContext, operands: list[ir.Value], values: ir.Value) -> bool:
+def _may_be_nan(context: GraphFacts, operands: list[ir.Value], values: ir.Value) -> bool:
     """Return True if a node before `operands` can make a NaN of finite numbers, and `values` would not get it too.
 
     A NaN among the values reaches the output in any case, since a weight of 0 does not hide it. So the walk goes back
     from both, the latest node first, and ends where all that is left also lies before the values.
     """
-    positions = context.editor.positions
+    positions = context.positions
     heap: list[tuple[list[float], int, ir.Node]] = []
     seen: set[ir.Node] = set()
     before_scores_only: set[ir.Node] = set()
@@ -111,21 +112,17 @@ def _may_be_nan(context: RewriteContext, operands: list[ir.Value], values: ir.Va
     return False
 
 
-def _sources(node: ir.Node) -> list[ir.Value | None]:
-    """The masks of an earlier block are left out: what they hold is no NaN of its output."""
+def _sources(node: ir.Node) -> Sequence[ir.Value | None]:
+    """Return the values from which a NaN can reach the result. The masks of an earlier block are left out."""
     if op_name(node) == "Softmax":
         return []
     if op_name(node) in _ATTENTION:
-        return list(node.inputs[:3])
-    sources = list(node.inputs)
-    for graph in subgraphs(node):
-        sources.extend(graph.outputs)
-        sources += [value for inner in all_nodes(graph) for value in inner.inputs]
-    return sources
+        return node.inputs[:3]
+    return read_by(node)
 
 
-def _makes_nan(context: RewriteContext, node: ir.Node) -> bool:
-    """An infinity counts too, since a MatMul with it may be NaN."""
+def _makes_nan(context: GraphFacts, node: ir.Node) -> bool:
+    """Return True if `node` can make a NaN of finite numbers, or an infinity, which a MatMul may turn into one."""
     op = op_name(node)
     if op in _PARTIAL or any(_holds_nan(context, value) for value in node.inputs if op not in _ATTENTION):
         return True
@@ -146,18 +143,18 @@ def _makes_nan(context: RewriteContext, node: ir.Node) -> bool:
     return False
 
 
-def _holds_nan(context: RewriteContext, value: ir.Value | None) -> bool:
+def _holds_nan(context: GraphFacts, value: ir.Value | None) -> bool:
     """Return True for a single constant that is not finite, such as the fill of a Pad or a Where."""
     array = None if value is None else context.array(value, 1)
     return array is not None and array.dtype.kind == "f" and not np.isfinite(array).all()
 
 
-def _may_be_zero(context: RewriteContext, value: ir.Value) -> bool:
+def _may_be_zero(context: GraphFacts, value: ir.Value) -> bool:
     array = context.array(value, _MAX_ELEMENTS)
     if array is not None:
         return not array.all()
     return _sign(context, value) < Sign.POSITIVE
 
 
-def _sign(context: RewriteContext, value: ir.Value) -> Sign:
-    return sign_of(context.editor.inferred, value)
+def _sign(context: GraphFacts, value: ir.Value) -> Sign:
+    return sign_of(context.inferred, value)
