@@ -1,57 +1,51 @@
-"""Every simplification, by the name that `skip` takes, in the order in which they are tried on a node."""
+"""This lists every simplification by the name that `skip` takes, in the order in which they are tried."""
 
 from __future__ import annotations
 
 from symdims._ort.guards import EARLY_GUARDS
 from symdims._rewriter.worklist import GUARD, Stage, Walk
 from symdims._simplify import (
-    broadcasting,
-    chains,
-    chunks,
-    constants,
-    duplicates,
+    concat_split,
+    control_flow,
     elementwise,
+    exporter_idioms,
     folding,
-    indexing,
-    loops,
-    padding,
+    gather_scatter,
+    matmuls,
     reductions,
-    regrouping,
+    redundancy,
     reshapes,
     sequences,
     sizes,
     slices,
-    transposes,
     weights,
 )
-from symdims._simplify import exporter_idioms as spellings
-from symdims._simplify import matmuls as products
 
 SIMPLIFICATIONS: tuple[Stage, ...] = (
-    Walk("constants", constants.share_initializers),
-    Walk("constants", constants.lift_constants),
+    Walk("constants", redundancy.share_initializers),
+    Walk("constants", redundancy.lift_constants),
     {
-        "unused": [constants.drop_unused],
+        "unused": [redundancy.drop_unused],
         GUARD: EARLY_GUARDS,
-        "constants": [constants.replace_known],
-        "folding": folding.RULES,
-        "branches": [constants.inline_decided_branch],
-        "broadcasting": broadcasting.RULES,
+        "constants": [redundancy.replace_known],
+        "folding": [folding.fold],
+        "branches": [control_flow.inline_decided_branch],
+        "broadcasting": elementwise.BROADCASTING_RULES,
         "slices": slices.RULES,
-        "chunks": chunks.RULES,
+        "chunks": concat_split.RULES,
         "elementwise": elementwise.RULES,
         "casts": [elementwise.shorten_cast],
-        "reshapes": [*reshapes.RULES, *products.RULES, *regrouping.RULES],
-        "indexing": indexing.RULES,
+        "reshapes": [reshapes.merge_reshapes, *matmuls.RULES, reshapes.reshape_once],
+        "indexing": [*gather_scatter.RULES, *exporter_idioms.INDEX_RULES],
         "sequences": sequences.RULES,
-        "transposes": transposes.RULES,
-        "loops": loops.RULES,
-        "spellings": [*spellings.RULES, *reductions.RULES],
-        "weights": [*weights.RULES, *padding.RULES],
-        "duplicates": duplicates.RULES,
+        "transposes": reshapes.TRANSPOSE_RULES,
+        "loops": control_flow.LOOP_RULES,
+        "spellings": [*exporter_idioms.RULES, *reductions.RULES],
+        "weights": weights.RULES,
+        "duplicates": [redundancy.merge_duplicate],
     },
-    Walk("folding", chains.fold_chains),
+    Walk("folding", folding.fold_chains),
     Walk("sizes", sizes.share_sizes),
 )
 # These would hide patterns from the fusions, and so wait for them.
-LAST_SIMPLIFICATIONS: tuple[Stage, ...] = ({"weights": weights.LAST_RULES}, Walk("folding", chains.fold_repeats))
+LAST_SIMPLIFICATIONS: tuple[Stage, ...] = ({"weights": weights.LAST_RULES}, Walk("folding", folding.fold_repeats))

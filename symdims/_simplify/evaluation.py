@@ -1,8 +1,12 @@
-"""Compute one node from arrays as ONNX Runtime does, where no runtime has reason to differ."""
+"""This module computes one node from arrays as ONNX Runtime does, where no runtime has reason to differ."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import atexit
+import os
+import sys
+import threading
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,63 +19,125 @@ from symdims._ops import RESHAPES
 from symdims._ops.arithmetic import EXACT_ON_FLOATS
 from symdims._ops.registry import kind
 from symdims._ops.tensor import INTEGER_RANGES, DataType, Tensor
+from symdims._ort.child.process import Child, Ended, NotStarted, Refused
 from symdims._rewriter.steps import MOVING
-from symdims._simplify.kernels import KERNELS
+from symdims._simplify.matching import axis_of, overwrites
 
 Array: TypeAlias = NDArray[Any]
 
+MAX_SECONDS = 60.0
+
 _CASTS = ("Cast", "CastLike")
-_UFUNCS = {op: EXACT_ON_FLOATS[op] for op in ("Add", "Sub", "Mul", "Div", "Neg", "Sqrt")}
 # On integers these may overflow. Of the second kind, only the first input is data.
 _COMBINING = ("Add", "Einsum", "Gemm", "MatMul", "Mul", "Pow", "Sub")
 _ACCUMULATING = ("Abs", "CumProd", "CumSum", "Neg", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare")
 _EXACT_IN_FLOAT32 = 2**24
 _EXACT_IN_INT32 = 2**31 - 1
-_OLDEST_KERNELS, _NEWEST_OF_ALL_RUNTIMES, _IR_VERSION = 7, 21, 8
+# Every supported ONNX Runtime has kernels for the opsets between these two.
+_OLDEST_OPSET = 7
+_NEWEST_OPSET = 21
+_IR_VERSION = 8
+
+
+class _KernelRunner:
+    """One child process runs the small models of this whole process, and keeps nothing between them."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        # The child works in our own folder, so that it does not hold on to the caller's.
+        self._child = Child(Path(__file__).parent)
+
+    def run(self, model: bytes, feeds: dict[str, Any]) -> list[Any] | None:
+        """Return the outputs, or None if the model does not run."""
+        with self._lock:
+            try:
+                return list(self._child.ask(("evaluate", model, feeds), MAX_SECONDS))
+            except (NotStarted, Refused, Ended):
+                return None
+
+    def stop(self) -> None:
+        self._child.stop()
+
+
+KERNELS = _KernelRunner()
+atexit.register(KERNELS.stop)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=KERNELS.reset)
 
 
 def evaluate(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> list[Array] | None:
-    """The outputs that are used. `first` is what is known of the first. An input that the node leaves out is None."""
-    op = node.op_type
-    is_move = op in MOVING and node.attributes.get_string("reduction", "none") == "none"
-    # ONNX Runtime computes a chain of float16 nodes in float32, and so rounds none of the results in between.
-    rounds = first.dtype is DataType.FLOAT16 and not is_move
+    """Return the node's used outputs, or None if the node must stay for the user's runtime to judge.
+
+    `first` is what is known of the first output. An input that the node leaves out is None.
+    """
     try:
         with np.errstate(all="raise", under="ignore"):
-            if _scatters_twice(node, inputs) or not (is_move or _is_well_defined(op, inputs, first.dtype)):
+            if _scatters_twice(node, inputs):
                 return None
-            if rounds:
-                inputs = [x.astype(np.float32) if x is not None and x.dtype == np.float16 else x for x in inputs]
-            results = _compute(node, inputs, first, opset)
-            if results is None or is_move:
-                return results
+            if node.op_type in MOVING and overwrites(node):
+                return _compute(node, inputs, first, opset)
+            if not _is_well_defined(node.op_type, inputs, first.dtype):
+                return None
+            if first.dtype is DataType.FLOAT16:
+                results = _compute_float16(node, inputs, first, opset)
+            else:
+                results = _compute(node, inputs, first, opset)
+            if results is None:
+                return None
             if first.dtype in INTEGER_RANGES and _overflows(node, inputs, first, opset, results[0]):
                 return None
-            if rounds:
-                exact = inputs[:1] if op in _CASTS else results
-                results = [x.astype(np.float16) if x.dtype == np.float32 else x for x in results]
-                # In float64, since NumPy 1 compares a scalar in the other operand's type.
-                if not all(np.array_equal(x.astype(float), y) for x, y in zip(results, exact)):
-                    return None
-    except Exception:  # an overflow, or a malformed node, which stays for the runtime to judge
+    except Exception:  # the arithmetic overflows, or the node is malformed
         return None
-    is_lost = not all(map(_is_finite, results)) and all(map(_is_finite, inputs))
-    return None if is_lost or any(map(_has_nan, results)) else results
+    if any(map(_has_nan, results)):
+        return None
+    if not all(map(_is_finite, results)) and all(map(_is_finite, inputs)):
+        return None
+    return results
+
+
+def _compute_float16(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> list[Array] | None:
+    """Compute in float32, and return the results only if float16 holds them exactly.
+
+    ONNX Runtime computes a chain of float16 nodes in float32, and rounds no result in between.
+    """
+    inputs = [_converted(array, np.float16, np.float32) for array in inputs]
+    results = _compute(node, inputs, first, opset)
+    if results is None:
+        return None
+    rounded = [_converted(array, np.float32, np.float16) for array in results]
+    exact = inputs[:1] if node.op_type in _CASTS else results
+    for array, wanted in zip(rounded, exact):
+        # Compare in float64, since NumPy 1 compares a scalar in the other operand's type.
+        if not np.array_equal(array.astype(float), wanted):
+            return None
+    return rounded
+
+
+def _converted(array: Any, old: type, new: type) -> Any:
+    if array is not None and array.dtype == old:
+        return array.astype(new)
+    return array
 
 
 def _compute(node: ir.Node, inputs: list[Any], first: Tensor, opset: int) -> list[Array] | None:
-    if (result := _by_numpy(node, inputs, first)) is not None:
-        return [np.asarray(result, order="C")]
-    return _by_runtime(node, inputs, opset)
+    # Starting ONNX Runtime takes longer than optimizing a small model, so try NumPy first.
+    result = _by_numpy(node, inputs, first)
+    if result is None:
+        return _by_runtime(node, inputs, opset)
+    return [np.asarray(result, order="C")]
 
 
 def _by_numpy(node: ir.Node, inputs: list[Any], first: Tensor) -> Any:
-    """Most folds are of these kinds, and starting ONNX Runtime takes longer than optimizing a small model."""
-    op, data = kind(node), inputs[0]
+    """Compute the most common operators, and return None for the others."""
+    op = kind(node)
+    data = inputs[0]
     if first.dtype is None or first.static is None:
         return None
-    if op in _UFUNCS and (data.dtype.kind == "f" or op not in ("Div", "Sqrt")):
-        return _UFUNCS[op](*inputs)
+    if op in ("Add", "Sub", "Mul", "Neg") or (op in ("Div", "Sqrt") and data.dtype.kind == "f"):
+        return EXACT_ON_FLOATS[node.op_type](*inputs)
     if op in _CASTS:
         return data.astype(first.dtype.numpy())
     if op == "Concat":
@@ -81,36 +147,46 @@ def _by_numpy(node: ir.Node, inputs: list[Any], first: Tensor) -> Any:
     if op == "Expand":
         return np.broadcast_to(data, first.static)
     if op == "Gather":
-        return data.take(inputs[1], node.attributes.get_int("axis", 0))
+        return data.take(inputs[1], axis_of(node))
     if op == "Transpose":
         return data.transpose(node.attributes.get_ints("perm") or None)
     return None
 
 
 def _by_runtime(node: ir.Node, inputs: list[Any], opset: int) -> list[Array] | None:
-    if opset > _NEWEST_OF_ALL_RUNTIMES:  # the installed one may know the operator's own version, and lack this one
+    """Run a model of this one node in ONNX Runtime."""
+    if opset > _NEWEST_OPSET:
+        # The installed runtime may know the operator's own version, and lack this opset.
         opset = onnx.defs.get_schema(node.op_type, opset).since_version
-    names = ["" if array is None else f"in{index}" for index, array in enumerate(inputs)]
-    outputs = [f"out{index}" if output.name else "" for index, output in enumerate(node.outputs)]
-    feeds = {name: array for name, array in zip(names, inputs) if name}
-    version = max(opset, _OLDEST_KERNELS)
-    model = onnx.ModelProto(ir_version=_IR_VERSION, opset_import=[onnx.helper.make_opsetid("", version)])
-    proto = model.graph.node.add(op_type=node.op_type, input=names, output=outputs)
+    model = onnx.ModelProto(ir_version=_IR_VERSION)
+    model.opset_import.add(domain="", version=max(opset, _OLDEST_OPSET))
+    proto = model.graph.node.add(op_type=node.op_type)
     proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
-    for name, array in feeds.items():
-        model.graph.input.append(onnx.helper.make_tensor_value_info(name, DataType.from_numpy(array.dtype), None))
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name, x in zip(outputs, node.outputs) if is_used(x))
+    feeds = {}
+    for index, array in enumerate(inputs):
+        name = ""
+        if array is not None:
+            name = f"in{index}"
+            feeds[name] = array
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, DataType.from_numpy(array.dtype), None))
+        proto.input.append(name)
+    for index, output in enumerate(node.outputs):
+        name = f"out{index}" if output.name else ""
+        proto.output.append(name)
+        if is_used(output):
+            model.graph.output.add(name=name)
     return KERNELS.run(model.SerializeToString(), feeds)
 
 
 def _overflows(node: ir.Node, inputs: list[Any], first: Tensor, opset: int, result: Array) -> bool:
-    """Whether arithmetic on integers gives something else in double."""
-    count = len(inputs) if node.op_type in _COMBINING else int(node.op_type in _ACCUMULATING)
-    if not count:
+    """Return whether arithmetic on integers gives another result in float64."""
+    if node.op_type in _COMBINING:
+        wide_inputs = [None if array is None else array.astype(float) for array in inputs]
+    elif node.op_type in _ACCUMULATING:
+        wide_inputs = [inputs[0].astype(float), *inputs[1:]]
+    else:
         return False
-    wide = _compute(
-        node, [None if x is None else x.astype(float) for x in inputs[:count]] + inputs[count:], first, opset
-    )
+    wide = _compute(node, wide_inputs, first, opset)
     return wide is None or not np.array_equal(result, wide[0])
 
 
@@ -127,29 +203,33 @@ def _is_within(array: Array, low: int, high: int) -> bool:
 
 
 def _scatters_twice(node: ir.Node, inputs: list[Any]) -> bool:
-    """Which of two updates wins is left open, and so is the order of a sum."""
+    """Return whether a Scatter updates one element twice. ONNX leaves the order of the updates open."""
     if not node.op_type.startswith("Scatter"):
         return False
-    shape, indices = inputs[0].shape, inputs[1]
+    data, indices, _ = inputs
     if node.op_type == "ScatterND":
-        places: Sequence[Array] = list(np.moveaxis(indices, -1, 0))
+        coordinates = list(np.moveaxis(indices, -1, 0))
     else:
-        places = list(np.indices(indices.shape, sparse=True))
-        places[node.attributes.get_int("axis", 0)] = indices
-    flat = np.ravel_multi_index(tuple(places), shape[: len(places)], mode="wrap")
+        coordinates = list(np.indices(indices.shape, sparse=True))
+        coordinates[axis_of(node)] = indices
+    flat = np.ravel_multi_index(tuple(coordinates), data.shape[: len(coordinates)], mode="wrap")
     return bool(np.unique(flat).size < np.size(flat))
 
 
 def _is_well_defined(op: str, inputs: list[Any], dtype: DataType | None) -> bool:
-    first, given = inputs[0], [array for array in inputs if array is not None]
+    """Return whether all runtimes should agree on the result for these inputs."""
+    first = inputs[0]
+    given = [array for array in inputs if array is not None]
     if dtype is DataType.BFLOAT16 or any(array.dtype.kind not in "biuf" or _has_nan(array) for array in given):
         return False
     if op in ("Div", "Mod") and not inputs[1].all():
         return False
-    if first.dtype.kind != "f":  # some of ONNX Runtime's integer kernels pass through narrower types
+    if first.dtype.kind != "f":
+        # Some of ONNX Runtime's integer kernels pass through narrower types.
         return op in _CASTS or all(_is_within(array, -_EXACT_IN_INT32, _EXACT_IN_INT32) for array in given)
     if op in _CASTS and dtype in INTEGER_RANGES and dtype is not DataType.BOOL:
         return _is_within(first, *INTEGER_RANGES[dtype])
-    if op == "Range":  # ONNX Runtime adds the step again and again
+    if op == "Range":
+        # ONNX Runtime adds the step again and again, which only whole numbers survive exactly.
         return all(number == int(number) and abs(number) < _EXACT_IN_FLOAT32 for number in given)
     return True

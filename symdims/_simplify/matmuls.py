@@ -1,9 +1,8 @@
-"""A dense layer is a MatMul on its input, whether it came as a Gemm on flattened rows or as an Einsum."""
+"""These rules write a dense layer as a MatMul, whether it came as a Gemm on flattened rows or as an Einsum."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import onnx_ir as ir
@@ -13,107 +12,149 @@ from symdims._ops import RESHAPES
 from symdims._ops.einsum import subscripts
 from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer, sole_user
 from symdims._rewriter.plan import Operand, Plan, ints, new
-from symdims._simplify.matching import MAX_CHAIN, same_count
-from symdims._simplify.reshapes import with_dims
+from symdims._simplify.matching import MAX_CHAIN, input_of, known_rank, same_count
+from symdims._simplify.reshapes import transposed, with_dims
 
 
 @on(*RESHAPES, after=["Gemm", "MatMul"])
 def multiply_unflattened(context: RewriteContext) -> Plan | None:
-    """Multiply a tensor by a matrix without flattening it first and restoring its dims afterwards."""
-    flat_result, after = operand(context.node, 0), context.result.shape
-    product = producer(flat_result, "Gemm", "MatMul")
-    if product is None or after is None or sole_user(flat_result) is None:
+    """Rewrite `Reshape(Gemm(Flatten(x), w, b)) -> Add(MatMul(x, w), b)`, and likewise for a MatMul."""
+    flat_result = operand(context.node, 0)
+    after = context.result.shape
+    layer = producer(flat_result, "Gemm", "MatMul")
+    if not layer or after is None or not sole_user(flat_result):
         return None
-    flatten, matrix = producer(product.inputs[0], *RESHAPES), _matrix(context, product)
-    if flatten is None or matrix is None or len(context[flatten.outputs[0]].shape or ()) != 2:
+    flat = operand(layer, 0)
+    x = input_of(flat, *RESHAPES)
+    matrix = _matrix(context, layer)
+    if not x or not matrix or known_rank(context[flat]) != 2:
         return None
-    (weight, depth, width), bias = matrix, optional_operand(product, 2)
-    if bias is not None and context[bias].shape != (width,):
+    weight, depth, width = matrix
+    bias = optional_operand(layer, 2)
+    if bias and context[bias].shape != (width,):
         return None
-    for source in _with_same_elements(context, operand(flatten, 0)):
-        before = context[source].shape or ()
-        given, wanted = _leading(context, before, depth), _leading(context, after, width)
-        for leading in sorted(given + wanted, key=lambda dims: (dims != before[:-1]) + (dims != after[:-1])):
-            if (rows := with_dims(context, source, before, (*leading, depth))) is not None:
-                result = new("MatMul", rows, weight)
-                result = result if bias is None else new("Add", result, bias)
-                if (restored := with_dims(context, result, (*leading, width), after)) is not None:
-                    return context.replace(restored)
+    for source in (x, *_earlier_reshapes(context, x)):
+        before = context[source].shape
+        if not before:
+            continue
+        choices = _leading_dims(context, before, depth) + _leading_dims(context, after, width)
+        # Dims that the input or the result has already save a Reshape each.
+        choices.sort(key=[before[:-1], after[:-1]].count, reverse=True)
+        for leading in choices:
+            rows = with_dims(context, source, before, (*leading, depth))
+            if rows is None:
+                continue
+            result = new("MatMul", rows, weight)
+            if bias:
+                result = new("Add", result, bias)
+            restored = with_dims(context, result, (*leading, width), after)
+            if restored is not None:
+                return context.replace(restored)
     return None
 
 
-def _matrix(context: RewriteContext, product: ir.Node) -> tuple[Operand, int, int] | None:
-    """What MatMul would take as the second operand, with its two sizes."""
-    weight, attributes = operand(product, 1), product.attributes
-    sizes, factors = context[weight].static, ("alpha", "beta") if optional_operand(product, 2) else ("alpha",)
+def _matrix(context: RewriteContext, layer: ir.Node) -> tuple[Operand, int, int] | None:
+    """Return what a MatMul would take in place of the layer's weight, with its two sizes."""
+    weight = operand(layer, 1)
+    attributes = layer.attributes
+    sizes = context[weight].static
     if sizes is None or len(sizes) != 2 or 0 in sizes:
         return None
-    if attributes.get_int("transA", 0) or any(attributes.get_float(name, 1.0) != 1 for name in factors):
+    if attributes.get_int("transA") or attributes.get_float("alpha", 1.0) != 1:
         return None
-    if not attributes.get_int("transB", 0):
-        return weight, sizes[0], sizes[1]
-    return (new("Transpose", weight, perm=[1, 0]), sizes[1], sizes[0]) if _is_own_weight(context, weight) else None
+    if optional_operand(layer, 2) and attributes.get_float("beta", 1.0) != 1:
+        return None
+    rows, columns = sizes
+    if not attributes.get_int("transB"):
+        return weight, rows, columns
+    if _can_change_layout(context, weight):
+        return transposed(weight, [1, 0]), columns, rows
+    return None
 
 
-def _is_own_weight(context: RewriteContext, value: ir.Value) -> bool:
-    """Whether folding can store it in another layout without keeping the old one."""
-    readers = ("Gemm", "Einsum", "Transpose", "Reshape")  # the last two are layers that were rewritten before
-    return context.stored(value) is not None and all(user.op_type in readers for user in value.consumers())
+def _can_change_layout(context: RewriteContext, weight: ir.Value) -> bool:
+    """Return whether folding can store the weight in another layout without keeping the old one."""
+    # A Transpose or Reshape belongs to a layer that was rewritten before.
+    readers = ("Gemm", "Einsum", "Transpose", "Reshape")
+    return context.stored(weight) is not None and all(user.op_type in readers for user in weight.consumers())
 
 
-def _with_same_elements(context: RewriteContext, source: ir.Value) -> Iterator[ir.Value]:
-    """`source`, then its reshapes that are computed before the site's node."""
-    positions = context.editor.positions
-    users = [
-        user for user, index in islice(source.uses(), MAX_CHAIN) if index == 0 and user.graph is context.node.graph
-    ]
-    earlier = [user.outputs[0] for user in users if user in positions and positions[user] < positions[context.node]]
-    values = (source, *(value for value in earlier if producer(value, *RESHAPES)))
-    return (value for value in values if context[value].shape)
+def _earlier_reshapes(context: RewriteContext, source: ir.Value) -> list[ir.Value]:
+    """Return the reshapes of `source` that are computed before the current node."""
+    positions = context.positions
+    found = []
+    for user, index in islice(source.uses(), MAX_CHAIN):
+        if index != 0 or user.graph is not context.node.graph or user not in positions:
+            continue
+        if positions[user] < positions[context.node] and producer(user.outputs[0], *RESHAPES):
+            found.append(user.outputs[0])
+    return found
 
 
-def _leading(context: RewriteContext, dims: Sequence[Dim], row: int) -> list[tuple[Dim, ...]]:
-    """Each way to read `dims` as leading axes and a row. One leading axis is the flat form itself."""
-    ends = [end for end in range(len(dims)) if end != 1 and same_count(context, dims[end:], [row])]
-    return [tuple(dims[:end]) for end in ends]
+def _leading_dims(context: RewriteContext, dims: tuple[Dim, ...], row: int) -> list[tuple[Dim, ...]]:
+    """Return the leading dims of each way to read `dims` as rows of `row` elements."""
+    # One leading axis is the flat form itself.
+    return [dims[:end] for end in range(len(dims)) if end != 1 and same_count(context, dims[end:], [row])]
 
 
 @on("Einsum")
 def multiply_without_einsum(context: RewriteContext) -> Plan | None:
-    """As in "bij,bjk->bik", or in "abc,dce->abde" with a weight, which becomes a matrix."""
-    terms, inputs = context.decode(subscripts), operands(context.node)
+    """Rewrite `Einsum("bij,bjk->bik", a, b) -> MatMul(a, b)`.
+
+    In an equation such as "abc,dce->abde", a weight is first made into a matrix.
+    """
+    terms = context.decode(subscripts)
+    inputs = operands(context.node)
     if terms is None or len(inputs) != 2 or any(len(set(term)) < len(term) for term in terms):
         return None
+    left, right, result = terms
+    a, b = inputs
     sizes: dict[str, Dim] = {}
     for term, value in zip(terms, inputs):
-        if not all(
-            context.table.equal(dim, sizes.setdefault(label, dim)) for label, dim in zip(term, context.dims(value))
-        ):
-            return None  # it broadcasts
-    if not all(context.table.at_least(dim, 1) for label, dim in sizes.items() if label not in terms[2]):
-        return None
-    left, right, result = terms
+        for label, dim in zip(term, context.dims(value)):
+            if not context.table.equal(dim, sizes.setdefault(label, dim)):
+                return None  # the Einsum broadcasts
+    for label, dim in sizes.items():
+        if label not in result and not context.table.at_least(dim, 1):
+            return None  # the sum may be empty
     if len(left) == len(right) > 1 and right[:-1] == [*left[:-2], left[-1]] and result == [*left[:-1], right[-1]]:
-        return context.replace(new("MatMul", *inputs))
-    return context.replace(_dense(context, inputs, terms) or _dense(context, inputs[::-1], [right, left, result]))
+        return context.replace(new("MatMul", a, b))
+    return context.replace(
+        _dense_layer(context, a, b, left, right, result) or _dense_layer(context, b, a, right, left, result)
+    )
 
 
-def _dense(context: RewriteContext, inputs: list[ir.Value], terms: list[list[str]]) -> Operand | None:
-    """The last axes of the first operand are summed with a weight, whose other axes take their place."""
-    (x, weight), (own, weights, result) = inputs, terms
-    kept = len(set(own) - set(weights))
-    summed, added, sizes = own[kept:], result[kept:], context[weight].static
-    if own[:kept] != result[:kept] or sorted(summed + added) != sorted(weights) or not summed or not added:
+def _dense_layer(
+    context: RewriteContext,
+    x: ir.Value,
+    weight: ir.Value,
+    x_labels: list[str],
+    weight_labels: list[str],
+    result_labels: list[str],
+) -> Operand | None:
+    """Return a MatMul if the last axes of `x` are summed with `weight`, whose other axes replace them."""
+    kept = len(set(x_labels) - set(weight_labels))
+    summed = x_labels[kept:]
+    added = result_labels[kept:]
+    if (
+        not summed
+        or not added
+        or x_labels[:kept] != result_labels[:kept]
+        or sorted(summed + added) != sorted(weight_labels)
+    ):
         return None
+    sizes = context[weight].static
     if sizes is None or 0 in sizes or context.result.shape is None:
         return None
-    perm = [weights.index(label) for label in summed + added]
+    perm = [weight_labels.index(label) for label in summed + added]
     depth = math.prod(sizes[axis] for axis in perm[: len(summed)])
-    width, leading = math.prod(sizes) // depth, context.dims(x)[:kept]
-    matrix: Operand = weight if perm == sorted(perm) else new("Transpose", weight, perm=perm)
-    matrix = matrix if len(perm) == 2 else new("Reshape", matrix, ints([depth, width]))
+    width = math.prod(sizes) // depth
+    matrix = transposed(weight, perm)
+    if len(perm) != 2:
+        matrix = new("Reshape", matrix, ints([depth, width]))
+    leading = context.dims(x)[:kept]
     rows = with_dims(context, x, context.dims(x), (*leading, depth))
-    if rows is None or (matrix is not weight and not _is_own_weight(context, weight)):
+    if rows is None or (matrix is not weight and not _can_change_layout(context, weight)):
         return None
     return with_dims(context, new("MatMul", rows, matrix), (*leading, width), context.result.shape)
 

@@ -1,87 +1,102 @@
-"""A reduction takes in the reshapes around it, and a sum that is divided by its count is a mean."""
+"""A reduction absorbs the reshapes around it, and a sum that is divided by its count is a mean."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, Expr, product
+from symdims._algebra.expr import Expr, product
 from symdims._ops import RESHAPES
 from symdims._ops.layout import constant_axes
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import RewriteContext, on, operand, producer, sole_user
-from symdims._rewriter.plan import Plan, Planned, ints, new
-from symdims._simplify.matching import same_count
-from symdims._simplify.sizes import holds_sizes
+from symdims._rewriter.context import RewriteContext, on, operand, operands, producer, sole_user
+from symdims._rewriter.plan import Plan, ints, new
+from symdims._simplify.matching import are_positive, holds_sizes, input_of, known_rank, same_count
 
-_REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare")
 _POOL = "GlobalAveragePool"
+_REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare", _POOL)
 
 
-@on(*RESHAPES, after=[*_REDUCTIONS, _POOL])
+@on(*RESHAPES, after=_REDUCTIONS)
 def reduce_without_reshaping(context: RewriteContext) -> Plan | None:
-    """A pool stays unless its input was reshaped for it, since runtimes have their best kernels for that."""
-    reduced, result = operand(context.node, 0), context.result.shape
-    node = producer(reduced, *_REDUCTIONS, _POOL)
-    if node is None or result is None or sole_user(reduced) is None or holds_sizes(context.result):
+    """Rewrite `Reshape(Reduce(Reshape(x))) -> Reduce(x)`. The inner Reshape may be absent."""
+    reduced = operand(context.node, 0)
+    node = producer(reduced, *_REDUCTIONS)
+    if not node or context.result.shape is None or not sole_user(reduced) or holds_sizes(context.result):
         return None
-    if not (axes := _axes(context, node)):
+    axes = _reduced_axes(context, node)
+    if not axes:
         return None
-    x, op = operand(node, 0), "ReduceMean" if node.op_type == _POOL else node.op_type
-    for source, own in [*_before_reshape(context, x, axes), *([] if node.op_type == _POOL else [(x, axes)])]:
-        for keeps in (0, 1):
-            dims = [
-                1 if axis in own else dim for axis, dim in enumerate(context.dims(source)) if keeps or axis not in own
-            ]
-            if context.same_dims(dims, result):
-                return context.replace(_reduce(context, op, source, own, keeps))
+    x = operand(node, 0)
+    op = node.op_type
+    choices = _before_reshape(context, x, axes)
+    if op == _POOL:
+        # Runtimes have their best kernels for a pool, so it stays unless its input was reshaped for it.
+        op = "ReduceMean"
+    else:
+        choices.append((x, axes))
+    for source, source_axes in choices:
+        for keepdims in (0, 1):
+            dims = []
+            for axis, dim in enumerate(context.dims(source)):
+                if axis not in source_axes:
+                    dims.append(dim)
+                elif keepdims:
+                    dims.append(1)
+            if context.same_dims(dims, context.result.shape):
+                return _replace_by_reduction(context, op, source, source_axes, keepdims)
     return None
 
 
 def _before_reshape(context: RewriteContext, x: ir.Value, axes: list[int]) -> list[tuple[ir.Value, list[int]]]:
-    """What `x` was reshaped from, with each run of last axes that holds the same elements as the last `axes` of `x`."""
-    reshape, reduced = producer(x, *RESHAPES), context.dims(x)[axes[0] :]
-    if reshape is None or len(reduced) != len(axes) or not _is_filled(context, reduced):
+    """Return what `x` was reshaped from, with each run of its last axes that holds the elements of `axes`."""
+    source = input_of(x, *RESHAPES)
+    reduced = context.dims(x)[axes[0] :]
+    # Kernels differ on the mean of nothing.
+    if not source or len(reduced) != len(axes) or not are_positive(context, reduced):
         return []
-    dims = context[source := operand(reshape, 0)].shape or ()
-    return [(source, [*range(i, len(dims))]) for i in range(len(dims)) if same_count(context, dims[i:], reduced)]
+    dims = context[source].shape or ()
+    all_axes = list(range(len(dims)))
+    return [(source, all_axes[start:]) for start in all_axes if same_count(context, dims[start:], reduced)]
 
 
 @on("Div")
 def make_mean(context: RewriteContext) -> Plan | None:
-    """JAX divides by the product of the sizes. A float16 may not hold that."""
-    total, divisor = operand(context.node, 0), operand(context.node, 1)
+    """Rewrite `Div(ReduceSum(x), count) -> ReduceMean(x)`, as JAX writes a mean."""
+    total, divisor = operands(context.node)
     node = producer(total, "ReduceSum")
-    if node is None or context.result.dtype is not DataType.FLOAT or sole_user(total) is None:
+    # A float16 may not hold the count.
+    if not node or context.result.dtype is not DataType.FLOAT or not sole_user(total):
         return None
-    if not (axes := _axes(context, node)) or not context.same_dims(total, context.result.shape):
+    axes = _reduced_axes(context, node)
+    if not axes or not context.same_dims(total, context.result.shape):
         return None
-    x, cast = operand(node, 0), producer(divisor, "Cast")
-    count, reduced = context[operand(cast, 0) if cast else divisor].fill, [context.dims(x)[axis] for axis in axes]
-    count = int(count) if isinstance(count, float) and count.is_integer() else count
-    if not (
-        isinstance(count, int | Expr) and _is_filled(context, reduced) and context.table.equal(count, product(reduced))
-    ):
+    x = operand(node, 0)
+    reduced = [context.dims(x)[axis] for axis in axes]
+    count = context[input_of(divisor, "Cast") or divisor].fill
+    if isinstance(count, float) and count.is_integer():
+        count = int(count)
+    if not isinstance(count, int | Expr) or not are_positive(context, reduced):
         return None
-    return context.replace(_reduce(context, "ReduceMean", x, axes, node.attributes.get_int("keepdims", 1)))
+    if not context.table.equal(count, product(reduced)):
+        return None
+    return _replace_by_reduction(context, "ReduceMean", x, axes, node.attributes.get_int("keepdims", 1))
 
 
-def _is_filled(context: RewriteContext, dims: Sequence[Dim]) -> bool:
-    """Kernels differ on the mean of nothing."""
-    return all(context.table.at_least(dim, 1) for dim in dims)
+def _reduced_axes(context: RewriteContext, node: ir.Node) -> list[int]:
+    """Return the axes that the node states, sorted and counted from the front."""
+    rank = known_rank(context[operand(node, 0)])
+    if not rank:
+        return []
+    if node.op_type == _POOL:
+        return list(range(2, rank))
+    return sorted({axis % rank for axis in context.decode(constant_axes, node) or ()})
 
 
-def _axes(context: RewriteContext, node: ir.Node) -> list[int]:
-    """In order, if they are stated."""
-    rank = len(context[operand(node, 0)].shape or ())
-    named = range(2, rank) if node.op_type == _POOL else context.decode(constant_axes, node)
-    return sorted({axis % rank for axis in named or ()}) if rank else []
-
-
-def _reduce(context: RewriteContext, op: str, x: ir.Value, axes: list[int], keeps: int) -> Planned:
-    takes_input = context.opset >= (13 if op == "ReduceSum" else 18)
-    return new(op, x, ints(axes), keepdims=keeps) if takes_input else new(op, x, axes=axes, keepdims=keeps)
+def _replace_by_reduction(context: RewriteContext, op: str, x: ir.Value, axes: list[int], keepdims: int) -> Plan | None:
+    axes_are_input = context.opset >= (13 if op == "ReduceSum" else 18)
+    if axes_are_input:
+        return context.replace(new(op, x, ints(axes), keepdims=keepdims))
+    return context.replace(new(op, x, axes=axes, keepdims=keepdims))
 
 
 RULES = [reduce_without_reshaping, make_mean]

@@ -1,19 +1,30 @@
-"""A scale and a shift for each channel go into the weights of the layer beside them."""
+"""A layer absorbs the scale, shift or zero padding beside it into its weights or attributes."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from symdims._graph.quantized_groups import is_dequantized
 from symdims._graph.walks import is_used
 from symdims._ops.tensor import TRACKED_FLOATS
-from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer, sole_user
+from symdims._rewriter.context import (
+    GraphFacts,
+    RewriteContext,
+    on,
+    operand,
+    operands,
+    optional_operand,
+    producer,
+    sole_user,
+)
 from symdims._rewriter.plan import Operand, Plan, new
 from symdims._simplify.evaluation import Array
-from symdims._simplify.folding import MAX_INPUT_BYTES, freed, size_in_bytes
-from symdims._simplify.matching import padded
+from symdims._simplify.folding import MAX_INPUT_BYTES, freed_bytes, size_in_bytes
+from symdims._simplify.matching import are_positive, attributes_of, copy_node, known_rank, operand_orders, padded
+from symdims._simplify.slices import pad_amounts
 
 _NORMS = ("BatchNormalization", "InstanceNormalization")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", *_NORMS)  # each takes an input, a weight and a bias
@@ -21,170 +32,321 @@ _MAX_CANCELLATION = 2**12
 
 
 class Affine(NamedTuple):
-    """`x*scale + shift`, with vectors that have one element, or one for each position on axis 1."""
+    """This stands for `x*scale + shift`. Each vector has one element, or one for each channel on axis 1."""
 
-    x: ir.Value
     scale: Array
     shift: Array
 
 
 @on("Add", "Sub", "Mul", "Div", "BatchNormalization", after=_LAYERS)
 def absorb_into_layer_before(context: RewriteContext) -> Plan | None:
-    inputs = operands(context.node)[: 1 if context.node.op_type in _NORMS else 2]
+    """Rewrite `Conv(x, w, b)*s + t -> Conv(x, w*s, b*s + t)`, and likewise for the other layers."""
+    inputs = operands(context.node)
+    if context.node.op_type in _NORMS:
+        inputs = inputs[:1]
     for x in inputs:
-        if (layer := producer(x, *_LAYERS)) and sole_user(x) and _is_plain_layer(context, layer):
-            if (affine := _affine(context, context.node, x)) is not None:
-                return _absorbed(context, layer, affine)
+        layer = producer(x, *_LAYERS)
+        if layer and sole_user(x) and _is_plain_layer(context, layer):
+            affine = _affine(context, context.node, x)
+            if affine:
+                return _absorb_affine(context, layer, affine)
     return None
 
 
 @on("Conv")
 def absorb_scale_of_input(context: RewriteContext) -> Plan | None:
-    """A shift cannot go the same way, since the padding would not be shifted."""
-    conv, scaled = context.node, operand(context.node, 0)
-    if (step := producer(scaled, "Mul", "Div")) is None or not sole_user(scaled) or not _is_plain_layer(context, conv):
+    """Rewrite `Conv(x*s, w) -> Conv(x, w*s)`. A shift must stay, since the padding is not shifted."""
+    conv = context.node
+    scaled, weight = operand(conv, 0), operand(conv, 1)
+    scaling = producer(scaled, "Mul", "Div")
+    if not scaling or not sole_user(scaled) or not _is_plain_layer(context, conv):
         return None
-    affine = next(filter(None, (_affine(context, step, x) for x in operands(step))), None)
-    if affine is None or producer(affine.x, "DequantizeLinear") or not affine.scale.all():
+    for x in operands(scaling):
+        affine = _affine(context, scaling, x)
+        if affine:
+            break
+    if not affine or is_dequantized(x) or not affine.scale.all():
         return None
-    weight, groups = operand(conv, 1), conv.attributes.get_int("group", 1)
-    added = size_in_bytes(context[weight]) - freed(context.editor, {conv, step}, [weight, *operands(step)])
-    if not context.editor.budget.allows(added) or (kernel := _scaled(context, weight, affine.scale, 1, groups)) is None:
+    added = size_in_bytes(context[weight]) - freed_bytes(context, {conv, scaling}, [weight, *operands(scaling)])
+    context.require_budget(added)
+    kernel = _scaled_weight(context, conv, affine.scale, axis=1)
+    if kernel is None:
         return None
-    result = new("Conv", affine.x, kernel, *conv.inputs[2:], **attributes_of(conv))
-    return Plan({conv.outputs[0]: result}, growth=added)
+    return Plan({conv.outputs[0]: new("Conv", x, kernel, *conv.inputs[2:], **attributes_of(conv))}, growth=added)
 
 
 @on("Add")
 def make_gemm(context: RewriteContext) -> Plan | None:
-    """Not for ONNX Runtime, which does so at load, and whose 4-bit quantizer passes over a Gemm."""
+    """Rewrite `Add(MatMul(x, w), b) -> Gemm(x, w, b)` for matrices."""
+    # ONNX Runtime does this itself at load, and its 4-bit quantizer passes over a Gemm.
     if context.target.makes_gemm_at_load or context.result.dtype not in TRACKED_FLOATS:
         return None
-    for x, bias in (operands(context.node), operands(context.node)[::-1]):
-        if (product := producer(x, "MatMul")) and sole_user(x) and len(context[x].shape or ()) == 2:
-            rows, matrix = operands(product)
-            sizes = context[matrix].static or ()
-            is_dense = len(sizes) == len(context[rows].shape or ()) == 2 and 0 not in sizes
-            is_quantized = any(producer(each, "DequantizeLinear") for each in (rows, matrix))
-            if is_dense and not is_quantized and context[bias].static in (sizes[1:], (1, sizes[1])):
-                return context.replace(new("Gemm", rows, matrix, bias))
+    for result, bias in operand_orders(context.node):
+        matmul = producer(result, "MatMul")
+        if not matmul or not sole_user(result) or known_rank(context[result]) != 2:
+            continue
+        x, weight = operands(matmul)
+        sizes = context[weight].static or ()
+        if len(sizes) != 2 or 0 in sizes or known_rank(context[x]) != 2:
+            continue
+        if is_dequantized(x) or is_dequantized(weight):
+            continue
+        if context[bias].static in (sizes[1:], (1, sizes[1])):
+            return context.replace(new("Gemm", x, weight, bias))
     return None
 
 
-def _is_plain_layer(context: RewriteContext, layer: ir.Node) -> bool:
-    """Behind a DequantizeLinear, ONNX Runtime may quantize the weights at load, and would round new ones otherwise."""
-    x, weight = operand(layer, 0), operand(layer, 1)
-    if context[x].dtype not in TRACKED_FLOATS or producer(x, "DequantizeLinear") or not _has_one_output(layer):
+def _is_plain_layer(facts: GraphFacts, layer: ir.Node) -> bool:
+    """Return whether the layer may get new weights."""
+    x = operand(layer, 0)
+    weight = facts[operand(layer, 1)]
+    # Behind a DequantizeLinear, ONNX Runtime may quantize the weights at load.
+    # It would round new ones in another way.
+    if weight.dtype not in TRACKED_FLOATS or weight.dtype is not facts[x].dtype or is_dequantized(x):
         return False
-    is_usable = context[weight].dtype is context[x].dtype and 0 < size_in_bytes(context[weight]) <= MAX_INPUT_BYTES
-    return is_usable and not context.editor.is_frozen(layer)
+    return _has_one_output(layer) and 0 < size_in_bytes(weight) <= MAX_INPUT_BYTES and not facts.is_frozen(layer)
 
 
 def _has_one_output(node: ir.Node) -> bool:
-    """A BatchNormalization with more is in training mode."""
+    # A BatchNormalization with more outputs is in training mode.
     return len(node.outputs) == 1 and is_used(node.outputs[0])
 
 
-def _affine(context: RewriteContext, node: ir.Node, x: ir.Value) -> Affine | None:
-    """What `node` does to `x`, if its other inputs are constant and leave the shape of `x` as it is."""
-    dims, inputs = context[x].shape, operands(node)
-    if dims is None or len(dims) < 2 or not isinstance(channels := dims[1], int) or inputs.count(x) > 1:
+def _affine(facts: GraphFacts, node: ir.Node, x: ir.Value) -> Affine | None:
+    """Return what `node` does to `x`, if its other inputs are constants for each channel."""
+    dims = facts[x].shape or ()
+    others = operands(node)
+    if len(dims) < 2 or not isinstance(dims[1], int) or others.count(x) > 1:
         return None
-    others = [value for value in inputs if value is not x]
-    if any(context.stored(value) is None for value in others) or not _has_one_output(node):
+    others.remove(x)
+    if any(facts.stored(value) is None for value in others) or not _has_one_output(node):
         return None
-    is_norm, ones = node.op_type in _NORMS, (1,) * len(dims)
-    forms = [(channels,)] if is_norm else [ones, (1, channels, *ones[2:])]
-    if any(
-        (context[value].dims if is_norm else padded(context[value].dims, len(dims))) not in forms for value in others
-    ):
-        return None
-    vectors = [vector for value in others if (vector := _vector(context, value)) is not None]
-    if len(vectors) != (4 if is_norm else 1):
-        return None
-    one, zero, is_first = np.ones(1), np.zeros(1), inputs[0] is x
+    ones = (1,) * len(dims)
+    vectors = []
+    for value in others:
+        own = facts[value].dims
+        if node.op_type in _NORMS:
+            is_per_channel = own == dims[1:2]
+        else:
+            is_per_channel = padded(own, len(dims)) in (ones, (1, dims[1], *ones[2:]))
+        vector = _read(facts, value) if is_per_channel else None
+        if vector is None:
+            return None
+        vectors.append(vector.astype(float).ravel())
+    scale, shift = np.ones(1), np.zeros(1)
+    is_first = node.inputs[0] is x
     with np.errstate(all="ignore"):
         match node.op_type, vectors:
             case "BatchNormalization", [gain, offset, mean, variance]:
                 scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
                 shift = offset - mean * scale
             case "Mul", [factor]:
-                scale, shift = factor, zero
+                scale = factor
             case "Div", [divisor] if is_first:
-                scale, shift = 1 / divisor, zero
+                scale = 1 / divisor
             case "Add", [term]:
-                scale, shift = one, term
+                shift = term
+            case "Sub", [term] if is_first:
+                shift = -term
             case "Sub", [term]:
-                scale, shift = (one, -term) if is_first else (-one, term)
+                scale, shift = -scale, term
             case _:
                 return None
-    return Affine(x, scale, shift) if np.isfinite(scale).all() and np.isfinite(shift).all() else None
+    if np.isfinite(scale).all() and np.isfinite(shift).all():
+        return Affine(scale, shift)
+    return None
 
 
-def _absorbed(context: RewriteContext, layer: ir.Node, affine: Affine) -> Plan | None:
-    weight, bias, attributes = operand(layer, 1), optional_operand(layer, 2), attributes_of(layer)
-    channels, dtype = context[affine.x].dims[1], context[weight].dtype
+def _absorb_affine(context: RewriteContext, layer: ir.Node, affine: Affine) -> Plan | None:
+    """Replace the current node, which applies `affine` to the result of `layer`, by a new layer."""
+    weight = operand(layer, 1)
+    bias = optional_operand(layer, 2)
+    channels = context[layer.outputs[0]].dims[1]
+    dtype = context[weight].dtype
     assert isinstance(channels, int) and dtype is not None
-    inputs: list[Operand | None] = [*layer.inputs[:2], bias, *layer.inputs[3:]]
-    scales, shifts = bool((affine.scale != 1).any()), bias is not None or bool(affine.shift.any())
-    replaced = {*operands(context.node), *[weight] * scales, *filter(None, [bias])}
-    kept = [*inputs[3:], *[weight] * (not scales), inputs[0]]
-    added = scales * size_in_bytes(context[weight]) + shifts * channels * dtype.bitwidth // 8
-    added -= freed(context.editor, {layer, context.node}, [value for value in replaced if value not in kept])
-    if not context.editor.budget.allows(added):
-        return None
-    if shifts:
-        if bias is not None and padded(context[bias].static or (), 2) not in ((1, 1), (1, channels)):
-            return None
-        if (old := np.zeros(1) if bias is None else _vector(context, bias)) is None:
+    changes_weight = (affine.scale != 1).any()
+    changes_bias = bias or affine.shift.any()
+
+    added = 0
+    replaced = set(operands(context.node))
+    kept = {layer.inputs[0], *layer.inputs[3:]}
+    if changes_weight:
+        added += size_in_bytes(context[weight])
+        replaced.add(weight)
+    else:
+        kept.add(weight)
+    if changes_bias:
+        added += channels * dtype.bitwidth // 8
+    if bias:
+        replaced.add(bias)
+    added -= freed_bytes(context, {layer, context.node}, replaced - kept)
+    context.require_budget(added)
+
+    attributes = attributes_of(layer)
+    new_weight: Operand | None = weight
+    new_bias = None
+    if changes_bias:
+        old: Array | None = np.zeros(1)
+        if bias:
+            if padded(context[bias].static or (), 2) not in ((1, 1), (1, channels)):
+                return None
+            old = _read(context, bias)
+        if old is None:
             return None
         with np.errstate(all="ignore"):
-            old = old * attributes.pop("beta", 1.0) * affine.scale
+            old = old.astype(float).ravel() * attributes.pop("beta", 1.0) * affine.scale
             total = np.broadcast_to(old + affine.shift, [channels])
-        # As in `x + 2**23 - 2**23`, which is there to round.
+        # Terms that cancel, as in `x + 2**23 - 2**23`, are there to round.
         if (abs(old) > _MAX_CANCELLATION * np.maximum(abs(total), 1)).any():
             return None
-        inputs[2] = _stored_as(total, dtype)
-    if scales:
-        is_axis_one = layer.op_type == "ConvTranspose" or (layer.op_type == "Gemm" and not attributes.get("transB"))
-        inputs[1] = _scaled(context, weight, affine.scale, int(is_axis_one), attributes.get("group", 1))
-    if inputs[1] is None or (shifts and inputs[2] is None):
+        new_bias = _stored_as(total, dtype)
+        if new_bias is None:
+            return None
+    if changes_weight:
+        channel_axis = 0
+        if layer.op_type == "ConvTranspose" or (layer.op_type == "Gemm" and not attributes.get("transB")):
+            channel_axis = 1
+        new_weight = _scaled_weight(context, layer, affine.scale, channel_axis)
+    if new_weight is None:
         return None
-    return Plan({context.node.outputs[0]: new(layer.op_type, *inputs, **attributes)}, growth=added)
+    result = new(layer.op_type, layer.inputs[0], new_weight, new_bias, *layer.inputs[3:], **attributes)
+    return Plan({context.node.outputs[0]: result}, growth=added)
 
 
-def _scaled(context: RewriteContext, weight: ir.Value, scale: Array, axis: int, groups: int) -> Operand | None:
-    """`weight` times `scale` along `axis`. Axis 1 counts within a group, and the groups lie along axis 0."""
-    stored = context.stored(weight)
-    if stored is None or (array := context.editor.storage.read(stored)) is None or array.ndim <= axis:
+def _scaled_weight(facts: GraphFacts, layer: ir.Node, scale: Array, axis: int) -> Operand | None:
+    """Return the layer's weight times `scale` along `axis`.
+
+    The groups of a convolution lie along axis 0, and axis 1 counts within a group.
+    """
+    array = _read(facts, operand(layer, 1))
+    groups = layer.attributes.get_int("group", 1)
+    if array is None or array.ndim <= axis or groups < 1 or len(array) % groups:
         return None
-    if groups < 1 or len(array) % groups or scale.size not in (1, array.shape[axis] * (groups if axis else 1)):
+    rows = len(array) // groups
+    if axis == 0:
+        columns = 1
+        scale_dims = [groups, rows, 1, 1]
+    else:
+        columns = array.shape[1]
+        scale_dims = [groups, 1, columns, 1]
+    if scale.size == 1:
+        scale_dims = [1]
+    if scale.size != np.prod(scale_dims):
         return None
-    grouped = array.reshape(groups, len(array) // groups, array.shape[1] if axis else 1, -1)
-    form = (1,) if scale.size == 1 else (groups, 1, -1, 1) if axis else (groups, -1, 1, 1)
     with np.errstate(all="ignore"):
-        factors = scale.reshape(form).astype(np.promote_types(array.dtype, np.float32))
-        result = _stored_as((grouped * factors).reshape(array.shape), stored.dtype)
-    return None if result is None else context.editor.storage.hold(result)
+        factors = scale.reshape(scale_dims).astype(np.promote_types(array.dtype, np.float32))
+        scaled = array.reshape(groups, rows, columns, -1) * factors
+    result = _stored_as(scaled.reshape(array.shape), ir.DataType.from_numpy(array.dtype))
+    if result is None:
+        return None
+    return facts.storage.hold(result)
 
 
 def _stored_as(array: Array, dtype: ir.DataType) -> Array | None:
-    """None if it overflows, or if it would be rounded to float16."""
+    """Convert the array, or return None if it overflows or would be rounded to float16."""
     with np.errstate(all="ignore"):
         result = np.ascontiguousarray(array, dtype.numpy())
-    is_close = dtype is not ir.DataType.FLOAT16 or np.array_equal(result, array)
-    return result if is_close and np.isfinite(result).all() else None
+    is_rounded = dtype is ir.DataType.FLOAT16 and not np.array_equal(result, array)
+    if is_rounded or not np.isfinite(result).all():
+        return None
+    return result
 
 
-def _vector(context: RewriteContext, value: ir.Value) -> Array | None:
-    stored = context.stored(value)
-    array = None if stored is None else context.editor.storage.read(stored)
-    return None if array is None else array.astype(float).ravel()
+def _read(facts: GraphFacts, value: ir.Value) -> Array | None:
+    stored = facts.stored(value)
+    if stored is None:
+        return None
+    return facts.storage.read(stored)
 
 
-def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return {name: attribute.value for name, attribute in node.attributes.items() if attribute.value != ()}
+@on("Conv", "ConvTranspose", "AveragePool")
+def absorb_pad(context: RewriteContext) -> Plan | None:
+    """Rewrite `Conv(Pad(x, p), pads=q) -> Conv(x, pads=p + q)`, and likewise for the other two."""
+    node = context.node
+    found = _zero_padding(context, operand(node, 0))
+    if not found:
+        return None
+    x, before, after = found
+    attributes = attributes_of(node)
+    if len(before) < 3 or any(before[:2] + after[:2]):  # only spatial axes can be padded
+        return None
+    if attributes.pop("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
+        return None
+    amounts = before[2:] + after[2:]
+    own = attributes.get("pads", [0] * len(amounts))
+    if len(own) != len(amounts) or ("auto_pad" in node.attributes and any(own)):
+        return None
+    # Unlike a Conv, the other two refuse an empty image.
+    if node.op_type != "Conv" and not are_positive(context, context.dims(x)[2:]):
+        return None
+    pads = np.add(own, amounts).tolist()
+    if node.op_type == "ConvTranspose":
+        # Its own pads are cut off the result, to which each input position adds a stride.
+        strides = [*attributes.get("strides", [1] * (len(own) // 2))] * 2
+        pads = [mine - amount * stride for mine, amount, stride in zip(own, amounts, strides)]
+        if len(pads) != len(own) or min(pads) < 0 or "output_shape" in attributes:
+            return None
+    elif node.op_type == "AveragePool":
+        if attributes.get("ceil_mode") or (any(own) and not attributes.get("count_include_pad")):
+            return None
+        if set(attributes.get("dilations", [1])) != {1}:
+            return None
+        kernel = [*attributes.get("kernel_shape", [0])]
+        if any(pad >= size for pad, size in zip(pads, kernel * 2)):
+            return None
+        attributes["count_include_pad"] = 1
+    attributes["pads"] = pads
+    return context.replace(new(node.op_type, x, *node.inputs[1:], **attributes))
 
 
-RULES = [absorb_into_layer_before]
+@on("Gemm", "MatMul", after=["Pad"])
+def drop_rows_that_meet_zeros(context: RewriteContext) -> Plan | None:
+    """Rewrite `MatMul(Pad(x, p columns), w) -> MatMul(x, w[:-p])`."""
+    node = context.node
+    weight = operand(node, 1)
+    found = _zero_padding(context, operand(node, 0))
+    if not found or known_rank(context[weight]) != 2 or not sole_user(weight):
+        return None
+    x, before, after = found
+    if (
+        node.attributes.get_int("transA")
+        or any(before[:-1] + after[:-1])
+        or not are_positive(context, context.dims(x)[-1:])
+    ):
+        return None
+    matrix = _read(context, weight)
+    # Zero times infinity is NaN.
+    if matrix is None or not np.isfinite(matrix).all():
+        return None
+    axis = 1 if node.attributes.get_int("transB") else 0
+    kept = matrix.take(range(before[-1], matrix.shape[axis] - after[-1]), axis)
+    return context.replace(copy_node(node, x, context.storage.hold(kept), *node.inputs[2:]))
+
+
+def _zero_padding(context: RewriteContext, value: ir.Value) -> tuple[ir.Value, list[int], list[int]] | None:
+    """Return `x` if `value` is `Pad(x)`, with the number of zeros before and after it on each axis."""
+    pad = producer(value, "Pad")
+    if not pad or pad.attributes.get_string("mode", "constant") != "constant" or context.is_frozen(pad):
+        return None
+    x = operand(pad, 0)
+    fill = optional_operand(pad, 2)
+    number = context[fill].fill if fill else pad.attributes.get_float("value", 0.0)
+    # Without the Pad, the reader of a DequantizeLinear would become part of a quantized group.
+    if number != 0 or is_dequantized(x):
+        return None
+    rank = known_rank(context[x])
+    amounts = pad_amounts(context, pad)
+    given_axes = optional_operand(pad, 3)
+    axes = context[given_axes].ints if given_axes else range(rank)
+    if not rank or not amounts or not axes or len(amounts) != 2 * len(axes) or min(amounts) < 0:
+        return None
+    before = [0] * rank
+    after = [0] * rank
+    for axis, first, last in zip(axes, amounts, amounts[len(axes) :]):
+        before[axis % rank] = first
+        after[axis % rank] = last
+    return x, before, after
+
+
+RULES = [absorb_into_layer_before, absorb_pad, drop_rows_that_meet_zeros]
 LAST_RULES = [absorb_scale_of_input, make_gemm]

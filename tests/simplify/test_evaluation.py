@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import symdims
-from symdims._simplify import kernels
+from symdims._simplify import evaluation
 from tests.simplify.support import NO_FUSIONS
 from tests.support import assert_same_outputs, op_counts, parse
 
@@ -112,9 +112,9 @@ def test_what_comes_before_a_node_that_stays_is_folded():
 
 def test_a_runtime_that_dies_leaves_the_node_and_is_started_again(monkeypatch):
     model = model_of("Softmax(f)")
-    kernels.KERNELS.stop()
+    evaluation.KERNELS.stop()
     with monkeypatch.context() as patch:
-        patch.setattr(kernels, "MAX_SECONDS", 0)
+        patch.setattr(evaluation, "MAX_SECONDS", 0)
         assert op_counts(symdims.optimize(model)) == {"Softmax": 1}
     assert op_counts(symdims.optimize(model)) == {"Identity": 1}
 
