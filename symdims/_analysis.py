@@ -153,7 +153,10 @@ class Analysis:
         table = self._table_at(sizes)
         known = {**self._inferred.user_assumptions.dims, **self._checked(sizes)}
         # The table does not replace a name that only inequalities fix.
-        return {name: substitute(table.simplify(dim), known) for name, dim in self._inferred.input_dims.items()} | known
+        dims = {}
+        for name, dim in self._inferred.input_dims.items():
+            dims[name] = substitute(table.simplify(dim), known)
+        return dims | known
 
     def _table_at(self, sizes: Mapping[str, int]) -> EquivalenceTable:
         """Return what is known at `sizes`. Refuse sizes at which the formulas may not hold."""
@@ -161,7 +164,9 @@ class Analysis:
         dims = self._inferred.input_dims
         conditions = conditions_of(self._inferred.facts, BEHIND_FORMULAS)
         broken = list(map(str, self.violations(sizes)))
-        broken += [show_condition(each) for each in conditions if evaluate(each, sizes) is False]
+        for condition in conditions:
+            if evaluate(condition, sizes) is False:
+                broken.append(show_condition(condition))
         table = self._inferred.table().given(*(equals(dims[name], size) for name, size in sizes.items()))
         if table is not None and not broken:
             return table

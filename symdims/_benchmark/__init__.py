@@ -1,1 +1,1 @@
-"""This package times two models against each other."""
+"""This package measures the time and the memory that ONNX Runtime takes for a model."""

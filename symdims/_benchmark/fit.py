@@ -1,4 +1,4 @@
-"""Find the largest size of one dim that the constraints and a memory budget allow."""
+"""This module finds the largest size of one dim that is valid and fits in a memory budget."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ _FIRST_STEP, _MAX_GROWTH = 32 << 20, 16  # The live bytes grow in steps, in case
 _NOISE = 4 << 20
 
 
-def largest_fit(dim: OneFreeDim, meter: CostModel, memory: int) -> Fit:
-    """Find the largest valid size of `dim` at which the model of `meter` loads and runs in `memory` bytes."""
+def largest_fit(dim: OneFreeDim, costs: CostModel, memory: int) -> Fit:
+    """Find the largest valid size of `dim` at which the model loads and runs in `memory` bytes."""
     with ExitStack() as stack:
         with reporting("write to", Path(tempfile.gettempdir())):
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="symdims-"))
-            probe = MemoryProbe(meter.inferred, Path(folder))
-        return _FitSearch(dim, meter, probe, memory).run()
+            probe = MemoryProbe(costs.inferred, Path(folder))
+        return _FitSearch(dim, costs, probe, memory).run()
 
 
 class _FitSearch:
@@ -52,9 +52,9 @@ class _FitSearch:
     to the live tensors. The exponent is above 1 where a kernel holds more than its tensors, as attention does.
     """
 
-    def __init__(self, dim: OneFreeDim, meter: CostModel, probe: MemoryProbe, memory: int) -> None:
+    def __init__(self, dim: OneFreeDim, costs: CostModel, probe: MemoryProbe, memory: int) -> None:
         self._dim = dim
-        self._meter = meter
+        self._costs = costs
         self._probe = probe
         self._memory = memory
         self._available: int = psutil.virtual_memory().available
@@ -69,7 +69,7 @@ class _FitSearch:
         if self._live(self._last) <= self._live(first):  # Memory falls where `seq` is `total - past`.
             self._first = self._last
         # This holds until it is measured. Loading may hold the weights twice.
-        self._base = _RUNTIME_BYTES + 2 * weight_bytes(meter.inferred.model)
+        self._base = _RUNTIME_BYTES + 2 * weight_bytes(costs.inferred.model)
         self._base += _BYTES_PER_LIVE_BYTE * self._live(self._first)
 
     def run(self) -> Fit:
@@ -139,7 +139,7 @@ class _FitSearch:
         small = min(self._base + _MAX_SMALL_RUN, self._available // 2)
         if 2 * self._memory > self._available and self._estimate(size) > small:
             return False
-        macs = self._meter.at(self._dim.sizes(size), least=True).macs(self._meter.inferred.model.graph)
+        macs = self._costs.at(self._dim.sizes(size), least=True).macs(self._costs.inferred.model.graph)
         return isinstance(macs, int) and macs <= _MAX_MACS
 
     def _cap(self) -> int:
@@ -155,7 +155,7 @@ class _FitSearch:
 
     def _within_budget(self, fit: Fit) -> Fit:
         if fit.needed > self._memory:
-            weights = weight_bytes(self._meter.inferred.model)
+            weights = weight_bytes(self._costs.inferred.model)
             raise SymdimsError(
                 f"nothing fits in {in_bytes(self._memory)}: {fit.dim}={fit.size} needs about "
                 f"{in_bytes(fit.needed)} to load and run, and the weights have {in_bytes(weights)}"
@@ -164,11 +164,11 @@ class _FitSearch:
 
     def _needed(self, size: int, peak: float) -> int:
         """Add a margin to a peak, and room for the sizes that depend on data to reach their bounds."""
-        graph = self._meter.inferred.model.graph
-        meter = self._meter.at(self._dim.sizes(size))
-        most = meter.peak(graph)
-        if not isinstance(most, int) or meter.uncounted:
-            unbounded = [value.name for value in defined_values(graph) if not _has_bound(meter.afresh(), value)]
+        graph = self._costs.inferred.model.graph
+        costs = self._costs.at(self._dim.sizes(size))
+        most = costs.peak(graph)
+        if not isinstance(most, int) or costs.uncounted:
+            unbounded = [value.name for value in defined_values(graph) if not _has_bound(costs.afresh(), value)]
             raise SymdimsError(f"cannot tell what fits: the input dims give no bound for the size of {unbounded[0]!r}")
         return int(_MARGIN * peak) + _ROOM_PER_LIVE_BYTE * max(most - self._live(size), 0)
 
@@ -177,7 +177,7 @@ class _FitSearch:
 
     def _live_bytes(self, size: int) -> int:
         """Return `peak_bytes` at `size`, with each size that depends on data taken as 1."""
-        live = self._meter.at(self._dim.sizes(size), least=True).peak(self._meter.inferred.model.graph)
+        live = self._costs.at(self._dim.sizes(size), least=True).peak(self._costs.inferred.model.graph)
         assert isinstance(live, int)
         return live
 
@@ -199,5 +199,5 @@ class _FitSearch:
         return self._valid(good)
 
 
-def _has_bound(meter: CostModel, value: ir.Value) -> bool:
-    return isinstance(meter.bytes(value), int) and not meter.uncounted
+def _has_bound(costs: CostModel, value: ir.Value) -> bool:
+    return isinstance(costs.bytes(value), int) and not costs.uncounted

@@ -1,4 +1,4 @@
-"""Measure the memory that ONNX Runtime's CPU provider takes to load and run a model."""
+"""This module measures the memory that ONNX Runtime takes to load and run a model."""
 
 from __future__ import annotations
 

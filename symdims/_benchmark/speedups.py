@@ -1,4 +1,4 @@
-"""What paired timings say about a speed-up."""
+"""This module turns paired timings into a speed-up with a confidence interval."""
 
 from __future__ import annotations
 
@@ -7,29 +7,34 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-Round: TypeAlias = tuple[float, float]  # The seconds of the original and of the other model, taken back to back.
+# A round has the seconds of the original and of the other model, taken back to back.
+Round: TypeAlias = tuple[float, float]
 
-# Student's t for 99%, by the number of loads. The last entry errs on the safe side for more.
+# This is Student's t for 99%, by the number of loads. The last entry is safe for more.
 _STUDENT = dict(enumerate((63.66, 9.92, 5.84, 4.60, 4.03, 3.71, 3.50, 3.36, 3.25, 3.17, 3.11), 2))
 _MUCH_NOISE = 0.1
-# What all loads share does not show in their spread: the place of a file in memory, and the state of the machine,
-# on which the worth of the work that was saved depends.
-_LEAST_NOISE, _UNSURE_SHARE_OF_GAIN = 0.02, 0.1
+# What all loads share does not show in their spread: the place of a file in memory, and the state
+# of the machine, which decides what the saved work is worth.
+_LEAST_NOISE = 0.02
+_UNSURE_SHARE_OF_GAIN = 0.1
 
 
 class Speedup(NamedTuple):
-    before: float  # Seconds a run.
+    """One run took `before` seconds with the original, and `after` with the other model."""
+
+    before: float
     after: float
     noise: float  # The true ratio is within a factor of 1 + noise, with 99% confidence.
     loads: int
 
     @staticmethod
     def of(loads: Sequence[Sequence[Round]]) -> Speedup:
-        """A load can be slow for as long as it lives, so it counts once, by its median round. Takes two or more."""
+        """Combine two or more loads. Each counts once, since a load can be slow throughout."""
         befores, afters = zip(*map(_median_round, loads))
         spread = statistics.stdev(math.log(before / after) for before, after in zip(befores, afters))
         error = _STUDENT[min(len(loads), max(_STUDENT))] * spread / math.sqrt(len(loads))
-        before, after = map(statistics.geometric_mean, (befores, afters))
+        before = statistics.geometric_mean(befores)
+        after = statistics.geometric_mean(afters)
         return Speedup(before, after, max(math.expm1(error), _least_noise(before / after)), len(loads))
 
     @property
@@ -43,16 +48,20 @@ class Speedup(NamedTuple):
     @property
     def verdict(self) -> Literal["faster", "slower", "no gain"]:
         low, high = self.interval
-        return "faster" if low > 1 else "slower" if high < 1 else "no gain"
+        if low > 1:
+            return "faster"
+        if high < 1:
+            return "slower"
+        return "no gain"
 
     @property
     def is_vague(self) -> bool:
-        """Whether the noise could hide a gain that is worth having."""
+        """True if the noise could hide a gain that is worth having."""
         return self.noise > _MUCH_NOISE and self.verdict == "no gain"
 
     @property
-    def is_settled(self) -> bool:
-        """Whether more loads would tell no more."""
+    def is_precise(self) -> bool:
+        """True if more loads would tell no more."""
         return self.noise <= _least_noise(self.ratio)
 
 

@@ -1,1 +1,1 @@
-"""Multiply-adds and memory, as formulas of the input dims or as numbers."""
+"""This package counts multiply-adds and bytes, as numbers or as formulas of the input dims."""

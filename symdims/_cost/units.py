@@ -1,30 +1,32 @@
-"""Amounts as people read them: rounded, and cut to their leading terms."""
+"""This module writes amounts as people read them: rounded, and cut to their leading terms."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
-from itertools import islice
 
 from symdims._algebra.expr import REMEMBERED, Atom, Dim, Kind, all_terms
 from symdims._algebra.printer import PLAIN_NAME
 
-TYPICAL_SIZE = 128  # of each dim, where terms or nodes have to be ranked
-_MAX_TERMS, _LEAST_SHARE = 4, Fraction(1, 100)
+TYPICAL_SIZE = 128  # Each dim has this size where terms or nodes are ranked.
+_MAX_TERMS = 4
+_LEAST_SHARE = Fraction(1, 100)
 _PREFIXES = ("", *"kMGTPE")
 
-Powers = tuple[tuple[str, int], ...]
-Growth = dict[Powers, Fraction]
+Powers = tuple[tuple[str, int], ...]  # batch*seq^2 is (("batch", 1), ("seq", 2)).
+Growth = dict[Powers, Fraction]  # This polynomial approximates a formula at large sizes.
 
 
 def in_units(count: float | Fraction, unit: str = "") -> str:
-    """Three digits, as in `10.6M`, or with a unit `46.1 kB`."""
-    count, power = float(f"{float(min(count, 10**300)):.3g}"), 0
+    """Round to three digits, as in `10.6M`, or with a unit `46.1 kB`."""
+    count = float(f"{float(min(count, 10**300)):.3g}")
+    power = 0
     while count >= 1000 and power < len(_PREFIXES) - 1:
-        count, power = count / 1000, power + 1
-    return f"{count:.3g}{' ' * bool(unit)}{_PREFIXES[power]}{unit}"
+        count /= 1000
+        power += 1
+    space = " " if unit else ""
+    return f"{count:.3g}{space}{_PREFIXES[power]}{unit}"
 
 
 def in_bytes(count: float | Fraction) -> str:
@@ -32,35 +34,47 @@ def in_bytes(count: float | Fraction) -> str:
 
 
 def leading_terms(amount: Dim, unit: str = "") -> str:
-    """As in `10.6M * batch*seq + 4.61k * batch*seq^2`. Rounding inside the formula is left out."""
+    """Write the terms that matter, as in `10.6M * batch*seq + 4.61k * batch*seq^2`."""
     growth = {powers: factor for powers, factor in _growth(amount).items() if factor > 0}
     least = _LEAST_SHARE * _value(growth)
-
-    def leads(powers: Powers) -> bool:
+    texts = []
+    for term in sorted(growth.items(), key=_term_value, reverse=True):
+        powers, factor = term
         is_outgrown = any(Counter(dict(powers)) < Counter(dict(other)) for other in growth)
-        return not is_outgrown or _value({powers: growth[powers]}) >= least
-
-    ranked = filter(leads, sorted(growth, key=lambda powers: -_value({powers: growth[powers]})))
-    terms = [" * ".join(filter(None, [in_units(growth[p], unit), _product(p)])) for p in islice(ranked, _MAX_TERMS)]
-    return " + ".join(terms) or in_units(0, unit)
+        if is_outgrown and _term_value(term) < least:
+            continue
+        text = in_units(factor, unit)
+        if powers:
+            text += " * " + "*".join(map(_power_text, powers))
+        texts.append(text)
+    return " + ".join(texts[:_MAX_TERMS]) or in_units(0, unit)
 
 
 def typical(amount: Dim) -> Fraction:
+    """Estimate `amount` with the typical size for each of its dims."""
     return _value(_growth(amount))
 
 
-def _product(powers: Powers) -> str:
-    parts = ((name if PLAIN_NAME.fullmatch(name) else f"({name})", power) for name, power in powers)
-    return "*".join(name if power == 1 else f"{name}^{power}" for name, power in parts)
+def _power_text(power: tuple[str, int]) -> str:
+    text, exponent = power
+    if not PLAIN_NAME.fullmatch(text):
+        text = f"({text})"
+    if exponent != 1:
+        text += f"^{exponent}"
+    return text
 
 
 def _degree(powers: Powers) -> int:
-    return sum(power for _, power in powers)
+    return sum(dict(powers).values())
+
+
+def _term_value(term: tuple[Powers, Fraction]) -> Fraction:
+    powers, factor = term
+    return factor * Fraction(TYPICAL_SIZE) ** _degree(powers)
 
 
 def _value(growth: Growth) -> Fraction:
-    size = Fraction(TYPICAL_SIZE)
-    return sum((factor * size ** _degree(powers) for powers, factor in growth.items()), Fraction())
+    return sum(map(_term_value, growth.items()), Fraction())
 
 
 def _growth(dim: Dim) -> Growth:
@@ -78,17 +92,26 @@ def _growth(dim: Dim) -> Growth:
 def _atom_growth(atom: Atom) -> Growth:
     if not atom.args:
         return {((atom.name, 1),): Fraction(1)}
-    args = [_growth(arg) for arg in atom.args]
-    if atom.kind is not Kind.FLOOR_DIV:
-        pick: Callable[..., Growth] = min if atom.kind is Kind.MIN else max
-        chosen = pick(args, key=_value)
-        for other in args if atom.kind is Kind.MAX else ():  # a term of a higher degree takes over at large sizes
+    args = list(map(_growth, atom.args))
+    if atom.kind is Kind.FLOOR_DIV:
+        return _quotient(*args)
+    if atom.kind is Kind.MIN:
+        return min(args, key=_value)
+    chosen = max(args, key=_value)
+    if atom.kind is Kind.MAX:  # A term of a higher degree takes over at large sizes.
+        for other in args:
             degree = max(map(_degree, chosen), default=0)
             chosen = chosen | {powers: factor for powers, factor in other.items() if _degree(powers) > degree}
-        return chosen
-    powers, factor = max(args[1].items(), key=lambda term: abs(_value(dict([term]))), default=((), Fraction()))
+    return chosen
+
+
+def _quotient(dividend: Growth, divisor: Growth) -> Growth:
+    """Divide by the divisor's largest term. A constant in the dividend only serves to round."""
+    powers, factor = max(divisor.items(), key=lambda term: abs(_term_value(term)), default=((), Fraction()))
     inverse = {tuple((name, -power) for name, power in powers): 1 / (factor or Fraction(1))}
-    return _times({powers: factor for powers, factor in args[0].items() if powers} or args[0], inverse)
+    varying = dict(dividend)
+    varying.pop((), None)
+    return _times(varying or dividend, inverse)
 
 
 def _times(a: Growth, b: Growth) -> Growth:

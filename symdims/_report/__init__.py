@@ -1,1 +1,1 @@
-"""Turn what inference and the rewrites found into plain records for users. Internal but for the records."""
+"""This package turns what inference and the rewrites found into records and text for users."""

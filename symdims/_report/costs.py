@@ -1,6 +1,11 @@
-"""State costs in the names that users see."""
+"""This module states costs in the dim names that users see."""
 
 from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+from fractions import Fraction
+from operator import itemgetter
 
 import onnx_ir as ir
 
@@ -15,65 +20,92 @@ from symdims._sizes.search import typical_sizes
 _MAX_HEAVY = 5
 
 
-def cost_of(meter: CostModel, annotations: Annotations) -> Cost:
-    model = meter.inferred.model
-    work, memory = meter.afresh(), meter.afresh()
+def cost_of(costs: CostModel, annotations: Annotations) -> Cost:
+    model = costs.inferred.model
+    work = costs.afresh()
+    memory = costs.afresh()
     macs, peak = _named(annotations, work.macs(model.graph), memory.peak(model.graph))
-    uncounted = tuple(map(node_ref, work.uncounted | memory.uncounted))
-    amounts = _text(macs), weight_bytes(model), _text(peak)
-    return Cost(*amounts, work.is_bound, memory.is_bound, uncounted, leading_terms(macs), leading_terms(peak, "B"))
-
-
-def heaviest(meter: CostModel, annotations: Annotations) -> tuple[Heavy, ...]:
-    groups: dict[tuple[str, Dim], list[ir.Node]] = {}
-    for node in meter.inferred.model.graph:
-        if (macs := meter.node_macs(node)) != 0:
-            groups.setdefault((node.op_type, macs), []).append(node)
-    sizes = {}
-    if any(isinstance(macs, Expr) for _, macs in groups):
-        sizes = typical_sizes(meter.inferred)
-    sized = meter.at(sizes)
-    weights = {key: abs(typical(sized.sized(key[1]))) * len(nodes) for key, nodes in groups.items()}
-    whole = sum(weights.values()) or 1
-    return tuple(
-        Heavy(node_ref(groups[key][0]), len(groups[key]), _text(*_named(annotations, key[1])), round(float(share), 3))
-        for key in sorted(weights, key=lambda key: -weights[key])[:_MAX_HEAVY]
-        if (share := weights[key] / whole)
+    return Cost(
+        _text(macs),
+        weight_bytes(model),
+        _text(peak),
+        work.is_bound,
+        memory.is_bound,
+        tuple(map(node_ref, work.uncounted | memory.uncounted)),
+        leading_terms(macs),
+        leading_terms(peak, "B"),
     )
 
 
-def cache_per_token(meter: CostModel, annotations: Annotations) -> int | str | None:
-    """The bytes by which the inputs that come back longer grow with each position."""
-    inferred, graph = meter.inferred, meter.inferred.model.graph
+def heaviest(costs: CostModel, annotations: Annotations) -> Iterator[Heavy]:
+    """Yield the groups of like nodes that have the most multiply-adds at typical sizes."""
+    groups: dict[tuple[str, Dim], list[ir.Node]] = {}
+    for node in costs.inferred.model.graph:
+        macs = costs.node_macs(node)
+        if macs != 0:
+            groups.setdefault((node.op_type, macs), []).append(node)
+    if any(isinstance(macs, Expr) for _, macs in groups):
+        costs = costs.at(typical_sizes(costs.inferred))
+    weighed = []
+    whole = Fraction()
+    for (_, macs), nodes in groups.items():
+        weight = abs(typical(costs.sized(macs))) * len(nodes)
+        weighed.append((weight, macs, nodes))
+        whole += weight
+    for weight, macs, nodes in heapq.nlargest(_MAX_HEAVY, weighed, key=itemgetter(0)):
+        if weight:
+            share = round(float(weight / whole), 3)
+            yield Heavy(node_ref(nodes[0]), len(nodes), _text(*_named(annotations, macs)), share)
+
+
+def cache_per_token(costs: CostModel, annotations: Annotations) -> int | str | None:
+    """Return the bytes by which the KV cache grows with each position, or None without a cache."""
+    inferred = costs.inferred
+    graph = inferred.model.graph
     results = {inferred[value].shape or () for value in graph.outputs}
     amounts = []
     for value in graph.inputs:
-        dims = inferred[value].shape or ()
-        is_named = any(word in (value.name or "") for word in ("past", "cache")) and dims not in results
-        comes_first = any(use.idx == 0 and use.node.op_type == "Concat" for use in value.uses())
-        longer = (result for result in results if len(dims) == len(result) > 2 and (is_named or comes_first))
-        lengths = (_grown(dims, result, is_named) for result in longer)
-        if (length := next((each for each in lengths if each is not None), None)) is not None:
-            each = exact_quotient(meter.bytes(value), inferred.table().simplify(length))
-            amounts += [] if each is None else [each]
-    return _text(*_named(annotations, total(amounts))) if amounts else None
-
-
-def _grown(old: tuple[Dim, ...], new: tuple[Dim, ...], is_named: bool) -> Dim | None:
-    """The one dim that differs, if positions are appended to it. A name such as `past_key` vouches for that too."""
-    changed = [pair for pair in zip(old, new) if pair[0] != pair[1]]
-    if len(changed) != 1 or not isinstance(length := changed[0][0], Expr) or length.atom is None:
+        length = _cache_length(value, inferred[value].shape or (), results)
+        if length is not None:
+            amount = exact_quotient(costs.bytes(value), inferred.table().simplify(length))
+            if amount is not None:
+                amounts.append(amount)
+    if not amounts:
         return None
-    added = changed[0][1] - length
-    is_appended = added == 1 or (isinstance(added, Expr) and added.atom is not None and added != length)
-    return length if is_appended or is_named else None
+    return _text(*_named(annotations, total(amounts)))
+
+
+def _cache_length(value: ir.Value, dims: tuple[Dim, ...], results: set[tuple[Dim, ...]]) -> Dim | None:
+    """Find the one dim of an input that an output extends. A name such as `past_key` vouches too."""
+    name = value.name or ""
+    is_named = ("past" in name or "cache" in name) and dims not in results
+    comes_first = any(use.idx == 0 and use.node.op_type == "Concat" for use in value.uses())
+    if len(dims) <= 2 or not (is_named or comes_first):
+        return None
+    for result in results:
+        changed = [(old, new) for old, new in zip(dims, result) if old != new]
+        if len(result) != len(dims) or len(changed) != 1:
+            continue
+        length, longer = changed[0]
+        added = longer - length
+        is_appended = added == 1 or (_is_atom(added) and added != length)
+        if _is_atom(length) and (is_appended or is_named):
+            return length
+    return None
+
+
+def _is_atom(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and dim.atom is not None
 
 
 def _named(annotations: Annotations, *amounts: Dim) -> list[Dim]:
-    """A size that has no bound, and no name in the model, gets one."""
-    renamed = [annotations.spelling.renamed(amount) for amount in amounts]
-    nameless = sorted({name.name for amount in renamed for name in symbols(amount) if name.is_private})
-    names = {old: symbol(f"{'turns' if 'turns' in old else 'unknown'}_{index}") for index, old in enumerate(nameless)}
+    """Put `amounts` in the model's dim names. A size without a bound or a name gets a name."""
+    renamed = list(map(annotations.spelling.renamed, amounts))
+    atoms = frozenset().union(*map(symbols, renamed))
+    names = {}
+    for index, old in enumerate(sorted(atom.name for atom in atoms if atom.is_private)):
+        stem = "turns" if "turns" in old else "unknown"
+        names[old] = symbol(f"{stem}_{index}")
     return [substitute(amount, names) for amount in renamed]
 
 

@@ -1,4 +1,4 @@
-"""Build the report."""
+"""This module builds the report."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import starmap
 
 import onnx_ir as ir
 
@@ -21,74 +22,86 @@ from symdims._inference.table import EquivalenceTable, Source
 from symdims._ops.tensor import Tensor
 from symdims._report import records
 from symdims._report.costs import cache_per_token, cost_of, heaviest
-from symdims._report.records import Report, node_ref
-from symdims._rewriter.plan import Declined
-from symdims._rewriter.worklist import Log, Unfinished
+from symdims._report.records import Report, node_ref, optional_ref
+from symdims._rewriter.worklist import Log
 from symdims._sizes.constraints import proves, simplest_constraints
+from symdims._sizes.wishes import name_of
 from symdims._transforms.records import stored_form
 
 
 def describe(annotations: Annotations, nodes: int) -> Report:
-    """Call this before the model is annotated or rewritten. It had `nodes` before its interface changed."""
-    inferred, graph = annotations.inferred, annotations.inferred.model.graph
+    """Report on a model that is not yet annotated or rewritten. The user's file had `nodes`."""
+    inferred = annotations.inferred
+    graph = inferred.model.graph
     constraints = tuple(simplest_constraints(inferred.facts, inferred.input_dims))
-    mismatches = annotations.mismatches
-    owners = {each: node_ref(node) for node in all_nodes(graph) for each in subgraphs(node)} | {None: None}
-    outputs = [value for node in all_nodes(graph) for value in node.outputs if value.name]
-    meter = CostModel(inferred)
+    # Before IR version 4, an initializer had to be listed as an input, and cannot be overridden.
+    inputs = [value for value in graph.inputs if not value.is_initializer() or inferred.model.ir_version > 3]
+
+    owners: dict[ir.Graph | None, records.NodeRef] = {}
+    unknown_rank = []
+    for node in all_nodes(graph):
+        for subgraph in subgraphs(node):
+            owners[subgraph] = node_ref(node)
+        for value in node.outputs:
+            if value.name and value not in annotations.shapes and isinstance(inferred.info(value), Tensor):
+                unknown_rank.append(value.name)
+    corrections = [
+        records.Correction(each.value.name or "", each.declared, each.derived, owners.get(each.value.graph))
+        for each in annotations.mismatches
+    ]
+    conflicts = []
+    for conflict in inferred.conflicts:
+        producer = conflict.value.producer()
+        if producer is not None:
+            conflicts.append(_conflict(producer, conflict.message))
+
+    costs = CostModel(inferred)
     return Report(
-        inputs=tuple(
-            _port(value, annotations)
-            for value in graph.inputs
-            if not value.is_initializer() or inferred.model.ir_version > 3
-        ),
+        inputs=tuple(_port(value, annotations) for value in inputs),
         outputs=tuple(_port(value, annotations) for value in graph.outputs),
         constraints=constraints,
         assumptions=_distinct(_assumptions(annotations), constraints, annotations),
         equivalences=dict(annotations.aliases),
-        corrections=tuple(
-            records.Correction(m.value.name or "", m.declared, m.derived, owners.get(m.value.graph)) for m in mismatches
-        ),
-        conflicts=tuple(_trouble(node, c.message) for c in inferred.conflicts if (node := c.value.producer())),
-        fresh_dims=tuple(_fresh_dim(name, dim, annotations) for name, dim in [*annotations.spelling.fresh.items()]),
-        declared_only=tuple(value.name or "" for value in inferred.from_declaration),
-        unknown_rank=tuple(
-            value.name or ""
-            for value in outputs
-            if value not in annotations.shapes and isinstance(inferred.info(value), Tensor)
-        ),
-        dims_named=sum(_newly_named(value, dims) for value, dims in annotations.shapes.items()),
+        corrections=tuple(corrections),
+        conflicts=tuple(conflicts),
+        fresh_dims=tuple(_fresh_dims(annotations)),
+        declared_only=_names(inferred.from_declaration),
+        unknown_rank=tuple(unknown_rank),
+        dims_named=sum(starmap(_newly_named, annotations.shapes.items())),
         nodes=nodes,
-        rule_failures=tuple(_trouble(node, message) for node, message in inferred.rule_failures.items()),
-        withheld=tuple(value.name or "" for value in annotations.withheld),
-        overridable=sum(value.is_initializer() for value in graph.inputs) * (inferred.model.ir_version > 3),
-        cost=cost_of(meter, annotations),
-        heaviest=heaviest(meter, annotations),
-        cache_bytes_per_token=cache_per_token(meter, annotations),
+        rule_failures=tuple(starmap(_conflict, inferred.rule_failures.items())),
+        withheld=_names(annotations.withheld),
+        overridable=sum(map(ir.Value.is_initializer, inputs)),
+        cost=cost_of(costs, annotations),
+        heaviest=tuple(heaviest(costs, annotations)),
+        cache_bytes_per_token=cache_per_token(costs, annotations),
     )
 
 
 def with_rewrites(report: Report, after: Annotations, log: Log, target: str | None) -> Report:
-    """`report`, completed from the rewritten model."""
+    """Complete `report` with what the rewrites did, and with the rewritten model."""
     model = after.inferred.model
-    assumptions = _distinct([*report.assumptions, *_assumptions(after)], report.constraints, after)
-    # One fusion may absorb another's node.
+    # Fused nodes are counted in the result, since one fusion may absorb another's node.
     counts = Counter((log.fused[node], node.op_type) for node in all_nodes(model.graph) if node in log.fused)
     failures = report.rule_failures
     if log.unfinished is not None:
-        failures += (_unfinished(log.unfinished),)
+        failures += (_conflict(log.unfinished.node, log.unfinished.message),)
     return dataclasses.replace(
         report,
         rule_failures=failures,
-        assumptions=assumptions,
+        assumptions=_distinct([*report.assumptions, *_assumptions(after)], report.constraints, after),
         nodes_after=count_nodes(model),
         cost_after=cost_of(CostModel(after.inferred), after),
         target=target,
         changes=tuple(map(stored_form, after.inferred.metadata.changes)),
-        withheld=tuple(value.name or "" for value in after.withheld),
+        withheld=_names(after.withheld),
         fusions=tuple(records.Fused(*key, count) for key, count in counts.items()),
-        near_misses=tuple(_near_miss(*at, miss, after) for at, miss in log.misses.items() if at[1].graph is not None),
+        near_misses=tuple(_near_misses(log, after)),
     )
+
+
+def _names(values: Iterable[ir.Value]) -> tuple[str, ...]:
+    return tuple(value.name or "" for value in values)
 
 
 def _port(value: ir.Value, annotations: Annotations) -> records.Port:
@@ -103,8 +116,7 @@ def _assumptions(annotations: Annotations) -> Iterator[records.Assumption]:
     for fact in annotations.inferred.facts:
         if fact.basis is not Basis.DEMANDED:
             condition = tuple(Relation(annotations.spelling.renamed(dim), exact) for dim, exact in fact.condition)
-            text = show_condition(condition)
-            yield records.Assumption(text, fact.basis.value, None if fact.node is None else node_ref(fact.node))
+            yield records.Assumption(show_condition(condition), fact.basis.value, optional_ref(fact.node))
     for basis, text in annotations.inferred.metadata.assumptions:
         yield records.Assumption(text, basis.value, None)
 
@@ -112,7 +124,7 @@ def _assumptions(annotations: Annotations) -> Iterator[records.Assumption]:
 def _distinct(
     assumptions: Iterable[records.Assumption], constraints: Sequence[records.Constraint], annotations: Annotations
 ) -> tuple[records.Assumption, ...]:
-    """What the model demands anyway is not worth calling an assumption, unless the user made it."""
+    """Drop repeats, and those of our own assumptions that the constraints imply anyway."""
     first: dict[str, records.Assumption] = {}
     for assumption in assumptions:
         first.setdefault(assumption.condition, assumption)
@@ -120,80 +132,94 @@ def _distinct(
     return tuple(a for a in first.values() if a.basis == "user" or not proves(constraints, a.condition, names))
 
 
-def _trouble(node: ir.Node, message: str) -> records.Conflict:
+def _conflict(node: ir.Node | None, message: str) -> records.Conflict:
+    """Without a `node`, the trouble is with an initializer."""
+    if node is None:
+        return records.Conflict("", records.NodeRef("initializer", ""), message)
     value = node.outputs[0].name if node.outputs else None
     return records.Conflict(value or "", node_ref(node), message)
 
 
-def _unfinished(unfinished: Unfinished) -> records.Conflict:
-    if unfinished.node is None:
-        return records.Conflict("", records.NodeRef("initializer", ""), unfinished.message)
-    return _trouble(unfinished.node, unfinished.message)
-
-
-def _fresh_dim(name: str, dim: Dim, annotations: Annotations) -> records.FreshDim:
+def _fresh_dims(annotations: Annotations) -> Iterator[records.FreshDim]:
     inferred = annotations.inferred
-    origin = inferred.origins[min(symbols(dim) & inferred.origins.keys(), key=lambda atom: atom.key)]
-    node = origin.value.producer()
-    table = inferred.table(origin.value.graph)
-    low, high = table.bounds(table.simplify(dim))
-    limit = int(high) if high < math.inf else _symbolic_limit(dim, table, annotations)
-    place = origin.value.name or "", None if node is None else node_ref(node)
-    return records.FreshDim(name, *place, int(max(low, 0)), limit, _cases(origin, annotations))
+    for name, dim in list(annotations.spelling.fresh.items()):  # Spelling a case may add names.
+        first = min(symbols(dim) & inferred.origins.keys(), key=lambda atom: atom.key)
+        origin = inferred.origins[first]
+        table = inferred.table(origin.value.graph)
+        low, high = table.bounds(table.simplify(dim))
+        limit = int(high) if high < math.inf else _symbolic_limit(dim, table)
+        node = optional_ref(origin.value.producer())
+        cases = _cases(origin, annotations)
+        yield records.FreshDim(name, origin.value.name or "", node, int(max(low, 0)), limit, cases)
 
 
 def _cases(origin: Origin, annotations: Annotations) -> str | None:
+    """If a size comes out of an If, say what it is in each branch."""
     node = origin.value.producer()
     if node is None or op_name(node) != "If" or node.inputs[0] is None:
         return None
-    index, branches = node.outputs.index(origin.value), ("then_branch", "else_branch")
-    shapes = [annotations.formulas(node.attributes[name].as_graph().outputs[index]) or () for name in branches]
-    sizes = [shape[origin.index] for shape in shapes if origin.index < len(shape)]
-    return f"{sizes[0]} if {node.inputs[0].name}, else {sizes[1]}" if len(sizes) == 2 else None
+    sizes = []
+    for branch in ("then_branch", "else_branch"):
+        result = node.attributes[branch].as_graph().outputs[node.outputs.index(origin.value)]
+        shape = annotations.formulas(result) or ()
+        if origin.index >= len(shape):
+            return None
+        sizes.append(shape[origin.index])
+    return f"{sizes[0]} if {node.inputs[0].name}, else {sizes[1]}"
 
 
-def _symbolic_limit(dim: Dim, table: EquivalenceTable, annotations: Annotations) -> int | str | None:
-    """A formula of input dims that `dim` is known not to exceed."""
-    for terms in table.floors_by_atom.get(dim.atom, ()) if isinstance(dim, Expr) and dim.atom else ():
-        limit = Expr(terms, -table.floors[terms]) + dim
-        if table.source(limit) is Source.INPUT:
-            return show(limit)
+def _symbolic_limit(dim: Dim, table: EquivalenceTable) -> str | None:
+    """Find a formula of input dims that `dim` is known not to exceed."""
+    if isinstance(dim, Expr) and dim.atom:
+        for terms in table.floors_by_atom.get(dim.atom, ()):
+            limit = Expr(terms, -table.floors[terms]) + dim
+            if table.source(limit) is Source.INPUT:
+                return show(limit)
     return None
 
 
-def _near_miss(rule: str, node: ir.Node, miss: Declined, after: Annotations) -> records.NearMiss:
-    table = after.inferred.table(node.graph)
-    pairs = list(dict.fromkeys((table.simplify(a), table.simplify(b)) for a, b in miss.unequal))
-    unequal = tuple(tuple(after.spelling.text(dim, table) for dim in pair) for pair in pairs)
-    return records.NearMiss(rule, node_ref(node), miss.reason, unequal, _unlocking(pairs, table))
+def _near_misses(log: Log, after: Annotations) -> Iterator[records.NearMiss]:
+    for (rule, node), miss in log.misses.items():
+        if node.graph is None:  # A later rewrite has removed the node.
+            continue
+        table = after.inferred.table(node.graph)
+        pairs = dict.fromkeys((table.simplify(a), table.simplify(b)) for a, b in miss.unequal)
+        unequal = tuple((after.spelling.text(a, table), after.spelling.text(b, table)) for a, b in pairs)
+        yield records.NearMiss(rule, node_ref(node), miss.reason, unequal, _assumptions_to_equate(pairs, table))
 
 
-def _unlocking(pairs: list[tuple[Dim, Dim]], table: EquivalenceTable) -> tuple[str, ...]:
-    """Equalities of input dims under which all `pairs` are equal. None, if one would fix a dynamic dim."""
+def _assumptions_to_equate(pairs: Iterable[tuple[Dim, Dim]], table: EquivalenceTable) -> tuple[str, ...]:
+    """Find equalities of input dims that make all `pairs` equal. None may fix a dynamic dim."""
     wanted = []
     for a, b in pairs:
-        broadcasts = [atom for atom in all_atoms(a - b) if atom.kind is Kind.BROADCAST]
-        wanted += [equals(atom.args[0], other) for atom in reversed(broadcasts) for other in atom.args[1:]]
+        for atom in reversed(list(all_atoms(a - b))):
+            if atom.kind is Kind.BROADCAST:
+                wanted += [equals(atom.args[0], other) for other in atom.args[1:]]
         wanted.append(equals(a, b))
-    trial, needed = table.fork(), []
+    trial = table.fork()
+    needed = []
     for relation in wanted:
         undecided = trial.open_relations((relation,))
         if undecided is None:
             continue
         if not undecided or trial.source(undecided[0].dim) is not Source.INPUT or len(symbols(undecided[0].dim)) < 2:
             return ()
-        plainer = undecided[0].reduced(lambda case: case.atom is not None and not case.atom.args)  # if no dim is 0
-        if (case := trial.given(plainer)) is not None and case.open_relations(undecided) is None:
-            undecided = (plainer,)
+        # Prefer the simpler form that the equality has if no dim is 0.
+        simpler = undecided[0].reduced(lambda dim: name_of(dim) is not None)
+        case = trial.given(simpler)
+        if case is not None and case.open_relations(undecided) is None:
+            undecided = (simpler,)
         trial.learn(undecided)
         needed.append(show_condition(undecided))
     return tuple(needed)
 
 
 def _newly_named(value: ir.Value, dims: Spelled) -> int:
+    """Count the dynamic dims of `value` that the model declared without a name."""
     declared = declared_dims(value) or [None] * len(dims)
     return sum(old is None and isinstance(new, str) for old, new in zip(declared, dims))
 
 
 def count_nodes(model: ir.Model) -> int:
+    """Count the nodes of the graph and its subgraphs, other than Constant."""
     return sum(node.op_type != "Constant" for node in all_nodes(model.graph))

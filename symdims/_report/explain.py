@@ -1,4 +1,4 @@
-"""Trace a size back to the nodes that computed it."""
+"""This module traces a size back to the nodes that computed it."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ import onnx_ir as ir
 from symdims._algebra.condition import condition_symbols
 from symdims._algebra.expr import Dim, Expr, symbols
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes, defined_values, subgraphs
+from symdims._graph.walks import all_nodes, defined_values, given_inputs, subgraphs
 from symdims._inference.annotations import Annotations
 from symdims._inference.declared import declared_dims, read_formula
 from symdims._ops.tensor import Real
 from symdims._report.records import node_ref
 from symdims._sizes.constraints import Constraints
+from symdims._sizes.solver import names_in
 
 _MAX_STEPS = 24
 
 
 def explain(name: str, annotated: Annotations, constraints: Constraints) -> str:
-    """For a value, a dim or a node: a heading, then one line for each step from the inputs on."""
+    """Explain a value, a dim or a node: a heading, then a line for each step from the inputs on."""
     graph = annotated.inferred.model.graph
     values = {value.name or "": value for value in defined_values(graph)}
     nodes = {node_ref(node).name: node for node in all_nodes(graph)}
@@ -31,29 +32,36 @@ def explain(name: str, annotated: Annotations, constraints: Constraints) -> str:
         return _joined(tracer.explain_value(values[name]))
     if name in nodes and name not in annotated.spelling.meanings:
         return _joined(tracer.explain_node(nodes[name]))
-    if (dim := read_dim(name, annotated)) is not None and not name.isdigit():
+    dim = read_dim(name, annotated)
+    if dim is not None and not name.isdigit():
         return _joined(tracer.explain_dim(name, dim))
+    message = f"the model has no value, dim or node named {name!r}"
     close = difflib.get_close_matches(name, {*annotated.spelling.meanings, *values, *nodes}, 3)
-    hint = f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
-    raise SymdimsError(f"the model has no value, dim or node named {name!r}{hint}")
+    if close:
+        message += f"; did you mean {' or '.join(map(repr, close))}?"
+    raise SymdimsError(message)
 
 
 def read_dim(text: str, annotated: Annotations) -> Dim | None:
-    """A name or a formula, or an identifier that `--plain-names` wrote for one."""
+    """Read a name, a formula, or an identifier that `--plain-names` wrote for one."""
     return read_formula(annotated.inferred.metadata.formulas.get(text, text), annotated.spelling.meanings)
 
 
 def _joined(lines: Iterator[str]) -> str:
-    return "\n".join(line.replace("\n", "\\n") for line in lines)  # a name may hold anything
+    return "\n".join(line.replace("\n", "\\n") for line in lines)  # A name may hold anything.
 
 
-class _Derivation(NamedTuple):
-    value: ir.Value  # the first to carry the size
+class _Size(NamedTuple):
+    """A value carries this size, as a dim or as an element."""
+
+    value: ir.Value
     dim: Expr
-    sources: list[str]
+    text: str
 
 
 class _Tracer:
+    """Writes the lines of an explanation. Two sizes count as one if they have the same text."""
+
     def __init__(self, annotated: Annotations, constraints: Constraints) -> None:
         self.annotated = annotated
         self.inferred = annotated.inferred
@@ -61,10 +69,14 @@ class _Tracer:
         self.order = {value: index for index, value in enumerate(defined_values(self.inferred.model.graph))}
 
     def explain_value(self, value: ir.Value) -> Iterator[str]:
-        dims = self.inferred[value].shape
         node = value.producer()
-        source = "an input" if value.is_graph_input() else "a constant" if node is None else f"from {node_ref(node)}"
-        if dims is None:
+        if value.is_graph_input():
+            source = "an input"
+        elif node is None:
+            source = "a constant"
+        else:
+            source = f"from {node_ref(node)}"
+        if self.inferred[value].shape is None:
             yield f"{value.name} ({source}) has no known rank"
             yield f"  {self._why_unranked(value)}"
             return
@@ -82,7 +94,9 @@ class _Tracer:
     def explain_node(self, node: ir.Node) -> Iterator[str]:
         yield str(node_ref(node))
         for verb, values in (("takes", node.inputs), ("gives", node.outputs)):
-            yield from (f"  {verb} {v.name}: {self._shape(v)}" for v in values if v is not None and v.name)
+            for value in values:
+                if value is not None and value.name:
+                    yield f"  {verb} {value.name}: {self._shape(value)}"
         yield from self._constraints_of(node)
 
     def explain_dim(self, name: str, dim: Dim) -> Iterator[str]:
@@ -91,10 +105,12 @@ class _Tracer:
         if text != name:
             yield f"{name} is the same as {text}"
             yield from self._equalities_on(dim) if is_input else self._declaration_of(name)
+        elif is_input:
+            yield f"{name} is an input dim"
         else:
-            yield f"{name} is an input dim" if is_input else f"{name} comes from"
-        carriers = ((v, own) for v in self.order for own in self._carried(v) if self._text(own, v) == text)
-        if (first := next(carriers, None)) is not None:
+            yield f"{name} comes from"
+        first = self._find(text, self.order)
+        if first is not None:
             yield from self._steps([first])
         elif text == name and not is_input:
             yield "  no node: no value has this size"
@@ -109,7 +125,8 @@ class _Tracer:
 
     def _declaration_of(self, name: str) -> Iterator[str]:
         for value in self.order:
-            if name in (declared := declared_dims(value) or []):
+            declared = declared_dims(value) or []
+            if name in declared:
                 yield f"  because the model gives that name to axis {declared.index(name)} of {value.name}"
                 return
 
@@ -123,92 +140,138 @@ class _Tracer:
             if constraint.node == node_ref(node):
                 yield f"  {constraint.node} demands that {constraint}"
 
-    def _steps(self, pending: list[tuple[ir.Value, Expr]]) -> Iterator[str]:
-        steps: dict[str, _Derivation] = {}
+    def _steps(self, pending: list[_Size]) -> list[str]:
+        """Write a line for each of these sizes, and for each size that they are computed from."""
+        sources: dict[_Size, list[_Size]] = {}
+        seen = set()
         while pending:
-            value, dim = pending.pop()
-            text = self._text(dim, value)
-            if text not in steps:
-                value = self._first_carrier(value, text)
-                sources = self._sources(value, dim)
-                steps[text] = _Derivation(value, dim, list(dict.fromkeys(self._text(own, v) for v, own in sources)))
-                pending += sources
-        texts = sorted(steps, key=lambda text: self._place(steps[text]))
-        lines = [f"  {text}: {self._cause(steps[text], previous)}" for previous, text in zip(["", *texts], texts)]
+            size = pending.pop()
+            if size.text not in seen:
+                seen.add(size.text)
+                size = self._at_origin(size)
+                sources[size] = self._sources(size)
+                pending += sources[size]
+        lines = []
+        previous = ""
+        for size in sorted(sources, key=self._sort_key):
+            texts = list(dict.fromkeys(source.text for source in sources[size]))
+            lines.append(f"  {size.text}: {self._cause(size, texts, previous)}")
+            previous = size.text
         if len(lines) > _MAX_STEPS + 2:
             half = _MAX_STEPS // 2
             lines[half:-half] = [f"  ... {len(lines) - 2 * half} more steps ..."]
-        yield from lines
+        return lines
 
-    def _place(self, step: _Derivation) -> tuple[int, list[tuple[int, str]], int]:
-        """The chain of one dim stays together, and comes before the sizes that combine it with another."""
-        inputs = list(self.inferred.input_dims)
-        names = sorted((inputs.index(n.name) if n.name in inputs else len(inputs), n.name) for n in step.dim.symbols)
-        return len(names), names, self.order.get(step.value, 0)
+    def _sort_key(self, size: _Size) -> tuple[int, list[tuple[int, str]], int]:
+        """The chain of one dim stays together, before the sizes that combine it with another."""
+        positions = {name: index for index, name in enumerate(self.inferred.input_dims)}
+        names = sorted((positions.get(name, len(positions)), name) for name in names_in(size.dim))
+        return len(names), names, self.order.get(size.value, 0)
 
-    def _sources(self, value: ir.Value, dim: Expr) -> list[tuple[ir.Value, Expr]]:
-        """The inputs' own dims where those account for `dim`, which leaves out the shape arithmetic beside them."""
-        dims = [(v, own) for source in _inputs(value) for v, own in self._dims_of(source) if own.symbols & dim.symbols]
-        if dim.symbols <= {name for _, own in dims for name in own.symbols}:
-            return dims
-        return [(v, own) for v in _inputs(value) for own in self._carried(v) if own.symbols & dim.symbols]
+    def _sources(self, size: _Size) -> list[_Size]:
+        """Find what `size` is computed from. Elements only count where dims do not account for it."""
+        names = size.dim.symbols
+        for sizes_of in (self._dims_of, self._carried):
+            sources = []
+            missing = set(names)
+            for value in _inputs(size.value):
+                for source in sizes_of(value):
+                    if source.dim.symbols & names:
+                        sources.append(source)
+                        missing -= source.dim.symbols
+            if not missing:
+                break
+        return sources
 
-    def _first_carrier(self, value: ir.Value, text: str) -> ir.Value:
-        """Skip the nodes that only hand a size on."""
+    def _at_origin(self, size: _Size) -> _Size:
+        """Go back over the nodes that only hand a size on."""
         while True:
-            earlier = (v for v in _inputs(value) for own in self._carried(v) if self._text(own, v) == text)
-            if (found := next(earlier, None)) is None:
-                return value
-            value = found
+            earlier = self._find(size.text, _inputs(size.value))
+            if earlier is None:
+                return size
+            size = size._replace(value=earlier.value)
 
-    def _cause(self, step: _Derivation, previous: str) -> str:
-        value, dim, sources = step
+    def _find(self, text: str, values: Iterable[ir.Value]) -> _Size | None:
+        """Find the first of `values` that carries the size `text`."""
+        for value in values:
+            for size in self._carried(value):
+                if size.text == text:
+                    return size
+        return None
+
+    def _cause(self, size: _Size, sources: list[str], previous: str) -> str:
+        """Name what gives `size`. A source that is on the `previous` line goes without saying."""
+        value = size.value
         node = value.producer()
         if node is None:
-            texts = [self._text(own, value) for own in self.inferred[value].shape or ()]
-            text = self._text(dim, value)
-            return f"axis {texts.index(text)} of input {value.name}" if text in texts else f"input {value.name}"
+            for axis, dim in enumerate(self.inferred[value].shape or ()):
+                if self._text(dim, value.graph) == self._text(size.dim, value.graph):
+                    return f"axis {axis} of input {value.name}"
+            return f"input {value.name}"
+        if sources == [previous]:
+            return str(node_ref(node))
         if sources:
-            return str(node_ref(node)) if sources == [previous] else f"{node_ref(node)}, from {', '.join(sources)}"
-        declarable = any(self.inferred.origins[n].declarable for n in dim.symbols if n in self.inferred.origins)
-        return f"{node_ref(node)}, {'for which no rule gives a size' if declarable else 'where it depends on data'}"
+            return f"{node_ref(node)}, from {', '.join(sources)}"
+        for name in size.dim.symbols & self.inferred.origins.keys():
+            if self.inferred.origins[name].declarable:
+                return f"{node_ref(node)}, for which no rule gives a size"
+        return f"{node_ref(node)}, where it depends on data"
 
     def _why_unranked(self, value: ir.Value) -> str:
-        while (earlier := next((v for v in _inputs(value) if self.inferred[v].shape is None), None)) is not None:
-            value = earlier
-        if (node := value.producer()) is None:
+        """Go back to the first value without a rank, and say why it has none."""
+        while True:
+            unranked = [each for each in _inputs(value) if self.inferred[each].shape is None]
+            if not unranked:
+                break
+            value = unranked[0]
+        node = value.producer()
+        if node is None:
             return f"Input {value.name} declares no tensor shape."
-        conflict = next((c.message for c in self.inferred.conflicts if c.value.producer() is node), None)
-        return f"It is lost at {node_ref(node)}: {conflict or 'the rank varies, or the operator has no rule'}."
+        for conflict in self.inferred.conflicts:
+            if conflict.value.producer() is node:
+                return f"It is lost at {node_ref(node)}: {conflict.message}."
+        return f"It is lost at {node_ref(node)}: the rank varies, or the operator has no rule."
 
     def _shape(self, value: ir.Value) -> str:
         dims = self.annotated.formulas(value)
-        return "unknown rank" if dims is None else f"[{', '.join(map(str, dims))}]"
+        if dims is None:
+            return "unknown rank"
+        return f"[{', '.join(map(str, dims))}]"
 
-    def _dims_of(self, value: ir.Value) -> list[tuple[ir.Value, Expr]]:
-        return [(value, dim) for dim in self._named(self.inferred[value].shape or (), value)]
+    def _dims_of(self, value: ir.Value) -> list[_Size]:
+        return self._named(self.inferred[value].shape or (), value)
 
-    def _carried(self, value: ir.Value) -> list[Expr]:
-        """The sizes that `value` holds, as dims or as elements."""
+    def _carried(self, value: ir.Value) -> list[_Size]:
+        """Return the sizes that `value` holds, as dims or as elements."""
         tensor = self.inferred[value]
-        elements = [e.numerator if isinstance(e, Real) else e for e in tensor.elements or tensor.extremes or ()]
-        return self._named((*(tensor.shape or ()), *elements), value)
+        return self._dims_of(value) + self._named(tensor.elements or tensor.extremes or (), value)
 
-    def _named(self, sizes: Iterable[object], value: ir.Value) -> list[Expr]:
-        table = self.inferred.table(value.graph)
-        dims = [table.simplify(size) for size in sizes if isinstance(size, Expr)]
-        return [dim for dim in dims if isinstance(dim, Expr) and self._is_named(dim)]
-
-    def _is_named(self, dim: Expr) -> bool:
+    def _named(self, entries: Iterable[object], value: ir.Value) -> list[_Size]:
+        """Keep the `entries` of `value` that are formulas in names which the user can see."""
         spelling = self.annotated.spelling
-        return dim in spelling.fresh.values() or not symbols(spelling.renamed(dim)) & self.inferred.origins.keys()
+        sizes = []
+        for entry in entries:
+            if isinstance(entry, Real):
+                entry = entry.numerator
+            if not isinstance(entry, Expr):
+                continue
+            dim = self.inferred.table(value.graph).simplify(entry)
+            if not isinstance(dim, Expr):
+                continue
+            if dim in spelling.fresh.values() or not symbols(spelling.renamed(dim)) & self.inferred.origins.keys():
+                sizes.append(_Size(value, dim, self._text(dim, value.graph)))
+        return sizes
 
-    def _text(self, dim: Dim, value: ir.Value | None) -> str:
-        return str(self.annotated.spelling.text(dim, self.inferred.table(None if value is None else value.graph)))
+    def _text(self, dim: Dim, graph: ir.Graph | None) -> str:
+        return str(self.annotated.spelling.text(dim, self.inferred.table(graph)))
 
 
 def _inputs(value: ir.Value) -> list[ir.Value]:
+    """Return the inputs of the node that makes `value`, and the results of its subgraphs."""
     node = value.producer()
     if node is None:
         return []
-    return [v for v in (*node.inputs, *(out for graph in subgraphs(node) for out in graph.outputs)) if v is not None]
+    values = given_inputs(node)
+    for graph in subgraphs(node):
+        values.extend(graph.outputs)
+    return values

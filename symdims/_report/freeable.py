@@ -1,4 +1,4 @@
-"""Find out which axes of a fixed-size model could be freed, by freeing them in a copy."""
+"""This module finds out which fixed axes could be made dynamic, by trying it on a copy."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from symdims._errors import SymdimsError
 from symdims._inference.declared import declared_dims
 from symdims._inference.facts import Basis
 from symdims._report.records import Freeable
+from symdims._sizes.valid_sizes import conditions_of
 from symdims._transforms.dynamic.apply import FIRST_OPSET, free
 from symdims._transforms.dynamic.building import CannotFree
 from symdims._transforms.dynamic.preparing import BEFORE_LENGTHS, simplified
@@ -60,7 +61,8 @@ def _freeable_lengths(model: ir.Model, shapes: InputShapes, groups: list[AxisGro
     tries = [[group] for group in groups]
     done: list[AxisGroup] = []
     for _ in range(_MAX_TRIES):
-        tries = [chosen for chosen in tries if chosen[0] not in done]
+        while tries and tries[0][0] in done:
+            del tries[0]
         if not tries:
             break
         chosen = tries.pop(0)
@@ -75,7 +77,7 @@ def _freeable_lengths(model: ir.Model, shapes: InputShapes, groups: list[AxisGro
             tries[:0] = [[*chosen, group] for group in groups if refusal.needs in group and group not in chosen]
         else:
             done = known
-            limits = tuple(show_condition(fact.condition) for fact in facts if fact.basis is Basis.EXPORT)
+            limits = tuple(map(show_condition, conditions_of(facts, {Basis.EXPORT})))
             yield Freeable(_as_flags(axes), limits, None)
 
 
@@ -84,8 +86,14 @@ def _suggested_name(group: AxisGroup, shapes: InputShapes, index: int) -> str:
     is_image = len(shapes[name]) == 4 and shapes[name][1] in range(5)
     if is_image and axis > 1:
         return ("height", "width")[axis - 2]
-    return f"length{index + 1}" if index else "length"
+    if index:
+        return f"length{index + 1}"
+    return "length"
 
 
 def _as_flags(axes: AxisNames) -> tuple[str, ...]:
-    return tuple(f"{name}:{axis}={dim}" for name, own in axes.items() for axis, dim in own.items())
+    flags = []
+    for name, own in axes.items():
+        for axis, dim in own.items():
+            flags.append(f"{name}:{axis}={dim}")
+    return tuple(flags)

@@ -1,4 +1,4 @@
-"""The report, and its JSON form."""
+"""This module defines the report and its JSON form. docs/formats.md describes the fields."""
 
 from __future__ import annotations
 
@@ -21,21 +21,28 @@ Shape = tuple[int | str | None, ...]
 @dataclass(frozen=True)
 class NodeRef:
     op_type: str
-    name: str  # the node's name, or its first output's if the model gives it none
+    name: str  # A node without a name goes by that of its first output.
 
     def __str__(self) -> str:
         return f"{self.op_type} {self.name}"
 
 
 def node_ref(node: ir.Node) -> NodeRef:
-    """onnx-ir makes up a name for a node that has none, but only its output can be found in the user's file."""
-    made_up = not node.name or re.fullmatch(rf"node_{re.escape(node.op_type)}_\d+", node.name)
-    return NodeRef(node.op_type, (node.outputs[0].name if made_up and node.outputs else node.name) or "")
+    """Name `node` as the user's file does, and not by a name that onnx-ir has made up."""
+    name = node.name
+    is_made_up = not name or re.fullmatch(rf"node_{re.escape(node.op_type)}_\d+", name)
+    if is_made_up and node.outputs:
+        name = node.outputs[0].name
+    return NodeRef(node.op_type, name or "")
+
+
+def optional_ref(node: ir.Node | None) -> NodeRef | None:
+    return None if node is None else node_ref(node)
 
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output of the model."""
+    """This describes an input or an output of the model."""
 
     name: str
     dtype: str | None
@@ -44,11 +51,11 @@ class Port:
 
 @dataclass(frozen=True)
 class Constraint:
-    """A condition on the input dims, in the syntax of `assume=`."""
+    """The input dims must meet this condition, which is in the syntax of `assume=`."""
 
     condition: str
-    node: NodeRef | None  # that cannot run otherwise; None for a user's assumption or pin, and a limit of an export
-    examples: str = ""  # the first sizes that satisfy it, where they are hard to see
+    node: NodeRef | None  # It cannot run otherwise. A user's condition and an export's have none.
+    examples: str = ""  # These are the first sizes that satisfy a periodic condition.
 
     def __str__(self) -> str:
         return self.condition
@@ -56,9 +63,11 @@ class Constraint:
 
 @dataclass(frozen=True)
 class Assumption:
+    """The dims and the rewrites only hold for inputs that meet this condition."""
+
     condition: str
-    basis: str  # "user", "nonempty", "branch", "fits" or "export"
-    node: NodeRef | None  # that needed it; None if it is the user's, or was stored in the model
+    basis: str  # It is "user", "nonempty", "branch", "fits" or "export".
+    node: NodeRef | None  # It needed the assumption. A user's and a stored one have none.
 
     def __str__(self) -> str:
         return self.condition
@@ -66,17 +75,17 @@ class Assumption:
 
 @dataclass(frozen=True)
 class Correction:
-    """A declared shape that does not follow from the model, and what replaces it."""
+    """A declared shape does not follow from the model, and the derived one replaces it."""
 
     value: str
     declared: Shape
     derived: Shape
-    within: NodeRef | None = None  # the If or Loop whose subgraph declares it
+    within: NodeRef | None = None  # A subgraph of this If or Loop declares it.
 
 
 @dataclass(frozen=True)
 class Conflict:
-    """A node that cannot run as it is written."""
+    """This node cannot run as it is written."""
 
     value: str
     node: NodeRef
@@ -85,18 +94,20 @@ class Conflict:
 
 @dataclass(frozen=True)
 class FreshDim:
-    """A size with no formula: it depends on data, or comes from an operator without a rule."""
+    """This size has no formula: it depends on data, or its operator has no shape rule."""
 
     name: str
     value: str
     node: NodeRef | None
     low: int
     high: int | str | None
-    cases: str | None = None  # of the result of an If, such as "past + seq if use_cache, else seq"
+    cases: str | None = None  # An If gives a text such as "past + seq if use_cache, else seq".
 
 
 @dataclass(frozen=True)
 class Fused:
+    """A fusion has made `count` nodes of this operator."""
+
     fusion: str
     op_type: str
     count: int
@@ -104,72 +115,74 @@ class Fused:
 
 @dataclass(frozen=True)
 class NearMiss:
+    """A fusion found its pattern at `node`, and declined for this reason."""
+
     fusion: str
     node: NodeRef
     reason: str
-    unequal: tuple[tuple[int | str, ...], ...]  # pairs of dims that were not proved equal
-    assume: tuple[str, ...]  # assumptions that would prove them equal
+    unequal: tuple[tuple[int | str, ...], ...]  # These pairs of dims were not proved equal.
+    assume: tuple[str, ...]  # These assumptions would prove them equal.
 
 
 @dataclass(frozen=True)
 class Hint:
-    """A flag that would save work, because it changes an output."""
+    """This flag would save work, by changing an output."""
 
     flag: str
-    share: float  # of the multiply-adds, with 128 for the length and 1 for the other dims
-    condition: str  # under which it pays
+    share: float  # It saves this share of the multiply-adds, at length 128 and other dims of 1.
+    condition: str  # This text says when it pays.
 
 
 @dataclass(frozen=True)
 class Cost:
-    """What one run takes. An amount is a number, or a formula of the dims that were given no size."""
+    """One run takes these amounts. Each is a number, or a formula of the dims without a size."""
 
-    macs: int | str  # the multiply-adds of products and convolutions
+    macs: int | str  # These are the multiply-adds of MatMul, Conv and their like.
     weight_bytes: int
-    peak_bytes: int | str  # of the tensors that are alive at once, weights aside
-    macs_is_bound: bool = False  # an upper bound, because of a branch, a loop or a size that depends on data
+    peak_bytes: int | str  # The tensors that are alive at once take this much, weights aside.
+    macs_is_bound: bool = False  # A branch, a loop or a size that depends on data makes it a bound.
     peak_is_bound: bool = False
-    uncounted: tuple[NodeRef, ...] = ()  # whose work or result is unknown, and missing from the amounts
-    leading_macs: str = ""  # the leading terms, rounded for people
+    uncounted: tuple[NodeRef, ...] = ()  # Their work or result is unknown, and is left out.
+    leading_macs: str = ""  # These are the leading terms, rounded for people.
     leading_peak: str = ""
 
 
 @dataclass(frozen=True)
 class Heavy:
-    """Nodes of one operator that have the same multiply-adds."""
+    """These nodes have one operator and the same multiply-adds."""
 
-    node: NodeRef  # the first of them
+    node: NodeRef  # This is the first of them.
     count: int
-    macs: int | str  # of each
-    share: float  # of all multiply-adds, at typical sizes
+    macs: int | str  # Each node has this many.
+    share: float  # Together they have this share of all multiply-adds, at typical sizes.
 
 
 @dataclass(frozen=True)
 class Fit:
-    """The largest size of a dim that a memory budget allows."""
+    """This is the largest size of a dim that a memory budget allows."""
 
     dim: str
     size: int
-    sizes: dict[str, int]  # of all input dims
+    sizes: dict[str, int]  # This has every input dim.
     memory: int
     needed: int
-    limit: str | None  # the constraint that rules out more, where memory does not
+    limit: str | None  # This constraint rules out a larger size, where memory does not.
     provider: str = "CPUExecutionProvider"
     measured: bool = False  # If no run was made at this size, `needed` is an estimate.
 
 
 @dataclass(frozen=True)
 class Freeable:
-    """Fixed axes that `--dynamic` was tried on."""
+    """`--dynamic` was tried on these fixed axes."""
 
-    axes: tuple[str, ...]  # as that flag takes them, such as "x:0=batch"
-    limits: tuple[str, ...]  # the constraints that the export would leave on them
+    axes: tuple[str, ...]  # They are spelled as that flag takes them, as in "x:0=batch".
+    limits: tuple[str, ...]  # The export would leave these constraints on them.
     refusal: str | None
 
 
 @dataclass(frozen=True)
 class Check:
-    """How the command line's verification ended."""
+    """This says how the command line's verification ended."""
 
     status: str
     message: str
@@ -180,38 +193,38 @@ class Check:
 
 @dataclass(frozen=True)
 class Report:
-    """What symdims found in a model as it came. From `target` to `verification`, it describes the result."""
+    """This describes a model as it came. `target` to `verification` describe the result."""
 
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
     constraints: tuple[Constraint, ...] = ()
     assumptions: tuple[Assumption, ...] = ()
-    equivalences: dict[str, int | str] = field(default_factory=dict)  # each name that lost, with its representative
+    equivalences: dict[str, int | str] = field(default_factory=dict)  # It maps aliases to dims.
     corrections: tuple[Correction, ...] = ()
     conflicts: tuple[Conflict, ...] = ()
     fresh_dims: tuple[FreshDim, ...] = ()
-    declared_only: tuple[str, ...] = ()  # values whose shape is believed from the model, not derived
+    declared_only: tuple[str, ...] = ()  # The shapes of these values are believed, not derived.
     unknown_rank: tuple[str, ...] = ()
-    dims_named: int = 0  # dynamic dims that had no name
-    nodes: int = 0  # Constant nodes aside
+    dims_named: int = 0  # This many dynamic dims had no name.
+    nodes: int = 0  # Constant nodes are not counted.
     target: str | None = None
     nodes_after: int | None = None
     fusions: tuple[Fused, ...] = ()
     near_misses: tuple[NearMiss, ...] = ()
     verification: Check | None = None
-    rule_failures: tuple[Conflict, ...] = ()  # a bug in a shape rule, and no fault of the model
-    withheld: tuple[str, ...] = ()  # values whose shape is kept from ONNX Runtime, which would fuse them wrongly
-    overridable: int = 0  # initializers that are also inputs, and so no constants
-    changes: tuple[dict[str, Any], ...] = ()  # as in the result's metadata
-    hints: tuple[Hint, ...] = ()  # only from inspecting
+    rule_failures: tuple[Conflict, ...] = ()  # These are bugs in symdims, not faults of the model.
+    withheld: tuple[str, ...] = ()  # ONNX Runtime would misuse the shapes of these values.
+    overridable: int = 0  # This many initializers are also inputs, and so no constants.
+    changes: tuple[dict[str, Any], ...] = ()  # They are as in the result's metadata.
+    hints: tuple[Hint, ...] = ()  # Only inspecting fills this.
     cost: Cost | None = None
     cost_after: Cost | None = None
     heaviest: tuple[Heavy, ...] = ()
     cache_bytes_per_token: int | str | None = None
-    file_bytes: int | None = None  # with external data; only when the command line writes a model
+    file_bytes: int | None = None  # The command line fills this, and counts external data.
     file_bytes_after: int | None = None
-    fit: Fit | None = None  # only from --fit
-    freeable: tuple[Freeable, ...] = ()  # only from inspecting
+    fit: Fit | None = None  # Only --fit fills this.
+    freeable: tuple[Freeable, ...] = ()  # Only inspecting fills this.
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)
@@ -230,12 +243,16 @@ class Report:
 
 
 def _read(hint: Any, data: Any) -> Any:
-    """`data` as the type `hint`: JSON has only lists and dicts for our tuples and records."""
-    choices = [hint, *typing.get_args(hint)]
+    """Convert `data` to the type `hint`. JSON has only lists and dicts for tuples and records."""
+    if data is None:
+        return None
+    for choice in (hint, *typing.get_args(hint)):
+        if isinstance(data, list):
+            if typing.get_origin(choice) is tuple:
+                return tuple(_read(typing.get_args(choice)[0], item) for item in data)
+        elif isinstance(choice, type) and dataclasses.is_dataclass(choice):
+            fields = typing.get_type_hints(choice)
+            return choice(**{name: _read(fields[name], data[name]) for name in fields if name in data})
     if isinstance(data, list):
-        element = next((typing.get_args(c)[0] for c in choices if typing.get_origin(c) is tuple), None)
-        return tuple(_read(element, item) for item in data)
-    record = next((c for c in choices if isinstance(c, type) and dataclasses.is_dataclass(c)), None)
-    if record is None or data is None:
-        return data
-    return record(**{name: _read(t, data[name]) for name, t in typing.get_type_hints(record).items() if name in data})
+        return tuple(_read(None, item) for item in data)
+    return data

@@ -24,7 +24,7 @@ from symdims._algebra.printer import show
 from symdims._algebra.prover import has_many_cases
 from symdims._inference.facts import Fact
 from symdims._inference.table import EquivalenceTable, Learned
-from symdims._report.records import Constraint, NodeRef, node_ref
+from symdims._report.records import Constraint, optional_ref
 from symdims._sizes.solver import input_table, names_of
 from symdims._sizes.valid_sizes import CONSTRAINING
 
@@ -39,10 +39,14 @@ _MAX_COMPARED = 16  # A new condition is compared with this many earlier ones.
 
 def simplest_constraints(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -> Constraints:
     """Return the sizes that each dim may have by itself, and then what holds of several dims."""
-    names = [dim.atom for dim in input_dims.values() if isinstance(dim, Expr) and dim.atom and not dim.atom.args]
-    table = input_table(name.name for name in names)
+    names: list[Atom] = []
+    for dim in input_dims.values():
+        if isinstance(dim, Expr) and dim.atom and not dim.atom.args:
+            names.append(dim.atom)
+    texts = [name.name for name in names]
+    table = input_table(texts)
     # This table learns no equality of two dims, which would move one's sizes to the other.
-    alone = input_table(name.name for name in names)
+    alone = input_table(texts)
     causes: dict[tuple[Atom, str], ir.Node | None] = {}
     joint: _Needs = {}
     for fact in facts:
@@ -67,15 +71,15 @@ def simplest_constraints(facts: Iterable[Fact], input_dims: Mapping[str, Dim]) -
     for name in names:
         domain = alone.domain(name)
         for part, relation in _limits(name.dim, domain):
-            constraints[Constraint(str(relation), _needed_by(causes[name, part]))] = [(relation,)]
+            constraints[Constraint(str(relation), optional_ref(causes[name, part]))] = [(relation,)]
         for text in _gaps(name.dim, domain):
-            constraint = Constraint(text, _needed_by(causes[name, "pattern"]), _examples(domain))
+            constraint = Constraint(text, optional_ref(causes[name, "pattern"]), _examples(domain))
             constraints[constraint] = parse_conditions(text, input_dims)
 
     joint = _not_implied(joint, alone.fork())
     _drop_implied_by_equalities(joint, alone)
     for condition, node in joint.items():
-        constraints[Constraint(show_condition(condition), _needed_by(node))] = [condition]
+        constraints[Constraint(show_condition(condition), optional_ref(node))] = [condition]
     return constraints
 
 
@@ -98,10 +102,6 @@ def proves(constraints: Iterable[Constraint], text: str, input_dims: Mapping[str
     for premise in premises:
         table.learn(premise)
     return all(table.open_relations(conclusion) is None for conclusion in conclusions)
-
-
-def _needed_by(node: ir.Node | None) -> NodeRef | None:
-    return None if node is None else node_ref(node)
 
 
 def _inequalities(table: EquivalenceTable) -> Iterator[Relation]:

@@ -14,8 +14,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, sort_key
+from symdims._graph.walks import given_inputs
 from symdims._inference.result import Inference
 from symdims._ops import ELEMENTWISE, MOVES, RESHAPES
+from symdims._sizes.solver import names_in
 
 SEVERAL = 3
 _MAX_PAIRED = 16  # A Concat of a thousand inputs would have half a million pairs.
@@ -53,7 +55,7 @@ class InnerLengths:
 
     def _add(self, shapes: Inference, node: ir.Node, owner: ir.Node) -> None:
         dims: set[Dim] = set()
-        for value in filter(None, [*node.inputs, *node.outputs]):
+        for value in [*given_inputs(node), *node.outputs]:
             shape = shapes[value].shape or ()
             if any(map(self._is_formula, shape)):
                 dims.update(dim for dim in shape if isinstance(dim, int) or self._is_formula(dim))
@@ -72,7 +74,7 @@ class InnerLengths:
                 self.nodes.setdefault(InnerLength(dim, wanted, needed), []).append(owner)
 
     def _is_formula(self, dim: Dim) -> bool:
-        return isinstance(dim, Expr) and all(atom.name in self._names for atom in dim.symbols)
+        return isinstance(dim, Expr) and names_in(dim) <= self._names
 
 
 def _mixed_dims(shapes: Inference, node: ir.Node) -> Iterator[Dim]:
@@ -117,7 +119,7 @@ def _unpadded(shapes: Inference, value: ir.Value, length: Dim) -> Dim:
     """Return `length` without the padding that earlier nodes have added, as for a causal Conv."""
     node = value.producer()
     while node is not None and node.op_type in _AROUND_PADDING:
-        operands = [each for each in node.inputs if each is not None]
+        operands = given_inputs(node)
         node = None
         for operand in operands:
             for dim in shapes[operand].shape or ():

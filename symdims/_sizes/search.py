@@ -6,6 +6,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from symdims._algebra.condition import Condition, Relation, at_least, evaluate
@@ -65,7 +66,9 @@ class SizeSearch:
         lengths = [each for each in self.lengths.nodes if each.wanted >= SEVERAL]
         for candidate in self._candidates(wishes, lambda wished: self._nearest(wished | given, masks)):
             held = {*given, *self.kinds.named(DimKind.BATCH)}
-            held.update(name for name, size in candidate.sizes.items() if size <= 1)
+            for name, size in candidate.sizes.items():
+                if size <= 1:
+                    held.add(name)
             yield self._lengthened(candidate, lengths, held, lambda _: True)
 
     def thorough(self, start: Candidate, more: Iterable[InnerLength], fits: Callable[[Sizes], bool]) -> Candidate:
@@ -90,7 +93,9 @@ class SizeSearch:
         options: dict[str, list[int]] = {}
         for name in self._levers(dims):
             if name not in held:
-                crossings = {1}.union(*(self._crossings(start, dim, name) for dim in dims))
+                crossings = {1}
+                for dim in dims:
+                    crossings |= self._crossings(start, dim, name)
                 options[name] = sorted(size for size in crossings if not grow or size > start.sizes[name])
         wishes: list[Sizes] = []
         for count in range(1, _MAX_MOVED + 1):
@@ -99,7 +104,8 @@ class SizeSearch:
                 for moved in itertools.islice(combinations, _MAX_COMBINATIONS - len(wishes)):
                     wishes.append(self._moved(start, dict(zip(names, moved))))
         wishes.sort(key=_product)
-        hopeful = list(itertools.islice((each for each in wishes if holds(region, each)), _MAX_SOLVED))
+        in_region = filter(partial(holds, region), wishes)
+        hopeful = list(itertools.islice(in_region, _MAX_SOLVED))
         for wished in hopeful:
             sizes = self._solver.solve(wished)
             if sizes is not None and holds(region, sizes):
@@ -107,7 +113,9 @@ class SizeSearch:
         if not hopeful:
             return None
         # The solver has moved the dims back for the sake of others. So those must move instead.
-        conditions = [*self._nonempty_conditions, *((relation,) for relation in region)]
+        conditions = list(self._nonempty_conditions)
+        for relation in region:
+            conditions.append((relation,))
         return Solver(self.names, conditions).solve(hopeful[0])
 
     def empty(self, start: Candidate, name: str) -> Iterator[Sizes]:
@@ -220,7 +228,9 @@ class SizeSearch:
         sizes = dict(start.sizes)
         if start.fallback.tying is not Tying.NONE:  # The model may need the equal dims to stay so.
             for name, size in moves.items():
-                sizes |= {other: size for other, old in start.sizes.items() if old == start.sizes[name]}
+                for other, old in start.sizes.items():
+                    if old == start.sizes[name]:
+                        sizes[other] = size
         sizes |= moves
         growth = sum(sizes[name] - start.sizes[name] for name in self.kinds.parts_of_total())
         for name in self.kinds.named(DimKind.TOTAL):
@@ -263,9 +273,11 @@ def differences(dim: Dim) -> Iterator[Dim]:
     """Yield the formulas whose signs decide which operand each Min and Max in `dim` takes."""
     for atom in dict.fromkeys(all_atoms(dim)):
         if atom.kind in (Kind.MIN, Kind.MAX):
-            yield from (a - b for a, b in itertools.combinations(atom.args, 2))
+            for a, b in itertools.combinations(atom.args, 2):
+                yield a - b
         elif atom.kind is Kind.BROADCAST:
-            yield from (arg - 1 for arg in atom.args)
+            for arg in atom.args:
+                yield arg - 1
 
 
 def _shortfalls(lengths: Iterable[InnerLength], sizes: Sizes) -> int:

@@ -168,7 +168,9 @@ class Solver:
         """Yield the least size above `wish` for each alternative, as in `t >= 20001 or n == 1`."""
         for relation in self._alternatives[name]:
             if relation.exact:
-                yield from (root for root in _roots([(relation,)]) if root > wish)
+                for root in _roots([(relation,)]):
+                    if root > wish:
+                        yield root
             elif not evaluate((relation,), {name: wish}):
                 sizes = range(wish, wish + _MAX_TURNING_POINT)
                 position = bisect.bisect(sizes, False, key=lambda size: bool(evaluate((relation,), {name: size})))

@@ -71,7 +71,9 @@ def _fallbacks() -> list[Fallback]:
     found += [Fallback(Tying.KIND, single=True), Fallback(Tying.ALL)]
     for length in customary:
         found += [Fallback(Tying.KIND, length), Fallback(Tying.INNER, length)]
-    return found + [Fallback(Tying.INNER, length, single=True) for length in (1, *customary)]
+    for length in (1, *customary):
+        found.append(Fallback(Tying.INNER, length, single=True))
+    return found
 
 
 FALLBACKS = _fallbacks()

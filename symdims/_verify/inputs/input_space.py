@@ -15,7 +15,7 @@ from symdims._algebra.condition import Condition, Relation, condition_symbols, e
 from symdims._algebra.expr import Dim, Expr, symbol, symbols
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes
+from symdims._graph.walks import all_nodes, given_inputs
 from symdims._inference.assumptions import Metadata, list_dims
 from symdims._inference.declared import declared_dims
 from symdims._inference.facts import Basis
@@ -76,7 +76,8 @@ class InputSpace:
         for value, dims in self.inputs.items():
             array = feed.get(value.name or "")
             if isinstance(array, np.ndarray):
-                axes += [(value.name, dim, size) for dim, size in zip(dims or (), array.shape)]
+                for dim, size in zip(dims or (), array.shape):
+                    axes.append((value.name, dim, size))
         for _, dim, size in axes:
             dim_name = name_of(dim)
             if dim_name is not None:
@@ -176,7 +177,8 @@ class BranchAssumptions:
         checks = [(proto.graph, number) for number in self._numbers.get((), [])]
         for node in nodes(proto):
             for attribute in node.attribute:
-                checks += [(attribute.g, number) for number in self._numbers.get((attribute.name, *node.output), [])]
+                for number in self._numbers.get((attribute.name, *node.output), []):
+                    checks.append((attribute.g, number))
         row = onnx.numpy_helper.from_array(np.zeros(1, np.float32))
         for count, (body, number) in enumerate(checks):
             table = f"{PREFIX}table{count}"
@@ -206,7 +208,7 @@ def _parsed(text: str, meanings: Mapping[str, Dim]) -> list[Condition]:
         conditions = [translated(condition, meanings) for condition in parse_conditions(text, meanings)]
     except (ParseError, ZeroDivisionError):
         return []
-    return [condition for condition in conditions if condition]
+    return list(filter(None, conditions))
 
 
 def _index(number: int) -> str:
@@ -225,6 +227,6 @@ def _may_assume(shapes: Inference, body: ir.Graph, condition: Condition) -> bool
         return False
     read: set[Dim] = set()
     for node in body:
-        for value in filter(None, node.inputs):
+        for value in given_inputs(node):
             read.update(shapes[value].shape or ())
     return any(symbols(dim) & condition_symbols(condition) for dim in read)
