@@ -8,10 +8,10 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import product, symbols
-from symdims._graph.walks import op_name, subgraphs
+from symdims._graph.quantized_groups import in_quantized_group
+from symdims._graph.walks import op_name, subgraphs, upstream_nodes
 from symdims._ops.axis_maps import AxisMap, Factor, Followed
-from symdims._rewriter.clone_node import is_quantized
-from symdims._rewriter.context import RewriteContext, operand, optional_operand
+from symdims._rewriter.context import GraphFacts, operand, optional_operand
 from symdims._rewriter.value_ranges import ZERO
 from symdims._transforms.pack.mask_proof import (
     ACTIVATIONS,
@@ -29,7 +29,6 @@ from symdims._transforms.pack.tokens import (
     PositionAxis,
     TokenLayout,
     Tokens,
-    ancestors,
     dependence_map,
     possible_layouts,
     same_sequence,
@@ -76,7 +75,7 @@ class PaddingAnalysis:
 
     def __init__(
         self,
-        context: RewriteContext,
+        context: GraphFacts,
         mask: PaddingMask,
         sequence: Container[PositionAxis] | None = None,
         *,
@@ -93,7 +92,7 @@ class PaddingAnalysis:
         # Whether some proof holds only for real queries. Under a causal mask, a padded one may see no real key.
         self.needs_real_queries = False
 
-        self._site = context
+        self._context = context
         self._sequence = sequence
         self._may_change_outputs = may_change_outputs
         self._length = context.dims(mask.value)[1]
@@ -104,25 +103,25 @@ class PaddingAnalysis:
         self._after_packing: set[ir.Value] = set()
         self._needed_whole: list[ir.Value] = []
 
-        for node in context.editor.model.graph:
+        for node in context.model.graph:
             self._visit(node)
         if self.masked:
             self._visit_outputs()
-        for node in ancestors(self._needed_whole):
+        for node in upstream_nodes(self._needed_whole):
             self.packable.pop(node, None)
 
     def of_one_sequence(self) -> PaddingAnalysis:
         """Return an analysis that packs only the masked sequence. Equal sizes do not prove that."""
         if not self.masked:
             return self
-        sequence = same_sequence(self._site, self.masked)
+        sequence = same_sequence(self._context, self.masked)
         if self._starts <= sequence:
             return self
-        return PaddingAnalysis(self._site, self.mask, sequence, may_change_outputs=self._may_change_outputs)
+        return PaddingAnalysis(self._context, self.mask, sequence, may_change_outputs=self._may_change_outputs)
 
     def with_outputs_unchanged(self) -> PaddingAnalysis:
         """Return an analysis that computes every position of every output."""
-        return PaddingAnalysis(self._site, self.mask, self._sequence, may_change_outputs=False)
+        return PaddingAnalysis(self._context, self.mask, self._sequence, may_change_outputs=False)
 
     def _visit(self, node: ir.Node) -> None:
         if node.op_type not in SIZE_READERS:
@@ -134,7 +133,7 @@ class PaddingAnalysis:
                 self._add_obstacle(node, value)
 
     def _follow_tokens(self, node: ir.Node) -> None:
-        axes = dependence_map(self._site, node)
+        axes = dependence_map(self._context, node)
         mixed = []
         for read in self._token_inputs(node, axes):
             if read.positions is not None and read.positions.is_parallel and read.keeps_rows_apart:
@@ -245,28 +244,28 @@ class PaddingAnalysis:
         if op_name(node) not in _PICKING_OPS or read.slot != 0 or read.positions is not None:
             return False
         data, result = operand(node, 0), node.outputs[0]
-        if self._site[result].shape is None or not self._after_packing.isdisjoint(node.inputs[1:]):
+        if self._context[result].shape is None or not self._after_packing.isdisjoint(node.inputs[1:]):
             return False
-        has_layout = read.tokens in possible_layouts(self._site, self.mask.value, data)
-        if not has_layout and whole_axes(self._site, data, read.tokens) is None:
+        has_layout = read.tokens in possible_layouts(self._context, self.mask.value, data)
+        if not has_layout and whole_axes(self._context, data, read.tokens) is None:
             return False
 
         # `h[:, 1:]` would leave nothing to skip.
-        table = self._site.table
-        taken = self._site.dims(result)
+        table = self._context.table
+        taken = self._context.dims(result)
         if isinstance(self._length, int):
-            return table.at_least(product(self._site.dims(data)) - 2 * product(taken), 0)
+            return table.at_least(product(self._context.dims(data)) - 2 * product(taken), 0)
         growing = [dim for dim in taken if symbols(dim) & symbols(self._length)]
         return all(table.bounds(dim)[1] <= _MAX_SLICED_POSITIONS for dim in growing)
 
     def _add_pick(self, node: ir.Node, read: _TokenInput) -> None:
         self.picks.append(Pick(node, read.tokens))
-        picked = constant_pick(self._site, node, self._length)
+        picked = constant_pick(self._context, node, self._length)
         if picked is None or not read.keeps_rows_apart:
             return
         position = picked[1]
         if position not in self._pick_provers:
-            self._pick_provers[position] = MaskProver(self._site, self.mask, self.tokens, real_position=position)
+            self._pick_provers[position] = MaskProver(self._context, self.mask, self.tokens, real_position=position)
 
     # Nodes that can run on packed tensors.
 
@@ -284,7 +283,8 @@ class PaddingAnalysis:
         if positions is None or (tokens.rows is not None and rows is None):
             return
         layouts = self._layouts_of(node, rows, positions)
-        if layouts is None or is_quantized(node, positions.inputs):
+        with_positions = [value for value, factor in zip(node.inputs, positions.inputs) if factor]
+        if layouts is None or in_quantized_group(node, with_positions):
             return
 
         if starts_region:
@@ -298,7 +298,7 @@ class PaddingAnalysis:
     def _leading_tokens(self, result: ir.Value) -> Tokens | None:
         """Return the tokens of `result`, if its leading axes hold them and its other dims are static."""
         known = self.tokens.get(result)
-        for tokens, layout in possible_layouts(self._site, self.mask.value, result).items():
+        for tokens, layout in possible_layouts(self._context, self.mask.value, result).items():
             if known:
                 matches = known == {tokens}
             else:
@@ -306,7 +306,7 @@ class PaddingAnalysis:
                 in_sequence = self._sequence is None or (result, tokens.positions) in self._sequence
                 matches = in_sequence and not layout.is_merged
             if matches:
-                is_static = all(isinstance(dim, int) for dim in self._site.dims(result)[layout.rank :])
+                is_static = all(isinstance(dim, int) for dim in self._context.dims(result)[layout.rank :])
                 return tokens if is_static else None
         return None
 
@@ -325,7 +325,7 @@ class PaddingAnalysis:
                 continue
             if value is None or position is None:
                 return None
-            layout = possible_layouts(self._site, self.mask.value, value).get(Tokens(row, position))
+            layout = possible_layouts(self._context, self.mask.value, value).get(Tokens(row, position))
             if layout is None:
                 return None
             layouts.append(layout)
@@ -333,8 +333,8 @@ class PaddingAnalysis:
 
     def _visit_outputs(self) -> None:
         starts = [value for value, _ in self._starts]
-        fills = OutputFills(self._site, self.mask, self.tokens, self._hiding_nodes, starts)
-        for value in self._site.editor.model.graph.outputs:
+        fills = OutputFills(self._context, self.mask, self.tokens, self._hiding_nodes, starts)
+        for value in self._context.model.graph.outputs:
             node = value.producer()
             if node is None or not self.tokens.get(value):
                 continue

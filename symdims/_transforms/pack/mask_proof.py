@@ -18,7 +18,7 @@ from symdims._ops import MOVES
 from symdims._ops.axis_maps import AxisMap, Factor, factor_of
 from symdims._ops.slicing import cuts
 from symdims._ops.tensor import INTEGER_RANGES, DataType
-from symdims._rewriter.context import RewriteContext, operand, operands
+from symdims._rewriter.context import GraphFacts, operand, operands
 from symdims._rewriter.value_ranges import (
     ARITHMETIC,
     COMPARISONS,
@@ -86,7 +86,7 @@ class MaskProver:
 
     def __init__(
         self,
-        context: RewriteContext,
+        context: GraphFacts,
         mask: PaddingMask,
         activations: Container[ir.Value],
         *,
@@ -279,7 +279,7 @@ class MaskProver:
         return [factor_of(dims, axis) for axis in range(len(dims)) if axis - len(dims) not in axes.inputs[0]]
 
 
-def constant_pick(context: RewriteContext, node: ir.Node, length: Dim) -> tuple[Factor, int] | None:
+def constant_pick(context: GraphFacts, node: ir.Node, length: Dim) -> tuple[Factor, int] | None:
     """If a Gather or Slice takes one constant position of an axis of this length, return both."""
     picked = _gathered_position(context, node) or _sliced_position(context, node)
     if picked is None:
@@ -291,7 +291,7 @@ def constant_pick(context: RewriteContext, node: ir.Node, length: Dim) -> tuple[
     return factor_of(dims, axis % len(dims)), position
 
 
-def _gathered_position(context: RewriteContext, node: ir.Node) -> tuple[int, int] | None:
+def _gathered_position(context: GraphFacts, node: ir.Node) -> tuple[int, int] | None:
     if node.op_type != "Gather":
         return None
     indices = context[operand(node, 1)].ints
@@ -300,7 +300,7 @@ def _gathered_position(context: RewriteContext, node: ir.Node) -> tuple[int, int
     return node.attributes.get_int("axis", 0), indices[0]
 
 
-def _sliced_position(context: RewriteContext, node: ir.Node) -> tuple[int, int] | None:
+def _sliced_position(context: GraphFacts, node: ir.Node) -> tuple[int, int] | None:
     if node.op_type != "Slice":
         return None
     made = context.decode(cuts, node) or []

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
 from symdims._ops.tensor import INTEGER_RANGES, DataType
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined
 from symdims._transforms.pack.analysis import PaddingAnalysis
 from symdims._transforms.pack.tokens import PaddingMask, TokenLayout
@@ -29,11 +29,11 @@ class PackingObstacle(Declined):
         self.node = node
 
 
-def find_nodes_to_pack(context: RewriteContext) -> tuple[PaddingAnalysis, PackedNodes]:
+def find_nodes_to_pack(context: GraphFacts) -> tuple[PaddingAnalysis, PackedNodes]:
     """Return the analysis for the best mask, and the nodes to pack. Raise `Declined` if there are none."""
     if context.opset < _OLDEST_OPSET:
         raise Declined(f"packing needs opset {_OLDEST_OPSET}")
-    candidates = [value for value in context.editor.model.graph.inputs if _may_be_mask(context, value)]
+    candidates = [value for value in context.model.graph.inputs if _may_be_mask(context, value)]
     analyses = []
     for padding in (0, 1):
         for value in candidates:
@@ -59,7 +59,7 @@ def find_nodes_to_pack(context: RewriteContext) -> tuple[PaddingAnalysis, Packed
     raise Declined("no input of [batch, length] could be the padding mask of a MatMul's rows")
 
 
-def _may_be_mask(context: RewriteContext, value: ir.Value) -> bool:
+def _may_be_mask(context: GraphFacts, value: ir.Value) -> bool:
     tensor = context[value]
     if tensor.dtype not in _MASK_TYPES or tensor.shape is None or len(tensor.shape) != 2:
         return False
@@ -67,7 +67,7 @@ def _may_be_mask(context: RewriteContext, value: ir.Value) -> bool:
     return context.dims(value)[1] != 1 and not holds_ids
 
 
-def _from_matmuls_on(context: RewriteContext, analysis: PaddingAnalysis) -> PackedNodes:
+def _from_matmuls_on(context: GraphFacts, analysis: PaddingAnalysis) -> PackedNodes:
     """Return the packable nodes that multiply matrices, or that follow one which does."""
     nodes: PackedNodes = {}
     for node, layouts in analysis.packable.items():
@@ -76,10 +76,10 @@ def _from_matmuls_on(context: RewriteContext, analysis: PaddingAnalysis) -> Pack
     return nodes
 
 
-def _require_sizes_of_tokens(context: RewriteContext, candidates: Sequence[ir.Value]) -> None:
+def _require_sizes_of_tokens(context: GraphFacts, candidates: Sequence[ir.Value]) -> None:
     """Decline with the assumption that would help. Exporters often name the dims of each input apart."""
     token_dims: Sequence[Dim] = ()
-    for node in context.editor.model.graph:
+    for node in context.model.graph:
         if _has_multiply_adds(context, node) and context[node.outputs[0]].rank == 3:
             token_dims = context.dims(node.outputs[0])[:2]
             break
@@ -93,6 +93,6 @@ def _is_name(dim: Dim) -> bool:
     return isinstance(dim, Expr) and dim.atom is not None
 
 
-def _has_multiply_adds(context: RewriteContext, node: ir.Node) -> bool:
+def _has_multiply_adds(context: GraphFacts, node: ir.Node) -> bool:
     axes = context.axes(node)
     return axes is not None and axes.terms.macs != 0

@@ -15,7 +15,7 @@ from symdims._algebra.expr import Dim, private_symbol
 from symdims._graph.walks import is_used
 from symdims._ops.tensor import DataType
 from symdims._rewriter.clone_node import resized, result_of, with_dims
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Operand, Plan, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._transforms.pack.analysis import PaddingAnalysis
@@ -36,8 +36,8 @@ class _TokenIndices(NamedTuple):
 
 
 class Packer:
-    def __init__(self, context: RewriteContext, analysis: PaddingAnalysis) -> None:
-        self._site = context
+    def __init__(self, context: GraphFacts, analysis: PaddingAnalysis) -> None:
+        self._context = context
         self._draft = PlanBuilder(context, ())
         self._packed: dict[tuple[ir.Value, TokenLayout], Operand] = {}
         self._unpacked: dict[ir.Value, Operand] = {}
@@ -78,7 +78,7 @@ class Packer:
                     self._packed[value, layout] = self._pack(value, layout)
                 inputs.append(self._packed[value, layout])
 
-        axes = self._site.axes(node)
+        axes = self._context.axes(node)
         assert axes is not None and output_layouts[0] is not None
         dims = self._packed_dims(node.outputs[0], output_layouts[0])
         rebuilt = resized(self._draft, node, axes, inputs, dims)
@@ -108,7 +108,7 @@ class Packer:
         return self._length_first if layout.is_length_first else self._batch_first
 
     def _packed_dims(self, value: ir.Value, layout: TokenLayout) -> Sequence[Dim]:
-        others = self._site.dims(value)[layout.rank :]
+        others = self._context.dims(value)[layout.rank :]
         if layout.is_merged:
             return (_TOKEN_COUNT, *others)
         if layout.is_length_first:

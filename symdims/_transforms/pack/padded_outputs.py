@@ -13,16 +13,14 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from symdims._graph.walks import computed_from, reachable, upstream_nodes
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._transforms.pack.mask_proof import ACTIVATIONS, MaskProver, elements, outweighs
 from symdims._transforms.pack.tokens import (
     PaddingMask,
     TokenAxes,
     Tokens,
-    ancestors,
-    closure,
-    computed_from,
     dependence_map,
     whole_axes,
 )
@@ -45,14 +43,14 @@ class OutputFills:
 
     def __init__(
         self,
-        context: RewriteContext,
+        context: GraphFacts,
         mask: PaddingMask,
         tokens: Mapping[ir.Value, Set[Tokens]],
         hiding_nodes: Set[ir.Node],
         starts: Iterable[ir.Value],
     ) -> None:
         """The `hiding_nodes` give padded positions no weight, and `starts` are the first packed tensors."""
-        self._site = context
+        self._context = context
         self._mask = mask
         self._tokens = tokens
         self._hiding_nodes = hiding_nodes
@@ -64,8 +62,8 @@ class OutputFills:
         assert producer is not None
         axes = []
         for tokens in self._tokens[output]:
-            pair = whole_axes(self._site, output, tokens)
-            if pair is None or self._site[output].dtype not in _FILLABLE:
+            pair = whole_axes(self._context, output, tokens)
+            if pair is None or self._context[output].dtype not in _FILLABLE:
                 return producer
             axes.append(pair)
         axes.sort(key=lambda pair: pair.positions)
@@ -96,15 +94,15 @@ class OutputFills:
                 if source is not None:
                     yield source
 
-        nodes = closure([last], sources) - self._hiding_nodes
-        return sorted(nodes, key=self._site.editor.positions.__getitem__)
+        nodes = set(reachable([last], sources)) - self._hiding_nodes
+        return self._context.in_order(nodes)
 
     def _token_operands(self, node: ir.Node) -> list[ir.Value]:
         return [value for value in node.inputs if value is not None and self._tokens.get(value)]
 
     def _masking_operands(self, node: ir.Node) -> Iterator[ir.Value]:
         """Yield the operands through which a mask changes the node's tokens, position by position."""
-        axes = dependence_map(self._site, node)
+        axes = dependence_map(self._context, node)
         if axes is None or not self._token_operands(node):
             return
         for tokens in self._tokens.get(node.outputs[0], ()):
@@ -138,8 +136,8 @@ class OutputFills:
             return False
         if all(value.producer() in self._before_packing for value in masking):
             return True
-        attentions = ancestors([output]) & self._hiding_nodes
-        return node in ancestors(attention.outputs[0] for attention in attentions)
+        attentions = upstream_nodes([output]) & self._hiding_nodes
+        return node in upstream_nodes(attention.outputs[0] for attention in attentions)
 
     def _number_after_zeros(self, output: ir.Value, lowering: Sequence[ir.Node]) -> float | None:
         """Return the one number that the output holds at padded positions if the `lowering` nodes get zeros."""
@@ -148,7 +146,7 @@ class OutputFills:
         (tokens,) = self._tokens[output]
         prover = self._prover_after_zeros(lowering)
         padded = prover.range_of(output, elements(tokens.rows, padded=tokens.positions))
-        if padded.number is None or (self._site[output].dtype is DataType.BOOL and padded.low != 0):
+        if padded.number is None or (self._context[output].dtype is DataType.BOOL and padded.low != 0):
             return None
         return float(padded.low)
 
@@ -157,12 +155,12 @@ class OutputFills:
         for node in nodes:
             zeros.update(self._token_operands(node))
         # What one of the nodes has lowered stays lowered for the next.
-        zeros -= computed_from(self._site.editor.model.graph, [node.outputs[0] for node in nodes])
-        return MaskProver(self._site, self._mask, self._tokens, zeros=zeros)
+        zeros -= computed_from(self._context.model.graph, [node.outputs[0] for node in nodes])
+        return MaskProver(self._context, self._mask, self._tokens, zeros=zeros)
 
     @cached_property
     def _computed_from_mask(self) -> set[ir.Value]:
-        return computed_from(self._site.editor.model.graph, [self._mask.value])
+        return computed_from(self._context.model.graph, [self._mask.value])
 
     @cached_property
     def _side_inputs(self) -> set[ir.Value]:
@@ -170,7 +168,7 @@ class OutputFills:
 
         One of these may mask the padding too, as the `p_mask` of a question answering head does.
         """
-        graph = self._site.editor.model.graph
+        graph = self._context.model.graph
         side = computed_from(graph, graph.inputs) - computed_from(graph, self._starts)
         for node in self._before_packing:
             side.difference_update(node.inputs)
@@ -178,4 +176,4 @@ class OutputFills:
 
     @cached_property
     def _before_packing(self) -> set[ir.Node]:
-        return ancestors(self._starts)
+        return upstream_nodes(self._starts)

@@ -15,7 +15,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim
 from symdims._ops.axis_maps import factor_of
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.plan import Operand, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._transforms.pack.analysis import PaddingAnalysis, Pick
@@ -119,7 +119,7 @@ def _in_place_of_data(builder: PlanBuilder, mask: ir.Value, numbered: Operand, p
     return new("Expand", numbered, builder.vector(repeats))
 
 
-def _is_indexed(context: RewriteContext, node: ir.Node, axis: int) -> bool:
+def _is_indexed(context: GraphFacts, node: ir.Node, axis: int) -> bool:
     """False if the node takes all of this axis of its data, whatever size the axis has."""
     axes = context.axes(node)
     if axes is None:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import NamedTuple, TypeAlias, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from symdims._graph.walks import subgraphs
+from symdims._graph.walks import computed_from, reachable
 from symdims._ops.axis_maps import AxisMap, Factor, Slot, factor_of
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 
-Item = TypeVar("Item", bound=Hashable)
 PositionAxis: TypeAlias = tuple[ir.Value, Factor]
 
 SIZE_READERS = ("Shape", "Size")
@@ -50,7 +49,7 @@ class TokenLayout(NamedTuple):
         return 1 if self.is_merged else 2
 
 
-def possible_layouts(context: RewriteContext, mask: ir.Value, value: ir.Value) -> dict[Tokens, TokenLayout]:
+def possible_layouts(context: GraphFacts, mask: ir.Value, value: ir.Value) -> dict[Tokens, TokenLayout]:
     """Return each way in which the leading axes of `value` can hold the tokens, judged by sizes alone."""
     if not context[value].shape:
         return {}
@@ -69,7 +68,7 @@ def possible_layouts(context: RewriteContext, mask: ir.Value, value: ir.Value) -
     return found
 
 
-def whole_axes(context: RewriteContext, value: ir.Value, tokens: Tokens) -> TokenAxes | None:
+def whole_axes(context: GraphFacts, value: ir.Value, tokens: Tokens) -> TokenAxes | None:
     """Return the axes that hold the tokens, or None if a factor is only a part of an axis."""
     dims = context.dims(value)
     axis_of = {factor_of(dims, axis): axis for axis in range(len(dims))}
@@ -82,7 +81,7 @@ def whole_axes(context: RewriteContext, value: ir.Value, tokens: Tokens) -> Toke
     return TokenAxes(axis_of[tokens.rows], axis_of[tokens.positions])
 
 
-def dependence_map(context: RewriteContext, node: ir.Node) -> AxisMap | None:
+def dependence_map(context: GraphFacts, node: ir.Node) -> AxisMap | None:
     """Return an axis map that says which positions each position of the result depends on.
 
     This is the node's own map, except for a RotaryEmbedding that counts the positions itself. Such a
@@ -96,12 +95,12 @@ def dependence_map(context: RewriteContext, node: ir.Node) -> AxisMap | None:
     return AxisMap([slot, *axes.inputs[1:]], [slot], axes.terms)
 
 
-def same_sequence(context: RewriteContext, masked: Iterable[PositionAxis]) -> set[PositionAxis]:
+def same_sequence(context: GraphFacts, masked: Iterable[PositionAxis]) -> set[PositionAxis]:
     """Return all that is computed, position by position, from the same data as the `masked` tensors.
 
     Sizes cannot tell this, since a second text or a decoder's queries may be just as long.
     """
-    graph = context.editor.model.graph
+    graph = context.model.graph
     # Two sequences may share what is made of sizes and weights, such as position embeddings.
     data = computed_from(graph, graph.inputs)
 
@@ -135,31 +134,4 @@ def same_sequence(context: RewriteContext, masked: Iterable[PositionAxis]) -> se
                 if part is not None:
                     yield result, part
 
-    return closure(closure(masked, sources), results)
-
-
-def computed_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
-    """Return the `sources` and the values that may depend on their elements, not only on their sizes."""
-    found = set(sources)
-    for node in graph:
-        reads_source = node.op_type not in SIZE_READERS and not found.isdisjoint(node.inputs)
-        if reads_source or subgraphs(node):  # A subgraph may read any value.
-            found.update(node.outputs)
-    return found
-
-
-def ancestors(values: Iterable[ir.Value | None]) -> set[ir.Node]:
-    """Return the nodes that compute `values`, and all nodes that lead to those."""
-    producers = (value.producer() for value in values if value is not None)
-    return closure((node for node in producers if node is not None), ir.Node.predecessors)
-
-
-def closure(start: Iterable[Item], step: Callable[[Item], Iterable[Item]]) -> set[Item]:
-    """Return all that any number of steps reach from `start`."""
-    found = set(start)
-    waiting = list(found)
-    while waiting:
-        fresh = set(step(waiting.pop())) - found
-        found |= fresh
-        waiting += fresh
-    return found
+    return set(reachable(reachable(masked, sources), results))
