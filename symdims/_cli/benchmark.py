@@ -1,4 +1,4 @@
-"""`--benchmark`: time the original and the result, and say what that shows."""
+"""This module implements `--benchmark`: it times the original and the result, and words the outcome."""
 
 from __future__ import annotations
 
@@ -31,62 +31,86 @@ from symdims._verify.inputs.input_space import InputSpace, Sizes
 from symdims._verify.result import Unverifiable, at_sizes
 from symdims._verify.runtime import Failed, Runtime
 
-_MAX_OPERATORS, _LEAST_SHARE = 5, 0.01
+_MAX_OPERATORS = 5
+_LEAST_SHARE = 0.01
 _STYLES = {"faster": "green", "no gain": "yellow", "slower": "red"}
 
 
 class Timing(NamedTuple):
+    """This holds what was measured at one set of input sizes."""
+
     sizes: Sizes
     padding: float
     speedup: Speedup
-    operators: Mapping[str, float]  # Their shares in the result's time.
+    operators: Mapping[str, float]  # Each operator has this share of the result's time.
 
 
 @dataclass(frozen=True)
 class Benchmark:
+    """This holds all timings, and lays them out for the screen and for the JSON report."""
+
     timings: Sequence[Timing] = ()
     is_made_up: bool = True
-    error: str | None = None  # Why there are no timings.
+    error: str | None = None  # This says why there are no timings.
 
     def fields(self) -> Iterator[Field]:
         if self.error is not None:
             yield Field("Speed", f"not timed: {self.error}", "yellow")
         for sizes, padding, speedup, operators in self.timings:
-            where = at_sizes(sizes) + (f", {padding:.0%} padding" if padding else "")
+            where = at_sizes(sizes)
+            if padding:
+                where += f", {padding:.0%} padding"
             yield Field("Speed", f"{_finding(speedup)}; {where}", _STYLES[speedup.verdict])
-            yield Field("", f"{_duration(speedup.before)} before, {_duration(speedup.after)} now{_spent(operators)}")
+            durations = f"{_duration(speedup.before)} before, {_duration(speedup.after)} now"
+            yield Field("", durations + _top_operators(operators))
 
     def method(self) -> Iterator[Field]:
         if self.timings:
-            inputs = "made-up inputs (choose with --dim, --range or --inputs)" if self.is_made_up else "your inputs"
+            inputs = "your inputs"
+            if self.is_made_up:
+                inputs = "made-up inputs (choose with --dim, --range or --inputs)"
             yield Field("Timed", f"on one thread of ONNX Runtime's CPU provider; with {inputs}")
         if any(each.speedup.is_vague for each in self.timings):
             yield Field("Note", "the noise is high and may hide a gain: time again when the machine is idle")
 
     def record(self) -> dict[str, Any]:
         timings = [
-            {"sizes": sizes, "padding": padding, "verdict": speedup.verdict, "speedup": speedup.ratio}
-            | {"interval": speedup.interval, "loads": speedup.loads, "operators": operators}
-            | {"seconds_before": speedup.before, "seconds_after": speedup.after}
+            {
+                "sizes": sizes,
+                "padding": padding,
+                "verdict": speedup.verdict,
+                "speedup": speedup.ratio,
+                "interval": speedup.interval,
+                "loads": speedup.loads,
+                "operators": operators,
+                "seconds_before": speedup.before,
+                "seconds_after": speedup.after,
+            }
             for sizes, padding, speedup, operators in self.timings
         ]
         return {"error": self.error, "timings": timings}
 
 
 def benchmark(options: CommandOptions, result: ir.Model, feeds: Feeds, usual: Sizes) -> Benchmark:
-    """Call it before `result` is written, perhaps over the original. Only inputs that do not fit are an error."""
+    """Time `result` against the original. Only given inputs that do not fit raise an error.
+
+    Call this before `result` is written, since that may overwrite the original.
+    """
     original = snapshot(_files.load(options.model))
     own = InputDims(original, NamePool(original), EquivalenceTable()).meanings
     renames = {old: new for old, new in options_of(dims=options.dims).renames.items() if old in own}
-    apply_transforms(renamed := snapshot(original), options_of(dims=renames))
+    renamed = snapshot(original)
+    apply_transforms(renamed, options_of(dims=renames))
     space = InputSpace(Inference(renamed, UserAssumptions()), result)
-    if (conflict := _fixed_apart(original, result)) is not None:
+    conflict = _conflicting_fixed_size(original, result)
+    if conflict:
         return Benchmark(error=conflict)
     given = checked_feeds(result.graph, feeds) if feeds else None
     try:
         with tempfile.TemporaryDirectory(prefix="symdims-") as name:
             folder = Path(name)
-            before, after = (Copies(model, folder).whole for model in (original, result))
+            before = Copies(original, folder).whole
+            after = Copies(result, folder).whole
             with contextlib.closing(Runtime(folder)) as runtime:
                 runtime.open_for_timing(before)
                 if given is None:
@@ -102,32 +126,43 @@ def benchmark(options: CommandOptions, result: ir.Model, feeds: Feeds, usual: Si
         return Benchmark(error=f"ONNX Runtime cannot run both models: {error}")
     except OSError as error:
         return Benchmark(error=f"cannot write a temporary copy: {error.strerror or error}")
-    timings = [Timing(w.sizes, w.padding, speedup, share) for w, speedup, share in zip(workloads, speedups, shares)]
+    timings = []
+    for workload, speedup, operators in zip(workloads, speedups, shares):
+        timings.append(Timing(workload.sizes, workload.padding, speedup, operators))
     return Benchmark(timings, is_made_up=given is None)
 
 
-def _fixed_apart(original: ir.Model, result: ir.Model) -> str | None:
-    """An axis that was freed may be pinned to another size."""
+def _conflicting_fixed_size(original: ir.Model, result: ir.Model) -> str | None:
+    """Return why no input fits both models, if a freed axis was pinned to another size."""
     pinned = {value.name: declared_dims(value) or () for value in result.graph.inputs}
     for value in original.graph.inputs:
-        for axis, (old, new) in enumerate(zip(declared_dims(value) or (), pinned.get(value.name, ()))):
+        dims = zip(declared_dims(value) or (), pinned.get(value.name, ()))
+        for axis, (old, new) in enumerate(dims):
             if isinstance(old, int) and isinstance(new, int) and old != new:
                 return f"the original takes only {old} on axis {axis} of {value.name!r}, and the result only {new}"
     return None
 
 
 def _finding(speedup: Speedup) -> str:
-    ratio, noise = f"{speedup.ratio:.2f}x", "{:.2f} to {:.2f}".format(*speedup.interval)
+    ratio = f"{speedup.ratio:.2f}x"
+    noise = "{:.2f} to {:.2f}".format(*speedup.interval)
     if speedup.verdict == "no gain":
         return f"no gain: {ratio} is within the noise ({noise})"
     return f"{speedup.verdict}: {ratio} the original's speed ({noise} with noise)"
 
 
-def _spent(operators: Mapping[str, float]) -> str:
-    shown = [f"{name} {share:.0%}" for name, share in operators.items() if share >= _LEAST_SHARE][:_MAX_OPERATORS]
-    return f", spent in {', '.join(shown)}" if shown else ""
+def _top_operators(operators: Mapping[str, float]) -> str:
+    shown = [f"{name} {share:.0%}" for name, share in operators.items() if share >= _LEAST_SHARE]
+    if not shown:
+        return ""
+    return ", spent in " + ", ".join(shown[:_MAX_OPERATORS])
 
 
 def _duration(seconds: float) -> str:
-    number, unit = (seconds, "s") if seconds >= 0.9995 else (1000 * seconds, "ms")
-    return f"{number:.0f} {unit}" if number >= 100 else f"{number:#.3g} {unit}"
+    """Write a duration with three significant digits."""
+    number, unit = seconds, "s"
+    if seconds < 0.9995:  # Anything more would be rounded to 1000 ms.
+        number, unit = 1000 * seconds, "ms"
+    if number >= 100:
+        return f"{number:.0f} {unit}"
+    return f"{number:#.3g} {unit}"

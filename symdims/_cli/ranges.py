@@ -1,4 +1,4 @@
-"""`--range`: the least, usual and most shapes of every input, as trtexec takes them."""
+"""This module implements `--range`: it gives trtexec the least, usual and most shape of each input."""
 
 from __future__ import annotations
 
@@ -35,13 +35,14 @@ _SPECIAL_IN_DOUBLE_QUOTES = re.compile(r'["$`\\!]')
 
 @dataclass(frozen=True)
 class Profile:
-    """Three sets of input shapes that the model takes. TensorRT calls them an optimization profile."""
+    """This is what TensorRT calls an optimization profile: three sets of shapes that the model takes."""
 
     sizes: Mapping[str, Sizes]  # The keys are "min", "opt" and "max".
     shapes: Mapping[str, Mapping[str, list[int]]]
     derived: Sequence[str]  # Each text tells the range of a dim that follows the others.
     is_static: bool  # trtexec refuses shapes for a model without dynamic dims.
-    has_attention: bool  # TensorRT fails on an Attention for which it has no kernel, unless it may decompose it.
+    # TensorRT fails on an Attention for which it has no kernel, unless it may decompose it.
+    has_attention: bool
 
     @property
     def usual(self) -> Sizes:
@@ -63,9 +64,8 @@ class Profile:
                 continue  # It is about a size that depends on data.
             for point, sizes in self.sizes.items():
                 if any(evaluate(condition, sizes) is False for condition in conditions):
-                    message = (
-                        f"the result assumes {assumption}, which is false for the {_POINTS[point]} sizes of --range"
-                    )
+                    which = f"the {_POINTS[point]} sizes of --range"
+                    message = f"the result assumes {assumption}, which is false for {which}"
                     if basis is Basis.NONEMPTY:
                         message += "; raise them, or add --allow-empty"
                     raise SymdimsError(message)
@@ -74,12 +74,14 @@ class Profile:
         """Lay out trtexec's flags on one line for a POSIX shell, after any remarks."""
         parts: list[Part] = []
         if not quiet:
-            parts += [Field("Follows", text) for text in self.derived]
+            for text in self.derived:
+                parts.append(Field("Follows", text))
             if self.is_static:
                 parts.append(Field("Shapes", "none, since trtexec takes no shapes for a model with fixed inputs"))
         flags = []
         if not self.is_static:
-            flags += [f"--{point}Shapes={_spelled_shapes(shapes)}" for point, shapes in self.shapes.items()]
+            for point, shapes in self.shapes.items():
+                flags.append(f"--{point}Shapes={_spelled_shapes(shapes)}")
         if self.has_attention:
             flags.append("--decomposableAttentions='*'")
         if flags:
@@ -105,13 +107,12 @@ def profile_of(inferred: Inference, ranges: Ranges) -> Profile:
         sizes[point] = _completed(ties.valid, given | dict(pins), point)
     derived = []
     for name, tie in ties.equalities.items():
-        own = [each[name] for each in sizes.values()]
-        if own != sorted(own):
-            raise SymdimsError(
-                f"by {tie}, the range of {name!r} is {spelled_range(own)}, and TensorRT needs least <= usual <= most"
-            )
+        tied_sizes = [each[name] for each in sizes.values()]
+        text = spelled_range(tied_sizes)
+        if tied_sizes != sorted(tied_sizes):
+            raise SymdimsError(f"by {tie}, the range of {name!r} is {text}, and TensorRT needs least <= usual <= most")
         if dims[name] == symbol(name):
-            derived.append(f"{name}={spelled_range(own)}, by {tie}")
+            derived.append(f"{name}={text}, by {tie}")
     shapes = {point: dict(_input_shapes(inferred, sizes[point])) for point in _POINTS}
     return Profile(sizes, shapes, derived, _is_static(inferred.model), _has_attention(inferred.model))
 
@@ -140,11 +141,14 @@ def _check_names(inferred: Inference, ranges: Ranges) -> None:
 
 
 def _completed(valid: ValidSizes, given: Sizes, point: str) -> Sizes:
+    """Add the dims that follow from the `given` ones, or say why the model cannot run with those."""
     sizes = valid.completed(given)
     if sizes is not None:
         return sizes
     broken = valid.broken(given)
-    cause = f"it needs {show_condition(broken)}" if broken else "the dims that follow would break a constraint"
+    cause = "the dims that follow would break a constraint"
+    if broken:
+        cause = f"it needs {show_condition(broken)}"
     message = f"the model cannot run with the {_POINTS[point]} sizes of --range, {at_sizes(given)}: {cause}"
     advice = valid.advice(given)
     if advice:
@@ -153,7 +157,7 @@ def _completed(valid: ValidSizes, given: Sizes, point: str) -> Sizes:
 
 
 def _input_shapes(inferred: Inference, sizes: Sizes) -> Iterator[tuple[str, list[int]]]:
-    """Scalars are left out: older versions of trtexec have no spelling for them, and none needs one."""
+    """Yield the name and shape of each input but the scalars, which an older trtexec cannot take."""
     for value in required_inputs(inferred.model.graph):
         name = value.name or ""
         dims = inferred[value].shape
@@ -177,7 +181,7 @@ def _is_static(model: ir.Model) -> bool:
 
 
 def _has_attention(model: ir.Model) -> bool:
-    """True if the model has a standard Attention node that is not marked as decomposable."""
+    """Return True if the model has a standard Attention node that is not marked as decomposable."""
     for body in model.graph, *(function.graph for function in model.functions.values()):
         for node in body.all_nodes():
             is_attention = node.op_type == "Attention" and not node.domain
@@ -187,6 +191,7 @@ def _has_attention(model: ir.Model) -> bool:
 
 
 def _spelled_shapes(shapes: Mapping[str, list[int]]) -> str:
+    """Write shapes as `a:1x3,b:1x8`, quoted for trtexec and for the shell."""
     specs = []
     for name, shape in shapes.items():
         label = f"'{name}'" if ":" in name else name

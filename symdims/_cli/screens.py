@@ -20,10 +20,11 @@ _MAX_NAME = 44
 _MAX_FORMULA = 200
 _BROADCAST = re.compile(r"Max\((.+)\)\*Min\(\1, 1\)")
 _BROADCAST_LEGEND = "(Max(a, b)*Min(a, b, 1) is a broadcast with b: whichever of them is not 1)"
-_KEPT_APART = "Sum"  # Emitted to prevent a fusion.
+_KEPT_APART = "Sum"  # We emit a Sum to prevent a fusion, so it does not count as one.
 
 
 def inspection(name: str, report: Report) -> Screen:
+    """Lay out all that is known of a model, for a call without an output path."""
     constraints = _constraints(report) or [["(no constraint on its sizes was found)"]]
     legend = []
     if any(_BROADCAST.search(_shape(port.shape)) for port in report.outputs):
@@ -38,25 +39,27 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Outputs", _ports(report.outputs)),
         Rows(legend),
         *_section("The model only runs if", constraints),
-        *_section("Nodes that cannot run", [[_node(c.node), c.message] for c in report.conflicts]),
-        *_section("Rules that failed", [[_node(c.node), c.message] for c in report.rule_failures]),
-        *_section("Assumed", list(_assumptions(report))),
-        *_section("Names found to be equal", list(_equivalences(report)), _MAX_EXAMPLES + 1),
+        *_section("Nodes that cannot run", [[_node(each.node), each.message] for each in report.conflicts]),
+        *_section("Rules that failed", [[_node(each.node), each.message] for each in report.rule_failures]),
+        *_section("Assumed", _assumptions(report)),
+        *_section("Names found to be equal", _equivalences(report), _MAX_EXAMPLES + 1),
         *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
         *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
-        *_section("Not derived", list(_not_derived(report))),
-        *_section("Cost of a run", [[text] for text in _cost(report)]),
-        *_section(heaviest_title, list(_heaviest(report))),
-        *_section(fusions_title, [[text] for text in (_fusions(report), *_notes(report))]),
-        *_section("Near misses", list(_near_misses(report)), limit=None),
-        *_section("Work that a flag could save", list(_hints(report))),
-        *_section("Fixed axes that could be freed", list(_freeable(report)), limit=None),
+        *_section("Not derived", _not_derived(report)),
+        *_section("Cost of a run", _one_column(_cost(report))),
+        *_section(heaviest_title, _heaviest(report)),
+        *_section(fusions_title, _one_column([_fusions(report), *_notes(report)])),
+        *_section("Near misses", _near_misses(report), limit=None),
+        *_section("Work that a flag could save", _hints(report)),
+        *_section("Fixed axes that could be freed", _freeable(report), limit=None),
     ]
 
 
 def summary(name: str, report: Report) -> Screen:
+    """Lay out what was done to a model."""
     after = "unchanged" if report.nodes_after is None else f"now {report.nodes_after}"
-    fields = [Field("Model", f"{name}: {counted(report.nodes, 'node')}, {after}"), Field("Dims", _dims(report))]
+    nodes = counted(report.nodes, "node")
+    fields = [Field("Model", f"{name}: {nodes}, {after}"), Field("Dims", _dims(report))]
     for label, problems in ("Conflict", report.conflicts), ("Rule failed", report.rule_failures):
         for problem in problems[:_MAX_EXAMPLES]:
             fields.append(Field(label, f"{_node(problem.node)}: {problem.message}"))
@@ -74,13 +77,15 @@ def summary(name: str, report: Report) -> Screen:
         fields.append(Field("Fusions", _fusions(report)))
     for change in report.changes:
         if "keep" in change:
-            fields.append(Field("Kept", some([_short(request) for request in change["keep"]], _MAX_ROWS, "; ")))
+            fields.append(Field("Kept", _some_names(change["keep"], _MAX_ROWS, "; ")))
         if "pack" in change:
             fields.append(Field("Packed", _packing(change["pack"])))
     declined = Counter(miss.fusion for miss in report.near_misses)
     if declined:
         fields.append(Field("Declined", f"{tally(declined)}; run without the output path to see why"))
-    return [*fields, *(Field("Note", note) for note in _notes(report))]
+    for note in _notes(report):
+        fields.append(Field("Note", note))
+    return fields
 
 
 def savings(report: Report) -> Screen:
@@ -135,17 +140,26 @@ def _verdict(report: Report) -> list[Field]:
 
 def explanation(text: str) -> Screen:
     heading, *lines = text.split("\n")
-    return [_heading(heading, "bold"), Rows([[line] for line in lines], indent=0)]
+    return [_heading(heading, "bold"), Rows(_one_column(lines), indent=0)]
 
 
 def _heading(text: str, style: str) -> Rows:
     return Rows([[text]], indent=0, style=style)
 
 
-def _section(title: str, rows: Sequence[Row], limit: int | None = _MAX_ROWS) -> list[Rows]:
+def _one_column(texts: Iterable[str]) -> list[Row]:
+    return [[text] for text in texts]
+
+
+def _section(title: str, content: Iterable[Row], limit: int | None = _MAX_ROWS) -> list[Rows]:
+    """Lay out rows under a title, or nothing if there are none."""
+    rows = list(content)
+    if not rows:
+        return []
+    # The line that counts the rest is not worth its place if it would hide only one row.
     if limit is not None and len(rows) > limit + 1:
         rows = [*rows[:limit], [f"... and {len(rows) - limit} more"]]
-    return [_heading(title, "bold cyan"), Rows(rows)] if rows else []
+    return [_heading(title, "bold cyan"), Rows(rows)]
 
 
 def _cost(report: Report) -> Iterator[str]:
@@ -208,15 +222,19 @@ def _ports(ports: Iterable[Port]) -> list[Row]:
         groups.setdefault((port.dtype, port.shape), []).append(_short(port.name))
     rows: list[Row] = []
     for (dtype, shape), names in groups.items():
-        labels = names if len(names) <= _MAX_EXAMPLES else [f"{names[0]} and {len(names) - 1} more"]
-        rows += [[label, f"{dtype or '?'}{_shape(shape)}"] for label in labels]
+        if len(names) > _MAX_EXAMPLES:
+            names = [some(names, 1)]
+        for name in names:
+            rows.append([name, f"{dtype or '?'}{_shape(shape)}"])
     return rows
 
 
 def _constraints(report: Report) -> list[Row]:
     rows: list[Row] = []
     for constraint in report.constraints:
-        cause = f"at {_node(constraint.node)}" if constraint.node else "the fixed-size export shows no other sizes"
+        cause = "the fixed-size export shows no other sizes"
+        if constraint.node:
+            cause = f"at {_node(constraint.node)}"
         row = [constraint.condition, cause]
         if constraint.examples:
             row.append(f"it accepts {constraint.examples}")
@@ -239,39 +257,46 @@ def _assumptions(report: Report) -> Iterator[Row]:
 def _equivalences(report: Report) -> Iterator[Row]:
     groups: dict[int | str, list[str]] = {}
     for name, representative in report.equivalences.items():
-        groups.setdefault(representative, []).append(_short(name))
+        groups.setdefault(representative, []).append(name)
     for representative, names in groups.items():
-        yield [f"{some(names, _MAX_EXAMPLES - 1)} = {representative}"]
+        yield [f"{_some_names(names, _MAX_EXAMPLES - 1)} = {representative}"]
 
 
 def _corrections(report: Report) -> list[Row]:
     groups: dict[tuple[Shape, Shape, NodeRef | None], list[str]] = {}
+    # Those of the main graph come first.
     for correction in sorted(report.corrections, key=lambda each: each.within is not None):
-        groups.setdefault((correction.declared, correction.derived, correction.within), []).append(correction.value)
+        key = (correction.declared, correction.derived, correction.within)
+        groups.setdefault(key, []).append(correction.value)
     rows: list[Row] = []
     for (old, new, node), names in groups.items():
         place = "" if node is None else f"inside {_node(node)}, "
-        rows.append([f"{place}{some([*map(_short, names)], 1)}: {_shape(old)} -> {_shape(new)}"])
+        rows.append([f"{place}{_some_names(names, 1)}: {_shape(old)} -> {_shape(new)}"])
     return rows
 
 
 def _fresh_dims(report: Report) -> list[Row]:
     """List the dims without a formula. Those that reach an output come first."""
-    in_outputs = {word for port in report.outputs for word in re.findall(r"\w+", _shape(port.shape))}
-    return [_fresh_dim(dim) for dim in sorted(report.fresh_dims, key=lambda dim: dim.name not in in_outputs)]
+    in_outputs = set()
+    for port in report.outputs:
+        in_outputs.update(re.findall(r"\w+", _shape(port.shape)))
+    dims = sorted(report.fresh_dims, key=lambda dim: dim.name not in in_outputs)
+    return list(map(_fresh_dim, dims))
 
 
 def _fresh_dim(dim: FreshDim) -> Row:
-    bounds = f"{dim.low} or more" if dim.high is None else f"{dim.low} to {dim.high}"
+    name = _short(dim.name)
     if dim.cases is not None:
-        return [f"{_short(dim.name)}: {dim.cases}"]
-    return f"{_short(dim.name)}: {bounds}", f"from {_node(dim.node) if dim.node else _short(dim.value)}"
+        return [f"{name}: {dim.cases}"]
+    upper = "or more" if dim.high is None else f"to {dim.high}"
+    source = _node(dim.node) or _short(dim.value)
+    return f"{name}: {dim.low} {upper}", f"from {source}"
 
 
 def _not_derived(report: Report) -> Iterator[Row]:
     for names, what in ((report.declared_only, "shape taken as declared"), (report.unknown_rank, "rank unknown")):
         if names:
-            yield [f"{what}: {some([_short(name) for name in names], _MAX_EXAMPLES)}"]
+            yield [f"{what}: {_some_names(names)}"]
 
 
 def _fusions(report: Report) -> str:
@@ -292,7 +317,7 @@ def _notes(report: Report) -> Iterator[str]:
         listed = counted(report.overridable, "initializer")
         yield f"{listed} listed as input cannot be folded or fused: add --freeze, unless you override them"
     if report.withheld:
-        names = some([_short(name) for name in report.withheld], _MAX_EXAMPLES)
+        names = _some_names(report.withheld)
         yield f"the shape of {names} is withheld from ONNX Runtime, whose fusion at load would change the result"
     slower = [fused.op_type for fused in report.fusions if f"com.microsoft.{fused.op_type}" in CPU.avoids]
     if slower:
@@ -307,15 +332,17 @@ def _near_misses(report: Report) -> Iterator[Row]:
     for miss in report.near_misses:
         groups.setdefault((miss.fusion, miss.reason), []).append(miss)
     for (fusion, reason), misses in groups.items():
+        # The best example is one that an assumption would mend.
         first = next((miss for miss in misses if miss.assume), misses[0])
         yield [f"{_times(len(misses), fusion)}: {reason}"]
         others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
         yield [f"  at {_node(first.node)}{others}"]
         for a, b in first.unequal[:_MAX_EXAMPLES]:
             yield [f"  {a} is not proved equal to {b}"]
-        for number, condition in enumerate(first.assume):
-            lead = "and" if number else "if you know so, add"
+        lead = "if you know so, add"
+        for condition in first.assume:
             yield [f"  {lead} --assume {shlex.quote(condition)}"]
+            lead = "and"
 
 
 def _hints(report: Report) -> Iterator[Row]:
@@ -326,12 +353,14 @@ def _hints(report: Report) -> Iterator[Row]:
 
 def _freeable(report: Report) -> Iterator[Row]:
     for each in report.freeable:
-        is_batch = all(axis.endswith(":0=batch") for axis in each.axes)
-        flags = [f"--dynamic {shlex.quote(axis)}" for axis in (["batch"] if is_batch else each.axes)]
         if each.refusal is not None:
             yield [f"not the batch: {each.refusal}"]
-        else:
-            yield [some(flags, _MAX_EXAMPLES + 1, " ") + "".join(f", if {text}" for text in each.limits)]
+            continue
+        flags = [f"--dynamic {shlex.quote(axis)}" for axis in each.axes]
+        if all(axis.endswith(":0=batch") for axis in each.axes):
+            flags = ["--dynamic batch"]
+        text = some(flags, _MAX_EXAMPLES + 1, " ")
+        yield [", if ".join([text, *each.limits])]
 
 
 def _shape(shape: Shape | None) -> str:
@@ -354,11 +383,17 @@ def _packing(record: Mapping[str, Any]) -> str:
 
 
 def _short(name: str, limit: int = _MAX_NAME) -> str:
-    """Exporters put the telling part of a long name at its end."""
+    """Cut a long name at the front, since exporters put the telling part at the end."""
     if len(name) <= limit:
         return name
     tail = name[3 - limit :]
-    return f"...{tail[max(tail.find('/'), 0) :]}"
+    if "/" in tail:
+        tail = tail[tail.index("/") :]
+    return f"...{tail}"
+
+
+def _some_names(names: Iterable[str], limit: int = _MAX_EXAMPLES, separator: str = ", ") -> str:
+    return some(list(map(_short, names)), limit, separator)
 
 
 def some(items: Sequence[str], limit: int = _MAX_EXAMPLES, separator: str = ", ") -> str:

@@ -18,14 +18,15 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 def staged(target: Path, obsolete: Iterable[Path]) -> Iterator[Path]:
     """Yield a path to write in place of `target`. On success, it and its siblings replace `target` and `obsolete`."""
     with _scratch(nearest_existing_parent(target)) as (new, old):
-        yield new / target.name
+        model = new / target.name
+        yield model
         data = [file for file in new.iterdir() if file.name != target.name]
-        for file in *data, new / target.name:
-            _flush_to_disk(file)
         moves = [(file, old / file.name) for file in obsolete]
         if moves:  # The old model goes first, so that not even a power cut can pair it with the new data.
             moves.insert(0, (target, old / target.name))
-        moves += [(file, target.with_name(file.name)) for file in (*data, new / target.name)]
+        for file in (*data, model):
+            _flush_to_disk(file)
+            moves.append((file, target.with_name(file.name)))
         with _uninterrupted():
             target.parent.mkdir(parents=True, exist_ok=True)
             _move_all(moves)
@@ -40,21 +41,32 @@ def staged_folder(target: Path, obsolete: Iterable[Path], model_suffixes: Collec
 
     with _scratch(nearest_existing_parent(target / "file")) as (new, old):
         yield new
-        entries = [path.relative_to(new) for path in (new, *new.rglob("*"))]
-        files = {entry for entry in entries if (new / entry).is_file()}
-        for file in files:
-            _flush_to_disk(new / file)
-        # An existing folder is not swapped: it may be a mount point, the shell's folder, or hold a .git.
-        merged = {entry for entry in entries if entry not in files and (target / entry).is_dir()}
-        incoming = sorted((e for e in entries if e not in merged and e.parent in merged), key=models_last)
-        # The old models go first and the new come last, so that not even a power cut pairs one with the wrong data.
-        outgoing = {file for file in (*obsolete, *files) if os.path.lexists(target / file)}
-        moves = [(target / file, old / file) for file in sorted(outgoing, key=models_last, reverse=True)]
-        for _, destination in moves:
-            destination.parent.mkdir(parents=True, exist_ok=True)
-        if merged:
-            moves += [(new / entry, target / entry) for entry in incoming]
-        else:  # The target does not exist yet.
+        files = []
+        merged = set()  # These folders exist in the target already.
+        others = []
+        for path in (new, *new.rglob("*")):
+            entry = path.relative_to(new)
+            if path.is_file():
+                _flush_to_disk(path)
+                files.append(entry)
+                others.append(entry)
+            elif (target / entry).is_dir():
+                # It is not swapped: it may be a mount point or the shell's folder, or hold a .git.
+                merged.add(entry)
+            else:
+                others.append(entry)
+
+        # The old models go first and the new ones come last, so that not even a power cut pairs a
+        # model with the wrong data.
+        moves = []
+        for file in sorted({*obsolete, *files}, key=models_last, reverse=True):
+            if os.path.lexists(target / file):
+                (old / file).parent.mkdir(parents=True, exist_ok=True)
+                moves.append((target / file, old / file))
+        for entry in sorted(others, key=models_last):
+            if entry.parent in merged:  # Anything deeper moves with its folder.
+                moves.append((new / entry, target / entry))
+        if not merged:  # The target does not exist yet.
             moves = [(new, target)]
         with _uninterrupted():
             target.parent.mkdir(parents=True, exist_ok=True)
@@ -83,6 +95,7 @@ def _flush_to_disk(path: Path) -> None:
 
 
 def _move_all(moves: list[tuple[Path, Path]]) -> None:
+    """Make all the moves. If one fails, undo those before it."""
     with contextlib.ExitStack() as undo:
         for source, destination in moves:
             os.replace(source, destination)
@@ -96,6 +109,7 @@ def _exit(number: int) -> None:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
+    """Hold back the signals that stop a process until the block ends."""
     received: list[int] = []
     try:
         with _handling(_STOP_SIGNALS, received.append):
@@ -111,7 +125,7 @@ def _handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterato
         if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
             for number in numbers:
                 previous = signal.getsignal(number)
-                if previous is not None:  # None: set outside Python, so not restorable.
+                if previous is not None:  # A handler that was set outside Python cannot be restored.
                     restore.callback(signal.signal, number, previous)
                     signal.signal(number, lambda received, _: handler(received))
         yield

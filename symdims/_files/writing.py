@@ -14,14 +14,15 @@ from symdims._errors import SymdimsError
 from symdims._files.formats import encode, restore_maps
 from symdims._graph.tensor_slots import Slot, tensor_slots
 
-MAX_INLINE_BYTES = 2 * 10**9  # Leaves room for the graph under protobuf's limit of 2 GiB.
+MAX_INLINE_BYTES = 2 * 10**9  # This leaves room for the graph under protobuf's limit of 2 GiB.
 MIN_EXTERNAL_BYTES = 1024  # Shape inference cannot read external data, so axes and shapes must stay inline.
 
-Store = Callable[[ir.TensorProtocol], tuple[str, int]]  # Gives the location and offset at which it put a tensor.
+# A store puts a tensor into a data file, and returns the location and the offset.
+Store = Callable[[ir.TensorProtocol], tuple[str, int]]
 
 
 class Writer:
-    """Writes one model, and leaves it as it was."""
+    """A writer saves one model, and leaves it as it was."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -34,11 +35,14 @@ class Writer:
 
         Tensors that already lie in files under `reuse_data_in` are referred to there, not copied.
         """
-        self.write_with(path, _DataWriter(path.with_name(data_name), reuse_data_in).store, external=external)
+        data_writer = _DataWriter(path.with_name(data_name), reuse_data_in)
+        self.write_with(path, data_writer.store, external=external)
 
     def write_with(self, path: Path, store: Store, *, external: bool) -> None:
-        """Like `write`, but `store` decides where the data goes."""
-        external = external or bool(self.data_paths) or sum(s.tensor.nbytes for s in self._slots) > MAX_INLINE_BYTES
+        """Do as `write` does, but let `store` decide where the data goes."""
+        total_bytes = sum(slot.tensor.nbytes for slot in self._slots)
+        if self.data_paths or total_bytes > MAX_INLINE_BYTES:
+            external = True
         with contextlib.ExitStack() as cleanup:
             for slot in self._slots:
                 try:
@@ -57,7 +61,7 @@ class Writer:
 
 
 class _DataWriter:
-    """Appends tensors to a data file, which comes into being with the first one."""
+    """This appends tensors to a data file, which it creates for the first one."""
 
     def __init__(self, path: Path, reuse_data_in: Path | None) -> None:
         self._path = path
@@ -81,10 +85,12 @@ class _DataWriter:
 
 def append(tensor: ir.TensorProtocol, path: Path) -> int:
     """Add a tensor to a data file, and return its offset."""
-    alignment = 2**16 if tensor.nbytes >= 2**20 else 64  # Large tensors can then be memory-mapped on any system.
-    # Not mode "a", in which the kernel refuses to copy between files.
+    # With this alignment, a large tensor can be memory-mapped on any system.
+    alignment = 2**16 if tensor.nbytes >= 2**20 else 64
+    # We avoid mode "a", in which the kernel refuses to copy between files.
     with path.open("r+b" if path.exists() else "wb") as file:
-        file.write(bytes(-file.seek(0, os.SEEK_END) % alignment))
+        end = file.seek(0, os.SEEK_END)
+        file.write(bytes(-end % alignment))
         offset = file.tell()
         _copy(tensor, file)
     return offset
@@ -99,7 +105,8 @@ def _stand_in(slot: Slot, store: Store | None) -> ir.TensorProtocol:
     stand_in: ir.TensorProtocol
     if store and (slot.is_weight or is_external) and tensor.nbytes >= MIN_EXTERNAL_BYTES:
         location, offset = store(tensor)
-        shape, name = ir.Shape(tensor.shape.numpy()), tensor.name or ""
+        shape = ir.Shape(tensor.shape.numpy())
+        name = tensor.name or ""
         stand_in = ir.ExternalTensor(
             location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name, doc_string=tensor.doc_string
         )
@@ -122,10 +129,12 @@ def _stand_in(slot: Slot, store: Store | None) -> ir.TensorProtocol:
 
 def _copy(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
     if hasattr(tensor, "tofile"):
-        tensor.tofile(file)  # Streams external data, where tobytes() would map it into memory.
+        tensor.tofile(file)  # This streams external data, where tobytes() would map it into memory.
     else:
         file.write(tensor.tobytes())
 
 
 def _root_cause(error: BaseException) -> BaseException:
-    return _root_cause(error.__cause__) if error.__cause__ else error
+    while error.__cause__:
+        error = error.__cause__
+    return error
