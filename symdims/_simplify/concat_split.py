@@ -51,7 +51,8 @@ def absorb_inner_concats(context: RewriteContext) -> Plan | None:
     parts = []
     for part in operands(node):
         inner = producer(part, "Concat")
-        if inner and sole_user(part) and node.inputs.count(part) == 1 and _works_along(inner, axis, result.rank):
+        is_read_once = inner and sole_user(part) and node.inputs.count(part) == 1
+        if inner and is_read_once and _works_along(inner, axis, result.rank):
             parts += operands(inner)
         else:
             parts.append(part)
@@ -183,7 +184,8 @@ def unsqueeze_before_splitting(context: RewriteContext) -> Plan | None:
         if not user or kind(user) != "Unsqueeze" or context.decode(constant_axes, user) != axes:
             return None
         users.append(user)
-    old_axes = [axis for axis in range(result.rank) if axis not in axes and axis - result.rank not in axes]
+    new_axes = {axis % result.rank for axis in axes}
+    old_axes = [axis for axis in range(result.rank) if axis not in new_axes]
     attributes = attributes_of(split)
     attributes["axis"] = old_axes[axis_of(split)]
     data = new("Unsqueeze", split.inputs[0], axes=list(axes))
@@ -212,7 +214,8 @@ def drop_empty_chunks(context: RewriteContext) -> Plan | None:
         chunks = new("Split", data, outputs=len(kept), axis=axis, split=widths).outputs
     elif given_widths:
         positions = ints(list(map(node.outputs.index, kept)))
-        chunks = new("Split", data, new("Gather", given_widths, positions), outputs=len(kept), axis=axis).outputs
+        kept_widths = new("Gather", given_widths, positions)
+        chunks = new("Split", data, kept_widths, outputs=len(kept), axis=axis).outputs
     else:
         return None
     empty = sliced(data, [Cut(axis % context[data].rank, 0, 0)])

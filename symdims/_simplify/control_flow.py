@@ -70,7 +70,8 @@ def unroll(context: RewriteContext) -> Plan | None:
     if not isinstance(iterations, int) or iterations > _MAX_ITERATIONS or not _can_unroll(context, body):
         return None
     carried: list[Operand] = [operand(node, index) for index in range(2, len(node.inputs))]
-    first_scan = 1 + len(carried)  # the body's outputs are a condition, the carried values and the scans
+    # The body returns a condition, then the carried values, and then the scan outputs.
+    first_scan = 1 + len(carried)
     scans: list[list[Operand]] = [[] for _ in body.outputs[first_scan:]]
     if iterations * (len(body) + len(scans)) > _MAX_UNROLLED_NODES or (scans and not iterations):
         return None
@@ -103,13 +104,15 @@ def unroll(context: RewriteContext) -> Plan | None:
 def _body(context: RewriteContext) -> ir.Graph | None:
     """Return the body of the Loop, unless it never runs or has optional values."""
     for body in context.inferred.live_subgraphs(context.node):
-        is_declared = any(isinstance(value.type, ir.OptionalType) for value in (*body.inputs, *body.outputs))
+        interface = (*body.inputs, *body.outputs)
+        is_declared = any(isinstance(value.type, ir.OptionalType) for value in interface)
         if not is_declared and not any(node.op_type.startswith("Optional") for node in body):
             return body
     return None
 
 
 def _can_unroll(context: RewriteContext, body: ir.Graph) -> bool:
+    """Return whether copies of the body compute the same, and still load in a runtime."""
     # The number of an iteration could show a runtime at load that a node fails which never runs.
     if not _always_runs(context, context.node.graph):
         return False
@@ -122,8 +125,9 @@ def _can_unroll(context: RewriteContext, body: ir.Graph) -> bool:
     # onnx would see the rank in each iteration, and refuses some ranks that a kernel takes.
     if any(context[x].dtype and context[x].shape is None for x in body.inputs):
         return False
-    returns_sequence = any(y.is_graph_output() and not context[y].dtype for y in context.node.outputs)
-    return context.opset >= _SEQUENCE_IDENTITY_OPSET or not returns_sequence
+    if context.opset >= _SEQUENCE_IDENTITY_OPSET:
+        return True
+    return not any(y.is_graph_output() and not context[y].dtype for y in context.node.outputs)
 
 
 def _always_runs(facts: GraphFacts, graph: ir.Graph | None) -> bool:

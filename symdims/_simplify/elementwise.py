@@ -78,7 +78,8 @@ def drop_neutral_operand(context: RewriteContext) -> Plan | None:
 
 def _keep_operand(context: RewriteContext, kept: ir.Value) -> Plan:
     """Replace the node by its operand `kept`. The only number that `x + 0` changes is -0.0."""
-    return Plan({context.node.outputs[0]: kept}, may_flip_zero=context.node.op_type in ("Add", "Sub"))
+    node = context.node
+    return Plan({node.outputs[0]: kept}, may_flip_zero=node.op_type in ("Add", "Sub"))
 
 
 @on("Where")

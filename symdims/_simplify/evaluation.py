@@ -117,6 +117,7 @@ def _compute_float16(node: ir.Node, inputs: list[Any], first: Tensor, opset: int
 
 
 def _converted(array: Any, old: type, new: type) -> Any:
+    """Convert the array to the type `new` if it has the type `old`."""
     if array is not None and array.dtype == old:
         return array.astype(new)
     return array
@@ -168,7 +169,8 @@ def _by_runtime(node: ir.Node, inputs: list[Any], opset: int) -> list[Array] | N
         if array is not None:
             name = f"in{index}"
             feeds[name] = array
-            model.graph.input.append(onnx.helper.make_tensor_value_info(name, DataType.from_numpy(array.dtype), None))
+            dtype = DataType.from_numpy(array.dtype)
+            model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, None))
         proto.input.append(name)
     for index, output in enumerate(node.outputs):
         name = f"out{index}" if output.name else ""
@@ -220,13 +222,17 @@ def _is_well_defined(op: str, inputs: list[Any], dtype: DataType | None) -> bool
     """Return whether all runtimes should agree on the result for these inputs."""
     first = inputs[0]
     given = [array for array in inputs if array is not None]
-    if dtype is DataType.BFLOAT16 or any(array.dtype.kind not in "biuf" or _has_nan(array) for array in given):
+    if dtype is DataType.BFLOAT16:
+        return False
+    if any(array.dtype.kind not in "biuf" or _has_nan(array) for array in given):
         return False
     if op in ("Div", "Mod") and not inputs[1].all():
         return False
     if first.dtype.kind != "f":
+        if op in _CASTS:
+            return True
         # Some of ONNX Runtime's integer kernels pass through narrower types.
-        return op in _CASTS or all(_is_within(array, -_EXACT_IN_INT32, _EXACT_IN_INT32) for array in given)
+        return all(_is_within(array, -_EXACT_IN_INT32, _EXACT_IN_INT32) for array in given)
     if op in _CASTS and dtype in INTEGER_RANGES and dtype is not DataType.BOOL:
         return _is_within(first, *INTEGER_RANGES[dtype])
     if op == "Range":

@@ -64,7 +64,8 @@ def fold_chains(editor: Editor) -> Iterator[Plan]:
     nodes = _foldable_nodes(facts)
     repeats = set()
     for node in nodes:
-        if node.op_type in (*REPEATS, "ConstantOfShape") and _result_bytes(facts, node) > _MAX_EARLY_REPEAT_BYTES:
+        is_repeat = node.op_type in (*REPEATS, "ConstantOfShape")
+        if is_repeat and _result_bytes(facts, node) > _MAX_EARLY_REPEAT_BYTES:
             repeats.add(node)
     return _fold_cheapest_first(editor, _without_last(nodes, repeats))
 
@@ -111,6 +112,7 @@ def _failed(facts: GraphFacts) -> set[ir.Node]:
 
 
 def _foldable_nodes(facts: GraphFacts) -> list[ir.Node]:
+    """Return the nodes that may be folded and depend only on constants, in their order."""
     nodes = []
     computed: set[ir.Value] = set()
     for node in facts.in_order(facts.positions):
@@ -169,6 +171,7 @@ def _result_bytes(facts: GraphFacts, node: ir.Node) -> int:
 
 
 def _is_needed_outside(value: ir.Value, inside: Container[ir.Node]) -> bool:
+    """Return whether `value` is a graph output, or has a reader that is not `inside`."""
     return value.is_graph_output() or any(use.node not in inside for use in value.uses())
 
 
@@ -239,7 +242,8 @@ def _compute_outputs(
     """Return the node's used outputs. They are empty if it fails, or disagrees with inference."""
     if any(arrays.get(value) is None for value in given_inputs(node)):
         return {}
-    results = evaluate(node, list(map(arrays.get, node.inputs)), facts[node.outputs[0]], facts.opset)
+    inputs = [arrays.get(value) for value in node.inputs]
+    results = evaluate(node, inputs, facts[node.outputs[0]], facts.opset)
     outputs = dict(zip(filter(is_used, node.outputs), results or ()))
     for value, array in outputs.items():
         expected = facts[value]

@@ -18,6 +18,7 @@ from symdims._ops.layout import permutation
 from symdims._ops.registry import kind
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import GraphFacts, RewriteContext, on, operand, operands, producer
+from symdims._rewriter.permutations import inverse_perm
 from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
 from symdims._simplify.matching import (
     MAX_CHAIN,
@@ -256,7 +257,8 @@ def slice_instead_of_gathering(context: RewriteContext) -> Plan | None:
     for window in windows:
         part = window.cut_from(part)
     # A Slice clamps where a Gather refuses, so the Reshape goes on saying how large the result is.
-    return context.replace(_reshape_as_gathered(context, part, 0, len(sides), context[indices].rank - 1))
+    tuple_rank = context[indices].rank - 1
+    return context.replace(_reshape_as_gathered(context, part, 0, len(sides), tuple_rank))
 
 
 def _reshape_as_gathered(context: RewriteContext, x: Operand, start: int, end: int, rank: int) -> Planned:
@@ -289,7 +291,8 @@ def assign_box(context: RewriteContext) -> Plan | None:
         return None
     dims = [side.length for side in sides]
     dims += context[data].dims[len(sides) :]
-    return _assign(context, dict(enumerate(sides)), with_dims(context, updates, context[updates].dims, dims))
+    block = with_dims(context, updates, context[updates].dims, dims)
+    return _assign(context, dict(enumerate(sides)), block)
 
 
 @on("ScatterElements")
@@ -299,7 +302,9 @@ def assign_along_axis(context: RewriteContext) -> Plan | None:
     dims = context[data].shape
     shape = context[indices].shape
     axis = axis_of(context.node)
-    if not overwrites(context.node) or not dims or not shape or len(dims) != len(shape) or not is_index(axis, dims):
+    if not overwrites(context.node) or not dims or not shape:
+        return None
+    if len(dims) != len(shape) or not is_index(axis, dims):
         return None
     axis %= len(dims)
     # The updates must span every other axis.
@@ -324,7 +329,8 @@ def _assign(context: RewriteContext, sides: dict[int, Progression], updates: Ope
         indices = window.indices
         if indices.step != 1 and _positions(window) is None:
             return None
-        is_inside &= context.table.at_least(indices.first, 0) and context.table.at_least(window.dim, indices.last + 1)
+        is_inside &= context.table.at_least(indices.first, 0)
+        is_inside &= context.table.at_least(window.dim, indices.last + 1)
 
     result = _spliced(data, windows, updates)
     transpose = producer(data, "Transpose")
@@ -332,7 +338,7 @@ def _assign(context: RewriteContext, sides: dict[int, Progression], updates: Ope
         perm = context.decode(permutation, transpose)
         if perm is not None:
             # Dynamo brings the axis to the front only for the Scatter. These Transposes cancel with its own.
-            updates = new("Transpose", updates, perm=np.argsort(perm).tolist())
+            updates = new("Transpose", updates, perm=inverse_perm(perm))
             moved = [window._replace(axis=perm[window.axis]) for window in windows]
             result = new("Transpose", _spliced(operand(transpose, 0), moved, updates), perm=perm)
     if is_inside:
@@ -417,10 +423,12 @@ def _build_bound(context: RewriteContext, bound: Dim, data: ir.Value, axis: int,
 
 
 def _sizes(value: ir.Value, axes: Sequence[int]) -> Planned:
+    """Plan the nodes that read these dims of `value` as a vector."""
     return new("Gather", new("Shape", value), ints(axes))
 
 
 def _slice(x: Operand, axis: int, start: Operand | None, end: Operand | None, step: int = 1) -> Planned:
+    """Plan `x[start:end:step]` along one axis."""
     if start is None:
         start = ints([0])
     if end is None:

@@ -11,9 +11,10 @@ from symdims._algebra.expr import Dim
 from symdims._ops import RESHAPES
 from symdims._ops.einsum import subscripts
 from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer, sole_user
+from symdims._rewriter.permutations import transposed
 from symdims._rewriter.plan import Operand, Plan, ints, new
 from symdims._simplify.matching import MAX_CHAIN, input_of, known_rank, same_count
-from symdims._simplify.reshapes import transposed, with_dims
+from symdims._simplify.reshapes import with_dims
 
 
 @on(*RESHAPES, after=["Gemm", "MatMul"])
@@ -38,8 +39,9 @@ def multiply_unflattened(context: RewriteContext) -> Plan | None:
         if not before:
             continue
         choices = _leading_dims(context, before, depth) + _leading_dims(context, after, width)
-        # Dims that the input or the result has already save a Reshape each.
-        choices.sort(key=[before[:-1], after[:-1]].count, reverse=True)
+        # Prefer the dims that the input or the result has already, which saves their Reshape.
+        existing = [before[:-1], after[:-1]]
+        choices.sort(key=existing.count, reverse=True)
         for leading in choices:
             rows = with_dims(context, source, before, (*leading, depth))
             if rows is None:
@@ -117,11 +119,15 @@ def multiply_without_einsum(context: RewriteContext) -> Plan | None:
     for label, dim in sizes.items():
         if label not in result and not context.table.at_least(dim, 1):
             return None  # the sum may be empty
-    if len(left) == len(right) > 1 and right[:-1] == [*left[:-2], left[-1]] and result == [*left[:-1], right[-1]]:
-        return context.replace(new("MatMul", a, b))
-    return context.replace(
-        _dense_layer(context, a, b, left, right, result) or _dense_layer(context, b, a, right, left, result)
-    )
+    if len(left) == len(right) > 1:
+        *batch, row, summed = left
+        column = right[-1]
+        if right == [*batch, summed, column] and result == [*batch, row, column]:
+            return context.replace(new("MatMul", a, b))
+    layer = _dense_layer(context, a, b, left, right, result)
+    if layer is None:
+        layer = _dense_layer(context, b, a, right, left, result)
+    return context.replace(layer)
 
 
 def _dense_layer(

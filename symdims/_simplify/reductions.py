@@ -79,7 +79,8 @@ def make_mean(context: RewriteContext) -> Plan | None:
         return None
     if not context.table.equal(count, product(reduced)):
         return None
-    return _replace_by_reduction(context, "ReduceMean", x, axes, node.attributes.get_int("keepdims", 1))
+    keepdims = node.attributes.get_int("keepdims", 1)
+    return _replace_by_reduction(context, "ReduceMean", x, axes, keepdims)
 
 
 def _reduced_axes(context: RewriteContext, node: ir.Node) -> list[int]:

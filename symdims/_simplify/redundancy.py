@@ -135,6 +135,7 @@ def merge_duplicate(context: RewriteContext) -> Plan | None:
 
 
 def _can_replace(facts: GraphFacts, later: ir.Value, first: ir.Value) -> bool:
+    """Return whether `first` may take the place of its duplicate `later`."""
     dtype = facts[later].dtype
     if dtype is DataType.FLOAT16:
         # ONNX Runtime rounds a float16 only where it leaves its graph.
@@ -154,6 +155,7 @@ def _details(node: ir.Node) -> Hashable:
 
 
 def _attribute_key(attribute: ir.Attr) -> Hashable:
+    """Return a key that two attributes share only if they are the same."""
     kind, value = attribute.type, attribute.value
     if kind in (AttributeType.INT, AttributeType.STRING):
         return attribute.name, value

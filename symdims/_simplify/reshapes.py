@@ -13,6 +13,7 @@ from symdims._ops import ELEMENTWISE, RESHAPES
 from symdims._ops.layout import permutation
 from symdims._ops.tensor import TRACKED_FLOATS
 from symdims._rewriter.context import RewriteContext, on, operand, operands, producer, sole_user
+from symdims._rewriter.permutations import transposed
 from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
 from symdims._rewriter.plan_builder import added_ones, constant_target
 from symdims._rewriter.views import View, dense, traced
@@ -146,8 +147,9 @@ def reshape_once(context: RewriteContext) -> Plan | None:
     if not all(context.same_dims(source, first) for source in sources.values()):
         return None
     before = context.dims(first)
-    if not context.same_dims(before, after) and not any(_is_read_only_by(value, nodes) for value in sources):
-        return None  # no Reshape would go
+    frees_reshape = any(_is_read_only_by(value, nodes) for value in sources)
+    if not frees_reshape and not context.same_dims(before, after):
+        return None  # as many Reshapes would remain
 
     new_values: dict[ir.Value, Operand | None] = {**sources}
     for value in others:
@@ -218,13 +220,6 @@ def merge_transposes(context: RewriteContext) -> Plan | None:
     if perm == sorted(perm):
         return context.replace(source)
     return None
-
-
-def transposed(x: Operand, perm: list[int]) -> Operand:
-    """Return a Transpose of `x`, or `x` itself if no axis moves."""
-    if perm == sorted(perm):
-        return x
-    return new("Transpose", x, perm=perm)
 
 
 @on(*RESHAPES, after=["Transpose"])

@@ -55,14 +55,16 @@ def narrow_afterwards(context: RewriteContext) -> Plan | None:
     """
     node = context.node
     results = [context[output] for output in node.outputs]
-    if any(x.dtype is not DataType.INT32 or x.elements is None for x in results) or all(x.ints for x in results):
+    if any(x.dtype is not DataType.INT32 or x.elements is None for x in results):
+        return None
+    if all(x.ints for x in results):  # these become constants anyway
         return None
     narrow = operands(node) if node.op_type in _ON_ALL_INPUTS else [operand(node, 0)]
     inputs = _widened(context, narrow)
     if not inputs:
         return None
     if node.op_type in _MAY_OVERFLOW:
-        # Inference models the wrap-around, so the node does not overflow if it finds the exact result.
+        # The node does not overflow if inference has found the exact result for it.
         arrays: list[Any] = [context[value].array for value in narrow]
         exact = np.ravel(_MAY_OVERFLOW[node.op_type](*map(np.atleast_1d, arrays)))
         if not context.same_dims(tuple(exact), context.result.symbolic_ints or ()):
@@ -131,7 +133,8 @@ def scale_by_constants(context: RewriteContext) -> Plan | None:
     scales = [_scale(context, before[axis], after[axis]) for axis in axes]
     if None in scales:
         return None
-    return context.replace(new("Resize", x, node.inputs[1], np.array(scales, np.float32), **attributes))
+    constant = np.array(scales, np.float32)
+    return context.replace(new("Resize", x, node.inputs[1], constant, **attributes))
 
 
 def _scale(facts: GraphFacts, before: Dim, after: Dim) -> float | None:
@@ -245,9 +248,11 @@ class _SizeSharing:
             self._places.note(value, sizes, is_dim=False)
 
     def _vector(self, dims: Iterable[Dim]) -> Sizes:
+        """Return a vector of these dims, each in its simplest form."""
         return Sizes.vector(list(map(self._facts.table.simplify, dims)))
 
     def _sizes(self, tensor: Tensor) -> Sizes:
+        """Return the elements of the tensor, each in its simplest form."""
         return Sizes(self._vector(tensor.symbolic_ints or ()).elements, tensor.static or ())
 
     def _share(self, node: ir.Node, output: ir.Value) -> Iterator[Plan]:
@@ -293,7 +298,10 @@ class _SizeSharing:
         if not recipe:
             return False
         # A node that reads the same values as the recipe is as good, whatever its operator.
-        needed = {self._find(each) for each in recipe.inputs if not isinstance(each, Sizes) or each.constants is None}
+        needed = set()
+        for each in recipe.inputs:
+            if not isinstance(each, Sizes) or each.constants is None:
+                needed.add(self._find(each))
         read = {value for value in given_inputs(node) if not self._facts.stored(value)}
         return is_scatter or needed != read
 
@@ -304,7 +312,8 @@ class _SizeSharing:
             value = self._by_elements.get(wanted)
             if value is None:
                 # The sizes of an outer graph may be simpler in this one.
-                value = self._by_elements.get(Sizes(self._vector(wanted.elements).elements, wanted.shape))
+                simpler = self._vector(wanted.elements).elements
+                value = self._by_elements.get(Sizes(simpler, wanted.shape))
         if value is not None and isinstance(value, ir.Value) and is_present(value):
             return value
         return None

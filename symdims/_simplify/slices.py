@@ -57,7 +57,9 @@ def simplify_slice(context: RewriteContext) -> Plan | None:
         return None
     for index in (1, 2):  # starts and ends have these positions among the inputs, and in a Cut
         if context[operand(node, index)].ints is None:
-            numbers: list[Any] = [constant_bound(context, cut[index], context[source].dims[cut.axis]) for cut in made]
+            numbers: list[Any] = []
+            for cut in made:
+                numbers.append(constant_bound(context, cut[index], context[source].dims[cut.axis]))
             if are_numbers(numbers):
                 return context.replace_input(index, ints(numbers))
     return None

@@ -67,12 +67,14 @@ def absorb_scale_of_input(context: RewriteContext) -> Plan | None:
             break
     if not affine or is_dequantized(x) or not affine.scale.all():
         return None
-    added = size_in_bytes(context[weight]) - freed_bytes(context, {conv, scaling}, [weight, *operands(scaling)])
+    freed = freed_bytes(context, {conv, scaling}, [weight, *operands(scaling)])
+    added = size_in_bytes(context[weight]) - freed
     context.require_budget(added)
     kernel = _scaled_weight(context, conv, affine.scale, axis=1)
     if kernel is None:
         return None
-    return Plan({conv.outputs[0]: new("Conv", x, kernel, *conv.inputs[2:], **attributes_of(conv))}, growth=added)
+    result = new("Conv", x, kernel, *conv.inputs[2:], **attributes_of(conv))
+    return Plan({conv.outputs[0]: result}, growth=added)
 
 
 @on("Add")
@@ -104,7 +106,8 @@ def _is_plain_layer(facts: GraphFacts, layer: ir.Node) -> bool:
     # It would round new ones in another way.
     if weight.dtype not in TRACKED_FLOATS or weight.dtype is not facts[x].dtype or is_dequantized(x):
         return False
-    return _has_one_output(layer) and 0 < size_in_bytes(weight) <= MAX_INPUT_BYTES and not facts.is_frozen(layer)
+    is_affordable = 0 < size_in_bytes(weight) <= MAX_INPUT_BYTES
+    return is_affordable and _has_one_output(layer) and not facts.is_frozen(layer)
 
 
 def _has_one_output(node: ir.Node) -> bool:
@@ -167,6 +170,7 @@ def _absorb_affine(context: RewriteContext, layer: ir.Node, affine: Affine) -> P
     changes_weight = (affine.scale != 1).any()
     changes_bias = bias or affine.shift.any()
 
+    # The model grows by the new constants, less the old ones that nothing else reads.
     added = 0
     replaced = set(operands(context.node))
     kept = {layer.inputs[0], *layer.inputs[3:]}
@@ -253,6 +257,7 @@ def _stored_as(array: Array, dtype: ir.DataType) -> Array | None:
 
 
 def _read(facts: GraphFacts, value: ir.Value) -> Array | None:
+    """Return the contents of `value` if the model stores them, however large they are."""
     stored = facts.stored(value)
     if stored is None:
         return None
