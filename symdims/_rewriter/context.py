@@ -240,6 +240,14 @@ def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     return None
 
 
+def input_of(value: ir.Value | None, *ops: str) -> ir.Value | None:
+    """Return `x` if `value` is `Op(x, ...)` for one of these operators."""
+    node = producer(value, *ops)
+    if node is None:
+        return None
+    return operand(node, 0)
+
+
 def sole_user(value: ir.Value) -> ir.Node | None:
     """Return the only node that reads `value`, if it is in the same graph and `value` is no output."""
     users = value.consumers()

@@ -14,7 +14,7 @@ from symdims._ops import BROADCASTING, MOVES, VARIADIC
 from symdims._ops.elementwise import NEUTRAL, is_inactive
 from symdims._ops.registry import kind
 from symdims._ops.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
-from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
+from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer
 from symdims._rewriter.plan import Plan, ints, new
 from symdims._rewriter.plan_builder import EXPAND_OPSET
 from symdims._simplify.matching import (
@@ -22,7 +22,6 @@ from symdims._simplify.matching import (
     are_numbers,
     are_positive,
     attributes_of,
-    input_of,
     operand_orders,
     padded,
 )

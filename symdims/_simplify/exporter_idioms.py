@@ -10,9 +10,9 @@ import onnx_ir as ir
 
 from symdims._ops.tensor import DataType
 from symdims._ort.targets import KERNEL_FLOATS
-from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
+from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer
 from symdims._rewriter.plan import Plan, ints, new
-from symdims._simplify.matching import input_of, known_rank
+from symdims._simplify.matching import known_rank
 
 _INDEX_TYPES = (DataType.INT32, DataType.INT64)
 

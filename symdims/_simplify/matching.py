@@ -12,21 +12,13 @@ from symdims._graph.walks import op_name
 from symdims._ops import COMMUTATIVE, RESHAPES
 from symdims._ops.layout import permutation
 from symdims._ops.tensor import DataType, Tensor
-from symdims._rewriter.context import GraphFacts, operand, producer
+from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.plan import Operand, Planned, new
 
 # With the right dims, these only reshape their input.
 SOMETIMES_RESHAPES = ("Transpose", "Expand", "Gather")
 # Rules look back this many nodes, which keeps the work linear where a chain cannot be merged.
 MAX_CHAIN = 8
-
-
-def input_of(value: ir.Value | None, *ops: str) -> ir.Value | None:
-    """Return `x` if `value` is `Op(x, ...)` for one of these operators."""
-    node = producer(value, *ops)
-    if node is None:
-        return None
-    return operand(node, 0)
 
 
 def axis_of(node: ir.Node) -> int:

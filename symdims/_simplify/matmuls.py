@@ -10,10 +10,19 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim
 from symdims._ops import RESHAPES
 from symdims._ops.einsum import subscripts
-from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer, sole_user
+from symdims._rewriter.context import (
+    RewriteContext,
+    input_of,
+    on,
+    operand,
+    operands,
+    optional_operand,
+    producer,
+    sole_user,
+)
 from symdims._rewriter.permutations import transposed
 from symdims._rewriter.plan import Operand, Plan, ints, new
-from symdims._simplify.matching import MAX_CHAIN, input_of, known_rank, same_count
+from symdims._simplify.matching import MAX_CHAIN, known_rank, same_count
 from symdims._simplify.reshapes import with_dims
 
 

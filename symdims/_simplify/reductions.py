@@ -8,9 +8,9 @@ from symdims._algebra.expr import Expr, product
 from symdims._ops import RESHAPES
 from symdims._ops.layout import constant_axes
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import RewriteContext, on, operand, operands, producer, sole_user
+from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer, sole_user
 from symdims._rewriter.plan import Plan, ints, new
-from symdims._simplify.matching import are_positive, holds_sizes, input_of, known_rank, same_count
+from symdims._simplify.matching import are_positive, holds_sizes, known_rank, same_count
 
 _POOL = "GlobalAveragePool"
 _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare", _POOL)

@@ -12,7 +12,7 @@ from symdims._algebra.expr import Dim
 from symdims._ops import ELEMENTWISE, RESHAPES
 from symdims._ops.layout import permutation
 from symdims._ops.tensor import TRACKED_FLOATS
-from symdims._rewriter.context import RewriteContext, on, operand, operands, producer, sole_user
+from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer, sole_user
 from symdims._rewriter.permutations import transposed
 from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
 from symdims._rewriter.plan_builder import added_ones, constant_target
@@ -23,7 +23,6 @@ from symdims._simplify.matching import (
     are_numbers,
     copy_node,
     holds_sizes,
-    input_of,
     keeps_order,
     known_rank,
     padded,

@@ -21,10 +21,10 @@ from symdims._ops import MOVES, RESHAPES
 from symdims._ops.integers import is_modest
 from symdims._ops.slicing import cuts
 from symdims._ops.tensor import MAX_INTEGER_ELEMENTS, DataType, Tensor
-from symdims._rewriter.context import GraphFacts, RewriteContext, on, operand, operands, optional_operand
+from symdims._rewriter.context import GraphFacts, RewriteContext, input_of, on, operand, operands, optional_operand
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Input, Operand, Plan, Planned, ints, new
-from symdims._simplify.matching import attributes_of, copy_node, holds_sizes, input_of
+from symdims._simplify.matching import attributes_of, copy_node, holds_sizes
 from symdims._simplify.size_recipes import Places, Sizes, is_present
 from symdims._sizes.solver import size_at
 

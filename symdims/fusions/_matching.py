@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._ops.registry import kind
-from symdims._rewriter.context import RewriteContext, operand, optional_operand, producer, sole_user
+from symdims._rewriter.context import RewriteContext, input_of, operand, optional_operand, producer, sole_user
 
 ValuePair = tuple[ir.Value, ir.Value]
 
@@ -24,12 +24,6 @@ def both_orders(node: ir.Node | None) -> list[ValuePair]:
         return []
     a, b = operand(node, 0), operand(node, 1)
     return [(a, b), (b, a)]
-
-
-def input_of(value: ir.Value | None, *ops: str) -> ir.Value | None:
-    """Return `x` if `value` is `op(x, ...)` for one of these operators."""
-    node = producer(value, *ops)
-    return operand(node, 0) if node else None
 
 
 def match_binary(value: ir.Value | None, op: str) -> list[ValuePair]:

@@ -16,10 +16,9 @@ from symdims._algebra.expr import product
 from symdims._graph.walks import is_used
 from symdims._ops import RESHAPES
 from symdims._ops.layout import constant_axes
-from symdims._rewriter.context import RewriteContext, operand, producer
+from symdims._rewriter.context import RewriteContext, input_of, operand, producer
 from symdims.fusions._matching import (
     both_orders,
-    input_of,
     match_binary,
     match_relu,
     match_with_number,

@@ -10,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._ops import KEEP_ORDER
-from symdims._rewriter.context import RewriteContext, operand, operands
-from symdims.fusions._matching import ValuePair, input_of, match_binary, next_node
+from symdims._rewriter.context import RewriteContext, input_of, operand, operands
+from symdims.fusions._matching import ValuePair, match_binary, next_node
 from symdims.fusions._rotary.columns import (
     ColumnMap,
     earlier_values,
