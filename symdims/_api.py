@@ -1,4 +1,4 @@
-"""The functions that most users call."""
+"""These are the functions that most users call."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from symdims._pipeline import (
     snapshot,
 )
 
-_CALLER = 6  # the frames between a warning in `optimize` and the line that called it
+_CALLER = 6  # So many frames lie between a warning in `optimize` and the line that called it.
 
 
 @takes(InferOptions)
@@ -43,7 +43,12 @@ def infer(model: Model, **keywords: Unpack[InferOptions]) -> Model:
         SymdimsError: The model is malformed, or an argument does not fit it. The model is left as it was.
     """
     options = options_of(**keywords)
-    return changed(model, lambda m: annotate(annotations_of(infer_for_writing(m, options)[0], options)))
+
+    def run(converted: ir.Model) -> None:
+        inferred, _ = infer_for_writing(converted, options)
+        annotate(annotations_of(inferred, options))
+
+    return changed(model, run)
 
 
 @takes(OptimizeOptions)
@@ -67,7 +72,7 @@ def optimize(model: Model, **keywords: Unpack[OptimizeOptions]) -> Model:
         inferring: AbstractContextManager[tuple[Inference, bool]]
         if converted is model:
             inferring = infer_for_rewriting(converted, options)
-        else:  # the caller's proto needs no backup
+        else:  # The caller's proto is not changed, so it needs no backup.
             inferring = nullcontext(infer_for_writing(converted, options))
         with inferring as (inferred, _):
             _, log, _ = rewrite(inferred, options, ALL_STAGES)
@@ -88,4 +93,6 @@ def register_op(domain: str, op_type: str) -> Callable[[Function], Function]:
 
     It returns the node's output, or a tuple of them, and must depend on nothing but its arguments.
     """
-    return rule(op_type, domain="" if domain == "ai.onnx" else domain)
+    if domain == "ai.onnx":
+        domain = ""
+    return rule(op_type, domain=domain)

@@ -1,8 +1,7 @@
-"""The keywords of the public functions and passes, declared once."""
+"""The keywords of the public functions and passes are declared and checked here, once."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -63,6 +62,7 @@ def options_of(
     pack: bool = False,
     dynamic_axes: DynamicAxes | None = None,
 ) -> Options:
+    """Check the keywords, and return them as Options. Their defaults are those of the public API."""
     if target not in list(TARGETS):
         raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
     skipped = _one_or_many(skip)
@@ -73,24 +73,36 @@ def options_of(
     conditions = _one_or_many(assume)
     if not all(isinstance(text, str) for text in conditions):
         raise SymdimsError('an assumption must be text, such as "total == past + seq"')
-    if opset is not None and (type(opset) is not int or not FIRST_OPSET <= opset <= onnx.defs.onnx_opset_version()):
-        raise SymdimsError(f"the opset must be from {FIRST_OPSET} to {onnx.defs.onnx_opset_version()}, not {opset!r}")
-    if fold_limit is not None and (
-        isinstance(fold_limit, bool) or not isinstance(fold_limit, Integral) or fold_limit < 0
-    ):
-        raise SymdimsError(f"the fold limit is a whole number of bytes, 0 or more, not {fold_limit!r}")
+    last_opset = onnx.defs.onnx_opset_version()
+    if opset is not None and (type(opset) is not int or not FIRST_OPSET <= opset <= last_opset):
+        raise SymdimsError(f"the opset must be from {FIRST_OPSET} to {last_opset}, not {opset!r}")
+    if fold_limit is not None:
+        if isinstance(fold_limit, bool) or not isinstance(fold_limit, Integral) or fold_limit < 0:
+            raise SymdimsError(f"the fold limit is a whole number of bytes, 0 or more, not {fold_limit!r}")
+        fold_limit = int(fold_limit)  # It may be a NumPy integer.
     kept = _one_or_many(keep)
     if keep is not None and not (kept and all(isinstance(text, str) for text in kept)):
         raise SymdimsError('keep takes one or more names, such as "logits[:, -1:]" or "present.*"')
+
     pins, renames = _pins_and_renames(dims or {})
+    # An assumption may use a dim's old name, unless another dim gets that name.
     gone = {old: new for old, new in renames.items() if old not in renames.values()}
-    user_assumptions = UserAssumptions(
-        tuple(new for text in conditions for new in rename_in_condition(text, gone)), pins, allow_empty
+    renamed_conditions: list[str] = []
+    for text in conditions:
+        renamed_conditions += rename_in_condition(text, gone)
+    return Options(
+        user_assumptions=UserAssumptions(tuple(renamed_conditions), pins, allow_empty),
+        target=TARGETS[target],
+        skip=frozenset(skipped),
+        plain_names=plain_names,
+        renames=renames,
+        opset=opset,
+        freeze=freeze,
+        fold_limit=fold_limit,
+        keep=kept,
+        pack=bool(pack),
+        dynamic_axes={} if dynamic_axes is None else checked_axes(dynamic_axes),
     )
-    limit = None if fold_limit is None else int(fold_limit)
-    options = Options(user_assumptions, TARGETS[target], frozenset(skipped), plain_names, renames, opset, freeze, limit)
-    freed = {} if dynamic_axes is None else checked_axes(dynamic_axes)
-    return dataclasses.replace(options, keep=kept, pack=bool(pack), dynamic_axes=freed)
 
 
 def _one_or_many(given: Any) -> tuple[Any, ...]:
@@ -103,12 +115,14 @@ def _one_or_many(given: Any) -> tuple[Any, ...]:
 
 
 def _pins_and_renames(dims: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, str]]:
+    """Split `dims` into the sizes to pin and the new names."""
     if not isinstance(dims, Mapping):
-        return checked_sizes(dims), {}
+        return checked_sizes(dims), {}  # This raises the error.
     renames = {old: new for old, new in dims.items() if isinstance(new, str) and PLAIN_NAME.fullmatch(new)}
     if "None" in renames.values():
         raise SymdimsError("a dim cannot be renamed to 'None', which exporters write for a dim without a name")
-    return checked_sizes({name: size for name, size in dims.items() if name not in renames}), renames
+    pins = {name: size for name, size in dims.items() if name not in renames}
+    return checked_sizes(pins), renames
 
 
 def takes(accepted: type) -> Callable[[Function], Function]:
@@ -124,8 +138,10 @@ def takes(accepted: type) -> Callable[[Function], Function]:
         def checked(*args: Any, **kwargs: Any) -> Any:
             signature.bind(*args, **kwargs)
             # Callers pass None for an option that they do not set, as argparse does.
-            unset = {keyword.name for keyword in keywords if kwargs.get(keyword.name) is None}
-            return function(*args, **{name: value for name, value in kwargs.items() if name not in unset})
+            for keyword in keywords:
+                if kwargs.get(keyword.name) is None:
+                    kwargs.pop(keyword.name, None)
+            return function(*args, **kwargs)
 
         checked.__signature__ = signature  # type: ignore[attr-defined]
         return cast(Function, checked)

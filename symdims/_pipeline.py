@@ -1,4 +1,4 @@
-"""The steps that the passes share."""
+"""The functions, the passes and the command line share these steps: check, transform, infer, rewrite."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from symdims._graph import validation as _validation
+from symdims._graph import validation
 from symdims._graph.walks import defined_values
 from symdims._inference.annotate import annotate, forget_function_shapes, record_assumptions
 from symdims._inference.annotations import Annotations
@@ -33,7 +33,7 @@ from symdims._transforms.rename import rename
 from symdims.fusions._rules import FUSIONS
 
 ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, MOVES, *LAST_SIMPLIFICATIONS)
-FIRST_OPSET = 7  # older operators broadcast by other rules
+FIRST_OPSET = 7  # Older operators broadcast by other rules.
 
 
 def snapshot(model: ir.Model) -> ir.Model:
@@ -47,37 +47,43 @@ def snapshot(model: ir.Model) -> ir.Model:
 
 def read_only_shapes(model: ir.Model, user_assumptions: UserAssumptions) -> Inference:
     """Infer `model` itself, or a sorted copy if its nodes are out of order."""
-    return Inference(model if _validation.check(model) else snapshot(model), user_assumptions)
+    if not validation.check(model):
+        model = snapshot(model)
+    return Inference(model, user_assumptions)
 
 
 def apply_transforms(model: ir.Model, options: Options) -> bool:
-    """Give a checked and sorted model the interface and the opset that the user asked for. Tells whether it changed."""
-    before = len(model.graph.inputs), model.opset_imports.get("")
-    if options.opset is not None and options.opset != before[1]:
+    """Give a checked and sorted model the interface and opset of `options`. Return whether it changed."""
+    input_count = len(model.graph.inputs)
+    opset = model.opset_imports.get("")
+    allow_empty = options.user_assumptions.allow_empty
+    if options.opset is not None and options.opset != opset:
         convert(prepared(model), options.opset)
     if options.freeze:
         freeze(model)
     if options.keep:
-        keep(model, options.keep, allow_empty=options.user_assumptions.allow_empty)
+        keep(model, options.keep, allow_empty=allow_empty)
     request = resolve(model, options.dynamic_axes)
     if request.sizes:
-        free(prepared(model), request, allow_empty=options.user_assumptions.allow_empty)
+        free(prepared(model), request, allow_empty=allow_empty)
     if options.renames:
         rename(model, options.renames)
-    after = len(model.graph.inputs), model.opset_imports.get("")
-    return bool(request.sizes or options.renames or options.keep) or before != after
+    if request.sizes or options.renames or options.keep:
+        return True
+    return len(model.graph.inputs) != input_count or model.opset_imports.get("") != opset
 
 
 def infer_for_writing(model: ir.Model, options: Options) -> tuple[Inference, bool]:
-    """Adapt and infer the model, or refuse before any change. Also tells whether the model had to change."""
+    """Transform and infer the model, or refuse before any change. Also return whether it changed."""
     if options.renames or options.freeze or options.keep or options.dynamic_axes or options.opset is not None:
+        # A transform may refuse halfway, so it is tried on a copy first.
         trial = snapshot(model)
         apply_transforms(trial, options)
         Inference(trial, options.user_assumptions)
     old_order = _sort(model)
     try:
-        is_adapted = apply_transforms(model, options)
-        return Inference(model, options.user_assumptions), is_adapted or bool(old_order)
+        is_transformed = apply_transforms(model, options)
+        return Inference(model, options.user_assumptions), is_transformed or bool(old_order)
     except BaseException:
         _restore(old_order)
         raise
@@ -85,7 +91,7 @@ def infer_for_writing(model: ir.Model, options: Options) -> tuple[Inference, boo
 
 @contextmanager
 def infer_for_rewriting(model: ir.Model, options: Options) -> Iterator[tuple[Inference, bool]]:
-    """As `infer_for_writing`. If the block then raises, the model gets back all that it had at the start.
+    """Do what `infer_for_writing` does, and restore the model if the `with` block raises.
 
     A rewrite can meet a fault that no earlier check has seen. The nodes and values are then equal copies.
     """
@@ -104,43 +110,57 @@ def infer_for_rewriting(model: ir.Model, options: Options) -> Iterator[tuple[Inf
 
 
 def annotations_of(inferred: Inference, options: Options) -> Annotations:
+    """Return the shapes to write, without those on which ONNX Runtime would go wrong."""
     return Annotations(inferred, plain=options.plain_names, withheld=withheld_shapes(inferred))
 
 
 def rewrite(inferred: Inference, options: Options, stages: Sequence[Stage]) -> tuple[Annotations, Log, bool]:
     """Run `stages` until a fresh inference gives them nothing more to do, so that a second run changes nothing.
 
-    Then guard the model against its runtime, and annotate it. Also tells whether it changed.
+    Then guard the model against its runtime, and annotate it. Return the annotations, the log, and
+    whether the model changed.
     """
-    model, user_assumptions = inferred.model, options.user_assumptions
-    # What the user said, a declaration that uses an alias, and a fresh name go into the model before a node goes.
-    is_special = user_assumptions.dims or user_assumptions.assume or inferred.from_declaration or inferred.origins
-    modified = bool(is_special) and annotate(Annotations(inferred, plain=options.plain_names))
+    model = inferred.model
+    user_assumptions = options.user_assumptions
+    modified = False
+    # A later inference could not find these again once nodes are gone, so the model must hold them.
+    if user_assumptions.dims or user_assumptions.assume or inferred.from_declaration or inferred.origins:
+        modified = annotate(Annotations(inferred, plain=options.plain_names))
     user_assumptions = UserAssumptions(allow_empty=user_assumptions.allow_empty)
+
     is_prepared = bool(stages) and _prepare(model)
     is_renamed = rename_shadowing(model.graph)
     if is_prepared or is_renamed:
-        inferred, modified = Inference(model, user_assumptions), True
-    log = Log(options.edits_per_node * sum(1 for _ in defined_values(model.graph)))
+        inferred = Inference(model, user_assumptions)
+        modified = True
+
+    log = Log(options.edits_per_node * len(list(defined_values(model.graph))))
     inlines = "branches" in names_in(stages) and "branches" not in options.skip
     editor = None
     while True:
         editor = Editor(inferred, options, Hazards(inferred, live_only=inlines).frozen, editor)
         log.misses.clear()
-        run_to_fixpoint(editor, stages if editor.opset >= FIRST_OPSET else (), log)
+        _run_if_supported(editor, stages, log)
         if not editor.edits and options.pack:
             pack(editor, log)
         if not editor.edits:
             break
-        log.edits_left -= len(editor.positions)  # rules may also undo each other once a round
+        log.edits_left -= len(editor.positions)  # Rules may also undo each other once a round.
         record_assumptions(inferred, inferred.metadata.formulas)
         rename_shadowing(model.graph)
-        inferred, modified = Inference(model, user_assumptions), True
+        inferred = Inference(model, user_assumptions)
+        modified = True
     editor.budget.record(inferred.metadata)
+
     log.edits_left = len(editor.positions)
-    run_to_fixpoint(editor, [GUARDS] if editor.opset >= FIRST_OPSET else (), log)
+    _run_if_supported(editor, [GUARDS], log)
     after = annotations_of(inferred, options)
     return after, log, annotate(after) or modified or bool(editor.edits)
+
+
+def _run_if_supported(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
+    if editor.opset >= FIRST_OPSET:
+        run_to_fixpoint(editor, stages, log)
 
 
 def prepared(model: ir.Model) -> ir.Model:
@@ -151,28 +171,31 @@ def prepared(model: ir.Model) -> ir.Model:
 
 
 def _prepare(model: ir.Model) -> bool:
-    """Inline functions, and let initializers be constants without being inputs."""
+    """Inline functions, and lift the IR version to 4. Return whether it changed."""
     modified = bool(model.functions)
     if model.functions:
         forget_function_shapes(model)
         inline_functions(model)
         common.RemoveUnusedOpsetsPass()(model)
-    if model.ir_version < 4:
+    if model.ir_version < 4:  # There, every initializer has to be an input.
         common.RemoveInitializersFromInputsPass()(model)
-        model.ir_version, modified = 4, True
+        model.ir_version = 4
+        modified = True
     return modified
 
 
 def _sort(model: ir.Model) -> dict[ir.Graph, list[ir.Node]]:
     """Check `model`. If its nodes are out of order, sort them and return the order they had."""
-    if _validation.check(model):
+    if validation.check(model):
         return {}
-    roots = [model.graph, *(function.graph for function in model.functions.values())]
-    old_order = {graph: list(graph) for root in roots for graph in (root, *root.subgraphs())}
+    old_order = {}
+    for root in (model, *model.functions.values()):
+        for graph in (root.graph, *root.graph.subgraphs()):
+            old_order[graph] = list(graph)
     common.TopologicalSortPass()(model)
     return old_order
 
 
 def _restore(order: dict[ir.Graph, list[ir.Node]]) -> None:
     for graph, nodes in order.items():
-        graph.extend(nodes)
+        graph.extend(nodes)  # This moves each node to the end.

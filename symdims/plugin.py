@@ -1,4 +1,4 @@
-"""symdims for users of onnxscript's optimizer and rewriter, which have no plugin hook of their own."""
+"""This module serves users of onnxscript's optimizer and rewriter, which have no plugin hook of their own."""
 
 from __future__ import annotations
 
@@ -25,13 +25,14 @@ def optimize(model: Model, **onnxscript_options: Any) -> Model:
 
     def run(model: ir.Model) -> None:
         if onnxscript_options.get("inline", True) and model.functions:
-            optimizer.inline(infer(model))  # so that the functions' values get dims too
+            optimizer.inline(infer(model))  # Then the functions' values get dims too.
         optimizer.optimize(infer(model), **onnxscript_options)
         options = Options()
-        rewrite(infer_for_writing(model, options)[0], options, stages=())  # only guards and annotates
+        inferred, _ = infer_for_writing(model, options)
+        rewrite(inferred, options, stages=())  # This only guards and annotates.
 
     if isinstance(model, onnx.ModelProto):
-        return changed(copied(model), run)  # onnxscript renames tensors, which the proto would share
+        return changed(copied(model), run)  # onnxscript renames tensors, which the proto would share.
     return changed(model, run)
 
 
@@ -48,11 +49,11 @@ class _Rules(pattern.RewriteRuleSet):
         raise SymdimsError("symdims.plugin.rules would do nothing in a list: pass it to rewrite() by itself")
 
     def apply_to_model(self, model: ir.Model, *, verbose: int | None = None, tracer: Any = None) -> int:
-        if tracer is not None:  # a tracer asks for a dry run
+        if tracer is not None:  # A tracer asks for a dry run.
             return 0
         result = OptimizePass()(model)
         return max(sum(fused.count for fused in result.report.fusions), int(result.modified))
 
 
 rules: pattern.RewriteRuleSet = _Rules()
-"""`symdims.optimize` with its defaults, in the form that `onnxscript.rewriter.rewrite` and `RewritePass` take."""
+"""This is `symdims.optimize` with its defaults, in the form that `onnxscript.rewriter.rewrite` and `RewritePass` take."""

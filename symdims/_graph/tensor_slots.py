@@ -8,9 +8,12 @@ import onnx_ir as ir
 
 
 class Slot(NamedTuple):
+    """A slot holds one tensor, and `put` replaces it."""
+
     tensor: ir.TensorProtocol
     put: Callable[[ir.TensorProtocol], None]
-    is_weight: bool  # An initializer or a Constant. Runtimes may not look for other attributes in external data.
+    # A weight is an initializer or a Constant. Runtimes may not look for others in external data.
+    is_weight: bool
 
 
 def tensor_slots(model: ir.Model) -> Iterator[Slot]:
@@ -20,7 +23,7 @@ def tensor_slots(model: ir.Model) -> Iterator[Slot]:
         body = bodies.pop()
         owners: list[ir.Node | ir.Function] = list(body)
         if isinstance(body, ir.Function):
-            owners.append(body)  # For the defaults of its attributes.
+            owners.append(body)  # Its attributes may have defaults.
         else:
             for value in body.initializers.values():
                 if value.const_value is not None:
@@ -42,9 +45,10 @@ def tensor_slots(model: ir.Model) -> Iterator[Slot]:
 
 
 def _put(owner: ir.Node | ir.Function, original: ir.Attr, tensor: ir.TensorProtocol) -> None:
-    owner.attributes[original.name] = (
-        original if tensor is original.value else ir.AttrTensor(original.name, tensor, original.doc_string)
-    )
+    attribute = original
+    if tensor is not original.value:
+        attribute = ir.AttrTensor(original.name, tensor, original.doc_string)
+    owner.attributes[original.name] = attribute
 
 
 def _put_item(owner: ir.Node | ir.Function, name: str, index: int, tensor: ir.TensorProtocol) -> None:

@@ -8,9 +8,9 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graph.walks import subgraphs
+from symdims._graph.walks import read_by, subgraphs
 
-# Subgraphs and function calls, counted together. Protobuf cannot read a model with 32 nested subgraphs.
+# This counts subgraphs and function calls together. Protobuf cannot read a model with 32 nested subgraphs.
 MAX_NESTING = 24
 TOO_DEEP = f"subgraphs and function calls are nested more than {MAX_NESTING} levels deep"
 
@@ -21,7 +21,7 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
     """Deserialize a model, refusing what onnx_ir cannot hold. The result shares its tensors with `proto`."""
     if not proto.HasField("graph"):
         raise SymdimsError("the model has no graph")
-    if proto.training_info:  # onnx_ir would drop it without a word
+    if proto.training_info:  # onnx_ir would drop it without a word.
         raise SymdimsError("models with training_info are not supported")
 
     def errors_only(record: logging.LogRecord) -> bool:
@@ -38,7 +38,7 @@ def from_proto(proto: onnx.ModelProto) -> ir.Model:
     finally:
         logger.removeFilter(errors_only)
     for value, declared in zip(model.graph.inputs, proto.graph.input):
-        if value.is_graph_output():  # onnx_ir has let the output's declaration replace that of the input
+        if value.is_graph_output():  # onnx_ir has let the output's declaration replace that of the input.
             ir.serde.deserialize_value_info_proto(declared, value)
     for imports in model.opset_imports, *(function.opset_imports for function in model.functions.values()):
         if "ai.onnx" in imports:  # onnx_ir spells this domain "" on nodes, but not in imports.
@@ -63,14 +63,15 @@ def _explain(error: BaseException) -> str:
 
 def check(model: ir.Model) -> bool:
     """Raise SymdimsError if the model is malformed. Return whether all of its graphs are topologically sorted."""
-    main = _Body(model.graph, model)
-    functions = {key: _Body(function.graph, model) for key, function in model.functions.items()}
+    main = _BodyChecker(model.graph, model)
+    functions = {key: _BodyChecker(function.graph, model) for key, function in model.functions.items()}
+    calls = {key: body.calls for key, body in functions.items()}
     try:
-        callees_first = list(graphlib.TopologicalSorter({key: f.calls for key, f in functions.items()}).static_order())
+        callees_first = list(graphlib.TopologicalSorter(calls).static_order())
     except graphlib.CycleError as error:
         _, name, _ = error.args[1][0]
         raise SymdimsError(f"function {name!r} is recursive") from None
-    for body in *(functions[key] for key in callees_first), main:
+    for body in *map(functions.__getitem__, callees_first), main:
         for callee, (depth, node) in body.calls.items():
             body.reach(depth + 1 + functions[callee].depth, node)
     return main.is_sorted and all(body.is_sorted for body in functions.values())
@@ -102,13 +103,13 @@ def _required(op_type: str, opset: int) -> tuple[list[tuple[int, str]], list[str
     return inputs, attributes
 
 
-class _Body:
-    """One checked walk over the main graph or a function, subgraphs included."""
+class _BodyChecker:
+    """This checks the main graph or a function, with its subgraphs, in one walk."""
 
     def __init__(self, graph: ir.Graph, model: ir.Model) -> None:
         self.is_sorted = True
         self.depth = 0
-        self.calls: dict[ir.OperatorIdentifier, tuple[int, ir.Node]] = {}  # Each callee's deepest call.
+        self.calls: dict[ir.OperatorIdentifier, tuple[int, ir.Node]] = {}  # This holds each callee's deepest call.
         self._functions = model.functions
         self._lacks_default_opset = _DEFAULT_DOMAIN.isdisjoint([*graph.opset_imports, *model.opset_imports])
         opsets = {**model.opset_imports, **graph.opset_imports}
@@ -122,12 +123,11 @@ class _Body:
         self.depth = max(self.depth, depth)
 
     def _walk(self, graph: ir.Graph, depth: int) -> dict[ir.Value, ir.Node]:
-        """Return the values that the graph takes from outside, each with a user. Recurses MAX_NESTING deep at most."""
+        """Return the values that the graph takes from outside, each with a node that reads it."""
         _check_input_names(graph)
         _check_weights_are_real(graph)
         defined: set[ir.Value | None] = {None, *graph.inputs, *graph.initializers.values()}
         not_yet_defined: dict[ir.Value, ir.Node] = {}
-        captures: dict[ir.Node, list[ir.Value]] = {}
         for node in graph:
             for value in node.inputs:
                 if value is not None and value not in defined:
@@ -135,28 +135,33 @@ class _Body:
             for subgraph in subgraphs(node):
                 self.reach(depth + 1, node)
                 for value, user in self._walk(subgraph, depth + 1).items():
-                    captures.setdefault(node, []).append(value)
                     if value not in defined:
                         not_yet_defined.setdefault(value, user)
             defined.update(node.outputs)
-            if (flag := node.attributes.data.get("allowzero")) and flag.value not in (0, 1, None) and not node.domain:
-                # ONNX Runtime's kernel reads it as 0 and its inference as 1, so any true shape may break the model.
-                raise SymdimsError(f"{_describe(node)} has allowzero={flag.value}, which must be 0 or 1")
-            if self._functions and (callee := node.op_identifier()) in self._functions:
-                if callee not in self.calls or self.calls[callee][0] < depth:
-                    self.calls[callee] = depth, node
-            elif self._lacks_default_opset and not node.domain:
-                raise SymdimsError(f"the model imports no opset for the default domain, which {_describe(node)} uses")
-            elif not node.domain:
-                _check_complete(node, self._opset)
+            self._check_node(node, depth)
         for value in graph.outputs:
             if value not in defined:
                 raise SymdimsError(f"graph output {value.name!r} is not defined in its graph")
         outer = {value: node for value, node in not_yet_defined.items() if value not in defined}
         if len(outer) < len(not_yet_defined):
             self.is_sorted = False
-            _check_acyclic(graph, captures)
+            _check_acyclic(graph)
         return outer
+
+    def _check_node(self, node: ir.Node, depth: int) -> None:
+        """Check a standard node by itself, or note the call of a function."""
+        flag = node.attributes.data.get("allowzero")
+        if flag and flag.value not in (0, 1, None) and not node.domain:
+            # ONNX Runtime's kernel reads it as 0 and its inference as 1, so any true shape may break the model.
+            raise SymdimsError(f"{_describe(node)} has allowzero={flag.value}, which must be 0 or 1")
+        if self._functions and node.op_identifier() in self._functions:
+            callee = node.op_identifier()
+            if callee not in self.calls or self.calls[callee][0] < depth:
+                self.calls[callee] = depth, node
+        elif not node.domain:
+            if self._lacks_default_opset:
+                raise SymdimsError(f"the model imports no opset for the default domain, which {_describe(node)} uses")
+            _check_complete(node, self._opset)
 
 
 def _check_input_names(graph: ir.Graph) -> None:
@@ -178,11 +183,10 @@ def _check_weights_are_real(graph: ir.Graph) -> None:
             )
 
 
-def _check_acyclic(graph: ir.Graph, captures: dict[ir.Node, list[ir.Value]]) -> None:
-    producers = {
-        node: [p for value in (*node.inputs, *captures.get(node, ())) if value is not None and (p := value.producer())]
-        for node in graph
-    }
+def _check_acyclic(graph: ir.Graph) -> None:
+    producers = {}
+    for node in graph:
+        producers[node] = list(filter(None, map(ir.Value.producer, read_by(node))))
     try:
         graphlib.TopologicalSorter(producers).prepare()
     except graphlib.CycleError as error:
@@ -191,6 +195,9 @@ def _check_acyclic(graph: ir.Graph, captures: dict[ir.Node, list[ir.Value]]) -> 
 
 def _describe(node: ir.Node) -> str:
     # Nodes often have no name in the file, and then carry one that onnx_ir made up. The output is always findable.
-    output = f" with output {node.outputs[0].name!r}" if node.outputs else ""
-    name = f" {node.name!r}" if node.name else ""
-    return f"{node.op_type} node{name}{output}"
+    text = f"{node.op_type} node"
+    if node.name:
+        text += f" {node.name!r}"
+    if node.outputs:
+        text += f" with output {node.outputs[0].name!r}"
+    return text

@@ -1,1 +1,1 @@
-"""Targets, plans and the editor that commits them: what simplifications and fusions share."""
+"""This package holds what all rewrites share: the graph's facts, plans, the editor and the worklist."""

@@ -1,4 +1,4 @@
-"""The bytes that rewrites of constants may add to a model."""
+"""The fold budget bounds the bytes that rewrites of constants may add to a model."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from symdims._graph.tensor_slots import tensor_slots
 from symdims._inference.assumptions import Metadata
 
-_LEAST_DEFAULT = 2**20
+_SMALLEST_DEFAULT = 2**20
 
 
 class OverBudget(Exception):
@@ -17,19 +17,24 @@ class OverBudget(Exception):
 
 
 class FoldBudget:
-    """One for the whole model. A run that had to refuse a fold notes what it spent, so that the next refuses it too."""
+    """One budget serves the whole model.
+
+    A run that had to refuse a fold records what it spent, so that the next run refuses it too.
+    """
 
     def __init__(self, model: ir.Model, limit: int | None) -> None:
-        self._model, self._limit = model, limit
+        self._model = model
+        self._limit = limit
         self._spent = Metadata.read(model).folded_bytes
         self._has_refused = False
 
     @cached_property
     def limit(self) -> int:
+        """By default, the limit is 1% of the original's weights."""
         if self._limit is not None:
             return self._limit
         weights = sum(slot.tensor.nbytes for slot in tensor_slots(self._model)) - self._spent
-        return max(_LEAST_DEFAULT, weights // 100)
+        return max(_SMALLEST_DEFAULT, weights // 100)
 
     def allows(self, growth: int) -> bool:
         fits = growth <= 0 or self._spent + growth <= self.limit
@@ -37,6 +42,7 @@ class FoldBudget:
         return fits
 
     def note_refusal(self) -> None:
+        """Note that a fold was left out because it did not fit."""
         self._has_refused = True
 
     def spend(self, growth: int) -> None:

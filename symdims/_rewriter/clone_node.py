@@ -1,4 +1,4 @@
-"""The same node on other operands."""
+"""These functions plan a node of the graph again, on other operands."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from symdims._ops import KEEP_ORDER
 from symdims._ops.axis_maps import AxisMap, Factor, locate
 from symdims._rewriter.context import GraphFacts, producer
 from symdims._rewriter.plan import Declined, Operand, Output, Planned, new
-from symdims._rewriter.plan_builder import PlanBuilder
+from symdims._rewriter.plan_builder import PlanBuilder, expand_target
 
 
 def restated(
     node: ir.Node, inputs: Sequence[Operand | None], dims: Sequence[Dim], changes: Mapping[str | int, Any] | None = None
 ) -> Planned:
-    """`changes` are what a map's `renumber` gives."""
+    """Plan a clone of `node`. `changes` sets attributes by name, and constant inputs by position."""
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     operands = list(inputs)
     for place, value in (changes or {}).items():
@@ -29,8 +29,9 @@ def restated(
             attributes[place] = value
         else:
             array = np.array(value)
+            is_float = array.dtype.kind == "f" and array.size
             operands += [None] * (place + 1 - len(operands))
-            operands[place] = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+            operands[place] = array.astype(np.float32 if is_float else np.int64)
     planned = new(op_name(node), *operands, outputs=len(node.outputs), dims=dims, **attributes)
     return dataclasses.replace(planned, restates=node)
 
@@ -38,7 +39,7 @@ def restated(
 def resized(
     builder: PlanBuilder, node: ir.Node, axes: AxisMap, inputs: Sequence[Operand | None], dims: Sequence[Dim]
 ) -> Operand:
-    """`node` on operands whose parallel factors have other sizes, so that its first result has `dims`."""
+    """Plan `node` on operands whose parallel factors have other sizes, so that its first result has `dims`."""
     first = inputs[0]
     assert first is not None
     if node.op_type == "Reshape" or (node.op_type == "Squeeze" and len(node.inputs) + len(node.attributes) == 1):
@@ -48,40 +49,49 @@ def resized(
     before = (1,) * (len(dims) - len(builder.dims(first))) + builder.dims(first)
     target = list(dims)
     if node.op_type == "Expand":
-        target = [1 if own == dim else dim for own, dim in zip(before, dims)]
+        target = expand_target(before, dims)
     elif node.op_type == "Tile":
-        target = [times for own, dim in zip(before, dims) if (times := exact_quotient(dim, own)) is not None]
-    if len(target) < len(dims):
-        raise Declined("the repeats cannot be restated")
+        for axis, own in enumerate(before[: len(dims)]):
+            times = exact_quotient(dims[axis], own)
+            if times is None:
+                raise Declined("the repeats of a Tile are not whole numbers")
+            target[axis] = times
     at = axes.terms.target
     return restated(node, [*inputs[:at], builder.vector(target), *inputs[at + 1 :]], dims)
 
 
 def result_of(planned: Operand, position: int) -> Operand:
-    """`resized` may give back an operand itself, which then has no further results."""
-    return Output(planned, position) if position and isinstance(planned, Planned) else planned
+    """Return one output. `resized` may give back an operand itself, which has no further outputs."""
+    if position and isinstance(planned, Planned):
+        return Output(planned, position)
+    return planned
 
 
 def with_dims(x: Operand, dims: Sequence[Dim]) -> Operand:
-    """So that a draft can go on from any result."""
+    """Return `x` with its dims, so that a PlanBuilder can go on from it."""
     if isinstance(x, Output):
         return new("Identity", x, dims=dims)
-    return dataclasses.replace(x, dims=tuple(dims)) if isinstance(x, Planned) and x.dims is None else x
+    if isinstance(x, Planned) and x.dims is None:
+        return dataclasses.replace(x, dims=tuple(dims))
+    return x
 
 
 def with_size(dims: Sequence[Dim], factor: Factor | None, size: Dim) -> tuple[Dim, ...]:
-    """`dims` once `factor` has `size` positions."""
+    """Return `dims` as they are once `factor` has `size` positions."""
     if factor is None:
         return tuple(dims)
-    if (place := locate(dims, factor)) is None:
+    place = locate(dims, factor)
+    if place is None:
         raise Declined("a factor lies across two axes")
     axis, outer, inner = place
     return (*dims[:axis], outer * size * inner, *dims[axis + 1 :])
 
 
 def work(context: GraphFacts, node: ir.Node, axes: AxisMap) -> Dim:
-    """Its multiply-adds, and the elements that it writes."""
-    return 0 if node.op_type in KEEP_ORDER else axes.terms.macs + product(context.dims(node.outputs[0]))
+    """Return the node's multiply-adds, plus the elements that it writes."""
+    if node.op_type in KEEP_ORDER:
+        return 0
+    return axes.terms.macs + product(context.dims(node.outputs[0]))
 
 
 def is_quantized(node: ir.Node, read: Sequence[object]) -> bool:

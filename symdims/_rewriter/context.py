@@ -19,11 +19,10 @@ from symdims._ops.registry import kind
 from symdims._ops.tensor import Tensor
 from symdims._ort.targets import KERNEL_FLOATS
 from symdims._rewriter.budget import OverBudget
-from symdims._rewriter.constants import read
+from symdims._rewriter.constants import Storage, read
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
 from symdims._rewriter.plan import Declined, Input, Operand, Plan
-from symdims._rewriter.storage import Storage
 
 Answer = TypeVar("Answer")
 Shaped: TypeAlias = "ir.Value | tuple[Dim, ...] | list[Dim] | None"
@@ -266,8 +265,8 @@ def operands(node: ir.Node) -> list[ir.Value]:
 
 def operand(node: ir.Node, index: int) -> ir.Value:
     """Return an input that the operator requires."""
-    value = optional_operand(node, index)
-    if value is None:
+    inputs = node.inputs
+    if index >= len(inputs) or (value := inputs[index]) is None:
         name = node.name or node.outputs[0].name
         raise SymdimsError(f"{node.op_type} {name!r} lacks input {index}, which it needs")
     return value

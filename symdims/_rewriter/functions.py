@@ -1,6 +1,7 @@
 """Inline a model's local functions.
 
-onnx-ir's InlinePass refuses graph attributes and any other opset version, and leaves an omitted output without a name.
+onnx-ir's InlinePass refuses graph attributes and any other opset version, and leaves an omitted
+output without a name.
 """
 
 from __future__ import annotations
@@ -11,7 +12,8 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes, defined_values, is_used, subgraphs
+from symdims._graph.walks import all_nodes, defined_values, is_used, nested_nodes, subgraphs
+from symdims._rewriter.context import optional_operand
 
 
 def inline_functions(model: ir.Model) -> None:
@@ -21,6 +23,8 @@ def inline_functions(model: ir.Model) -> None:
 
 
 class _Inliner:
+    """An inliner keeps the names unique across all calls of one model."""
+
     def __init__(self, model: ir.Model) -> None:
         self._model = model
         self._value_names = _UniqueNames({value.name for value in defined_values(model.graph)})
@@ -54,7 +58,7 @@ class _Inliner:
 
         results = self._results(body)
         for position, parameter in enumerate(body.inputs):
-            argument = call.inputs[position] if position < len(call.inputs) else None
+            argument = optional_operand(call, position)
             for user, index in parameter.uses():
                 user.replace_input_with(index, argument)
         nodes = list(body)
@@ -89,7 +93,8 @@ class _Inliner:
             imports.setdefault(domain, version)
         for node in all_nodes(function.graph):
             if node.domain in function.opset_imports:
-                own, outer = function.opset_imports[node.domain], imports[node.domain]
+                own = function.opset_imports[node.domain]
+                outer = imports[node.domain]
                 if own != outer and _definition(node, own) != _definition(node, outer):
                     raise SymdimsError(
                         f"the function {function.name!r} imports opset {own} and the model opset {outer}, "
@@ -146,6 +151,7 @@ def _copied(attribute: ir.Attr, name: str) -> ir.Attr:
 
 
 def _take_place(new: ir.Value, old: ir.Value) -> None:
+    """Give `new` the name, the annotations and the readers of `old`."""
     new.name = old.name or new.name
     new.type = old.type or new.type
     new.shape = old.shape
@@ -157,8 +163,6 @@ def _take_place(new: ir.Value, old: ir.Value) -> None:
 
 def _remove(graph: ir.Graph, call: ir.Node) -> None:
     """The graphs that the call passed must stop counting as readers too."""
-    for subgraph in subgraphs(call):
-        for node in all_nodes(subgraph):
-            for index in range(len(node.inputs)):
-                node.replace_input_with(index, None)
+    for node in nested_nodes(call):
+        node.resize_inputs(0)
     graph.remove(call, safe=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -20,13 +20,14 @@ _AXES_FROM_FRONT = {"Flatten": "axis", "Squeeze": "axes", "Unsqueeze": "axes"}
 
 
 class _Parameter(NamedTuple):
+    """This is a formal input or output of an operator."""
+
     type_variable: str
-    dtypes: frozenset[DataType]  # of the tensors that it takes
-    takes_sequences: bool
+    dtypes: frozenset[DataType]  # This is empty if it takes no tensors, but sequences.
 
 
 class _Signature(NamedTuple):
-    """The part of an operator's schema that is checked. To ask onnx for it each time would be slow."""
+    """This is the part of a schema that we check. To ask onnx for it each time would be slow."""
 
     inputs: list[_Parameter]
     outputs: list[_Parameter]
@@ -35,43 +36,42 @@ class _Signature(NamedTuple):
 
 
 class PlannedNodes:
-    """The new nodes of one plan, with the element type of each one's first output."""
+    """This finds the element types of a plan's new nodes, and the first thing that the opset forbids."""
 
     def __init__(self, plan: Plan, inferred: Inference, opset: int, target: Target) -> None:
-        self._inferred, self._opset, self._target = inferred, opset, target
-        self._outputs: dict[Planned, list[DataType | None]] = {}
-        self.violation: str | None = None  # the first thing that the opset forbids
+        self._inferred = inferred
+        self._opset = opset
+        self._target = target
+        self.output_dtypes: dict[Planned, list[DataType | None]] = {}
+        self.violation: str | None = None
         # A plan can be as deep as a whole network, which is too deep for recursion.
         pending = _nodes_among(plan.replacements.values())
         while pending:
             planned = pending[-1]
-            unchecked = [source for source in _nodes_among(planned.inputs) if source not in self._outputs]
+            unchecked = [source for source in _nodes_among(planned.inputs) if source not in self.output_dtypes]
             if unchecked:
                 pending += unchecked
-            elif pending.pop() not in self._outputs:
-                self._outputs[planned] = self._check(planned)
-
-    def __iter__(self) -> Iterator[tuple[Planned, DataType | None]]:
-        return ((planned, dtypes[0]) for planned, dtypes in self._outputs.items())
+            elif pending.pop() not in self.output_dtypes:
+                self.output_dtypes[planned] = self._check(planned)
 
     def _dtype_of(self, operand: Operand | None) -> DataType | None:
         if operand is None:
             return None
         if isinstance(operand, Planned):
-            return self._outputs[operand][0]
+            return self.output_dtypes[operand][0]
         if isinstance(operand, Output):
-            return self._outputs[operand.node][operand.position]
+            return self.output_dtypes[operand.node][operand.position]
         if isinstance(operand, ir.Value):
             return self._inferred[operand].dtype
-        dtype = operand.dtype
-        return dtype if isinstance(dtype, DataType) else DataType.from_numpy(dtype)
+        if isinstance(operand.dtype, DataType):
+            return operand.dtype
+        return DataType.from_numpy(operand.dtype)
 
     def _check(self, planned: Planned) -> list[DataType | None]:
         """Note a violation, and return the element types of the outputs."""
         operands, attributes = in_form_of_opset(planned, self._opset)
         attributes = {name: plain_value(value) for name, value in attributes.items()}
-        dtypes = [self._dtype_of(operand) for operand in operands]
-        signature = None if "." in planned.op else _signature(planned.op, self._opset)
+        signature = _signature(planned.op, self._opset)
         if signature is None:
             is_fused = self._opset in self._target.operators.get(planned.op, ())
             if not ("." in planned.op or planned.restates or is_fused):
@@ -86,11 +86,11 @@ class PlannedNodes:
             self._note(planned, "takes no negative axis")
 
         bound: dict[str, DataType] = {}
-        for position, dtype in enumerate(dtypes if signature.inputs else ()):
-            parameter = _at(signature.inputs, position)
-            if dtype is not None:
+        for position, dtype in enumerate(map(self._dtype_of, operands)):
+            if dtype is not None and signature.inputs:
+                parameter = _at(signature.inputs, position)
                 bound.setdefault(parameter.type_variable, dtype)
-                if dtype not in parameter.dtypes and not parameter.takes_sequences:
+                if dtype not in parameter.dtypes and parameter.dtypes:
                     self._note(planned, f"does not take {dtype.name.lower()}")
         if planned.op == "Cast":
             return [DataType(attributes["to"])]
@@ -112,7 +112,9 @@ def _nodes_among(operands: Iterable[Operand | None]) -> list[Planned]:
 
 def plain_value(attribute: Any) -> Any:
     """A plan may hold an attribute's value, or the attribute of an old node."""
-    return attribute.value if isinstance(attribute, ir.Attr) else attribute
+    if isinstance(attribute, ir.Attr):
+        return attribute.value
+    return attribute
 
 
 def _at(parameters: Sequence[_Parameter], position: int) -> _Parameter:
@@ -135,12 +137,12 @@ def _has_negative_axis(op: str, attributes: Mapping[str, Any]) -> bool:
 
 @cache
 def _signature(op: str, opset: int) -> _Signature | None:
-    if not onnx.defs.has(op, opset):
+    if not onnx.defs.has(op, opset):  # This holds for every operator with a domain.
         return None
     schema = onnx.defs.get_schema(op, opset)
     return _Signature(
-        inputs=[_parameter(formal) for formal in schema.inputs],
-        outputs=[_parameter(formal) for formal in schema.outputs],
+        inputs=list(map(_parameter, schema.inputs)),
+        outputs=list(map(_parameter, schema.outputs)),
         input_counts=range(schema.min_input, schema.max_input + 1),
         attributes=frozenset(schema.attributes),
     )
@@ -149,4 +151,4 @@ def _signature(op: str, opset: int) -> _Signature | None:
 def _parameter(formal: onnx.defs.OpSchema.FormalParameter) -> _Parameter:
     types = formal.types
     dtypes = frozenset(dtype for dtype in DataType if f"tensor({dtype.name.lower()})" in types)
-    return _Parameter(formal.type_str, dtypes, takes_sequences=not dtypes)
+    return _Parameter(formal.type_str, dtypes)

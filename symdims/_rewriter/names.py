@@ -1,4 +1,4 @@
-"""Names for new values and nodes."""
+"""New values and nodes get their names here."""
 
 from __future__ import annotations
 
@@ -11,22 +11,26 @@ from symdims._graph.walks import all_nodes, defined_values
 
 
 class Names:
+    """This makes names that are new to a graph. It looks at the graph when it is first asked."""
+
     def __init__(self, graph: ir.Graph) -> None:
         self._graph = graph
         self._serial = 0
 
     @cached_property
     def _counts(self) -> Counter[str | None]:
-        return Counter([v.name for v in defined_values(self._graph)] + [node.name for node in all_nodes(self._graph)])
+        return Counter(each.name for each in (*defined_values(self._graph), *all_nodes(self._graph)))
 
     def fresh(self, stem: str) -> str:
-        """A name that no value or node of the model has."""
+        """Return a name that no value or node of the model has."""
         while True:
             self._serial += 1
-            if (name := f"{stem}_{self._serial}") not in self._counts:
+            name = f"{stem}_{self._serial}"
+            if name not in self._counts:
                 return name
 
     def make_unique(self, *named: ir.Value | ir.Node) -> None:
+        """Rename each of these whose name occurs more than once in the model."""
         for each in named:
             if each.name and self._counts[each.name] > 1:
                 each.name = self.fresh(each.name)

@@ -1,4 +1,9 @@
-"""Edits at which onnx-ir walks a whole list in Python, so that editing each item in turn would take quadratic time."""
+"""These two edits stand in for those of onnx-ir, which walk a whole list in Python each time.
+
+To edit each input of a very wide node, or each output of a very wide graph, would take quadratic
+time. For those rare cases alone we use onnx-ir's private fields. That is why pyproject.toml bounds
+its version, and tests/test_growth.py checks that the fields still work as we expect.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +12,18 @@ from typing import cast
 
 import onnx_ir as ir
 
-# onnx-ir has no public way to edit many inputs at once, so its private fields are used, for such rare nodes alone.
-_WIDE = 256  # inputs
+_WIDE = 256  # This counts the inputs of a node, or the outputs of a graph.
 
 
 def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
-    inputs = node.inputs
-    if len(inputs) < _WIDE or node.device_configurations:
+    """Do what `node.replace_input_with` does."""
+    if len(node.inputs) < _WIDE or node.device_configurations:
         node.replace_input_with(index, value)
         return
-    changed = list(inputs)
-    old, changed[index] = changed[index], value
-    node._inputs = tuple(changed)
+    inputs = list(node.inputs)
+    old = inputs[index]
+    inputs[index] = value
+    node._inputs = tuple(inputs)
     if old is not None:
         old._remove_usage(node, index)
     if value is not None:
@@ -26,9 +31,14 @@ def set_input(node: ir.Node, index: int, value: ir.Value | None) -> None:
 
 
 def remove_node(graph: ir.Graph, node: ir.Node) -> None:
-    """`remove` makes a set of the graph's outputs, for a check that it is not asked for."""
+    """Do what `graph.remove` does."""
     outputs = cast("UserList[ir.Value]", graph.outputs)
-    held, outputs.data = outputs.data, []
+    if len(outputs) < _WIDE:
+        graph.remove([node])
+        return
+    # `remove` makes a set of the outputs for a check that we do not ask for, so hide them from it.
+    held = outputs.data
+    outputs.data = []
     try:
         graph.remove([node])
     finally:

@@ -1,4 +1,4 @@
-"""What a rewrite wants done, as a value. Making a plan changes nothing; `Editor.commit` carries one out."""
+"""A plan says what a rewrite wants done. To make one changes nothing; `Editor.commit` carries it out."""
 
 from __future__ import annotations
 
@@ -13,35 +13,42 @@ from numpy.typing import NDArray
 from symdims._algebra.condition import Condition
 from symdims._algebra.expr import Dim
 
-# A value of the graph, a planned one, or the contents of a new constant.
+# An operand is a value of the graph, a planned one, or the contents of a new constant.
 Operand: TypeAlias = "ir.Value | Planned | Output | NDArray[Any] | ir.TensorProtocol"
 
 
 @dataclass(frozen=True, eq=False)
 class Planned:
-    """A node that does not exist yet. As an operand, it stands for its first output."""
+    """This node does not exist yet. As an operand, it stands for its first output."""
 
-    op: str  # with its domain, as in "com.microsoft.Gelu"
+    op: str  # It includes the domain, as in "com.microsoft.Gelu".
     inputs: tuple[Operand | None, ...]
     attributes: Mapping[str, Any]
     output_count: int
-    dims: tuple[Dim, ...] | None  # of the first output, where a draft goes on from it
-    restates: ir.Node | None = None  # the same node on other operands, whose outputs the kernel may need, read or not
+    dims: tuple[Dim, ...] | None  # A PlanBuilder needs these dims of the first output.
+    # A clone of a node keeps all of that node's outputs, since the kernel may need them, read or not.
+    restates: ir.Node | None = None
 
     @property
     def outputs(self) -> list[Output]:
-        """Those that a plan does not mention are left out of the node."""
+        """An output that the plan does not use is left out of the node."""
         return [Output(self, position) for position in range(self.output_count)]
 
 
 class Input(NamedTuple):
-    """One input of a node of the graph."""
+    """This stands for one input of a node of the graph."""
 
     node: ir.Node
     position: int
 
+    @property
+    def value(self) -> ir.Value | None:
+        return self.node.inputs[self.position]
+
 
 class Output(NamedTuple):
+    """This stands for one output of a planned node."""
+
     node: Planned
     position: int
 
@@ -49,16 +56,20 @@ class Output(NamedTuple):
 def new(
     op: str, *inputs: Operand | None, outputs: int = 1, dims: Sequence[Dim] | None = None, **attributes: Any
 ) -> Planned:
-    """Attributes that are None are left out. One that later opsets take as an input, such as `axes`, becomes that."""
+    """Plan a node, as in `new("Unsqueeze", x, axes=[0])`. Attributes that are None are left out.
+
+    An attribute that the model's opset takes as an input, such as `axes`, becomes that input.
+    """
     stated = {name: value for name, value in attributes.items() if value is not None}
     return Planned(op, inputs, stated, outputs, None if dims is None else tuple(dims))
 
 
 def ints(numbers: Dim | Sequence[Dim]) -> NDArray[np.int64]:
+    """Return the contents of an int64 constant."""
     return np.array(numbers, np.int64)
 
 
-# The opset from which these attributes are inputs.
+# From this opset on, these attributes are inputs.
 _BECAME_INPUTS = {
     "Slice": (10, ("starts", "ends", "axes", "steps")),
     "Split": (13, ("split",)),
@@ -69,7 +80,9 @@ _BECAME_INPUTS = {
 
 
 def in_form_of_opset(planned: Planned, opset: int) -> tuple[list[Operand | None], dict[str, Any]]:
-    operands, attributes = list(planned.inputs), dict(planned.attributes)
+    """Return the node's inputs and attributes, as this opset takes them."""
+    operands = list(planned.inputs)
+    attributes = dict(planned.attributes)
     since, names = _BECAME_INPUTS.get(planned.op, (0, ()))
     if opset >= since:
         operands += [ints(attributes.pop(name)) for name in names if name in attributes]
@@ -82,33 +95,41 @@ def in_form_of_opset(planned: Planned, opset: int) -> tuple[list[Operand | None]
 class Plan:
     """Each key of `replacements` is a value, or an `Input` of a node whose outputs stay as they are.
 
-    New nodes go before the node of the first key that needs them, and never before that of the very first, so all that
-    they read must be defined there. Whatever the replacements leave unused is removed; None stands for a value that is
-    unused already.
+    A new node is inserted at the node of the first key that needs it, or at `anchor` if that comes
+    later, so all that it reads must be defined there. Whatever the replacements leave unused is
+    removed. None stands for a value that is unused already.
     """
 
     replacements: Mapping[Any, Operand | None]
-    assumptions: tuple[Condition, ...] = ()  # that input dims are not empty
-    fused: Planned | None = None  # the node that the report counts
-    inlined: ir.Graph | None = None  # a subgraph whose nodes move out of that node
-    growth: int = 0  # the bytes of constants that it adds to the model, less those that it frees
-    # The editor takes a new node such as a MatMul to round in its own way. These two tell it what it cannot see.
-    is_verbatim: bool = False  # the new nodes are copies, on the same operands
-    may_flip_zero: bool = False  # a 0.0 may become -0.0, or the reverse
+    assumptions: tuple[Condition, ...] = ()  # These say that input dims are not 0.
+    fused: Planned | None = None  # The report counts this node.
+    inlined: ir.Graph | None = None  # The nodes of this subgraph move in front of the anchor.
+    growth: int = 0  # The constants of the model grow by so many bytes, or shrink.
+    # The editor assumes that a new MatMul or the like rounds in its own way. These two tell it more.
+    is_verbatim: bool = False  # The new nodes are copies, on the same operands.
+    may_flip_zero: bool = False  # A 0.0 may become -0.0, or the reverse.
 
     @property
     def anchor(self) -> ir.Node | None:
-        """The node of the first key. An initializer has none."""
-        first: Input | ir.Value = next(iter(self.replacements))
-        return first.node if isinstance(first, Input) else first.producer()
+        """The anchor is the node of the first key. An initializer has none."""
+        return node_of(next(iter(self.replacements)))
+
+
+def node_of(key: Input | ir.Value) -> ir.Node | None:
+    """Return the node that a key of a plan's replacements belongs to."""
+    if isinstance(key, Input):
+        return key.node
+    return key.producer()
 
 
 class Declined(Exception):
-    """A near miss: the pattern is there, but a condition is not proved.
+    """A rule raises this for a near miss: the pattern is there, but a condition is not proved.
 
-    `reason` is a fixed phrase, so that misses group by it. `unequal` holds the dims that would have to be equal.
+    `reason` is a fixed phrase, so that the report can group misses by it. `unequal` holds the
+    dims that would have to be equal.
     """
 
     def __init__(self, reason: str, *unequal: tuple[Dim, Dim]) -> None:
         super().__init__(reason)
-        self.reason, self.unequal = reason, unequal
+        self.reason = reason
+        self.unequal = unequal

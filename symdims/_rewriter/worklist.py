@@ -1,10 +1,11 @@
-"""Rules as values, and the loop that applies them until none has anything to do."""
+"""The worklist applies rules until none has anything left to do."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
@@ -14,27 +15,34 @@ from symdims._rewriter.context import RewriteContext, Rule
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Declined, Plan
 
-GUARD = "guard"  # the name of the rules that keep a runtime from going wrong, which cannot be skipped
+GUARD = "guard"  # Rules of this name keep a runtime from going wrong, and cannot be skipped.
 
 
 class Walk(NamedTuple):
-    """A rewrite that looks at the whole model. Each of its plans is committed before it is asked for the next."""
+    """This rewrite looks at the whole model. Each plan is committed before the next is asked for."""
 
     name: str
     plans: Callable[[Editor], Iterator[Plan]]
 
 
-RuleSet: TypeAlias = Mapping[str, Sequence[Rule]]  # by the name that `skip` takes, in the order tried on a node
+# The keys are the names that `skip` takes, in the order in which they are tried on a node.
+RuleSet: TypeAlias = Mapping[str, Sequence[Rule]]
 Stage: TypeAlias = RuleSet | Walk
 
 
 def names_in(stages: Sequence[Stage]) -> list[str]:
-    names = (name for each in stages for name in ([each.name] if isinstance(each, Walk) else each))
+    """Return the names by which a user may skip parts of these stages."""
+    names: list[str] = []
+    for stage in stages:
+        if isinstance(stage, Walk):
+            names.append(stage.name)
+        else:
+            names.extend(stage)
     return [name for name in dict.fromkeys(names) if name != GUARD]
 
 
 class Unfinished(NamedTuple):
-    """The edit at which a run used up its budget, which only happens if rules undo each other."""
+    """A run reached its limit of edits at this rule. That only happens if rules undo each other."""
 
     rule: str
     node: ir.Node | None
@@ -49,98 +57,127 @@ class Unfinished(NamedTuple):
 
 @dataclass
 class Log:
-    """What the rules have done in one run, and what they declined when they last tried."""
+    """The log holds what the rules fused in one run, and what they declined when they last tried."""
 
     edits_left: int
     fused: dict[ir.Node, str] = field(default_factory=dict)
     misses: dict[tuple[str, ir.Node], Declined] = field(default_factory=dict)
     unfinished: Unfinished | None = None
 
-    def note_refused(self, plan: Plan, rule: str, reason: str) -> None:
-        """A fusion that the editor refuses is a near miss."""
-        node = plan.anchor if plan.fused else None
-        if node is not None:
-            self.misses[rule, node] = Declined(reason)
-
     def note_fused(self, editor: Editor, plan: Plan, rule: str) -> None:
-        """After the commit of `plan`."""
+        """Note the fused nodes of a plan that has just been committed, and the clones of such nodes."""
         for planned, node in editor.built.items():
             if planned is plan.fused:
                 self.fused[node] = rule
-            elif planned.restates is not None and planned.restates in self.fused:
+            elif planned.restates in self.fused:
                 self.fused[node] = self.fused[planned.restates]
 
 
-class _Index(dict[str | None, list[tuple[str, Rule]]]):
-    """The rules to try on each kind of node, with their names."""
+class _Worklist:
+    """A worklist tries one rule set on each node that it has not seen since the node was touched."""
 
-    def __init__(self, rules: RuleSet, skipped: Container[str]) -> None:
-        self._active = [(name, rule) for name, family in rules.items() if name not in skipped for rule in family]
+    def __init__(self, editor: Editor, rules: RuleSet, log: Log) -> None:
+        self._editor = editor
+        self._rules = rules
+        self._log = log
+        self._seen = 0  # So many entries of `editor.touched` have been queued.
+        self._rules_for = cache(self._find_rules)
 
-    def __missing__(self, op: str | None) -> list[tuple[str, Rule]]:
-        found = self[op] = [(name, rule) for name, rule in self._active if op in rule.anchors or not rule.anchors]
+    def _find_rules(self, op: str | None) -> list[tuple[str, Rule]]:
+        """Return the rules to try on this kind of node, with their names."""
+        found = []
+        for name, family in self._rules.items():
+            if name not in self._editor.options.skip:
+                found += [(name, rule) for rule in family if op in rule.anchors or not rule.anchors]
         return found
+
+    def plans(self) -> Iterator[tuple[str, Plan]]:
+        """Yield the rules' plans, for the earliest node first. Each commit may touch more nodes."""
+        editor = self._editor
+        positions, touched, kinds = editor.positions, editor.touched, editor.kinds
+        heap: list[tuple[float, ...]] = []
+        queued: dict[tuple[float, ...], ir.Node] = {}
+        while True:
+            if self._seen < len(touched):
+                for node in dict.fromkeys(touched[self._seen :]):
+                    position = positions.get(node)
+                    if position and position not in queued and self._rules_for(kinds[node]):
+                        queued[position] = node
+                        heapq.heappush(heap, position)
+                self._seen = len(touched)
+            if not heap:
+                return
+            node = queued.pop(heapq.heappop(heap))
+            if node in positions:  # Otherwise it was removed while it waited.
+                yield from self._plans_at(node)
+
+    def _plans_at(self, node: ir.Node) -> Iterator[tuple[str, Plan]]:
+        """Try the rules on one node, until one of them changes the model."""
+        editor = self._editor
+        before = editor.edits
+        # Most rules need neither of these, so they are made on demand.
+        context = sources = None
+        for name, (_, after, apply) in self._rules_for(editor.kinds[node]):
+            if after:
+                sources = sources or _source_ops(node)
+                if after.isdisjoint(sources):
+                    continue
+            context = context or RewriteContext(editor, node)
+            try:
+                plan = apply(context)
+            except OverBudget:
+                editor.budget.note_refusal()
+            except Declined as declined:
+                self._log.misses[name, node] = declined.with_traceback(None)
+            else:
+                if plan is not None:
+                    yield name, plan
+                    if editor.edits != before:
+                        return
+
+
+def _source_ops(node: ir.Node) -> list[str]:
+    """Return the operators that compute the node's inputs."""
+    return [source.op_type for value in node.inputs if value and (source := value.producer())]
 
 
 def run_to_fixpoint(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
-    """A stage runs whenever those before it have nothing to do and the model has changed since it last ran."""
-    finished_at = [-1] * len(stages)
-    seen = [0] * len(stages)
-    indexed = [stage if isinstance(stage, Walk) else _Index(stage, editor.options.skip) for stage in stages]
-    while stale := [index for index, edits in enumerate(finished_at) if edits != editor.edits]:
-        stage = indexed[index := stale[0]]
+    """Run the first stage that has not seen the model as it is now, until there is no such stage."""
+    runs: list[Callable[[], Iterator[tuple[str, Plan]]]] = []
+    for stage in stages:
         if not isinstance(stage, Walk):
-            plans = _worklist(editor, stage, seen[index], log)
-        else:
-            plans = ((stage.name, plan) for plan in (() if stage.name in editor.options.skip else stage.plans(editor)))
-        for name, plan in plans:
-            objection = None if name == GUARD else editor.objection(plan)
-            if objection is not None:
-                log.note_refused(plan, name, objection)
+            runs.append(_Worklist(editor, stage, log).plans)
+        elif stage.name not in editor.options.skip:
+            runs.append(partial(_plans_of_walk, editor, stage))
+
+    edits_seen = dict.fromkeys(runs, -1)
+    while stale := [run for run in runs if edits_seen[run] != editor.edits]:
+        for name, plan in stale[0]():
+            if name != GUARD and _is_refused(editor, name, plan, log):
                 continue
             if log.edits_left <= 0:
                 log.unfinished = Unfinished(name, plan.anchor)
                 return
             before = editor.edits
             editor.commit(plan, name)
-            log.edits_left -= editor.edits != before
+            if editor.edits != before:
+                log.edits_left -= 1
             log.note_fused(editor, plan, name)
-        finished_at[index], seen[index] = editor.edits, len(editor.touched)
+        edits_seen[stale[0]] = editor.edits
 
 
-def _sources(node: ir.Node) -> list[str | None]:
-    return [source.op_type if value and (source := value.producer()) else None for value in node.inputs]
+def _plans_of_walk(editor: Editor, walk: Walk) -> Iterator[tuple[str, Plan]]:
+    for plan in walk.plans(editor):
+        yield walk.name, plan
 
 
-def _worklist(editor: Editor, rules: _Index, seen: int, log: Log) -> Iterator[tuple[str, Plan]]:
-    """Visit the nodes touched after the first `seen`, the earliest first, and those that the plans touch in turn."""
-    heap: list[tuple[float, ...]] = []
-    queued: dict[tuple[float, ...], ir.Node] = {}
-    positions, touched, kinds = editor.positions, editor.touched, editor.kinds
-    while True:
-        if seen < len(touched):
-            for node in dict.fromkeys(touched[seen:]):
-                if (position := positions.get(node)) and position not in queued and rules[kinds[node]]:
-                    queued[position] = node
-                    heapq.heappush(heap, position)
-            seen = len(touched)
-        if not heap:
-            return
-        if (node := queued.pop(heapq.heappop(heap))) not in positions:
-            continue
-        context, sources, before = None, None, editor.edits
-        for name, (_, after, apply) in rules[kinds[node]]:
-            if after and after.isdisjoint(sources := sources or _sources(node)):
-                continue
-            try:
-                plan = apply(context := context or RewriteContext(editor, node))
-            except OverBudget:
-                editor.budget.note_refusal()
-                continue
-            except Declined as declined:
-                log.misses[name, node] = declined.with_traceback(None)
-                continue
-            if plan is not None:
-                yield name, plan
-                if editor.edits != before:
-                    break
+def _is_refused(editor: Editor, name: str, plan: Plan, log: Log) -> bool:
+    """Return whether the editor objects to `plan`. A fusion that it refuses is a near miss."""
+    objection = editor.objection(plan)
+    if objection is None:
+        return False
+    if not editor.budget.allows(plan.growth):
+        editor.budget.note_refusal()
+    if plan.fused and plan.anchor:
+        log.misses[name, plan.anchor] = Declined(objection)
+    return True

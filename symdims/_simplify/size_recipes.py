@@ -1,4 +1,4 @@
-"""Where each size is first found, and the one node that makes a scalar or vector of sizes from there.
+"""A recipe is the one node that makes a scalar or a vector of sizes from their earliest sources.
 
 A recipe depends only on the values before it, so a graph that follows its recipes is left alone.
 """
@@ -18,7 +18,7 @@ from symdims._rewriter.plan import Planned, new
 
 
 class Sizes(NamedTuple):
-    """The contents of an int64 tensor."""
+    """These are the contents of an int64 tensor."""
 
     elements: tuple[Dim, ...]
     shape: tuple[int, ...]
@@ -29,12 +29,15 @@ class Sizes(NamedTuple):
 
     @property
     def constants(self) -> list[int] | None:
+        """These are the elements, if all of them are numbers."""
         numbers = [element for element in self.elements if isinstance(element, int)]
-        return numbers if len(numbers) == len(self.elements) else None
+        if len(numbers) < len(self.elements):
+            return None
+        return numbers
 
 
 class SizeSource(NamedTuple):
-    """`sizes[position]` of `value`: one of its dims, or one of its elements."""
+    """A size is found at `sizes[position]`, which are the dims of `value` or its elements."""
 
     value: ir.Value
     sizes: Sizes
@@ -42,83 +45,105 @@ class SizeSource(NamedTuple):
     is_dim: bool
 
 
-_recipe: Callable[..., Planned] = new  # its inputs are ingredients, which `sizes.py` finds or makes
+# A recipe's inputs may be Sizes, which the caller finds or makes in turn.
+_recipe: Callable[..., Planned] = new
 
 
 class Places:
-    """The earliest place of each size, in one graph and those around it."""
+    """This knows the earliest source of each size, in one graph and those around it."""
 
     def __init__(self, table: EquivalenceTable, opset: int, outer: Places | None) -> None:
-        self._table, self._opset = table, opset
-        self._places: MutableMapping[Dim, SizeSource] = {} if outer is None else ChainMap({}, outer._places)
+        self._table = table
+        self._opset = opset
+        self._sources: MutableMapping[Dim, SizeSource] = {}
+        if outer is not None:
+            self._sources = ChainMap({}, outer._sources)
 
     def note(self, value: ir.Value, sizes: Sizes, *, is_dim: bool) -> None:
+        """Make `value` the source of those of its sizes that have none yet."""
         for position, size in enumerate(sizes.elements):
-            if isinstance(size, Expr) and self._place(size) is None:
+            if isinstance(size, Expr) and self._source(size) is None:
                 # Arithmetic is as cheap as reading a computed tensor, and keeps nothing from being fused.
                 if value.producer() is None or self._arithmetic(size) is None:
-                    self._places[size] = SizeSource(value, sizes, position, is_dim)
+                    self._sources[size] = SizeSource(value, sizes, position, is_dim)
 
     def recipe(self, wanted: Sizes) -> Planned | None:
-        """None if one of the sizes is nowhere to be had."""
+        """Return the node that makes `wanted`, or None if one of the sizes has no source."""
         elements = wanted.elements
-        if len(elements) == 1 and len(wanted.shape) < 2 and self._place(elements[0]) is None:
+        if len(elements) == 1 and len(wanted.shape) < 2 and self._source(elements[0]) is None:
             computed = self._arithmetic(elements[0])
-            return computed if wanted.shape or computed is None else _recipe("Squeeze", Sizes.vector(elements))
-        if not all(isinstance(size, int) or self._place(size) or self._arithmetic(size) for size in elements):
+            if wanted.shape or computed is None:
+                return computed
+            return _recipe("Squeeze", Sizes.vector(elements))
+        if not all(isinstance(size, int) or self._source(size) or self._arithmetic(size) for size in elements):
             return None
         if len(wanted.shape) > 1:
             return _recipe("Reshape", Sizes.vector(elements), Sizes.vector(wanted.shape))
+
+        # One tensor may hold all of them in a row.
         for offset, size in enumerate(elements):
-            if (place := self._place(size)) is not None and (start := place.position - offset) >= 0:
-                if self._are_alike(place.sizes.elements[start : start + len(elements)], elements):
-                    return self._excerpt(place, start, wanted)
+            source = self._source(size)
+            if source is not None and source.position >= offset:
+                start = source.position - offset
+                if self._are_alike(source.sizes.elements[start : start + len(elements)], elements):
+                    return self._excerpt(source, start, wanted)
+
         parts: list[Sizes] = []
         for is_constant, group in groupby(elements, lambda size: isinstance(size, int)):
-            run = list(group)
-            parts += [Sizes.vector(run)] if is_constant else [Sizes.vector([size]) for size in run]
+            if is_constant:
+                parts.append(Sizes.vector(list(group)))
+            else:
+                parts += [Sizes.vector([size]) for size in group]
         return _recipe("Concat", *parts, axis=0)
 
     def _are_alike(self, a: Sequence[Dim], b: Sequence[Dim]) -> bool:
-        """Those of an outer graph may be simpler in this one."""
+        """Sizes of an outer graph may have a simpler form in this one."""
         return a == b or [*map(self._table.simplify, a)] == [*map(self._table.simplify, b)]
 
-    def _place(self, size: Dim) -> SizeSource | None:
-        place = self._places.get(size)
-        return place if place is not None and is_present(place.value) else None
+    def _source(self, size: Dim) -> SizeSource | None:
+        source = self._sources.get(size)
+        if source is not None and is_present(source.value):
+            return source
+        return None
 
-    def _excerpt(self, place: SizeSource, start: int, wanted: Sizes) -> Planned:
+    def _excerpt(self, source: SizeSource, start: int, wanted: Sizes) -> Planned:
+        """Return the node that takes `wanted` out of one source, from `start` on."""
         end = start + len(wanted.elements)
-        if not place.sizes.shape:
-            return _recipe("Reshape", place.value, Sizes.vector([1]))
-        if place.is_dim and wanted.shape == place.sizes.shape:
-            return _recipe("Shape", place.value)
-        if place.is_dim and self._opset >= 15:
+        if not source.sizes.shape:
+            return _recipe("Reshape", source.value, Sizes.vector([1]))
+        if source.is_dim and wanted.shape == source.sizes.shape:
+            return _recipe("Shape", source.value)
+        if source.is_dim and self._opset >= 15:
             if wanted.shape:
-                return _recipe("Shape", place.value, start=start, end=end)
+                return _recipe("Shape", source.value, start=start, end=end)
             return _recipe("Squeeze", Sizes.vector(wanted.elements))
         indices = Sizes(tuple(range(start, end)), wanted.shape)
-        return _recipe("Gather", place.sizes if place.is_dim else place.value, indices)
+        return _recipe("Gather", source.sizes if source.is_dim else source.value, indices)
 
     def _arithmetic(self, size: Dim) -> Planned | None:
-        """A single sum or product of input dims and numbers."""
+        """Return the one Add or Mul that makes `size` of input dims and numbers, if there is one."""
         terms = all_terms(size)
         operands: list[Dim]
         if len(terms) == 1:
             ((atoms, number),) = terms
-            op_type, operands = "Mul", [atom.dim for atom in atoms] + [number] * (number != 1)
+            op_type = "Mul"
+            operands = [atom.dim for atom in atoms]
+            if number != 1:
+                operands.append(number)
         elif all(not atoms or (len(atoms), number) == (1, 1) for atoms, number in terms):
-            op_type, operands = "Add", [atoms[0].dim if atoms else number for atoms, number in terms]
+            op_type = "Add"
+            operands = [atoms[0].dim if atoms else number for atoms, number in terms]
         else:
             return None
         if len(operands) != 2 or self._table.source(size) is not Source.INPUT:
             return None
         for operand in operands:
-            if isinstance(operand, Expr) and (operand.atom is None or operand.atom.args or not self._place(operand)):
+            if isinstance(operand, Expr) and (operand.atom is None or operand.atom.args or not self._source(operand)):
                 return None
         return _recipe(op_type, *(Sizes.vector([operand]) for operand in operands))
 
 
 def is_present(value: ir.Value) -> bool:
+    """Return whether `value` has not been removed from its graph."""
     node = value.producer()
     return node is None or node.graph is not None

@@ -1,7 +1,5 @@
-"""symdims as `onnx_ir.passes` classes. Each changes the model in place, and its result carries a report."""
+"""These classes are `onnx_ir` passes. Each changes the model in place, and its result carries a report."""
 
-from symdims.passes._name_dims import NameDimsPass
-from symdims.passes._passes import FusePass, InferShapesPass, OptimizePass, SimplifyShapesPass
-from symdims.passes._result import PassResult
+from symdims.passes._passes import FusePass, InferShapesPass, NameDimsPass, OptimizePass, PassResult, SimplifyShapesPass
 
 __all__ = ["FusePass", "InferShapesPass", "NameDimsPass", "OptimizePass", "PassResult", "SimplifyShapesPass"]

@@ -1,4 +1,4 @@
-"""Plan and insert the new nodes of a model whose sizes change."""
+"""This module inserts the new nodes of a model whose sizes change."""
 
 from __future__ import annotations
 
@@ -10,13 +10,11 @@ import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._graph.walks import defined_values
-from symdims._graph.walks import read_by as read_by
 from symdims._ops.axis_maps import Regrouped, Term, spelled_out
-from symdims._rewriter.constants import named
-from symdims._rewriter.context import GraphFacts
+from symdims._rewriter.constants import Contents, add_initializer
 from symdims._rewriter.names import Names
-from symdims._rewriter.plan import Operand, Output, Planned, in_form_of_opset
-from symdims._rewriter.plan_builder import PlanBuilder
+from symdims._rewriter.node_builder import NodeBuilder
+from symdims._rewriter.plan import Operand
 from symdims._transforms.dynamic.request import AxisNames
 
 
@@ -60,56 +58,34 @@ def name_axes(model: ir.Model, names: AxisNames) -> None:
             value.shape = None
 
 
-class Sketch(PlanBuilder):
-    def __init__(self, facts: GraphFacts, measurable: Sequence[ir.Value]) -> None:
-        super().__init__(facts, measurable, any_formula=True)
-
-
 class NodeInserter:
-    """Turns planned nodes into real ones. Unlike the editor, it may change what a value holds."""
+    """An inserter turns planned nodes into real ones. Unlike the editor, it may change what a value holds."""
 
     def __init__(self, model: ir.Model, opset: int) -> None:
-        self._graph, self._opset = model.graph, opset
+        self._graph = model.graph
+        self._opset = opset
         self.names = Names(model.graph)
         self.names.fresh("")  # The first call notes the names that are in use now.
-        self._built: dict[Planned, ir.Node] = {}
+        self._builder = NodeBuilder(opset, self.names, self._add_constant)
         self._pending: list[ir.Node] = []
 
     def value(self, x: Operand) -> ir.Value:
         """Build `x`. Its nodes wait for the next call of `insert_before`."""
-        if isinstance(x, ir.Value):
-            return x
-        if not isinstance(x, Planned | Output):
-            name = self.names.fresh("constant")
-            tensor = named(np.array(x) if isinstance(x, np.ndarray) else x, name)
-            shape = ir.Shape(tensor.shape.numpy())
-            value = ir.Value(name=name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=shape)
-            self._graph.register_initializer(value)
-            return value
-        planned, position = x if isinstance(x, Output) else (x, 0)
-        if planned not in self._built:
-            self._built[planned] = self._node(planned)
-        output = self._built[planned].outputs[position]
-        output.name = output.name or self.names.fresh("output")
-        return output
+        return self._builder.value(x, "dynamic", self._add_node)
 
-    def _node(self, planned: Planned) -> ir.Node:
-        domain, _, op_type = planned.op.rpartition(".")
-        is_missing = not domain and onnx.defs.has(op_type) and not onnx.defs.has(op_type, self._opset)
+    def _add_constant(self, contents: Contents) -> ir.Value:
+        if isinstance(contents, np.ndarray):
+            contents = np.array(contents)  # A view would keep all of its source in memory.
+        return add_initializer(self._graph, contents, self.names.fresh("constant"))
+
+    def _add_node(self, node: ir.Node) -> None:
+        op_type = node.op_type
+        is_missing = not node.domain and onnx.defs.has(op_type) and not onnx.defs.has(op_type, self._opset)
         if is_missing and op_type != "LayerNormalization":  # ONNX Runtime has that at every opset.
             raise CannotFree(f"it takes a {op_type}, which opset {self._opset} lacks: ask for a newer opset too")
-        if op_type == "Slice" and len(planned.inputs) > 1 and self._opset < 10:
+        if op_type == "Slice" and len(node.inputs) > 1 and self._opset < 10:
             raise CannotFree("it takes a Slice with computed bounds, and so opset 10: ask for a newer opset too")
-        operands, attributes = in_form_of_opset(planned, self._opset)
-        inputs = [None if each is None else self.value(each) for each in operands]
-        outputs = [ir.Value(name="") for _ in range(planned.output_count)]
-        if planned.restates:
-            for output, old in zip(outputs, planned.restates.outputs):
-                output.name = old.name and self.names.fresh(op_type.lower())
-        name = self.names.fresh(f"symdims/dynamic/{op_type}")
-        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=name)
         self._pending.append(node)
-        return node
 
     def insert_before(self, anchor: ir.Node | ir.Graph) -> list[ir.Node]:
         """Insert the nodes that were built since the last call, before a node or at the end of a graph."""

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._graph.walks import all_nodes
-from symdims._rewriter.context import RewriteContext, operand
+from symdims._graph.walks import all_nodes, reachable
+from symdims._rewriter.context import GraphFacts, operand
 
 PIXEL_SCALES = (255, 127.5)
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Cast")
@@ -24,11 +24,11 @@ _GELU = (2, math.sqrt(2), 0.044715, math.sqrt(2 / math.pi))
 class KnownLayers:
     """Holds the numbers that each node is expected to have, as a part of a known layer."""
 
-    def __init__(self, context: RewriteContext) -> None:
-        self._site = context
+    def __init__(self, context: GraphFacts) -> None:
+        self._facts = context
         self._expected: dict[ir.Node, dict[float, str]] = defaultdict(dict)
         self._windows: set[int] = set()  # These are the kernel sizes and strides of all convolutions.
-        nodes = all_nodes(context.editor.model.graph)
+        nodes = all_nodes(context.model.graph)
         for node in nodes:
             if node.op_type == "Conv":
                 self._windows.update(node.attributes.get_ints("strides", ()))
@@ -49,7 +49,7 @@ class KnownLayers:
         return None
 
     def _recognize(self, node: ir.Node) -> None:
-        op, users, result = node.op_type, node.successors(), self._site[node.outputs[0]]
+        op, users, result = node.op_type, node.successors(), self._facts[node.outputs[0]]
         if op == "Softmax":
             scores = _upstream(node, _AROUND_SCORES)
             for matmul in scores:
@@ -58,7 +58,7 @@ class KnownLayers:
         elif "Attention" in op:
             heads = node.attributes.get_int("num_heads") or node.attributes.get_int("q_num_heads") or 1
             self._expect_roots(_upstream(node, _AROUND_SCORES), operand(node, 0), heads)
-        elif op == "Gather" and self._site.stored(operand(node, 0)):
+        elif op == "Gather" and self._facts.stored(operand(node, 0)):
             self._expect_roots(users, node.outputs[0])
         elif op in ("Erf", "Tanh") and any(user.op_type == "Add" for user in users):
             self._expect(_around(node), _GELU, "a part of Gelu")
@@ -78,7 +78,7 @@ class KnownLayers:
 
     def _expect_roots(self, nodes: Collection[ir.Node], vectors: ir.Value, heads: int = 1) -> None:
         """Expect the root of the vectors' size. Attention may split it between query and key."""
-        size = (self._site[vectors].shape or [0])[-1]
+        size = (self._facts[vectors].shape or [0])[-1]
         if isinstance(size, int) and size > 0:
             root = math.sqrt(size / heads)
             self._expect(nodes, [root, math.sqrt(root)], "the root of a feature size")
@@ -95,11 +95,13 @@ def is_angle(node: ir.Node) -> bool:
 
 def _upstream(start: ir.Node, through: Collection[str]) -> list[ir.Node]:
     """Return `start` and the nodes before it, up to the first whose operator is not in `through`."""
-    found = [start]
-    for node in found:
+
+    def sources(node: ir.Node) -> Sequence[ir.Node]:
         if node is start or node.op_type in through:
-            found += [each for each in node.predecessors() if each not in found]
-    return found
+            return node.predecessors()
+        return ()
+
+    return list(reachable([start], sources))
 
 
 def _operators_before(start: ir.Node, through: Collection[str]) -> set[str]:

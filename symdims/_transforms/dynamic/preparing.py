@@ -12,7 +12,7 @@ from symdims._ops import RESHAPES
 from symdims._ops.layout import permutation
 from symdims._ops.slicing import cuts
 from symdims._ort.hazards import Hazards
-from symdims._rewriter.context import RewriteContext, on, operand, operands, producer
+from symdims._rewriter.context import GraphFacts, RewriteContext, on, operand, operands, producer
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
 from symdims._rewriter.plan import Plan, new
@@ -26,7 +26,7 @@ BEFORE_LENGTHS = ("unused", "indexing", "sequences")
 BEFORE_BATCH = (*BEFORE_LENGTHS, "constants", "folding", "branches", "slices", "chunks", "loops", "duplicates")
 
 
-def simplified(model: ir.Model, families: Sequence[str]) -> RewriteContext:
+def simplified(model: ir.Model, families: Sequence[str]) -> GraphFacts:
     """Run only these families of simplifications, and return the facts about the result."""
     options = Options(skip=frozenset([GUARD, *names_in(SIMPLIFICATIONS)]) - set(families))
     inferred = Inference(model)
@@ -38,7 +38,7 @@ def simplified(model: ir.Model, families: Sequence[str]) -> RewriteContext:
     run_to_fixpoint(editor, [*SIMPLIFICATIONS, {"indexing": [fill_where], "slices": [drop_idle_cuts]}], log)
     if editor.edits:
         editor = Editor(Inference(model), options)
-    return RewriteContext(editor, ir.node("Identity", []))
+    return GraphFacts(editor)
 
 
 def _sized_by_model(inferred: Inference) -> Iterator[ir.Value]:

@@ -36,7 +36,7 @@ def batched(batch: BatchState, node: ir.Node) -> Results:
     """Return the node's results for every row, in the cheapest way that keeps the rows apart."""
     if node.op_type in RESHAPES and not batch.is_in(node.inputs[1:]):
         return {node.outputs[0]: _reshaped(batch, node)}
-    axes = batch.context.editor.inferred.axis_map(node)
+    axes = batch.context.inferred.axis_map(node)
     if axes is None:
         raise Declined("it is not known to treat each row by itself")
     for special_case in (special_cases.by_row_numbers, special_cases.regrouped, special_cases.rotary):
@@ -169,7 +169,7 @@ def _apply(batch: BatchState, node: ir.Node, axes: AxisMap, choice: ParallelChoi
     if axes.terms.target is None:
         made = restated(node, inputs, result_dims)
     else:
-        made = resized(batch.sketch, node, axes, inputs, result_dims)
+        made = resized(batch.builder, node, axes, inputs, result_dims)
     return {
         y: batch.wrap(result_of(made, y.index() or 0), y, place, numbered_by)._replace(is_sure=is_sure)
         for y, place in places.items()

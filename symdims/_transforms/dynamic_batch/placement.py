@@ -19,9 +19,10 @@ from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._ops.axis_maps import Factor
 from symdims._ops.tensor import INTEGER_RANGES
 from symdims._rewriter.clone_node import with_dims
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined, Operand, new
-from symdims._transforms.dynamic.building import CannotFree, NodeInserter, Sketch, describe
+from symdims._rewriter.plan_builder import PlanBuilder
+from symdims._transforms.dynamic.building import CannotFree, NodeInserter, describe
 
 MIXES = "it works across the axis that holds the batch, so rows may mix"
 # What a value gains from one row to the next: one number, or one for each position of the last axis.
@@ -56,11 +57,11 @@ class BatchedValue(NamedTuple):
 class BatchState:
     """Holds the values that have the batch. An exported batch of 1 may be moved to wherever a node takes it."""
 
-    def __init__(self, context: RewriteContext, exported: int, size: Dim) -> None:
+    def __init__(self, context: GraphFacts, exported: int, size: Dim) -> None:
         self.context, self.exported, self.size = context, exported, size
-        self.sketch = Sketch(context, ())
-        self.sketch.table = context.table.given(at_least(size, 1)) or context.table
-        self.inserter = NodeInserter(context.editor.model, context.opset)
+        self.builder = PlanBuilder(context, any_formula=True)
+        self.builder.table = context.table.given(at_least(size, 1)) or context.table
+        self.inserter = NodeInserter(context.model, context.opset)
         self.rows: dict[ir.Value, BatchedValue] = {}
         self.shapes: dict[ir.Value, ir.Value] = {}  # These stand in for the results of Shape and Size.
         self.offsets = RowOffsets(self)
@@ -77,7 +78,7 @@ class BatchState:
 
     def record(self, value: ir.Value, rows: BatchedValue) -> None:
         self.rows[value] = rows
-        self.sketch.measure(self.inserter.value(rows.x), self.sketch.dims(rows.x))
+        self.builder.measure(self.inserter.value(rows.x), self.builder.dims(rows.x))
 
     def receive(self, value: ir.Value, place: BatchAxis, *, is_sure: bool = False) -> None:
         """Record that `value` itself gets the batch, from the caller or from a subgraph."""
@@ -91,7 +92,7 @@ class BatchState:
             if place is None:
                 continue
             self.require_same_rows(value, place)
-            if (value, place) not in made or graph is not self.context.editor.model.graph:
+            if (value, place) not in made or graph is not self.context.model.graph:
                 result = self.inserter.value(new("Identity", self.arranged(value, place)))
                 if value.graph is graph and value.producer() is not None:
                     result.name, value.name = value.name, self.inserter.names.fresh("replaced")
@@ -147,15 +148,15 @@ class BatchState:
             ones_ahead = (1,) * (len(front) - axis)
             ones_behind = (1,) * (len(back) - len(dims[axis + 1 :]))
             view = [*dims[:axis], *ones_ahead, self.size, *ones_behind, *dims[axis + 1 :]]
-            single = self.sketch.reshape(self.arranged(value, BatchAxis(axis), dims), view)
-            x = self.sketch.expand(single, [*front, self.size, *back])
+            single = self.builder.reshape(self.arranged(value, BatchAxis(axis), dims), view)
+            x = self.builder.expand(single, [*front, self.size, *back])
         elif self.is_at(value, dims, place):
             x = self.rows[value].x
         elif self.exported == 1:
             x = self._moved(self.rows[value], product(front), product(back))
         else:
             raise Declined(MIXES)
-        return self.sketch.reshape(x, self.grown(dims, place))
+        return self.builder.reshape(x, self.grown(dims, place))
 
     def in_front(self, value: ir.Value, rank: int = 0) -> Operand:
         """Return `value` with an exported batch of 1 as a new first axis, before at least `rank` others."""
@@ -172,18 +173,18 @@ class BatchState:
         else:
             batch_first = BatchedValue(self._moved(rows, 1, outer * inner), 1, outer * inner, None)
             return self._moved(batch_first, outer, inner)
-        return self.sketch.transposed(self.sketch.reshape(rows.x, view), [0, 2, 1, 3])
+        return self.builder.transposed(self.builder.reshape(rows.x, view), [0, 2, 1, 3])
 
     def _repeated(self, value: ir.Value, factor: Factor, front: list[Dim], back: list[Dim]) -> Operand:
         """Make any number of rows from the first row of a value that was built for the exported batch."""
-        sketch, dims = self.sketch, [*front, self.size, *back]
+        builder, dims = self.builder, [*front, self.size, *back]
         offsets = _SAME_ROWS if self.exported == 1 else self.offsets.of(value, factor)
         if offsets is None:
             raise _differs_by_row(describe(self.offsets.culprit or value))
-        first = sketch.first_along(sketch.reshape(value, [*front, self.exported, *back]), len(front))
+        first = builder.first_along(builder.reshape(value, [*front, self.exported, *back]), len(front))
         if offsets == _SAME_ROWS:
-            return sketch.expand(first, dims)
-        added = new("Mul", sketch.positions(dims, len(front)), sketch.vector(offsets))
+            return builder.expand(first, dims)
+        added = new("Mul", builder.positions(dims, len(front)), builder.vector(offsets))
         dtype = self.context[value].dtype
         if dtype is not ir.DataType.INT64:
             added = new("Cast", added, to=dtype)
@@ -226,7 +227,7 @@ class RowOffsets:
     """
 
     def __init__(self, batch: BatchState) -> None:
-        self._batch, self._site = batch, batch.context
+        self._batch, self._facts = batch, batch.context
         self._known: dict[tuple[ir.Value, Factor], Offsets | None] = {}
         self.culprit: ir.Value | None = None  # This is the last constant or input that followed no rule.
 
@@ -242,7 +243,7 @@ class RowOffsets:
         return self._known[value, factor]
 
     def _find(self, value: ir.Value, factor: Factor, depth: int) -> Offsets | None:
-        context, node, rows = self._site, value.producer(), self._batch.rows.get(value)
+        context, node, rows = self._facts, value.producer(), self._batch.rows.get(value)
         is_uniform = context[value].fill is not None or (node and node.op_type == "ConstantOfShape")
         if is_uniform or (rows and not rows.numbered_by):
             return _SAME_ROWS
@@ -256,7 +257,7 @@ class RowOffsets:
                 self.culprit = value
             return offsets
 
-        axes = context.editor.inferred.axis_map(node)
+        axes = context.inferred.axis_map(node)
         followed = axes and axes.follow(axes.outputs[value.index() or 0], factor)
         if not axes or not followed or depth >= _MAX_DEPTH:
             return None
@@ -272,7 +273,7 @@ class RowOffsets:
 
     def _combined(self, node: ir.Node, parts: list[Offsets], moves: bool) -> Offsets | None:
         """Return the offsets of a node's result, from those of its operands."""
-        context, op, result = self._site, node.op_type, node.outputs[0]
+        context, op, result = self._facts, node.op_type, node.outputs[0]
         widths = [x and context.dims(x)[-1:] for x in node.inputs]
         if op in ("Add", "Sub"):
             a, b = (np.array(offsets, object) for offsets in parts)

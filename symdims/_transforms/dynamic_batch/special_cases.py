@@ -70,10 +70,10 @@ def rotary(batch: BatchState, node: ir.Node) -> Results:
         return {}
     made = [batch.arranged(x, BatchAxis(0, 1, table_rows if i in tables else 1)) for i, x in enumerate(inputs)]
     if batch.exported == 1:
-        sketch, dims = batch.sketch, (batch.size, length)
+        builder, dims = batch.builder, (batch.size, length)
         if not lists_ids:  # The input only says where the row starts.
-            made[ids] = new("Add", sketch.reshape(made[ids], (batch.size, 1)), sketch.positions(dims, 1))
-        made[ids] = new("Add", made[ids], new("Mul", sketch.positions(dims, 0), sketch.vector([table_rows])))
+            made[ids] = new("Add", builder.reshape(made[ids], (batch.size, 1)), builder.positions(dims, 1))
+        made[ids] = new("Add", made[ids], new("Mul", builder.positions(dims, 0), builder.vector([table_rows])))
     return _rerun(batch, node, made, BatchAxis(0))
 
 
@@ -117,7 +117,7 @@ def in_blocks(batch: BatchState, node: ir.Node) -> Results:
         for y in node.outputs:
             end = begin + places[y].outer * batch.size * inner
             results.append(
-                new("Slice", *inputs, batch.sketch.vector([begin]), batch.sketch.vector([end]), ints([axis]))
+                new("Slice", *inputs, batch.builder.vector([begin]), batch.builder.vector([end]), ints([axis]))
             )
             begin = end
     numbered_by = next(filter(None, (batch.numbering(x, places[x]) for x in parts)), None)
@@ -194,7 +194,7 @@ def with_new_axis(batch: BatchState, node: ir.Node, axes: AxisMap) -> Results:
 
 
 def _indexing(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
-    sketch = batch.sketch
+    builder = batch.builder
     data, indices, *updates = operands(node)
     source = batch.in_front(data)
     batch_dims = node.attributes.get_int("batch_dims")
@@ -209,21 +209,21 @@ def _indexing(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
         return new("Gather", source, indices, axis=axis, dims=dims)
 
     # Each row has its own indices. GatherND takes those from the leading axes, so the gathered axis moves there.
-    listed = sketch.reshape(batch.in_front(indices), (batch.size, *index_dims, 1))
-    listed = new("Cast", listed, to=ir.DataType.INT64, dims=sketch.dims(listed))
-    source = sketch.transposed(source, [0, axis, *range(1, axis), *range(axis + 1, rank + 1)])
-    taken_dims = (batch.size, *index_dims, *sketch.dims(source)[2:])
+    listed = builder.reshape(batch.in_front(indices), (batch.size, *index_dims, 1))
+    listed = new("Cast", listed, to=ir.DataType.INT64, dims=builder.dims(listed))
+    source = builder.transposed(source, [0, axis, *range(1, axis), *range(axis + 1, rank + 1)])
+    taken_dims = (batch.size, *index_dims, *builder.dims(source)[2:])
     taken = new("GatherND", source, _with_row_numbers(batch, listed), dims=taken_dims)
     count = len(index_dims)
     perm = [0, *range(count + 1, count + axis), *range(1, count + 1), *range(count + axis, len(dims))]
-    return sketch.transposed(taken, perm)
+    return builder.transposed(taken, perm)
 
 
 def _with_row_numbers(batch: BatchState, indices: Operand) -> Operand:
     """Start each list of indices with the number of its row."""
-    sketch = batch.sketch
-    column = (*sketch.dims(indices)[:-1], 1)
-    return new("Concat", sketch.expand(sketch.positions(column, 0), column), indices, axis=-1)
+    builder = batch.builder
+    column = (*builder.dims(indices)[:-1], 1)
+    return new("Concat", builder.expand(builder.positions(column, 0), column), indices, axis=-1)
 
 
 def _einsum(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
@@ -238,7 +238,7 @@ def _einsum(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
 
 
 def _matmul(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
-    sketch, attributes = batch.sketch, node.attributes
+    builder, attributes = batch.builder, node.attributes
     a, b, *bias = filter(None, node.inputs)
     rank = max(len(batch.dims(a)), len(batch.dims(b)), 2)
     left = batch.in_front(a, rank)
@@ -247,12 +247,12 @@ def _matmul(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
     else:
         right = batch.in_front(b, rank)
     if node.op_type == "MatMul":
-        matrix_dims = (*dims[: rank - 1], sketch.dims(left)[-2], sketch.dims(right)[-1])
-        return sketch.reshape(new("MatMul", left, right, dims=matrix_dims), dims)
+        matrix_dims = (*dims[: rank - 1], builder.dims(left)[-2], builder.dims(right)[-1])
+        return builder.reshape(new("MatMul", left, right, dims=matrix_dims), dims)
     if attributes.get_int("transA"):
-        left = sketch.transposed(left, [0, 2, 1])
+        left = builder.transposed(left, [0, 2, 1])
     if attributes.get_int("transB"):
-        right = sketch.transposed(right, [0, 2, 1])
+        right = builder.transposed(right, [0, 2, 1])
     dtype = (batch.context[a].dtype or ir.DataType.FLOAT).numpy()
     alpha, beta = (np.array(attributes.get_float(name, 1.0), dtype) for name in ("alpha", "beta"))
     result = new("Mul", new("MatMul", left, right), alpha, dims=dims)

@@ -9,13 +9,13 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, symbol, symbols
-from symdims._graph.walks import all_nodes, is_used, op_name, subgraphs
+from symdims._graph.walks import all_nodes, is_used, op_name, read_by, subgraphs
 from symdims._inference.result import Inference
 from symdims._ops import RANDOM
 from symdims._ops.tensor import Real
-from symdims._rewriter.context import RewriteContext, operand, operands
+from symdims._rewriter.context import GraphFacts, operand, operands
 from symdims._rewriter.plan import Declined, Operand, new
-from symdims._transforms.dynamic.building import CannotFree, describe, name_axes, read_by
+from symdims._transforms.dynamic.building import CannotFree, describe, name_axes
 from symdims._transforms.dynamic.known_layers import KnownLayers
 from symdims._transforms.dynamic.request import AxisNames
 from symdims._transforms.dynamic_batch.parallel import batched
@@ -25,13 +25,13 @@ _PATHS = "rows may take different paths through it"
 
 
 def free_batch(
-    context: RewriteContext, exported: int, size: Dim, axes: Mapping[str, int]
+    context: GraphFacts, exported: int, size: Dim, axes: Mapping[str, int]
 ) -> tuple[dict[str, int], dict[str, int]]:
     """Free the batch, which lies on these `axes` of the inputs and of some outputs.
 
     Returns how often each output holds the whole batch, if that is more than once, and on which axis.
     """
-    graph = context.editor.model.graph
+    graph = context.model.graph
     batch = BatchState(context, exported, size)
     for value in graph.inputs:
         if value.name and value.name in axes:
@@ -63,9 +63,9 @@ def refuse_measured_batch(model: ir.Model, names: AxisNames, name: str) -> None:
                     )
 
 
-def refuse_baked_batch(context: RewriteContext, size: int) -> None:
+def refuse_baked_batch(context: GraphFacts, size: int) -> None:
     """Refuse `x / 8` in an export with a batch of 8, unless the 8 is something else."""
-    nodes = all_nodes(context.editor.model.graph)
+    nodes = all_nodes(context.model.graph)
     values = filter(None, (value for node in nodes for value in node.inputs))
     is_other_dim = any((context[value].shape or ()).count(size) > 1 for value in values)
     if size <= 2 or is_other_dim:  # The factors 2 and 1/2 are everywhere.
@@ -91,7 +91,7 @@ def _batch_graph(batch: BatchState, graph: ir.Graph) -> None:
                 raise Declined("it draws its numbers for the exported batch")
             if not batch.is_in(read_by(node)):
                 for value in filter(is_used, node.outputs):
-                    batch.sketch.measure(value, batch.context[value].shape or ())
+                    batch.builder.measure(value, batch.context[value].shape or ())
             elif node.op_type in ("Shape", "Size"):
                 batch.shapes[node.outputs[0]] = batch.inserter.value(_exported_shape(batch, node.outputs[0]))
             elif subgraphs(node):
@@ -108,10 +108,10 @@ def _batch_graph(batch: BatchState, graph: ir.Graph) -> None:
 def _exported_shape(batch: BatchState, value: ir.Value) -> Operand:
     """Return a Shape's result for the exported batch, which all values computed from it go on describing."""
     result = batch.context[value]
-    if result.symbolic_ints is None or value in batch.context.editor.model.graph.outputs:
+    if result.symbolic_ints is None or value in batch.context.model.graph.outputs:
         raise Declined("its result has no place for the batch")
     sizes = list(map(batch.context.table.simplify, result.symbolic_ints))
-    return new("Identity", batch.sketch.vector(sizes) if result.rank else batch.sketch.scalar(sizes[0]))
+    return new("Identity", batch.builder.vector(sizes) if result.rank else batch.builder.scalar(sizes[0]))
 
 
 def _place_in_output(batch: BatchState, value: ir.Value, wanted: int | None) -> BatchAxis | None:
@@ -187,7 +187,7 @@ def _batch_branches(batch: BatchState, node: ir.Node) -> list[BatchAxis | None]:
     """Batch both branches of an If, and return the place of the batch in each result."""
     graphs = subgraphs(node)
     for graph in graphs:
-        with batch.sketch.inside():
+        with batch.builder.inside():
             _batch_graph(batch, graph)
     places = []
     for result, *values in zip(node.outputs, *(graph.outputs for graph in graphs)):
@@ -197,7 +197,7 @@ def _batch_branches(batch: BatchState, node: ir.Node) -> list[BatchAxis | None]:
             raise Declined("its branches give results of different sizes along the batch")
         places.append(place)
     for graph in graphs:
-        with batch.sketch.inside():
+        with batch.builder.inside():
             for value in filter(batch.rows.get, graph.outputs):
                 batch.record(value, batch.rows[value])  # Sizes can be read off it again.
             batch.set_outputs(graph, places)
@@ -228,7 +228,7 @@ def _batch_loop(batch: BatchState, node: ir.Node) -> list[BatchAxis | None]:
     batch.inserter.insert_before(node)
 
     carried = list(map(places.get, body.inputs[2:]))
-    with batch.sketch.inside():
+    with batch.builder.inside():
         for inner, place in places.items():
             batch.receive(inner, place)
             inner.shape = ir.Shape([None] * len(batch.dims(inner)))

@@ -15,9 +15,9 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import Dim, exact_quotient
-from symdims._graph.walks import all_nodes
+from symdims._graph.walks import all_nodes, read_by
 from symdims._rewriter.context import operand, optional_operand, producer
-from symdims._transforms.dynamic.building import CannotFree, describe, read_by
+from symdims._transforms.dynamic.building import CannotFree, describe
 from symdims._transforms.dynamic.known_layers import KnownLayers, is_angle
 from symdims._transforms.dynamic_length.formulas import SMALL, Array
 from symdims._transforms.dynamic_length.size_operands import INDEXING
@@ -160,7 +160,7 @@ class BakedSizeCheck:
         if op == "Tile":
             return [exact_quotient(dim, own) or 1 for own, dim in zip(before, after)]
         data = self._data.intersection(node.inputs)
-        axes = self._walk.old.editor.inferred.axis_map(node)
+        axes = self._walk.old.inferred.axis_map(node)
         is_layer = (axes and axes.terms.macs != 0) or (op == "Gather" and node.inputs[1] in data) or is_angle(node)
         cuts_features = op in ("Slice", "TopK") and self._found.has_free(before)
         if not data or is_layer or cuts_features or op in _REGROUPING:

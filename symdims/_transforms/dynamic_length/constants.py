@@ -46,7 +46,7 @@ def rebuild_constant(walk: LengthWalk, node: ir.Node, index: int) -> None:
     if made is None:
         sizes = " by ".join(str(found.size(dims[axis])) for axis in varying or wanted)
         made = walk.stand_in(value, dims, f"{describe(value)} was made for {sizes} positions, and does not show others")
-    walk.set_operand(node, index, walk.sketch.expand(made, dims))
+    walk.set_operand(node, index, walk.builder.expand(made, dims))
 
 
 def _is_uniform(array: Array, axis: int) -> bool:
@@ -82,7 +82,7 @@ def _as_range(walk: LengthWalk, array: Array, dims: Sequence[Dim], varying: Sequ
         return None
     made: Operand = first
     for axis, step in steps.items():
-        counted = new("Cast", walk.sketch.positions(dims, axis, start or 0), to=ir.DataType.from_numpy(array.dtype))
+        counted = new("Cast", walk.builder.positions(dims, axis, start or 0), to=ir.DataType.from_numpy(array.dtype))
         made = new("Add", made, new("Mul", counted, step), dims=dims)
     return made
 
@@ -96,8 +96,8 @@ def _as_causal_mask(walk: LengthWalk, array: Array, dims: Sequence[Dim], rows: i
         triangle = np.tri(count, length, length - count - strict, bool)
         if count > length or length <= SMALL or not np.array_equal(plane, np.where(triangle, seen, hidden)):
             continue
-        last_seen = walk.sketch.positions(dims, queries, dims[keys] - dims[queries] - strict)
-        is_hidden = new("Greater", walk.sketch.positions(dims, keys), last_seen)
+        last_seen = walk.builder.positions(dims, queries, dims[keys] - dims[queries] - strict)
+        is_hidden = new("Greater", walk.builder.positions(dims, keys), last_seen)
         if array.dtype.kind != "b":
             choices = [np.moveaxis(each, (-2, -1), (queries, keys)) for each in (hidden, seen)]
             return new("Where", is_hidden, *choices, dims=dims)
@@ -126,7 +126,7 @@ def _as_table(walk: LengthWalk, array: Array, dims: Sequence[Dim], varying: Sequ
     if not is_table or len(np.unique(plane[:4])) <= 2 or _is_stretched(walk, table.astype(float)):
         return None
     walk.assume(at_least(len(plane), length))
-    return new("Slice", array, ints([0] * rank), walk.sketch.vector([length] * rank), ints(varying), dims=dims)
+    return new("Slice", array, ints([0] * rank), walk.builder.vector([length] * rank), ints(varying), dims=dims)
 
 
 def _is_stretched(walk: LengthWalk, table: Array) -> bool:

@@ -21,7 +21,7 @@ _SIZED_BY_CONSTANT = ("ConstantOfShape", "Expand", "Resize", "Slice", "Tile")
 
 def match_operands(walk: LengthWalk, node: ir.Node) -> None:
     """Give the operands one dim for each factor of the node's axis map."""
-    axes = walk.old.editor.inferred.axis_map(node)
+    axes = walk.old.inferred.axis_map(node)
     if axes is None:
         return
     holders = defaultdict(list)
@@ -121,7 +121,7 @@ def operand_demands(
 
 def _parallel_axes(walk: LengthWalk, node: ir.Node, value: ir.Value, axis: int) -> list[tuple[int, int]]:
     """Return each operand's index and axis that the node's axis map passes on to this axis of `value`."""
-    axes = walk.old.editor.inferred.axis_map(node)
+    axes = walk.old.inferred.axis_map(node)
     if axes is None or node.op_type in ("Tile", "Resize"):
         return []
     terms, dims = axes.terms, walk.old_dims(value)

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, symbol
-from symdims._graph.walks import is_used, subgraphs
-from symdims._rewriter.context import RewriteContext
+from symdims._graph.walks import is_used, read_by, subgraphs
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined
-from symdims._transforms.dynamic.building import CannotFree, describe, read_by
+from symdims._transforms.dynamic.building import CannotFree, describe
 from symdims._transforms.dynamic.request import AxisNames
 from symdims._transforms.dynamic_length.baked_sizes import BakedSizeCheck
 from symdims._transforms.dynamic_length.constants import rebuild_constant
@@ -23,7 +23,7 @@ from symdims._transforms.dynamic_length.walk import LengthWalk
 _MAX_WALKS = 12
 
 
-def free_lengths(context: RewriteContext, names: AxisNames, exported: Mapping[str, int]) -> LengthWalk:
+def free_lengths(context: GraphFacts, names: AxisNames, exported: Mapping[str, int]) -> LengthWalk:
     """Return the last walk, which holds the new model.
 
     A later node may determine an earlier constant, so the walks go on while they find something new.
@@ -71,7 +71,7 @@ def _visit(walk: LengthWalk, node: ir.Node) -> None:
     for value in filter(is_used, node.outputs):
         if walk[value].shape is None and any(x and found.has_free(walk.dims(x)) for x in node.inputs):
             raise CannotFree(f"the size of the result of {describe(node)} is not known")
-    if walk.inferred.conflicts and not walk.old.editor.inferred.conflicts:
+    if walk.inferred.conflicts and not walk.old.inferred.conflicts:
         raise CannotFree(f"{describe(node)} only runs at the exported size")
     if walk.table.version != version:
         _refuse_if_pinned(walk, node)

@@ -56,7 +56,7 @@ def reshape(walk: LengthWalk, node: ir.Node) -> None:
     is_reordered = Counter(map(found.size, before)) == Counter(old) and Counter(before) != Counter(dims)
     if is_reordered and not computed and -1 not in entries:  # The free axis may be either one.
         raise CannotFree(_undetermined(node, 1, f"has the sizes of its input in another order, {old}"))
-    walk.replace(node, walk.sketch.reshape(walk.operand(node), dims))
+    walk.replace(node, walk.builder.reshape(walk.operand(node), dims))
 
 
 def expand(walk: LengthWalk, node: ir.Node) -> None:
@@ -133,7 +133,7 @@ def slice_(walk: LengthWalk, node: ir.Node) -> None:
         walk.replace(node, walk.stand_in(node.outputs[0], dims, reason))
     elif rebuilt != listed:
         axes, starts, ends, steps = zip(*filter(None, rebuilt))
-        walk.replace(node, new("Slice", walk.operand(node), *map(walk.sketch.vector, (starts, ends, axes, steps))))
+        walk.replace(node, new("Slice", walk.operand(node), *map(walk.builder.vector, (starts, ends, axes, steps))))
 
 
 def _rebuilt_cut(walk: LengthWalk, cut: Cut, dim: Dim, wanted: Dim | None) -> Cut | None:

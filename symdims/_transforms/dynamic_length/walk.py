@@ -17,10 +17,11 @@ from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.facts import Basis, Fact
 from symdims._inference.result import Inference
 from symdims._ops.tensor import Tensor
-from symdims._rewriter.context import RewriteContext, operand
+from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Operand, new
-from symdims._transforms.dynamic.building import CannotFree, NodeInserter, Sketch, name_axes
+from symdims._rewriter.plan_builder import PlanBuilder
+from symdims._transforms.dynamic.building import CannotFree, NodeInserter, name_axes
 from symdims._transforms.dynamic.request import AxisNames
 from symdims._transforms.dynamic_length.findings import LengthFindings
 
@@ -31,10 +32,10 @@ class LengthWalk:
     `old` describes the original, which stays as it is. `inferred` describes the copy.
     """
 
-    def __init__(self, old: RewriteContext, found: LengthFindings, names: AxisNames) -> None:
+    def __init__(self, old: GraphFacts, found: LengthFindings, names: AxisNames) -> None:
         self.old, self.found = old, found
-        self.original = old.editor.model.graph
-        self.model = old.editor.model.clone()
+        self.original = old.model.graph
+        self.model = old.model.clone()
         graph = self.model.graph
         name_axes(self.model, names)
         self._inserter = NodeInserter(self.model, old.opset)
@@ -43,7 +44,7 @@ class LengthWalk:
         graph.remove(list(graph))
         self.inferred = Inference(self.model, UserAssumptions())
         self.table = self.inferred.table()
-        self.sketch = Sketch(RewriteContext(Editor(self.inferred, old.editor.options), ir.node("Identity", [])), ())
+        self.builder = PlanBuilder(GraphFacts(Editor(self.inferred, old.options)), any_formula=True)
         self.doubts: list[CannotFree] = []  # These stand, unless a later node determines the sizes.
         self.guesses: list[str] = []  # These are taken to hold at other sizes, and the verdict lists them.
         self.earlier_dims: set[Dim] = set()
@@ -94,16 +95,16 @@ class LengthWalk:
         value = self._inserter.value(x)
         for node in self._inserter.insert_before(self.model.graph):
             self.inferred.update(node)
-        for condition in self.sketch.assumptions:
+        for condition in self.builder.assumptions:
             self.assume(condition[0], Basis.NONEMPTY)
-        self.sketch.table, self.sketch.assumptions = self.table, ()
+        self.builder.table, self.builder.assumptions = self.table, ()
         return value
 
     def set_operand(self, node: ir.Node, index: int, x: Operand) -> None:
         self.twins[node].replace_input_with(index, self._build(x))
 
     def set_sizes(self, node: ir.Node, index: int, dims: Sequence[Dim]) -> None:
-        self.set_operand(node, index, self.sketch.vector(dims))
+        self.set_operand(node, index, self.builder.vector(dims))
 
     def replace(self, node: ir.Node, result: Operand) -> None:
         """Give the node another result. The twin stays as an Identity, for its name."""
@@ -117,7 +118,7 @@ class LengthWalk:
         """Note a doubt and return a dummy, so that the walk can go on and learn what later nodes need."""
         self.doubts.append(CannotFree(reason))
         dtype = self.old[value].dtype or ir.DataType.FLOAT
-        return new("Expand", np.ones((), dtype.numpy()), self.sketch.vector(dims), dims=dims)
+        return new("Expand", np.ones((), dtype.numpy()), self.builder.vector(dims), dims=dims)
 
     def infer(self, node: ir.Node) -> None:
         """Append the node's twin to the copy, and infer its results."""
@@ -125,7 +126,7 @@ class LengthWalk:
         self.model.graph.append(twin)
         self.inferred.update(twin)
         for value in node.outputs:
-            self.sketch.measure(self._values[value], self.dims(value))
+            self.builder.measure(self._values[value], self.dims(value))
             self._note(value)
 
     def _note(self, value: ir.Value) -> None:

@@ -1,0 +1,63 @@
+"""Planned nodes become nodes of onnx-ir here, and nowhere else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._rewriter.constants import Contents
+from symdims._rewriter.names import Names
+from symdims._rewriter.plan import Operand, Output, Planned, in_form_of_opset
+
+_PLANNED = (Planned, Output)
+
+
+@dataclass
+class NodeBuilder:
+    """A builder makes each planned node once, in the form that the opset takes."""
+
+    opset: int
+    names: Names
+    add_constant: Callable[[Contents], ir.Value]
+    built: dict[Planned, ir.Node] = field(default_factory=dict)
+
+    def value(self, x: Operand, rule: str, insert: Callable[[ir.Node], None]) -> ir.Value:
+        """Build `x`. Each new node is named after `rule`, and goes to `insert` after its sources."""
+        if not isinstance(x, _PLANNED):
+            # The test for an array is much faster than that for a value.
+            if not isinstance(x, np.ndarray) and isinstance(x, ir.Value):
+                return x
+            return self.add_constant(x)
+        planned, position = x if isinstance(x, Output) else (x, 0)
+        if planned not in self.built:
+            self.built[planned] = self._node(planned, rule, insert)
+        node = self.built[planned]
+        output = node.outputs[position]
+        # An output gets a name only once it is read. One without a name is left out of the node.
+        output.name = output.name or self.names.fresh(node.op_type.lower())
+        return output
+
+    def _node(self, planned: Planned, rule: str, insert: Callable[[ir.Node], None]) -> ir.Node:
+        operands, attributes = in_form_of_opset(planned, self.opset)
+        inputs = [None if each is None else self.value(each, rule, insert) for each in operands]
+        domain, _, op_type = planned.op.rpartition(".")
+        outputs = [ir.Value(name="") for _ in range(planned.output_count)]
+        if planned.restates:
+            for output, old in zip(outputs, planned.restates.outputs):
+                output.name = old.name and self.names.fresh(op_type.lower())
+        name = self.names.fresh(f"symdims/{rule}/{op_type}")
+        converted = list(map(_attribute, attributes, attributes.values()))
+        node = ir.Node(domain, op_type, inputs, converted, outputs=outputs, name=name)
+        insert(node)
+        return node
+
+
+def _attribute(name: str, value: Any) -> ir.Attr:
+    # onnx-ir is slow to tell a list of integers from a tensor.
+    if isinstance(value, list | tuple) and set(map(type, value)) == {int}:
+        return ir.AttrInt64s(name, value)
+    return ir.convenience.convert_attribute(name, value)
