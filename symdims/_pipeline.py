@@ -189,8 +189,8 @@ def _sort(model: ir.Model) -> dict[ir.Graph, list[ir.Node]]:
     if validation.check(model):
         return {}
     old_order = {}
-    for root in (model, *model.functions.values()):
-        for graph in (root.graph, *root.graph.subgraphs()):
+    for root in (model.graph, *(function.graph for function in model.functions.values())):
+        for graph in (root, *root.subgraphs()):
             old_order[graph] = list(graph)
     common.TopologicalSortPass()(model)
     return old_order

@@ -19,7 +19,8 @@ class Names:
 
     @cached_property
     def _counts(self) -> Counter[str | None]:
-        return Counter(each.name for each in (*defined_values(self._graph), *all_nodes(self._graph)))
+        named: list[ir.Value | ir.Node] = [*defined_values(self._graph), *all_nodes(self._graph)]
+        return Counter(each.name for each in named)
 
     def fresh(self, stem: str) -> str:
         """Return a name that no value or node of the model has."""

@@ -257,7 +257,7 @@ def _unrepeated(factors: Iterable[Factor]) -> list[Factor]:
 
 def _is_tiling(axes: Iterable[Axis]) -> bool:
     """Return whether some axes have several factors, and repeat in their outermost one alone."""
-    repeating = set()
+    repeating: set[int] = set()
     for axis in axes:
         if len(axis) > 1:
             repeating.update(index for index, factor in enumerate(axis) if factor.stride == 0)
