@@ -26,7 +26,7 @@ from symdims._verify.comparison.expectations import TrialMaker
 from symdims._verify.comparison.pair import ModelPair, Transforms
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.budget import Budget, Memory
-from symdims._verify.inputs.feeds import checked_feeds, given_outputs, required_inputs
+from symdims._verify.inputs.feeds import as_list, checked_feeds, given_outputs, required_inputs
 from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import given_sizes
 from symdims._verify.result import Gaps, Unverifiable, Verification
@@ -59,8 +59,6 @@ def verify(
     old, new = _as_model(original), _as_model(rewritten)
     if not _validation.check(new):
         new = snapshot(new)  # This sorts the nodes.
-    if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping):
-        feeds = list(feeds)
     try:
         transforms = Transforms(old, new)
     except NoReference as reason:
@@ -101,6 +99,7 @@ def _compare(
     fed_space = InputSpace(new_shapes, new) if transforms.records and new_shapes else space
     given = []
     if feeds is not None:
+        feeds = as_list(feeds)
         checked = checked_feeds(fed_space.shapes.model.graph, feeds)
         given_sizes(fed_space, checked)  # This refuses a feed that breaks an assumption.
         given = list(zip(checked, given_outputs(new.graph, feeds)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from symdims._graph.walks import all_nodes, subgraphs
+from symdims._graph.walks import all_nodes, reachable, subgraphs
 
 # By operator: the operand of which only the shape or the type is read.
 _FORM_ONLY = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}
@@ -57,11 +57,5 @@ def ancestors(
     step: Callable[[ir.Value], list[ir.Value]] = sources,
 ) -> Iterator[ir.Value]:
     """Yield `values` and all that feeds them, nearest first. The walk stops at an ancestor that `through` refuses."""
-    found = list(dict.fromkeys(values))
-    starts, seen = len(found), set(found)
-    for position, value in enumerate(found):
-        yield value
-        if position < starts or through(value):
-            fresh = [source for source in dict.fromkeys(step(value)) if source not in seen]
-            seen.update(fresh)
-            found += fresh
+    starts = dict.fromkeys(values)
+    return reachable(starts, lambda value: step(value) if value in starts or through(value) else ())

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from symdims._graph.walks import all_nodes
 from symdims._inference.assumptions import declared_shapes
 from symdims._verify.comparison.declared_dims import DeclaredDims
@@ -25,6 +27,7 @@ from symdims._verify.result import Gaps, Unverifiable, Verification, at_sizes, u
 from symdims._verify.runtime import Failed
 
 _EMPTY = "empty or NaN"
+_MANY = 8  # Fewer elements may be equal by chance.
 _RUNS_INSIDE = 4  # What a look at the shared tensors costs, in runs of the original.
 _TOO_NEW = re.compile(r"only \*guarantees\* support|Unsupported model IR version")
 _NO_KERNEL = re.compile(r"(?:Could not find an implementation|Failed to find kernel) for (\w+)\(\d+\)")
@@ -222,7 +225,7 @@ class Comparison:
             numbers = {uniform_value(tensor) for tensor in known if has_content(tensor)}
             if known and not numbers:
                 silent[name] = _EMPTY
-            elif len(numbers) == 1 and None not in numbers:
+            elif numbers == {0} or (len(numbers) == 1 and None not in numbers and sum(map(np.size, known)) >= _MANY):
                 silent[name] = f"{numbers.pop():g}"
         return silent
 
@@ -259,7 +262,8 @@ class Comparison:
 
         if not is_enough:
             yield "there was no ordinary input on which the outputs could be compared"
-        empty = [name for name, state in self._silent_outputs(agreed).items() if state == _EMPTY]
+        silent = self._silent_outputs(agreed)
+        empty = [name for name, state in silent.items() if state == _EMPTY]
         if empty == self._pair.transforms.outputs:
             yield "the original's outputs are empty or NaN on every input that was tried"
         old, new = self._pair.shapes, self._pair.rewritten_shapes
@@ -267,9 +271,11 @@ class Comparison:
             return
         names = unexercised(self._space, new, agreed)
         yield _about(names, "only ran at sizes too small to show a fault, so give larger inputs")
-        if empty:
-            names = only_reaching(old, new, empty)
-            yield _about(names, f"went unchecked, since {empty[0]!r} was always {_EMPTY}, so give realistic inputs")
+        for outputs, surveyed in ((empty, False), (list(silent), True)):
+            if outputs:
+                cause = f"{outputs[0]!r} was always {silent[outputs[0]]}"
+                names = only_reaching(old, new, outputs, surveyed=surveyed)
+                yield _about(names, f"went unchecked, since {cause}, so give realistic inputs")
         reports = [report for report, result in zip(self._reports, results) if result.agrees]
         bodies = self._declared.bodies_not_run(reports)
         if bodies:

@@ -14,6 +14,9 @@ BODIES = {
                            else_branch = b () => (float[n,8] q) { q = Abs(x) }>""",
     "Loop": """y = Loop(two, rare, x) <body = a (int64 i, bool c, float[n,8] v) => (bool d, float[n,8] p) {
                    d = Identity(c) p = @(v) }>""",
+    "If in Loop": """y = Loop(two, "", x) <body = a (int64 i, bool c, float[n,8] v) => (bool d, float[n,8] r) {
+        d = Identity(c) r = If(rare) <then_branch = a () => (float[n,8] p) { p = @(v) },
+                                      else_branch = b () => (float[n,8] q) { q = Abs(v) }> }>""",
 }
 
 
@@ -38,6 +41,25 @@ def test_a_change_that_only_reaches_an_empty_or_nan_output_is_not_verified(silen
     result = verify_with(text, "Tanh", "Neg", **weights)
     assert result.status == "not verified" and "'y' was always empty or NaN" in result.message
     assert verify_with(text, "Tanh", "Tanh", **weights)
+
+
+def test_a_branch_that_only_an_early_iteration_takes_counts_as_run():
+    body = BODIES["If in Loop"].replace("d = Identity(c)", "d = Identity(c) rare = Equal(i, zero)")
+    text = f"g (float[n,8] x) => (float[n,8] y) {{ {body} }}"
+    assert verify_with(text, "Neg", "Abs", zero=np.array(0), two=np.array(2))  # The last iteration takes Abs anyway.
+
+
+def test_an_output_that_is_always_zero_shows_nothing_without_shared_tensors():
+    text = "g (float[n,8] x) => (float[n,8] y) { @ }"
+    right, wrong = "p = Sin(x) q = Sub(p, one) y = Relu(q)", "u = Cos(x) v = Sub(u, one) y = Relu(v)"
+    result = verify_with(text, right, wrong, **scalars(one=1))
+    assert result.status == "not verified" and "'y' was always 0" in result.message
+
+
+@pytest.mark.parametrize("test", ["IsNaN", "IsInf"])
+def test_an_input_gets_the_values_that_the_model_tests_for(test):
+    text = f"g (float[n,8] x) => (float[n,8] y) {{ is_bad = {test}(x) y = @ }}"
+    assert_mismatch(verify_with(text, "Where(is_bad, zero, x)", "Identity(x)", **scalars(zero=0)), "in 'x'")
 
 
 def test_wrong_scores_show_beside_large_boxes():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from symdims._verify.inputs.feeds import Feed
 from symdims._verify.inputs.input_space import Sizes, size_at
 
 _MAX_SHOWN = 40  # Characters of a declared dim.
+_COUNTS = ~0  # This identifies the first declaration, which has no name.
 
 
 class SeenShape(NamedTuple):
@@ -65,11 +66,11 @@ class DeclaredDims:
                 return f"{shape.name!r} is declared as [{declared}] but is {shape.real}"
         return None
 
-    def bodies_not_run(self, reports: Iterable[NDArray[Any]]) -> set[BodyKey]:
+    def bodies_not_run(self, reports: Sequence[NDArray[Any]]) -> set[BodyKey]:
         """Return the branches and loop bodies that ran for none of these reports."""
-        seen = {shape.name for report in reports for shape in self._probe.read(report)}
-        not_run = set(self._probe.bodies.values())
-        return not_run - {key for name, key in self._probe.bodies.items() if name in seen}
+        keys = self._probe.keys
+        ran = {key for report in reports for key, count in zip(keys, report[1:]) if count}
+        return set(keys) - ran
 
     def _meanings(self, seen: Sequence[SeenShape]) -> Sizes:
         """A name means the size of the first axis that bears it, and a formula what it computes."""
@@ -111,23 +112,20 @@ def _shown(dim: int | str | None) -> str:
     return text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "..."
 
 
-def _graph_attributes(node: onnx.NodeProto) -> list[onnx.AttributeProto]:
-    return [attribute for attribute in node.attribute if attribute.HasField("g")]
-
-
 class _ShapeProbe:
     """Adds one output: for each value with a declared shape, a negative number that identifies it, then its dims.
 
     An If passes on the list of the branch that ran, and a Loop that of its last iteration.
+    Each list starts with `_COUNTS`, and then says how often each graph has run, in any iteration.
     """
 
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self._declarations: list[tuple[str, Sequence[int | str | None]]] = []
-        self.bodies: dict[str, BodyKey] = {}  # By the name of the scalar that each reports when it runs.
+        self.keys: list[BodyKey] = []  # These are in the order of the counts.
+        self._declarations: list[tuple[str, Sequence[int | str | None]]] = [("", ())]
         self._count = 0
-        self._loop_depth = 0
+        self._graph_count = len(list(bodies(graph)))
         self._used = {name for body in bodies(graph) for node in body.node for name in node.input}
-        graph.output.append(self._instrument(graph, [], ()))
+        graph.output.append(self._instrument(graph, ()))
 
     def read(self, report: NDArray[Any]) -> list[SeenShape]:
         seen = []
@@ -137,69 +135,67 @@ class _ShapeProbe:
                 seen.append(SeenShape(name, declared, []))
             else:
                 seen[-1].real.append(number)
-        return seen
+        return [shape for shape in seen if shape.name]
 
-    def _instrument(
-        self, graph: onnx.GraphProto, inputs: Sequence[onnx.ValueInfoProto], key: BodyKey
-    ) -> onnx.ValueInfoProto:
+    def _instrument(self, graph: onnx.GraphProto, key: BodyKey, earlier: str = "") -> onnx.ValueInfoProto:
+        """`earlier` is the list of a Loop's previous iteration."""
         nodes = list(graph.node)
-        empty = self._name()
-        graph.node.insert(0, constant_node(empty, []))  # Before the Loops that read it.
-        parts = [empty]
-        if key:
-            parts.append(self._marker(graph, empty, ()))
-            self.bodies[empty] = key
-        for info in [*inputs, *self._declared(graph)]:
+        counts = self._constant(graph, [int(place == len(self.keys)) for place in range(self._graph_count)])
+        self.keys.append(key)
+        parts = []
+        carried = graph.input[2:] if earlier else []
+        for info in [*carried, *self._declared(graph)]:
             tensor = info.type.tensor_type
             if tensor.HasField("shape") and tensor.elem_type in PLAIN_TYPES:
+                parts += [self._constant(graph, [~len(self._declarations)]), self._add(graph, "Shape", info.name)]
                 dims = ir.serde.deserialize_tensor_shape(tensor.shape).dims
-                parts += [self._marker(graph, info.name, tuple(map(declared_dim, dims))), self._name()]
-                graph.node.append(make_node("Shape", [info.name], [parts[-1]]))
+                self._declarations.append((info.name, tuple(map(declared_dim, dims))))
+        inner = []
         for node in nodes:
-            if node.op_type == "If" and not node.domain:
-                parts.append(self._name())
-                for branch in _graph_attributes(node):
-                    branch.g.output.append(self._instrument(branch.g, [], self._key(node, branch)))
-                node.output.append(parts[-1])
-            elif node.op_type == "Loop" and not node.domain:
-                parts.append(self._name())
-                self._through_loop(node, empty, parts[-1])
-        report = self._name()
-        graph.node.append(make_node("Concat", parts, [report], axis=0))
+            if node.op_type in ("If", "Loop") and not node.domain:
+                inner.append(self._through(node, graph))
+        for report in filter(None, [earlier, *inner]):
+            places = self._constant(graph, range(1, 1 + self._graph_count))
+            counts = self._add(graph, "Add", counts, self._add(graph, "Gather", report, places))
+        report = self._add(graph, "Concat", self._constant(graph, [_COUNTS]), counts, *parts, *inner, axis=0)
         return make_tensor_value_info(report, onnx.TensorProto.INT64, None)
 
-    def _marker(self, graph: onnx.GraphProto, name: str, dims: Sequence[int | str | None]) -> str:
-        marker = self._name()
-        graph.node.append(constant_node(marker, [~len(self._declarations)]))
-        self._declarations.append((name, dims))
-        return marker
-
-    def _key(self, node: onnx.NodeProto, attribute: onnx.AttributeProto) -> BodyKey:
-        """A body inside a Loop gets none, since it may have run in an iteration that is not reported."""
-        if self._loop_depth:
-            return ()
-        return (attribute.name, *node.output)
-
-    def _declared(self, graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    def _declared(self, graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
         """A kernel need not produce an optional result that nothing reads."""
         produced: set[str] = set()
         for node in graph.node:
             produced.update(node.output[:1], self._used.intersection(node.output))
-        yield from graph.output
-        yield from (info for info in graph.value_info if info.name and info.name in produced)
+        return [*graph.output, *(info for info in graph.value_info if info.name and info.name in produced)]
 
-    def _through_loop(self, node: onnx.NodeProto, empty: str, report: str) -> None:
-        """The list is a further carried value, and those come before the scan outputs."""
-        (attribute,) = _graph_attributes(node)
-        body, key = attribute.g, self._key(node, attribute)
-        carried = len(body.input) - 2
-        self._loop_depth += 1
-        body.output.insert(1 + carried, self._instrument(body, body.input[2:], key))
-        self._loop_depth -= 1
-        body.input.append(make_tensor_value_info(self._name(), onnx.TensorProto.INT64, None))
-        node.input.extend([""] * (2 + carried - len(node.input)) + [empty])
+    def _through(self, node: onnx.NodeProto, graph: onnx.GraphProto) -> str:
+        """Give an If or a Loop of `graph` a further output, and return its name."""
+        report = self._name()
+        keyed = [(each.g, (each.name, *node.output)) for each in node.attribute if each.HasField("g")]
+        if node.op_type == "If":
+            for branch, key in keyed:
+                branch.output.append(self._instrument(branch, key))
+            node.output.append(report)
+            return report
+        # The list is a further carried value, and those come before the scan outputs.
+        ((body, key),) = keyed
+        carried, earlier = len(body.input) - 2, self._name()
+        body.output.insert(1 + carried, self._instrument(body, key, earlier))
+        body.input.append(make_tensor_value_info(earlier, onnx.TensorProto.INT64, None))
+        start = self._constant(graph, [_COUNTS] + [0] * self._graph_count)
+        node.input.extend([""] * (2 + carried - len(node.input)) + [start])
         node.output.extend([""] * (carried - len(node.output)))
         node.output.insert(carried, report)
+        return report
+
+    def _constant(self, graph: onnx.GraphProto, numbers: Sequence[int]) -> str:
+        name = self._name()
+        graph.node.insert(0, constant_node(name, numbers))  # It must stand before a Loop that reads it.
+        return name
+
+    def _add(self, graph: onnx.GraphProto, op_type: str, *inputs: str, **attributes: Any) -> str:
+        name = self._name()
+        graph.node.append(make_node(op_type, inputs, [name], **attributes))
+        return name
 
     def _name(self) -> str:
         self._count += 1

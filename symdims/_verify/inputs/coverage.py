@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Expr
-from symdims._graph.walks import all_nodes
+from symdims._graph.walks import all_nodes, computed_from
 from symdims._inference.result import Inference
 from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
 from symdims._sizes.wishes import TYPICAL, DimKind, name_of
@@ -77,16 +77,31 @@ def never_run(original: Inference, rewritten: Inference, bodies: Collection[Body
     return _changed(nodes, original, rewritten)
 
 
-def only_reaching(original: Inference, rewritten: Inference, outputs: Collection[str]) -> list[str]:
-    """Name each added, changed or removed node that reaches no other outputs than these."""
+def only_reaching(original: Inference, rewritten: Inference, outputs: Collection[str], *, surveyed: bool) -> list[str]:
+    """Name each added, changed or removed node that reaches no other outputs than these.
+
+    If the inner tensors were `surveyed`, one that both models have vouches for the nodes before it.
+    """
+    shared: set[str | None] = set()
+    if surveyed:
+        shared = (_computed_names(original) & _computed_names(rewritten)) - set(outputs)
+    graph = original.model.graph
+    varying = {value.name for value in computed_from(graph, graph.inputs)}
     nodes: set[ir.Node] = set()
     for shapes in (original, rewritten):
         results = shapes.model.graph.outputs
         silent = [value for value in results if value.name in outputs and 0 not in (shapes[value].shape or ())]
         others = [value for value in results if value.name not in outputs]
-        hidden = set(ancestors(silent, step=element_sources)) - set(ancestors(others, step=element_sources))
-        nodes.update(filter(None, (value.producer() for value in hidden)))
+        if surveyed:  # An output that reads no input is one number by design.
+            silent = [value for value in silent if value.name in varying]
+        hidden = set(ancestors(silent, lambda value: value.name not in shared, element_sources))
+        hidden -= set(ancestors(others, step=element_sources))
+        nodes.update(filter(None, (value.producer() for value in hidden if value.name not in shared)))
     return _changed(nodes, original, rewritten)
+
+
+def _computed_names(shapes: Inference) -> set[str | None]:
+    return {value.name for node in shapes.model.graph for value in node.outputs}
 
 
 def _changed(nodes: Collection[ir.Node], original: Inference, rewritten: Inference) -> list[str]:

@@ -6,7 +6,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,10 +64,14 @@ def _read_array(archive: Mapping[str, Any], key: str) -> NDArray[Any]:
     return array
 
 
-def checked_feeds(graph: ir.Graph, feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> list[Feed]:
+def as_list(feeds: Any) -> list[Mapping[str, Any]]:
     several = list(feeds) if isinstance(feeds, Iterable) and not isinstance(feeds, Mapping) else [feeds]
     if not several or not all(isinstance(feed, Mapping) for feed in several):
         raise SymdimsError("feeds must be a mapping of input names to arrays, or a non-empty sequence of them")
+    return several
+
+
+def checked_feeds(graph: ir.Graph, several: Sequence[Mapping[str, Any]]) -> list[Feed]:
     checked = []
     for number, feed in enumerate(several):
         try:
@@ -77,9 +81,8 @@ def checked_feeds(graph: ir.Graph, feeds: Mapping[str, Any] | Iterable[Mapping[s
     return checked
 
 
-def given_outputs(graph: ir.Graph, feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> list[list[Any]]:
+def given_outputs(graph: ir.Graph, several: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
     """Return, for each feed, what its keys "=NAME" say of the outputs of `graph`, with `UNKNOWN` for the rest."""
-    several = [feeds] if isinstance(feeds, Mapping) else list(feeds)
     outputs = {value.name: value for value in graph.outputs}
     found = []
     for number, feed in enumerate(several):

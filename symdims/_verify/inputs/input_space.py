@@ -15,7 +15,7 @@ from symdims._algebra.condition import Condition, Relation, condition_symbols, e
 from symdims._algebra.expr import Dim, Expr, symbol, symbols
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes, given_inputs
+from symdims._graph.walks import given_inputs
 from symdims._inference.assumptions import Metadata, list_dims
 from symdims._inference.declared import declared_dims
 from symdims._inference.facts import Basis
@@ -25,7 +25,7 @@ from symdims._sizes.search import Region, SizeSearch
 from symdims._sizes.solver import Sizes, names_of, size_at, substituted
 from symdims._sizes.valid_sizes import BINDING, STATED, ValidSizes, conditions_of
 from symdims._sizes.wishes import input_shape, name_of
-from symdims._verify.copies import PREFIX, nodes
+from symdims._verify.copies import PREFIX, BodyKey, body_keys, nodes
 from symdims._verify.inputs.feeds import Feed, required_inputs
 from symdims._verify.result import at_sizes
 
@@ -151,13 +151,8 @@ class BranchAssumptions:
 
     def __init__(self, shapes: Inference, conditions: Sequence[Condition]) -> None:
         self.conditions = conditions
-        # A body is known by its attribute and its node's outputs, and the main graph by ().
-        self._numbers: dict[tuple[str, ...], list[int]] = {}
-        places = {}
-        for node in all_nodes(shapes.model.graph):
-            for attribute in node.attributes.values():
-                if attribute.type is ir.AttributeType.GRAPH:
-                    places[attribute.value] = (attribute.name, *(value.name or "" for value in node.outputs))
+        self._numbers: dict[BodyKey, list[int]] = {}  # The key of the main graph is ().
+        places = body_keys(shapes.model.graph)
         for number, condition in enumerate(conditions):
             owners = [place for body, place in places.items() if _assumes(shapes, body, condition)]
             if not owners:

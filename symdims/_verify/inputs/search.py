@@ -35,6 +35,7 @@ from symdims._verify.inputs.variants import (
     far_from_default,
     lost_readers,
     near_zero,
+    not_finite,
     overridden,
 )
 from symdims._verify.result import Gaps, Unverifiable, at_sizes
@@ -172,6 +173,7 @@ class Search:
         yield from empty_and_full(shapes, feed)
         yield from around_thresholds([shapes] if rewritten is None else [shapes, rewritten], feed)
         yield from near_zero(shapes, feed)
+        yield from not_finite(shapes, feed)
 
     def _is_met(self, region: Region, sizes: Sizes) -> bool:
         """An empty input shows nothing of the values in a region, so it only stands for another empty one."""

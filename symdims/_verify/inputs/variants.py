@@ -149,6 +149,17 @@ def near_zero(shapes: Inference, feed: Feed) -> Iterator[Variant]:
         yield Variant(f"inputs of magnitude {_TINY:.2g}", [_scaled(data, _TINY)], is_last=True)
 
 
+def not_finite(shapes: Inference, feed: Feed) -> Iterator[Variant]:
+    """A model that tests an input for NaN or infinity expects to get some."""
+    for value in shapes.model.graph.inputs:
+        array = feed.get(value.name or "")
+        for op_type, numbers in (("IsNaN", [np.nan]), ("IsInf", [np.inf, -np.inf])):
+            if isinstance(array, np.ndarray) and any(node.op_type == op_type for node in value.consumers()):
+                changed = array.copy()
+                changed.flat[: len(numbers)] = numbers
+                yield Variant(f"{numbers[0]} in {value.name!r}", [{value.name or "": changed}])
+
+
 def overridden(space: InputSpace, sizes: Sizes) -> Iterator[Variant]:
     """Override the weights together. Each setting changes alone, since the original may reject it."""
     weights = {}
