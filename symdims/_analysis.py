@@ -22,6 +22,7 @@ from symdims._inference.assumptions import checked_sizes, list_dims
 from symdims._inference.facts import Basis, Fact
 from symdims._inference.result import Inference
 from symdims._inference.table import EquivalenceTable
+from symdims._ort.hazards import hidden_shapes
 from symdims._pipeline import ALL_STAGES, apply_transforms, prepared, rewrite
 from symdims._report.costs import cost_of
 from symdims._report.describe import count_nodes, describe, with_rewrites
@@ -42,7 +43,7 @@ class Analysis:
         self._nodes = count_nodes(model)
         apply_transforms(model, options)
         self._inferred = Inference(model, options.user_assumptions)
-        self._annotations = Annotations(self._inferred)
+        self._annotations = Annotations(self._inferred, hidden_shapes(self._inferred))
         self._options = options
         self._values = {value.name: value for value in defined_values(model.graph) if value.name}
         self._constraints: dict[int, Constraints] = {}  # The key is the number of facts.

@@ -15,7 +15,7 @@ from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
 from symdims._ort.guards import GUARDS, withheld_shapes
-from symdims._ort.hazards import Hazards
+from symdims._ort.hazards import Hazards, hidden_shapes
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.functions import inline_functions
 from symdims._rewriter.options import Options
@@ -111,7 +111,7 @@ def infer_for_rewriting(model: ir.Model, options: Options) -> Iterator[tuple[Inf
 
 def annotations_of(inferred: Inference, options: Options) -> Annotations:
     """Return the shapes to write, without those on which ONNX Runtime would go wrong."""
-    return Annotations(inferred, plain=options.plain_names, withheld=withheld_shapes(inferred))
+    return Annotations(inferred, withheld_shapes(inferred), plain=options.plain_names)
 
 
 def rewrite(inferred: Inference, options: Options, stages: Sequence[Stage]) -> tuple[Annotations, Log, bool]:
@@ -125,7 +125,7 @@ def rewrite(inferred: Inference, options: Options, stages: Sequence[Stage]) -> t
     modified = False
     # A later inference could not find these again once nodes are gone, so the model must hold them.
     if user_assumptions.dims or user_assumptions.assume or inferred.from_declaration or inferred.origins:
-        modified = annotate(Annotations(inferred, plain=options.plain_names))
+        modified = annotate(Annotations(inferred, hidden_shapes(inferred), plain=options.plain_names))
     user_assumptions = UserAssumptions(allow_empty=user_assumptions.allow_empty)
 
     is_prepared = bool(stages) and _prepare(model)

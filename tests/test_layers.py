@@ -16,7 +16,7 @@ LAYERS = [
     {"_inference.scope", "_sizes.solver"},
     {"_ops", "_sizes.valid_sizes"},
     {"_ort.targets"},
-    {"_inference", "_ort.hazards", "_files"},
+    {"_inference", "_files"},
     {"_rewriter", "_cost", "_report.records"},
     {"_ort", "_sizes"},
     {"_simplify", "fusions"},

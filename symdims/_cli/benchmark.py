@@ -19,10 +19,9 @@ from symdims._cli.jobs import Feeds
 from symdims._cli.options import CommandOptions
 from symdims._cli.terminal import Field
 from symdims._inference.assumptions import UserAssumptions
-from symdims._inference.declared import InputDims, declared_dims
-from symdims._inference.names import NamePool
+from symdims._inference.declared import declared_dims
+from symdims._inference.input_dims import InputDims
 from symdims._inference.result import Inference
-from symdims._inference.table import EquivalenceTable
 from symdims._options import options_of
 from symdims._pipeline import apply_transforms, snapshot
 from symdims._verify.copies import Copies
@@ -97,7 +96,7 @@ def benchmark(options: CommandOptions, result: ir.Model, feeds: Feeds, usual: Si
     Call this before `result` is written, since that may overwrite the original.
     """
     original = snapshot(_files.load(options.model))
-    own = InputDims(original, NamePool(original), EquivalenceTable()).meanings
+    own = InputDims(original).meanings
     renames = {old: new for old, new in options_of(dims=options.dims).renames.items() if old in own}
     renamed = snapshot(original)
     apply_transforms(renamed, options_of(dims=renames))

@@ -20,10 +20,8 @@ from symdims._cli.ranges import Profile, profile_of, range_flag, spelled_range
 from symdims._cli.values import split_list
 from symdims._errors import SymdimsError
 from symdims._graph.walks import defined_values
-from symdims._inference.declared import InputDims
-from symdims._inference.names import NamePool
+from symdims._inference.input_dims import InputDims
 from symdims._inference.result import Inference
-from symdims._inference.table import EquivalenceTable
 from symdims._options import options_of
 from symdims._pipeline import apply_transforms, infer_for_writing, snapshot
 from symdims._transforms.dynamic.building import name_axes
@@ -223,7 +221,7 @@ def _inferred(options: CommandOptions) -> Inference:
 
 
 def _input_dims(model: ir.Model) -> list[str]:
-    return list(InputDims(model, NamePool(model), EquivalenceTable()).meanings)
+    return list(InputDims(model).meanings)
 
 
 def _speaks_of(assumption: str, dims: Collection[str]) -> bool:

@@ -28,8 +28,8 @@ from symdims._algebra.expr import (
 from symdims._cost.units import TYPICAL_SIZE
 from symdims._graph.walks import all_nodes, defined_values, op_name
 from symdims._inference.result import Inference
-from symdims._inference.table import EquivalenceTable, Source
-from symdims._ops.tensor import Sequence
+from symdims._inference.table import EquivalenceTable, SymbolSource
+from symdims._ops.tensor import TensorSequence
 
 _Terms = dict[Monomial, int]
 
@@ -52,7 +52,7 @@ class UpperBounds:
 
     def depends_on_data(self, dim: Dim) -> bool:
         ranks = self._inferred.table().ranks
-        return any(name not in ranks or ranks[name][0] is not Source.INPUT for name in symbols(dim))
+        return any(name not in ranks or ranks[name][0] is not SymbolSource.INPUT for name in symbols(dim))
 
     def upper(self, dim: Dim, graph: ir.Graph | None) -> tuple[Dim, bool]:
         """Return a bound of `dim`, an amount inside `graph`, and whether it may exceed `dim`."""
@@ -91,11 +91,11 @@ class UpperBounds:
     def _exact_iterations(self, node: ir.Node) -> Dim | None:
         inferred = self._inferred
         if op_name(node) == "Loop":
-            return inferred.scope(node.attributes["body"].as_graph()).turns
+            return inferred.scope(node.attributes["body"].as_graph()).iterations
         is_scan = op_name(node) == "Scan"
         value = node.inputs[-1 if is_scan else 0]
         info = value and inferred.info(value)
-        if isinstance(info, Sequence):
+        if isinstance(info, TensorSequence):
             return info.length
         if not is_scan or not info or not info.shape:
             return None
@@ -184,7 +184,7 @@ class UpperBounds:
             if op_name(node) != "Loop":
                 continue
             for body in inferred.live_subgraphs(node):
-                count = inferred.scope(body).turns
+                count = inferred.scope(body).iterations
                 if count is not None:
                     add(inferred[body.inputs[0]].fill, count - 1)
                 # A carried size with a final formula lies between its first and its last.

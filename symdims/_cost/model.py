@@ -15,7 +15,7 @@ from symdims._graph.walks import all_nodes, op_name, read_by
 from symdims._inference.result import Inference
 from symdims._ops.op import Op
 from symdims._ops.registry import Trait, operator_of
-from symdims._ops.tensor import DataType, Sequence, Tensor, Unknown
+from symdims._ops.tensor import DataType, Tensor, TensorSequence, Unknown
 
 _STRING_BYTES = 32
 _ITEM_BYTES = {ir.AttributeType.FLOATS: 4, ir.AttributeType.INTS: 8}
@@ -183,7 +183,7 @@ class CostModel:
         """Return the bytes of a tensor or a sequence, or None if they are unknown."""
         info = self.inferred.info(value)
         try:
-            if not isinstance(info, Sequence):
+            if not isinstance(info, TensorSequence):
                 return _bytes_of(info) if info.has_size else None
             if info.items is not None and all(item.has_size for item in info.items):
                 return total(map(_bytes_of, info.items))

@@ -3,96 +3,155 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 
 import onnx_ir as ir
 
 from symdims._algebra.condition import Relation, condition_symbols, show_condition
 from symdims._algebra.expr import substitute
 from symdims._graph.optionals import optionals_in
-from symdims._graph.walks import defined_values
-from symdims._inference.annotations import Annotations, Spelled
+from symdims._graph.walks import all_nodes, defined_values, given_inputs, op_name
+from symdims._inference.annotations import Annotations, WrittenShape
 from symdims._inference.facts import Basis
-from symdims._inference.fed_axes import corrected_ranks
 from symdims._inference.result import Inference
-from symdims._ops.tensor import Tensor
+from symdims._ops.tensor import DataType, Tensor
+
+_MAX_RANK = 64
 
 
 def annotate(annotations: Annotations) -> bool:
-    """Returns whether the model changed."""
-    inferred, model = annotations.inferred, annotations.inferred.model
-    changed = record_assumptions(inferred, annotations.spelling.formulas)
-    built: dict[Spelled, ir.Shape] = {}
-    optionals = optionals_in(model.graph)  # they must not be declared tensors
-    for output, rank in corrected_ranks(inferred).items():
-        output.shape, changed = ir.Shape([None] * rank), True
-    for value in defined_values(model.graph):
+    """Write `annotations` into their model, and return whether that changed it."""
+    inferred = annotations.inferred
+    main = inferred.model.graph
+    changed = record_assumptions(inferred, annotations.namer.formulas)
+    changed |= _correct_output_ranks(inferred)
+    shared: dict[WrittenShape, ir.Shape] = {}
+    optionals = optionals_in(main)  # These must not be declared as tensors.
+    for value in defined_values(main):
         if not value.name or (value.const_value is not None and not value.is_graph_input()):
             continue
         if not inferred.has_walked(value.graph):
-            continue  # the operator that owns this subgraph may read its declarations
-        info, old = inferred.info(value), value.shape
+            continue  # The operator that owns this subgraph may read its declarations.
+        info = inferred.info(value)
         is_tensor = isinstance(info, Tensor) and isinstance(value.type, ir.TensorType | None) and value not in optionals
         if is_tensor and info.dtype is not None and value.dtype != info.dtype:
-            value.type, changed = ir.TensorType(info.dtype), True
-        if annotations.hazards.keeps_declaration(value):
+            value.type = ir.TensorType(info.dtype)
+            changed = True
+        if value in annotations.withheld.untouched:
             continue
-        dims = annotations.shapes.get(value) if is_tensor else None
-        if dims is None or value.type is None:  # a shape cannot be saved without a type
-            if value.graph is not model.graph:
-                changed |= _withdraw_claim(value, keep_rank=value.is_graph_input())
+        dims = annotations.shapes.get(value)
+        if dims is None or not is_tensor or value.type is None:  # A shape cannot be saved without a type.
+            if value.graph is not main:
+                changed |= _remove_shape(value, keep_rank=value.is_graph_input())
             elif not value.is_graph_input():
-                changed |= _withdraw_claim(value, keep_rank=value.is_graph_output())
-        elif old is None:
-            if dims not in built:
-                built[dims] = ir.Shape(dims, frozen=True)  # frozen, so safe to share
-            value.shape, changed = built[dims], True
-        elif old.dims != dims:
-            value.shape, changed = with_dims(old, dims), True
-    return forget_function_shapes(model) or changed
+                changed |= _remove_shape(value, keep_rank=value.is_graph_output())
+        elif value.shape is None:
+            if dims not in shared:
+                shared[dims] = ir.Shape(dims, frozen=True)
+            value.shape = shared[dims]
+            changed = True
+        elif value.shape.dims != dims:
+            value.shape = with_dims(value.shape, dims)
+            changed = True
+    return forget_function_shapes(inferred.model) or changed
 
 
 def forget_function_shapes(model: ir.Model) -> bool:
-    """Each call of a function has its own shapes, and inlining would copy one set of names to all."""
+    """Remove the shapes inside the model's functions, and return whether there were any.
+
+    Each call of a function has its own shapes, and inlining would copy one set of names to all.
+    """
     changed = False
     for function in model.functions.values():
         for value in defined_values(function.graph):
             if value.const_value is None:
                 is_body_input = value.is_graph_input() and value.graph is not function.graph
-                changed |= _withdraw_claim(value, keep_rank=is_body_input)
+                changed |= _remove_shape(value, keep_rank=is_body_input)
     return changed
 
 
 def with_dims(old: ir.Shape, dims: tuple[int | str | None, ...]) -> ir.Shape:
-    """A new shape, since values may share the old one, with the old denotations."""
-    denotations = [old.get_denotation(axis) for axis in range(len(old))] if len(old) == len(dims) else None
-    return ir.Shape(dims, denotations=denotations)
+    """Return a shape with the denotations of `old`. It is a new object, since values may share the old one."""
+    if len(old) != len(dims):
+        return ir.Shape(dims)
+    return ir.Shape(dims, denotations=list(map(old.get_denotation, range(len(old)))))
 
 
-def _withdraw_claim(value: ir.Value, *, keep_rank: bool) -> bool:
-    """Remove a declared shape that nothing supports.
+def _remove_shape(value: ir.Value, *, keep_rank: bool) -> bool:
+    """Remove a declared shape that nothing supports, and return whether that changed it.
 
     onnx's checker needs the rank of the model's outputs, and ONNX Runtime that of a loop body's inputs.
     """
-    if value.shape is None or (keep_rank and all(dim == ir.SymbolicDim(None) for dim in value.shape.dims)):
+    if value.shape is None or (keep_rank and all(dim == ir.SymbolicDim(None) for dim in value.shape)):
         return False
     value.shape = with_dims(value.shape, (None,) * len(value.shape)) if keep_rank else None
     return True
 
 
 def record_assumptions(inferred: Inference, formulas: dict[str, str]) -> bool:
-    """Add this run's assumptions to those in the model's metadata. Returns whether that changed it."""
-    assumptions = list(dict.fromkeys(_assumptions(inferred)))
-    return dataclasses.replace(inferred.metadata, assumptions=assumptions, formulas=formulas).write(inferred.model)
-
-
-def _assumptions(inferred: Inference) -> Iterator[tuple[Basis, str]]:
+    """Add this run's assumptions to those in the model's metadata, and return whether that changed it."""
     pins = inferred.user_assumptions.dims
-    if not pins:  # a model may still rest on an assumption after the node that needed it is gone
-        yield from inferred.metadata.assumptions
+    assumptions = []
+    if not pins:  # A model may still rest on an assumption after the node that needed it is gone.
+        assumptions += inferred.metadata.assumptions
     for fact in inferred.facts:
         if fact.basis is not Basis.DEMANDED:
             condition = tuple(Relation(substitute(dim, pins), exact) for dim, exact in fact.condition)
             names = condition_symbols(condition)
             if names and all(name.name in inferred.input_dims for name in names):
-                yield fact.basis, show_condition(condition)
+                assumptions.append((fact.basis, show_condition(condition)))
+    metadata = dataclasses.replace(inferred.metadata, assumptions=list(dict.fromkeys(assumptions)), formulas=formulas)
+    return metadata.write(inferred.model)
+
+
+def _correct_output_ranks(inferred: Inference) -> bool:
+    """Correct an impossible declared rank behind a Squeeze or a reduction whose axes are only known at run time.
+
+    Inference claims no rank there, because ONNX Runtime lets an axis be listed twice. But an output has to
+    declare one, so it gets the rank that it has if no axis is repeated. Return whether any was corrected.
+    """
+    model = inferred.model
+    if all(output.shape is None or inferred[output].shape is not None for output in model.graph.outputs):
+        return False
+    counts = [_runtime_axis_count(inferred, node) for node in all_nodes(model.graph)]
+    if not any(counts):
+        return False
+    changed = False
+    all_differ, all_same = _output_tensors(model, counts, _MAX_RANK), _output_tensors(model, counts, 1)
+    for output, first, second in zip(model.graph.outputs, all_differ, all_same):
+        if output.shape is None or inferred[output].shape is not None or None in (first.shape, second.shape):
+            continue
+        low, high = sorted([first.rank, second.rank])
+        if not low <= len(output.shape) <= high:
+            output.shape = ir.Shape([None] * first.rank)
+            changed = True
+    return changed
+
+
+def _runtime_axis_count(inferred: Inference, node: ir.Node) -> int:
+    """Return the number of axes, if `node` drops several that are only known at run time, and else 0."""
+    op = op_name(node)
+    drops_axes = op == "Squeeze" or (op.startswith("Reduce") and node.attributes.get_int("keepdims", 1) == 0)
+    if not drops_axes or len(node.inputs) != 2 or None in node.inputs:
+        return 0
+    x, axes = (inferred[value] for value in given_inputs(node))
+    if axes.ints is not None or axes.static is None or axes.rank != 1 or axes.static[0] < 2:
+        return 0
+    if x.shape is None:
+        return axes.static[0]
+    return min(axes.static[0], x.rank)
+
+
+def _output_tensors(model: ir.Model, counts: list[int], most: int) -> list[Tensor]:
+    """Infer a copy in which each node drops its count of axes, up to `most`, one by one. That gives a rank."""
+    copy = model.clone()
+    axis = ir.val("axis", DataType.INT64, ir.Shape([1]))
+    copy.graph.inputs.append(axis)
+    for node, count in zip(all_nodes(copy.graph), counts):
+        if count:
+            node.replace_input_with(1, axis)
+        for _ in range(min(count, most) - 1):
+            earlier = ir.Node("", node.op_type, node.inputs, node.attributes.values())
+            node.prepend(earlier)
+            node.replace_input_with(0, earlier.outputs[0])
+    inferred = Inference(copy)
+    return [inferred[output] for output in copy.graph.outputs]

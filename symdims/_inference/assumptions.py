@@ -14,10 +14,10 @@ from symdims._algebra.condition import Condition, Relation, condition_symbols, e
 from symdims._algebra.expr import Dim, substitute
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._errors import SymdimsError
+from symdims._inference.declared import declared_dim
 from symdims._inference.facts import Basis, Fact
-from symdims._inference.names import declared_dim
 from symdims._inference.scope import Scope
-from symdims._inference.table import Learned
+from symdims._inference.table import LearnOutcome
 from symdims._sizes.valid_sizes import STATED
 from symdims._transforms.records import read_record, stored_form
 from symdims._transforms.records.base import Record, Shapes
@@ -108,7 +108,7 @@ def establish(user_assumptions: UserAssumptions, stored: Metadata, meanings: Map
     for name, size in user_assumptions.dims.items():
         if name not in meanings:
             raise SymdimsError(f"cannot pin {name!r}: {_no_such_dim(name, meanings)}")
-        if scope.table.learn((equals(meanings[name], size),)) is Learned.FALSE:
+        if scope.table.learn((equals(meanings[name], size),)) is LearnOutcome.FALSE:
             raise Contradiction(f"cannot pin {name!r} to {size}: that contradicts the other pinned dims")
     for basis, text in stored.assumptions:
         if basis in STATED or (basis is Basis.NONEMPTY and not user_assumptions.allow_empty):
@@ -135,7 +135,7 @@ def _read(text: str, meanings: Mapping[str, Dim]) -> list[Condition]:
 
 def _assume(basis: Basis, text: str, conditions: list[Condition], scope: Scope) -> None:
     for condition in conditions:
-        if scope.table.learn(condition) is Learned.FALSE:
+        if scope.table.learn(condition) is LearnOutcome.FALSE:
             raise Contradiction(
                 f"cannot assume {text!r}: no sizes satisfy it together with the pinned dims and the other "
                 "assumptions, those stored in the model included"

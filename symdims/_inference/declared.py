@@ -1,28 +1,37 @@
-"""Read the types and shapes that a model declares."""
+"""Read the types, shapes and dim names that a model declares."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 
-import onnx
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, Expr, substitute, symbol, symbols
+from symdims._algebra.expr import Dim, substitute, symbols
 from symdims._algebra.parser import ParseError, parse
 from symdims._algebra.printer import PLAIN_NAME
-from symdims._graph.walks import MAP_DOMAIN
-from symdims._inference.assumptions import Metadata
-from symdims._inference.names import NamePool, declared_dim
-from symdims._inference.table import EquivalenceTable, Source
-from symdims._ops.tensor import VARIES, DataType, Info, Sequence, Tensor
+from symdims._graph.walks import defined_values
+from symdims._ops.tensor import DataType, Info, Tensor, Unknown
 
+DeclaredDim = int | str | None
+
+_PLACEHOLDERS = frozenset([None, "", "?", "None", "-1"])
+_WORD = re.compile(r"\w+")
 _FORMULA_SIGN = re.compile(r"[()+*%,]|//| [-/] |[-/]\d+$")
-_ONE_NEW_TOKEN = re.compile(r"past_(\w+) \+ 1")
 
 
-def declared_dims(value: ir.Value) -> list[int | str | None] | None:
-    return None if value.shape is None else [declared_dim(dim) for dim in value.shape.dims]
+def declared_dim(dim: int | ir.SymbolicDim) -> DeclaredDim:
+    """Return the number or name that `dim` states, or None for each of the ways to write "unknown"."""
+    if isinstance(dim, int):
+        return dim if dim >= 0 else None
+    return None if dim.value in _PLACEHOLDERS else dim.value
+
+
+def declared_dims(value: ir.Value) -> list[DeclaredDim] | None:
+    if value.shape is None:
+        return None
+    return list(map(declared_dim, value.shape.dims))
 
 
 def declared_dtype(value: ir.Value) -> DataType | None:
@@ -30,74 +39,113 @@ def declared_dtype(value: ir.Value) -> DataType | None:
 
 
 def is_sequence(value_type: ir.TypeProtocol | None) -> bool:
-    content = value_type.elem_type if isinstance(value_type, ir.OptionalType) else value_type
-    return isinstance(content, ir.SequenceType)
+    """Return whether this is the type of a sequence, or of an optional one."""
+    if isinstance(value_type, ir.OptionalType):
+        value_type = value_type.elem_type
+    return isinstance(value_type, ir.SequenceType)
 
 
 def constant_of(value: ir.Value, ir_version: int) -> ir.TensorProtocol | None:
-    """An initializer's tensor, unless a caller may override it. IR 3 lists every initializer as an input."""
-    return value.const_value if ir_version < 4 or not value.is_graph_input() else None
+    """Return an initializer's tensor, unless a caller may override it."""
+    # IR version 3 lists every initializer as an input.
+    if ir_version >= 4 and value.is_graph_input():
+        return None
+    return value.const_value
 
 
 def is_own_name(text: str, input_names: Collection[str]) -> bool:
-    """Whether `text` names a dim in its own right: it is neither an input dim nor a formula."""
+    """Return whether `text` names a dim in its own right: it is neither an input dim nor a formula."""
     if text in input_names or text.isdecimal():
         return False
     if PLAIN_NAME.fullmatch(text):
         return True
-    return not _FORMULA_SIGN.search(text) and not any(word in input_names for word in re.split("[-/ ]", text))
+    return not _FORMULA_SIGN.search(text) and set(re.split("[-/ ]", text)).isdisjoint(input_names)
 
 
 def read_formula(text: str, meanings: Mapping[str, Dim]) -> Dim | None:
-    """What `text` says, if it is one of the names in `meanings` or a formula of them."""
+    """Return the dim that `text` stands for, if it is one of the names in `meanings` or a formula of them."""
     if text in meanings:
         return meanings[text]
     try:
         formula = parse(text, meanings)
-        return substitute(formula, meanings) if all(name.name in meanings for name in symbols(formula)) else None
+        if all(name.name in meanings for name in symbols(formula)):
+            return substitute(formula, meanings)
     except (ParseError, ZeroDivisionError):
-        return None
+        pass
+    return None
 
 
-class InputDims:
-    """The dims of the main graph's inputs. They are trusted, and registered first."""
+class NamePool:
+    """Hands out names that no dim of `model` has or mentions. The model is read when the first is needed."""
 
-    def __init__(self, model: ir.Model, pool: NamePool, table: EquivalenceTable) -> None:
-        values = [value for value in model.graph.inputs if constant_of(value, model.ir_version) is None]
-        texts = dict.fromkeys(dim for value in values for dim in declared_dims(value) or () if isinstance(dim, str))
-        formulas = Metadata.read(model).formulas
-        plain: dict[str, Dim] = {t: symbol(t) for t in texts if PLAIN_NAME.fullmatch(t) and t not in formulas}
-        self.meanings: dict[str, Dim] = {}  # by name, in order of appearance
-        self.infos: dict[ir.Value, Info] = {}
-        for value in values:
-            dims: list[Dim] = []
-            for dim in declared_dims(value) or ():
-                if dim is None and is_sequence(value.type):
-                    dims.append(VARIES)  # type: ignore[arg-type]
-                elif isinstance(dim, int):
-                    dims.append(dim)
-                else:
-                    text = dim if dim and not _is_misnamed_mask(dim, texts) else pool.fresh(f"{value.name}_dim")
-                    if text not in self.meanings:
-                        formula = read_formula(formulas.get(text, text), plain)
-                        self.meanings[text] = formula if isinstance(formula, Expr) else symbol(text)
-                    dims.append(self.meanings[text])
-            tensor = Tensor(declared_dtype(value) or _dtype_in_map(value), None if value.shape is None else tuple(dims))
-            self.infos[value] = Sequence(tensor.dtype, None, tensor) if is_sequence(value.type) else tensor
-        for text, meaning in self.meanings.items():
-            if meaning == symbol(text):
-                table.register(symbol(text), Source.INPUT)
+    def __init__(self, model: ir.Model, reserved: Iterable[str] = ()) -> None:
+        self._model = model
+        self._reserved = list(reserved)
+        self._taken: set[str] | None = None
+        self._counts: Counter[str] = Counter()
 
+    def fresh(self, stem: str) -> str:
+        """Return an unused identifier that starts with `stem`, such as `nonzero_0`."""
+        if self._taken is None:
+            self._taken = self._names_in_use()
+        stem = re.sub(r"\W+|^(?=\d)", "_", stem[-40:], flags=re.ASCII)
+        while (name := f"{stem}_{self._counts[stem]}") in self._taken:
+            self._counts[stem] += 1
+        self._taken.add(name)
+        return name
 
-def _dtype_in_map(value: ir.Value) -> DataType | None:
-    """That of the values of a map, which loading has disguised as an opaque type."""
-    if not isinstance(value.type, ir.OpaqueType) or value.type.domain != MAP_DOMAIN:
-        return None
-    code = onnx.TypeProto.Map.FromString(bytes.fromhex(value.type.name or "")).value_type.tensor_type.elem_type
-    return DataType(code) if code else None
+    def _names_in_use(self) -> set[str]:
+        texts = set(self._reserved)
+        for graph in (self._model.graph, *(function.graph for function in self._model.functions.values())):
+            for value in defined_values(graph):
+                for dim in value.shape or ():
+                    if not isinstance(dim, int) and dim.value:
+                        texts.add(dim.value)
+        return texts.union(*map(_WORD.findall, texts))
 
 
-def _is_misnamed_mask(text: str, input_names: Collection[str]) -> bool:
-    """Optimum names a mask's length `past_sequence_length + 1`, however many tokens `sequence_length` counts."""
-    match = _ONE_NEW_TOKEN.fullmatch(text)
-    return match is not None and match[1] in input_names
+class DeclaredFallback:
+    """Believes the model's declared shape where no rule can tell one.
+
+    A declaration may use a name that an earlier one introduced. If a value inferred as `[2*n]` declares
+    `["k"]`, then a custom operator's output that declares `["k"]` is `[2*n]` too.
+    """
+
+    def __init__(self, input_dims: Mapping[str, Dim]) -> None:
+        self.believed: dict[ir.Value, None] = {}  # the values whose declared shape was needed, in order
+        self._input_dims = input_dims
+        self.start_round()
+
+    def start_round(self) -> None:
+        self._meanings = dict(self._input_dims)
+        # The names on these values are only read once a declaration is needed, which in most models is never.
+        self.unread: list[tuple[ir.Value, Info]] = []
+
+    def complete(self, value: ir.Value, tensor: Tensor) -> Tensor:
+        """Return `tensor`, with what `value` declares in place of an unknown rank or unknown dims."""
+        declared = declared_dims(value)
+        if declared is None or (tensor.shape is not None and len(declared) != tensor.rank):
+            return tensor
+        for earlier in self.unread:
+            self._learn_names(*earlier)
+        self.unread.clear()
+        dims = []
+        for axis, stated in enumerate(declared):
+            dim = Unknown() if tensor.shape is None else tensor.open_dims[axis]
+            if isinstance(dim, Unknown) and dim.high is None:
+                meaning = read_formula(stated, self._meanings) if isinstance(stated, str) else stated
+                if meaning is not None:
+                    dim = meaning
+            dims.append(dim)
+        if tuple(dims) == tensor.shape:
+            return tensor
+        self.believed[value] = None
+        return tensor.with_dims(dims)
+
+    def _learn_names(self, value: ir.Value, info: Info) -> None:
+        declared = declared_dims(value)
+        if declared is None or not isinstance(info, Tensor) or info.shape is None or len(declared) != info.rank:
+            return
+        for name, dim in zip(declared, info.shape):
+            if isinstance(name, str) and name not in self._meanings and is_own_name(name, self._input_dims):
+                self._meanings[name] = dim

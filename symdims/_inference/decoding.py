@@ -1,4 +1,4 @@
-"""A node, decoded once for all the times that it is inferred."""
+"""Decode each node once for all the times that it is inferred, and keep each call of a function apart."""
 
 from __future__ import annotations
 
@@ -19,30 +19,40 @@ _FLAGS = frozenset(["allowzero", "ceil_mode", "keepdims", "new_axis"])
 
 
 @dataclass(eq=False)
-class Frame:
-    """The main graph, or one call of a function, with its subgraphs."""
+class CallFrame:
+    """What is known in the main graph, or in one call of a function, with its subgraphs.
+
+    Two calls of one function share its nodes and values, but not their shapes, so each call has its own frame.
+    """
 
     opsets: Mapping[str, int]
     arguments: Mapping[str, ir.Attr] = field(default_factory=dict)  # for attribute references
     infos: dict[ir.Value, Info | None] = field(default_factory=dict)  # None: an input that the call leaves out
     decoded: dict[ir.Node, DecodedNode] = field(default_factory=dict)
-    calls: dict[ir.Node, Frame] = field(default_factory=dict)
+    calls: dict[ir.Node, CallFrame] = field(default_factory=dict)
     scopes: dict[ir.Graph, Scope] = field(default_factory=dict)
-    blind: set[ir.Value] = field(default_factory=set)  # of unknown rank for want of a rule or an input's shape
+    # These values have no rank for want of a rule, or of an input's shape.
+    rank_gaps: set[ir.Value] = field(default_factory=set)
 
-    def call(self, decoded: DecodedNode, function: ir.Function) -> Frame:
-        """The frame in which the node of `decoded` runs `function`."""
+    def call(self, decoded: DecodedNode, function: ir.Function) -> CallFrame:
+        """Return the frame in which the node of `decoded` runs `function`."""
         if decoded.node not in self.calls:
-            defaults = [attribute for attribute in function.attributes.values() if attribute.value is not None]
-            arguments = {attribute.name: attribute for attribute in (*defaults, *decoded.raw_attributes)}
-            self.calls[decoded.node] = Frame({**self.opsets, **function.opset_imports}, arguments)
+            arguments = {name: default for name, default in function.attributes.items() if default.value is not None}
+            for attribute in decoded.raw_attributes:
+                arguments[attribute.name] = attribute
+            self.calls[decoded.node] = CallFrame({**self.opsets, **function.opset_imports}, arguments)
         return self.calls[decoded.node]
 
 
 class DecodedNode:
+    """A node with its opset version, and its attributes as plain Python values.
+
+    Two nodes with equal `signature`s give equal outputs for equal inputs.
+    """
+
     __slots__ = ("attributes", "domain", "key", "node", "raw_attributes", "signature", "version")
 
-    def __init__(self, node: ir.Node, frame: Frame) -> None:
+    def __init__(self, node: ir.Node, frame: CallFrame) -> None:
         self.node = node
         self.domain = node.domain
         self.key = (self.domain, node.op_type)
@@ -51,13 +61,16 @@ class DecodedNode:
         self.attributes: dict[str, Any] = {}
         stated = []
         for name, attribute in node.attributes.data.items():
-            if (reference := attribute.ref_attr_name) is not None:
-                if (argument := frame.arguments.get(reference)) is None:
+            if attribute.ref_attr_name is not None:
+                argument = frame.arguments.get(attribute.ref_attr_name)
+                if argument is None:
                     continue
                 attribute = ir.Attr(name, argument.type, argument.value)
             self.raw_attributes.append(attribute)
             plain = self.attributes[name] = _plain(attribute)
-            stated.append((name, repr(plain) if attribute.type in _FLOATS else plain))  # text keeps the sign of a zero
+            if attribute.type in _FLOATS:
+                plain = repr(plain)  # Text keeps the sign of a zero.
+            stated.append((name, plain))
         self.signature: Hashable = (self.key, self.version, len(node.outputs), *stated)
 
     @property
@@ -67,6 +80,7 @@ class DecodedNode:
 
 
 def _plain(attribute: ir.Attr) -> Any:
+    """Return the attribute's value in the hashable form that rules see."""
     kind, value = attribute.type, attribute.value
     if kind in _SCALARS or kind is _Type.GRAPH:
         return value

@@ -1,4 +1,4 @@
-"""One spelling for each dim."""
+"""Choose the one text that is written for each dim."""
 
 from __future__ import annotations
 
@@ -7,139 +7,152 @@ from collections.abc import Hashable, Iterable
 
 from symdims._algebra.expr import Atom, Dim, Expr, size, substitute, symbol
 from symdims._algebra.printer import PLAIN_NAME, show
-from symdims._inference.declared import is_own_name
-from symdims._inference.names import NamePool
+from symdims._inference.declared import NamePool, is_own_name
 from symdims._inference.result import Inference
-from symdims._inference.table import EquivalenceTable, Source
+from symdims._inference.table import EquivalenceTable, SymbolSource
 
 _SAMPLE_SIZE = 5040
-_FAR_SIZE = _SAMPLE_SIZE**32  # a long chain of strides takes every ordinary size to 1
-_MAX_ALIKE = 4  # classes that one sample need not tell apart
+_HUGE_SIZE = _SAMPLE_SIZE**32  # A long chain of strides takes every ordinary size to 1.
+_MAX_ALIKE = 4  # One sample need not tell this many classes apart.
 
 
-class Spelling:
-    """First wins: a number, else an input dim's name, else the shortest formula among those proved equal.
+class DimNamer:
+    """Gives dims that are proved equal the same text, since ONNX Runtime compares dims as text.
 
-    A size without a formula takes the first name of its own that the model declares for it, or a fresh one.
-    ONNX Runtime compares dims as text, so equal dims must be spelled alike.
+    It prefers a number, then an input dim's name, then the shortest formula among those proved equal. So
+    `4*(n//4)` is written `n` if the model needs `n % 4 == 0`. A size without a formula takes the first name
+    of its own that the model declares for it, or a fresh one such as `nonzero_0`.
     """
 
-    def __init__(self, inferred: Inference, dims: Iterable[tuple[EquivalenceTable, Dim]], *, plain: bool) -> None:
-        self.meanings: dict[str, Dim] = dict(inferred.input_dims)  # of every name in use, aliases included
+    def __init__(
+        self, inferred: Inference, shapes: Iterable[tuple[EquivalenceTable, tuple[Dim, ...]]], *, plain: bool
+    ) -> None:
+        self.meanings = dict(inferred.input_dims)  # of every name in use, aliases included
         self.fresh: dict[str, Dim] = {}  # the names that are no formula of input dims
-        self.formulas: dict[str, str] = {}  # with `plain`: the formula that each identifier stands for
+        self.formulas: dict[str, str] = {}  # with `plain`, the formula that each identifier stands for
 
         self._inferred, self._plain = inferred, plain
+        self._main = inferred.table()
         self._pool = NamePool(inferred.model, reserved=inferred.input_dims)
-        self._final_names: dict[str, Dim] = {}  # by provisional name
-        self._texts: dict[Dim, str] = {}  # by the first member of a class
-        self._inner_texts: defaultdict[EquivalenceTable, dict[Dim, str]] = defaultdict(dict)
-        self._classes: dict[tuple[EquivalenceTable, Hashable], list[list[Dim]]] = {}
-        self._class_by_member: dict[tuple[EquivalenceTable, Dim], list[Dim]] = {}
-        self._far_prints: dict[tuple[EquivalenceTable, Dim], Hashable] = {}
+        self._public: dict[str, Dim] = {}  # the symbol that users see for each private one
         self._identifiers: dict[str, str] = {}
+        # A class is a list of dims that are proved equal. Its first member stands for it.
+        self._texts: defaultdict[EquivalenceTable, dict[Dim, str]] = defaultdict(dict)
+        self._classes: defaultdict[Hashable, list[list[Dim]]] = defaultdict(list)  # by table and fingerprint
+        self._class_by_member: dict[Hashable, list[Dim]] = {}
+        self._huge_fingerprints: dict[Hashable, Hashable] = {}
 
-        for text, meaning in inferred.input_dims.items():
-            first = self._class_of(meaning, inferred.table())[0]
-            if isinstance(first, Expr) and first not in self._texts:
-                self._texts[first] = self.of_input(text)
-        for table, dim in dims:
-            self._class_of(dim, table)
+        for name, meaning in inferred.input_dims.items():
+            first = self._class_of(meaning, self._main)[0]
+            if isinstance(first, Expr) and first not in self._texts[self._main]:
+                self._texts[self._main][first] = self.input_name(name)
+        # The shortest member can only be picked once the classes are complete.
+        for table, dims in shapes:
+            for dim in dims:
+                self._class_of(dim, table)
 
     def text(self, dim: Dim, table: EquivalenceTable | None = None, declared: int | str | None = None) -> int | str:
-        """How `dim` is written. A size that has no name yet adopts the `declared` one, if that is free."""
-        table = table or self._inferred.table()
+        """Return how `dim` is written. A size that has no name yet adopts the `declared` one, if that is free."""
+        table = table or self._main
         members = self._class_of(dim, table)
         first = members[0]
         if isinstance(first, int):
             return first
-        # What a subgraph proves equal may differ outside it, so its choices are kept apart.
-        is_shared = table is self._inferred.table() or first in self._texts
-        texts = self._texts if is_shared and first not in self._inner_texts[table] else self._inner_texts[table]
+        # What a subgraph proves equal may differ outside it, so it follows the main graph but never leads it.
+        texts = self._texts[table]
+        if first not in texts and first in self._texts[self._main]:
+            texts = self._texts[self._main]
         if first not in texts:
             best = min(members, key=size)
             assert isinstance(best, Expr)
-            if unnamed := [name for name in best.symbols if self._is_unnamed(name)]:
-                texts[first] = self._name(best, min(unnamed, key=lambda name: name.key), declared)
+            unnamed = list(filter(self._is_unnamed, best.symbols))
+            if unnamed:
+                texts[first] = self._give_name(best, min(unnamed, key=lambda name: name.key), declared)
             else:
                 texts[first] = self.identifier(show(self.renamed(best)))
                 self.meanings.setdefault(texts[first], best)
         return texts[first]
 
-    def of_input(self, text: str) -> str:
-        """An input keeps its names, even one that lost: callers and free dimension overrides use them."""
-        meaning = self._inferred.input_dims[text]
-        if meaning == symbol(text):
-            return text
-        formula = self._inferred.metadata.formulas.get(text, text)
-        return self.identifier(formula)
+    def input_name(self, name: str) -> str:
+        """An input keeps its names, even one that equals another: callers and free dimension overrides use them."""
+        if self._inferred.input_dims[name] == symbol(name):
+            return name
+        return self.identifier(self._inferred.metadata.formulas.get(name, name))
+
+    def identifier(self, formula: str) -> str:
+        """Return `formula`, or with `plain` an identifier that stands for it."""
+        if not self._plain or PLAIN_NAME.fullmatch(formula) or formula in self.fresh:
+            return formula
+        if formula not in self._identifiers:
+            earlier = (name for name, text in self._inferred.metadata.formulas.items() if text == formula)
+            name = next(earlier, None) or self._pool.fresh("dim")
+            self._identifiers[formula] = name
+            self.formulas[name] = formula
+        return self._identifiers[formula]
 
     def renamed(self, dim: Dim) -> Dim:
-        """`dim` in the names that users see."""
-        return substitute(dim, self._final_names)
+        """Return `dim` in the names that users see."""
+        return substitute(dim, self._public)
 
     def is_free(self, declared: str) -> bool:
-        """Whether `declared` is a name of its own that means nothing yet."""
+        """Return whether `declared` is a name of its own that means nothing yet."""
         if declared in self.meanings or declared in self._inferred.metadata.formulas:
             return False
         return is_own_name(declared, self._inferred.input_dims)
 
     def _class_of(self, dim: Dim, table: EquivalenceTable) -> list[Dim]:
-        """The dims seen so far that are proved equal to `dim`."""
+        """Return the dims seen so far that are proved equal to `dim`."""
         if isinstance(dim, int):
             return [dim]
         if (table, dim) not in self._class_by_member:
-            simple = table.simplify(dim)
-            classes = self._classes.setdefault((table, _fingerprint(simple, table, _SAMPLE_SIZE)), [])
-            rivals = classes
-            if len(classes) >= _MAX_ALIKE:
-                far = self._far_print(simple, table)
-                rivals = [members for members in classes if self._far_print(members[0], table) == far]
-            members = next((members for members in rivals if table.equal(members[0], simple)), None)
-            if members is None:
-                classes.append(members := [])
-            members.append(simple)
-            self._class_by_member[table, dim] = members
+            self._class_by_member[table, dim] = self._join_class(table.simplify(dim), table)
         return self._class_by_member[table, dim]
 
-    def _far_print(self, dim: Dim, table: EquivalenceTable) -> Hashable:
-        if (table, dim) not in self._far_prints:
-            self._far_prints[table, dim] = _fingerprint(dim, table, _FAR_SIZE)
-        return self._far_prints[table, dim]
+    def _join_class(self, dim: Dim, table: EquivalenceTable) -> list[Dim]:
+        """Add `dim` to its class, and return that. Proofs are slow, so fingerprints rule out most classes first."""
+        classes = self._classes[table, _fingerprint(dim, table, _SAMPLE_SIZE)]
+        is_crowded = len(classes) >= _MAX_ALIKE
+        for members in classes:
+            if is_crowded and self._huge_fingerprint(members[0], table) != self._huge_fingerprint(dim, table):
+                continue
+            if table.equal(members[0], dim):
+                members.append(dim)
+                return members
+        classes.append([dim])
+        return classes[-1]
+
+    def _huge_fingerprint(self, dim: Dim, table: EquivalenceTable) -> Hashable:
+        if (table, dim) not in self._huge_fingerprints:
+            self._huge_fingerprints[table, dim] = _fingerprint(dim, table, _HUGE_SIZE)
+        return self._huge_fingerprints[table, dim]
 
     def _is_unnamed(self, name: Atom) -> bool:
-        return self._inferred.table().source(name.dim) is not Source.INPUT and name.name not in self._final_names
+        return self._main.source(name.dim) is not SymbolSource.INPUT and name.name not in self._public
 
-    def _name(self, dim: Expr, unnamed: Atom, declared: int | str | None) -> str:
+    def _give_name(self, dim: Expr, unnamed: Atom, declared: int | str | None) -> str:
+        """Name `dim` as declared, or after the operator at which its symbol `unnamed` arises."""
         if isinstance(declared, str) and self.is_free(declared):
             name = declared
         else:
             producer = self._inferred.origins[unnamed].value.producer()
             name = self._pool.fresh("turn" if producer is None else producer.op_type.lower())
         if dim.atom is unnamed:
-            self._final_names[unnamed.name] = symbol(name)
+            self._public[unnamed.name] = symbol(name)
         self.fresh[name] = self.meanings[name] = dim
         return name
 
-    def identifier(self, formula: str) -> str:
-        if not self._plain or PLAIN_NAME.fullmatch(formula) or formula in self.fresh:
-            return formula
-        if formula not in self._identifiers:
-            earlier = (name for name, text in self._inferred.metadata.formulas.items() if text == formula)
-            name = next(earlier, None) or self._pool.fresh("dim")
-            self._identifiers[formula], self.formulas[name] = name, formula
-        return self._identifiers[formula]
-
 
 def _fingerprint(dim: Dim, table: EquivalenceTable, near: int) -> Hashable:
-    """A cheap key that dims share if the table can prove them equal: their value at one valid size."""
+    """Return a cheap key that dims share if the table can prove them equal: their value at one valid size."""
     if isinstance(dim, int):
         return dim
     sample = {}
     for name in dim.symbols:
         domain = table.domain(name)
-        start = int(min(max(domain.low, domain.start, near), domain.high))
-        sample[name.name] = start + (domain.residues[0] - start) % domain.period if domain.residues else start
+        number = int(min(max(domain.low, domain.start, near), domain.high))
+        if domain.residues:
+            number += (domain.residues[0] - number) % domain.period
+        sample[name.name] = number
     try:
         return dim.symbols, substitute(dim, sample)
     except ZeroDivisionError:

@@ -1,4 +1,4 @@
-"""What inference found out besides the dims themselves."""
+"""These records hold what inference finds out besides the dims themselves."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from symdims._algebra.expr import Dim
 
 
 class Basis(Enum):
-    """Why a condition is taken to hold."""
+    """The basis of a fact says why its condition is taken to hold."""
 
     DEMANDED = "demanded"  # the model cannot run otherwise
     USER = "user"  # the user said so
@@ -27,7 +27,10 @@ NONEMPTY_BASES = (Basis.NONEMPTY, Basis.BRANCH)
 
 @dataclass(frozen=True)
 class Fact:
-    """Facts are kept in the order found, and each may rest on the assumptions before it."""
+    """A condition on dims with the reason for it, such as `n % 4 == 0`, which a Reshape demands.
+
+    Facts are kept in the order found, and each may rest on the assumptions before it.
+    """
 
     basis: Basis
     condition: Condition
@@ -37,15 +40,15 @@ class Fact:
 
 @dataclass(frozen=True)
 class ShapeConflict:
-    """A node that cannot run as written."""
+    """The node that gives `value` cannot run as written."""
 
     value: ir.Value
     message: str
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where a name that is no input dim first appears."""
+class SymbolOrigin:
+    """A symbol that is no input dim first appears in this value."""
 
     value: ir.Value
     index: int  # the axis, or for a name of an element, its position

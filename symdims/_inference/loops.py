@@ -1,196 +1,283 @@
-"""Loop and Scan."""
+"""Infer the outputs of Loop and Scan, by induction over their iterations."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from symdims._algebra.condition import at_least, equals
-from symdims._algebra.expr import Dim, Expr, maximum, minimum, split, substitute
-from symdims._inference.counters import MAX_COUNT, LoopCounter
-from symdims._inference.scope import Scope
+from symdims._algebra.expr import Dim, Expr, maximum, minimum, split, substitute, symbols
 from symdims._inference.subgraph_walker import SubgraphWalker
 from symdims._ops.integers import is_modest
 from symdims._ops.op import Invalid, Op
 from symdims._ops.sequences import merged
-from symdims._ops.tensor import VARIES, DataType, Element, Info, Sequence, Tensor, Unknown
+from symdims._ops.tensor import VARIES, DataType, Element, Info, Tensor, TensorSequence, Unknown
 
-_NO_LIMIT = 2**62  # exporters give a while loop the largest integer as its limit
-_MAX_DEPTH = 2  # a deeper body is spared the further walks, or nesting would cost exponential time
+_NO_LIMIT = 2**62  # Exporters give a while loop the largest integer as its trip count.
+_MAX_COUNT = 2**31  # A counter below this is too far from the limits of int64 to wrap.
+_MAX_DEPTH = 2  # A deeper body is spared the further walks, or nesting would cost exponential time.
 
 
 def loop(
-    op: Op, walker: SubgraphWalker, limit: Tensor | None = None, go: Tensor | None = None, *initial: Info
+    op: Op, walker: SubgraphWalker, trip_count: Tensor | None = None, condition: Tensor | None = None, *initial: Info
 ) -> list[Info]:
+    """Infer a Loop: first its carried values, then its scan outputs."""
     body: ir.Graph = op.attr("body")
     if len(body.inputs) != 2 + len(initial):
         raise Invalid("its body takes another number of inputs than it is given")
-    most = op.max(limit.fill, 0) if limit is not None and isinstance(limit.fill, int | Expr) else None
-    turn = _Iteration(walker, body, most, initial)
-    starts = go is None or go.fill == 1
-    turns = turn.count(1 if go is None else go.fill, most, is_limited=limit is not None)
-    turn.scope.turns = None if isinstance(turns, Unknown) else turns
-    results = list(initial) if turns == 0 else turn.finals(turns)
-    if not turn.scanned:
-        return results
-    runs = starts and (limit is None or (most is not None and op.table.at_least(most, 1)))
-    runs = runs or (not isinstance(turns, Unknown) and op.table.at_least(turns, 1))
-    stacked = [_stacked(walker, y, turns) for y in turn.scanned]
-    if runs:
-        return [*results, *stacked]
-    seen = [walker.seen_by_onnx(value) for value in body.outputs[1 + len(initial) :]]
-    return results + [_perhaps_without_turn(op, *each) for each in zip(stacked, seen)]
+    limit = None
+    if trip_count is not None and isinstance(trip_count.fill, int | Expr):
+        limit = op.max(trip_count.fill, 0)
+    starts = 1 if condition is None else condition.fill
+
+    induction = _LoopInduction(walker, body, limit, initial)
+    count: Dim | Unknown = Unknown(0, limit)
+    if trip_count is None or limit is not None:
+        count = induction.iteration_count(starts, limit)
+    if not isinstance(count, Unknown):
+        induction.scope.iterations = count
+    results = list(initial) if count == 0 else induction.final_values(count)
+
+    for value, item in zip(body.outputs[1 + len(initial) :], induction.scan_items):
+        stacked = _stacked(walker, item, count)
+        is_entered = starts == 1 and (trip_count is None or (limit is not None and op.table.at_least(limit, 1)))
+        if not is_entered and (isinstance(count, Unknown) or not op.table.at_least(count, 1)):
+            stacked = _allow_no_iteration(op, stacked, walker.engine.shapes_at_load.get(value, []))
+        results.append(stacked)
+    return results
 
 
-def _perhaps_without_turn(op: Op, stacked: Tensor, seen: list[int | None] | None) -> Tensor:
-    """After no turn at all, ONNX Runtime gives the sizes that it knew of an item at load, and 0 for the others."""
-    if stacked.shape is None or len(seen or ()) != stacked.rank - 1:
+def _allow_no_iteration(op: Op, stacked: Tensor, sizes_at_load: list[int | None]) -> Tensor:
+    """After no iteration, ONNX Runtime gives the sizes that it knew of an item at load, and 0 for the others."""
+    if stacked.shape is None or len(sizes_at_load) != stacked.rank - 1:
         return Tensor(stacked.dtype)
-    turns, *sizes = stacked.open_dims
-    dims = [turns]
-    for size, known in zip(sizes, seen or ()):
-        if isinstance(size, Expr) and known is None and not isinstance(turns, Unknown):
-            dims.append(size * op.min(turns, 1))
-        else:  # it may know more numbers than onnx alone does
-            dims.append(size if size == known else Unknown())
+    count, *sizes = stacked.open_dims
+    dims = [count]
+    for size, known in zip(sizes, sizes_at_load):
+        if isinstance(size, Expr) and known is None and not isinstance(count, Unknown):
+            dims.append(size * op.min(count, 1))
+        elif size == known:
+            dims.append(size)
+        else:  # The runtime may know more numbers than onnx alone does.
+            dims.append(Unknown())
     return stacked.with_dims(dims)
 
 
-class _Iteration:
-    """What holds in any turn of a loop.
+class _CarriedValue(NamedTuple):
+    """What is known of one value that a Loop carries."""
 
-    Induction finds the carried dims that never change. Each other one gets a name for its size on entry;
-    if a turn adds a fixed amount to that, it has a formula after the loop. A carried number that seems to grow
-    so is then taken to be a formula of the turn's number, which a second induction confirms.
+    invariant: Info  # holds in every iteration, and has VARIES where a dim may change
+    initial: Info  # before the loop
+    before: Info  # on entry to an iteration
+    after: Info  # at the end of that iteration
+
+    def numbers(self) -> list[tuple[Dim, Dim, Dim]]:
+        """Return each element as (initial, before, after), if all are known and too small to wrap."""
+        initial, before, after = map(_integers, self[1:])
+        if self.initial.dtype is not DataType.INT64 or not (initial and before and after):
+            return []
+        if not all(is_modest(number, _MAX_COUNT) for number in initial + after):
+            return []
+        return list(zip(initial, before, after))
+
+    def counter_steps(self) -> list[int]:
+        """Guess the fixed number that an iteration adds to each element. Return nothing if one has none."""
+        _, initial, before, after = self
+        if not (isinstance(initial, Tensor) and isinstance(before, Tensor) and isinstance(after, Tensor)):
+            return []
+        if initial.dtype not in (DataType.INT32, DataType.INT64) or not initial.shape == before.shape == after.shape:
+            return []
+        steps = []
+        for start, old, new in zip(_integers(initial), _integers(before), _integers(after)):
+            # On entry each element is a symbol, so the step is what the iteration makes of 0.
+            try:
+                step = substitute(new, {name.name: 0 for name in symbols(old)})
+            except ZeroDivisionError:
+                return []
+            if not isinstance(step, int) or not symbols(new) or not is_modest(start + abs(step), _MAX_COUNT):
+                return []
+            steps.append(step)
+        return steps
+
+
+def _integers(info: Info) -> tuple[Dim, ...]:
+    """Return the elements of an integer tensor, or nothing if they are not known."""
+    if isinstance(info, Tensor):
+        return info.symbolic_ints or ()
+    return ()
+
+
+class _LoopInduction:
+    """What holds in any iteration of a Loop.
+
+    A first induction finds the carried dims that never change. Each other dim gets a symbol for its size on
+    entry. If an iteration adds a fixed amount to that symbol, the dim has a formula after the loop: a body
+    that appends one row to `[n, 4]` ends with `[n + iterations, 4]`.
+
+    A carried integer that seems to grow in the same way is a counter. It is taken to be
+    `initial + step*index`, which a second induction confirms.
     """
 
-    def __init__(self, walker: SubgraphWalker, body: ir.Graph, most: Dim | None, initial: tuple[Info, ...]) -> None:
-        self._walker = walker
-        general = [_counter(body.inputs[1], DataType.BOOL), *map(_without_elements, initial)]
-        if walker.scope.depth >= _MAX_DEPTH and body in walker.invariants:
-            general = [self._loosened(*each) for each in zip(general, walker.invariants[body])]
-        counters: dict[int, LoopCounter] | None = None  # by position; None until the dims are settled
+    def __init__(self, walker: SubgraphWalker, body: ir.Graph, limit: Dim | None, initial: tuple[Info, ...]) -> None:
+        self._walker, self._body, self._limit, self._initial = walker, body, limit, initial
+        # The first invariant is that of the condition.
+        invariants = [_implicit_input(body.inputs[1], DataType.BOOL), *map(_without_elements, initial)]
+        earlier = walker.engine.invariants.get(body)
+        if walker.scope.depth >= _MAX_DEPTH and earlier is not None:
+            invariants = list(map(self._loosened, invariants, earlier))
+
+        counters: dict[int, list[int]] = {}  # the steps, by position among the carried values
+        has_guessed = False
         while True:
-            inner = walker.scope.branch()
-            number = walker.name(body.inputs[0], 0, inner)
-            if most is not None:
-                inner.table.learn((at_least(most, number + 1),))
-                inner.last_turns.update(dict.fromkeys(number.symbols, most - 1))
-            go, *entry = (walker.named(value, info, inner) for value, info in zip(body.inputs[1:], general))
-            assert isinstance(go, Tensor)
-            for index, counted in (counters or {}).items():
-                entry[index] = counted.at(number)
-            counter = _counter(body.inputs[0], DataType.INT64).filled(number)
-            outputs = walker.walk(body, inner, [counter, go.filled(1), *entry])
-            wider = [self._widened(*each, inner) for each in zip(general, outputs[: len(general)], strict=True)]
-            if wider != general:
-                general, counters = wider, counters and {}
+            entry, outputs = self._walk_body(invariants, counters)
+            wider = [self._widened(*each) for each in zip(invariants, outputs[: len(invariants)], strict=True)]
+            if wider != invariants:
+                invariants, counters = wider, {}
                 continue
-            if counters is None:
-                guesses = map(LoopCounter.guess, initial, entry, outputs[1:]) if inner.depth <= _MAX_DEPTH else ()
-                kept, counters = {index: each for index, each in enumerate(guesses) if each}, {}
-            else:
-                kept = {i: each for i, each in counters.items() if each.is_at(number + 1, outputs[1 + i], inner.table)}
+            self._carried = list(map(_CarriedValue, invariants[1:], initial, entry, outputs[1:]))
+            kept = self._confirmed(counters) if has_guessed else self._guessed_counters()
             if kept == counters:
                 break
-            counters = kept
-        walker.invariants[body] = general
-        self.scope, self._table = inner, inner.table
-        self._number = number
-        self._carried = list(zip(general[1:], initial, entry, outputs[1:]))
-        self.scanned = outputs[len(general) :]
-        self._goes_on = outputs[0].fill if isinstance(outputs[0], Tensor) else None
+            counters, has_guessed = kept, True
+        walker.engine.invariants[body] = invariants
+        self.scan_items = outputs[len(invariants) :]
+        self._continues = outputs[0].fill if isinstance(outputs[0], Tensor) else None
 
-    def count(self, starts: Element | None, most: Dim | None, *, is_limited: bool) -> Dim | Unknown:
-        """The number of turns, where `most` or a comparison with a counter ends the loop."""
-        if not isinstance(starts, int | Expr) or (is_limited and most is None):
-            return Unknown(0, most)
-        if self._goes_on == 1 and most is not None:
-            return starts * most
-        if (last := self._last_to_go_on()) is None:
-            return Unknown(0, most)
+    def _walk_body(self, invariants: list[Info], counters: dict[int, list[int]]) -> tuple[list[Info], list[Info]]:
+        """Infer one iteration in a new scope. Return the carried values on entry, and the body's outputs."""
+        walker, inputs = self._walker, self._body.inputs
+        scope = self.scope = walker.scope.branch()
+        index = self._index = walker.size_symbol(inputs[0], 0, scope)
+        if self._limit is not None:
+            scope.table.learn((at_least(self._limit, index + 1),))
+            scope.last_indices.update(dict.fromkeys(index.symbols, self._limit - 1))
+        condition, *entry = (walker.with_symbols(value, info, scope) for value, info in zip(inputs[1:], invariants))
+        assert isinstance(condition, Tensor)
+        for position, steps in counters.items():
+            entry[position] = self._counter_at(index, position, steps)
+        number = _implicit_input(inputs[0], DataType.INT64).filled(index)
+        return entry, walker.walk(self._body, scope, [number, condition.filled(1), *entry])
+
+    def _counter_at(self, index: Dim, position: int, steps: list[int]) -> Info:
+        initial = self._initial[position]
+        assert isinstance(initial, Tensor)
+        elements = tuple(start + index * step for start, step in zip(_integers(initial), steps))
+        return Tensor(initial.dtype, initial.shape, elements)
+
+    def _guessed_counters(self) -> dict[int, list[int]]:
+        if self.scope.depth > _MAX_DEPTH:
+            return {}
+        guesses = map(_CarriedValue.counter_steps, self._carried)
+        return {position: steps for position, steps in enumerate(guesses) if steps}
+
+    def _confirmed(self, counters: dict[int, list[int]]) -> dict[int, list[int]]:
+        """Return the counters that end the iteration at their value for the next index."""
+        confirmed = {}
+        for position, steps in counters.items():
+            found = _integers(self._carried[position].after)
+            expected = _integers(self._counter_at(self._index + 1, position, steps))
+            if found and all(map(self.scope.table.equal, found, expected)):
+                confirmed[position] = steps
+        return confirmed
+
+    def _loosened(self, invariant: Info, earlier: Info) -> Info:
+        """Drop what failed the induction in an earlier walk. Each level of nesting would else double the walks."""
+        if isinstance(invariant, TensorSequence) and isinstance(earlier, TensorSequence) and earlier.common is not None:
+            common = invariant.common or self._walker.outer_part(earlier.common)._replace(dtype=invariant.dtype)
+            return invariant._replace(common=_varying_like(common, earlier.common))
+        if isinstance(invariant, Tensor) and isinstance(earlier, Tensor):
+            return _varying_like(invariant, earlier)
+        return invariant
+
+    def _widened(self, invariant: Info, after: Info) -> Info:
+        """Return the part of `invariant` that still holds after an iteration."""
+        if isinstance(invariant, TensorSequence):
+            later = after.common if isinstance(after, TensorSequence) else Tensor(invariant.dtype)
+            items = [invariant.common, later and self._walker.outer_part(later)]
+            return invariant._replace(common=merged(items, self.scope.table.equal))
+        if isinstance(after, TensorSequence):
+            return Tensor(invariant.dtype)
+        return merged([invariant, after], self.scope.table.equal) or invariant
+
+    def iteration_count(self, starts: Element | None, limit: Dim | None) -> Dim | Unknown:
+        """Return the number of iterations, which is known if `limit` or a test of a counter ends the loop."""
+        if not isinstance(starts, int | Expr):
+            return Unknown(0, limit)
+        if self._continues == 1 and limit is not None:
+            return starts * limit
+        last = self._last_index_to_continue()
+        if last is None:
+            return Unknown(0, limit)
         table = self._walker.scope.table
-        turns, shorter = starts * maximum(last + 2, 1), maximum(last + 2, 0)
+        count = starts * maximum(last + 2, 1)
+        # The formula is shorter if the same test also comes before the first iteration.
+        shorter = maximum(last + 2, 0)
         skipped, entered = table.given(equals(starts, 0)), table.given(equals(starts, 1))
         if (skipped is None or skipped.equal(shorter, 0)) and (entered is None or entered.at_least(last, -1)):
-            turns = shorter  # the same test comes before the first turn
-        return table.simplify(turns if most is None or table.at_least(most, _NO_LIMIT) else minimum(turns, most))
+            count = shorter
+        if limit is not None and not table.at_least(limit, _NO_LIMIT):
+            count = minimum(count, limit)
+        return table.simplify(count)
 
-    def _last_to_go_on(self) -> Dim | None:
-        """The `n` for which the body's condition is `number <= n`."""
-        if not isinstance(self._goes_on, Expr) or self._number.atom is None:
+    def _last_index_to_continue(self) -> Dim | None:
+        """Return the `n` for which the body's condition is `index <= n`."""
+        if not isinstance(self._continues, Expr) or self._index.atom is None:
             return None
+        is_outer = self._walker.is_outer
         counters: dict[str, Dim] = {}
-        for first, entry, result in self._quantities():
-            growth = self._table.simplify(result - entry)
-            if isinstance(entry, Expr) and entry.atom and not entry.atom.args and not self._walker.is_outer(entry):
-                if self._walker.is_outer(growth):
-                    counters[entry.atom.name] = first + self._number * growth
-        slack, exact = at_least(substitute(self._goes_on, counters), 1).reduced()
+        for carried in self._carried:
+            match carried:
+                case Tensor(shape=tuple()), Tensor() as x, Tensor() as y, Tensor() as z:
+                    for initial, before, after in [*zip(x.dims, y.dims, z.dims), *carried.numbers()]:
+                        growth = self.scope.table.simplify(after - before)
+                        if isinstance(before, Expr) and before.atom and not before.atom.args:
+                            if not is_outer(before) and is_outer(growth):
+                                counters[before.atom.name] = initial + self._index * growth
+        slack, exact = at_least(substitute(self._continues, counters), 1).reduced()
         if exact or isinstance(slack, int):
             return None
-        factor, rest = split(slack, self._number.atom)
-        return rest // -factor if isinstance(factor, int) and factor < 0 and self._walker.is_outer(rest) else None
+        factor, rest = split(slack, self._index.atom)
+        if isinstance(factor, int) and factor < 0 and is_outer(rest):
+            return rest // -factor
+        return None
 
-    def _quantities(self) -> Iterator[tuple[Dim, Dim, Dim]]:
-        """Each carried size or number: before the loop, on entry to a turn, and after that turn."""
-        for general, first, entry, result in self._carried:
-            if isinstance(first, Tensor) and isinstance(entry, Tensor) and isinstance(result, Tensor):
-                if isinstance(general, Tensor) and general.shape is not None:
-                    yield from zip(first.dims, entry.dims, result.dims)
-                    yield from _numbers(first, entry, result)
-
-    def _loosened(self, general: Info, earlier: Info) -> Info:
-        """Start the induction without what failed it in an earlier walk. Each level would else double the walks."""
-        if isinstance(general, Sequence) and isinstance(earlier, Sequence) and earlier.common is not None:
-            common = general.common or self._walker.outer_part(earlier.common)._replace(dtype=general.dtype)
-            return general._replace(common=_varying_like(common, earlier.common))
-        if isinstance(general, Tensor) and isinstance(earlier, Tensor):
-            return _varying_like(general, earlier)
-        return general
-
-    def _widened(self, general: Info, result: Info, inner: Scope) -> Info:
-        if isinstance(general, Sequence):
-            later = result.common if isinstance(result, Sequence) else Tensor(general.dtype)
-            items = [general.common, later and self._walker.outer_part(later)]
-            return general._replace(common=merged(items, inner.table.equal))
-        if isinstance(result, Sequence):
-            return Tensor(general.dtype)
-        return merged([general, result], inner.table.equal) or general
-
-    def finals(self, turns: Dim | Unknown) -> list[Info]:
-        """The carried values after the last turn."""
-        finals: list[Info] = []
-        for general, first, entry, result in self._carried:
-            match general, first, entry, result:
-                case Sequence() as sequence, Sequence(length=a), Sequence(length=b), Sequence(length=c):
-                    length = self._final(a, b, c, turns)
-                    finals.append(sequence._replace(length=None if isinstance(length, Unknown) else length))
+    def final_values(self, count: Dim | Unknown) -> list[Info]:
+        """Return the carried values after `count` iterations."""
+        results = []
+        for carried in self._carried:
+            result = carried.invariant
+            match carried:
+                case TensorSequence() as sequence, TensorSequence() as a, TensorSequence() as b, TensorSequence() as c:
+                    length = self._final(count, a.length, b.length, c.length)
+                    result = sequence._replace(length=None if isinstance(length, Unknown) else length)
                 case Tensor(shape=tuple()) as tensor, Tensor() as x, Tensor() as y, Tensor() as z:
-                    columns = zip(tensor.open_dims, x.dims, y.dims, z.dims)
-                    dims = [self._final(a, b, c, turns) if dim is VARIES else dim for dim, a, b, c in columns]
-                    numbers = tuple(self._final(*each, turns) for each in _numbers(x, y, z))
-                    is_known = numbers and not any(isinstance(number, Unknown) for number in numbers)
-                    finals.append(tensor.with_dims(dims)._replace(elements=numbers if is_known else None))  # type: ignore[arg-type]
-                case _:
-                    finals.append(general)
-        return finals
+                    dims = []
+                    for dim, *history in zip(tensor.open_dims, x.dims, y.dims, z.dims):
+                        dims.append(self._final(count, *history) if dim is VARIES else dim)
+                    result = tensor.with_dims(dims)
+                    numbers = tuple(self._final(count, *history) for history in carried.numbers())
+                    if numbers and Unknown not in map(type, numbers):
+                        result = result._replace(elements=numbers)  # type: ignore[arg-type]
+            results.append(result)
+        return results
 
-    def _final(self, first: Dim | None, entry: Dim | None, result: Dim | None, turns: Dim | Unknown) -> Dim | Unknown:
-        if first is None or entry is None or result is None:
+    def _final(self, count: Dim | Unknown, initial: Dim | None, before: Dim | None, after: Dim | None) -> Dim | Unknown:
+        """Return the last value of a size or number that each iteration takes from `before` to `after`."""
+        if initial is None or before is None or after is None:
             return Unknown()
-        growth = self._table.simplify(result - entry)
-        if isinstance(turns, Unknown):
-            return first if growth == 0 else Unknown()
+        growth = self.scope.table.simplify(after - before)
+        if isinstance(count, Unknown):
+            return initial if growth == 0 else Unknown()
         if self._walker.is_outer(growth):
-            return first + turns * growth
-        if self._walker.is_outer(result):
-            return first + self._walker.scope.table.simplify(minimum(turns, 1)) * (result - first)
+            return initial + count * growth
+        if self._walker.is_outer(after):  # Every iteration ends with the same value.
+            return initial + self._walker.scope.table.simplify(minimum(count, 1)) * (after - initial)
         return Unknown()
 
 
 def _varying_like(tensor: Tensor, other: Tensor) -> Tensor:
+    """Return `tensor` with VARIES on each axis where `other` has it."""
     if other.shape is None:
         return Tensor(tensor.dtype)
     if tensor.shape is None or tensor.rank != other.rank:
@@ -198,54 +285,54 @@ def _varying_like(tensor: Tensor, other: Tensor) -> Tensor:
     return tensor.with_dims(VARIES if old is VARIES else dim for dim, old in zip(tensor.open_dims, other.open_dims))
 
 
-def _numbers(first: Tensor, entry: Tensor, result: Tensor) -> list[tuple[Dim, Dim, Dim]]:
-    """The elements of a carried tensor, if they are known and too far from the limits of int64 to wrap."""
-    if first.dtype is not DataType.INT64 or not (first.symbolic_ints and entry.symbolic_ints and result.symbolic_ints):
-        return []
-    if not all(is_modest(number, MAX_COUNT) for number in (*first.symbolic_ints, *result.symbolic_ints)):
-        return []
-    return list(zip(first.symbolic_ints, entry.symbolic_ints, result.symbolic_ints))
-
-
-def _counter(value: ir.Value, dtype: DataType) -> Tensor:
-    """ONNX Runtime passes the turn's number and the first condition as vectors if the body declares them so."""
-    return Tensor(dtype, (1,) if value.shape is not None and len(value.shape) else ())
+def _implicit_input(value: ir.Value, dtype: DataType) -> Tensor:
+    """ONNX Runtime passes the iteration number and the first condition as vectors if the body declares them so."""
+    return Tensor(dtype, (1,) if value.shape else ())
 
 
 def _without_elements(info: Info) -> Info:
-    return info.like() if isinstance(info, Tensor) else Sequence(info.dtype, None, info.common)
+    if isinstance(info, Tensor):
+        return info.like()
+    return TensorSequence(info.dtype, None, info.common)
 
 
-def _stacked(walker: SubgraphWalker, output: Info, turns: Dim | Unknown, axis: int = 0) -> Tensor:
-    """One output of every turn, if there is a turn."""
-    if isinstance(output, Sequence) or output.shape is None:
-        return Tensor(output.dtype)
-    dims: list[Dim | Unknown] = [dim if walker.is_outer(dim) else Unknown() for dim in output.dims]
-    dims.insert(axis % (len(dims) + 1), turns)
-    return output.with_dims(dims)
+def _stacked(walker: SubgraphWalker, item: Info, count: Dim | Unknown, axis: int = 0) -> Tensor:
+    """Return the scan output that stacks `item` from each iteration, provided that there is one."""
+    if isinstance(item, TensorSequence) or item.shape is None:
+        return Tensor(item.dtype)
+    dims = [dim if walker.is_outer(dim) else Unknown() for dim in item.dims]
+    dims.insert(axis % (len(dims) + 1), count)
+    return item.with_dims(dims)
 
 
-def scan(op: Op, walker: SubgraphWalker, *inputs: Tensor) -> list[Info]:
+def scan(op: Op, walker: SubgraphWalker, *inputs: Tensor) -> list[Tensor]:
+    """Infer a Scan. Before opset 9 it takes sequence lengths first, and has a batch axis on everything."""
     if op.version >= 9:
-        return [*_scan(op, walker, list(inputs))]
-    # The first version has sequence lengths, and a batch axis on everything.
+        return _scan_without_batch(op, walker, list(inputs))
     batch = inputs[1].dims[0]
-    results = _scan(op, walker, [x.with_dims(x.dims[1:]) for x in inputs[1:]])
+    results = _scan_without_batch(op, walker, [x.with_dims(x.dims[1:]) for x in inputs[1:]])
     return [y if y.shape is None else y.with_dims([batch, *y.dims]) for y in results]
 
 
-def _scan(op: Op, walker: SubgraphWalker, inputs: list[Tensor]) -> list[Tensor]:
-    """Unlike a loop's, these states must keep their shapes."""
+def _scan_without_batch(op: Op, walker: SubgraphWalker, inputs: list[Tensor]) -> list[Tensor]:
+    """The states of a Scan must keep their shapes, unlike those of a Loop, so it needs no induction."""
     body: ir.Graph = op.attr("body")
-    count = len(inputs) - op.attr("num_scan_inputs")
-    states, scanned = [x.like() for x in inputs[:count]], inputs[count:]
-    axes = [op.axes([axis], x)[0] for x, axis in zip(scanned, op.attr("scan_input_axes", [0] * len(scanned)))]
-    turns = op.equal(*(x.dims[axis] for x, axis in zip(scanned, axes)))
-    slices = [x.with_dims(x.dims[:axis] + x.dims[axis + 1 :]) for x, axis in zip(scanned, axes)]
+    state_count = len(inputs) - op.attr("num_scan_inputs")
+    states = list(map(Tensor.like, inputs[:state_count]))
+    scanned = inputs[state_count:]
+    lengths, slices = [], []
+    for x, axis in zip(scanned, op.attr("scan_input_axes", [0] * len(scanned))):
+        dims = list(x.dims)
+        lengths.append(dims.pop(op.axes([axis], x)[0]))
+        slices.append(x.with_dims(dims))
+    count = op.equal(*lengths)
+
     inner = walker.scope.branch()
-    entry = [walker.named(value, x, inner) for value, x in zip(body.inputs, states + slices)]
-    outputs = walker.walk(body, inner, entry)[count:]
-    runs = bool(outputs) and op.assume_nonempty(turns)
-    items = [y if runs or not isinstance(y, Tensor) or not y.shape else y.with_dims([VARIES] * y.rank) for y in outputs]
-    output_axes = op.attr("scan_output_axes", [0] * len(outputs))
-    return states + [_stacked(walker, y, turns, axis) for y, axis in zip(items, output_axes)]
+    entry = [walker.with_symbols(value, x, inner) for value, x in zip(body.inputs, states + slices)]
+    items = walker.walk(body, inner, entry)[state_count:]
+    is_entered = items and op.assume_nonempty(count)
+    for item, axis in zip(items, op.attr("scan_output_axes", [0] * len(items))):
+        if not is_entered and isinstance(item, Tensor) and item.shape:
+            item = item.with_dims([VARIES] * item.rank)
+        states.append(_stacked(walker, item, count, axis))
+    return states

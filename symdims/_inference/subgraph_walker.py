@@ -1,4 +1,4 @@
-"""What the rule of an operator with subgraphs is handed: the means to walk them."""
+"""Give the rule of an operator with subgraphs the means to infer them."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
 from symdims._graph.walks import op_name, subgraphs
-from symdims._inference.decoding import Frame
-from symdims._inference.facts import Basis, Origin
-from symdims._inference.fresh import FreshNames
+from symdims._inference.decoding import CallFrame
+from symdims._inference.facts import Basis, SymbolOrigin
+from symdims._inference.fresh import FreshSymbols
 from symdims._inference.scope import Scope
-from symdims._ops.tensor import UNKNOWN, VARIES, Info, Sequence, Tensor, Unknown
+from symdims._ops.tensor import UNKNOWN, VARIES, Info, Tensor, TensorSequence, Unknown
 
 if TYPE_CHECKING:
     from symdims._inference.engine import Engine
@@ -27,23 +27,27 @@ _STRICT_ON_RANKS = """Add AveragePool BatchNormalization Conv ConvTranspose Div 
 
 
 class SubgraphWalker:
-    def __init__(self, engine: Engine, frame: Frame, scope: Scope, node: ir.Node) -> None:
-        self.scope = scope  # that of the node itself
-        self.invariants = engine.invariants
-        self._engine, self._frame, self._node = engine, frame, node
+    """Walks the subgraphs of one node, and tells which of their dims have a meaning outside."""
+
+    def __init__(self, engine: Engine, frame: CallFrame, scope: Scope, node: ir.Node) -> None:
+        self.scope = scope  # This is the scope of the node itself.
+        self.engine, self._frame, self._node = engine, frame, node
 
     def walk(self, graph: ir.Graph, inner: Scope, inputs: Iterable[Info] = ()) -> list[Info]:
+        """Infer `graph` in the scope `inner`, and return its outputs."""
         self._frame.infos.update(zip(graph.inputs, inputs, strict=True))
         if inner is self.scope:
-            return self._engine.walk(graph, self._frame, inner)
-        return self._engine.walk_until_stable(graph, self._frame, inner)
+            return self.engine.walk(graph, self._frame, inner)
+        return self.engine.walk_until_stable(graph, self._frame, inner)
 
-    def is_refused(self, outputs: Iterable[Info], inner: Scope) -> bool:
-        """Whether one of the next nodes could not run if the node gave these `outputs`. Leaves no trace."""
-        engine, trial = copy.copy(self._engine), inner.dead_branch()
-        engine.fresh, engine.failures = FreshNames("trial"), dict(engine.failures)
+    def breaks_next_nodes(self, outputs: Iterable[Info], inner: Scope) -> bool:
+        """Return whether one of the next nodes could not run if the node gave these `outputs`."""
+        # The trial works on copies, so that it leaves no trace.
+        engine, trial = copy.copy(self.engine), inner.dead_branch()
+        engine.fresh = FreshSymbols("trial")
+        engine.failures = dict(engine.failures)
         infos: Any = ChainMap(dict(zip(self._node.outputs, outputs)), self._frame.infos)
-        frame = Frame(self._frame.opsets, self._frame.arguments, infos, self._frame.decoded)
+        frame = CallFrame(self._frame.opsets, self._frame.arguments, infos, self._frame.decoded)
         for node in engine.next_nodes(self._node):
             if subgraphs(node) or node.op_identifier() in engine.model.functions:
                 infos.update(dict.fromkeys(node.outputs, UNKNOWN))
@@ -54,31 +58,32 @@ class SubgraphWalker:
                 return is_proved and op_name(node) in _STRICT_ON_RANKS.split()
         return False
 
-    def seen_by_onnx(self, value: ir.Value) -> list[int | None] | None:
-        return self._engine.seen_by_onnx.get(value)
+    def size_symbol(self, value: ir.Value, index: int, inner: Scope) -> Expr:
+        """Return the symbol for a size that a subgraph's input has in the current iteration."""
+        return self.engine.fresh.size((self._frame, value, index), SymbolOrigin(value, index, False), inner.table)
 
-    def name(self, value: ir.Value, index: int, inner: Scope) -> Expr:
-        """For a size that a subgraph's input has in the current turn."""
-        return self._engine.fresh.size((self._frame, value, index), Origin(value, index, False), inner.table)
-
-    def named(self, value: ir.Value, info: Info, inner: Scope) -> Info:
-        """`info` for one turn: what differs between turns gets a name that only `inner` knows."""
-        if isinstance(info, Sequence):
-            return info._replace(length=self.name(value, -1, inner))
+    def with_symbols(self, value: ir.Value, info: Info, inner: Scope) -> Info:
+        """Return `info` for one iteration. What differs between iterations gets a symbol that only `inner` knows."""
+        if isinstance(info, TensorSequence):
+            return info._replace(length=self.size_symbol(value, -1, inner))
         if info.shape is None:
             return info
-        dims = (self.name(value, axis, inner) if dim is VARIES else dim for axis, dim in enumerate(info.open_dims))
-        return self._engine.fresh.with_elements(info.with_dims(dims), (self._frame, value), value, inner.table)
+        dims = list(info.open_dims)
+        for axis, dim in enumerate(dims):
+            if dim is VARIES:
+                dims[axis] = self.size_symbol(value, axis, inner)
+        return self.engine.fresh.with_elements(info.with_dims(dims), (self._frame, value), value, inner.table)
 
     def is_outer(self, dim: Dim | Unknown) -> bool:
-        """Whether `dim` has a value outside the subgraphs, whether or not they run."""
-        if isinstance(dim, Unknown) or not all(name in self.scope.table.domains for name in symbols(dim)):
+        """Return whether `dim` has a value outside the subgraphs, whether or not they run."""
+        table = self.scope.table
+        if isinstance(dim, Unknown) or not symbols(dim) <= table.domains.keys():
             return False
-        divisors = [atom.args[1] for atom in all_atoms(dim) if atom.kind is Kind.FLOOR_DIV]
-        return all(self.scope.table.differ(divisor, 0) for divisor in divisors)
+        # A divisor may be 0 for the inputs on which the subgraph does not run.
+        return all(table.differ(atom.args[1], 0) for atom in all_atoms(dim) if atom.kind is Kind.FLOOR_DIV)
 
     def outer_part(self, info: Info) -> Tensor:
-        """The shape that a tensor of a subgraph has in every turn."""
-        if isinstance(info, Sequence) or info.shape is None:
+        """Return the shape that a tensor of a subgraph has in every iteration."""
+        if isinstance(info, TensorSequence) or info.shape is None:
             return Tensor(info.dtype)
         return info.with_dims(dim if self.is_outer(dim) else VARIES for dim in info.dims)

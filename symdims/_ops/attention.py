@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim, Expr, product
-from symdims._inference.table import Source
+from symdims._inference.table import SymbolSource
 from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.creation import sizes_in
 from symdims._ops.op import Invalid, Op
@@ -246,7 +246,7 @@ def group_query_attention(
 def group_query_macs(op: Op, y: Tensor, q: Tensor, k: Tensor | None, *rest: Tensor | None) -> Dim:
     _, past, _, _, total = rest[:5]
     keys = total and total.as_size
-    if not isinstance(keys, int | Expr) or op.table.source(keys) is not Source.INPUT:
+    if not isinstance(keys, int | Expr) or op.table.source(keys) is not SymbolSource.INPUT:
         keys = _keys(q, k, past)  # The total length is fed, so the cache counts as full.
     return 2 * y.size * keys
 

@@ -53,7 +53,7 @@ class Regrouped(NamedTuple):
 # A label for each axis, where None is mixed. In text, "_" is mixed, "*" is any number of mixed axes, and "..." is any
 # number of axes that are labelled from the back. Too few axes take the last labels, as in broadcasting.
 Term: TypeAlias = "str | Sequence[Hashable] | Regrouped"
-Slot: TypeAlias = Mapping[Hashable, Factor]  # where one operand or result has each factor, the innermost first
+TensorFactors: TypeAlias = Mapping[Hashable, Factor]  # where one operand or result has each factor, the innermost first
 # From the new number of each axis and the new rank, to the attributes (by name) and inputs (by position) that change.
 Renumbering: TypeAlias = Callable[[Sequence[int], int], "Mapping[str | int, Any] | None"]
 
@@ -91,7 +91,7 @@ def along(op: Op, axis: int, *inputs: Tensor, **facts: Any) -> AxisSpec:
     return AxisSpec([labels] * len(inputs), [labels], renumber=lambda to, _: {"axis": to[axis]}, **facts)
 
 
-class Followed(NamedTuple):
+class FollowedFactor(NamedTuple):
     """One factor in each operand and result of a node. None where that lacks it."""
 
     inputs: list[Factor | None]
@@ -104,11 +104,11 @@ class Followed(NamedTuple):
 
 @dataclass(frozen=True)
 class AxisMap:
-    inputs: Sequence[Slot]
-    outputs: Sequence[Slot]
-    terms: AxisSpec
+    inputs: Sequence[TensorFactors]
+    outputs: Sequence[TensorFactors]
+    spec: AxisSpec
 
-    def follow(self, slot: Slot, factor: Factor) -> Followed | None:
+    def follow(self, slot: TensorFactors, factor: Factor) -> FollowedFactor | None:
         """Where the others have this factor of one operand or result. None if the node mixes it."""
         for label, whole in slot.items():
             if (steps := factor.steps_in(whole)) is not None:
@@ -116,7 +116,7 @@ class AxisMap:
                     [Factor(factor.size, steps * each[label].stride) if label in each else None for each in slots]
                     for slots in (self.inputs, self.outputs)
                 )
-                return Followed(inputs, outputs)
+                return FollowedFactor(inputs, outputs)
         return None
 
 

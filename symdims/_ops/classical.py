@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from symdims._algebra.expr import Dim, product
-from symdims._ops import tensor
 from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.op import Op
 from symdims._ops.registry import (
@@ -16,7 +15,7 @@ from symdims._ops.registry import (
     macs,
     rule,
 )
-from symdims._ops.tensor import UNKNOWN, DataType, Tensor, Unknown
+from symdims._ops.tensor import UNKNOWN, DataType, Tensor, TensorSequence, Unknown
 
 _ML = "ai.onnx.ml"
 _FLOAT, _INT64, _STRING = DataType.FLOAT, DataType.INT64, DataType.STRING
@@ -78,12 +77,12 @@ def join_features(op: Op, first: Tensor) -> Tensor:
 
 
 @rule("ZipMap", domain=_ML, traits=Trait.NO_MACS)
-def zip_map(op: Op, x: Tensor) -> tensor.Sequence:
+def zip_map(op: Op, x: Tensor) -> TensorSequence:
     """The result has one map for each row."""
     rows = _rows(x)
     if x.shape:
         op.equal(x.dims[-1], len(_labels(op)))
-    return tensor.Sequence(None, None if isinstance(rows, Unknown) else rows, UNKNOWN)
+    return TensorSequence(None, None if isinstance(rows, Unknown) else rows, UNKNOWN)
 
 
 @rule("CastMap", domain=_ML, traits=Trait.NO_MACS)

@@ -13,9 +13,9 @@ from symdims._algebra.expr import Dim, broadcast, maximum, minimum
 from symdims._algebra.printer import show
 from symdims._algebra.prover import has_many_cases
 from symdims._inference.scope import Scope
-from symdims._ops.tensor import Sequence, Tensor, Unknown
+from symdims._ops.tensor import Tensor, TensorSequence, Unknown
 
-Inputs = list[Tensor | Sequence | None]  # None for one that the node leaves out
+Inputs = list[Tensor | TensorSequence | None]  # None for one that the node leaves out
 
 
 class Invalid(Exception):

@@ -10,7 +10,7 @@ from itertools import chain
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import MAX_SIZE, Atom, Dim, Expr, exact_quotient, product, size, symbols
 from symdims._algebra.factoring import factors
-from symdims._inference.table import Source
+from symdims._inference.table import SymbolSource
 from symdims._ops.creation import sizes_in
 from symdims._ops.layout import RESHAPING
 from symdims._ops.op import Invalid, Op
@@ -38,7 +38,7 @@ def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
             op.assume_nonempty(entry + 1)
     dims = [_entry(op, x, axis, entry, -1 in target) for axis, entry in enumerate(target)]
     known = [dim for dim in dims if not isinstance(dim, Unknown)]
-    has_fresh_names = x.shape is not None and any(op.table.source(dim) is not Source.INPUT for dim in known)
+    has_fresh_names = x.shape is not None and any(op.table.source(dim) is not SymbolSource.INPUT for dim in known)
     old = x.shape if x.numel is None or has_fresh_names else (x.numel,)  # such names cancel against the dims
     if old is not None and sum(map(size, (*known, *old))) <= 2 * MAX_SIZE:
         if len(known) == len(dims):
@@ -47,7 +47,7 @@ def reshape(op: Op, x: Tensor, shape: Tensor | None) -> Tensor:
             rest = _remaining(op, old, known)
             dims = [rest if isinstance(dim, Unknown) else dim for dim in dims]
     result = x.rearranged(dims)
-    is_open = any(isinstance(dim, Unknown) or op.table.source(dim) is Source.ELEMENT for dim in dims)
+    is_open = any(isinstance(dim, Unknown) or op.table.source(dim) is SymbolSource.ELEMENT for dim in dims)
     return result._replace(numel=x.size) if is_open and x.has_size else result
 
 

@@ -16,7 +16,7 @@ from symdims._ops.registry import (
     rule,
 )
 from symdims._ops.slicing import pieces
-from symdims._ops.tensor import UNKNOWN, VARIES, DataType, Info, Sequence, Tensor, Unknown
+from symdims._ops.tensor import UNKNOWN, VARIES, DataType, Info, Tensor, TensorSequence, Unknown
 
 _MAX_ITEMS = 256
 
@@ -36,16 +36,16 @@ def merged(tensors: Iterable[Tensor | None], same: Callable[[Dim, Dim], bool]) -
     return present[0].with_dims(map(common, zip(*(tensor.dims for tensor in present))))
 
 
-def _of_items(op: Op, dtype: DataType | None, items: list[Tensor]) -> Sequence:
+def _of_items(op: Op, dtype: DataType | None, items: list[Tensor]) -> TensorSequence:
     listed = tuple(items) if len(items) <= _MAX_ITEMS else None
-    return Sequence(dtype, len(items), merged(items, op.table.equal), listed)
+    return TensorSequence(dtype, len(items), merged(items, op.table.equal), listed)
 
 
-def _as_sequence(info: Info) -> Sequence:
-    return info if isinstance(info, Sequence) else Sequence(info.dtype, None, Tensor(info.dtype))
+def _as_sequence(info: Info) -> TensorSequence:
+    return info if isinstance(info, TensorSequence) else TensorSequence(info.dtype, None, Tensor(info.dtype))
 
 
-def _any_item(sequence: Sequence) -> Tensor:
+def _any_item(sequence: TensorSequence) -> Tensor:
     """Return what holds of an item whose position is not known."""
     common = sequence.common or Tensor(sequence.dtype)
     if common.shape is None:
@@ -53,7 +53,7 @@ def _any_item(sequence: Sequence) -> Tensor:
     return common.with_dims(Unknown() if dim is VARIES else dim for dim in common.open_dims)
 
 
-def _position(sequence: Sequence, position: Tensor | None, default: int) -> int | None:
+def _position(sequence: TensorSequence, position: Tensor | None, default: int) -> int | None:
     """Return the index counted from the front, if it and the items are known."""
     index = default if position is None else position.fill
     if sequence.items is None or not isinstance(index, int):
@@ -64,32 +64,32 @@ def _position(sequence: Sequence, position: Tensor | None, default: int) -> int 
 
 
 @rule("SequenceEmpty", known=form(0, dtype=ANY), traits=Trait.NO_MACS)
-def sequence_empty(op: Op) -> Sequence:
+def sequence_empty(op: Op) -> TensorSequence:
     return _of_items(op, DataType(op.attr("dtype", DataType.FLOAT)), [])
 
 
 @rule("SequenceConstruct", known=form(ANY), traits=Trait.NO_MACS)
-def sequence_construct(op: Op, *items: Tensor) -> Sequence:
+def sequence_construct(op: Op, *items: Tensor) -> TensorSequence:
     return _of_items(op, items[0].dtype, list(items))
 
 
 @rule("SequenceInsert", known=form(3), traits=Trait.NO_MACS)
-def sequence_insert(op: Op, info: Info, item: Tensor, position: Tensor | None) -> Sequence:
+def sequence_insert(op: Op, info: Info, item: Tensor, position: Tensor | None) -> TensorSequence:
     old = _as_sequence(info)
     index = _position(old, position, len(old.items or ()))
     if index is not None and old.items is not None:
         return _of_items(op, item.dtype, [*old.items[:index], item, *old.items[index:]])
     length = None if old.length is None else old.length + 1
-    return Sequence(item.dtype, length, merged([old.common, item], op.table.equal))
+    return TensorSequence(item.dtype, length, merged([old.common, item], op.table.equal))
 
 
 @rule("SequenceErase", traits=Trait.NO_MACS)
-def sequence_erase(op: Op, info: Info, position: Tensor | None) -> Sequence:
+def sequence_erase(op: Op, info: Info, position: Tensor | None) -> TensorSequence:
     old = _as_sequence(info)
     index = _position(old, position, -1)
     if index is not None and old.items is not None:
         return _of_items(op, old.dtype, [*old.items[:index], *old.items[index + 1 :]])
-    return Sequence(old.dtype, None if old.length is None else old.length - 1, old.common)
+    return TensorSequence(old.dtype, None if old.length is None else old.length - 1, old.common)
 
 
 @rule("SequenceAt", traits=Trait.NO_MACS)
@@ -116,19 +116,19 @@ def sequence_length(op: Op, info: Info) -> Tensor:
 
 
 @rule("SplitToSequence", known=form(axis=ANY, keepdims=FLAG), traits=Trait.NO_MACS)
-def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> Sequence:
+def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> TensorSequence:
     axis = op.axis(x)
     before, length, after = x.dims[:axis], x.dims[axis], x.dims[axis + 1 :]
     if split is None:
         dims = before + (1,) * op.attr("keepdims", 1) + after
         if isinstance(length, int) and length <= _MAX_ITEMS:
             return _of_items(op, x.dtype, [item.rearranged(dims) for item in pieces(x, axis, [1] * length)])
-        return Sequence(x.dtype, length, x.with_dims(dims))
+        return TensorSequence(x.dtype, length, x.with_dims(dims))
     if not split.rank and not op.attr("keepdims", 1):  # ONNX Runtime drops the axis then; the spec keeps it
-        return Sequence(x.dtype, None, Tensor(x.dtype))
+        return TensorSequence(x.dtype, None, Tensor(x.dtype))
     varying = x.with_dims([*before, VARIES, *after])
     if split.symbolic_ints is None:
-        return Sequence(x.dtype, split.dims[0] if split.rank else None, varying)
+        return TensorSequence(x.dtype, split.dims[0] if split.rank else None, varying)
     if split.rank:
         for size in split.symbolic_ints:
             op.require_at_least(size, 0)
@@ -143,7 +143,7 @@ def split_to_sequence(op: Op, x: Tensor, split: Tensor | None) -> Sequence:
     common = varying
     if op.table.equal(length % chunk, 0):
         common = x.with_dims([*before, chunk, *after])
-    return Sequence(x.dtype, count, common, chunks=(axis, chunk, length))
+    return TensorSequence(x.dtype, count, common, chunks=(axis, chunk, length))
 
 
 @rule("ConcatFromSequence", known=form(1, axis=ANY, new_axis=FLAG), traits=Trait.NO_MACS)

@@ -171,7 +171,7 @@ class Tensor(NamedTuple):
         return Tensor(self.dtype, self.shape, None, (fill, fill))
 
 
-class Sequence(NamedTuple):
+class TensorSequence(NamedTuple):
     """A sequence of tensors. `common` has an `Unknown` where they differ; it is None while there is none."""
 
     dtype: DataType | None
@@ -182,7 +182,7 @@ class Sequence(NamedTuple):
 
 
 # An optional is described by its content. A map is a Tensor with the dtype of its values and no shape.
-Info: TypeAlias = "Tensor | Sequence"
+Info: TypeAlias = "Tensor | TensorSequence"
 
 UNKNOWN = Tensor(None)
 VARIES = Unknown()  # marks an axis on which the tensors of a sequence, or the turns of a loop, differ

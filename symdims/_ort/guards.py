@@ -11,11 +11,12 @@ import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._graph.walks import all_nodes, defined_values, op_name
-from symdims._inference.annotations import Withheld
+from symdims._inference.annotations import WithheldShapes
 from symdims._inference.result import Inference
 from symdims._ops.registry import OPAQUE
 from symdims._ort import respellings
 from symdims._ort.faults import FAULTS, OptimizerFault
+from symdims._ort.hazards import hidden_shapes
 from symdims._ort.loaded_graph import LoadedGraph
 from symdims._ort.skip_norms import prevent_slow_fusion
 from symdims._rewriter.context import RewriteContext, Rule, on
@@ -41,7 +42,7 @@ EARLY_GUARDS = respellings.RULES + [_rule(fault) for fault in FAULTS if fault.ea
 GUARDS: RuleSet = {"skip_layer_norm": [prevent_slow_fusion], GUARD: [_rule(fault) for fault in FAULTS]}
 
 
-def withheld_shapes(inferred: Inference) -> Withheld:
+def withheld_shapes(inferred: Inference) -> WithheldShapes:
     """Return what must not be declared, because it would set off a faulty fusion."""
     graph = LoadedGraph(inferred)
     ranks: list[ir.Value] = []
@@ -50,7 +51,7 @@ def withheld_shapes(inferred: Inference) -> Withheld:
     rivals: dict[ir.Value, set[ir.Value]] = defaultdict(set)
     search = _findings_across_functions if inferred.model.functions else _findings
     for found in search(inferred):
-        ranks += [value for value in found.ranks if inferred.seen_by_onnx(value) is None]
+        ranks += [value for value in found.ranks if value not in inferred.shapes_at_load]
         sizes += found.sizes
         for pair in found.apart:
             first, second = (graph.stand_ins(value) for value in pair)
@@ -65,7 +66,7 @@ def withheld_shapes(inferred: Inference) -> Withheld:
         taken = {parentheses.get(rival) for rival in rivals[value]}
         parentheses[value] = next(count for count in itertools.count(1) if count not in taken)
     sizes += [value for value in parentheses if inferred[value].static]
-    return Withheld(parentheses, ranks, sizes)
+    return hidden_shapes(inferred, ranks, sizes, parentheses)
 
 
 def _side_to_rename(first: list[ir.Value], second: list[ir.Value]) -> list[ir.Value]:

@@ -100,7 +100,7 @@ def _is_atom(dim: Dim) -> bool:
 
 def _named(annotations: Annotations, *amounts: Dim) -> list[Dim]:
     """Put `amounts` in the model's dim names. A size without a bound or a name gets a name."""
-    renamed = list(map(annotations.spelling.renamed, amounts))
+    renamed = list(map(annotations.namer.renamed, amounts))
     atoms = frozenset().union(*map(symbols, renamed))
     names = {}
     for index, old in enumerate(sorted(atom.name for atom in atoms if atom.is_private)):

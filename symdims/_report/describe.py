@@ -15,10 +15,10 @@ from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
 from symdims._algebra.printer import show
 from symdims._cost.model import CostModel
 from symdims._graph.walks import all_nodes, op_name, subgraphs
-from symdims._inference.annotations import Annotations, Spelled
+from symdims._inference.annotations import Annotations, WrittenShape
 from symdims._inference.declared import declared_dims, is_sequence
-from symdims._inference.facts import Basis, Origin
-from symdims._inference.table import EquivalenceTable, Source
+from symdims._inference.facts import Basis, SymbolOrigin
+from symdims._inference.table import EquivalenceTable, SymbolSource
 from symdims._ops.tensor import Tensor
 from symdims._report import records
 from symdims._report.costs import cache_per_token, cost_of, heaviest
@@ -70,7 +70,7 @@ def describe(annotations: Annotations, nodes: int) -> Report:
         dims_named=sum(starmap(_newly_named, annotations.shapes.items())),
         nodes=nodes,
         rule_failures=tuple(starmap(_conflict, inferred.rule_failures.items())),
-        withheld=_names(annotations.withheld),
+        withheld=_names(annotations.withheld.renamed),
         overridable=sum(map(ir.Value.is_initializer, inputs)),
         cost=cost_of(costs, annotations),
         heaviest=tuple(heaviest(costs, annotations)),
@@ -94,7 +94,7 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
         cost_after=cost_of(CostModel(after.inferred), after),
         target=target,
         changes=tuple(map(stored_form, after.inferred.metadata.changes)),
-        withheld=_names(after.withheld),
+        withheld=_names(after.withheld.renamed),
         fusions=tuple(records.Fused(*key, count) for key, count in counts.items()),
         near_misses=tuple(_near_misses(log, after)),
     )
@@ -115,7 +115,7 @@ def _port(value: ir.Value, annotations: Annotations) -> records.Port:
 def _assumptions(annotations: Annotations) -> Iterator[records.Assumption]:
     for fact in annotations.inferred.facts:
         if fact.basis is not Basis.DEMANDED:
-            condition = tuple(Relation(annotations.spelling.renamed(dim), exact) for dim, exact in fact.condition)
+            condition = tuple(Relation(annotations.namer.renamed(dim), exact) for dim, exact in fact.condition)
             yield records.Assumption(show_condition(condition), fact.basis.value, optional_ref(fact.node))
     for basis, text in annotations.inferred.metadata.assumptions:
         yield records.Assumption(text, basis.value, None)
@@ -142,7 +142,7 @@ def _conflict(node: ir.Node | None, message: str) -> records.Conflict:
 
 def _fresh_dims(annotations: Annotations) -> Iterator[records.FreshDim]:
     inferred = annotations.inferred
-    for name, dim in list(annotations.spelling.fresh.items()):  # Spelling a case may add names.
+    for name, dim in list(annotations.namer.fresh.items()):  # Spelling a case may add names.
         first = min(symbols(dim) & inferred.origins.keys(), key=lambda atom: atom.key)
         origin = inferred.origins[first]
         table = inferred.table(origin.value.graph)
@@ -153,7 +153,7 @@ def _fresh_dims(annotations: Annotations) -> Iterator[records.FreshDim]:
         yield records.FreshDim(name, origin.value.name or "", node, int(max(low, 0)), limit, cases)
 
 
-def _cases(origin: Origin, annotations: Annotations) -> str | None:
+def _cases(origin: SymbolOrigin, annotations: Annotations) -> str | None:
     """If a size comes out of an If, say what it is in each branch."""
     node = origin.value.producer()
     if node is None or op_name(node) != "If" or node.inputs[0] is None:
@@ -173,7 +173,7 @@ def _symbolic_limit(dim: Dim, table: EquivalenceTable) -> str | None:
     if isinstance(dim, Expr) and dim.atom:
         for terms in table.floors_by_atom.get(dim.atom, ()):
             limit = Expr(terms, -table.floors[terms]) + dim
-            if table.source(limit) is Source.INPUT:
+            if table.source(limit) is SymbolSource.INPUT:
                 return show(limit)
     return None
 
@@ -184,7 +184,7 @@ def _near_misses(log: Log, after: Annotations) -> Iterator[records.NearMiss]:
             continue
         table = after.inferred.table(node.graph)
         pairs = dict.fromkeys((table.simplify(a), table.simplify(b)) for a, b in miss.unequal)
-        unequal = tuple((after.spelling.text(a, table), after.spelling.text(b, table)) for a, b in pairs)
+        unequal = tuple((after.namer.text(a, table), after.namer.text(b, table)) for a, b in pairs)
         yield records.NearMiss(rule, node_ref(node), miss.reason, unequal, _assumptions_to_equate(pairs, table))
 
 
@@ -202,7 +202,11 @@ def _assumptions_to_equate(pairs: Iterable[tuple[Dim, Dim]], table: EquivalenceT
         undecided = trial.open_relations((relation,))
         if undecided is None:
             continue
-        if not undecided or trial.source(undecided[0].dim) is not Source.INPUT or len(symbols(undecided[0].dim)) < 2:
+        if (
+            not undecided
+            or trial.source(undecided[0].dim) is not SymbolSource.INPUT
+            or len(symbols(undecided[0].dim)) < 2
+        ):
             return ()
         # Prefer the simpler form that the equality has if no dim is 0.
         simpler = undecided[0].reduced(lambda dim: name_of(dim) is not None)
@@ -214,7 +218,7 @@ def _assumptions_to_equate(pairs: Iterable[tuple[Dim, Dim]], table: EquivalenceT
     return tuple(needed)
 
 
-def _newly_named(value: ir.Value, dims: Spelled) -> int:
+def _newly_named(value: ir.Value, dims: WrittenShape) -> int:
     """Count the dynamic dims of `value` that the model declared without a name."""
     declared = declared_dims(value) or [None] * len(dims)
     return sum(old is None and isinstance(new, str) for old, new in zip(declared, dims))

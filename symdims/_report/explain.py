@@ -30,13 +30,13 @@ def explain(name: str, annotated: Annotations, constraints: Constraints) -> str:
     tracer = _Tracer(annotated, constraints)
     if name in values:
         return _joined(tracer.explain_value(values[name]))
-    if name in nodes and name not in annotated.spelling.meanings:
+    if name in nodes and name not in annotated.namer.meanings:
         return _joined(tracer.explain_node(nodes[name]))
     dim = read_dim(name, annotated)
     if dim is not None and not name.isdigit():
         return _joined(tracer.explain_dim(name, dim))
     message = f"the model has no value, dim or node named {name!r}"
-    close = difflib.get_close_matches(name, {*annotated.spelling.meanings, *values, *nodes}, 3)
+    close = difflib.get_close_matches(name, {*annotated.namer.meanings, *values, *nodes}, 3)
     if close:
         message += f"; did you mean {' or '.join(map(repr, close))}?"
     raise SymdimsError(message)
@@ -44,7 +44,7 @@ def explain(name: str, annotated: Annotations, constraints: Constraints) -> str:
 
 def read_dim(text: str, annotated: Annotations) -> Dim | None:
     """Read a name, a formula, or an identifier that `--plain-names` wrote for one."""
-    return read_formula(annotated.inferred.metadata.formulas.get(text, text), annotated.spelling.meanings)
+    return read_formula(annotated.inferred.metadata.formulas.get(text, text), annotated.namer.meanings)
 
 
 def _joined(lines: Iterator[str]) -> str:
@@ -248,7 +248,7 @@ class _Tracer:
 
     def _named(self, entries: Iterable[object], value: ir.Value) -> list[_Size]:
         """Keep the `entries` of `value` that are formulas in names which the user can see."""
-        spelling = self.annotated.spelling
+        spelling = self.annotated.namer
         sizes = []
         for entry in entries:
             if isinstance(entry, Real):
@@ -263,7 +263,7 @@ class _Tracer:
         return sizes
 
     def _text(self, dim: Dim, graph: ir.Graph | None) -> str:
-        return str(self.annotated.spelling.text(dim, self.inferred.table(graph)))
+        return str(self.annotated.namer.text(dim, self.inferred.table(graph)))
 
 
 def _inputs(value: ir.Value) -> list[ir.Value]:

@@ -44,7 +44,7 @@ def resized(
     assert first is not None
     if node.op_type == "Reshape" or (node.op_type == "Squeeze" and len(node.inputs) + len(node.attributes) == 1):
         return builder.reshape(first, dims)
-    if axes.terms.target is None:
+    if axes.spec.target is None:
         return restated(node, inputs, dims)
     before = (1,) * (len(dims) - len(builder.dims(first))) + builder.dims(first)
     target = list(dims)
@@ -56,7 +56,7 @@ def resized(
             if times is None:
                 raise Declined("the repeats of a Tile are not whole numbers")
             target[axis] = times
-    at = axes.terms.target
+    at = axes.spec.target
     return restated(node, [*inputs[:at], builder.vector(target), *inputs[at + 1 :]], dims)
 
 
@@ -91,7 +91,7 @@ def work(context: GraphFacts, node: ir.Node, axes: AxisMap) -> Dim:
     """Return the node's multiply-adds, plus the elements that it writes."""
     if node.op_type in KEEP_ORDER:
         return 0
-    return axes.terms.macs + product(context.dims(node.outputs[0]))
+    return axes.spec.macs + product(context.dims(node.outputs[0]))
 
 
 def is_quantized(node: ir.Node, read: Sequence[object]) -> bool:

@@ -127,7 +127,7 @@ def step_back(facts: GraphFacts, view: View) -> View | None:
     if node is None:
         return None
     axes = facts.axes(node)
-    if axes is None or not axes.terms.moves:
+    if axes is None or not axes.spec.moves:
         return None
     source = axes.inputs[0]
     (result,) = axes.outputs

@@ -63,7 +63,7 @@ def unroll(context: RewriteContext) -> Plan | None:
     body = _body(context)
     if body is None:
         return None
-    iterations = context.inferred.scope(body).turns
+    iterations = context.inferred.scope(body).iterations
     if iterations is None:
         return None
     iterations = context.table.simplify(iterations)
@@ -135,7 +135,7 @@ def _always_runs(facts: GraphFacts, graph: ir.Graph | None) -> bool:
     while graph is not facts.model.graph:
         if graph is None:
             return False
-        iterations = facts.inferred.scope(graph).turns
+        iterations = facts.inferred.scope(graph).iterations
         # Ask the outer graph, since the body's own table assumes that the body runs.
         graph = facts.outer.get(graph)
         if iterations is None or not facts.inferred.table(graph).at_least(iterations, 1):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from symdims._ops.registry import kind
-from symdims._ops.tensor import DataType, Sequence
+from symdims._ops.tensor import DataType, TensorSequence
 from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer
 from symdims._rewriter.plan import Operand, Plan, ints, new
 from symdims._simplify.matching import are_numbers, axis_of, copy_node, is_index
@@ -101,7 +101,7 @@ def split_into_tensors(context: RewriteContext) -> Plan | None:
     result = node.outputs[0]
     data = operand(node, 0)
     sequence = context.inferred.info(result)
-    if not isinstance(sequence, Sequence) or not sequence.items or context[data].shape is None:
+    if not isinstance(sequence, TensorSequence) or not sequence.items or context[data].shape is None:
         return None
     if result.is_graph_output() or not all(_takes_items(context, user) for user in result.consumers()):
         return None

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, all_terms
-from symdims._inference.table import EquivalenceTable, Source
+from symdims._inference.table import EquivalenceTable, SymbolSource
 from symdims._rewriter.plan import Planned, new
 
 
@@ -135,7 +135,7 @@ class Places:
             operands = [atoms[0].dim if atoms else number for atoms, number in terms]
         else:
             return None
-        if len(operands) != 2 or self._table.source(size) is not Source.INPUT:
+        if len(operands) != 2 or self._table.source(size) is not SymbolSource.INPUT:
             return None
         for operand in operands:
             if isinstance(operand, Expr) and (operand.atom is None or operand.atom.args or not self._source(operand)):

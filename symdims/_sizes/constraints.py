@@ -23,7 +23,7 @@ from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._algebra.printer import show
 from symdims._algebra.prover import has_many_cases
 from symdims._inference.facts import Fact
-from symdims._inference.table import EquivalenceTable, Learned
+from symdims._inference.table import EquivalenceTable, LearnOutcome
 from symdims._report.records import Constraint, optional_ref
 from symdims._sizes.solver import input_table, names_of
 from symdims._sizes.valid_sizes import CONSTRAINING
@@ -132,7 +132,7 @@ def _not_implied(candidates: _Needs, table: EquivalenceTable) -> _Needs:
         compared = kept if len(kept) <= _MAX_COMPARED else alike
         if not shortest or any(_implies(other, shortest, table) for other in compared):
             continue
-        if table.learn(shortest) is Learned.NEW:
+        if table.learn(shortest) is LearnOutcome.NEW:
             for other in alike:
                 # The table proves nothing with a choice among several names, so this is no circle.
                 if len(other) > 1 and len(shortest) > 1 and len(names) > 1 and _implies(shortest, other, table):

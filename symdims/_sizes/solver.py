@@ -13,7 +13,7 @@ from typing import TypeAlias
 from symdims._algebra.condition import Condition, Relation, condition_symbols, evaluate
 from symdims._algebra.domain import scan
 from symdims._algebra.expr import Dim, Expr, substitute, symbol, symbols
-from symdims._inference.table import EquivalenceTable, Learned, Source
+from symdims._inference.table import EquivalenceTable, LearnOutcome, SymbolSource
 
 Sizes: TypeAlias = dict[str, int]
 
@@ -34,7 +34,7 @@ class Solver:
         self._names = names
         self._conditions = conditions
         self._table = input_table(names)
-        self._is_hopeless = Learned.FALSE in list(map(self._table.learn, conditions))
+        self._is_hopeless = LearnOutcome.FALSE in list(map(self._table.learn, conditions))
         self._squares = cache(self._find_squares)
         self._formulas = {name: self._table.simplify(symbol(name)) for name in names}
         # A name that is a formula of others is chosen after them.
@@ -225,7 +225,7 @@ def input_table(names: Iterable[str]) -> EquivalenceTable:
     """Return a table that knows only that `names` are input dims."""
     table = EquivalenceTable()
     for name in names:
-        table.register(symbol(name), Source.INPUT)
+        table.register(symbol(name), SymbolSource.INPUT)
     return table
 
 

@@ -18,7 +18,7 @@ from symdims._algebra.expr import Dim, Expr, symbol
 from symdims._graph.walks import all_nodes
 from symdims._inference.declared import declared_dims
 from symdims._inference.result import Inference
-from symdims._ops.tensor import Sequence
+from symdims._ops.tensor import TensorSequence
 from symdims._sizes.solver import Sizes
 
 _CACHE = re.compile("past|cache", re.IGNORECASE)
@@ -171,7 +171,7 @@ def name_of(dim: Dim) -> str | None:
 def input_shape(shapes: Inference, value: ir.Value) -> tuple[Dim, ...] | None:
     """Return the shape of an input or of its items. A dim that varies among the items is given 2."""
     info = shapes.info(value)
-    tensor = info.common if isinstance(info, Sequence) else info
+    tensor = info.common if isinstance(info, TensorSequence) else info
     if tensor is None or tensor.shape is None:
         return None
     return tuple(dim if isinstance(dim, int | Expr) else 2 for dim in tensor.shape)

@@ -15,6 +15,7 @@ from symdims._inference.annotate import annotate
 from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
+from symdims._ort.hazards import hidden_shapes
 from symdims._report.records import node_ref
 from symdims._rewriter.constants import read
 from symdims._rewriter.plan_builder import ALLOWZERO_OPSET
@@ -33,7 +34,7 @@ def convert(model: ir.Model, opset: int) -> None:
         return
     clone = model.clone()
     inferred = Inference(clone, UserAssumptions(allow_empty=True))
-    annotate(Annotations(inferred))  # Without ranks, the converter flattens each Softmax.
+    annotate(Annotations(inferred, hidden_shapes(inferred)))  # Without ranks, the converter flattens each Softmax.
     for node in all_nodes(clone.graph):
         if _is_misconverted(inferred, node, old_opset, opset):
             raise SymdimsError(f"cannot convert {node_ref(node)} to opset {opset}: it would compute something else")

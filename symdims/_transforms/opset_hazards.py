@@ -13,8 +13,9 @@ import onnx_ir as ir
 
 from symdims._graph.walks import all_nodes, defined_values, op_name, subgraphs
 from symdims._inference.assumptions import UserAssumptions
-from symdims._inference.fallback import shapes_found_by_onnx
+from symdims._inference.fallback import find_shapes_at_load
 from symdims._inference.result import Inference
+from symdims._ort.hazards import fails_in_branch, items_of_possibly_empty_stacks, onnx_rejects_ranks
 
 _Sizes = list[int | None] | None  # None stands for an unknown rank.
 
@@ -29,16 +30,16 @@ def load_time_objections(old: ir.Model, new: ir.Model) -> Iterator[tuple[ir.Node
         if not inferred.has_walked(node.graph):
             continue
         if op_name(node) == "Loop":
-            if any(before[item.name] != after[item.name] for item in _stacked_items(inferred, node)):
+            if any(before[item.name] != after[item.name] for item in items_of_possibly_empty_stacks(inferred, node)):
                 yield node, "without an iteration, ONNX Runtime would give its empty output another shape"
-        elif inferred.fails_in_branch(node) and _is_refused(inferred, node, before):
+        elif fails_in_branch(inferred, node) and _is_refused(inferred, node, before):
             yield node, "it cannot run, and ONNX Runtime would refuse it at load although it is in a branch"
 
 
 def _is_refused(inferred: Inference, node: ir.Node, before: Mapping[str | None, list[_Sizes]]) -> bool:
     """True if onnx knows the ranks that it objects to, or sizes that it did not know before."""
-    known = {value.name: inferred.seen_by_onnx(value) for value in node.inputs if value is not None}
-    if None not in known.values() and inferred.onnx_refuses_ranks(node):
+    known = {value.name: inferred.shapes_at_load.get(value) for value in node.inputs if value is not None}
+    if None not in known.values() and onnx_rejects_ranks(inferred, node):
         return True
     for name, sizes in known.items():
         has_number = any(size is not None for size in sizes or ())
@@ -49,18 +50,8 @@ def _is_refused(inferred: Inference, node: ir.Node, before: Mapping[str | None, 
 
 def _known_at_load(model: ir.Model) -> dict[str | None, list[_Sizes]]:
     """A name has several entries if sibling graphs share it."""
-    found = shapes_found_by_onnx(model)
+    found = find_shapes_at_load(model)
     by_name = defaultdict(list)
     for value in defined_values(model.graph):
         by_name[value.name].append(found.get(value))
     return by_name
-
-
-def _stacked_items(inferred: Inference, loop: ir.Node) -> Iterator[ir.Value]:
-    """Yield the body's results that the Loop stacks, unless it is proved to make an iteration."""
-    (body,) = subgraphs(loop)
-    carried = len(loop.inputs) - 2
-    for stack, item in zip(loop.outputs[carried:], body.outputs[1 + carried :]):
-        dims = inferred[stack].shape
-        if not dims or not inferred.table(loop.graph).at_least(dims[0], 1):
-            yield item

@@ -14,10 +14,9 @@ from symdims._errors import SymdimsError
 from symdims._graph.walks import defined_values
 from symdims._inference.annotate import with_dims
 from symdims._inference.assumptions import Metadata, list_dims
-from symdims._inference.declared import InputDims, declared_dims, read_formula
+from symdims._inference.declared import declared_dims, read_formula
 from symdims._inference.facts import Basis
-from symdims._inference.names import NamePool
-from symdims._inference.table import EquivalenceTable
+from symdims._inference.input_dims import InputDims
 from symdims._ops.tensor import Tensor
 
 
@@ -27,7 +26,7 @@ def rename(model: ir.Model, renames: Mapping[str, str]) -> None:
     A renaming can say something new, for instance that two dims are equal. That is stored as an
     assumption of the user.
     """
-    inputs = InputDims(model, NamePool(model), EquivalenceTable())
+    inputs = InputDims(model)
     meanings = inputs.meanings
     for name in renames:
         if name not in meanings:

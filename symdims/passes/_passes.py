@@ -13,9 +13,9 @@ from symdims._graph import validation
 from symdims._graph.walks import all_nodes, defined_values
 from symdims._inference.annotate import annotate, with_dims
 from symdims._inference.annotations import Annotations
-from symdims._inference.declared import is_sequence
-from symdims._inference.names import NamePool, declared_dim
+from symdims._inference.declared import NamePool, declared_dim, is_sequence
 from symdims._options import InferOptions, OptimizeOptions, SimplifyOptions, options_of, takes
+from symdims._ort.hazards import hidden_shapes
 from symdims._pipeline import ALL_STAGES, annotations_of, infer_for_rewriting, infer_for_writing, rewrite
 from symdims._report.describe import count_nodes, describe, with_rewrites
 from symdims._report.records import Report
@@ -65,7 +65,7 @@ class _RewritingPass(_ReportingPass):
         validation.check(model)
         nodes = count_nodes(model)
         with infer_for_rewriting(model, self._options) as (inferred, is_changed):
-            report = describe(Annotations(inferred), nodes)
+            report = describe(Annotations(inferred, hidden_shapes(inferred)), nodes)
             after, log, modified = rewrite(inferred, self._options, self._stages)
         target = self._options.target.name if FUSIONS in self._stages else None
         return PassResult(model, modified or is_changed, with_rewrites(report, after, log, target))

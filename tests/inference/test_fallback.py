@@ -5,7 +5,7 @@ import pytest
 
 from symdims._inference.result import Inference
 from symdims._ops.registry import OPERATORS
-from symdims._ops.tensor import Sequence
+from symdims._ops.tensor import TensorSequence
 from tests.ops.operator_cases import model_of
 from tests.support import check_inference
 
@@ -37,7 +37,7 @@ def test_a_size_that_depends_on_data_stays_open(monkeypatch):
 def test_a_sequence_gets_its_dtype(monkeypatch):
     monkeypatch.setattr(OPERATORS[("", "SequenceErase")], "shape_rule", None)
     result = output_of(model_of("seq(int32[2]) x", "y = SequenceErase(x)"))
-    assert isinstance(result, Sequence)
+    assert isinstance(result, TensorSequence)
     assert (result.dtype, result.length, result.common.shape) == (ir.DataType.INT32, None, None)
 
 

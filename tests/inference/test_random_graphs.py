@@ -15,7 +15,7 @@ from symdims._algebra.expr import Expr, substitute
 from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
-from symdims._ops.tensor import Real, Sequence
+from symdims._ops.tensor import Real, TensorSequence
 from tests.old_runtime import gives_another_shape
 from tests.patterns.runtime import Worker, failed, runner
 from tests.random_graphs import RandomGraph
@@ -59,7 +59,7 @@ def breaks_the_spec(node, values):
 
 def claims(info, actual):
     """Pairs of what is claimed and what is so."""
-    if isinstance(info, Sequence):
+    if isinstance(info, TensorSequence):
         yield info.length, len(actual)
         for item in actual if info.common else ():
             yield from claims(info.common, item)

@@ -7,7 +7,7 @@ from symdims._algebra.condition import Relation
 from symdims._algebra.expr import symbol
 from symdims._algebra.parser import parse, parse_conditions
 from symdims._algebra.printer import show
-from symdims._inference.table import EquivalenceTable, Learned, Source
+from symdims._inference.table import EquivalenceTable, LearnOutcome, SymbolSource
 from tests.algebra.formulas import NAMES, grid, python_values, random_condition, random_formula, randoms, seeded
 
 SIZES = grid((0, 1, 2, 3, 4, 5, 8, 9))
@@ -17,7 +17,7 @@ WITH_NEGATIVES = [point | {"c": point["c"] - 4} for point in SIZES]
 def table_of(*conditions, names="a b c"):
     table = EquivalenceTable()
     for name in names.split():
-        table.register(symbol(name), Source.INPUT)
+        table.register(symbol(name), SymbolSource.INPUT)
     for text in conditions:
         table.learn(table.tightened(*parse_conditions(text)))
     return table
@@ -36,17 +36,17 @@ def defined_points(texts, points):
 def test_answers_are_sound(rng):
     table, signed = EquivalenceTable(), rng.random() < 0.2
     for name in NAMES:
-        table.register(symbol(name), rng.choice(list(Source)), -4 if signed and name == "c" else 0)
+        table.register(symbol(name), rng.choice(list(SymbolSource)), -4 if signed and name == "c" else 0)
     names = rng.choice(["a", "ab", "abc", "abc"])
     conditions = [random_condition(rng, names) for _ in range(rng.randint(0, 4))]
     formulas = [random_formula(rng, names, rng.randint(2, 4)) for _ in range(4)]
     points = defined_points(conditions + formulas, WITH_NEGATIVES if signed else SIZES)
     for text in conditions:
         condition = table.tightened(*parse_conditions(text))
-        outcome = Learned.KNOWN if condition is None else table.learn(condition)
+        outcome = LearnOutcome.KNOWN if condition is None else table.learn(condition)
         satisfying = [point for point, holds in zip(points, python_values(text, points)) if holds]
-        assert outcome is not Learned.FALSE or not satisfying, conditions
-        assert outcome is not Learned.KNOWN or satisfying == points, conditions
+        assert outcome is not LearnOutcome.FALSE or not satisfying, conditions
+        assert outcome is not LearnOutcome.KNOWN or satisfying == points, conditions
         points = satisfying
     for text in formulas:
         dim, values = parse(text), python_values(text, points)

@@ -171,13 +171,13 @@ def test_some_positions_of_a_parallel_factor_give_the_same_positions(model, para
     axes, slot, shape = node.axes, node.axes.outputs[0], node.results[0].shape
     factors = [factor for factor in slot.values() if factor.size != 1]
     assert " ".join(map(str, sorted(factor.size for factor in factors))) == parallel
-    if axes.terms.moves and factors[0].size == math.prod(shape):  # of a reshape, whose every part is parallel
+    if axes.spec.moves and factors[0].size == math.prod(shape):  # of a reshape, whose every part is parallel
         factors = [factors[0]._replace(size=5, stride=1), factors[0]._replace(size=3, stride=factors[0].size // 3)]
     for factor, picks in itertools.product(factors, ([1], [1, 0], [0, 1, 1, 0, 1, 0, 0])):
         followed = axes.follow(slot, factor)
         arrays = [taken(array, part, picks) for array, part in zip(node.arrays, followed.inputs)]
         expected = [taken(array, part, picks) for array, part in zip(node.results, followed.outputs)]
-        if (target := axes.terms.target) is not None:
+        if (target := axes.spec.target) is not None:
             dims = np.array(expected[0].shape)
             arrays[target] = dims // arrays[0].shape if node.proto.op_type == "Tile" else dims
         assert_close(node.run(arrays), expected)
@@ -186,13 +186,13 @@ def test_some_positions_of_a_parallel_factor_give_the_same_positions(model, para
 @pytest.mark.parametrize(("model", "parallel"), CASES)
 def test_a_node_that_ignores_the_order_of_its_axes_does_so(model, parallel):
     node = Node(model)
-    renumber, rank = node.axes.terms.renumber, max(np.ndim(array) for array in node.arrays)
+    renumber, rank = node.axes.spec.renumber, max(np.ndim(array) for array in node.arrays)
     assert renumber or node.proto.op_type not in (*ELEMENTWISE, "Concat", "Split", "Slice", "Pad", "ReduceMean")
     for perm in ([1, 0, *range(2, rank)], [*range(1, rank), 0]) if renumber else ():
         if (changes := renumber(np.argsort(perm).tolist(), rank)) is None:
             continue
         arrays = [*node.arrays, *[None] * 4]
-        for index, term in enumerate(node.axes.terms.inputs):
+        for index, term in enumerate(node.axes.spec.inputs):
             if term:
                 arrays[index] = arrays[index].reshape(*[1] * (rank - arrays[index].ndim), *arrays[index].shape)
                 arrays[index] = arrays[index].transpose(perm)

@@ -5,7 +5,7 @@ import onnx_ir as ir
 import pytest
 
 from symdims._inference.result import Inference
-from symdims._ort.hazards import Hazards
+from symdims._ort.hazards import Hazards, onnx_disagrees
 from tests.support import parse
 
 _BOUNDS = [-(2**63), -(2**63) + 1, -(2**31), -9, -2, -1, -1, 0, 1, 3, 9, 2**31 - 1, 2**63 - 1]
@@ -41,6 +41,6 @@ def test_node_is_protected_exactly_where_onnx_disagrees(draw):
         x, call, weights = draw(rng)
         inferred = Inference(ir.from_proto(parse(f"g ({x}) => (float y) {{ y = {call} }}", **weights)))
         (node,) = inferred.model.graph
-        verdicts.add(disagrees := inferred.onnx_disagrees(node))
+        verdicts.add(disagrees := onnx_disagrees(inferred, node))
         assert (node.outputs[0] in Hazards(inferred).frozen) == disagrees, (x, call, weights)
     assert verdicts == {False, True}

@@ -37,7 +37,7 @@ def compute_repeated_values_once(context: RewriteContext) -> Plan | None:
         if not producer(value, *REPEATS):
             continue
         axis_map = context.axes()
-        if axis_map is None or axis_map.terms.checks or in_quantized_group(node, node.inputs):
+        if axis_map is None or axis_map.spec.checks or in_quantized_group(node, node.inputs):
             return None
         with suppress(Declined):
             plan = _plan(context, axis_map, index)
@@ -73,7 +73,7 @@ def _plan(context: RewriteContext, axis_map: AxisMap, index: int) -> Plan | None
             continue
         axis, outer, inner = location
         # One Tile can repeat only the outermost factor of an axis.
-        if outer != 1 or counts[axis] != 1 or (inner != 1 and axis_map.terms.moves):
+        if outer != 1 or counts[axis] != 1 or (inner != 1 and axis_map.spec.moves):
             continue
         parts = {position: part for position, part in enumerate(followed.inputs) if part}
         if all(part in _repeated_factors(context, node.inputs[position]) for position, part in parts.items()):
@@ -88,12 +88,12 @@ def _plan(context: RewriteContext, axis_map: AxisMap, index: int) -> Plan | None
         value = operand(node, position)
         if not sole_user(value) or len(factors) != len(_repeated_factors(context, value)):
             repeats_disappear = False
-    if not moved or (not repeats_disappear and axis_map.terms.macs == 0):
+    if not moved or (not repeats_disappear and axis_map.spec.macs == 0):
         return None
 
     unchanged = [value for position, value in enumerate(node.inputs) if value and position not in moved]
     builder = PlanBuilder(context, unchanged)
-    is_elementwise = axis_map.terms.renumber is in_any_order
+    is_elementwise = axis_map.spec.renumber is in_any_order
     inputs: list[Operand | None] = list(node.inputs)
     for position in sorted(moved):
         inputs[position] = _without_repeats(builder, operand(node, position), moved[position], is_elementwise)

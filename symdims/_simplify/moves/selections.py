@@ -18,7 +18,7 @@ from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, product, substitute, symbols, total
 from symdims._graph.quantized_groups import in_quantized_group
 from symdims._graph.walks import given_inputs, is_used
-from symdims._ops.axis_maps import AxisMap, Factor, Followed, factor_of, locate
+from symdims._ops.axis_maps import AxisMap, Factor, FollowedFactor, factor_of, locate
 from symdims._ops.slicing import Cut, cuts
 from symdims._rewriter.clone_node import resized, result_of, with_dims, with_size, work
 from symdims._rewriter.context import RewriteContext, on, operand, sole_user
@@ -50,7 +50,7 @@ class ShrinkableNode(NamedTuple):
 
     node: ir.Node
     axis_map: AxisMap
-    factors: Followed  # This says where each input and output has the selected factor.
+    factors: FollowedFactor  # This says where each input and output has the selected factor.
 
 
 @on(*_SELECTING_OPS)
@@ -196,12 +196,12 @@ def _having_factor(values: Iterable[ir.Value | None], factors: list[Factor | Non
     return [(value, factor) for value, factor in zip(values, factors) if value and factor]
 
 
-def _can_shrink(context: RewriteContext, node: ir.Node, axis_map: AxisMap, factors: Followed) -> bool:
+def _can_shrink(context: RewriteContext, node: ir.Node, axis_map: AxisMap, factors: FollowedFactor) -> bool:
     inputs = _having_factor(node.inputs, factors.inputs)
-    if axis_map.terms.checks or in_quantized_group(node, dict(inputs)):
+    if axis_map.spec.checks or in_quantized_group(node, dict(inputs)):
         return False
     # An attention with a cache would get fewer queries than new keys, which not every target takes.
-    if axis_map.terms.gate is not None and None in factors.outputs and not context.target.folded_groups_cache:
+    if axis_map.spec.gate is not None and None in factors.outputs and not context.target.folded_groups_cache:
         return False
     for value, factor in inputs + _having_factor(node.outputs, factors.outputs):
         if context[value].shape is None or not locate(context.dims(value), factor):
@@ -229,7 +229,7 @@ def _worth_shrinking(context: RewriteContext, candidates: Iterable[ShrinkableNod
 
         node_work = work(context, node, axis_map)
         region_work += node_work
-        if axis_map.terms.macs != 0:
+        if axis_map.spec.macs != 0:
             has_macs = True
         if region_work == 0 or (node_work == 0 and len(border) >= old_border_size):
             continue  # To stop at this node would gain nothing.

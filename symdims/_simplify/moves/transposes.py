@@ -94,8 +94,8 @@ class _TransposeRegion:
                     reordered[value] = self._transposed_entry(value)
                 inputs[index] = reordered[value]
             axis_map = self._context.axes(node)
-            assert axis_map and axis_map.terms.renumber
-            changes = axis_map.terms.renumber(self._inverse, len(self._perm))
+            assert axis_map and axis_map.spec.renumber
+            changes = axis_map.spec.renumber(self._inverse, len(self._perm))
             clone = restated(node, inputs, (), changes)
 
             for position, value in enumerate(node.outputs):
@@ -128,10 +128,10 @@ class _TransposeRegion:
         if node.op_type in _BORDER_OPS or not self._in_same_graph(node):
             return None
         axis_map = context.axes(node)
-        if axis_map is None or axis_map.terms.renumber is None:
+        if axis_map is None or axis_map.spec.renumber is None:
             return None
         input_dims = {}
-        for index, labels in enumerate(axis_map.terms.inputs):
+        for index, labels in enumerate(axis_map.spec.inputs):
             if labels and node.inputs[index]:
                 input_dims[index] = context.dims(operand(node, index))
         if max(map(len, input_dims.values()), default=0) != rank:
@@ -140,14 +140,14 @@ class _TransposeRegion:
             return None
         if not self._has_full_rank(node.outputs[0]):
             # This is a reduction. The axes that it keeps must stay in order.
-            kept = [self._inverse[label] for label in axis_map.terms.outputs[0] if isinstance(label, int)]
+            kept = [self._inverse[label] for label in axis_map.spec.outputs[0] if isinstance(label, int)]
             if kept != sorted(kept):
                 return None
         # Kernels, and a runtime's own fusions, work best along the last axis. So it must stay last.
         mixed_axes = [axis for axis in range(-rank, 0) if axis not in axis_map.outputs[0]]
         if mixed_axes == [-1] and node.op_type not in _COPYING_OPS and self._inverse[-1] != rank - 1:
             return None
-        if axis_map.terms.renumber(self._inverse, rank) is None:
+        if axis_map.spec.renumber(self._inverse, rank) is None:
             return None
         # A single element broadcasts in the same way in every order.
         return [index for index, dims in input_dims.items() if set(dims) - {1}]

@@ -87,7 +87,7 @@ def _require_rows_apart(batch: BatchState, node: ir.Node, axes: AxisMap) -> None
         if index == 0 and not axes.inputs[0]:
             raise Declined(MIXES)
         if axis is not None and axes.inputs[index]:
-            labels.add(labels_of(axes.terms.inputs, index, len(batch.dims(x)))[axis])
+            labels.add(labels_of(axes.spec.inputs, index, len(batch.dims(x)))[axis])
     parallel = axes.outputs[0]
     # Two batch axes in one result pair each row with every other.
     if not labels <= parallel.keys() or sum(parallel[label].size == 1 for label in labels) > 1:
@@ -100,7 +100,7 @@ def _choices(batch: BatchState, node: ir.Node, axes: AxisMap) -> Iterator[Parall
     options = []
     for index, x in enumerate(node.inputs):
         if x and x in batch.rows:
-            labels = labels_of(axes.terms.inputs, index, len(batch.dims(x)))
+            labels = labels_of(axes.spec.inputs, index, len(batch.dims(x)))
             options += [(labels[place.axis], place) for place in batch.places(x)]
     if batch.exported == 1:
         options += [(label, BatchAxis(0)) for label in sorted(parallel, key=lambda label: parallel[label].size != 1)]
@@ -117,7 +117,7 @@ def _choice(
 ) -> ParallelChoice | None:
     """Return what it takes to run the node with the batch in the factor `label`, or None if an operand lacks that."""
     cost, operands = 0, {}
-    terms, size = axes.terms, axes.outputs[0][label].size
+    terms, size = axes.spec, axes.outputs[0][label].size
     for index, x in enumerate(node.inputs):
         term = terms.inputs[index] if index < len(terms.inputs) else ""
         has_batch = x in batch.rows
@@ -161,12 +161,12 @@ def _apply(batch: BatchState, node: ir.Node, axes: AxisMap, choice: ParallelChoi
     places = {}
     for index, y in enumerate(node.outputs):
         if index == 0 or is_used(y):
-            labels = labels_of(axes.terms.outputs, min(index, len(axes.terms.outputs) - 1), len(batch.dims(y)))
+            labels = labels_of(axes.spec.outputs, min(index, len(axes.spec.outputs) - 1), len(batch.dims(y)))
             places[y] = choice.place._replace(axis=labels.index(choice.label))
     first = node.outputs[0]
     result_dims = batch.grown(batch.dims(first), places[first])
     made: Operand
-    if axes.terms.target is None:
+    if axes.spec.target is None:
         made = restated(node, inputs, result_dims)
     else:
         made = resized(batch.builder, node, axes, inputs, result_dims)

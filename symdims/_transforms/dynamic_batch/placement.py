@@ -269,7 +269,7 @@ class RowOffsets:
             parts.append(offsets)
         if set(parts) <= {_SAME_ROWS}:
             return _SAME_ROWS
-        return self._combined(node, parts, axes.terms.moves) if is_integer else None
+        return self._combined(node, parts, axes.spec.moves) if is_integer else None
 
     def _combined(self, node: ir.Node, parts: list[Offsets], moves: bool) -> Offsets | None:
         """Return the offsets of a node's result, from those of its operands."""

@@ -179,9 +179,9 @@ def with_new_axis(batch: BatchState, node: ir.Node, axes: AxisMap) -> Results:
     elif node.op_type in ("MatMul", "Gemm"):
         made = _matmul(batch, node, dims)
     else:
-        labelled = [x for x, term in zip(node.inputs, axes.terms.inputs) if x and term != ""]
+        labelled = [x for x, term in zip(node.inputs, axes.spec.inputs) if x and term != ""]
         rank = max(len(batch.dims(x)) for x in labelled)
-        changes = axes.terms.renumber and axes.terms.renumber(range(1, rank + 1), rank + 1)
+        changes = axes.spec.renumber and axes.spec.renumber(range(1, rank + 1), rank + 1)
         if changes is None or batch.is_in(set(node.inputs) - set(labelled)):
             raise Declined("it cannot take one more axis, and has none on which each row could have its own operands")
         inputs = [batch.in_front(x, rank) if x and x in labelled else x for x in node.inputs]

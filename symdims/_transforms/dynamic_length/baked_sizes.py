@@ -161,7 +161,7 @@ class BakedSizeCheck:
             return [exact_quotient(dim, own) or 1 for own, dim in zip(before, after)]
         data = self._data.intersection(node.inputs)
         axes = self._walk.old.inferred.axis_map(node)
-        is_layer = (axes and axes.terms.macs != 0) or (op == "Gather" and node.inputs[1] in data) or is_angle(node)
+        is_layer = (axes and axes.spec.macs != 0) or (op == "Gather" and node.inputs[1] in data) or is_angle(node)
         cuts_features = op in ("Slice", "TopK") and self._found.has_free(before)
         if not data or is_layer or cuts_features or op in _REGROUPING:
             return []

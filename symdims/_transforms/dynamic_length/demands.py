@@ -27,7 +27,7 @@ def match_operands(walk: LengthWalk, node: ir.Node) -> None:
     holders = defaultdict(list)
     for index, factors in enumerate(axes.inputs):
         dims = walk.operand_dims(node, index) if factors else ()
-        for axis, label in enumerate(labels_of(axes.terms.inputs, index, len(dims))):
+        for axis, label in enumerate(labels_of(axes.spec.inputs, index, len(dims))):
             if label in factors and factors[label].size != 1:
                 holders[label].append((index, axis, dims[axis]))
     wanted: dict[int, WantedDims] = defaultdict(dict)
@@ -124,7 +124,7 @@ def _parallel_axes(walk: LengthWalk, node: ir.Node, value: ir.Value, axis: int) 
     axes = walk.old.inferred.axis_map(node)
     if axes is None or node.op_type in ("Tile", "Resize"):
         return []
-    terms, dims = axes.terms, walk.old_dims(value)
+    terms, dims = axes.spec, walk.old_dims(value)
     label = labels_of(terms.outputs, min(value.index() or 0, len(terms.outputs) - 1), len(dims))[axis]
     origins = []
     for index, x in enumerate(node.inputs):

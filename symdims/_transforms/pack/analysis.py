@@ -10,7 +10,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import product, symbols
 from symdims._graph.quantized_groups import in_quantized_group
 from symdims._graph.walks import op_name, subgraphs, upstream_nodes
-from symdims._ops.axis_maps import AxisMap, Factor, Followed
+from symdims._ops.axis_maps import AxisMap, Factor, FollowedFactor
 from symdims._rewriter.context import GraphFacts, operand, optional_operand
 from symdims._rewriter.value_ranges import ZERO
 from symdims._transforms.pack.mask_proof import (
@@ -51,8 +51,8 @@ class _TokenInput(NamedTuple):
 
     slot: int
     tokens: Tokens
-    rows: Followed | None
-    positions: Followed | None
+    rows: FollowedFactor | None
+    positions: FollowedFactor | None
 
     @property
     def keeps_rows_apart(self) -> bool:
@@ -167,7 +167,7 @@ class PaddingAnalysis:
                 positions = axes.follow(axes.inputs[index], tokens.positions)
                 yield _TokenInput(index, tokens, rows, positions)
 
-    def _give_tokens(self, node: ir.Node, rows: Followed | None, positions: Followed) -> None:
+    def _give_tokens(self, node: ir.Node, rows: FollowedFactor | None, positions: FollowedFactor) -> None:
         for index, value in enumerate(node.outputs):
             own_positions = positions.outputs[index]
             if own_positions is not None:
@@ -209,13 +209,13 @@ class PaddingAnalysis:
             return False
 
         # MatMulInteger subtracts a zero point, so a 0 in its operand still counts.
-        is_weighted_sum = axes.terms.gate is None and node.op_type != "MatMulInteger"
+        is_weighted_sum = axes.spec.gate is None and node.op_type != "MatMulInteger"
         for index, keys in enumerate(read.positions.inputs):
             if keys is None:
                 continue
             value = operand(node, index)
             padded_key = in_operand(axes, at, index) | {(IndexRole.PADDED, keys)}
-            if index == axes.terms.gate and prover.hides(value, padded_key, added=ACTIVATIONS):
+            if index == axes.spec.gate and prover.hides(value, padded_key, added=ACTIVATIONS):
                 return True
             if is_weighted_sum and prover.range_of(value, padded_key) == ZERO:
                 # A weight that is 0 everywhere says nothing about the mask.
@@ -273,7 +273,7 @@ class PaddingAnalysis:
         """Add the node to `packable` if it can run on a list of tokens. A region starts with a MatMul."""
         result = node.outputs[0]
         starts_region = not self.tokens.get(result)
-        if (starts_region and axes.terms.macs == 0) or not _takes_any_length(node, axes):
+        if (starts_region and axes.spec.macs == 0) or not _takes_any_length(node, axes):
             return
         tokens = self._leading_tokens(result)
         if tokens is None:
@@ -310,7 +310,9 @@ class PaddingAnalysis:
                 return tokens if is_static else None
         return None
 
-    def _layouts_of(self, node: ir.Node, rows: Followed | None, positions: Followed) -> list[TokenLayout | None] | None:
+    def _layouts_of(
+        self, node: ir.Node, rows: FollowedFactor | None, positions: FollowedFactor
+    ) -> list[TokenLayout | None] | None:
         """Return the layout of each input and output, or None if one holds the tokens in another way."""
         values = [*node.inputs, *node.outputs]
         row_factors: list[Factor | None] = [None] * len(values)
@@ -358,8 +360,8 @@ def _has_second_mask(node: ir.Node) -> bool:
 
 def _takes_any_length(node: ir.Node, axes: AxisMap) -> bool:
     """True if the node can be rebuilt for one long row of tokens."""
-    if axes.terms.gate is not None:
+    if axes.spec.gate is not None:
         return False
-    if axes.terms.target is not None and node.op_type != "Reshape":
+    if axes.spec.target is not None and node.op_type != "Reshape":
         return False
     return node.op_type != "RotaryEmbedding"  # Its kernels refuse a row that is longer than their tables.

@@ -207,7 +207,7 @@ class MaskProver:
             # Some models count their positions from the mask.
             summed = self.range_of(operand(node, 0), in_operand(axes, at, 0), depth)
             return ValueRange(0, math.inf) if summed.low >= 0 else None
-        if axes.terms.macs != 0 or node.op_type in ("Sigmoid", "Tanh"):
+        if axes.spec.macs != 0 or node.op_type in ("Sigmoid", "Tanh"):
             return ACTIVATIONS
         return None
 

@@ -95,4 +95,4 @@ def _is_name(dim: Dim) -> bool:
 
 def _has_multiply_adds(context: GraphFacts, node: ir.Node) -> bool:
     axes = context.axes(node)
-    return axes is not None and axes.terms.macs != 0
+    return axes is not None and axes.spec.macs != 0

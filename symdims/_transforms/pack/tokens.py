@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import onnx_ir as ir
 
 from symdims._graph.walks import computed_from, reachable
-from symdims._ops.axis_maps import AxisMap, Factor, Slot, factor_of
+from symdims._ops.axis_maps import AxisMap, Factor, TensorFactors, factor_of
 from symdims._rewriter.context import GraphFacts
 
 PositionAxis: TypeAlias = tuple[ir.Value, Factor]
@@ -91,8 +91,8 @@ def dependence_map(context: GraphFacts, node: ir.Node) -> AxisMap | None:
     if axes is None or node.op_type != "RotaryEmbedding" or any(axes.inputs[1:]):
         return axes
     dims = context.dims(node.outputs[0])
-    slot: Slot = {axis: factor_of(dims, axis) for axis in reversed(range(len(dims) - 1))}
-    return AxisMap([slot, *axes.inputs[1:]], [slot], axes.terms)
+    slot: TensorFactors = {axis: factor_of(dims, axis) for axis in reversed(range(len(dims) - 1))}
+    return AxisMap([slot, *axes.inputs[1:]], [slot], axes.spec)
 
 
 def same_sequence(context: GraphFacts, masked: Iterable[PositionAxis]) -> set[PositionAxis]:

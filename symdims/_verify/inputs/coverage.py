@@ -10,6 +10,7 @@ from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Expr
 from symdims._graph.walks import all_nodes, computed_from
 from symdims._inference.result import Inference
+from symdims._ort.hazards import fails_in_branch
 from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
 from symdims._sizes.wishes import TYPICAL, DimKind, name_of
 from symdims._verify.copies import BodyKey, body_keys
@@ -60,8 +61,8 @@ def never_run(original: Inference, rewritten: Inference, bodies: Collection[Body
     """Name each added, changed or removed node in these bodies, unless the original cannot run its body."""
     bodies = set(bodies)
     for body, key in body_keys(original.model.graph).items():
-        is_dead = not original.has_walked(body) or original.scope(body).turns == 0
-        if is_dead or any(map(original.fails_in_branch, body)):
+        is_dead = not original.has_walked(body) or original.scope(body).iterations == 0
+        if is_dead or any(fails_in_branch(original, node) for node in body):
             bodies.discard(key)
     nodes: set[ir.Node] = set()
     for shapes in (original, rewritten):

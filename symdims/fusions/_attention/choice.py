@@ -9,7 +9,7 @@ import numpy as np
 
 from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim
-from symdims._inference.table import Source
+from symdims._inference.table import SymbolSource
 from symdims._ops.attention import LAST_ATTENTION_KERNEL
 from symdims._ops.tensor import DataType
 from symdims._ort.targets import KERNEL_FLOATS
@@ -90,7 +90,7 @@ def _are_nonempty(builder: PlanBuilder, *dims: Dim) -> bool:
 def _may_be_empty_by_data(builder: PlanBuilder, block: AttentionBlock) -> bool:
     """Return True if the data, such as an image without detections, can leave no batch, query or key."""
     table = builder.table
-    return any(table.source(dim) is not Source.INPUT and not table.at_least(dim, 1) for dim in block.score_dims)
+    return any(table.source(dim) is not SymbolSource.INPUT and not table.at_least(dim, 1) for dim in block.score_dims)
 
 
 def _has_scores(context: RewriteContext, builder: PlanBuilder, block: AttentionBlock) -> bool:
