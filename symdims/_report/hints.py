@@ -17,7 +17,7 @@ from symdims._rewriter.context import RewriteContext
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
 from symdims._rewriter.plan import Declined
-from symdims._simplify.moves.selections import steps_to
+from symdims._simplify.moves.selections import shrinkable_nodes
 from symdims._sizes.solver import names_in
 from symdims._sizes.wishes import name_of
 from symdims._transforms.pack.apply import is_packed
@@ -41,7 +41,7 @@ def hints(inferred: Inference, options: Options) -> Iterator[Hint]:
         _, length, width = dims
         if name_of(length) is None or not isinstance(width, int):
             continue
-        steps = steps_to(context.at(value.producer() or context.node), value, factor_of(dims, 1))
+        steps = shrinkable_nodes(context.at(value.producer() or context.node), value, factor_of(dims, 1))
         share = _share(inferred, [step.node for step in steps], length)
         if share >= _LEAST_SHARE:
             yield _keep_hint(inferred, value, share)

@@ -68,7 +68,7 @@ def compute_only_what_is_read(context: RewriteContext) -> Plan | None:
         factor = factor_of(context.dims(source), selection.axis)
         if not _is_smaller(context, selection.size, factor.size):
             continue
-        nodes = _worth_shrinking(context, steps_to(context, source, factor))
+        nodes = _worth_shrinking(context, shrinkable_nodes(context, source, factor))
         if nodes:
             with suppress(Declined):
                 return _plan(context, selection, nodes, factor)
@@ -146,7 +146,7 @@ def _is_smaller(context: RewriteContext, count: Dim, size: Dim) -> bool:
     return nonempty.at_least(size, count) and nonempty.at_least(count, 1)
 
 
-def steps_to(context: RewriteContext, source: ir.Value, factor: Factor) -> Iterator[ShrinkableNode]:
+def shrinkable_nodes(context: RewriteContext, source: ir.Value, factor: Factor) -> Iterator[ShrinkableNode]:
     """Yield the nodes that could shrink if only some positions of `source` were read along `factor`.
 
     The latest node comes first, so that all readers of a value are decided before its producer.

@@ -98,7 +98,7 @@ def _fuse_norm(context: RewriteContext, centered: bool) -> Plan | None:
     scale = squeeze_weight(context, norm.scale, negative_axes)
     shift = squeeze_weight(context, norm.shift, negative_axes)
     if scale is None:
-        sizes = [size for size in map(dims.__getitem__, axes) if isinstance(size, int)]
+        sizes = [dim for axis, dim in enumerate(dims) if axis in axes and isinstance(dim, int)]
         if len(sizes) < len(axes):
             raise Declined("there is no scale, and the normalized size is not a number")
         scale = np.ones(sizes, numpy_dtype(context, norm.x))
