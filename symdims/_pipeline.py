@@ -17,7 +17,7 @@ from symdims._inference.result import Inference
 from symdims._ort.guards import GUARDS, withheld_shapes
 from symdims._ort.hazards import Hazards, hidden_shapes
 from symdims._rewriter.editor import Editor
-from symdims._rewriter.functions import inline_functions
+from symdims._rewriter.functions import inline_calls
 from symdims._rewriter.options import Options
 from symdims._rewriter.shadowing import rename_shadowing
 from symdims._rewriter.worklist import Log, Stage, names_in, run_to_fixpoint
@@ -58,14 +58,14 @@ def apply_transforms(model: ir.Model, options: Options) -> bool:
     opset = model.opset_imports.get("")
     allow_empty = options.user_assumptions.allow_empty
     if options.opset is not None and options.opset != opset:
-        convert(prepared(model), options.opset)
+        convert(inline_functions(model), options.opset)
     if options.freeze:
         freeze(model)
     if options.keep:
         keep(model, options.keep, allow_empty=allow_empty)
     request = resolve(model, options.dynamic_axes)
     if request.sizes:
-        free(prepared(model), request, allow_empty=allow_empty)
+        free(inline_functions(model), request, allow_empty=allow_empty)
     if options.renames:
         rename(model, options.renames)
     if request.sizes or options.renames or options.keep:
@@ -163,7 +163,7 @@ def _run_if_supported(editor: Editor, stages: Sequence[Stage], log: Log) -> None
         run_to_fixpoint(editor, stages, log)
 
 
-def prepared(model: ir.Model) -> ir.Model:
+def inline_functions(model: ir.Model) -> ir.Model:
     """Return the same model, without functions and with one value for each name."""
     _prepare(model)
     rename_shadowing(model.graph)
@@ -175,7 +175,7 @@ def _prepare(model: ir.Model) -> bool:
     modified = bool(model.functions)
     if model.functions:
         forget_function_shapes(model)
-        inline_functions(model)
+        inline_calls(model)
         common.RemoveUnusedOpsetsPass()(model)
     if model.ir_version < 4:  # There, every initializer has to be an input.
         common.RemoveInitializersFromInputsPass()(model)

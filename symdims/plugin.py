@@ -56,4 +56,4 @@ class _Rules(pattern.RewriteRuleSet):
 
 
 rules: pattern.RewriteRuleSet = _Rules()
-"""This is `symdims.optimize` with its defaults, in the form that `onnxscript.rewriter.rewrite` and `RewritePass` take."""
+"""These rules are `symdims.optimize` with its defaults, for `onnxscript.rewriter.rewrite` and `RewritePass`."""

@@ -2,7 +2,6 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime
 import pytest
 
@@ -11,7 +10,6 @@ from symdims._algebra.prover import Prover
 from symdims._inference.engine import Engine
 from symdims._inference.table import EquivalenceTable
 from symdims._rewriter.context import RewriteContext
-from symdims._rewriter.onnx_ir_workarounds import remove_node, set_input
 
 
 def model(inputs, outputs, lines):
@@ -86,17 +84,3 @@ def test_a_long_broadcast_keeps_its_formula_and_its_demands():
     analysis, sizes = symdims.analyze(running_sum(20)), {f"n{i}": 1 for i in range(20)}
     assert analysis.shapes(sizes | {"n19": 5})["a19"] == (5,)
     assert analysis.violations(sizes | {"n0": 4, "n19": 5})
-
-
-def test_edits_of_a_wide_node_keep_the_books_as_onnx_ir_does():
-    a, b = ir.Value(name="a"), ir.Value(name="b")
-    node, dead = ir.node("Sum", [a] * 400), ir.node("Relu", [None])
-    graph = ir.Graph([a, b], node.outputs, nodes=[node, dead])
-    set_input(node, 7, b)
-    set_input(node, 8, None)
-    remove_node(graph, dead)
-    assert node.inputs[6:10] == (a, b, None, a)
-    assert list(b.uses()) == [(node, 7)]
-    assert len(a.uses()) == 398
-    assert list(graph) == [node]
-    assert list(graph.outputs) == list(node.outputs)

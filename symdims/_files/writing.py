@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._files.formats import encode, restore_maps
-from symdims._graph.tensor_slots import Slot, tensor_slots
+from symdims._graph.tensor_slots import TensorSlot, tensor_slots
 
 MAX_INLINE_BYTES = 2 * 10**9  # This leaves room for the graph under protobuf's limit of 2 GiB.
 MIN_EXTERNAL_BYTES = 1024  # Shape inference cannot read external data, so axes and shapes must stay inline.
@@ -96,7 +96,7 @@ def append(tensor: ir.TensorProtocol, path: Path) -> int:
     return offset
 
 
-def _stand_in(slot: Slot, store: Store | None) -> ir.TensorProtocol:
+def _stand_in(slot: TensorSlot, store: Store | None) -> ir.TensorProtocol:
     """Return the tensor to serialize in a slot's place."""
     tensor = slot.tensor
     if tensor.dtype == ir.DataType.STRING:

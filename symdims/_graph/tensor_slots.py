@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 
-class Slot(NamedTuple):
+class TensorSlot(NamedTuple):
     """A slot holds one tensor, and `put` replaces it."""
 
     tensor: ir.TensorProtocol
@@ -16,7 +16,7 @@ class Slot(NamedTuple):
     is_weight: bool
 
 
-def tensor_slots(model: ir.Model) -> Iterator[Slot]:
+def tensor_slots(model: ir.Model) -> Iterator[TensorSlot]:
     """Yield the initializers and tensor attributes of all graphs and functions."""
     bodies: list[ir.Graph | ir.Function] = [*model.functions.values(), model.graph]
     while bodies:
@@ -27,17 +27,17 @@ def tensor_slots(model: ir.Model) -> Iterator[Slot]:
         else:
             for value in body.initializers.values():
                 if value.const_value is not None:
-                    yield Slot(value.const_value, functools.partial(setattr, value, "const_value"), True)
+                    yield TensorSlot(value.const_value, functools.partial(setattr, value, "const_value"), True)
         for owner in owners:
             for name, attribute in owner.attributes.data.items():
                 if attribute.value is None:
                     continue
                 if attribute.type is ir.AttributeType.TENSOR:
                     is_constant = isinstance(owner, ir.Node) and owner.op_type == "Constant"
-                    yield Slot(attribute.value, functools.partial(_put, owner, attribute), is_constant)
+                    yield TensorSlot(attribute.value, functools.partial(_put, owner, attribute), is_constant)
                 elif attribute.type is ir.AttributeType.TENSORS:
                     for index, tensor in enumerate(attribute.value):
-                        yield Slot(tensor, functools.partial(_put_item, owner, name, index), False)
+                        yield TensorSlot(tensor, functools.partial(_put_item, owner, name, index), False)
                 elif attribute.type is ir.AttributeType.GRAPH:
                     bodies.append(attribute.value)
                 elif attribute.type is ir.AttributeType.GRAPHS:

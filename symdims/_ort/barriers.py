@@ -24,9 +24,7 @@ def insert_barrier(context: RewriteContext, match: FaultMatch) -> Plan:
 
 def insert_flat_barrier(context: RewriteContext, match: FaultMatch) -> Plan | None:
     """The runtime may move a Transpose past a Concat if another Transpose follows, but not past a Flatten."""
-    if context.editor.is_frozen(
-        context.node
-    ):  # nothing before it was rewritten, and the Reshape would tell onnx a rank
+    if context.is_frozen(context.node):  # nothing before it was rewritten, and the Reshape would tell onnx a rank
         return None
     x = operand(*match.edge)
     copy = _barrier(new("Flatten", x, axis=0))
@@ -43,9 +41,9 @@ def raise_rank_first(context: RewriteContext, match: FaultMatch) -> Plan:
 
 def empty_first(context: RewriteContext, match: FaultMatch) -> Plan | None:
     """Cut the operand to the result's empty axes, so that it does no harm if the node is dropped."""
-    if context.editor.is_frozen(context.node):  # the original had it too, and onnx must learn no more
+    if context.is_frozen(context.node):  # the original had it too, and onnx must learn no more
         return None
     x = operand(*match.edge)
-    axes = emptied_axes(LoadedGraph(context.editor.inferred), match.edge)
+    axes = emptied_axes(LoadedGraph(context.inferred), match.edge)
     zeros = [0] * len(axes)
     return Plan({match.edge: new("Slice", x, starts=zeros, ends=zeros, axes=axes)})

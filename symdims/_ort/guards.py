@@ -20,7 +20,7 @@ from symdims._ort.hazards import hidden_shapes
 from symdims._ort.loaded_graph import LoadedGraph
 from symdims._ort.skip_norms import prevent_slow_fusion
 from symdims._rewriter.context import RewriteContext, Rule, on
-from symdims._rewriter.functions import inline_functions
+from symdims._rewriter.functions import inline_calls
 from symdims._rewriter.plan import Plan
 from symdims._rewriter.worklist import GUARD, RuleSet
 
@@ -32,7 +32,7 @@ def _rule(fault: OptimizerFault) -> Rule:
     def guard(context: RewriteContext) -> Plan | None:
         if fault not in _FAULTS_AT.get(op_name(context.node), ()):
             return None
-        match = fault.pattern(LoadedGraph(context.editor.inferred), context.node)
+        match = fault.pattern(LoadedGraph(context.inferred), context.node)
         return None if match is None else fault.guard(context, match)
 
     return guard
@@ -100,7 +100,7 @@ def _findings_across_functions(inferred: Inference) -> Iterator[_GuardedNode]:
     """The runtime inlines functions before it fuses, so search a copy in which they are inlined."""
     copy = inferred.model.clone()
     try:
-        inline_functions(copy)
+        inline_calls(copy)
     except SymdimsError:  # `infer` accepts a function whose opset rules out inlining
         yield from _findings(inferred)
         return

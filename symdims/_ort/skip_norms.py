@@ -97,7 +97,7 @@ def prevent_slow_fusion(context: RewriteContext) -> Plan | None:
     """This fusion is right, but slower on some targets. The report counts the Sum in its place."""
     if SKIP_LAYER_NORM not in context.target.avoids:
         return None
-    match = _add_before(LoadedGraph(context.editor.inferred), context.node)
+    match = _add_before(LoadedGraph(context.inferred), context.node)
     if match is None:
         return None
     add = match.edge.node

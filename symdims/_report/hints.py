@@ -13,7 +13,7 @@ from symdims._cost.model import CostModel
 from symdims._inference.result import Inference
 from symdims._ops.axis_maps import factor_of
 from symdims._report.records import Hint
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
 from symdims._rewriter.plan import Declined
@@ -32,23 +32,22 @@ def hints(inferred: Inference, options: Options) -> Iterator[Hint]:
     graph = inferred.model.graph
     if not len(graph):
         return
-    editor = Editor(inferred, options)
-    context = RewriteContext(editor, graph[-1])
+    facts = GraphFacts(Editor(inferred, options))
     for value in graph.outputs:
-        if len(context[value].shape or ()) != 3 or value.uses():
+        if len(facts[value].shape or ()) != 3 or value.uses():
             continue
-        dims = context.dims(value)
+        dims = facts.dims(value)
         _, length, width = dims
         if name_of(length) is None or not isinstance(width, int):
             continue
-        steps = shrinkable_nodes(context.at(value.producer() or context.node), value, factor_of(dims, 1))
+        steps = shrinkable_nodes(facts.at(value.producer() or graph[-1]), value, factor_of(dims, 1))
         share = _share(inferred, [step.node for step in steps], length)
         if share >= _LEAST_SHARE:
             yield _keep_hint(inferred, value, share)
     with suppress(Declined):
-        if not is_packed(editor):
-            analysis, nodes = find_nodes_to_pack(context)
-            share = _share(inferred, nodes, context.dims(analysis.mask.value)[1])
+        if not is_packed(facts):
+            analysis, nodes = find_nodes_to_pack(facts)
+            share = _share(inferred, nodes, facts.dims(analysis.mask.value)[1])
             if share >= _LEAST_SHARE:
                 yield Hint("--pack", share, "if batches are padded, this skips the padded part of")
 

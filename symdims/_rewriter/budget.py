@@ -37,9 +37,7 @@ class FoldBudget:
         return max(_SMALLEST_DEFAULT, weights // 100)
 
     def allows(self, growth: int) -> bool:
-        fits = growth <= 0 or self._spent + growth <= self.limit
-        self._has_refused |= not fits
-        return fits
+        return growth <= 0 or self._spent + growth <= self.limit
 
     def note_refusal(self) -> None:
         """Note that a fold was left out because it did not fit."""

@@ -13,12 +13,12 @@ from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._graph.walks import op_name
 from symdims._ops import KEEP_ORDER
 from symdims._ops.axis_maps import AxisMap, Factor, locate
-from symdims._rewriter.context import GraphFacts, producer
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined, Operand, Output, Planned, new
 from symdims._rewriter.plan_builder import PlanBuilder, expand_target
 
 
-def restated(
+def cloned(
     node: ir.Node, inputs: Sequence[Operand | None], dims: Sequence[Dim], changes: Mapping[str | int, Any] | None = None
 ) -> Planned:
     """Plan a clone of `node`. `changes` sets attributes by name, and constant inputs by position."""
@@ -33,7 +33,7 @@ def restated(
             operands += [None] * (place + 1 - len(operands))
             operands[place] = array.astype(np.float32 if is_float else np.int64)
     planned = new(op_name(node), *operands, outputs=len(node.outputs), dims=dims, **attributes)
-    return dataclasses.replace(planned, restates=node)
+    return dataclasses.replace(planned, clone_of=node)
 
 
 def resized(
@@ -45,7 +45,7 @@ def resized(
     if node.op_type == "Reshape" or (node.op_type == "Squeeze" and len(node.inputs) + len(node.attributes) == 1):
         return builder.reshape(first, dims)
     if axes.spec.target is None:
-        return restated(node, inputs, dims)
+        return cloned(node, inputs, dims)
     before = (1,) * (len(dims) - len(builder.dims(first))) + builder.dims(first)
     target = list(dims)
     if node.op_type == "Expand":
@@ -57,7 +57,7 @@ def resized(
                 raise Declined("the repeats of a Tile are not whole numbers")
             target[axis] = times
     at = axes.spec.target
-    return restated(node, [*inputs[:at], builder.vector(target), *inputs[at + 1 :]], dims)
+    return cloned(node, [*inputs[:at], builder.vector(target), *inputs[at + 1 :]], dims)
 
 
 def result_of(planned: Operand, position: int) -> Operand:
@@ -92,10 +92,3 @@ def work(context: GraphFacts, node: ir.Node, axes: AxisMap) -> Dim:
     if node.op_type in KEEP_ORDER:
         return 0
     return axes.spec.macs + product(context.dims(node.outputs[0]))
-
-
-def is_quantized(node: ir.Node, read: Sequence[object]) -> bool:
-    """Whether a runtime may make one kernel of `node` and its quantizers, for which the `read` operands must stay."""
-    if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-        return True
-    return any(used and producer(value, "DequantizeLinear") for value, used in zip(node.inputs, read))

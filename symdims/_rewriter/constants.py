@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from symdims._rewriter.names import Names
+from symdims._rewriter.names import NameGenerator
 
 Contents: TypeAlias = NDArray[Any] | ir.TensorProtocol
 
@@ -82,7 +82,7 @@ def add_initializer(graph: ir.Graph, contents: Contents, name: str) -> ir.Value:
 class ConstantPool:
     """The pool finds initializers that are equal bit for bit, so that the model holds each once."""
 
-    def __init__(self, graph: ir.Graph, names: Names, storage: Storage) -> None:
+    def __init__(self, graph: ir.Graph, names: NameGenerator, storage: Storage) -> None:
         self._graph = graph
         self._names = names
         self._storage = storage

@@ -40,7 +40,6 @@ class GraphFacts:
     """
 
     def __init__(self, editor: Editor, graph: ir.Graph | None = None) -> None:
-        self.editor = editor
         self._editor = editor
         self._tensors = editor.tensors
         self.model = editor.model
@@ -100,7 +99,7 @@ class GraphFacts:
 
     def keeps_last_bit(self, node: ir.Node) -> bool:
         """Return whether a later node, such as a Floor, needs the node's results bit for bit."""
-        return not self._editor.steps.keep_last_bit.isdisjoint(node.outputs)
+        return not self._editor.sensitive.keep_last_bit.isdisjoint(node.outputs)
 
     def objection(self, plan: Plan) -> str | None:
         """Return the reason why the editor would refuse `plan`, if there is one."""

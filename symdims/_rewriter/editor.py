@@ -18,12 +18,11 @@ from symdims._ops.tensor import UNKNOWN, Tensor
 from symdims._rewriter.budget import FoldBudget
 from symdims._rewriter.constants import ConstantPool, Storage
 from symdims._rewriter.legality import PlannedNodes
-from symdims._rewriter.names import Names
+from symdims._rewriter.names import NameGenerator
 from symdims._rewriter.node_builder import NodeBuilder
-from symdims._rewriter.onnx_ir_workarounds import remove_node, set_input
 from symdims._rewriter.options import Options
 from symdims._rewriter.plan import Input, Operand, Plan, new, node_of
-from symdims._rewriter.steps import Steps
+from symdims._rewriter.sensitive_values import SensitiveValues
 
 # After a change two nodes above them, so many readers are visited again. More wait for the next round.
 _MAX_READERS = 16
@@ -69,9 +68,7 @@ class Editor:
         self.edits = 0
         self.memo: dict[Hashable, Any] = {}
         self._frozen = frozen
-        self._names = Names(model.graph)
-        self.computed: dict[Hashable, ir.Node] = {}
-        self.unfoldable: set[ir.Node] = set()
+        self._names = NameGenerator(model.graph)
 
         # Each node that may run has a position, and the positions sort in the order of execution.
         self.positions: dict[ir.Node, tuple[float, ...]] = {}
@@ -93,7 +90,7 @@ class Editor:
             self.budget = FoldBudget(model, options.fold_limit)
             self.storage = Storage()
             self.kinds = _KindCache()
-        self.steps = Steps(inferred, self.positions, self.storage.is_learned)
+        self.sensitive = SensitiveValues(inferred, self.positions, self.storage.is_learned)
         self.constants = ConstantPool(model.graph, self._names, self.storage)
         self._builder = NodeBuilder(self.opset, self._names, self.constants.add)
         self.built = self._builder.built  # These are the nodes that the last commit made.
@@ -128,7 +125,7 @@ class Editor:
         if not self._frozen.isdisjoint(changed):
             return "the runtime must learn no more about these sizes"
         nodes = PlannedNodes(plan, self.inferred, self.opset, self.options.target)
-        return nodes.violation or self.steps.objection(plan, changed, nodes)
+        return nodes.violation or self.sensitive.objection(plan, changed, nodes)
 
     def commit(self, plan: Plan, rule: str) -> None:
         """Carry out `plan`. New nodes are named after `rule`, and a new value after the one it replaces."""
@@ -152,10 +149,10 @@ class Editor:
         for old, value in values.items():
             if isinstance(old, Input):
                 lost.append(old.value)
-                self.steps.inherit(old.value, value)
+                self.sensitive.inherit(old.value, value)
                 self._redirect([old], value)
             else:
-                self.steps.inherit(old, value)
+                self.sensitive.inherit(old, value)
                 # A new node may read the value that it replaces.
                 self._redirect([use for use in old.uses() if use.node not in new_nodes], value)
                 takes_name = value.producer() in new_nodes and value not in renamed
@@ -194,7 +191,7 @@ class Editor:
             self.model.opset_imports.setdefault(node.domain, 1)
         self._insert(node, anchor)
         self.inferred.update(node)
-        self.steps.add(node)
+        self.sensitive.add(node)
 
     def _insert(self, node: ir.Node, anchor: ir.Node) -> None:
         assert anchor.graph is not None
@@ -220,7 +217,7 @@ class Editor:
 
     def _redirect(self, uses: Iterable[tuple[ir.Node, int]], value: ir.Value) -> None:
         for node, index in uses:
-            set_input(node, index, value)
+            node.replace_input_with(index, value)
             self.edits += 1
             self.touched += (node, *node.successors())
 
@@ -272,7 +269,7 @@ class Editor:
                     self.edits += 1
             elif node.graph is not None and not any(map(is_used, node.outputs)):
                 pending += self._detach(node)
-                remove_node(node.graph, node)
+                node.graph.remove([node])
                 self.edits += 1
 
     def _detach(self, node: ir.Node) -> list[ir.Value | None]:
@@ -280,7 +277,7 @@ class Editor:
         used = list(node.inputs)
         self.positions.pop(node, None)
         for index in range(len(used)):
-            set_input(node, index, None)
+            node.replace_input_with(index, None)
         for graph in subgraphs(node):
             self.outer.pop(graph, None)
             for inner in graph:

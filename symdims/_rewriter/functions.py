@@ -16,7 +16,7 @@ from symdims._graph.walks import all_nodes, defined_values, is_used, nested_node
 from symdims._rewriter.context import optional_operand
 
 
-def inline_functions(model: ir.Model) -> None:
+def inline_calls(model: ir.Model) -> None:
     """Replace each call by the function's nodes, and remove the functions. The model must be checked and sorted."""
     _Inliner(model).inline_calls(model.graph)
     model.functions.clear()

@@ -74,7 +74,7 @@ class PlannedNodes:
         signature = _signature(planned.op, self._opset)
         if signature is None:
             is_fused = self._opset in self._target.operators.get(planned.op, ())
-            if not ("." in planned.op or planned.restates or is_fused):
+            if not ("." in planned.op or planned.clone_of or is_fused):
                 self._note(planned, "does not exist")
             return [None] * planned.output_count
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from symdims._graph.walks import all_nodes, defined_values
 
 
-class Names:
+class NameGenerator:
     """This makes names that are new to a graph. It looks at the graph when it is first asked."""
 
     def __init__(self, graph: ir.Graph) -> None:

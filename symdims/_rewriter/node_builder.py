@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._rewriter.constants import Contents
-from symdims._rewriter.names import Names
+from symdims._rewriter.names import NameGenerator
 from symdims._rewriter.plan import Operand, Output, Planned, in_form_of_opset
 
 _PLANNED = (Planned, Output)
@@ -21,7 +21,7 @@ class NodeBuilder:
     """A builder makes each planned node once, in the form that the opset takes."""
 
     opset: int
-    names: Names
+    names: NameGenerator
     add_constant: Callable[[Contents], ir.Value]
     built: dict[Planned, ir.Node] = field(default_factory=dict)
 
@@ -46,8 +46,8 @@ class NodeBuilder:
         inputs = [None if each is None else self.value(each, rule, insert) for each in operands]
         domain, _, op_type = planned.op.rpartition(".")
         outputs = [ir.Value(name="") for _ in range(planned.output_count)]
-        if planned.restates:
-            for output, old in zip(outputs, planned.restates.outputs):
+        if planned.clone_of:
+            for output, old in zip(outputs, planned.clone_of.outputs):
                 output.name = old.name and self.names.fresh(op_type.lower())
         name = self.names.fresh(f"symdims/{rule}/{op_type}")
         converted = list(map(_attribute, attributes, attributes.values()))

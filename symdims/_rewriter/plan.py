@@ -27,7 +27,7 @@ class Planned:
     output_count: int
     dims: tuple[Dim, ...] | None  # A PlanBuilder needs these dims of the first output.
     # A clone of a node keeps all of that node's outputs, since the kernel may need them, read or not.
-    restates: ir.Node | None = None
+    clone_of: ir.Node | None = None
 
     @property
     def outputs(self) -> list[Output]:

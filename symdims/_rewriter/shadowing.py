@@ -10,14 +10,14 @@ import onnx_ir as ir
 from symdims._graph.walks import all_nodes, subgraphs
 from symdims._inference.control_flow import CONTROL_FLOW
 from symdims._rewriter.constants import named
-from symdims._rewriter.names import Names
+from symdims._rewriter.names import NameGenerator
 
 
 def rename_shadowing(main: ir.Graph) -> bool:
     """Rename each value of a subgraph that has the name of an outer one. Return whether there was any."""
     if not any(map(subgraphs, main)):
         return False
-    names = Names(main)
+    names = NameGenerator(main)
     shadowing = list(_shadowing(main, ChainMap(), False))
     for value in shadowing:
         name = names.fresh(value.name or "")

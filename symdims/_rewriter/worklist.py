@@ -69,8 +69,8 @@ class Log:
         for planned, node in editor.built.items():
             if planned is plan.fused:
                 self.fused[node] = rule
-            elif planned.restates in self.fused:
-                self.fused[node] = self.fused[planned.restates]
+            elif planned.clone_of in self.fused:
+                self.fused[node] = self.fused[planned.clone_of]
 
 
 class _Worklist:

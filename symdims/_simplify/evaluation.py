@@ -20,7 +20,7 @@ from symdims._ops.arithmetic import EXACT_ON_FLOATS
 from symdims._ops.registry import kind
 from symdims._ops.tensor import INTEGER_RANGES, DataType, Tensor
 from symdims._ort.child.process import Child, Ended, NotStarted, Refused
-from symdims._rewriter.steps import MOVING
+from symdims._rewriter.sensitive_values import MOVING
 from symdims._simplify.matching import axis_of, overwrites
 
 Array: TypeAlias = NDArray[Any]

@@ -23,7 +23,7 @@ from symdims._rewriter.constants import SMALL_BYTES
 from symdims._rewriter.context import GraphFacts, RewriteContext, on
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Plan
-from symdims._rewriter.steps import EXACT
+from symdims._rewriter.sensitive_values import EXACT
 from symdims._simplify.evaluation import Array, evaluate
 
 MAX_INPUT_BYTES = 2**30  # the inputs of one node

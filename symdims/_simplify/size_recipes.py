@@ -49,10 +49,10 @@ class SizeSource(NamedTuple):
 _recipe: Callable[..., Planned] = new
 
 
-class Places:
+class SizeSources:
     """This knows the earliest source of each size, in one graph and those around it."""
 
-    def __init__(self, table: EquivalenceTable, opset: int, outer: Places | None) -> None:
+    def __init__(self, table: EquivalenceTable, opset: int, outer: SizeSources | None) -> None:
         self._table = table
         self._opset = opset
         self._sources: MutableMapping[Dim, SizeSource] = {}

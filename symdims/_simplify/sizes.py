@@ -25,7 +25,7 @@ from symdims._rewriter.context import GraphFacts, RewriteContext, input_of, on, 
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Input, Operand, Plan, Planned, ints, new
 from symdims._simplify.matching import attributes_of, copy_node, holds_sizes
-from symdims._simplify.size_recipes import Places, Sizes, is_present
+from symdims._simplify.size_recipes import Sizes, SizeSources, is_present
 from symdims._sizes.solver import size_at
 
 _MAY_OVERFLOW: dict[str, Callable[..., Any]] = {
@@ -166,7 +166,7 @@ class _SizeSharing:
         self._editor = editor
         self._graph = graph
         self._facts = GraphFacts(editor, graph)
-        self._places: Places = Places(self._facts.table, editor.opset, outer._places if outer else None)
+        self._places: SizeSources = SizeSources(self._facts.table, editor.opset, outer._places if outer else None)
         # These hold the first value with given elements, and the first with a given shape.
         self._by_elements: MutableMapping[Sizes, ir.Value] = ChainMap({}, outer._by_elements) if outer else {}
         self._by_shape: dict[tuple[Dim, ...], ir.Value] = {}

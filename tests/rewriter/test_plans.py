@@ -134,8 +134,8 @@ def test_rounds_come_to_an_end_however_large_the_model(monkeypatch):
     rounds = []
 
     def swap_once_a_round(context):
-        if context.editor not in rounds:
-            rounds.append(context.editor)
+        if context.inferred not in rounds:
+            rounds.append(context.inferred)
             return context.replace(new("Add", *context.node.inputs[::-1]))
 
     monkeypatch.setitem(FUSIONS, "gelu", [on("Add")(swap_once_a_round)])

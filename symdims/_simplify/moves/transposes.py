@@ -9,7 +9,7 @@ from symdims._graph.walks import is_used
 from symdims._ops import RESHAPES
 from symdims._ops.layout import permutation
 from symdims._ops.registry import kind
-from symdims._rewriter.clone_node import restated, result_of
+from symdims._rewriter.clone_node import cloned, result_of
 from symdims._rewriter.context import RewriteContext, on, operand, producer
 from symdims._rewriter.permutations import inverse_perm, transposed
 from symdims._rewriter.plan import Operand, Plan, new
@@ -96,7 +96,7 @@ class _TransposeRegion:
             axis_map = self._context.axes(node)
             assert axis_map and axis_map.spec.renumber
             changes = axis_map.spec.renumber(self._inverse, len(self._perm))
-            clone = restated(node, inputs, (), changes)
+            clone = cloned(node, inputs, (), changes)
 
             for position, value in enumerate(node.outputs):
                 if not is_used(value):

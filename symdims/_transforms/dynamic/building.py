@@ -12,7 +12,7 @@ from symdims._errors import SymdimsError
 from symdims._graph.walks import defined_values
 from symdims._ops.axis_maps import Regrouped, Term, spelled_out
 from symdims._rewriter.constants import Contents, add_initializer
-from symdims._rewriter.names import Names
+from symdims._rewriter.names import NameGenerator
 from symdims._rewriter.node_builder import NodeBuilder
 from symdims._rewriter.plan import Operand
 from symdims._transforms.dynamic.request import AxisNames
@@ -64,7 +64,7 @@ class NodeInserter:
     def __init__(self, model: ir.Model, opset: int) -> None:
         self._graph = model.graph
         self._opset = opset
-        self.names = Names(model.graph)
+        self.names = NameGenerator(model.graph)
         self.names.fresh("")  # The first call notes the names that are in use now.
         self._builder = NodeBuilder(opset, self.names, self._add_constant)
         self._pending: list[ir.Node] = []

@@ -12,7 +12,7 @@ from symdims._graph.walks import is_used
 from symdims._ops import RESHAPES
 from symdims._ops.axis_maps import AxisMap
 from symdims._ops.layout import constant_axes
-from symdims._rewriter.clone_node import resized, restated, result_of
+from symdims._rewriter.clone_node import cloned, resized, result_of
 from symdims._rewriter.context import operand
 from symdims._rewriter.plan import Declined, Operand
 from symdims._transforms.dynamic.building import labels_of
@@ -167,7 +167,7 @@ def _apply(batch: BatchState, node: ir.Node, axes: AxisMap, choice: ParallelChoi
     result_dims = batch.grown(batch.dims(first), places[first])
     made: Operand
     if axes.spec.target is None:
-        made = restated(node, inputs, result_dims)
+        made = cloned(node, inputs, result_dims)
     else:
         made = resized(batch.builder, node, axes, inputs, result_dims)
     return {

@@ -17,7 +17,7 @@ from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._graph.walks import is_used
 from symdims._ops.axis_maps import AxisMap
 from symdims._ops.slicing import cuts
-from symdims._rewriter.clone_node import restated, result_of, with_dims
+from symdims._rewriter.clone_node import cloned, result_of, with_dims
 from symdims._rewriter.context import operand, operands
 from symdims._rewriter.plan import Declined, Operand, ints, new
 from symdims._transforms.dynamic_batch.placement import BatchAxis, BatchedValue, BatchState
@@ -32,7 +32,7 @@ def _rerun(
 ) -> Results:
     """Plan a copy of the node on other inputs, whose result has the batch at `place`."""
     y = node.outputs[0]
-    made = restated(node, inputs, batch.grown(batch.dims(y), place))
+    made = cloned(node, inputs, batch.grown(batch.dims(y), place))
     return {y: batch.wrap(made, y, place, numbered_by)}
 
 
@@ -185,7 +185,7 @@ def with_new_axis(batch: BatchState, node: ir.Node, axes: AxisMap) -> Results:
         if changes is None or batch.is_in(set(node.inputs) - set(labelled)):
             raise Declined("it cannot take one more axis, and has none on which each row could have its own operands")
         inputs = [batch.in_front(x, rank) if x and x in labelled else x for x in node.inputs]
-        made = restated(node, inputs, dims, changes)
+        made = cloned(node, inputs, dims, changes)
     results = {}
     for y in filter(is_used, node.outputs):
         x = with_dims(result_of(made, y.index() or 0), (batch.size, *batch.dims(y)))
@@ -199,10 +199,10 @@ def _indexing(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
     source = batch.in_front(data)
     batch_dims = node.attributes.get_int("batch_dims")
     if batch_dims:
-        return restated(node, [source, batch.in_front(indices)], dims, {"batch_dims": batch_dims + 1})
+        return cloned(node, [source, batch.in_front(indices)], dims, {"batch_dims": batch_dims + 1})
     if node.op_type != "Gather":
         numbered = _with_row_numbers(batch, batch.in_front(indices))
-        return restated(node, [source, numbered, *map(batch.in_front, updates)], dims)
+        return cloned(node, [source, numbered, *map(batch.in_front, updates)], dims)
     rank, index_dims = len(batch.dims(data)), batch.dims(indices)
     axis = node.attributes.get_int("axis", 0) % rank + 1
     if indices not in batch.rows:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import RewriteContext
+from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Declined, Operand, new
 from symdims._rewriter.worklist import Log
@@ -23,24 +23,24 @@ from symdims._transforms.records.pack import PackRecord
 PACK = PackRecord.KEY
 
 
-def is_packed(editor: Editor) -> bool:
-    return any(isinstance(change, PackRecord) for change in editor.inferred.metadata.changes)
+def is_packed(facts: GraphFacts) -> bool:
+    return any(isinstance(change, PackRecord) for change in facts.inferred.metadata.changes)
 
 
 def pack(editor: Editor, log: Log) -> None:
     """Pack the model, or leave it unchanged and log a near miss. The editor must not be used afterwards."""
     graph = editor.model.graph
-    if is_packed(editor) or len(graph) == 0:
+    facts = GraphFacts(editor)
+    if is_packed(facts) or len(graph) == 0:
         return
-    context = RewriteContext(editor, graph[0])
     try:
-        analysis, nodes = find_nodes_to_pack(context)
-        plan = Packer(context, analysis).plan(nodes)
+        analysis, nodes = find_nodes_to_pack(facts)
+        plan = Packer(facts, analysis).plan(nodes)
         objection = editor.objection(plan)
         if objection is not None:
             raise Declined(objection)
     except Declined as declined:
-        node = declined.node if isinstance(declined, PackingObstacle) else context.node
+        node = declined.node if isinstance(declined, PackingObstacle) else graph[0]
         log.misses[PACK, node] = declined.with_traceback(None)
         return
 

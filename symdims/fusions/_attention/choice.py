@@ -184,4 +184,4 @@ def take_projection_biases(context: RewriteContext) -> Plan | None:
         biases.append(array)
     attributes: dict[str, Any] = dict(node.attributes)
     fused = new(MULTI_HEAD, *projections, np.concatenate(biases), *node.inputs[_BIAS_INPUT + 1 :], **attributes)
-    return context.replace(replace(fused, restates=node))
+    return context.replace(replace(fused, clone_of=node))

@@ -59,7 +59,7 @@ _SAMPLE_SIZE = 256
 _LEAST_DISTINCT = 12
 
 
-class Steps:
+class SensitiveValues:
     """This knows which values must keep their last bit, and which must keep the sign of a zero."""
 
     def __init__(self, inferred: Inference, nodes: Collection[ir.Node], learned: dict[ir.Value, bool]) -> None:
@@ -97,8 +97,8 @@ class Steps:
             if _has_own_last_bit(planned):
                 if dtype not in INTEGER_RANGES:
                     rounds = True
-                    if planned.restates:
-                        changed += planned.restates.outputs
+                    if planned.clone_of:
+                        changed += planned.clone_of.outputs
                 elif planned.op == "Resize":
                     return "another kernel would round the interpolated integers differently"
         if rounds and not self.keep_last_bit.isdisjoint(changed):
