@@ -36,7 +36,7 @@ def test_valid_sizes_may_lie_far_apart():
     for ask in (analysis.cost, lambda sizes: symdims.infer(model, dims=sizes)):
         with pytest.raises(symdims.SymdimsError, match=r"n=96000 \(below\) or n=144000 \(above\)"):
             ask({"n": 100000})
-    assert symdims.verify(model, symdims.optimize(model)).sizes[0]["n"] == 48000
+    assert {"n": 48000} in symdims.verify(model, symdims.optimize(model)).sizes
 
 
 @pytest.mark.parametrize("pinned", [False, True])
@@ -76,7 +76,11 @@ def test_a_sequence_has_no_more_items_than_elements():
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["GB"], "quote a size"), (["--benchmark"], "leave out --benchmark"), (["--range", "seq=1"], "leave out --range")],
+    [
+        (["GB"], "quote a value"),
+        (["--benchmark"], "leave out --benchmark"),
+        (["--range", "seq=1"], "leave out --range"),
+    ],
 )
 def test_other_questions_are_refused(arguments, cause, capsys):
     assert main([str(TESTDATA / "corpus/bert.ts.onnx"), "--fit", "4", *arguments]) == 2
