@@ -2,9 +2,11 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 import symdims
+from symdims.passes import FusePass
 from tests.fusions.attention_models import EMPTY, GUARD, LOWEST, SIZES, block, cached, fused, masked
 from tests.fusions.support import misses
 from tests.support import assert_same_outputs, check_optimization, feed, load, op_counts, parse, stored_feeds
@@ -503,3 +505,17 @@ def test_attention_among_detections_runs_without_any(axis, index, target):
 def test_cpu_takes_the_operator_that_accepts_an_empty_axis(empty):
     result = check_optimization(block(23), SIZES[0] | {empty: 0}, target="cpu")
     assert op_counts(result)["MultiHeadAttention"] == 1
+
+
+def test_matmuls_that_replace_a_block_still_read_its_cache():
+    """The number of queries depends on data, so no fused operator is used."""
+    pasts = "float[b,2,p,4] past_k, float[b,2,p,4] past_v"
+    inputs = f"float[b,n,24] rows, bool[n] keep, float[b,s,8] k, float[b,s,8] v, {pasts}"
+    model = cached(inputs=inputs, before="q = Compress<axis=1>(rows, keep)")
+    loaded = ir.from_proto(model)
+    FusePass(target="cpu")(loaded)
+    result = ir.to_proto(loaded)
+    assert op_counts(result)["Softmax"] == 1
+    assert op_counts(result)["Expand"] == 0
+    inputs = feed(model, b=2, n=3, s=2, p=4) | {"keep": np.array([True, False, True])}
+    assert_same_outputs(model, result, [inputs], 1e-4)

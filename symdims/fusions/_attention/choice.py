@@ -66,6 +66,7 @@ def plan_fusion(context: RewriteContext, block: AttentionBlock) -> Plan | None:
         return planner.multi_head()
     saves_work = block.has_nan_guard or (block.group > 1 and block.copies_heads)
     if saves_work and not block.has_sink:
+        block.caches = []  # A MatMul takes no past.
         return planner.matmuls()
 
     if has_multi_head:
