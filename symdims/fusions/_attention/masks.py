@@ -2,6 +2,17 @@
 
 Causal masks over left padding give rows in which every key is masked. Each rewrite here and in
 `bias` keeps the value of such a row, and most of their conditions are about it.
+
+    If the original ...                          the rewrite ...
+    adds the lowest float                        keeps the bias, which the standard Attention gets moved up
+    adds it where a condition holds              adds -2e30 there, which needs no such care
+    adds -inf                                    gives NaN too
+    has a NaN guard                              guards the output, unless the float32 bias is finite
+    fills in one number, from -1e4 down          adds -2e30, which absorbs the scores
+    fills in several low numbers, or in float16  zeroes the query of that row
+    fills in another number, for whole keys      zeroes those keys, and adds the number
+    masks the weights again                      zeroes that row of the output
+    masks whole keys' weights and renormalises   masks the values, and divides by the sum of the weights
 """
 
 from __future__ import annotations
