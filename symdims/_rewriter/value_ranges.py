@@ -197,7 +197,11 @@ class RangeAnalysis:
             # Only a Where is sure to make no NaN of an infinity.
             if node.op_type != "Where" and not ranges[-1].is_finite:
                 return UNBOUNDED
-        return transfer(node.op_type, tensor.dtype, ranges) or UNBOUNDED
+        result = transfer(node.op_type, tensor.dtype, ranges) or UNBOUNDED
+        if tensor.dtype is DataType.FLOAT16 and result in (ZERO, ONE):
+            # ONNX Runtime may keep a float32 between two nodes, which is then not quite neutral.
+            return hull(result, transfer(node.op_type, DataType.FLOAT, ranges) or UNBOUNDED)
+        return result
 
 
 def uniform(context: GraphFacts, value: ir.Value) -> float | None:

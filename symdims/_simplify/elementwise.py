@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,15 +9,15 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
 from symdims._graph.walks import is_used
-from symdims._ops import BROADCASTING, MOVES, VARIADIC
+from symdims._ops import BROADCASTING, VARIADIC
 from symdims._ops.elementwise import NEUTRAL, is_inactive
 from symdims._ops.registry import kind
 from symdims._ops.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
 from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer
 from symdims._rewriter.plan import Plan, ints, new
 from symdims._rewriter.plan_builder import EXPAND_OPSET
+from symdims._rewriter.value_ranges import RangeAnalysis
 from symdims._simplify.matching import (
-    MAX_CHAIN,
     are_numbers,
     are_positive,
     attributes_of,
@@ -255,34 +254,19 @@ def drop_idle_mask(context: RewriteContext) -> Plan | None:
 
     Inference cannot tell so where the mask is -0.0, or a large constant.
     """
+    ranges = RangeAnalysis(context, max_elements=_MAX_MASK_ELEMENTS)
     node = context.node
     if node.op_type == "Where":
-        flag = _uniform(context, operand(node, 0))
+        flag = ranges.range_of(operand(node, 0)).number
         if flag is None:
             return None
         return _keep_choice(context, flag)
     for kept, mask in operand_orders(node):
         if context.stored(mask) is not None and context[mask].size != 1 and context[mask].rank < _MIN_MASK_RANK:
             continue
-        if _uniform(context, mask) == NEUTRAL[node.op_type] and context.same_dims(kept, context.result.shape):
+        if ranges.range_of(mask).number == NEUTRAL[node.op_type] and context.same_dims(kept, context.result.shape):
             return _keep_operand(context, kept)
     return None
-
-
-def _uniform(context: RewriteContext, value: ir.Value, steps: int = MAX_CHAIN) -> float | None:
-    """Return the number that every element is, the sign of a zero aside."""
-    if isinstance(fill := context[value].fill, int | float):
-        return fill
-    if context[value].elements is None and (array := context.array(value, _MAX_MASK_ELEMENTS)) is not None:
-        is_uniform = array.dtype.kind in "biuf" and array.size and array.flat[0] == array.flat[-1]
-        return float(array.flat[0]) if is_uniform and (array == array.flat[0]).all() else None
-    if not steps or (node := producer(value, *MOVES, "Cast", "Neg", "Mul")) is None:
-        return None
-    if node.op_type == "Mul":
-        factors = [context[factor].fill for factor in operands(node)]
-        return 0 if 0 in factors and all(isinstance(x, float) and math.isfinite(x) for x in factors) else None
-    number = _uniform(context, operand(node, 0), steps - 1)
-    return number if node.op_type in MOVES or (number == 0 and context[value].dtype in TRACKED_FLOATS) else None
 
 
 BROADCASTING_RULES = [drop_tile, make_target_constant, drop_expansion, drop_idle_mask]
