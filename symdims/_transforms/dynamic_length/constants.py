@@ -22,16 +22,21 @@ from symdims._transforms.dynamic_length.walk import LengthWalk
 
 def rebuild_constant(walk: LengthWalk, node: ir.Node, index: int) -> None:
     """Give `node` its constant operand at the dims that an earlier walk has demanded."""
-    found, value = walk.found, operand(node, index)
+    found = walk.found
+    value = operand(node, index)
     wanted = found.constants[node, index]
     array = walk.array(value)
     assert array is not None
     dims = [wanted.get(axis, dim) for axis, dim in enumerate(array.shape)]
-    for axis in wanted:
-        if _is_uniform(array, axis):
+    # An axis along which nothing changes is cut to size 1, and expanded again at the end.
+    own = list(dims)
+    varying = []
+    for axis in sorted(wanted):
+        if array.shape[axis] == 1 or _is_uniform(array, axis):
             array = array.take([0], axis)
-    varying = [axis for axis in sorted(wanted) if array.shape[axis] != 1]
-    own = [dims[axis] if axis in varying else size for axis, size in enumerate(array.shape)]
+            own[axis] = 1
+        else:
+            varying.append(axis)
 
     made: Operand | None = None
     if varying:
@@ -111,7 +116,9 @@ def _as_causal_mask(walk: LengthWalk, array: Array, dims: Sequence[Dim], rows: i
 
 def _as_table(walk: LengthWalk, array: Array, dims: Sequence[Dim], varying: Sequence[int]) -> Operand | None:
     """Read the start of a table that has a vector for each position, or a bias for each distance."""
-    found, length, rank = walk.found, dims[varying[0]], len(varying)
+    found = walk.found
+    length = dims[varying[0]]
+    rank = len(varying)
     parts = set(filter(found.is_free, itertools.chain(*found.sums.get(length, [(length,)]))))
     if len(parts) != 1 or parts.pop() in found.products or found.has_free(found.ahead_of(length)):
         return None  # These are the patches of an image, or positions that start behind a past.
@@ -139,10 +146,8 @@ def _is_stretched(walk: LengthWalk, table: Array) -> bool:
     # A column may be `i / n`, or the sine or cosine of that. The usual sinusoid has the angle `i` too.
     first, second = columns[0], columns[1].clip(0, 1)
     angles = np.concatenate([second[first == 0], np.arcsin(second[first == 0]), np.arccos(second[first == 1])])
-    if (
-        np.isclose(angles[:, None], [1 / len(table), 1 / (len(table) - 1)], 1e-3).any()
-        and not np.isclose(angles, 1).any()
-    ):
+    divides_by_length = np.isclose(angles[:, None], [1 / len(table), 1 / (len(table) - 1)], 1e-3).any()
+    if divides_by_length and not np.isclose(angles, 1).any():
         return True
     steps = np.diff(table, axis=0)
     if (table > 0).all() and not np.allclose(steps, steps.mean(0), 1e-3):  # A decay is a ramp of logarithms.

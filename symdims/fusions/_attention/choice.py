@@ -91,7 +91,11 @@ def _are_nonempty(builder: PlanBuilder, *dims: Dim) -> bool:
 def _may_be_empty_by_data(builder: PlanBuilder, block: AttentionBlock) -> bool:
     """Return True if the data, such as an image without detections, can leave no batch, query or key."""
     table = builder.table
-    return any(table.source(dim) is not SymbolSource.INPUT and not table.at_least(dim, 1) for dim in block.score_dims)
+    for dim in block.score_dims:
+        depends_on_data = table.source(dim) is not SymbolSource.INPUT
+        if depends_on_data and not table.at_least(dim, 1):
+            return True
+    return False
 
 
 def _has_scores(context: RewriteContext, builder: PlanBuilder, block: AttentionBlock) -> bool:

@@ -145,7 +145,11 @@ def _fit_masks(
 
 def _score_ops(context: RewriteContext, steps: list[PathStep], layouts: dict[ir.Value, ScoreLayout]) -> list[ScoreOp]:
     """Describe each step, but for the Tanh of a soft cap."""
-    return [_score_op(context, step, layouts[step.node.outputs[0]]) for step in steps if step.node.op_type != "Tanh"]
+    ops = []
+    for step in steps:
+        if step.node.op_type != "Tanh":
+            ops.append(_score_op(context, step, layouts[step.node.outputs[0]]))
+    return ops
 
 
 def _score_op(context: RewriteContext, step: PathStep, layout: ScoreLayout) -> ScoreOp:

@@ -54,7 +54,8 @@ class AttentionPlanner:
             measurable += [cache.past, cache.new.source]
         if not block.caches:
             measurable += [block.key.source, block.value.source]
-        measurable += [op.value for op in block.score_ops]
+        for op in block.score_ops:
+            measurable.append(op.value)
         self._context = context
         self._block = block
         self.builder = PlanBuilder(context, measurable)
@@ -136,6 +137,7 @@ class AttentionPlanner:
         return list(map(self._input, ("query", "key", "value"), (block.query, *new_views)))
 
     def _input(self, role: str, original: View) -> PlannedView:
+        """Plan one input in the block's type and batch, with its row factors and with room for a sink."""
         builder, block = self.builder, self._block
         view = PlannedView(*original)
         if self._context[original.source].dtype != block.dtype:
@@ -171,6 +173,7 @@ class AttentionPlanner:
         return PlannedView(self.builder.arranged(*view.packed()), _packed_axes(*view.dims))
 
     def _with_row_factors(self, role: str, view: PlannedView) -> PlannedView:
+        """Apply the factors that the masks have left for the rows of this input, or of the output."""
         builder = self.builder
         for op_type, factor in self.bias.row_factors[role]:
             batch, heads, queries, keys = builder.dims(factor)

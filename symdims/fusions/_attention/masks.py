@@ -187,8 +187,12 @@ def _lower_fills(context: GraphFacts, block: AttentionBlock) -> None:
         position, where = only_mask
         if where.fill <= ABSORBING:  # To add such a number is to fill it in.
             ops[position] = where
-    wheres = [position for position, op in enumerate(ops) if op.is_where]
-    fills = {(ops[position].fill, total_multiplier(ops[position:])) for position in wheres}
+    wheres = []
+    fills = set()
+    for position, op in enumerate(ops):
+        if op.is_where:
+            wheres.append(position)
+            fills.add((op.fill, total_multiplier(ops[position:])))
     if len(fills) != 1:
         return
     fill, multiplier = fills.pop()

@@ -27,7 +27,8 @@ from symdims.fusions._attention.block import CLIPPED, USED_ELSEWHERE, WEIGHTS_CH
 LAYOUT_OPS = (*KEEP_ORDER, "Transpose")
 QUANTIZED_SOFTMAX = "com.microsoft.QLinearSoftmax"
 
-# Each of these three tables gives the inputs through which scores or weights may pass.
+# These tables give the inputs through which scores or weights may pass: for the quantized operators,
+# for all that the walk crosses, and for those that can be fused.
 _QUANTIZED = {
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", QUANTIZED_SOFTMAX], (0,)),
     **dict.fromkeys(["com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear"], (0,)),
@@ -112,7 +113,9 @@ def match_attention(context: RewriteContext) -> AttentionMatch | None:
         return None
     first, before = found
 
-    nodes = [first, *(step.node for step in before), context.node, *(step.node for step in after), last.node]
+    nodes = [first]
+    for step in (*before, PathStep(context.node, 0), *after, last):
+        nodes.append(step.node)
     if any(op_name(node) in _QUANTIZED for node in nodes):
         raise Declined("the scores or weights are quantized")
     for node in nodes:
@@ -222,6 +225,7 @@ def _is_weight_matrix(context: RewriteContext, value: ir.Value) -> bool:
 
 
 def _labelled_matmul(context: RewriteContext, node: ir.Node) -> LabelledMatMul:
+    """Label the axes of `node`. Raise `Declined` unless it multiplies a batch of matrices."""
     no_matmul = Declined("a product is no MatMul, and no Einsum that could be one")
     equation = node.attributes.get_string("equation", "")
     if node.op_type == "MatMul":
@@ -253,9 +257,13 @@ def _labelled_matmul(context: RewriteContext, node: ir.Node) -> LabelledMatMul:
 
 
 def _score_steps(before: list[PathStep]) -> list[PathStep]:
-    steps = [step for step in before if kind(step.node) not in _NEUTRAL]
-    if any(step.node.op_type in ("Clip", "Min") for step in steps):
-        raise Declined(CLIPPED)
+    """Return the steps that change the scores, each of which must be a scale, a mask or a cap."""
+    steps = []
+    for step in before:
+        if step.node.op_type in ("Clip", "Min"):
+            raise Declined(CLIPPED)
+        if kind(step.node) not in _NEUTRAL:
+            steps.append(step)
     for node, port in steps:
         if port not in _FUSED.get(kind(node), ()):
             raise Declined("the scores pass an operator that is neither a scale nor a mask")
@@ -265,6 +273,7 @@ def _score_steps(before: list[PathStep]) -> list[PathStep]:
 def _weight_steps(
     context: RewriteContext, nodes: list[ir.Node], score_steps: list[PathStep], after: list[PathStep]
 ) -> list[PathStep]:
+    """Return the steps that change the weights, without the Slice that drops a sink."""
     steps = []
     for step in after:
         is_idle_dropout = kind(step.node) == "Dropout" and context.decode(is_inactive, step.node)
