@@ -16,6 +16,7 @@ from symdims._sizes.wishes import TYPICAL, DimKind, name_of
 from symdims._verify.copies import BodyKey, body_keys
 from symdims._verify.inputs.input_space import InputSpace, size_at, translated
 from symdims._verify.inputs.trials import Trial
+from symdims._verify.inputs.values import keeps_values
 from symdims._verify.lineage import ancestors, element_sources
 
 
@@ -98,6 +99,8 @@ def only_reaching(original: Inference, rewritten: Inference, outputs: Collection
         hidden = set(ancestors(silent, lambda value: value.name not in shared, element_sources))
         hidden -= set(ancestors(others, step=element_sources))
         nodes.update(filter(None, (value.producer() for value in hidden if value.name not in shared)))
+    if surveyed:  # A node that only passes numbers on has been seen to pass on that one.
+        nodes = {node for node in nodes if not keeps_values(node)}
     return _changed(nodes, original, rewritten)
 
 
