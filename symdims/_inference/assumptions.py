@@ -1,4 +1,4 @@
-"""What a run takes for granted, and how that is stored in a model's metadata."""
+"""Apply what a run takes for granted, and store it in a model's metadata."""
 
 from __future__ import annotations
 
@@ -29,12 +29,15 @@ DAMAGED = f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry"
 
 
 class Contradiction(SymdimsError):
-    """The premises cannot all hold. `Inference` adds what could."""
+    """The user's assumptions cannot all hold. `Inference` adds to the message which sizes could."""
 
 
 @dataclass(frozen=True)
 class UserAssumptions:
-    """What the user says about the inputs. A run takes it as true, and refuses it if the model contradicts it."""
+    """What the user says about the inputs. A run takes it as true, and refuses it if the model contradicts it.
+
+    For example, `UserAssumptions(assume=("seq <= 512",), dims={"batch": 1})` bounds one dim and pins another.
+    """
 
     assume: tuple[str, ...] = ()
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -42,6 +45,7 @@ class UserAssumptions:
 
 
 def checked_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
+    """Return the user's sizes as plain integers, or raise an error that names the one that is no size."""
     if not isinstance(sizes, Mapping):
         raise SymdimsError(f'sizes are a mapping such as {{"batch": 1}}, not {type(sizes).__name__}')
     for name, size in sizes.items():
@@ -61,6 +65,7 @@ class Metadata:
 
     @staticmethod
     def read(model: ir.Model) -> Metadata:
+        """Return what `model` stores, in any format up to the current one."""
         if METADATA_KEY not in model.metadata_props:
             return Metadata()
         try:
@@ -75,7 +80,7 @@ class Metadata:
             raise SymdimsError(DAMAGED) from error
 
     def write(self, model: ir.Model) -> bool:
-        """Returns whether the model changed."""
+        """Store this in `model`, and return whether that changed it."""
         old = model.metadata_props.get(METADATA_KEY)
         if self.assumptions or self.formulas or self.changes or self.folded_bytes:
             assumptions = [{"basis": basis.value, "condition": text} for basis, text in self.assumptions]
@@ -107,7 +112,7 @@ def establish(user_assumptions: UserAssumptions, stored: Metadata, meanings: Map
     """Tell the table the pins and the assumptions, the stored ones included."""
     for name, size in user_assumptions.dims.items():
         if name not in meanings:
-            raise SymdimsError(f"cannot pin {name!r}: {_no_such_dim(name, meanings)}")
+            raise SymdimsError(f"cannot pin {name!r}: {name!r} is not an input dim; {list_dims(meanings)}")
         if scope.table.learn((equals(meanings[name], size),)) is LearnOutcome.FALSE:
             raise Contradiction(f"cannot pin {name!r} to {size}: that contradicts the other pinned dims")
     for basis, text in stored.assumptions:
@@ -115,7 +120,8 @@ def establish(user_assumptions: UserAssumptions, stored: Metadata, meanings: Map
             try:
                 conditions = _read(text, meanings)
             except SymdimsError:
-                continue  # another tool has since renamed or fixed its dims
+                continue  # Another tool has since renamed or fixed its dims.
+            # No assumption of ours may decide a test that the model itself makes.
             if basis in STATED or all(scope.tested.isdisjoint(condition_symbols(each)) for each in conditions):
                 _assume(basis, text, conditions, scope)
     for text in user_assumptions.assume:
@@ -123,11 +129,13 @@ def establish(user_assumptions: UserAssumptions, stored: Metadata, meanings: Map
 
 
 def _read(text: str, meanings: Mapping[str, Dim]) -> list[Condition]:
+    """Parse an assumption into conditions on the input dims."""
     try:
         conditions = parse_conditions(text, meanings)
-        for name in sorted(name.name for condition in conditions for name in condition_symbols(condition)):
-            if name not in meanings:
-                raise SymdimsError(f"cannot assume {text!r}: {_no_such_dim(name, meanings)}")
+        names = condition_symbols(sum(conditions, ()))
+        unknown = sorted(name.name for name in names if name.name not in meanings)
+        if unknown:
+            raise SymdimsError(f"cannot assume {text!r}: {unknown[0]!r} is not an input dim; {list_dims(meanings)}")
         return [tuple(Relation(substitute(dim, meanings), exact) for dim, exact in each) for each in conditions]
     except (ParseError, ZeroDivisionError) as error:
         raise SymdimsError(f"cannot read the assumption {text[:200]!r}: {error}") from None
@@ -143,9 +151,8 @@ def _assume(basis: Basis, text: str, conditions: list[Condition], scope: Scope) 
         scope.record(Fact(basis, condition))
 
 
-def _no_such_dim(name: str, meanings: Mapping[str, Dim]) -> str:
-    return f"{name!r} is not an input dim; {list_dims(meanings)}"
-
-
 def list_dims(meanings: Mapping[str, Dim]) -> str:
-    return f"the input dims are {', '.join(map(repr, meanings))}" if meanings else "the inputs have no dynamic dim"
+    """Return the end of an error message that lists the input dims."""
+    if not meanings:
+        return "the inputs have no dynamic dim"
+    return f"the input dims are {', '.join(map(repr, meanings))}"

@@ -175,8 +175,10 @@ class Inference:
     def live_subgraphs(self, node: ir.Node) -> list[ir.Graph]:
         """Return the subgraphs of `node` that are inferred and may run."""
         walked = self.walked_subgraphs(node)
-        if walked and (branch := self.taken_branch(node)) is not None:
-            return [branch]
+        if walked:
+            branch = self.taken_branch(node)
+            if branch is not None:
+                return [branch]
         return walked
 
     def nodes(self, graph: ir.Graph, *, live_only: bool) -> Iterator[ir.Node]:
@@ -234,7 +236,7 @@ class Inference:
             reason = conflict.message
             if suspects:
                 reason = f"it needs {show_condition(suspects[0])}"
-            stated = [f"{name}={size}" for name, size in pins.items()]
+            stated = self._pin_texts()
             stated += [text for basis, text in self.metadata.assumptions if basis is Basis.USER]
             stated += self.user_assumptions.assume
             raise Contradiction(
@@ -243,13 +245,24 @@ class Inference:
             )
 
     def _refuse_broken_constraint(self) -> None:
-        """Numbers in place of names can hide a demand, and `... or batch == 0` causes no conflict."""
-        if (unpinned := self.unpinned) is not None:
-            shapes = [unpinned[value].shape or () for value in self.model.graph.inputs]
-            batches = [dims[0] for dims in shapes if len(dims) > 1 and not self.user_assumptions.allow_empty]
-            if broken := broken_constraint(unpinned.facts, self.user_assumptions.dims, batches):
-                pins = ", ".join(repr(f"{name}={size}") for name, size in self.user_assumptions.dims.items())
-                raise Contradiction(f"{pins} contradicts the model: it needs {show_condition(broken)}")
+        """Raise an error if the pins break a demand of the model without causing a conflict.
+
+        Numbers in place of names can hide a demand, and `... or batch == 0` causes no conflict.
+        """
+        if self.unpinned is None:
+            return
+        batches = []
+        for value in self.model.graph.inputs:
+            dims = self.unpinned[value].shape or ()
+            if len(dims) > 1 and not self.user_assumptions.allow_empty:
+                batches.append(dims[0])
+        broken = broken_constraint(self.unpinned.facts, self.user_assumptions.dims, batches)
+        if broken:
+            pins = ", ".join(map(repr, self._pin_texts()))
+            raise Contradiction(f"{pins} contradicts the model: it needs {show_condition(broken)}")
+
+    def _pin_texts(self) -> list[str]:
+        return [f"{name}={size}" for name, size in self.user_assumptions.dims.items()]
 
     @cached_property
     def unpinned(self) -> Inference | None:
@@ -262,7 +275,9 @@ class Inference:
             return None
 
     def _advice(self) -> str:
-        if (unpinned := self.unpinned) is None:
+        """Return which sizes near the pins would be valid, as the end of an error message."""
+        unpinned = self.unpinned
+        if unpinned is None:
             return ""
         pins = {name: size for name, size in self.user_assumptions.dims.items() if name in self.input_dims}
         return ValidSizes(unpinned.input_dims, conditions_of(unpinned.facts, BINDING)).advice(pins)

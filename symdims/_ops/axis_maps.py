@@ -1,4 +1,4 @@
-"""Axis maps. A formula says how long an axis is; a map says which axis it is, and what a node does along it.
+"""A formula says how long an axis is. An axis map says which axis it is, and what a node does along it.
 
     MatMul               "...mk,...kn->...mn"    k is summed
     LayerNormalization   "..._,..._->..._"       the last axis is mixed
@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any, NamedTuple, TypeAlias
 
 from symdims._algebra.expr import Dim, exact_quotient, product
@@ -26,25 +27,30 @@ class Factor(NamedTuple):
     stride: Dim  # in elements; 0 where a view repeats its source
 
     def steps_in(self, outer: Factor) -> Dim | None:
-        """The positions of `outer` that one of this factor spans, if it is a part of `outer`."""
+        """Return how many positions of `outer` one position of this factor spans, if it is a part of `outer`."""
         steps = exact_quotient(self.stride, outer.stride)
-        return None if steps is None or exact_quotient(outer.size, steps * self.size) is None else steps
+        if steps is None or exact_quotient(outer.size, steps * self.size) is None:
+            return None
+        return steps
 
 
 def factor_of(dims: Sequence[Dim], axis: int) -> Factor:
+    """Return a whole axis as a factor."""
     return Factor(dims[axis], product(dims[axis + 1 :]))
 
 
 def locate(dims: Sequence[Dim], factor: Factor) -> tuple[int, Dim, Dim] | None:
-    """The axis that holds `factor`, and the sizes that this axis has around it: outside and inside."""
+    """Return the axis that holds `factor`, and the sizes that this axis has outside and inside of it."""
     for axis, dim in enumerate(dims):
-        if (inner := factor.steps_in(factor_of(dims, axis))) is not None:
-            return None if (outer := exact_quotient(dim, inner * factor.size)) is None else (axis, outer, inner)
+        inner = factor.steps_in(factor_of(dims, axis))
+        if inner is not None:
+            outer = exact_quotient(dim, inner * factor.size)
+            return None if outer is None else (axis, outer, inner)
     return None
 
 
 class Regrouped(NamedTuple):
-    """The labels of a tensor that is read under other dims."""
+    """These labels describe a tensor that is read under other dims, as `[b, s, h*d]` is under `[b, s, h, d]`."""
 
     dims: Sequence[Dim]
     labels: Sequence[Hashable]
@@ -59,7 +65,10 @@ Renumbering: TypeAlias = Callable[[Sequence[int], int], "Mapping[str | int, Any]
 
 
 class AxisSpec(NamedTuple):
-    """What a map's function returns. A label of a result is parallel, and one that only operands have is summed."""
+    """What an operator does along its axes, as its record states it: one term of labels for each tensor.
+
+    A label that a result has is parallel, and one that only operands have is summed.
+    """
 
     inputs: Sequence[Term]  # further ones are read whole
     outputs: Sequence[Term]  # the last one also serves further results
@@ -72,27 +81,29 @@ class AxisSpec(NamedTuple):
 
 
 def equation(text: str, **facts: Any) -> AxisSpec:
+    """Read a spec from text such as "...mk,...kn->...mn"."""
     inputs, _, outputs = text.partition("->")
     return AxisSpec(inputs.split(","), outputs.split(","), **facts)
 
 
 def apart_from(mixed: Container[int], rank: int) -> list[Hashable]:
-    """Labels that line up with "...", and None for the `mixed` axes."""
+    """Return labels that line up with "...", and None for the `mixed` axes."""
     return [None if axis in mixed else axis - rank for axis in range(rank)]
 
 
 def in_any_order(to: Sequence[int], rank: int) -> Mapping[str | int, Any]:
+    """Renumber the axes of an elementwise node, which changes nothing."""
     return {}
 
 
 def along(op: Op, axis: int, *inputs: Tensor, **facts: Any) -> AxisSpec:
-    """Of a node that mixes the axis which its `axis` attribute names, and keeps the rank."""
+    """Return the spec of a node that mixes the axis which its `axis` attribute names, and keeps the rank."""
     labels = apart_from([axis], inputs[0].rank)
     return AxisSpec([labels] * len(inputs), [labels], renumber=lambda to, _: {"axis": to[axis]}, **facts)
 
 
 class FollowedFactor(NamedTuple):
-    """One factor in each operand and result of a node. None where that lacks it."""
+    """This is where one factor lies in each operand and result of a node. It is None where that lacks it."""
 
     inputs: list[Factor | None]
     outputs: list[Factor | None]
@@ -104,46 +115,64 @@ class FollowedFactor(NamedTuple):
 
 @dataclass(frozen=True)
 class AxisMap:
+    """An `AxisSpec` applied to the shapes of one node: where each operand and result holds each label.
+
+    For a MatMul of `[b, s, 8]` and `[8, 4]`, the label `m` is `Factor(s, 8)` in the first operand and `Factor(s, 4)`
+    in the result. A label is left out of a tensor that broadcasts along it.
+    """
+
     inputs: Sequence[TensorFactors]
     outputs: Sequence[TensorFactors]
     spec: AxisSpec
 
-    def follow(self, slot: TensorFactors, factor: Factor) -> FollowedFactor | None:
-        """Where the others have this factor of one operand or result. None if the node mixes it."""
-        for label, whole in slot.items():
-            if (steps := factor.steps_in(whole)) is not None:
-                inputs, outputs = (
-                    [Factor(factor.size, steps * each[label].stride) if label in each else None for each in slots]
-                    for slots in (self.inputs, self.outputs)
-                )
-                return FollowedFactor(inputs, outputs)
+    def follow(self, factors: TensorFactors, factor: Factor) -> FollowedFactor | None:
+        """Find a factor of one operand or result in all the others. Return None if the node mixes it."""
+        for label, whole in factors.items():
+            steps = factor.steps_in(whole)
+            if steps is None:
+                continue
+            found: list[Factor | None] = []
+            for other in (*self.inputs, *self.outputs):
+                found.append(Factor(factor.size, steps * other[label].stride) if label in other else None)
+            return FollowedFactor(found[: len(self.inputs)], found[len(self.inputs) :])
         return None
 
 
 def build_map(
-    op: Op, terms: AxisSpec | None, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
+    op: Op, spec: AxisSpec | None, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor]
 ) -> AxisMap | None:
-    if terms is None:
+    """Apply `spec` to a node's tensors, and keep the labels whose sizes are proved to agree."""
+    if spec is None:
         return None
-    results = [_labelled(op.table, x, terms.outputs[min(i, len(terms.outputs) - 1)]) for i, x in enumerate(outputs)]
-    operands = [_labelled(op.table, x, term) for x, term in zip(inputs, [*terms.inputs, *[""] * len(inputs)])]
+    results = [_labelled(op.table, x, term) for x, term in zip(outputs, chain(spec.outputs, repeat(spec.outputs[-1])))]
+    operands = [_labelled(op.table, x, term) for x, term in zip(inputs, chain(spec.inputs, repeat("")))]
+
+    # A label has the size of the first result that holds it, or else of the first operand where it is not 1.
     sizes: dict[Hashable, Dim] = {}
-    for slot in results:
-        sizes = {label: factor.size for label, factor in slot.items()} | sizes
-    given = set(sizes)
-    for slot in operands:
-        sizes |= {label: f.size for label, f in slot.items() if label not in given and sizes.get(label, 1) == 1}
-    for slot in (*results, *operands):
-        for label, (size, _) in list(slot.items()):
+    for factors in results:
+        for label, factor in factors.items():
+            sizes.setdefault(label, factor.size)
+    parallel = set(sizes)
+    for factors in operands:
+        for label, factor in factors.items():
+            if label not in parallel and sizes.get(label, 1) == 1:
+                sizes[label] = factor.size
+
+    # An operand of size 1 is broadcast. After any other difference, the label counts as mixed.
+    for index, factors in enumerate(results + operands):
+        for label, (size, _) in list(factors.items()):
             if label in sizes and not op.table.equal(size, sizes[label]):
-                del slot[label]
-                if size != 1 or any(slot is result for result in results):  # it may broadcast, or may not
+                del factors[label]
+                if size != 1 or index < len(results):
                     del sizes[label]
-    kept = [{label: factor for label, factor in slot.items() if label in sizes} for slot in (*operands, *results)]
-    return AxisMap(kept[: len(inputs)], kept[len(inputs) :], terms)
+    for factors in results + operands:
+        for label in factors.keys() - sizes.keys():
+            del factors[label]
+    return AxisMap(operands, results, spec)
 
 
 def _labelled(table: EquivalenceTable, x: Tensor | None, term: Term) -> dict[Hashable, Factor]:
+    """Return the factor of each label that `term` gives to `x`, the innermost first."""
     if x is None or not term:
         return {}
     dims, labels = term if isinstance(term, Regrouped) else (x.dims, term)
@@ -151,19 +180,24 @@ def _labelled(table: EquivalenceTable, x: Tensor | None, term: Term) -> dict[Has
         labels = spelled_out(labels, len(dims))
     if len(labels) < len(dims):
         raise Invalid("the map does not fit the rank")
-    slot: dict[Hashable, Factor] = {}
+    factors: dict[Hashable, Factor] = {}
     stride: Dim = 1
     for dim, label in zip(reversed(dims), reversed(labels)):
-        if (dim := table.simplify(dim)) == 0:
+        dim = table.simplify(dim)
+        if dim == 0:
             raise Invalid("an empty tensor has no strides")
         if label is not None:
-            slot[label] = Factor(dim, stride)
+            factors[label] = Factor(dim, stride)
         stride *= dim
-    return slot
+    return factors
 
 
 def spelled_out(term: str, rank: int) -> list[Hashable]:
+    """Return the labels that a term in text gives to a tensor of this rank."""
     letters = term.replace("...", ".")
     spare = max(rank - len(letters) + 1, 0)
-    several: dict[str, Sequence[Hashable]] = {".": range(-spare, 0), "*": [None] * spare, "_": [None]}
-    return [label for letter in letters for label in several.get(letter, letter)]
+    wildcards: dict[str, Sequence[Hashable]] = {".": range(-spare, 0), "*": [None] * spare, "_": [None]}
+    labels: list[Hashable] = []
+    for letter in letters:
+        labels += wildcards.get(letter, letter)
+    return labels

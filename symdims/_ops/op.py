@@ -1,4 +1,4 @@
-"""The registry of shape rules, and what a rule is handed besides its input tensors."""
+"""A shape rule is handed an `Op` besides its input tensors."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ class Invalid(Exception):
 
 
 class Op:
-    """A node as its rule sees it: attributes, opset version, and the table to ask and tell."""
+    """A node as its shape rule sees it: its attributes, its opset version, and the table to ask and to tell.
+
+    A rule returns the outputs, and tells the `Op` what the kernel checks. That of MatMul calls `op.equal` on the
+    two inner dims, and from then on the whole graph knows that they are equal.
+    """
 
     def __init__(self, node: ir.Node, attributes: Mapping[str, Any], version: int, scope: Scope) -> None:
         self._node, self._attributes, self._scope = node, attributes, scope
@@ -33,14 +37,15 @@ class Op:
         self.table = scope.table
 
     def attr(self, name: str, default: Any = None) -> Any:
-        """An attribute: a number, a str, a Tensor, or a tuple of those."""
+        """Return an attribute as a number, a str, a Tensor, or a tuple of those."""
         return self._attributes.get(name, default)
 
     def axis(self, tensor: Tensor | int, default: int = 0) -> int:
-        """The `axis` attribute counted from the front, for a tensor or a rank."""
+        """Return the `axis` attribute counted from the front, for a tensor or a rank."""
         return self.axes([self.attr("axis", default)], tensor)[0]
 
     def axes(self, axes: Iterable[int], tensor: Tensor | int) -> list[int]:
+        """Return `axes` counted from the front, for a tensor or a rank."""
         rank = tensor if isinstance(tensor, int) else tensor.rank
         result = []
         for axis in axes:
@@ -54,6 +59,7 @@ class Op:
         self._scope.demand(alternatives, self._node)
 
     def require_at_least(self, a: Dim, b: Dim) -> None:
+        """Note that the node only runs if `a >= b`."""
         if not (type(a) is type(b) is int and a >= b):
             self.require(at_least(a, b))
 
@@ -68,12 +74,12 @@ class Op:
         return first
 
     def broadcast(self, *shapes: tuple[Dim, ...]) -> tuple[Dim, ...]:
-        """The shape that `shapes` broadcast to, noting that they must be compatible."""
+        """Return the shape that `shapes` broadcast to, and note that they must be compatible."""
         result = shapes[0]
         for shape in shapes[1:]:
             if shape != result:
                 pairs = itertools.zip_longest(reversed(result), reversed(shape), fillvalue=1)
-                result = tuple([self._broadcast_pair(a, b) for a, b in pairs])[::-1]
+                result = tuple(itertools.starmap(self._broadcast_pair, pairs))[::-1]
         return result
 
     def _broadcast_pair(self, a: Dim, b: Dim) -> Dim:
@@ -82,19 +88,21 @@ class Op:
         if a == 1:
             return b
         table = self.table
-        if all(table.differ(x, y) for x, y in ((a, b), (a, 1), (b, 1))):
+        if table.differ(a, b) and table.differ(a, 1) and table.differ(b, 1):
             self._scope.conflict(self._node, f"{show(a)} and {show(b)} do not broadcast")
             return a
         both = broadcast(a, b)
         if both not in (a, b) or isinstance(both, int):
             self.require(equals(a, b), equals(a, 1), equals(b, 1))
-        if has_many_cases(both):
+        if has_many_cases(both):  # The proofs below would be slow.
             return table.simplify(both)
         if table.equal(a, b):
             return b if isinstance(b, int) else a
-        for kept, other in ((a, b), (b, a)):
-            if self.implies(kept, 1, other):
-                return kept
+        # A size that is only 1 if the other is 1 too is never widened.
+        if self.implies(a, 1, b):
+            return a
+        if self.implies(b, 1, a):
+            return b
         return table.simplify(both)
 
     def broadcast_to(self, shape: tuple[Dim, ...], target: tuple[Dim, ...]) -> None:
@@ -110,27 +118,31 @@ class Op:
         return self.table.simplify(maximum(*dims))
 
     def unknown(self, low: Dim = 0, high: Dim | None = None) -> Unknown:
-        """A size that depends on data, from `low` to `high`. Use one object for dims that are equal."""
+        """Return a size that depends on data, from `low` to `high`. Use one object for dims that are equal."""
         return Unknown(low, high)
 
     def implies(self, a: Dim, value: int, b: Dim) -> bool:
-        """Whether `a == value` forces `b == value`."""
+        """Return whether `a == value` forces `b == value`."""
         memo, key = self._scope.memo, ("implies", a, value, b)
         if key not in memo:
-            memo[key] = (case := self.table.given(equals(a, value))) is None or case.equal(b, value)
+            case = self.table.given(equals(a, value))
+            memo[key] = case is None or case.equal(b, value)
         return bool(memo[key])
 
     def note_test(self, relation: Relation) -> None:
+        """Note that the model itself asks whether `relation` holds, so that we must not assume it."""
         self._scope.note_test(relation)
 
     def assume_nonempty(self, dim: Dim) -> bool:
-        """Whether `dim >= 1`: proved, or now assumed and recorded, because only an empty input could break it."""
+        """Return whether `dim >= 1` is proved, or now assumed because only an empty input could break it."""
         if self.table.at_least(dim, 1):
             return True
-        if (condition := self._scope.nonempty_condition(dim)) is not None:
-            self._scope.assume(condition, self._node)
-        return condition is not None
+        condition = self._scope.nonempty_condition(dim)
+        if condition is None:
+            return False
+        self._scope.assume(condition, self._node)
+        return True
 
     def assume_fits(self, dim: Dim, limit: int) -> bool:
-        """Whether `abs(dim) <= limit`: proved, or now assumed and recorded."""
+        """Return whether `abs(dim) <= limit` is proved, or now assumed and recorded."""
         return self._scope.assume_fits(dim, limit, self._node)

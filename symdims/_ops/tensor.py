@@ -1,4 +1,4 @@
-"""What is known about a value without running the model."""
+"""These types hold what is known about a value without running the model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from symdims._algebra.expr import REMEMBERED, Dim, Expr, product
 DataType = ir.DataType
 Size = TypeVar("Size")
 
-MAX_INTEGER_ELEMENTS = 128  # larger tensors are data, not sizes
+MAX_INTEGER_ELEMENTS = 128  # Larger tensors are data, not sizes.
 MAX_FLOAT_ELEMENTS = 16
 INTEGER_RANGES: dict[DataType | None, tuple[int, int]] = {
     DataType.from_numpy(np.dtype(name)): (int(np.iinfo(name).min), int(np.iinfo(name).max))
@@ -33,7 +33,10 @@ class UnknownRank(Exception):
 
 
 class Real(NamedTuple):
-    """A float that came from a size: `numerator/denominator`, provided that each of `peaks` fits the mantissa."""
+    """A float that was computed from sizes, such as `Cast(n) / 2`.
+
+    It equals `numerator/denominator`, provided that each of `peaks` fits the mantissa.
+    """
 
     numerator: Dim
     denominator: Dim
@@ -43,7 +46,7 @@ class Real(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Unknown:
-    """A size that depends on data. The engine names it; equal `key`s, and one object used twice, share the name."""
+    """A size that depends on data. The engine gives it a symbol, which equal `key`s or one object share."""
 
     low: Dim = 0
     high: Dim | None = None
@@ -70,13 +73,14 @@ class Tensor(NamedTuple):
 
     @property
     def dims(self) -> tuple[Dim, ...]:
+        """The dims are the shape, for a rule that cannot go on without a rank."""
         if self.shape is None:
             raise UnknownRank
         return self.shape
 
     @property
     def open_dims(self) -> tuple[Dim | Unknown, ...]:
-        """The dims of a rule's answer, or of a sequence's `common`, which may still be Unknown."""
+        """The dims of a rule's output, or of a sequence's `common`, may still be Unknown."""
         return self.dims
 
     @property
@@ -85,6 +89,7 @@ class Tensor(NamedTuple):
 
     @property
     def size(self) -> Dim:
+        """This is the number of elements."""
         return product(self.dims) if self.numel is None else self.numel
 
     @property
@@ -93,44 +98,53 @@ class Tensor(NamedTuple):
 
     @property
     def static(self) -> tuple[int, ...] | None:
-        """The dims, if all are numbers."""
-        is_static = self.shape is not None and _ONLY_INT.issuperset(map(type, self.shape))
-        return self.shape if is_static else None  # type: ignore[return-value]
+        """This is the shape, if all dims are numbers."""
+        if self.shape is None or not _ONLY_INT.issuperset(map(type, self.shape)):
+            return None
+        return self.shape  # type: ignore[return-value]
 
     @property
     def is_small(self) -> bool:
-        """Whether the elements would be few enough to track one by one."""
+        """A tensor is small if its elements are few enough to track one by one."""
         static = self.static
         return static is not None and 0 <= math.prod(static) <= element_limit(self.dtype)
 
     @property
     def fill(self) -> Element | None:
-        """The one value that every element has."""
+        """This is the one value that every element has."""
         if self.elements:
-            return self.elements[0] if self.elements.count(self.elements[0]) == len(self.elements) else None
-        return self.extremes[0] if self.extremes and self.extremes[0] == self.extremes[1] else None
+            if self.elements.count(self.elements[0]) == len(self.elements):
+                return self.elements[0]
+        elif self.extremes and self.extremes[0] == self.extremes[1]:
+            return self.extremes[0]
+        return None
 
     @property
     def span(self) -> Extremes | None:
-        """The least and greatest element."""
-        if self.elements and (numbers := self.ints):
+        """These are the least and the greatest element."""
+        numbers = self.ints
+        if numbers:
             return min(numbers), max(numbers)
-        return self.extremes or (None if (fill := self.fill) is None else (fill, fill))
+        if self.extremes:
+            return self.extremes
+        fill = self.fill
+        return None if fill is None else (fill, fill)
 
     @property
     def symbolic_ints(self) -> tuple[Dim, ...] | None:
-        """The elements of an integer tensor, as numbers or formulas."""
+        """These are the elements of an integer tensor, as numbers or formulas."""
         return self.elements if self.dtype in INTEGER_RANGES else None  # type: ignore[return-value]
 
     @property
     def ints(self) -> tuple[int, ...] | None:
-        """The elements, if all are constant integers."""
-        is_constant = self.elements is not None and _ONLY_INT.issuperset(map(type, self.elements))
-        return self.elements if is_constant else None  # type: ignore[return-value]
+        """These are the elements, if all are constant integers."""
+        if self.elements is None or not _ONLY_INT.issuperset(map(type, self.elements)):
+            return None
+        return self.elements  # type: ignore[return-value]
 
     @property
     def array(self) -> NDArray[Any] | None:
-        """The elements as an array of Python objects."""
+        """This holds the elements as an array of Python objects."""
         if self.elements is None:
             return None
         return np.fromiter(self.elements, object, len(self.elements)).reshape(self.static)
@@ -145,34 +159,39 @@ class Tensor(NamedTuple):
         return [*self.dims[:axis], size, *self.dims[axis + 1 :]]
 
     def with_dims(self, dims: Iterable[Dim | Unknown], dtype: DataType | None = None) -> Tensor:
-        """A tensor of the same dtype unless another is given, with nothing known about its elements."""
+        """Return a tensor of these dims with unknown elements. It keeps the dtype unless another is given."""
         return Tensor(self.dtype if dtype is None else dtype, tuple(dims))  # type: ignore[arg-type]
 
     def like(self, dtype: DataType | None = None) -> Tensor:
-        """A tensor of the same shape, with nothing known about its elements."""
+        """Return a tensor of the same shape with unknown elements."""
         return Tensor(self.dtype if dtype is None else dtype, self.shape, numel=self.numel)
 
     def rearranged(self, dims: Iterable[Dim | Unknown]) -> Tensor:
-        """The same elements in the same order, under other dims."""
+        """Return the same elements in the same order, under other dims."""
         result = self.with_dims(dims)
         if self.elements is not None and result.static is not None and result.size == len(self.elements):
             return Tensor(self.dtype, result.shape, self.elements)
         return Tensor(self.dtype, result.shape, None, self.span)
 
     def part(self, dims: Iterable[Dim | Unknown]) -> Tensor:
-        """Some of the elements, under other dims."""
+        """Return a tensor of these dims that holds some of the elements."""
         return self.with_dims(dims).filled(self.fill)
 
     def filled(self, fill: Element | None) -> Tensor:
+        """Return this tensor with `fill` as every element. None leaves it as it is."""
         if fill is None:
             return self
-        if (static := self.static) is not None and 0 <= (count := math.prod(static)) <= element_limit(self.dtype):
-            return Tensor(self.dtype, self.shape, (fill,) * count)
+        if self.is_small:
+            return Tensor(self.dtype, self.shape, (fill,) * math.prod(self.static or ()))
         return Tensor(self.dtype, self.shape, None, (fill, fill))
 
 
 class TensorSequence(NamedTuple):
-    """A sequence of tensors. `common` has an `Unknown` where they differ; it is None while there is none."""
+    """What holds of an ONNX sequence on every run.
+
+    `common` is the shape that its tensors share, with VARIES where they differ. It is None while there is no tensor.
+    A sequence of `[n, 4]` and `[m, 4]` has the length 2, and `[VARIES, 4]` in common.
+    """
 
     dtype: DataType | None
     length: Dim | None
@@ -185,15 +204,20 @@ class TensorSequence(NamedTuple):
 Info: TypeAlias = "Tensor | TensorSequence"
 
 UNKNOWN = Tensor(None)
-VARIES = Unknown()  # marks an axis on which the tensors of a sequence, or the turns of a loop, differ
+VARIES = Unknown()  # It marks an axis on which the tensors of a sequence, or the iterations of a loop, differ.
 
 
 def element_limit(dtype: DataType | None) -> int:
-    return MAX_INTEGER_ELEMENTS if dtype in INTEGER_RANGES else MAX_FLOAT_ELEMENTS if dtype in TRACKED_FLOATS else -1
+    """Return how many elements of this dtype are tracked one by one, or -1 if not even an empty tensor's are."""
+    if dtype in INTEGER_RANGES:
+        return MAX_INTEGER_ELEMENTS
+    if dtype in TRACKED_FLOATS:
+        return MAX_FLOAT_ELEMENTS
+    return -1
 
 
 def ramp_of(dtype: DataType | None, first: Dim, step: Dim, length: Dim, rises: bool) -> Tensor:
-    """A vector of integers that are `step` apart."""
+    """Return a vector of integers that are `step` apart."""
     if isinstance(length, int) and length <= MAX_INTEGER_ELEMENTS:
         return Tensor(dtype, (length,), tuple(first + index * step for index in range(length)))
     last = first + (length - 1) * step
@@ -201,16 +225,20 @@ def ramp_of(dtype: DataType | None, first: Dim, step: Dim, length: Dim, rises: b
 
 
 def from_array(dtype: DataType | None, array: Any) -> Tensor:
-    """A tensor from an object array of elements."""
+    """Return a tensor for an object array of elements, or for one element."""
     if not isinstance(array, np.ndarray):
         return Tensor(dtype, (), (array,))
     return Tensor(dtype, array.shape, tuple(array.flat) if array.size <= element_limit(dtype) else None)
 
 
 def from_constant(constant: ir.TensorProtocol) -> Tensor:
-    if type(constant) is ir.serde.TensorProtoTensor and (proto := constant.raw).HasField("raw_data"):
-        shape = tuple(proto.dims)  # onnx-ir takes several times as long, and a model has thousands of these
-        return _from_bytes(proto.data_type, shape, proto.raw_data if math.prod(shape) <= MAX_INTEGER_ELEMENTS else b"")
+    """Return what is known of a stored tensor. The data of a large one is not read."""
+    # Read the proto directly: onnx-ir takes several times as long, and a model has thousands of these.
+    if type(constant) is ir.serde.TensorProtoTensor and constant.raw.HasField("raw_data"):
+        proto = constant.raw
+        shape = tuple(proto.dims)
+        data = proto.raw_data if math.prod(shape) <= MAX_INTEGER_ELEMENTS else b""
+        return _from_bytes(proto.data_type, shape, data)
     return _from_stored(constant.dtype, cast("tuple[int, ...]", constant.shape.dims), constant.numpy)
 
 
@@ -232,5 +260,5 @@ def _from_stored(dtype: DataType, shape: tuple[int, ...], read: Callable[[], NDA
 
 
 def is_plain_float(number: float) -> bool:
-    """NaN and -0.0 are left out, because `==` misjudges them."""
+    """Return False for NaN and -0.0, which are not tracked because `==` misjudges them."""
     return number == number and (number != 0 or math.copysign(1, number) > 0)

@@ -24,7 +24,8 @@ def insert_barrier(context: RewriteContext, match: FaultMatch) -> Plan:
 
 def insert_flat_barrier(context: RewriteContext, match: FaultMatch) -> Plan | None:
     """The runtime may move a Transpose past a Concat if another Transpose follows, but not past a Flatten."""
-    if context.is_frozen(context.node):  # nothing before it was rewritten, and the Reshape would tell onnx a rank
+    # Nothing before a frozen node was rewritten, and the Reshape would tell onnx a rank.
+    if context.is_frozen(context.node):
         return None
     x = operand(*match.edge)
     copy = _barrier(new("Flatten", x, axis=0))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes, defined_values, op_name
+from symdims._graph.walks import all_nodes, defined_values, given_inputs, op_name, reachable
 from symdims._inference.annotations import WithheldShapes
 from symdims._inference.result import Inference
 from symdims._ops.registry import OPAQUE
@@ -114,15 +114,11 @@ def _findings_across_functions(inferred: Inference) -> Iterator[_GuardedNode]:
 
 def _outside(values: Sequence[ir.Value], by_name: Mapping[str | None, ir.Value]) -> list[ir.Value]:
     """Return the model's own values for those of the copy. A function's inner value goes by its sources."""
-    found = []
-    pending, seen = list(values), set(values)
-    while pending:
-        value = pending.pop()
+
+    def sources(value: ir.Value) -> list[ir.Value]:
         node = value.producer()
-        if value.name in by_name:
-            found.append(by_name[value.name])
-        elif node is not None:
-            sources = [each for each in node.inputs if each is not None and each not in seen]
-            seen.update(sources)
-            pending += sources
-    return found
+        if node is None or value.name in by_name:
+            return []
+        return given_inputs(node)
+
+    return [by_name[value.name] for value in reachable(values, sources) if value.name in by_name]

@@ -285,7 +285,7 @@ class Hazards:
                 for reader in (node, *nested_nodes(node)):
                     pending += reader.inputs
                 for graph in subgraphs(node):
-                    pending += graph.outputs
+                    pending.extend(graph.outputs)
 
     def _owner(self, graph: object) -> ir.Node | None:
         """Return the node of which `graph` is a subgraph."""

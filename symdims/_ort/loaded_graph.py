@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._graph.walks import op_name
+from symdims._graph.walks import given_inputs, op_name
 from symdims._inference.result import Inference
 from symdims._ops import KEEP_ORDER
 from symdims._ops.elementwise import NEUTRAL
@@ -101,7 +101,7 @@ class LoadedGraph:
             node = each.producer()
             if node is None:
                 return False
-            inputs = [x for x in node.inputs if x is not None and x not in seen]
+            inputs = [x for x in given_inputs(node) if x not in seen]
             if op_name(node) == "Shape" and all(self[x].static is not None for x in inputs):
                 measured += inputs
                 continue
@@ -124,7 +124,7 @@ class LoadedGraph:
 
     def _note_dropped(self, node: ir.Node) -> None:
         """Note what tells the runtime that `node` does nothing."""
-        inputs = [value for value in node.inputs if value is not None]
+        inputs = given_inputs(node)
         constants = [value for value in inputs if self.is_constant(value)]
         if constants and node.op_type in NEUTRAL:
             self.needs_ranks += inputs
