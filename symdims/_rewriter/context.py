@@ -87,7 +87,7 @@ class GraphFacts:
 
     def kind(self, node: ir.Node) -> str | None:
         """Return the node's operator, or None if it has a form that the rules do not know."""
-        return self._editor.kinds[node]
+        return self._editor.kind(node)
 
     def in_order(self, nodes: Iterable[ir.Node]) -> list[ir.Node]:
         """Return `nodes` in the order of execution."""
@@ -95,7 +95,7 @@ class GraphFacts:
 
     def is_frozen(self, node: ir.Node) -> bool:
         """Return whether `node` must stay, because ONNX Runtime must learn no more of its shape."""
-        return self._editor.is_frozen(node)
+        return not self._editor.frozen.isdisjoint(node.outputs)
 
     def keeps_last_bit(self, node: ir.Node) -> bool:
         """Return whether a later node, such as a Floor, needs the node's results bit for bit."""
@@ -122,7 +122,7 @@ class GraphFacts:
 
     def axes(self, node: ir.Node) -> AxisMap | None:
         """Return the node's axis map, if it has one."""
-        if self._editor.kinds[node]:
+        if self._editor.kind(node):
             return self.inferred.axis_map(node)
         return None
 

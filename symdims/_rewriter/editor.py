@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Set
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import onnx_ir as ir
@@ -39,14 +39,6 @@ class _TensorCache(dict[ir.Value, Tensor]):
         return tensor
 
 
-class _KindCache(dict[ir.Node, str | None]):
-    """This dict asks for each node's kind once, since no edit changes it."""
-
-    def __missing__(self, node: ir.Node) -> str | None:
-        found = self[node] = kind(node)
-        return found
-
-
 class Editor:
     """Rules change a model only through `commit`, which leaves it sorted, inferred and without dead nodes.
 
@@ -67,7 +59,7 @@ class Editor:
         self.opset = model.opset_imports.get("") or model.opset_imports.get("ai.onnx", 1)
         self.edits = 0
         self.memo: dict[Hashable, Any] = {}
-        self._frozen = frozen
+        self.frozen = frozen
         self._names = NameGenerator(model.graph)
 
         # Each node that may run has a position, and the positions sort in the order of execution.
@@ -85,11 +77,11 @@ class Editor:
         if earlier:
             self.budget: FoldBudget = earlier.budget
             self.storage: Storage = earlier.storage
-            self.kinds: _KindCache = earlier.kinds
+            self.kind: Callable[[ir.Node], str | None] = earlier.kind
         else:
             self.budget = FoldBudget(model, options.fold_limit)
             self.storage = Storage()
-            self.kinds = _KindCache()
+            self.kind = cache(kind)  # No edit changes a node's kind.
         self.sensitive = SensitiveValues(inferred, self.positions, self.storage.is_learned)
         self.constants = ConstantPool(model.graph, self._names, self.storage)
         self._builder = NodeBuilder(self.opset, self._names, self.constants.add)
@@ -105,9 +97,6 @@ class Editor:
                 self._number(subgraph)
             self.positions[node] = (len(self.positions), math.inf)
 
-    def is_frozen(self, node: ir.Node) -> bool:
-        return not self._frozen.isdisjoint(node.outputs)
-
     def objection(self, plan: Plan) -> str | None:
         """Return the reason why `plan` may not be committed, if there is one. Every rule is checked."""
         if not self.budget.allows(plan.growth):
@@ -122,7 +111,7 @@ class Editor:
                 return "a quantized group would lose its operator"
             else:
                 changed.append(old)
-        if not self._frozen.isdisjoint(changed):
+        if not self.frozen.isdisjoint(changed):
             return "the runtime must learn no more about these sizes"
         nodes = PlannedNodes(plan, self.inferred, self.opset, self.options.target)
         return nodes.violation or self.sensitive.objection(plan, changed, nodes)

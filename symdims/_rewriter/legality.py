@@ -70,7 +70,6 @@ class PlannedNodes:
     def _check(self, planned: Planned) -> list[DataType | None]:
         """Note a violation, and return the element types of the outputs."""
         operands, attributes = in_form_of_opset(planned, self._opset)
-        attributes = {name: plain_value(value) for name, value in attributes.items()}
         signature = _signature(planned.op, self._opset)
         if signature is None:
             is_fused = self._opset in self._target.operators.get(planned.op, ())
@@ -93,7 +92,7 @@ class PlannedNodes:
                 if dtype not in parameter.dtypes and parameter.dtypes:
                     self._note(planned, f"does not take {dtype.name.lower()}")
         if planned.op == "Cast":
-            return [DataType(attributes["to"])]
+            return [DataType(plain_value(attributes["to"]))]
         return [_output_dtype(_at(signature.outputs, position), bound) for position in range(planned.output_count)]
 
     def _note(self, planned: Planned, fault: str) -> None:
@@ -129,7 +128,7 @@ def _output_dtype(parameter: _Parameter, bound: Mapping[str, DataType]) -> DataT
 
 
 def _has_negative_axis(op: str, attributes: Mapping[str, Any]) -> bool:
-    axes = attributes.get(_AXES_FROM_FRONT.get(op, ""), ())
+    axes = plain_value(attributes.get(_AXES_FROM_FRONT.get(op, ""), ()))
     if isinstance(axes, int):
         return axes < 0
     return any(axis < 0 for axis in axes)

@@ -94,14 +94,15 @@ class _Worklist:
     def plans(self) -> Iterator[tuple[str, Plan]]:
         """Yield the rules' plans, for the earliest node first. Each commit may touch more nodes."""
         editor = self._editor
-        positions, touched, kinds = editor.positions, editor.touched, editor.kinds
+        positions = editor.positions
+        touched = editor.touched
         heap: list[tuple[float, ...]] = []
         queued: dict[tuple[float, ...], ir.Node] = {}
         while True:
             if self._seen < len(touched):
                 for node in dict.fromkeys(touched[self._seen :]):
                     position = positions.get(node)
-                    if position and position not in queued and self._rules_for(kinds[node]):
+                    if position and position not in queued and self._rules_for(editor.kind(node)):
                         queued[position] = node
                         heapq.heappush(heap, position)
                 self._seen = len(touched)
@@ -117,7 +118,7 @@ class _Worklist:
         before = editor.edits
         # Most rules need neither of these, so they are made on demand.
         context = sources = None
-        for name, (_, after, apply) in self._rules_for(editor.kinds[node]):
+        for name, (_, after, apply) in self._rules_for(editor.kind(node)):
             if after:
                 sources = sources or _source_ops(node)
                 if after.isdisjoint(sources):

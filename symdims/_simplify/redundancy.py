@@ -67,7 +67,7 @@ def lift_constants(editor: Editor) -> Iterator[Plan]:
     facts = GraphFacts(editor)
     known: dict[ir.Value, Operand] = {}
     for node in facts.positions:
-        if editor.kinds[node] == "Constant" and not facts.is_frozen(node):
+        if editor.kind(node) == "Constant" and not facts.is_frozen(node):
             known |= _known_outputs(facts, node)
     if known:
         yield Plan(known)

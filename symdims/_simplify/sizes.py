@@ -181,7 +181,7 @@ class _SizeSharing:
                 continue
             for subgraph in editor.inferred.live_subgraphs(node):
                 yield from _SizeSharing(editor, subgraph, self).run()
-            op = editor.kinds[node]
+            op = editor.kind(node)
             plan = None
             if op in _FORM_OPS:
                 plan = self._change_form(node)

@@ -51,7 +51,7 @@ def test_rule_finds_nothing_where_the_worklist_passes_over_it():
         for node in editor.positions:
             sources = {source.op_type for source in node.predecessors()}
             for rule in RULES:
-                if editor.kinds[node] in rule.anchors and rule.after and rule.after.isdisjoint(sources):
+                if editor.kind(node) in rule.anchors and rule.after and rule.after.isdisjoint(sources):
                     assert rule.apply(RewriteContext(editor, node)) is None
                     passed_over += 1
     assert passed_over > 1000
