@@ -213,7 +213,9 @@ class Annotations:
             return ours if ours in inputs else declared
         if self._plain or value in self.withheld.renamed or declared in inputs:
             return ours
-        unpinned = {name: dim for name, dim in inputs.items() if name not in self.inferred.user_assumptions.dims}
+        unpinned = dict(inputs)
+        for name in self.inferred.user_assumptions.dims:
+            del unpinned[name]
         if isinstance(read_formula(declared, unpinned), Expr):
             return declared
         return ours

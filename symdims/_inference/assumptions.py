@@ -48,10 +48,12 @@ def checked_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
     """Return the user's sizes as plain integers, or raise an error that names the one that is no size."""
     if not isinstance(sizes, Mapping):
         raise SymdimsError(f'sizes are a mapping such as {{"batch": 1}}, not {type(sizes).__name__}')
+    checked = {}
     for name, size in sizes.items():
         if isinstance(size, bool) or not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
             raise SymdimsError(f"{name!r} cannot be {size!r}: a size is a whole number, 0 or more")
-    return {name: int(size) for name, size in sizes.items()}
+        checked[name] = int(size)
+    return checked
 
 
 @dataclass
@@ -72,7 +74,9 @@ class Metadata:
             data = json.loads(model.metadata_props[METADATA_KEY])
             if data["format"] > METADATA_FORMAT:
                 raise SymdimsError(f"the model's {METADATA_KEY!r} metadata is of a newer format: upgrade symdims")
-            assumptions = [(Basis(entry["basis"]), str(entry["condition"])) for entry in data["assumptions"]]
+            assumptions = []
+            for entry in data["assumptions"]:
+                assumptions.append((Basis(entry["basis"]), str(entry["condition"])))
             formulas = {name: str(text) for name, text in dict(data["formulas"]).items()}
             changes = [_read_change(entry, model.graph) for entry in data.get("changes", ())]
             return Metadata(assumptions, formulas, changes, max(int(data.get("folded_bytes", 0)), 0))
@@ -122,7 +126,7 @@ def establish(user_assumptions: UserAssumptions, stored: Metadata, meanings: Map
             except SymdimsError:
                 continue  # Another tool has since renamed or fixed its dims.
             # No assumption of ours may decide a test that the model itself makes.
-            if basis in STATED or all(scope.tested.isdisjoint(condition_symbols(each)) for each in conditions):
+            if basis in STATED or scope.tested.isdisjoint(condition_symbols(sum(conditions, ()))):
                 _assume(basis, text, conditions, scope)
     for text in user_assumptions.assume:
         _assume(Basis.USER, text, _read(text, meanings), scope)
@@ -136,7 +140,10 @@ def _read(text: str, meanings: Mapping[str, Dim]) -> list[Condition]:
         unknown = sorted(name.name for name in names if name.name not in meanings)
         if unknown:
             raise SymdimsError(f"cannot assume {text!r}: {unknown[0]!r} is not an input dim; {list_dims(meanings)}")
-        return [tuple(Relation(substitute(dim, meanings), exact) for dim, exact in each) for each in conditions]
+        translated = []
+        for condition in conditions:
+            translated.append(tuple(Relation(substitute(dim, meanings), exact) for dim, exact in condition))
+        return translated
     except (ParseError, ZeroDivisionError) as error:
         raise SymdimsError(f"cannot read the assumption {text[:200]!r}: {error}") from None
 

@@ -132,7 +132,8 @@ def _sequence_map(op: Op, walker: SubgraphWalker, first: TensorSequence, *others
             info = walker.with_symbols(value, info.common or Tensor(info.dtype), inner)
         items.append(info)
     length = first.length if isinstance(first, TensorSequence) else None
-    return [TensorSequence(y.dtype, length, walker.outer_part(y)) for y in walker.walk(body, inner, items)]
+    outputs = walker.walk(body, inner, items)
+    return [TensorSequence(y.dtype, length, walker.outer_part(y)) for y in outputs]
 
 
 declare("If", known=form(1, then_branch=ANY, else_branch=ANY))

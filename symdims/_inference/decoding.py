@@ -37,7 +37,10 @@ class CallFrame:
     def call(self, decoded: DecodedNode, function: ir.Function) -> CallFrame:
         """Return the frame in which the node of `decoded` runs `function`."""
         if decoded.node not in self.calls:
-            arguments = {name: default for name, default in function.attributes.items() if default.value is not None}
+            arguments = {}
+            for name, default in function.attributes.items():
+                if default.value is not None:
+                    arguments[name] = default
             for attribute in decoded.raw_attributes:
                 arguments[attribute.name] = attribute
             self.calls[decoded.node] = CallFrame({**self.opsets, **function.opset_imports}, arguments)

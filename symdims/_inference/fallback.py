@@ -113,5 +113,8 @@ def _read_type(found: onnx.TypeProto, with_rank: bool, with_sizes: bool) -> Info
     tensor = Tensor(DataType(found.tensor_type.elem_type))
     if not with_rank or not found.tensor_type.HasField("shape"):
         return tensor
-    dims = found.tensor_type.shape.dim
-    return tensor.with_dims(dim.dim_value if with_sizes and dim.HasField("dim_value") else Unknown() for dim in dims)
+    dims = []
+    for dim in found.tensor_type.shape.dim:
+        is_known = with_sizes and dim.HasField("dim_value")
+        dims.append(dim.dim_value if is_known else Unknown())
+    return tensor.with_dims(dims)

@@ -30,10 +30,12 @@ class InputDims:
         self._pool = NamePool(model)
         self._formulas = Metadata.read(model).formulas
         values = [value for value in model.graph.inputs if constant_of(value, model.ir_version) is None]
-        self._names = {dim for value in values for dim in declared_dims(value) or () if isinstance(dim, str)}
+        self._names: set[int | str | None] = set()
+        for value in values:
+            self._names.update(declared_dims(value) or ())
         self._symbols: dict[str, Dim] = {}  # the names that a formula may use
         for name in self._names.difference(self._formulas):
-            if PLAIN_NAME.fullmatch(name):
+            if isinstance(name, str) and PLAIN_NAME.fullmatch(name):
                 self._symbols[name] = symbol(name)
 
         for value in values:

@@ -152,7 +152,10 @@ class _LoopInduction:
         if self._limit is not None:
             scope.table.learn((at_least(self._limit, index + 1),))
             scope.last_indices.update(dict.fromkeys(index.symbols, self._limit - 1))
-        condition, *entry = (walker.with_symbols(value, info, scope) for value, info in zip(inputs[1:], invariants))
+        entry = []
+        for value, invariant in zip(inputs[1:], invariants):
+            entry.append(walker.with_symbols(value, invariant, scope))
+        condition = entry.pop(0)
         assert isinstance(condition, Tensor)
         for position, steps in counters.items():
             entry[position] = self._counter_at(index, position, steps)
@@ -168,8 +171,12 @@ class _LoopInduction:
     def _guessed_counters(self) -> dict[int, list[int]]:
         if self.scope.depth > _MAX_DEPTH:
             return {}
-        guesses = map(_CarriedValue.counter_steps, self._carried)
-        return {position: steps for position, steps in enumerate(guesses) if steps}
+        counters = {}
+        for position, carried in enumerate(self._carried):
+            steps = carried.counter_steps()
+            if steps:
+                counters[position] = steps
+        return counters
 
     def _confirmed(self, counters: dict[int, list[int]]) -> dict[int, list[int]]:
         """Return the counters that end the iteration at their value for the next index."""
@@ -282,7 +289,11 @@ def _varying_like(tensor: Tensor, other: Tensor) -> Tensor:
         return Tensor(tensor.dtype)
     if tensor.shape is None or tensor.rank != other.rank:
         return tensor
-    return tensor.with_dims(VARIES if old is VARIES else dim for dim, old in zip(tensor.open_dims, other.open_dims))
+    dims = list(tensor.open_dims)
+    for axis, dim in enumerate(other.open_dims):
+        if dim is VARIES:
+            dims[axis] = VARIES
+    return tensor.with_dims(dims)
 
 
 def _implicit_input(value: ir.Value, dtype: DataType) -> Tensor:
@@ -311,7 +322,10 @@ def scan(op: Op, walker: SubgraphWalker, *inputs: Tensor) -> list[Tensor]:
         return _scan_without_batch(op, walker, list(inputs))
     batch = inputs[1].dims[0]
     results = _scan_without_batch(op, walker, [x.with_dims(x.dims[1:]) for x in inputs[1:]])
-    return [y if y.shape is None else y.with_dims([batch, *y.dims]) for y in results]
+    for index, y in enumerate(results):
+        if y.shape is not None:
+            results[index] = y.with_dims([batch, *y.dims])
+    return results
 
 
 def _scan_without_batch(op: Op, walker: SubgraphWalker, inputs: list[Tensor]) -> list[Tensor]:

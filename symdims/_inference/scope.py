@@ -146,7 +146,8 @@ class Scope:
 
 def _without_empty(table: EquivalenceTable, dim: Expr) -> EquivalenceTable | None:
     """Return a fork of `table` in which no symbol of `dim` is 0, or None if that cannot be."""
-    return table.given(*(at_least(name.dim, 1) for name in sorted(dim.symbols, key=lambda name: name.key)))
+    names = sorted(dim.symbols, key=lambda name: name.key)
+    return table.given(*(at_least(name.dim, 1) for name in names))
 
 
 @lru_cache(REMEMBERED)

@@ -80,7 +80,8 @@ class SubgraphWalker:
         if isinstance(dim, Unknown) or not symbols(dim) <= table.domains.keys():
             return False
         # A divisor may be 0 for the inputs on which the subgraph does not run.
-        return all(table.differ(atom.args[1], 0) for atom in all_atoms(dim) if atom.kind is Kind.FLOOR_DIV)
+        divisions = [atom for atom in all_atoms(dim) if atom.kind is Kind.FLOOR_DIV]
+        return all(table.differ(atom.args[1], 0) for atom in divisions)
 
     def outer_part(self, info: Info) -> Tensor:
         """Return the shape that a tensor of a subgraph has in every iteration."""

@@ -136,7 +136,10 @@ class EquivalenceTable(Prover):
     def _is_known_choice(self, condition: Condition) -> bool:
         """Return whether these alternatives, or all but one of them, were learned before."""
         relations = frozenset(condition)
-        return not self._alternatives.isdisjoint([relations, *(relations - {relation} for relation in condition)])
+        for relation in condition:
+            if relations - {relation} in self._alternatives:
+                return True
+        return relations in self._alternatives
 
     def _changed(self) -> None:
         self.version += 1
@@ -240,7 +243,9 @@ class EquivalenceTable(Prover):
         for atom, related in self.floors_by_atom.items():
             if name in atom.symbols:
                 sums += related
-        return known + [(at_least(Expr(terms, 0), self.floors[terms]),) for terms in dict.fromkeys(sums)]
+        for terms in dict.fromkeys(sums):
+            known.append((at_least(Expr(terms, 0), self.floors[terms]),))
+        return known
 
 
 def _interval(domain: Domain, condition: Condition) -> Domain | None:

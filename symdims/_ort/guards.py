@@ -24,7 +24,10 @@ from symdims._rewriter.functions import inline_calls
 from symdims._rewriter.plan import Plan
 from symdims._rewriter.worklist import GUARD, RuleSet
 
-_FAULTS_AT = {op: [each for each in FAULTS if op in each.ops] for fault in FAULTS for op in fault.ops}
+_FAULTS_AT: dict[str, list[OptimizerFault]] = {}
+for _fault in FAULTS:
+    for _op in _fault.ops:
+        _FAULTS_AT.setdefault(_op, []).append(_fault)
 
 
 def _rule(fault: OptimizerFault) -> Rule:

@@ -104,7 +104,8 @@ def onnx_disagrees(inferred: Inference, node: ir.Node) -> bool:
 
 def _contradicts(sizes: Iterable[object] | None, tensor: Tensor) -> bool:
     """Return whether one of the numbers that onnx has found differs from our dim on that axis."""
-    return any(isinstance(size, int) and size != dim for size, dim in zip(sizes or (), tensor.shape or ()))
+    pairs = zip(sizes or (), tensor.shape or ())
+    return any(isinstance(size, int) and size != dim for size, dim in pairs)
 
 
 def fails_in_branch(inferred: Inference, node: ir.Node) -> bool:
@@ -201,8 +202,12 @@ class Hazards:
     def _foldable(self) -> set[ir.Value]:
         """These values are constant once the sizes are, although inference may not know their elements."""
         found: set[ir.Value] = set()
+
+        def is_constant(value: ir.Value) -> bool:
+            return value in found or value.is_initializer() or self._inferred[value].ints is not None
+
         for node in self._nodes:
-            if all(x in found or x.is_initializer() or self._inferred[x].ints is not None for x in given_inputs(node)):
+            if all(map(is_constant, given_inputs(node))):
                 found.update(node.outputs)
         return found
 
@@ -314,7 +319,8 @@ def hidden_shapes(
 
 def _numbers(tensor: Tensor) -> list[float]:
     """Return the constant numbers that the tensor is known to hold."""
-    return [element for element in (*(tensor.elements or ()), tensor.fill) if isinstance(element, int | float)]
+    elements = (*(tensor.elements or ()), tensor.fill)
+    return [element for element in elements if isinstance(element, int | float)]
 
 
 def _says_more(tensor: Tensor, seen: list[int | None]) -> bool:

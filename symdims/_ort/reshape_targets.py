@@ -30,19 +30,18 @@ def reshape_of_empty_tensor(graph: LoadedGraph, reshape: ir.Node) -> FaultMatch 
     if concat is None or reshape.attributes.get_int("allowzero"):
         return None
     x = operand(reshape, 0)
-    constants: list[ir.Value] = []
+    numbers: list[int] = []
     computed: list[_ComputedEntry] = []
     axis = 0
     for value in operands(concat):
         tensor = graph[value]
         if tensor.static is not None and graph.is_constant(value):
-            constants.append(value)
+            numbers += tensor.ints or (0,)
         elif tensor.static == (1,):
             computed.append(_ComputedEntry(value, _holder(graph, reshape, value, axis)))
         else:
             return None
         axis += sum(tensor.static)
-    numbers = [number for value in constants for number in graph[value].ints or (0,)]
     if -1 in numbers or _is_filled(graph, reshape):
         return None
 

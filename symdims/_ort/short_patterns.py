@@ -94,7 +94,9 @@ def absorbed_operand_raises_rank(graph: LoadedGraph, node: ir.Node) -> FaultMatc
 def _is_near_fusion(start: ir.Node, neighbors: Callable[[ir.Node], Iterable[ir.Node]]) -> bool:
     level = {start}
     for _ in range(_ABSORBED_STEPS):
-        found = {each for node in level for each in neighbors(node)}
+        found: set[ir.Node] = set()
+        for node in level:
+            found.update(neighbors(node))
         if any(op_name(node) in _ABSORB_ARITHMETIC for node in found):
             return True
         level = {node for node in found if op_name(node) in (*ARITHMETIC, "Cast", "Identity")}
