@@ -233,7 +233,11 @@ def producer(value: ir.Value | None, *ops: str) -> ir.Node | None:
     if value is None:
         return None
     node = value.producer()
-    if node is not None and op_name(node) in ops and kind(node):
+    if node is None:
+        return None
+    # This is the hottest line of the rules, so it spares standard nodes the call.
+    op = op_name(node) if node.domain else node.op_type
+    if op in ops and kind(node):
         return node
     return None
 
