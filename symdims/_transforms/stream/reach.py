@@ -1,0 +1,308 @@
+"""Derive how far each tensor reaches along the streamed dim, node by node. The model is only read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, Expr, exact_quotient, maximum, minimum, substitute, symbol, symbols
+from symdims._errors import SymdimsError
+from symdims._graph.walks import is_used, op_name, read_by, subgraphs
+from symdims._inference.assumptions import list_dims
+from symdims._inference.names import declared_dim
+from symdims._ops.axis_maps import Factor, Followed, factor_of, locate
+from symdims._ops.tensor import Real
+from symdims._rewriter.context import GraphFacts
+from symdims._rewriter.plan import Operand
+from symdims._transforms.pack.tokens import PaddingMask
+from symdims._transforms.stream.timeline import Clock, NotStreamable, Recipe, Span, Spans, TimeAxis, Timeline
+
+if TYPE_CHECKING:
+    from symdims._transforms.stream.step import StepBuilder
+
+StreamRule: TypeAlias = Callable[["Reach", ir.Node], Recipe | None]
+RULES: dict[str, list[StreamRule]] = defaultdict(list)
+
+
+def stream_rule(*ops: str) -> Callable[[StreamRule], StreamRule]:
+    """Register a rule for nodes that are not parallel along the dim.
+
+    It returns None if the node is not of its kind, and raises NotStreamable to give its own reason.
+    """
+
+    def register(rule: StreamRule) -> StreamRule:
+        for op in ops:
+            RULES[op].append(rule)
+        return rule
+
+    return register
+
+
+class Links(NamedTuple):
+    """This says what a node does with each time axis of its operands."""
+
+    parallel: list[Followed]
+    mixed: list[tuple[int, TimeAxis]]  # Each comes with the position of its operand.
+
+
+class Reach:
+    """Holds a timeline for each tensor that depends on the streamed dim, and a recipe for its node.
+
+    Sizes have none: a rule reads their formulas, and the step computes the sizes that it needs anew.
+    """
+
+    def __init__(self, facts: GraphFacts, name: str) -> None:
+        """Raise SymdimsError unless the whole model can be streamed along the input dim `name`."""
+        self.facts = facts
+        self.name = name
+        self.dim = symbol(name)
+        self.clock = Clock(self.dim, self.dim)  # That of the inputs.
+        self.timelines: dict[ir.Value, Timeline] = {}
+        self.recipes: dict[ir.Node, Recipe] = {}
+        self.rows: dict[ir.Value, Factor] = {}  # Where a tensor has the batch, if that is known.
+        self.inputs: dict[ir.Value, int] = {}  # The axis of each streamed input.
+        self.batch: Dim = 1
+        self._find_inputs()
+        for node in facts.model.graph:
+            self._visit(node)
+        self.outputs = {value: self._output_axis(value) for value in facts.model.graph.outputs}
+
+    def mentions(self, dims: Iterable[object]) -> bool:
+        """Return whether one of these dims or elements depends on the length of the streamed dim."""
+        for dim in dims:
+            if isinstance(dim, Real) and self.mentions([dim.numerator, dim.denominator]):
+                return True
+            if isinstance(dim, Expr) and self.dim.atom in symbols(dim):
+                return True
+        return False
+
+    def is_length(self, value: ir.Value | None) -> bool:
+        """Return whether `value` is a size that depends on the total length."""
+        return value is not None and self.mentions(self.facts[value].elements or ())
+
+    def at(self, formula: Dim, count: Dim) -> Dim:
+        """Return a formula of the streamed dim for an input of `count` positions."""
+        return substitute(formula, {self.name: count})
+
+    def whole_axis(self, node: ir.Node, value: ir.Value) -> tuple[int, Clock]:
+        """Return the one axis of `value` that runs along the dim, for a node that mixes its positions."""
+        timeline = self.timelines.get(value)
+        if timeline is not None and timeline.padding is not None:
+            raise NotStreamable(node, "reads padded positions, where attention has looked at later ones")
+        if timeline is not None and len(timeline.axes) == 1:
+            (own,) = timeline.axes
+            axis, outer, inner = self.place(value, own)
+            if outer == 1:
+                return axis, Clock(own.factor.size * inner, own.ready * inner)
+        raise NotStreamable(node, f"mixes an axis that does not simply run along {self.name}")
+
+    def along(self, value: ir.Value, axis: int, ready: Dim) -> Timeline:
+        """Return the timeline of a result whose `axis` has `ready` final positions."""
+        return Timeline((TimeAxis(factor_of(self.facts.dims(value), axis), ready),))
+
+    def place(self, value: ir.Value, axis: TimeAxis) -> tuple[int, Dim, Dim]:
+        """Return the axis of `value` that holds a time axis, and the sizes outside and inside of that."""
+        place = locate(self.facts.dims(value), axis.factor)
+        assert place is not None
+        return place
+
+    def new_axes(self, node: ir.Node, axes: Iterable[int]) -> list[TimeAxis]:
+        """Describe axes of the node's result that no operand has, and that only grow at their end."""
+        dims = self.facts.dims(node.outputs[0])
+        found = []
+        for axis in axes:
+            length = dims[axis]
+            if not self.facts.table.at_least(self.at(length, self.dim + 1), length):
+                raise NotStreamable(node, f"makes an axis that may shrink as {self.name} grows")
+            ready = length if length == self.dim else maximum(length, 0)
+            found.append(TimeAxis(factor_of(dims, axis), ready))
+        return found
+
+    def links(self, node: ir.Node) -> Links:
+        axes = self.facts.axes(node)
+        links = Links([], [])
+        for index, value in enumerate(node.inputs):
+            if value not in self.timelines:
+                continue
+            for axis in self.timelines[value].axes:
+                followed = axes and axes.follow(axes.inputs[index], axis.factor)
+                if not followed or not self._is_parallel(node, followed):
+                    links.mixed.append((index, axis))
+                elif followed not in links.parallel:
+                    links.parallel.append(followed)
+        return links
+
+    def parallel(self, node: ir.Node, links: Sequence[Followed], added: Sequence[TimeAxis] = ()) -> Recipe:
+        """Return the recipe that runs `node` itself on the parts of its operands that `links` lead to.
+
+        Any other time axis of an operand is read with its past, up to the end of the first link.
+        The result also has the axes `added`.
+        """
+        operands = [self.timelines[value] for value in node.inputs if value in self.timelines]
+        readies = [self._ready(node, link) for link in links]
+        is_positional = all(timeline.is_positional for timeline in operands)
+        padding = self.padding_of(node)
+        timelines = []
+        for index in range(len(node.outputs)):
+            factors = [link.outputs[index] for link in links]
+            axes = [TimeAxis(factor, ready) for factor, ready in zip(factors, readies) if factor]
+            timelines.append(Timeline((*axes, *added), is_positional, padding))
+
+        def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
+            inputs: list[Operand | None] = list(node.inputs)
+            for index, value in enumerate(node.inputs):
+                if value in self.timelines:
+                    linked = {link.inputs[index]: span for link, span in zip(links, spans)}
+                    own = self.timelines[value].axes
+                    wanted = [linked.get(axis.factor) or Span(spans[0].clock, True) for axis in own]
+                    inputs[index] = step.read(value, *wanted)
+            return step.rebuilt(node, inputs, spans)
+
+        return Recipe(timelines, build)
+
+    def padding_of(self, node: ir.Node) -> PaddingMask | None:
+        """Return the mask at whose padded positions an operand of `node` may differ from the original's."""
+        masks = {self.timelines[value].padding for value in node.inputs if value in self.timelines} - {None}
+        if len(masks) > 1:
+            raise NotStreamable(node, "joins tensors that have different padding masks")
+        return next(iter(masks), None)
+
+    def _find_inputs(self) -> None:
+        facts = self.facts
+        if self.name not in facts.inferred.input_dims:
+            raise SymdimsError(f"it is not an input dim; {list_dims(facts.inferred.input_dims)}")
+        for value in facts.model.graph.inputs:
+            if facts[value].shape is None:
+                continue
+            dims = facts.dims(value)
+            named = [axis for axis, dim in enumerate(value.shape or ()) if declared_dim(dim) == self.name]
+            growing = [axis for axis, dim in enumerate(dims) if self.mentions([dim])]
+            if not named and not growing:
+                continue
+            if len(growing) > 1:
+                raise SymdimsError(f"the input {value.name!r} has it on more than one axis")
+            if named != growing or dims[named[0]] != self.dim:
+                raise SymdimsError(
+                    f"the model ties it to another size, at the input {value.name!r}; "
+                    "if two dims are the same, give them one name"
+                )
+            self.inputs[value] = named[0]
+            self.timelines[value] = self.along(value, named[0], self.dim)
+            self._note_batch(value, 1 if named == [0] else 0)
+        if not self.inputs:
+            raise SymdimsError("no input has an axis of just that name")
+
+    def _note_batch(self, value: ir.Value, axis: int) -> None:
+        dims = self.facts.dims(value)
+        if axis < len(dims) and dims[axis] != 1 and self.batch in (1, dims[axis]):
+            self.batch = dims[axis]
+            self.rows[value] = factor_of(dims, axis)
+
+    def _visit(self, node: ir.Node) -> None:
+        results = [value for value in node.outputs if is_used(value)]
+        if all(self.facts[value].elements is not None for value in results):
+            return  # These are sizes or constants.
+        read = read_by(node)
+        streamed = [self.timelines[value] for value in read if value in self.timelines]
+        if not streamed and not any(map(self.is_length, read)):
+            return
+        if subgraphs(node):
+            raise NotStreamable(node, f"has a subgraph that depends on {self.name}")
+        if any(self.facts[value].shape is None for value in results):
+            raise NotStreamable(node, f"depends on {self.name}, and the rank of its result is unknown")
+        if any(timeline.axes for timeline in streamed) and not all(timeline.axes for timeline in streamed):
+            raise NotStreamable(node, f"gives each position something that depends on all of {self.name}")
+
+        recipe = self._recipe(node)
+        self.recipes[node] = recipe
+        for value, timeline in zip(node.outputs, recipe.timelines):
+            if is_used(value):
+                self._check_dims(node, value, timeline)
+                self.timelines[value] = timeline
+        self._follow_batch(node)
+
+    def _recipe(self, node: ir.Node) -> Recipe:
+        links = self.links(node)
+        axes = self.facts.axes(node)
+        target = axes.spec.target if axes else None
+        reads_length = any(self.is_length(value) for index, value in enumerate(node.inputs) if index != target)
+        if not links.mixed and not reads_length:
+            return self.parallel(node, links.parallel, self._repeated_axes(node))
+        for rule in RULES.get(op_name(node), ()) if self.facts.kind(node) else ():
+            recipe = rule(self, node)
+            if recipe is not None:
+                return recipe
+        if links.mixed:
+            raise NotStreamable(node, f"mixes the positions along {self.name}, and may read later ones")
+        raise NotStreamable(node, f"depends on the total length of {self.name}")
+
+    def _repeated_axes(self, node: ir.Node) -> list[TimeAxis]:
+        """Return the time axes along which an Expand or a Tile repeats a single position."""
+        source = node.inputs[0]
+        if node.op_type not in ("Expand", "Tile") or source is None:
+            return []
+        dims = self.facts.dims(node.outputs[0])
+        before = self.facts.dims(source)
+        before = (1,) * (len(dims) - len(before)) + before
+        axes = [axis for axis, dim in enumerate(dims) if before[axis] == 1 and self.mentions([dim])]
+        if axes and source in self.timelines and not self.timelines[source].axes:
+            raise NotStreamable(node, f"gives each position something that depends on all of {self.name}")
+        return self.new_axes(node, axes)
+
+    def _is_parallel(self, node: ir.Node, followed: Followed) -> bool:
+        for value, factor in zip(node.outputs, followed.outputs):
+            if is_used(value) and (factor is None or locate(self.facts.dims(value), factor) is None):
+                return False
+        for source, factor in zip(node.inputs, followed.inputs):
+            if factor is not None and self._axis_at(source, factor) is None:
+                return False
+        return True
+
+    def _axis_at(self, value: ir.Value | None, factor: Factor) -> TimeAxis | None:
+        axes = self.timelines[value].axes if value in self.timelines else ()
+        return next((axis for axis in axes if axis.factor == factor), None)
+
+    def _ready(self, node: ir.Node, link: Followed) -> Dim:
+        """A position of the result is final when it is so in every operand. Positions never keep it waiting."""
+        readies: dict[bool, list[Dim]] = {False: [], True: []}
+        for value, factor in zip(node.inputs, link.inputs):
+            axis = factor and self._axis_at(value, factor)
+            if value is not None and axis is not None:
+                readies[self.timelines[value].is_positional].append(axis.ready)
+        return minimum(*(readies[False] or readies[True]))
+
+    def _check_dims(self, node: ir.Node, value: ir.Value, timeline: Timeline) -> None:
+        """Apart from its time axes, a result must have the same size for any length."""
+        rest: list[Dim | None] = list(self.facts.dims(value))
+        for axis in timeline.axes:
+            index = self.place(value, axis)[0]
+            dim = rest[index]
+            rest[index] = None if dim is None else exact_quotient(dim, axis.factor.size)
+        if None in rest or self.mentions(rest):
+            raise NotStreamable(node, f"has a result whose layout depends on the total length of {self.name}")
+
+    def _follow_batch(self, node: ir.Node) -> None:
+        axes = self.facts.axes(node)
+        for index, value in enumerate(node.inputs):
+            if value not in self.rows:
+                continue
+            followed = axes and axes.follow(axes.inputs[index], self.rows[value])
+            if followed and followed.is_parallel:
+                for result, factor in zip(node.outputs, followed.outputs):
+                    if factor is not None:
+                        self.rows.setdefault(result, factor)
+            elif self.timelines[value].padding is not None:
+                raise NotStreamable(node, "mixes the rows of the batch, and so reads the padded positions of others")
+
+    def _output_axis(self, value: ir.Value) -> int | None:
+        """Return the axis along which the caller joins the pieces of an output, if there is one."""
+        timeline = self.timelines.get(value)
+        if timeline is None or not timeline.axes:
+            return None
+        axis, outer, _ = self.place(value, timeline.axes[0])
+        if len(timeline.axes) > 1 or outer != 1:
+            raise SymdimsError(f"the output {value.name!r} does not grow at the end of one axis; keep only the others")
+        return axis

@@ -1,0 +1,212 @@
+"""Build the nodes of the step model beside the original's, with the state that they need."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._algebra.expr import Dim, exact_quotient, minimum, private_symbol, symbol
+from symdims._algebra.printer import show
+from symdims._errors import SymdimsError
+from symdims._graph.walks import op_name
+from symdims._ops.tensor import DataType
+from symdims._rewriter.context import operand
+from symdims._rewriter.plan import Operand, ints, new
+from symdims._transforms.stream.building import NodeWriter, SizeBuilder
+from symdims._transforms.stream.layouts import Stored, is_recomputed, stored_form
+from symdims._transforms.stream.reach import Reach
+from symdims._transforms.stream.timeline import Clock, Span, Spans
+
+END = 2**63 - 1
+COUNT = private_symbol("count")  # The input positions of all earlier calls.
+LAST = private_symbol("last")  # It is 1 in the last call, and 0 before.
+
+
+@dataclass
+class State:
+    """One tensor that a call hands to the next. It starts as zeros, and a dim of its own starts at 0."""
+
+    name: str
+    past: ir.Value
+    present: Operand | None = None  # Whoever asks for a state sets this.
+
+
+class StepBuilder:
+    """In the step's formulas, the streamed dim is the length of the piece."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
+        self.facts = reach.facts
+        self.writer = NodeWriter(self.facts.model.graph, self.facts.opset)
+        self.sizes = SizeBuilder()
+        self.states: list[State] = []
+        self.last = ir.val("last", DataType.BOOL, [])
+        self._count = self.writer.write(new("Identity", ints([0])))  # `finish` gives it its source.
+        self._values: dict[tuple[ir.Value, Spans], ir.Value] = {}
+        self._past_dims: dict[Clock, Dim] = {}
+        self._serials: Counter[str] = Counter()
+        self._dim_names = set(self.facts.inferred.input_dims)
+        for value in reach.inputs:
+            self.sizes.measure(value, self.facts.dims(value))
+            self._values[value, (Span(reach.clock),)] = value
+        self.sizes.define(COUNT, self._count)
+        self.sizes.define(LAST, new("Unsqueeze", new("Cast", self.last, to=int(DataType.INT64)), axes=[0]))
+
+    def bounds(self, span: Span) -> tuple[Dim, Dim]:
+        """Return the first position of a span and the one behind it, as formulas for `sizes`."""
+        at = self.reach.at
+        length, ready = span.clock
+        total = COUNT + self.reach.dim
+        end = at(ready, total) + LAST * (at(length, total) - at(ready, total))
+        if span.with_past:
+            return 0, end
+        start = at(ready, COUNT)
+        if at(ready, 0) != 0:  # Nothing has been given out before the first call.
+            start *= minimum(COUNT, 1)
+        return start, end
+
+    def length(self, span: Span) -> Dim:
+        start, end = self.bounds(span)
+        return end - start
+
+    def positions(self, span: Span) -> Operand:
+        """Return the numbers of the positions in a span."""
+        start, end = self.bounds(span)
+        return new("Range", self.sizes.scalar(start), self.sizes.scalar(end), ints(1))
+
+    def dims(self, value: ir.Value, spans: Spans) -> list[Dim]:
+        """Return the dims of these spans of `value`."""
+        dims = list(self.facts.dims(value))
+        axes = self.reach.timelines[value].axes
+        places = [self.reach.place(value, axis)[0] for axis in axes]
+        for place, axis in zip(places, axes):
+            rest = exact_quotient(dims[place], axis.factor.size)
+            assert rest is not None
+            dims[place] = rest
+        for place, span in zip(places, spans, strict=True):
+            dims[place] *= self.length(span)
+        return dims
+
+    def own_spans(self, value: ir.Value) -> Spans:
+        return tuple(Span(axis.clock) for axis in self.reach.timelines[value].axes)
+
+    def piece(self, value: ir.Value) -> ir.Value:
+        """Return the positions of `value` that this call makes final."""
+        return self.read(value, *self.own_spans(value))
+
+    def read(self, value: ir.Value, *spans: Span) -> ir.Value:
+        """Return these spans of `value`. A span's clock may be later than the tensor's own."""
+        if (value, spans) in self._values:
+            return self._values[value, spans]
+        timeline = self.reach.timelines[value]
+        if timeline.is_positional or len(spans) != 1 or spans == self.own_spans(value):
+            self._follow_recipe(value, spans)
+        elif not spans[0].with_past:
+            self._values[value, spans] = self.writer.write(self._delayed(value, spans[0]))
+        elif is_recomputed(self.reach, value):
+            self._follow_recipe(value, spans)
+        else:
+            self._values[value, spans] = self.writer.write(self._with_past(value, spans[0].clock))
+        return self._values[value, spans]
+
+    def rebuilt(self, node: ir.Node, inputs: Sequence[Operand | None], spans: Spans) -> Sequence[Operand]:
+        """Return the results of `node` on other operands, with any shape that it is told made to fit."""
+        result, first = node.outputs[0], inputs[0]
+        if node.op_type in ("Reshape", "Squeeze") and first is not None:
+            return [self.sizes.reshape(first, self.dims(result, spans))]
+        if node.op_type in ("Expand", "Tile") and self.reach.is_length(node.inputs[1]):
+            inputs = [first, self.sizes.vector(self._repeats(node, spans))]
+        return new(op_name(node), *inputs, outputs=len(node.outputs), **node.attributes).outputs
+
+    def state(self, stem: str, dtype: DataType | None, dims: Sequence[Dim]) -> State:
+        """Add a state. Each dim is a number, an input dim, or comes from `new_dim`."""
+        for dim in dims:
+            if not isinstance(dim, int) and show(dim) not in self._dim_names:
+                raise SymdimsError(f"its state would have the dim {show(dim)}, which is no dim of an input")
+        name = self.numbered(stem)
+        shape = [dim if isinstance(dim, int) else show(dim) for dim in dims]
+        self.states.append(State(name, ir.val(f"past.{name}", dtype, shape)))
+        return self.states[-1]
+
+    def numbered(self, stem: str) -> str:
+        """Return a name such as "key.0", with the next number for this stem."""
+        self._serials[stem] += 1
+        return f"{stem}.{self._serials[stem] - 1}"
+
+    def new_dim(self, stem: str) -> Dim:
+        """Return a dim that the original lacks, for a state whose length changes."""
+        name, serial = stem, 1
+        while name in self._dim_names:
+            serial += 1
+            name = f"{stem}_{serial}"
+        self._dim_names.add(name)
+        return symbol(name)
+
+    def carry(
+        self, stem: str, value: ir.Value, span: Span, length: Dim, kept: Callable[[Operand, Stored], Operand]
+    ) -> tuple[Operand, Stored]:
+        """Put a state of `length` positions before a span of `value`, and return both in the state's layout.
+
+        `kept` chooses from the two what the next call gets.
+        """
+        stored = stored_form(self.reach, value)
+        piece = stored.arrange(self.sizes, self.read(value, span), self.length(span))
+        state = self.state(stem, self.facts[value].dtype, stored.dims(length))
+        self.sizes.measure(state.past, stored.dims(length))
+        joined = new("Concat", state.past, piece, axis=stored.axis)
+        state.present = kept(joined, stored)
+        return joined, stored
+
+    def finish(self) -> None:
+        """Read the count off a state that grows with the input, or else keep it as a state of its own."""
+        if self.reach.clock in self._past_dims:
+            count = self.sizes.size(self._past_dims[self.reach.clock])
+        elif self._count.uses():
+            state = self.state("count", DataType.INT64, [1])
+            state.present = self.sizes.size(COUNT + self.reach.dim)
+            count = state.past
+        else:
+            return
+        self._count.replace_all_uses_with(self.writer.write(count))
+        self._count = self.writer.write(count)
+        for state in self.states:
+            assert state.present is not None
+
+    def _follow_recipe(self, value: ir.Value, spans: Spans) -> None:
+        node = value.producer()
+        assert node is not None
+        for output, result in zip(node.outputs, self.reach.recipes[node].build(self, spans)):
+            self._values.setdefault((output, spans), self.writer.write(result))
+
+    def _repeats(self, node: ir.Node, spans: Spans) -> list[Dim]:
+        """Return the second input of an Expand or a Tile. Along a time axis, it repeats a single position."""
+        after = self.facts.dims(node.outputs[0])
+        before = self.facts.dims(operand(node, 0))
+        before = (1,) * (len(after) - len(before)) + before
+        repeats = []
+        for old, result, wanted in zip(before, after, self.dims(node.outputs[0], spans)):
+            repeats.append(wanted if old == 1 else exact_quotient(result, old) or 1)
+        return repeats
+
+    def _with_past(self, value: ir.Value, clock: Clock) -> Operand:
+        if clock not in self._past_dims:
+            self._past_dims[clock] = self.new_dim(f"past_{self.reach.name}")
+        stem = stored_form(self.reach, value).stem
+        joined, stored = self.carry(stem, value, Span(clock), self._past_dims[clock], lambda joined, _: joined)
+        return stored.restore(self.sizes, joined, self.length(Span(clock, with_past=True)))
+
+    def _delayed(self, value: ir.Value, span: Span) -> Operand:
+        """The shorter branch of a residual waits in a state until the longer one has caught up."""
+        (own,) = self.own_spans(value)
+        due = self.sizes.size(self.length(span))
+
+        def rest(joined: Operand, stored: Stored) -> Operand:
+            return new("Slice", joined, due, ints([END]), ints([stored.axis]))
+
+        joined, stored = self.carry("waiting", value, own, self.new_dim("waiting"), rest)
+        given = new("Slice", joined, np.zeros(1, np.int64), due, ints([stored.axis]))
+        return stored.restore(self.sizes, given, self.length(span))
