@@ -21,13 +21,14 @@ __all__ = [
     "passes",
     "plugin",
     "register_op",
+    "stream",
     "verify",
 ]
 
 if TYPE_CHECKING:
     from symdims import passes, plugin
     from symdims._analysis import Analysis
-    from symdims._api import analyze, infer, optimize, register_op
+    from symdims._api import analyze, infer, optimize, register_op, stream
     from symdims._report.records import Report
     from symdims._verify import Verification, verify
 else:
@@ -41,6 +42,7 @@ else:
         "infer": "symdims._api",
         "optimize": "symdims._api",
         "register_op": "symdims._api",
+        "stream": "symdims._api",
         "verify": "symdims._verify",
     }
 

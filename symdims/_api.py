@@ -24,6 +24,7 @@ from symdims._pipeline import (
     rewrite,
     snapshot,
 )
+from symdims._streaming import streamed
 
 _CALLER = 6  # So many frames lie between a warning in `optimize` and the line that called it.
 
@@ -80,6 +81,23 @@ def optimize(model: Model, **keywords: Unpack[OptimizeOptions]) -> Model:
             warnings.warn(f"symdims: {log.unfinished.message}", RuntimeWarning, stacklevel=_CALLER)
 
     return changed(model, run)
+
+
+@takes(OptimizeOptions)
+def stream(model: Model, dim: str, **keywords: Unpack[OptimizeOptions]) -> tuple[Model | None, Model]:
+    """Make a model that takes the input dim `dim` piece by piece, and computes no position twice.
+
+    It returns `(once, step)`, both optimized, and leaves `model` as it is. `once` computes what depends
+    only on the other inputs, and is None if there is nothing. The keywords are those of `optimize`.
+
+    Raises:
+        SymdimsError: A node may read later positions or the total length. The message names it.
+    """
+    once, step, _, _ = streamed(to_ir(model), dim, options_of(**keywords))
+    if isinstance(model, ir.Model):
+        return once, step
+    once_proto = None if once is None else ir.serde.serialize_model(once)
+    return once_proto, ir.serde.serialize_model(step)
 
 
 @takes(OptimizeOptions)

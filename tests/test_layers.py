@@ -23,7 +23,7 @@ LAYERS = [
     {"_transforms"},
     {"_report"},
     {"_pipeline"},
-    {"_options"},
+    {"_options", "_streaming"},
     {"passes", "_verify"},
     {"_benchmark"},
     {"_analysis"},

@@ -24,7 +24,7 @@ from symdims._transforms.records.base import Record, Shapes
 from symdims._transforms.records.dynamic import DynamicRecord
 
 METADATA_KEY = "symdims"
-METADATA_FORMAT = 3
+METADATA_FORMAT = 4
 DAMAGED = f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry"
 
 
@@ -89,7 +89,7 @@ class Metadata:
         if self.assumptions or self.formulas or self.changes or self.folded_bytes:
             assumptions = [{"basis": basis.value, "condition": text} for basis, text in self.assumptions]
             data = {
-                "format": METADATA_FORMAT,
+                "format": max([Record.FORMAT, *(record.FORMAT for record in self.changes)]),
                 "assumptions": assumptions,
                 "formulas": self.formulas,
                 "changes": [stored_form(record) for record in self.changes],

@@ -7,6 +7,7 @@ from symdims._rewriter.worklist import GUARD, Stage, Walk
 from symdims._simplify import (
     concat_split,
     control_flow,
+    counting,
     elementwise,
     exporter_idioms,
     folding,
@@ -36,7 +37,7 @@ SIMPLIFICATIONS: tuple[Stage, ...] = (
         "elementwise": elementwise.RULES,
         "casts": [elementwise.shorten_cast],
         "reshapes": [reshapes.merge_reshapes, *matmuls.RULES, reshapes.reshape_once],
-        "indexing": [*gather_scatter.RULES, *exporter_idioms.INDEX_RULES],
+        "indexing": [*gather_scatter.RULES, *exporter_idioms.INDEX_RULES, *counting.RULES],
         "sequences": sequences.RULES,
         "transposes": reshapes.TRANSPOSE_RULES,
         "loops": control_flow.LOOP_RULES,

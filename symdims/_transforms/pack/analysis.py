@@ -13,11 +13,12 @@ from symdims._graph.walks import op_name, subgraphs, upstream_nodes
 from symdims._ops.axis_maps import AxisMap, Factor, FollowedFactor
 from symdims._rewriter.context import GraphFacts, operand, optional_operand
 from symdims._rewriter.value_ranges import ZERO
-from symdims._transforms.pack.mask_proof import (
+from symdims._transforms.mask_proof import (
     ACTIVATIONS,
     Elements,
     IndexRole,
     MaskProver,
+    PaddingMask,
     constant_pick,
     elements,
     in_operand,
@@ -25,7 +26,6 @@ from symdims._transforms.pack.mask_proof import (
 from symdims._transforms.pack.padded_outputs import OutputFill, OutputFills
 from symdims._transforms.pack.tokens import (
     SIZE_READERS,
-    PaddingMask,
     PositionAxis,
     TokenLayout,
     Tokens,

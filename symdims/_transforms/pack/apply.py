@@ -12,12 +12,12 @@ from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Declined, Operand, new
 from symdims._rewriter.worklist import Log
+from symdims._transforms.mask_proof import PaddingMask
 from symdims._transforms.pack.analysis import PaddingAnalysis
 from symdims._transforms.pack.mask_search import PackingObstacle, find_nodes_to_pack
 from symdims._transforms.pack.packer import Packer
 from symdims._transforms.pack.padded_outputs import OutputFill
 from symdims._transforms.pack.positions import along_axes, is_padded
-from symdims._transforms.pack.tokens import PaddingMask
 from symdims._transforms.records.pack import PackRecord
 
 PACK = PackRecord.KEY

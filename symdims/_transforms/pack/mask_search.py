@@ -11,8 +11,9 @@ from symdims._algebra.expr import Dim, Expr
 from symdims._ops.tensor import INTEGER_RANGES, DataType
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined
+from symdims._transforms.mask_proof import PaddingMask
 from symdims._transforms.pack.analysis import PaddingAnalysis
-from symdims._transforms.pack.tokens import PaddingMask, TokenLayout
+from symdims._transforms.pack.tokens import TokenLayout
 
 # For each node to pack, in order: the layouts of its inputs and then of its outputs.
 PackedNodes: TypeAlias = "dict[ir.Node, list[TokenLayout | None]]"

@@ -16,14 +16,8 @@ import onnx_ir as ir
 from symdims._graph.walks import computed_from, reachable, upstream_nodes
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import GraphFacts
-from symdims._transforms.pack.mask_proof import ACTIVATIONS, MaskProver, elements, outweighs
-from symdims._transforms.pack.tokens import (
-    PaddingMask,
-    TokenAxes,
-    Tokens,
-    dependence_map,
-    whole_axes,
-)
+from symdims._transforms.mask_proof import ACTIVATIONS, MaskProver, PaddingMask, elements, outweighs
+from symdims._transforms.pack.tokens import TokenAxes, Tokens, dependence_map, whole_axes
 
 # ONNX Runtime has a Where for these types, or an And.
 _FILLABLE = (DataType.FLOAT, DataType.FLOAT16, DataType.DOUBLE, DataType.INT64, DataType.INT32, DataType.BOOL)

@@ -18,8 +18,9 @@ from symdims._ops.tensor import DataType
 from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.plan import Operand, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
+from symdims._transforms.mask_proof import PaddingMask
 from symdims._transforms.pack.analysis import PaddingAnalysis, Pick
-from symdims._transforms.pack.tokens import PaddingMask, TokenAxes, possible_layouts, whole_axes
+from symdims._transforms.pack.tokens import TokenAxes, possible_layouts, whole_axes
 
 
 def computed_positions(builder: PlanBuilder, analysis: PaddingAnalysis) -> Operand:

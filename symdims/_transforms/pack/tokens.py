@@ -16,13 +16,6 @@ PositionAxis: TypeAlias = tuple[ir.Value, Factor]
 SIZE_READERS = ("Shape", "Size")
 
 
-class PaddingMask(NamedTuple):
-    """An input of [batch, length] that holds the number `padding`, 0 or 1, at padded positions."""
-
-    value: ir.Value
-    padding: int
-
-
 class Tokens(NamedTuple):
     """The two factors of a tensor that stand for the mask's axes. `rows` is None in a batch of 1."""
 

@@ -14,8 +14,9 @@ from symdims._transforms.records.base import Record, Run
 from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._transforms.records.keep import KeepRecord
 from symdims._transforms.records.pack import PackRecord
+from symdims._transforms.records.stream import StreamRecord
 
-_KINDS: dict[str, type[Record]] = {kind.KEY: kind for kind in (KeepRecord, DynamicRecord, PackRecord)}
+_KINDS: dict[str, type[Record]] = {kind.KEY: kind for kind in (KeepRecord, DynamicRecord, PackRecord, StreamRecord)}
 
 
 def read_record(entry: Mapping[str, Any]) -> Record:

@@ -35,6 +35,7 @@ class Record(ABC):
     """
 
     KEY: ClassVar[str]
+    FORMAT: ClassVar[int] = 3  # The oldest format of the metadata whose readers know this record.
     KEEPS_INNER_TENSORS: ClassVar[bool] = True  # Whether a tensor that keeps its name keeps all its elements.
 
     @classmethod

@@ -12,7 +12,7 @@ from symdims._algebra.expr import Atom, Dim, Kind, all_terms, exact_quotient
 from symdims._algebra.printer import show
 from symdims._errors import SymdimsError
 from symdims._ops.tensor import Tensor
-from symdims._rewriter.names import Names
+from symdims._rewriter.names import NameGenerator
 from symdims._rewriter.plan import Operand, Output, Planned, in_form_of_opset, ints, new
 
 
@@ -21,7 +21,7 @@ class NodeWriter:
 
     def __init__(self, graph: ir.Graph, opset: int) -> None:
         self.graph = graph
-        self.names = Names(graph)
+        self.names = NameGenerator(graph)
         self._opset = opset
         self._written: dict[Planned, ir.Node] = {}
 

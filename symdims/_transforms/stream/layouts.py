@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, exact_quotient, product
+from symdims._algebra.expr import Dim, product
+from symdims._graph.walks import reachable
 from symdims._ops import REPEATS, RESHAPES
-from symdims._ops.axis_maps import Factor, factor_of
+from symdims._ops.axis_maps import Factor, locate
 from symdims._rewriter.context import GraphFacts, operand, producer
 from symdims._rewriter.permutations import inverse_perm
 from symdims._rewriter.plan import Operand, new
@@ -21,6 +22,8 @@ from symdims._transforms.stream.building import SizeBuilder
 from symdims._transforms.stream.reach import Reach
 
 _REARRANGES = (*RESHAPES, "Transpose")
+_FUSED = ("Attention", "MultiHeadAttention")
+_MULTIPLIES = ("MatMul", "Einsum", *_FUSED)
 
 
 class Stored(NamedTuple):
@@ -56,14 +59,114 @@ class Stored(NamedTuple):
         return sizes.reshape(x, dims)
 
 
-def is_recomputed(reach: Reach, value: ir.Value) -> bool:
-    return False
+def is_recomputed(facts: GraphFacts, value: ir.Value) -> bool:
+    """Return whether each step computes `value` from its node's first input, which is held in its place."""
+    node = producer(value, *REPEATS, *_REARRANGES, "Cast", "Mul", "Div")
+    if node is None or node.op_type in REPEATS:
+        return node is not None
+    source = operand(node, 0)
+    if node.op_type in ("Mul", "Div"):  # A fused attention applies the scale itself.
+        is_scale = isinstance(facts[operand(node, 1)].fill, float) and facts.same_dims(source, value)
+        return is_scale and producer(source, *REPEATS, *_REARRANGES) is not None
+    return _is_input_mask(facts, value) or (node.op_type != "Cast" and _is_repeated(source))
 
 
-def stored_form(reach: Reach, value: ir.Value) -> Stored:
-    dims = reach.facts.dims(value)
+def _is_repeated(value: ir.Value) -> bool:
+    while node := producer(value, *_REARRANGES):
+        value = operand(node, 0)
+    return producer(value, *REPEATS) is not None
+
+
+def source_input(value: ir.Value) -> ir.Value | None:
+    """Return the input of the model that `value` only rearranges or casts, if there is one."""
+    while node := producer(value, *_REARRANGES, "Cast"):
+        value = operand(node, 0)
+    return value if value.is_graph_input() else None
+
+
+def _is_input_mask(facts: GraphFacts, value: ir.Value) -> bool:
+    source = source_input(value)
+    return source is not None and len(facts[source].shape or ()) <= 2
+
+
+def own_layout(reach: Reach, value: ir.Value, stem: str) -> Stored:
+    """Keep the order of a tensor's axes, and give its positions and its batch an axis each."""
     (time,) = reach.timelines[value].axes
-    axis, outer, inner = reach.place(value, time)
-    groups: list[list[Dim | None]] = [[dim] for dim in dims]
-    groups[axis] = [part for part in (outer, None, inner) if part != 1]
-    return Stored("history", groups, range(sum(map(len, groups))))
+    dims = reach.facts.dims(value)
+    parts = _split(dims, time.factor, reach.rows.get(value))
+    return Stored(stem, _grouped(parts, len(dims)), range(len(parts)))
+
+
+def cache_layout(reach: Reach, value: ir.Value) -> Stored:
+    """Return the layout in which a state holds all earlier positions of `value`."""
+    (time,) = reach.timelines[value].axes
+    stem = value.name if value.is_graph_input() else role_in_attention(value)
+    return heads_first(reach.facts.dims(value), time.factor, reach.rows.get(value), stem or "history")
+
+
+def heads_first(dims: Sequence[Dim], positions: Factor, rows: Factor | None, stem: str) -> Stored:
+    """Order the axes as `[batch, heads, positions, size]`, as far as the tensor has them."""
+    parts = _split(dims, positions, rows)
+    for part in parts[:0:-1]:
+        if part.size == 1 and part.role is None and len(parts) > 4:
+            parts.remove(part)
+    roles = [part.role for part in parts]
+    leading = []
+    if "batch" in roles:
+        leading.append(roles.index("batch"))
+    elif parts[0].size == 1 and roles[0] is None:
+        leading.append(0)
+    others = [axis for axis, role in enumerate(roles) if role is None and axis not in leading]
+    perm = [*leading, *others[:-1], roles.index("positions"), *others[-1:]]
+    return Stored(stem, _grouped(parts, len(dims)), perm)
+
+
+def role_in_attention(value: ir.Value) -> str | None:
+    """Return "key" if the next MatMul on `value` leads to a Softmax, and "value" if it does not."""
+
+    def readers(node: ir.Node) -> Sequence[ir.Node]:
+        return () if node.op_type in (*_MULTIPLIES, "Softmax", "Shape") else node.successors()
+
+    for node in reachable(value.consumers(), readers):
+        if node.op_type == "Softmax":
+            return None
+        if node.op_type in _FUSED:
+            roles = zip(("key", "value"), node.inputs[1:])
+            return next((role for role, read in roles if _leads_to(value, read)), None)
+        if node.op_type in _MULTIPLIES:
+            later = reachable(node.successors(), readers)
+            return "key" if any(each.op_type == "Softmax" for each in later) else "value"
+    return None
+
+
+def _leads_to(value: ir.Value, result: ir.Value | None) -> bool:
+    while result is not value and (node := producer(result, *REPEATS, *_REARRANGES, "Mul", "Div")):
+        result = node.inputs[0]
+    return result is value
+
+
+class _Part(NamedTuple):
+    axis: int
+    size: Dim
+    role: str | None = None
+
+
+def _split(dims: Sequence[Dim], positions: Factor, rows: Factor | None) -> list[_Part]:
+    """Split the axes so that the positions and the batch each have one of their own."""
+    parts = [_Part(axis, dim) for axis, dim in enumerate(dims)]
+    for role, factor in (("positions", positions), ("batch", rows)):
+        place = factor and locate([part.size for part in parts], factor)
+        if factor is None or place is None or parts[place[0]].role is not None:
+            continue
+        index, outer, inner = place
+        axis = parts[index].axis
+        pieces = [_Part(axis, outer), _Part(axis, factor.size, role), _Part(axis, inner)]
+        parts[index : index + 1] = [part for part in pieces if part.role or part.size != 1]
+    return parts
+
+
+def _grouped(parts: Sequence[_Part], rank: int) -> list[list[Dim | None]]:
+    groups: list[list[Dim | None]] = [[] for _ in range(rank)]
+    for part in parts:
+        groups[part.axis].append(None if part.role == "positions" else part.size)
+    return groups

@@ -12,12 +12,12 @@ from symdims._algebra.expr import Dim, Expr, exact_quotient, maximum, minimum, s
 from symdims._errors import SymdimsError
 from symdims._graph.walks import is_used, op_name, read_by, subgraphs
 from symdims._inference.assumptions import list_dims
-from symdims._inference.names import declared_dim
-from symdims._ops.axis_maps import Factor, Followed, factor_of, locate
+from symdims._inference.declared import declared_dim
+from symdims._ops.axis_maps import Factor, FollowedFactor, factor_of, locate
 from symdims._ops.tensor import Real
-from symdims._rewriter.context import GraphFacts
+from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.plan import Operand
-from symdims._transforms.pack.tokens import PaddingMask
+from symdims._transforms.mask_proof import PaddingMask
 from symdims._transforms.stream.timeline import Clock, NotStreamable, Recipe, Span, Spans, TimeAxis, Timeline
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def stream_rule(*ops: str) -> Callable[[StreamRule], StreamRule]:
 class Links(NamedTuple):
     """This says what a node does with each time axis of its operands."""
 
-    parallel: list[Followed]
+    parallel: list[FollowedFactor]
     mixed: list[tuple[int, TimeAxis]]  # Each comes with the position of its operand.
 
 
@@ -135,7 +135,7 @@ class Reach:
                     links.parallel.append(followed)
         return links
 
-    def parallel(self, node: ir.Node, links: Sequence[Followed], added: Sequence[TimeAxis] = ()) -> Recipe:
+    def parallel(self, node: ir.Node, links: Sequence[FollowedFactor], added: Sequence[TimeAxis] = ()) -> Recipe:
         """Return the recipe that runs `node` itself on the parts of its operands that `links` lead to.
 
         Any other time axis of an operand is read with its past, up to the end of the first link.
@@ -143,6 +143,10 @@ class Reach:
         """
         operands = [self.timelines[value] for value in node.inputs if value in self.timelines]
         readies = [self._ready(node, link) for link in links]
+        if readies:  # A query also waits for the key and the value of its own position.
+            for index, axis in self.links(node).mixed:
+                if not self.timelines[operand(node, index)].is_positional:
+                    readies[0] = minimum(readies[0], axis.ready)
         is_positional = all(timeline.is_positional for timeline in operands)
         padding = self.padding_of(node)
         timelines = []
@@ -252,7 +256,7 @@ class Reach:
             raise NotStreamable(node, f"gives each position something that depends on all of {self.name}")
         return self.new_axes(node, axes)
 
-    def _is_parallel(self, node: ir.Node, followed: Followed) -> bool:
+    def _is_parallel(self, node: ir.Node, followed: FollowedFactor) -> bool:
         for value, factor in zip(node.outputs, followed.outputs):
             if is_used(value) and (factor is None or locate(self.facts.dims(value), factor) is None):
                 return False
@@ -265,7 +269,7 @@ class Reach:
         axes = self.timelines[value].axes if value in self.timelines else ()
         return next((axis for axis in axes if axis.factor == factor), None)
 
-    def _ready(self, node: ir.Node, link: Followed) -> Dim:
+    def _ready(self, node: ir.Node, link: FollowedFactor) -> Dim:
         """A position of the result is final when it is so in every operand. Positions never keep it waiting."""
         readies: dict[bool, list[Dim]] = {False: [], True: []}
         for value, factor in zip(node.inputs, link.inputs):

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, exact_quotient, minimum, private_symbol, symbol
@@ -15,9 +14,9 @@ from symdims._errors import SymdimsError
 from symdims._graph.walks import op_name
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import operand
-from symdims._rewriter.plan import Operand, ints, new
+from symdims._rewriter.plan import Operand, Planned, ints, new
 from symdims._transforms.stream.building import NodeWriter, SizeBuilder
-from symdims._transforms.stream.layouts import Stored, is_recomputed, stored_form
+from symdims._transforms.stream.layouts import Stored, cache_layout, is_recomputed, own_layout
 from symdims._transforms.stream.reach import Reach
 from symdims._transforms.stream.timeline import Clock, Span, Spans
 
@@ -45,7 +44,7 @@ class StepBuilder:
         self.sizes = SizeBuilder()
         self.states: list[State] = []
         self.last = ir.val("last", DataType.BOOL, [])
-        self._count = self.writer.write(new("Identity", ints([0])))  # `finish` gives it its source.
+        self._count = self.writer.write(new("Identity", ints([0])))  # `outputs` gives it its source.
         self._values: dict[tuple[ir.Value, Spans], ir.Value] = {}
         self._past_dims: dict[Clock, Dim] = {}
         self._serials: Counter[str] = Counter()
@@ -107,7 +106,7 @@ class StepBuilder:
             self._follow_recipe(value, spans)
         elif not spans[0].with_past:
             self._values[value, spans] = self.writer.write(self._delayed(value, spans[0]))
-        elif is_recomputed(self.reach, value):
+        elif is_recomputed(self.facts, value):
             self._follow_recipe(value, spans)
         else:
             self._values[value, spans] = self.writer.write(self._with_past(value, spans[0].clock))
@@ -116,11 +115,12 @@ class StepBuilder:
     def rebuilt(self, node: ir.Node, inputs: Sequence[Operand | None], spans: Spans) -> Sequence[Operand]:
         """Return the results of `node` on other operands, with any shape that it is told made to fit."""
         result, first = node.outputs[0], inputs[0]
-        if node.op_type in ("Reshape", "Squeeze") and first is not None:
+        reads_length = any(map(self.reach.is_length, node.inputs))
+        if node.op_type in ("Reshape", "Squeeze") and first is not None and (spans or reads_length):
             return [self.sizes.reshape(first, self.dims(result, spans))]
-        if node.op_type in ("Expand", "Tile") and self.reach.is_length(node.inputs[1]):
+        if node.op_type in ("Expand", "Tile") and reads_length:
             inputs = [first, self.sizes.vector(self._repeats(node, spans))]
-        return new(op_name(node), *inputs, outputs=len(node.outputs), **node.attributes).outputs
+        return Planned(op_name(node), tuple(inputs), dict(node.attributes), len(node.outputs), None).outputs
 
     def state(self, stem: str, dtype: DataType | None, dims: Sequence[Dim]) -> State:
         """Add a state. Each dim is a number, an input dim, or comes from `new_dim`."""
@@ -147,34 +147,48 @@ class StepBuilder:
         return symbol(name)
 
     def carry(
-        self, stem: str, value: ir.Value, span: Span, length: Dim, kept: Callable[[Operand, Stored], Operand]
-    ) -> tuple[Operand, Stored]:
-        """Put a state of `length` positions before a span of `value`, and return both in the state's layout.
+        self, stored: Stored, value: ir.Value, span: Span, length: Dim, kept: Callable[[Operand], Operand]
+    ) -> Operand:
+        """Put a state of `length` positions before a span of `value`, and return both in the `stored` layout.
 
         `kept` chooses from the two what the next call gets.
         """
-        stored = stored_form(self.reach, value)
         piece = stored.arrange(self.sizes, self.read(value, span), self.length(span))
-        state = self.state(stem, self.facts[value].dtype, stored.dims(length))
+        state = self.state(stored.stem, self.facts[value].dtype, stored.dims(length))
         self.sizes.measure(state.past, stored.dims(length))
         joined = new("Concat", state.past, piece, axis=stored.axis)
-        state.present = kept(joined, stored)
-        return joined, stored
+        state.present = kept(joined)
+        return joined
 
-    def finish(self) -> None:
+    def outputs(self) -> list[ir.Value]:
+        """Build all that the original's outputs need, and return what the step gives for each."""
+        for value, timeline in self.reach.timelines.items():
+            if len(timeline.axes) < 2:  # In this order, no recursion goes deep.
+                self.piece(value)
+        outputs = []
+        for value in self.reach.outputs:
+            result: Operand = value
+            if value in self.reach.timelines:
+                result = self.piece(value)
+            elif self.reach.is_length(value):
+                result = self._length_so_far(value)
+            outputs.append(self.writer.write(new("Identity", result)))
+        self._count.producer().replace_input_with(0, self.writer.write(self._count_source()))  # type: ignore[union-attr]
+        return outputs
+
+    def _length_so_far(self, value: ir.Value) -> Operand:
+        tensor = self.facts[value]
+        if tensor.symbolic_ints is None:
+            raise SymdimsError(f"the output {value.name!r} depends on the total length")
+        return self.sizes.tensor(tensor, [self.reach.at(dim, COUNT + self.reach.dim) for dim in tensor.symbolic_ints])
+
+    def _count_source(self) -> Operand:
         """Read the count off a state that grows with the input, or else keep it as a state of its own."""
         if self.reach.clock in self._past_dims:
-            count = self.sizes.size(self._past_dims[self.reach.clock])
-        elif self._count.uses():
-            state = self.state("count", DataType.INT64, [1])
-            state.present = self.sizes.size(COUNT + self.reach.dim)
-            count = state.past
-        else:
-            return
-        self._count.replace_all_uses_with(self.writer.write(count))
-        self._count = self.writer.write(count)
-        for state in self.states:
-            assert state.present is not None
+            return self.sizes.size(self._past_dims[self.reach.clock])
+        state = self.state("count", DataType.INT64, [1])
+        state.present = self.sizes.size(COUNT + self.reach.dim)
+        return state.past
 
     def _follow_recipe(self, value: ir.Value, spans: Spans) -> None:
         node = value.producer()
@@ -195,18 +209,19 @@ class StepBuilder:
     def _with_past(self, value: ir.Value, clock: Clock) -> Operand:
         if clock not in self._past_dims:
             self._past_dims[clock] = self.new_dim(f"past_{self.reach.name}")
-        stem = stored_form(self.reach, value).stem
-        joined, stored = self.carry(stem, value, Span(clock), self._past_dims[clock], lambda joined, _: joined)
+        stored = cache_layout(self.reach, value)
+        joined = self.carry(stored, value, Span(clock), self._past_dims[clock], lambda joined: joined)
         return stored.restore(self.sizes, joined, self.length(Span(clock, with_past=True)))
 
     def _delayed(self, value: ir.Value, span: Span) -> Operand:
         """The shorter branch of a residual waits in a state until the longer one has caught up."""
         (own,) = self.own_spans(value)
         due = self.sizes.size(self.length(span))
+        stored = own_layout(self.reach, value, "waiting")
 
-        def rest(joined: Operand, stored: Stored) -> Operand:
+        def rest(joined: Operand) -> Operand:
             return new("Slice", joined, due, ints([END]), ints([stored.axis]))
 
-        joined, stored = self.carry("waiting", value, own, self.new_dim("waiting"), rest)
-        given = new("Slice", joined, np.zeros(1, np.int64), due, ints([stored.axis]))
+        joined = self.carry(stored, value, own, self.new_dim("waiting"), rest)
+        given = new("Slice", joined, ints([0]), due, ints([stored.axis]))
         return stored.restore(self.sizes, given, self.length(span))

@@ -12,7 +12,7 @@ from symdims._algebra.expr import Dim
 from symdims._errors import SymdimsError
 from symdims._ops.axis_maps import Factor
 from symdims._rewriter.plan import Operand
-from symdims._transforms.pack.tokens import PaddingMask
+from symdims._transforms.mask_proof import PaddingMask
 
 if TYPE_CHECKING:
     from symdims._transforms.stream.step import StepBuilder

@@ -1,7 +1,7 @@
-"""Bound what a tensor holds at real and at padded positions, as far as the mask and constants decide it.
+"""Bound what a tensor holds at real, padded and later positions, as far as masks and constants decide it.
 
-Every proof is about one row of the batch whose mask holds only 0 and 1, and has a real position. The
-packed model computes all other rows whole, so they need no proof.
+Every proof is about one row of the batch whose padding mask holds only 0 and 1, and has a real
+position. `pack` proves with it that padded keys get no weight, and `stream` that later ones do not.
 """
 
 from __future__ import annotations
@@ -9,11 +9,14 @@ from __future__ import annotations
 import math
 from collections.abc import Container, Sequence
 from enum import Enum, auto
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import onnx_ir as ir
 
+from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, Expr, private_symbol
+from symdims._inference.table import SymbolSource
 from symdims._ops import MOVES
 from symdims._ops.axis_maps import AxisMap, Factor, factor_of
 from symdims._ops.slicing import cuts
@@ -34,7 +37,14 @@ from symdims._rewriter.value_ranges import (
     range_of_array,
     transfer,
 )
-from symdims._transforms.pack.tokens import PaddingMask
+
+
+class PaddingMask(NamedTuple):
+    """A tensor such as [batch, length] holds the number `padding`, 0 or 1, at padded positions."""
+
+    value: ir.Value
+    padding: int
+    axis: int = 1  # That of the positions.
 
 
 class IndexRole(Enum):
@@ -43,6 +53,7 @@ class IndexRole(Enum):
     ROW = auto()  # The row of the batch.
     REAL = auto()  # One real position of that row.
     PADDED = auto()  # One padded position of that row.
+    LATER = auto()  # One position behind the real one, padded or not.
 
 
 # The elements of a tensor that have these indices, and any index along its other factors.
@@ -54,7 +65,10 @@ Contents: TypeAlias = "ValueRange | Expr"
 ACTIVATIONS = ValueRange(-1e3, 1e3)
 _VANISHING_GAP = 200  # Softmax gives exactly 0 to a score this far below another.
 _MAX_DEPTH = 48
-_POSITION_SYMBOLS = {role: private_symbol(role.name) for role in (IndexRole.REAL, IndexRole.PADDED)}
+_REAL, _PADDED, _GAP = map(private_symbol, ("real", "padded", "gap"))
+_POSITIONS = {IndexRole.REAL: _REAL, IndexRole.PADDED: _PADDED, IndexRole.LATER: _REAL + 1 + _GAP}
+_HIDDEN_ROLES = (IndexRole.PADDED, IndexRole.LATER)
+_EXACT_TYPES = (DataType.INT32, DataType.FLOAT, DataType.DOUBLE)  # Each holds all integers up to 2**24.
 
 
 def elements(row: Factor | None = None, real: Factor | None = None, padded: Factor | None = None) -> Elements:
@@ -87,16 +101,27 @@ class MaskProver:
     def __init__(
         self,
         context: GraphFacts,
-        mask: PaddingMask,
+        mask: PaddingMask | None,
         activations: Container[ir.Value],
         *,
         real_position: int | None = None,
         zeros: Container[ir.Value] = (),
+        longest: tuple[Dim, int] | None = None,
     ) -> None:
-        """Take the index `real_position` to be the real position, and the tensors `zeros` to hold 0."""
+        """Take the index `real_position` to be the real position, and the tensors `zeros` to hold 0.
+
+        Without a `mask`, any position counts as real. `longest` has a length and its upper limit.
+        """
         self._context = context
         self._mask = mask
-        self._length = context.dims(mask.value)[1]
+        self._length = None if mask is None else context.dims(mask.value)[mask.axis]
+        self._table = context.table
+        if longest is not None:
+            length, limit = longest
+            self._length = length
+            self._table = context.table.given(at_least(limit, length)) or context.table.fork()
+            for position in (_REAL, _PADDED, _GAP):
+                self._table.register(position, SymbolSource.ELEMENT, 0, self._table.bounds(length)[1])
         self._activations = activations
         self._real_position = real_position
         self._zeros = zeros
@@ -106,11 +131,11 @@ class MaskProver:
         return self._as_range(self._contents(value, at, depth))
 
     def hides(self, scores: ir.Value, at: Elements, added: ValueRange = ZERO, depth: int = _MAX_DEPTH) -> bool:
-        """True if Softmax gives the padded key of `at` no weight, because a real key outweighs it.
+        """True if Softmax gives the padded or later key of `at` no weight, because a real key outweighs it.
 
         If `at` has a real query, that key is the query's own position. Otherwise it is any real one.
         """
-        real_key = frozenset((IndexRole.REAL if role is IndexRole.PADDED else role, factor) for role, factor in at)
+        real_key = frozenset((IndexRole.REAL if role in _HIDDEN_ROLES else role, factor) for role, factor in at)
         padded = self.range_of(scores, at, depth)
         real = self.range_of(scores, real_key, depth)
         if self._context[scores].dtype is DataType.BOOL:
@@ -120,7 +145,7 @@ class MaskProver:
     def _as_range(self, contents: Contents | int) -> ValueRange:
         if isinstance(contents, ValueRange):
             return contents
-        return ValueRange(*self._context.table.bounds(contents))
+        return ValueRange(*self._table.bounds(contents))
 
     def _contents(self, value: ir.Value, at: Elements, depth: int) -> Contents:
         if (value, at) in self._cache:
@@ -147,15 +172,14 @@ class MaskProver:
         """Bound the mask, a Range or a constant. Return None for any other tensor."""
         if value in self._zeros:
             return ZERO
-        if value is self._mask.value:
-            return self._of_mask(at)
+        if self._mask is not None and value is self._mask.value:
+            return self._of_mask(self._mask, at)
         tensor = self._context[value]
         if tensor.ramp:
             start, step = tensor.ramp[:2]
-            axis = factor_of(self._context.dims(value), 0)
-            for role, position in _POSITION_SYMBOLS.items():
-                if (role, axis) in at:
-                    return start + step * position
+            position = _position(self._context.dims(value), 0, at)
+            if position is not None:
+                return start + step * position
             least, most = (self._as_range(end) for end in tensor.span or () if isinstance(end, int | Expr))
             return ValueRange(least.low, most.high)
         if isinstance(tensor.fill, int | Expr):
@@ -164,24 +188,32 @@ class MaskProver:
             return exactly(tensor.fill)
         return self._of_constant(value, at)
 
-    def _of_mask(self, at: Elements) -> ValueRange | None:
-        dims = self._context.dims(self._mask.value)
-        if dims[0] != 1 and (IndexRole.ROW, factor_of(dims, 0)) not in at:
-            return None  # Another row may hold any number.
-        positions = factor_of(dims, 1)
+    def _of_mask(self, mask: PaddingMask, at: Elements) -> ValueRange | None:
+        dims = self._context.dims(mask.value)
+        for axis, dim in enumerate(dims):
+            if axis != mask.axis and dim != 1 and (IndexRole.ROW, factor_of(dims, axis)) not in at:
+                return None  # Another row may hold any number.
+        positions = factor_of(dims, mask.axis)
         if (IndexRole.PADDED, positions) in at:
-            return ONE if self._mask.padding else ZERO
+            return ONE if mask.padding else ZERO
         if (IndexRole.REAL, positions) in at:
-            return ZERO if self._mask.padding else ONE
+            return ZERO if mask.padding else ONE
         return ZERO_TO_ONE
 
     def _of_constant(self, value: ir.Value, at: Elements) -> ValueRange | None:
-        array = self._context.array(value, MAX_MASK_ELEMENTS)
+        shape = self._context[value].static or ()
+        real = _axes_of(IndexRole.REAL, shape, at)
+        later = _axes_of(IndexRole.LATER, shape, at)
+        # A stored triangle is as large as the longest input makes it, and only it has two such axes.
+        array = self._context.array(value, math.inf if len(real + later) == 2 else MAX_MASK_ELEMENTS)
         if array is None:
             return None
-        diagonal = _real_axes(array.shape, at)
-        if len(diagonal) == 2:
-            array = array.diagonal(0, *diagonal)
+        if len(real) == 2:
+            array = array.diagonal(0, *real)
+        elif len(real) == len(later) == 1:
+            matrices = np.moveaxis(array, real + later, [0, 1])
+            rows, columns = np.indices(matrices.shape[:2], sparse=True)
+            array = matrices[rows < columns]
         return range_of_array(array)
 
     def _of_result(self, value: ir.Value, at: Elements, depth: int) -> ValueRange | Dim | None:
@@ -203,10 +235,8 @@ class MaskProver:
             return self._of_softmax(node, axes, at, depth)
         if node.op_type == "ReduceMax":
             return self._of_maximum(node, axes, at, depth)
-        if node.op_type == "CumSum" and self._context[value].dtype is DataType.INT64:
-            # Some models count their positions from the mask.
-            summed = self.range_of(operand(node, 0), in_operand(axes, at, 0), depth)
-            return ValueRange(0, math.inf) if summed.low >= 0 else None
+        if node.op_type == "CumSum":
+            return self._of_running_sum(node, axes, at, depth)
         if axes.spec.macs != 0 or node.op_type in ("Sigmoid", "Tanh"):
             return ACTIVATIONS
         return None
@@ -222,20 +252,43 @@ class MaskProver:
             left, right = formulas
             if node.op_type in COMPARISONS:
                 return transfer(node.op_type, dtype, [self._as_range(left - right), ZERO])
-            if node.op_type in ("Add", "Sub", "Mul") and dtype is DataType.INT64:
+            if node.op_type in ("Add", "Sub", "Mul"):
                 formula: Dim = ARITHMETIC[node.op_type](left, right)
-                return formula
+                if self._holds(dtype, formula):
+                    return formula
+        if node.op_type == "Cast" and isinstance(contents[0], Expr) and self._holds(dtype, contents[0]):
+            return contents[0]
         ranges = list(map(self._as_range, contents))
         if node.op_type == "Mul" and ZERO in ranges:
             return ZERO  # The other factor may have no bound, but we take it to be finite.
         return transfer(node.op_type, dtype, ranges)
 
+    def _holds(self, dtype: DataType | None, formula: Dim) -> bool:
+        """Return whether a tensor of this type holds the formula's value exactly."""
+        return dtype is DataType.INT64 or (dtype in _EXACT_TYPES and self._as_range(formula).magnitude <= 2**24)
+
+    def _of_running_sum(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ValueRange | Dim | None:
+        """Some models count their positions by summing ones, or the mask."""
+        dtype = self._context[node.outputs[0]].dtype
+        dims = self._context.dims(node.outputs[0])
+        (axis,) = self._context[operand(node, 1)].ints or ()
+        summed = self.range_of(operand(node, 0), in_operand(axes, at, 0), depth)
+        if summed.low < 0 or not self._holds(dtype, dims[axis]):
+            return None
+        position = _position(dims, axis % len(dims), at)
+        if summed == ONE and position is not None and not node.attributes.get_int("reverse", 0):
+            return position + 1 - node.attributes.get_int("exclusive", 0)
+        if summed.high <= 1:
+            return ValueRange(0, self._as_range(dims[axis]).high)
+        return ValueRange(0, math.inf) if dtype is DataType.INT64 else None
+
     def _along_cut_axes(self, node: ir.Node, at: Elements) -> Elements:
         """Return the indices that are known along the axes which a Gather or Slice selects from."""
         found = set()
-        picked = constant_pick(self._context, node, self._length)
-        if picked is not None and picked[1] == self._real_position:
-            found.add((IndexRole.REAL, picked[0]))
+        if self._length is not None:
+            picked = constant_pick(self._context, node, self._length)
+            if picked is not None and picked[1] == self._real_position:
+                found.add((IndexRole.REAL, picked[0]))
         if node.op_type == "Slice":
             # A Slice from 0, as of a stored causal mask, leaves each position its index.
             before = self._context.dims(operand(node, 0))
@@ -251,16 +304,18 @@ class MaskProver:
         kept = self.range_of(source, at, depth)
         dims = self._context.dims(source)
         offsets = self._context[shift[0]].ints if shift else (0,)
-        is_diagonal = _real_axes(dims, at) == [len(dims) - 2, len(dims) - 1]
-        if not offsets or not is_diagonal:
+        row = _position(dims, len(dims) - 2, at)
+        column = _position(dims, len(dims) - 1, at)
+        if not offsets or row is None or column is None:
             return hull(kept, ZERO)
-        is_upper = node.attributes.get_int("upper", 1)
-        keeps_diagonal = offsets[0] <= 0 if is_upper else offsets[0] >= 0
-        return kept if keeps_diagonal else ZERO
+        comparison = "GreaterOrEqual" if node.attributes.get_int("upper", 1) else "LessOrEqual"
+        is_kept = TRANSFERS[comparison](self._as_range(column - row), exactly(offsets[0]))
+        return TRANSFERS["Where"](is_kept, kept, ZERO)
 
     def _of_softmax(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ValueRange:
-        is_padded_key = any((IndexRole.PADDED, keys) in at for keys in self._mixed_axes(node, axes))
-        if is_padded_key and self.hides(operand(node, 0), at, depth=depth):
+        keys = self._mixed_axes(node, axes)
+        has_hidden_key = any(role in _HIDDEN_ROLES and factor in keys for role, factor in at)
+        if has_hidden_key and self.hides(operand(node, 0), at, depth=depth):
             return ZERO
         return ZERO_TO_ONE
 
@@ -313,9 +368,17 @@ def _sliced_position(context: GraphFacts, node: ir.Node) -> tuple[int, int] | No
     return (axis, start) if takes_one else None
 
 
-def _real_axes(dims: Sequence[Dim], at: Elements) -> list[int]:
-    """Return the axes whose index is the real position. Along two of them, `at` is on the diagonal."""
-    return [axis for axis in range(len(dims)) if (IndexRole.REAL, factor_of(dims, axis)) in at]
+def _position(dims: Sequence[Dim], axis: int, at: Elements) -> Dim | None:
+    """Return the formula of the index along `axis`, if `at` fixes a position there."""
+    for role, position in _POSITIONS.items():
+        if (role, factor_of(dims, axis)) in at:
+            return position
+    return None
+
+
+def _axes_of(role: IndexRole, dims: Sequence[Dim], at: Elements) -> list[int]:
+    """Return the axes whose index has this role."""
+    return [axis for axis in range(len(dims)) if (role, factor_of(dims, axis)) in at]
 
 
 def _as_formula(contents: Contents) -> Dim | None:

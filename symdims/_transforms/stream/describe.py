@@ -1,0 +1,58 @@
+"""Write down what the caller of a streamed model must know."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from symdims._algebra.condition import at_least, condition_symbols, show_condition
+from symdims._algebra.parser import ParseError, parse_conditions
+from symdims._inference.facts import Basis
+from symdims._ops.axis_maps import locate
+from symdims._sizes.constraints import simplest_constraints
+from symdims._transforms.records.stream import StreamRecord
+from symdims._transforms.stream.attention import padding_token
+from symdims._transforms.stream.reach import Reach
+from symdims._transforms.stream.step import State
+
+
+def record_of(reach: Reach, states: Sequence[State], *, looks_ahead: bool) -> StreamRecord:
+    padding = None
+    padded = {}
+    for value in reach.outputs:
+        timeline = reach.timelines.get(value)
+        if timeline is None or timeline.padding is None:
+            continue
+        mask = timeline.padding
+        source, number = padding_token(reach, mask.value) or (mask.value, mask.padding)
+        padding = (source.name or "", number)
+        rows = reach.rows.get(value)
+        place = rows and locate(reach.facts.dims(value), rows)
+        padded[value.name or ""] = place[0] if place else None
+    return StreamRecord(
+        dim=reach.name,
+        inputs={value.name or "": axis for value, axis in reach.inputs.items()},
+        output_axes={value.name or "": axis for value, axis in reach.outputs.items()},
+        state=tuple(state.name for state in states),
+        looks_ahead=looks_ahead,
+        constraints=tuple(constraints_on_total(reach)),
+        padding=padding,
+        padded_outputs=padded,
+    )
+
+
+def constraints_on_total(reach: Reach) -> list[str]:
+    """Return what the original demands of the dim, and what was assumed of it."""
+    inferred = reach.facts.inferred
+    texts = [each.condition for each in simplest_constraints(inferred.facts, inferred.input_dims)]
+    texts += [text for basis, text in inferred.metadata.assumptions if basis is Basis.USER]
+    trivial = show_condition((at_least(reach.dim, 1),))
+    return [text for text in dict.fromkeys(texts) if speaks_of(reach, text) and text != trivial]
+
+
+def speaks_of(reach: Reach, condition: str) -> bool:
+    """Return whether a condition names the streamed dim."""
+    try:
+        conditions = parse_conditions(condition, reach.facts.inferred.input_dims)
+    except (ParseError, ZeroDivisionError):
+        return False
+    return any(reach.dim.atom in condition_symbols(each) for each in conditions)
