@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from numbers import Integral, Real
 
@@ -29,8 +29,14 @@ from symdims._report.describe import count_nodes, describe, with_rewrites
 from symdims._report.explain import explain, read_dim
 from symdims._report.freeable import freeable_axes
 from symdims._report.hints import hints
-from symdims._report.records import Constraint, Cost, Fit, Report
+from symdims._report.records import Constraint, Cost, Fit, Report, Streamable
+from symdims._report.streaming import streamable_dims
+from symdims._rewriter.context import GraphFacts
+from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
+from symdims._rewriter.plan import Plan
+from symdims._rewriter.worklist import Walk
+from symdims._simplify import SIMPLIFICATIONS
 from symdims._sizes.constraints import Constraints, simplest_constraints, violated
 from symdims._sizes.ties import OneFreeDim
 from symdims._sizes.valid_sizes import BEHIND_FORMULAS, ValidSizes, conditions_of, facts_that_apply
@@ -52,8 +58,20 @@ class Analysis:
     def report(self) -> Report:
         """This holds all that `--report` writes. Its first use optimizes a copy of the model."""
         copy = Inference(self._inferred.model.clone(), self._inferred.user_assumptions)
-        after, log, _ = rewrite(copy, self._options, ALL_STAGES)
-        report = with_rewrites(describe(self._annotations, self._nodes), after, log, self._options.target.name)
+        report = describe(self._annotations, self._nodes)
+        found: list[tuple[Streamable, ...]] = []
+
+        def look_for_streams(editor: Editor) -> Iterator[Plan]:
+            """This stage changes nothing. It sees the model when it is simplified and not yet fused."""
+            if not found and report.cache_bytes_per_token is None:
+                found.append(tuple(streamable_dims(GraphFacts(editor))))
+            return iter(())
+
+        before_fusions = len(SIMPLIFICATIONS)
+        stages = (*SIMPLIFICATIONS, Walk("streams", look_for_streams), *ALL_STAGES[before_fusions:])
+        after, log, _ = rewrite(copy, self._options, stages)
+        report = with_rewrites(report, after, log, self._options.target.name)
+        report = dataclasses.replace(report, streamable=found[0] if found else ())
         report = dataclasses.replace(report, hints=tuple(hints(after.inferred, self._options)))
         if self._options.dynamic_axes or self._options.user_assumptions.dims:
             return report

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 import onnx
 import onnx_ir as ir
@@ -95,7 +96,7 @@ def stream(model: Model, dim: str, **keywords: Unpack[OptimizeOptions]) -> tuple
     """
     once, step, _, _ = streamed(to_ir(model), dim, options_of(**keywords))
     if isinstance(model, ir.Model):
-        return once, step
+        return cast("tuple[Model | None, Model]", (once, step))
     once_proto = None if once is None else ir.serde.serialize_model(once)
     return once_proto, ir.serde.serialize_model(step)
 

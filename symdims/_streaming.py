@@ -71,7 +71,9 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
     plain = dataclasses.replace(options, user_assumptions=assumptions, plain_names=False)
     rewrite(Inference(model, assumptions), plain, SIMPLIFICATIONS)
     inferred = Inference(model, UserAssumptions(allow_empty=given.allow_empty))
-    return Reach(GraphFacts(Editor(inferred, plain)), dim)
+    reach = Reach(GraphFacts(Editor(inferred, plain)), dim)
+    reach.derive()
+    return reach
 
 
 def _optimized_step(step: ir.Model, options: Options) -> tuple[ir.Model, Annotations, Log]:

@@ -31,6 +31,7 @@ examples:
   symdims a.onnx --compare b.onnx            do two models agree?
   symdims model.onnx --range batch=1:8:32    shapes for trtexec (give each dim)
   symdims b1.onnx out.onnx --dynamic batch   free a fixed batch
+  symdims lm.onnx step.onnx --stream seq     add a cache to a decoder
   symdims in/ out/                           every model of a folder
   symdims model.onnx out.onnx --dim batch=1 --assume "total == past + seq"
 
@@ -39,7 +40,17 @@ exit status: 0 done; 1 the result did not match, and nothing was written
 2 a bad file or option, or models that could not be compared, and no model
 was written; 3 the screen or the report could not be written, or a bug"""
 
-_REWRITE_FLAGS = ("--target", "--skip", "--opset", "--freeze", "--fold-limit", "--keep", "--pack", "--dynamic")
+_REWRITE_FLAGS = (
+    "--target",
+    "--skip",
+    "--opset",
+    "--freeze",
+    "--fold-limit",
+    "--keep",
+    "--pack",
+    "--dynamic",
+    "--stream",
+)
 _NOT_WITH_COMPARE = ("--infer-only", "--plain-names", "--no-verify", "--explain", "--fit", "--allow-empty")
 
 _Value = TypeVar("_Value")
@@ -88,6 +99,7 @@ def parse_arguments(words: Sequence[str]) -> CommandOptions:
         plain_names=args.plain_names,
         keep=tuple(args.keep),
         pack=args.pack,
+        stream=args.stream,
         asks_for_rewrite=any(flag in given for flag in _REWRITE_FLAGS),
         inputs=args.inputs,
         no_verify=args.no_verify,
@@ -147,9 +159,11 @@ def _check_combination(options: CommandOptions, given: Sequence[str]) -> None:
         if options.output is not None:
             _refuse("--explain writes no model: leave out OUTPUT")
     if options.only_inspects:
-        for flag in "--infer-only", "--plain-names", "--inputs":
+        for flag in "--infer-only", "--plain-names", "--inputs", "--stream":
             if flag in given:
                 _refuse(f"{flag} needs an OUTPUT")
+    if options.stream is not None:
+        forbid(["--pack", "--range"], "a step model has other inputs than the original")
     if options.fit is not None:
         if options.is_folder:
             _refuse("--fit takes one model, not a folder")
@@ -246,6 +260,13 @@ def _parser() -> _ArgumentParser:
         help="keep only this output, or this part of it, such as 'logits[:, -1:]' or 'present.*' (repeatable)",
     )
     add("--pack", action="store_true", help="do not compute padded positions, which become 0 in the outputs")
+    add(
+        "--stream",
+        metavar="DIM",
+        type=str.strip,
+        help="take this input dim piece by piece, with a state such as a KV cache; what no piece changes "
+        "goes to a second file, such as step.once.onnx",
+    )
 
     add = parser.add_argument_group("checking the result in ONNX Runtime").add_argument
     add("--compare", metavar="OTHER", type=values.path, help="check OTHER against MODEL, and rewrite nothing")

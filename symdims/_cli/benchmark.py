@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from symdims import _files
 from symdims._benchmark import timing
+from symdims._benchmark.pieces import SequenceTiming, time_sequence
 from symdims._benchmark.speedups import Speedup
 from symdims._benchmark.workloads import given_workloads, typical_workloads
 from symdims._cli.jobs import Feeds
@@ -27,6 +28,7 @@ from symdims._pipeline import apply_transforms, snapshot
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.feeds import checked_feeds
 from symdims._verify.inputs.input_space import InputSpace, Sizes
+from symdims._verify.pieces import StreamedModels, stream_record
 from symdims._verify.result import Unverifiable, at_sizes
 from symdims._verify.runtime import Failed, Runtime
 
@@ -51,6 +53,7 @@ class Benchmark:
     timings: Sequence[Timing] = ()
     is_made_up: bool = True
     error: str | None = None  # This says why there are no timings.
+    sequences: Sequence[SequenceTiming] = ()  # A step model has these in the place of `timings`.
 
     def fields(self) -> Iterator[Field]:
         if self.error is not None:
@@ -62,9 +65,15 @@ class Benchmark:
             yield Field("Speed", f"{_finding(speedup)}; {where}", _STYLES[speedup.verdict])
             durations = f"{_duration(speedup.before)} before, {_duration(speedup.after)} now"
             yield Field("", durations + _top_operators(operators))
+        for length, piece, streamed, prefixes, whole in self.sequences:
+            yield Field("Speed", f"{length} positions in pieces of {piece} take {_duration(streamed)}")
+            yield Field(
+                "", f"{prefixes / streamed:.2f}x the speed of the original on each prefix ({_duration(prefixes)})"
+            )
+            yield Field("", f"{whole / streamed:.2f}x that of one run on the whole ({_duration(whole)})")
 
     def method(self) -> Iterator[Field]:
-        if self.timings:
+        if self.timings or self.sequences:
             inputs = "your inputs"
             if self.is_made_up:
                 inputs = "made-up inputs (choose with --dim, --range or --inputs)"
@@ -87,10 +96,15 @@ class Benchmark:
             }
             for sizes, padding, speedup, operators in self.timings
         ]
-        return {"error": self.error, "timings": timings}
+        record: dict[str, Any] = {"error": self.error, "timings": timings}
+        if self.sequences:
+            record["sequences"] = [each._asdict() for each in self.sequences]
+        return record
 
 
-def benchmark(options: CommandOptions, result: ir.Model, feeds: Feeds, usual: Sizes) -> Benchmark:
+def benchmark(
+    options: CommandOptions, result: ir.Model, feeds: Feeds, usual: Sizes, once: ir.Model | None
+) -> Benchmark:
     """Time `result` against the original. Only given inputs that do not fit raise an error.
 
     Call this before `result` is written, since that may overwrite the original.
@@ -100,6 +114,10 @@ def benchmark(options: CommandOptions, result: ir.Model, feeds: Feeds, usual: Si
     renames = {old: new for old, new in options_of(dims=options.dims).renames.items() if old in own}
     renamed = snapshot(original)
     apply_transforms(renamed, options_of(dims=renames))
+    streamed = None
+    if stream_record(result) and not stream_record(original):
+        streamed = StreamedModels(once, result)
+        result = streamed.as_one_model(renamed)
     space = InputSpace(Inference(renamed, UserAssumptions()), result)
     conflict = _conflicting_fixed_size(original, result)
     if conflict:
@@ -109,13 +127,16 @@ def benchmark(options: CommandOptions, result: ir.Model, feeds: Feeds, usual: Si
         with tempfile.TemporaryDirectory(prefix="symdims-") as name:
             folder = Path(name)
             before = Copies(original, folder).whole
-            after = Copies(result, folder).whole
             with contextlib.closing(Runtime(folder)) as runtime:
                 runtime.open_for_timing(before)
                 if given is None:
                     workloads = typical_workloads(space, runtime, usual, padded=options.pack)
                 else:
                     workloads = given_workloads(space, runtime, given)
+                if streamed is not None:
+                    sequences = [time_sequence(runtime, streamed, each.feed, folder) for each in workloads]
+                    return Benchmark(is_made_up=given is None, sequences=sequences)
+            after = Copies(result, folder).whole
             timed = [workload.feed for workload in workloads]
             (speedups,) = timing.speedups(before, [after], timed, folder)
             shares = timing.profile(after, timed, folder)

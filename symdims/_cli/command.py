@@ -11,8 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import onnx_ir as ir
-
 from symdims import _files
 from symdims._cli import screens, slips, steps
 from symdims._cli.arguments import parse_arguments
@@ -94,12 +92,15 @@ def _run_on_file(options: CommandOptions, terminal: Terminal) -> int:
     return status
 
 
-def _saved(result: ir.Model, source: Path, output: Path, outcome: JobResult) -> JobResult:
+def _saved(result: steps.Result, source: Path, output: Path, outcome: JobResult) -> JobResult:
     """Write the result, and return the outcome with the sizes of both files."""
     assert outcome.report is not None
     size_before = _files.stored_bytes(source)
-    _files.save(result, output, source=source)
-    report = dataclasses.replace(outcome.report, file_bytes=size_before, file_bytes_after=_files.stored_bytes(output))
+    _files.save(result.model, output, source=source, once=result.once)
+    size_after = _files.stored_bytes(output)
+    if result.once is not None:
+        size_after += _files.stored_bytes(_files.once_path(output))
+    report = dataclasses.replace(outcome.report, file_bytes=size_before, file_bytes_after=size_after)
     return dataclasses.replace(outcome, report=report)
 
 

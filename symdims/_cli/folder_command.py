@@ -8,8 +8,6 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
-import onnx_ir as ir
-
 from symdims import _files
 from symdims._cli import folder_table, screens, slips, steps
 from symdims._cli.folder_table import FolderTable
@@ -62,9 +60,11 @@ class FolderCommand:
             for group in self._folder.groups():
                 # How a shared data file is written depends on whether any of its models stays unchanged.
                 results = {name: self._process(name) for name in group}
+                models = {name: result.model if result else None for name, result in results.items()}
+                once = {name: result.once for name, result in results.items() if result and result.once}
                 with self._working(group[-1], "Writing"):
-                    errors = draft.write(results)
-                del results
+                    errors = draft.write(models, once)
+                del results, models, once
                 for name, error in errors.items():
                     self._outcomes[name] = dataclasses.replace(self._outcomes[name], status="failed", error=error)
                 for name in group:
@@ -94,7 +94,7 @@ class FolderCommand:
             self._complain()
             raise SymdimsError(f"none of the models has a value, dim or node named {self._options.explain!r}")
 
-    def _process(self, name: Path) -> ir.Model | None:
+    def _process(self, name: Path) -> steps.Result | None:
         """Record the outcome of one model, and return the result if there is one to write."""
         gc.collect()  # The last model's graph has cycles, and would keep its weights in memory.
         job = self._jobs[name]

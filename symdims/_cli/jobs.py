@@ -66,6 +66,8 @@ def jobs_for_folder(options: CommandOptions, names: Collection[Path]) -> dict[Pa
         )
         try:
             jobs[name] = _fitted(own, feeds)
+            if jobs[name].options.stream and _files.once_path(name) in names:
+                raise SymdimsError(f"its once model would replace {_files.once_path(name).as_posix()}")
         except Exception as error:
             jobs[name] = Job(own, error=cause_of(error))
     readable = [job for job in jobs.values() if job.error is None]
@@ -112,7 +114,7 @@ def _with_lists_split(options: CommandOptions, models: Iterable[Path]) -> Comman
 
 def _fitted(options: CommandOptions, feeds: Feeds) -> Job:
     """Return the job with those options and feeds that name something that the model has."""
-    if not (options.dims or options.assume or options.dynamic or options.keep or feeds):
+    if not (options.dims or options.assume or options.dynamic or options.keep or options.stream or feeds):
         return Job(options)
     model = snapshot(_files.load(options.model))
     apply_transforms(model, options_of(freeze=options.freeze))
@@ -137,7 +139,8 @@ def _fitted(options: CommandOptions, feeds: Feeds) -> Job:
     known_dims = [*new_names, *old_names]
     assume = tuple(text for text in options.assume if _speaks_of(text, known_dims))
 
-    fitted = dataclasses.replace(options, keep=keep, dynamic=dynamic, dims=dims, assume=assume)
+    stream = options.stream if options.stream in new_names else None
+    fitted = dataclasses.replace(options, keep=keep, dynamic=dynamic, dims=dims, assume=assume, stream=stream)
     own_feeds = [feed for feed in feeds if _takes(model, feed)]
     used = _naming_flags(fitted)
     unused = [flag for flag in _naming_flags(options) if flag not in used]
@@ -154,6 +157,8 @@ def _naming_flags(options: CommandOptions) -> list[str]:
     flags += [("--dim", f"{name}={given}") for name, given in options.dims.items()]
     flags += [("--assume", text) for text in options.assume]
     flags += [("--keep", text) for text in options.keep]
+    if options.stream is not None:
+        flags.append(("--stream", options.stream))
     return [shlex.join(flag) for flag in flags]
 
 
@@ -164,6 +169,8 @@ def _refuse_unused(options: CommandOptions, feeds: Feeds, jobs: Sequence[Job]) -
         if not any(name in job.options.dims for job in jobs):
             verb = "pin" if isinstance(given, int) else "rename"
             raise SymdimsError(f"cannot {verb} {name!r}: none of the models has it; {listing}")
+    if options.stream is not None and not any(job.options.stream for job in jobs):
+        raise SymdimsError(f"cannot stream {options.stream!r}: none of the models has it; {listing}")
     for name in options.dynamic:
         if not any(name in job.options.dynamic for job in jobs):
             raise SymdimsError(f"cannot free an axis of {name!r}: none of the models has such an input")

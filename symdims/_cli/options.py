@@ -39,6 +39,7 @@ class CommandOptions:
     plain_names: bool
     keep: tuple[str, ...]
     pack: bool
+    stream: str | None
     asks_for_rewrite: bool  # A flag was given that only a rewrite can honour.
 
     inputs: Path | None

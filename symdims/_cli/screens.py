@@ -11,8 +11,9 @@ from typing import Any
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._cost.units import in_bytes
+from symdims._files import once_path
 from symdims._ort.targets import CPU
-from symdims._report.records import Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape
+from symdims._report.records import Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape, Streaming
 
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3
@@ -51,6 +52,7 @@ def inspection(name: str, report: Report) -> Screen:
         *_section(fusions_title, _one_column([_fusions(report), *_notes(report)])),
         *_section("Near misses", _near_misses(report), limit=None),
         *_section("Work that a flag could save", _hints(report)),
+        *_section("Streaming", _streamable(report)),
         *_section("Fixed axes that could be freed", _freeable(report), limit=None),
     ]
 
@@ -63,8 +65,10 @@ def summary(name: str, report: Report) -> Screen:
     for label, problems in ("Conflict", report.conflicts), ("Rule failed", report.rule_failures):
         for problem in problems[:_MAX_EXAMPLES]:
             fields.append(Field(label, f"{_node(problem.node)}: {problem.message}"))
-    if report.constraints:
-        fields.append(Field("Needs", some([each.condition for each in report.constraints], _MAX_ROWS, "; ")))
+    on_total = report.streaming.constraints if report.streaming else ()
+    needs = [each.condition for each in report.constraints if each.condition not in on_total]
+    if needs:
+        fields.append(Field("Needs", some(needs, _MAX_ROWS, "; ")))
     assumed = []
     for assumption in report.assumptions:
         if assumption.basis == "branch":
@@ -80,6 +84,8 @@ def summary(name: str, report: Report) -> Screen:
             fields.append(Field("Kept", _some_names(change["keep"], _MAX_ROWS, "; ")))
         if "pack" in change:
             fields.append(Field("Packed", _packing(change["pack"])))
+    if report.streaming is not None:
+        fields += _streaming(report.streaming)
     declined = Counter(miss.fusion for miss in report.near_misses)
     if declined:
         fields.append(Field("Declined", f"{tally(declined)}; run without the output path to see why"))
@@ -92,7 +98,9 @@ def savings(report: Report) -> Screen:
     """Lay out the work and the file size, before and after."""
     fields = []
     cost = report.cost
-    if cost is not None and (cost.macs != 0 or cost.uncounted):
+    if cost is not None and report.streaming and report.cost_after:
+        fields.append(Field("Work", f"{_macs(cost)} multiply-adds; a step takes {_macs(report.cost_after)}"))
+    elif cost is not None and (cost.macs != 0 or cost.uncounted):
         fields.append(Field("Work", _work(cost, report.cost_after or cost)))
     if report.file_bytes is not None and report.file_bytes_after is not None:
         fields.append(Field("File", f"{in_bytes(report.file_bytes)}, now {in_bytes(report.file_bytes_after)}"))
@@ -113,7 +121,10 @@ def _work(before: Cost, after: Cost) -> str:
 
 
 def outcome(report: Report, written: Path | None) -> Screen:
-    return [*_verdict(report), Field("Wrote", str(written or "nothing, as no OUTPUT is given"))]
+    files = str(written or "nothing, as no OUTPUT is given")
+    if written and report.streaming and report.streaming.once_nodes is not None:
+        files += f" and {once_path(written)}"
+    return [*_verdict(report), Field("Wrote", files)]
 
 
 def comparison(original: Path, other: Path, report: Report) -> Screen:
@@ -349,6 +360,42 @@ def _hints(report: Report) -> Iterator[Row]:
     for hint in report.hints:
         yield [hint.flag]
         yield [f"  {hint.condition} {hint.share:.0%} of the multiply-adds at a length of 128"]
+
+
+def _streamable(report: Report) -> Iterator[Row]:
+    for each in report.streamable:
+        if each.refusal is not None:
+            yield [f"not along {each.dim}: {each.refusal}"]
+            continue
+        yield [f"--stream {shlex.quote(each.dim)}"]
+        text = f"  takes it piece by piece, {_look_ahead(each.look_ahead)}"
+        if each.share:
+            text += f"; a step skips {each.share:.1%} of the multiply-adds at a length of 128"
+        yield [text]
+
+
+def _look_ahead(positions: int) -> str:
+    return f"with a look-ahead of {counted(positions, 'position')}" if positions else "with no look-ahead"
+
+
+def _streaming(streaming: Streaming) -> Iterator[Field]:
+    text = f"along {streaming.dim}, {_look_ahead(streaming.look_ahead)}"
+    if streaming.once_nodes is not None:
+        text += f"; the once model has {counted(streaming.once_nodes, 'node')}"
+    yield Field("Streamed", text)
+    if streaming.constraints:
+        yield Field("In total", some(streaming.constraints, _MAX_ROWS, "; "))
+    sizes = []
+    if streaming.bytes_per_position:
+        sizes.append(f"{_byte_formula(streaming.bytes_per_position)} per position")
+    if streaming.fixed_bytes:
+        sizes.append(f"{_byte_formula(streaming.fixed_bytes)} of fixed size")
+    yield Field("State", ", ".join([counted(len(streaming.state), "tensor"), *sizes]))
+    rows = [f"{name}: {described}" for name, described in _ports(streaming.state)]
+    if len(rows) > _MAX_EXAMPLES + 2:
+        rows[_MAX_EXAMPLES + 1 :] = ["... (--report lists all)"]
+    for row in rows:
+        yield Field("", row)
 
 
 def _freeable(report: Report) -> Iterator[Row]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
@@ -18,20 +19,31 @@ from symdims._cli.jobs import Job
 from symdims._cli.options import CommandOptions
 from symdims._cli.outcome import JobResult
 from symdims._errors import SymdimsError
+from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import Metadata
 from symdims._inference.facts import Basis
 from symdims._options import options_of
-from symdims._pipeline import apply_transforms, snapshot
-from symdims._report.describe import count_nodes
+from symdims._pipeline import apply_transforms, infer_for_writing, snapshot
+from symdims._report.describe import count_nodes, describe, with_rewrites
 from symdims._report.records import Check, Report
+from symdims._report.streaming import describe_stream
+from symdims._streaming import streamed
 from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._verify import verify
+from symdims._verify.pieces import stream_record
 from symdims.passes import InferShapesPass, OptimizePass
 
 Working = Callable[[str], AbstractContextManager[None]]  # It shows an activity while a block runs.
 
 
-def process(job: Job, working: Working) -> tuple[JobResult, ir.Model | None]:
+class Result(NamedTuple):
+    """This is what gets written. Only a step model may have a once model."""
+
+    model: ir.Model
+    once: ir.Model | None = None
+
+
+def process(job: Job, working: Working) -> tuple[JobResult, Result | None]:
     """Inspect, rewrite or compare a model. Also return the result, if there is one that may be used."""
     keywords = job.options
     if keywords.only_inspects:
@@ -53,15 +65,19 @@ def analyzed(keywords: CommandOptions) -> Analysis:
     return analyze(_files.load(keywords.model), **keywords.keywords())
 
 
-def rewritten(job: Job, working: Working) -> tuple[ir.Model, Report]:
+def rewritten(job: Job, working: Working) -> tuple[Result, Report]:
     """Rewrite the model, and verify the result unless the user declines."""
     keywords = job.options
     with working("Reading"):
         model = _files.load(keywords.model)
+    once = None
     earlier_changes = len(Metadata.read(model).changes)
     if keywords.infer_only:
         with working("Inferring"):
             report = InferShapesPass(**keywords.keywords())(model).report
+    elif keywords.stream is not None:
+        with working("Streaming"):
+            (model, once), report = _streamed(model, keywords.stream, keywords)
     else:
         with working("Optimizing"):
             report = OptimizePass(**keywords.keywords())(model).report
@@ -70,12 +86,24 @@ def rewritten(job: Job, working: Working) -> tuple[ir.Model, Report]:
         if isinstance(record, DynamicRecord):
             freed |= {dim.name for dim in (*record.batches, *record.lengths)}
     if keywords.plain_names:
-        infer(model, allow_empty=keywords.allow_empty, plain_names=True)
+        for each in filter(None, (model, once)):
+            infer(each, allow_empty=keywords.allow_empty, plain_names=True)
+    result = Result(model, once)
     if keywords.no_verify:
-        return model, report
+        return result, report
     with working("Verifying"):
-        check = _verified(job, model, freed)
-    return model, dataclasses.replace(report, verification=check)
+        check = _verified(job, result, freed)
+    return result, dataclasses.replace(report, verification=check)
+
+
+def _streamed(original: ir.Model, dim: str, options: CommandOptions) -> tuple[Result, Report]:
+    """The report describes the original with the interface that the other flags ask for, and the step."""
+    rewrite_options = options_of(**options.keywords())
+    once, step, annotations, log = streamed(original, dim, rewrite_options)
+    nodes = count_nodes(original)
+    before, _ = infer_for_writing(snapshot(original), rewrite_options)
+    report = with_rewrites(describe(Annotations(before), nodes), annotations, log, rewrite_options.target.name)
+    return Result(step, once), dataclasses.replace(report, streaming=describe_stream(once, annotations.inferred))
 
 
 def _inspected(job: Job) -> JobResult:
@@ -97,13 +125,16 @@ def _inspected(job: Job) -> JobResult:
     return dataclasses.replace(outcome, report=report, explanation=explanation)
 
 
-def _compared(job: Job, other_path: Path, working: Working) -> tuple[ir.Model, Report]:
+def _compared(job: Job, other_path: Path, working: Working) -> tuple[Result, Report]:
     """Verify another tool's result. The report describes the original, as it does after a rewrite."""
     path = job.options.model
     with working("Reading"):
         original = _files.load(path)
         report = InferShapesPass(assume=job.options.assume, dims=job.options.dims)(original).report
         other = _files.load(other_path)
+        once = None
+        if stream_record(other) and _files.once_path(other_path).is_file():
+            once = _files.load(_files.once_path(other_path))
     if job.options.assume:
         # Verification keeps to the assumptions that a result has stored. Only this copy in memory gets them.
         metadata = Metadata.read(other)
@@ -112,8 +143,8 @@ def _compared(job: Job, other_path: Path, working: Working) -> tuple[ir.Model, R
         ]
         metadata.write(other)
     with working("Comparing"):
-        check = _verified(job, other)
-    return other, dataclasses.replace(
+        check = _verified(job, Result(other, once))
+    return Result(other, once), dataclasses.replace(
         report,
         verification=check,
         nodes_after=count_nodes(other),
@@ -122,7 +153,7 @@ def _compared(job: Job, other_path: Path, working: Working) -> tuple[ir.Model, R
     )
 
 
-def _verified(job: Job, result: ir.Model, freed: Collection[str] = ()) -> Check:
+def _verified(job: Job, result: Result, freed: Collection[str] = ()) -> Check:
     """Verify `result` against the original, which first gets the interface that the options ask for."""
     keywords = job.options
     # The original lacks the dims that were freed, under their first names and under new ones.
@@ -133,7 +164,8 @@ def _verified(job: Job, result: ir.Model, freed: Collection[str] = ()) -> Check:
     if options.renames or options.freeze:
         original = snapshot(_files.load(keywords.model))
         apply_transforms(original, options)
-    verification = verify(original, result, job.feeds or None, dims=options.user_assumptions.dims)
+    rewritten = result.model if result.once is None else (result.once, result.model)
+    verification = verify(original, rewritten, job.feeds or None, dims=options.user_assumptions.dims)
     error = verification.max_error
     if error is not None and not math.isfinite(error):
         error = None  # JSON has no infinity.
@@ -152,7 +184,7 @@ def _objection(keywords: CommandOptions, check: Check | None) -> str | None:
     return None
 
 
-def _with_answers(outcome: JobResult, job: Job, result: ir.Model, working: Working) -> JobResult:
+def _with_answers(outcome: JobResult, job: Job, result: Result, working: Working) -> JobResult:
     """Add what `--range` and `--benchmark` ask for. This must happen before the result replaces the original."""
     keywords = job.options
     usual_sizes: dict[str, int] = {}
@@ -162,10 +194,10 @@ def _with_answers(outcome: JobResult, job: Job, result: ir.Model, working: Worki
         job.profile.check(outcome.report.assumptions)
         usual_sizes.update(job.profile.usual)
         is_on_disk = keywords.output is not None or keywords.compare is not None
-        profile = job.profile.for_model(result) if is_on_disk else job.profile
+        profile = job.profile.for_model(result.model) if is_on_disk else job.profile
         outcome = dataclasses.replace(outcome, profile=profile)
     if keywords.benchmark:
         with working("Timing"):
-            timings = benchmark(keywords, result, job.feeds, usual_sizes)
+            timings = benchmark(keywords, result.model, job.feeds, usual_sizes, result.once)
         outcome = dataclasses.replace(outcome, benchmark=timings)
     return outcome

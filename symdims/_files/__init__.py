@@ -4,7 +4,7 @@ from symdims._files.folder_saving import saving_folder
 from symdims._files.formats import MODEL_SUFFIXES, has_model_suffix, is_model
 from symdims._files.loading import data_paths, load, stored_bytes
 from symdims._files.paths import check_target, is_inside, is_same, real
-from symdims._files.saving import is_data_name, save, save_text
+from symdims._files.saving import is_data_name, once_path, save, save_text
 
 __all__ = [
     "MODEL_SUFFIXES",
@@ -16,6 +16,7 @@ __all__ = [
     "is_model",
     "is_same",
     "load",
+    "once_path",
     "real",
     "save",
     "save_text",

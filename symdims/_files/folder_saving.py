@@ -17,9 +17,10 @@ import onnx_ir as ir
 from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
 from symdims._files.folders import DATA_NAME, Folder, is_hidden
-from symdims._files.formats import MODEL_SUFFIXES
+from symdims._files.formats import MODEL_SUFFIXES, is_model
+from symdims._files.loading import load
 from symdims._files.paths import is_inside, is_same, nearest_existing_parent, real
-from symdims._files.saving import data_names
+from symdims._files.saving import data_names, once_path
 from symdims._files.staging import staged_folder
 from symdims._files.writing import Writer, append
 
@@ -72,11 +73,19 @@ def _earlier_result(source: Folder, target: Path, without: Collection[Path]) -> 
     earlier = Folder(target, without)
     if earlier.models and is_inside(target, source.root):  # they could as well be variants of the input's
         raise SymdimsError("it lies inside the input and holds models; remove it, or choose a new folder")
-    ours = {*source.files, *(file for model in source.models for file in earlier.models.get(model, ()))}
+    models = [*source.models, *(once_path(model) for model in source.models if _has_once(target / model))]
+    ours = {*source.files, *models, *(file for model in models for file in earlier.models.get(model, ()))}
     foreign = [file for file in earlier.files if file not in ours and not is_hidden(file)]
     if foreign:
         raise SymdimsError(f"it holds {foreign[0]}, which the input does not; choose a new or empty folder")
     return [file for file in earlier.files if file in ours and real(target / file.parent) == inside / file.parent]
+
+
+def _has_once(path: Path) -> bool:
+    """Return whether `path` holds a step model that reads from the once model beside it."""
+    if not (once_path(path).is_file() and is_model(path)):
+        return False
+    return any((value.name or "").startswith("once.") for value in load(path).graph.inputs)
 
 
 class FolderDraft:
@@ -86,8 +95,11 @@ class FolderDraft:
         self._source, self._root, self._target, self._in_place = source, root, target, in_place
         self._unchanged: list[Path] = []
 
-    def write(self, group: Mapping[Path, ir.Model | None]) -> dict[Path, str]:
-        """Write one of the source's groups, and copy its models that are None. Returns why others were copied too."""
+    def write(self, group: Mapping[Path, ir.Model | None], once: Mapping[Path, ir.Model]) -> dict[Path, str]:
+        """Write one of the source's groups, and copy its models that are None. Returns why others were copied too.
+
+        `once` has the once model for each step model that needs one.
+        """
         data = self._source.models
         files = {file for model in group for file in data[model]}
         unchanged = [path for path, model in group.items() if model is None]
@@ -103,12 +115,15 @@ class FolderDraft:
                 sources = {self._place(file): self._source.root / file for file in data[path]}
                 try:
                     shared.write(model, self._place(path), sources, self._spare(path))
+                    if path in once:
+                        shared.write(once[path], self._place(once_path(path)), sources, self._spare(once_path(path)))
                 except SymdimsError as error:  # Its original needs the old data, so the group starts again.
-                    for file in {*files, *group}:
+                    written = [*group, *map(once_path, once)]
+                    for file in {*files, *written}:
                         (self._root / file).unlink(missing_ok=True)
-                    for each in group:
+                    for each in written:
                         self._spare(each).unlink(missing_ok=True)
-                    return {path: f"cannot write it: {error}", **self.write({**group, path: None})}
+                    return {path: f"cannot write it: {error}", **self.write({**group, path: None}, once)}
             for file in files:
                 if DATA_NAME.fullmatch(file.name):  # A loader may ask for it although no tensor is left in it.
                     self._place(file).touch()

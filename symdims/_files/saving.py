@@ -10,31 +10,53 @@ import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
-from symdims._files.loading import data_paths, data_used_by
+from symdims._files.formats import is_model
+from symdims._files.loading import data_paths, data_used_by, load
 from symdims._files.paths import check_target, is_same
 from symdims._files.staging import staged
 from symdims._files.writing import Writer
 
 
-def save(model: ir.Model, path: str | os.PathLike[str], *, source: Path | None) -> None:
-    """Write the model atomically. The data files of `source`, the path that it was loaded from, are never changed."""
+def save(model: ir.Model, path: str | os.PathLike[str], *, source: Path | None, once: ir.Model | None = None) -> None:
+    """Write the model atomically, and together with it the `once` model of a step model.
+
+    The data files of `source`, the path that it was loaded from, are never changed.
+    """
     path = Path(path)
-    check_target(path)
+    models = {path: model} if once is None else {path: model, once_path(path): once}
+    for target in models:
+        check_target(target)
     with reporting("write", path):
-        writer = Writer(model)
+        writers = {target: Writer(each) for target, each in models.items()}
         source_data = data_paths(source) if source else set()  # The model may no longer use all of these.
-        protected = _identities(source_data | writer.data_paths)
-        if _identities([path]) & protected:
+        protected = _identities(source_data.union(*(writer.data_paths for writer in writers.values())))
+        if _identities(models) & protected:
             raise SymdimsError("it holds the input's external data")
         protected |= _identities([source] if source else [])
-        obsolete = {file for file in _earlier_data(path) if not _identities([file]) & protected}
+        obsolete = {file for target in models for file in _earlier_data(target) if not _identities([file]) & protected}
+        if once is not None and os.path.lexists(once_path(path)):
+            _check_replaceable(once_path(path), protected)
+            obsolete.add(once_path(path))
         with staged(path, obsolete) as draft:
-            writer.write(
-                draft,
-                _data_name(path, obsolete),
-                external=bool(source_data),
-                reuse_data_in=path.parent.resolve() if source and is_same(path, source) else None,
-            )
+            for target, writer in writers.items():
+                writer.write(
+                    draft.with_name(target.name),
+                    _data_name(target, obsolete),
+                    external=bool(source_data),
+                    reuse_data_in=path.parent.resolve() if source and is_same(path, source) else None,
+                )
+
+
+def once_path(step: Path) -> Path:
+    """Return where the once model of a step model lies: "step.onnx" has "step.once.onnx"."""
+    return step.with_name(f"{step.stem}.once{step.suffix}")
+
+
+def _check_replaceable(path: Path, protected: set[tuple[int, int]]) -> None:
+    """The user has not named this file, so it is only replaced if it is the once model of an earlier run."""
+    is_earlier = is_model(path) and all((value.name or "").startswith("once.") for value in load(path).graph.outputs)
+    if not is_earlier or _identities([path]) & protected:
+        raise SymdimsError(f"its once model would replace {path}; choose another OUTPUT")
 
 
 def save_text(text: str, path: Path) -> None:

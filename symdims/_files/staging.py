@@ -22,7 +22,8 @@ def staged(target: Path, obsolete: Iterable[Path]) -> Iterator[Path]:
         yield model
         data = [file for file in new.iterdir() if file.name != target.name]
         moves = [(file, old / file.name) for file in obsolete]
-        if moves:  # The old model goes first, so that not even a power cut can pair it with the new data.
+        if moves and os.path.lexists(target):
+            # The old model goes first, so that not even a power cut can pair it with the new data.
             moves.insert(0, (target, old / target.name))
         for file in (*data, model):
             _flush_to_disk(file)

@@ -181,6 +181,29 @@ class Freeable:
 
 
 @dataclass(frozen=True)
+class Streamable:
+    """`--stream` was tried on this dim. It is listed if that works, or nearly does."""
+
+    dim: str
+    look_ahead: int = 0  # An output would be final so many input positions later.
+    share: float = 0.0  # A step of one position skips this share of a run's multiply-adds, at length 128.
+    refusal: str | None = None
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """This describes a step model. Its bytes are numbers, or formulas of dims such as the batch."""
+
+    dim: str
+    state: tuple[Port, ...]
+    bytes_per_position: int | str
+    fixed_bytes: int | str
+    look_ahead: int
+    constraints: tuple[str, ...]  # Here `dim` is the length of all pieces together.
+    once_nodes: int | None  # It is None without a once model.
+
+
+@dataclass(frozen=True)
 class Check:
     """This says how the command line's verification ended."""
 
@@ -225,6 +248,8 @@ class Report:
     file_bytes_after: int | None = None
     fit: Fit | None = None  # Only --fit fills this.
     freeable: tuple[Freeable, ...] = ()  # Only inspecting fills this.
+    streamable: tuple[Streamable, ...] = ()  # Only inspecting fills this.
+    streaming: Streaming | None = None  # Only --stream fills this.
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

@@ -62,7 +62,7 @@ def _counter(facts: GraphFacts, table: EquivalenceTable, value: ir.Value, depth:
         return _Counter(tensor.fill, 0)
     if tensor.ramp:
         return _Counter(*tensor.ramp)
-    node = producer(value, "Unsqueeze", "Reshape", "Expand", "Slice", "Add", "Sub", "Concat")
+    node = producer(value, "Unsqueeze", "Reshape", "Expand", "Tile", "Slice", "Add", "Sub", "Concat")
     if node is None or not depth or not tensor.shape:
         return None
     sources = operands(node) if node.op_type in ("Add", "Sub", "Concat") else [operand(node, 0)]

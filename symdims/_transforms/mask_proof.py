@@ -212,8 +212,8 @@ class MaskProver:
             array = array.diagonal(0, *real)
         elif len(real) == len(later) == 1:
             matrices = np.moveaxis(array, real + later, [0, 1])
-            rows, columns = np.indices(matrices.shape[:2], sparse=True)
-            array = matrices[rows < columns]
+            is_later = np.less.outer(np.arange(matrices.shape[0]), np.arange(matrices.shape[1]))
+            array = matrices[is_later]
         return range_of_array(array)
 
     def _of_result(self, value: ir.Value, at: Elements, depth: int) -> ValueRange | Dim | None:

@@ -29,8 +29,10 @@ from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.feeds import as_list, checked_feeds, given_outputs, required_inputs
 from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import given_sizes
+from symdims._verify.pieces import StreamedModels, stream_record
 from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
+from symdims._verify.streams import compare_pieces
 from symdims._verify.verdict import Comparison
 
 ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | str | os.PathLike[str]"
@@ -38,7 +40,7 @@ ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | str | os.PathLike[str]"
 
 def verify(
     original: ModelSource,
-    rewritten: ModelSource,
+    rewritten: ModelSource | tuple[ModelSource | None, ModelSource],
     feeds: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
     *,
     dims: Mapping[str, int] | None = None,
@@ -47,7 +49,8 @@ def verify(
 
     Args:
         original: An `ir.Model`, a `ModelProto` or a path. It is left unchanged.
-        rewritten: The same, made by symdims or by any other tool.
+        rewritten: The same, made by symdims or by any other tool. It may be the `(once, step)` of
+            `stream`, which then runs on each input in several ways of cutting it.
         feeds: A mapping of input names to arrays, or a sequence of such mappings. The key "=NAME" holds what
             the output NAME must be. Without feeds, inputs are made up at several sizes.
         dims: The input dims that were pinned on purpose. Any other that `rewritten` fixes is then a mismatch.
@@ -56,7 +59,17 @@ def verify(
         SymdimsError: A model cannot be read, or the original does not accept the feeds.
     """
     budget = Budget() if feeds is None else None
-    old, new = _as_model(original), _as_model(rewritten)
+    old = _as_model(original)
+    streamed = None
+    if isinstance(rewritten, tuple | list) and len(rewritten) == 2:
+        once, step = rewritten
+        streamed = StreamedModels(None if once is None else _as_model(once), _as_model(step))
+    else:
+        new = _as_model(rewritten)
+        if stream_record(new) and not stream_record(old):
+            streamed = StreamedModels(None, new)
+    if streamed is not None:
+        new = streamed.as_one_model(old)
     if not _validation.check(new):
         new = snapshot(new)  # This sorts the nodes.
     try:
@@ -73,7 +86,7 @@ def verify(
         pins = {name: size for name, size in checked_sizes(dims).items() if name not in freed}
     space = InputSpace(read_only_shapes(_with_outputs_of(old, new), UserAssumptions()), new, pins)
     try:
-        result = _compare(space, new, transforms, feeds, budget)
+        result = _compare(space, new, transforms, feeds, budget, streamed)
     except Unverifiable as reason:
         return Verification("not verified", str(reason))
     except OSError as error:
@@ -85,7 +98,12 @@ def verify(
 
 
 def _compare(
-    space: InputSpace, new: ir.Model, transforms: Transforms, feeds: Any, budget: Budget | None
+    space: InputSpace,
+    new: ir.Model,
+    transforms: Transforms,
+    feeds: Any,
+    budget: Budget | None,
+    streamed: StreamedModels | None,
 ) -> Verification:
     old = space.shapes.model
     narrowing = space.narrowing()
@@ -115,6 +133,8 @@ def _compare(
         gaps = Gaps()
         maker = TrialMaker(pair, space, fed_space, memory, gaps)
         trials = maker.given(given) if budget is None else maker.made_up(budget)
+        if streamed is not None:
+            return compare_pieces(streamed, pair, trials, budget, Path(folder))
         return Comparison(pair, trials, space, memory, budget, gaps).verdict()
 
 

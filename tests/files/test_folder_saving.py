@@ -28,7 +28,7 @@ def convert(source, target, failing=(), change=changed):
     folder, errors = Folder(source, without=[target]), {}
     with saving_folder(folder, target) as draft:
         for group in folder.groups():
-            errors |= draft.write({name: None if name.name in failing else change(source / name) for name in group})
+            errors |= draft.write({name: None if name.name in failing else change(source / name) for name in group}, {})
         _, left_out = draft.copy_rest()
     return {name.as_posix() for name in (*left_out, *errors)}
 

@@ -26,6 +26,7 @@ class StreamRecord(Record):
     output_axes: Mapping[str, int | None]  # None for an output that is given for all input so far.
     state: tuple[str, ...]  # Each is the input "past.NAME" and the output "present.NAME".
     looks_ahead: bool  # The step takes the input "last".
+    look_ahead: int = 0  # An output is final so many input positions later.
     constraints: tuple[str, ...] = ()  # Here `dim` is the length of all pieces together.
     padding: tuple[str, int] | None = None  # An input, and the number that it holds at padded positions.
     # These may differ from the original's at padded positions. Each comes with its batch axis.
@@ -40,6 +41,7 @@ class StreamRecord(Record):
             output_axes=_optional_axes(data["output_axes"]),
             state=tuple(map(str, data["state"])),
             looks_ahead=bool(data["looks_ahead"]),
+            look_ahead=int(data["look_ahead"]),
             constraints=tuple(map(str, data["constraints"])),
             padding=None if padding is None else (str(padding[0]), int(padding[1])),
             padded_outputs=_optional_axes(data["padded_outputs"]),

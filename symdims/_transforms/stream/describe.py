@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 
 from symdims._algebra.condition import at_least, condition_symbols, show_condition
@@ -13,6 +14,8 @@ from symdims._transforms.records.stream import StreamRecord
 from symdims._transforms.stream.attention import padding_token
 from symdims._transforms.stream.reach import Reach
 from symdims._transforms.stream.step import State
+
+_LONG = 2**20 * 3**2 * 5**2 * 7  # This length is far from the start, and usual strides divide it.
 
 
 def record_of(reach: Reach, states: Sequence[State], *, looks_ahead: bool) -> StreamRecord:
@@ -34,10 +37,22 @@ def record_of(reach: Reach, states: Sequence[State], *, looks_ahead: bool) -> St
         output_axes={value.name or "": axis for value, axis in reach.outputs.items()},
         state=tuple(state.name for state in states),
         looks_ahead=looks_ahead,
+        look_ahead=look_ahead(reach),
         constraints=tuple(constraints_on_total(reach)),
         padding=padding,
         padded_outputs=padded,
     )
+
+
+def look_ahead(reach: Reach) -> int:
+    """Return how many more input positions it takes until all outputs for the input so far are final."""
+    clocks = [axis.clock for value in reach.outputs if value in reach.timelines for axis in reach.timelines[value].axes]
+
+    def is_enough(more: int) -> bool:
+        waiting = [reach.at(length, _LONG) - reach.at(ready, _LONG + more) for length, ready in clocks]
+        return all(reach.facts.table.at_least(0, each) for each in waiting)
+
+    return bisect.bisect_left(range(_LONG), True, key=is_enough)
 
 
 def constraints_on_total(reach: Reach) -> list[str]:

@@ -55,7 +55,6 @@ class Reach:
     """
 
     def __init__(self, facts: GraphFacts, name: str) -> None:
-        """Raise SymdimsError unless the whole model can be streamed along the input dim `name`."""
         self.facts = facts
         self.name = name
         self.dim = symbol(name)
@@ -65,10 +64,16 @@ class Reach:
         self.rows: dict[ir.Value, Factor] = {}  # Where a tensor has the batch, if that is known.
         self.inputs: dict[ir.Value, int] = {}  # The axis of each streamed input.
         self.batch: Dim = 1
+        self.outputs: dict[ir.Value, int | None] = {}  # The axis along which each output is joined.
+        self.mixing: list[ir.Node] = []  # These read other positions of the streamed data.
+
+    def derive(self) -> None:
+        """Walk the model. Raise SymdimsError unless all of it can be streamed."""
+        graph = self.facts.model.graph
         self._find_inputs()
-        for node in facts.model.graph:
+        for node in graph:
             self._visit(node)
-        self.outputs = {value: self._output_axis(value) for value in facts.model.graph.outputs}
+        self.outputs = {value: self._output_axis(value) for value in graph.outputs}
 
     def mentions(self, dims: Iterable[object]) -> bool:
         """Return whether one of these dims or elements depends on the length of the streamed dim."""
@@ -238,6 +243,8 @@ class Reach:
         for rule in RULES.get(op_name(node), ()) if self.facts.kind(node) else ():
             recipe = rule(self, node)
             if recipe is not None:
+                if any(not self.timelines[operand(node, index)].is_positional for index, _ in links.mixed):
+                    self.mixing.append(node)
                 return recipe
         if links.mixed:
             raise NotStreamable(node, f"mixes the positions along {self.name}, and may read later ones")

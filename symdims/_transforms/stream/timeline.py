@@ -79,5 +79,8 @@ class NotStreamable(SymdimsError):
     """A node looks at the future or at the total length, or is not proved not to."""
 
     def __init__(self, node: ir.Node, reason: str) -> None:
-        super().__init__(f"{node.op_type} {node.name or node.outputs[0].name!r} {reason}")
+        name = node.name
+        if not name or name.startswith("symdims/"):  # A simplification keeps the name of the result.
+            name = node.outputs[0].name
+        super().__init__(f"{node.op_type} {name!r} {reason}")
         self.node = node
