@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import cast
 
 import onnx
 import onnx_ir as ir
@@ -95,10 +94,10 @@ def stream(model: Model, dim: str, **keywords: Unpack[OptimizeOptions]) -> tuple
         SymdimsError: A node may read later positions or the total length. The message names it.
     """
     once, step, _, _ = streamed(to_ir(model), dim, options_of(**keywords))
-    if isinstance(model, ir.Model):
-        return cast("tuple[Model | None, Model]", (once, step))
-    once_proto = None if once is None else ir.serde.serialize_model(once)
-    return once_proto, ir.serde.serialize_model(step)
+    if isinstance(model, onnx.ModelProto):
+        once_proto = None if once is None else ir.serde.serialize_model(once)
+        return once_proto, ir.serde.serialize_model(step)
+    return once, step
 
 
 @takes(OptimizeOptions)

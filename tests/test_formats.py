@@ -6,7 +6,6 @@ import onnx
 import pytest
 
 import symdims
-from symdims._inference.assumptions import METADATA_FORMAT
 from tests.support import TESTDATA, load
 
 
@@ -14,16 +13,17 @@ def stored(model):
     return json.loads({entry.key: entry.value for entry in model.metadata_props}["symdims"])
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_model_metadata_opens_whole(version):
     model = onnx.load(TESTDATA / f"formats/metadata-{version}.onnx")
     assert stored(model)["format"] == version
     again = stored(symdims.infer(model, plain_names=bool(stored(model)["formulas"])))
-    assert again == {"changes": [], "folded_bytes": 0} | stored(model) | {"format": METADATA_FORMAT}
+    assert again == {"changes": [], "folded_bytes": 0} | stored(model) | {"format": max(version, 3)}
 
 
 def test_a_recorded_change_is_verified():
     assert symdims.verify(load("formats/source"), load("formats/metadata-3"))
+    assert symdims.verify(load("formats/stream-source"), load("formats/metadata-4"))
 
 
 def test_a_report_opens_whole():

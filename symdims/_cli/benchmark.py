@@ -67,10 +67,8 @@ class Benchmark:
             yield Field("", durations + _top_operators(operators))
         for length, piece, streamed, prefixes, whole in self.sequences:
             yield Field("Speed", f"{length} positions in pieces of {piece} take {_duration(streamed)}")
-            yield Field(
-                "", f"{prefixes / streamed:.2f}x the speed of the original on each prefix ({_duration(prefixes)})"
-            )
-            yield Field("", f"{whole / streamed:.2f}x that of one run on the whole ({_duration(whole)})")
+            yield Field("", f"{prefixes / streamed:.2f}x the original's speed on each prefix ({_duration(prefixes)})")
+            yield Field("", f"{whole / streamed:.2f}x its speed on the whole at once ({_duration(whole)})")
 
     def method(self) -> Iterator[Field]:
         if self.timings or self.sequences:

@@ -98,8 +98,8 @@ def _saved(result: steps.Result, source: Path, output: Path, outcome: JobResult)
     size_before = _files.stored_bytes(source)
     _files.save(result.model, output, source=source, once=result.once)
     size_after = _files.stored_bytes(output)
-    if result.once is not None:
-        size_after += _files.stored_bytes(_files.once_path(output))
+    if result.once is not None and size_after is not None:
+        size_after += _files.stored_bytes(_files.once_path(output)) or 0
     report = dataclasses.replace(outcome.report, file_bytes=size_before, file_bytes_after=size_after)
     return dataclasses.replace(outcome, report=report)
 

@@ -19,11 +19,10 @@ from symdims._cli.jobs import Job
 from symdims._cli.options import CommandOptions
 from symdims._cli.outcome import JobResult
 from symdims._errors import SymdimsError
-from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import Metadata
 from symdims._inference.facts import Basis
 from symdims._options import options_of
-from symdims._pipeline import apply_transforms, infer_for_writing, snapshot
+from symdims._pipeline import annotations_of, apply_transforms, infer_for_writing, snapshot
 from symdims._report.describe import count_nodes, describe, with_rewrites
 from symdims._report.records import Check, Report
 from symdims._report.streaming import describe_stream
@@ -102,7 +101,9 @@ def _streamed(original: ir.Model, dim: str, options: CommandOptions) -> tuple[Re
     once, step, annotations, log = streamed(original, dim, rewrite_options)
     nodes = count_nodes(original)
     before, _ = infer_for_writing(snapshot(original), rewrite_options)
-    report = with_rewrites(describe(Annotations(before), nodes), annotations, log, rewrite_options.target.name)
+    report = with_rewrites(
+        describe(annotations_of(before, rewrite_options), nodes), annotations, log, rewrite_options.target.name
+    )
     return Result(step, once), dataclasses.replace(report, streaming=describe_stream(once, annotations.inferred))
 
 

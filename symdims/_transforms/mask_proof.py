@@ -115,11 +115,11 @@ class MaskProver:
         self._context = context
         self._mask = mask
         self._length = None if mask is None else context.dims(mask.value)[mask.axis]
-        self._table = context.table
+        self._table = context.table.fork()
         if longest is not None:
             length, limit = longest
             self._length = length
-            self._table = context.table.given(at_least(limit, length)) or context.table.fork()
+            self._table = context.table.given(at_least(limit, length)) or self._table
             for position in (_REAL, _PADDED, _GAP):
                 self._table.register(position, SymbolSource.ELEMENT, 0, self._table.bounds(length)[1])
         self._activations = activations
@@ -278,9 +278,16 @@ class MaskProver:
         position = _position(dims, axis % len(dims), at)
         if summed == ONE and position is not None and not node.attributes.get_int("reverse", 0):
             return position + 1 - node.attributes.get_int("exclusive", 0)
-        if summed.high <= 1:
-            return ValueRange(0, self._as_range(dims[axis]).high)
-        return ValueRange(0, math.inf) if dtype is DataType.INT64 else None
+        if summed.high > 1:
+            return ValueRange(0, math.inf) if dtype is DataType.INT64 else None
+        counts = ValueRange(0, self._as_range(dims[axis]).high)
+        fixed = {factor for _, factor in at}
+        if any(dim != 1 and factor_of(dims, each) not in fixed for each, dim in enumerate(dims)):
+            return counts
+        # A single element gets a name, so that it is known to equal itself.
+        element = private_symbol(f"element {len(self._cache)}")
+        self._table.register(element, SymbolSource.ELEMENT, *counts)
+        return element
 
     def _along_cut_axes(self, node: ir.Node, at: Elements) -> Elements:
         """Return the indices that are known along the axes which a Gather or Slice selects from."""
