@@ -141,7 +141,8 @@ def _affine(facts: GraphFacts, node: ir.Node, x: ir.Value) -> Affine | None:
     with np.errstate(all="ignore"):
         match node.op_type, vectors:
             case "BatchNormalization", [gain, offset, mean, variance]:
-                scale = gain / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+                epsilon = np.float32(node.attributes.get_float("epsilon", 1e-5))  # also for float64 data
+                scale = gain / np.sqrt(variance + epsilon)
                 shift = offset - mean * scale
             case "Mul", [factor]:
                 scale = factor
