@@ -77,6 +77,13 @@ FAULTS = (
         ops=("MatMul",),
         pattern=short_patterns.transposed_times_vector,
     ),
+    # The same fusion moves a Cast above the Transpose, and then gives up over the ranks. The process crashes.
+    OptimizerFault(
+        case="cast_of_transposed_batch",
+        versions=(_OLD, _NEW),
+        ops=("MatMul",),
+        pattern=short_patterns.cast_of_transposed_batch,
+    ),
     # A Transpose moves below a Pad or a Resize, as if these had a number for each axis. The run fails.
     OptimizerFault(
         case="transposed_before_axes",

@@ -31,6 +31,42 @@ def transposed_times_vector(graph: LoadedGraph, matmul: ir.Node) -> FaultMatch |
     return _transposed_input(matmul) if graph.rank(operand(matmul, 1)) == 1 else None
 
 
+def cast_of_transposed_batch(graph: LoadedGraph, matmul: ir.Node) -> FaultMatch | None:
+    """Match `Cast(Transpose(x)) @ w`, where the Transpose moves the batch and the ranks may differ."""
+    ranks = {graph.rank(value) for value in operands(matmul)}
+    if len(ranks) == 1 and None not in ranks:
+        return None
+    for position, value in enumerate(operands(matmul)):
+        chain = _before_scaling(graph, value)
+        dtypes = {graph[each].dtype for each in chain}
+        # The CPU provider puts a Cast of its own before a float16 MatMul.
+        has_cast = len(dtypes) > 1 or ir.DataType.FLOAT16 in dtypes
+        if has_cast and any(map(_is_transposed_batch, chain)):
+            return FaultMatch(Input(matmul, position))
+    return None
+
+
+def _before_scaling(graph: LoadedGraph, value: ir.Value) -> list[ir.Value]:
+    """Return the values that may take the place of a MatMul's operand, once the MatMul has taken in its scale."""
+    chain = graph.stand_ins(value)
+    scaling = producer(chain[-1], "Mul", "Div")
+    if scaling is not None:
+        for x, scale in (operands(scaling), operands(scaling)[::-1]):
+            if graph[scale].static is not None and graph[scale].size == 1 and graph.is_constant(scale):
+                return chain + _before_scaling(graph, x)
+    return chain
+
+
+def _is_transposed_batch(value: ir.Value) -> bool:
+    """Return whether a Transpose has moved the first axis to one of the last two places, and no other."""
+    transpose = producer(value, "Transpose")
+    if transpose is None:
+        return False
+    perm = list(transpose.attributes.get_ints("perm", ()))
+    others = [axis for axis in perm if axis != 0]
+    return len(perm) >= 3 and 0 in perm[-2:] and others == sorted(others)
+
+
 def transposed_before_axes(graph: LoadedGraph, node: ir.Node) -> FaultMatch | None:
     """Match a Pad or a Resize that names its axes."""
     has_axes = optional_operand(node, 3) is not None if node.op_type == "Pad" else "axes" in node.attributes

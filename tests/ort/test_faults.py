@@ -1,5 +1,8 @@
 """Each fault in the table is real, and no result of ours runs into it."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx_ir as ir
 import onnxruntime
@@ -25,6 +28,8 @@ WAYS = ["infer", "ort", "cpu", "onnx"]
 # What these guard against is no plain difference on the CPU provider.
 KEPT_APART = {"skip_norm_before_quantizer", "skip_norm_in_float16"}
 SHOWN = [fault for fault in FAULTS if fault.case not in KEPT_APART]
+CRASHING = {"cast_of_transposed_batch"}
+WRONG_HERE = [fault for fault in SHOWN if VERSION in fault.versions and fault.case not in CRASHING]
 
 
 def rewritten(model, way):
@@ -60,7 +65,7 @@ def test_the_result_is_right_with_default_session_options(fault, way):
     check(load(f"optimizer_faults/{fault.case}"), way, n=3, empty=0)
 
 
-@pytest.mark.parametrize("fault", [each for each in SHOWN if VERSION in each.versions], ids=lambda fault: fault.case)
+@pytest.mark.parametrize("fault", WRONG_HERE, ids=lambda fault: fault.case)
 def test_without_the_guard_it_is_not(fault, monkeypatch):
     monkeypatch.setattr(guards, "_FAULTS_AT", {})
     model = load(f"optimizer_faults/{fault.case}")
@@ -69,6 +74,15 @@ def test_without_the_guard_it_is_not(fault, monkeypatch):
     assert_same_outputs(model, unguarded, feeds, optimized=False)
     with pytest.raises(Exception, match=r"ONNXRuntimeError|Not equal|not equal|^y|item="):
         assert_same_outputs(model, unguarded, feeds)
+
+
+@pytest.mark.parametrize("case", sorted(CRASHING))
+def test_without_the_guard_the_load_crashes(case, monkeypatch):
+    monkeypatch.setattr(guards, "_FAULTS_AT", {})
+    unguarded = symdims.optimize(load(f"optimizer_faults/{case}"), target="onnx")
+    script = "import sys, onnxruntime; onnxruntime.InferenceSession(sys.stdin.buffer.read())"
+    loading = subprocess.run([sys.executable, "-c", script], input=unguarded.SerializeToString(), check=False)
+    assert loading.returncode < 0
 
 
 @pytest.mark.parametrize("case", sorted(KEPT_APART))
