@@ -15,7 +15,8 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import Dim, exact_quotient
-from symdims._graph.walks import all_nodes, read_by
+from symdims._graph.walks import all_nodes, reachable, read_by
+from symdims._ops import ELEMENTWISE
 from symdims._rewriter.context import operand, optional_operand, producer
 from symdims._transforms.dynamic.building import CannotFree, describe
 from symdims._transforms.dynamic.known_layers import KnownLayers, is_angle
@@ -38,6 +39,11 @@ _REASON = "may have been computed from the exported size"
 
 def _refuse(culprit: ir.Value | None, node: ir.Node, part: str = "an attribute") -> NoReturn:
     raise CannotFree(f"{describe(culprit) if culprit else part} of {describe(node)} {_REASON}")
+
+
+def _sources(value: ir.Value) -> list[ir.Value]:
+    node = value.producer()
+    return [] if node is None else read_by(node)
 
 
 class BakedSizeCheck:
@@ -66,6 +72,7 @@ class BakedSizeCheck:
                     user.op_type == "Cast" and not walk[user.outputs[0]].symbolic_ints for user in node.successors()
                 ):
                     self._refuse_lengths(node)
+                    self._refuse_arithmetic_on_lengths(result)
                 continue
             if op in ("Slice", "Gather") and result not in self._data and result not in self._measured:
                 if node not in found.results and not found.has_free(self._dims(result)):
@@ -83,6 +90,7 @@ class BakedSizeCheck:
         for value in walk.original.outputs:
             if value not in self._data and (self._is_formula(value) or any(map(found.is_length, self._dims(value)))):
                 raise CannotFree(f"the output {value.name!r} is a constant that {_REASON}")
+            self._refuse_arithmetic_on_lengths(value)
 
     def _is_formula(self, value: ir.Value) -> bool:
         """Return True for a small constant that spells a size, and that the model does not compute from a Shape."""
@@ -99,12 +107,23 @@ class BakedSizeCheck:
             if value not in self._measured and len(numbers) == 1 and self._found.is_length(abs(numbers[0])):
                 _refuse(value, node)
 
+    def _refuse_arithmetic_on_lengths(self, value: ir.Value) -> None:
+        """Refuse integers that come from a length written as a constant, although they no longer spell it."""
+        if value in self._data or value in self._measured or self._walk[value].symbolic_ints is None:
+            return
+        for source in reachable([value], _sources):
+            node = source.producer()
+            if node is not None and node.op_type in ELEMENTWISE:
+                self._refuse_lengths(node)
+
     def _check_quantities(self, node: ir.Node) -> None:
         """Check the numbers that the node computes with, such as the 12 of `scores / 12`."""
         walk, found = self._walk, self._found
         for index, value in enumerate(node.inputs):
             if value and self._is_formula(value) and self._is_quantity(node, index):
                 self._require_meaning(node, value, np.asarray(walk.array(value)))
+            elif value and node.op_type in ELEMENTWISE:
+                self._refuse_arithmetic_on_lengths(value)
         if node.op_type in INDEXING and found.has_free(self._dims(operand(node, 0))):
             indices = operand(node, 1)
             varies = indices in self._data or indices in self._measured or found.has_free(self._dims(indices))
