@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from symdims._graph.quantized_groups import feeds_quantizer, in_quantized_group
-from symdims._graph.walks import is_used
+from symdims._graph.walks import given_inputs, is_used
 from symdims._ops import RESHAPES
 from symdims._ops.layout import permutation
 from symdims._ops.registry import kind
@@ -69,7 +69,9 @@ class _TransposeRegion:
             for user in value.consumers():
                 if kind(user) == "Transpose" and self._nodes.keys() & user.successors():
                     return False
-        return bool(self._nodes)
+        # A region that only reads constants is left to folding.
+        entries = [value for node in self._nodes for value in given_inputs(node) if value.producer() not in self._nodes]
+        return not all(map(self._is_constant, entries))
 
     def added_transposes(self) -> int:
         """Return how many more Transposes the graph would have. A negative number is a gain."""
