@@ -57,10 +57,10 @@ def apply_transforms(model: ir.Model, options: Options) -> bool:
     input_count = len(model.graph.inputs)
     opset = model.opset_imports.get("")
     allow_empty = options.user_assumptions.allow_empty
+    if options.freeze:  # This comes first, since the conversion checks what the runtime will know at load.
+        freeze(model)
     if options.opset is not None and options.opset != opset:
         convert(inline_functions(model), options.opset)
-    if options.freeze:
-        freeze(model)
     if options.keep:
         keep(model, options.keep, allow_empty=allow_empty)
     request = resolve(model, options.dynamic_axes)

@@ -9,11 +9,13 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
-from symdims._graph.walks import all_nodes, defined_values
+from symdims._graph.walks import all_nodes, defined_values, op_name
 from symdims._inference.declared import constant_of, declared_dims
 from symdims._inference.decoding import DecodedNode
 from symdims._ops.op import Inputs
 from symdims._ops.tensor import UNKNOWN, DataType, Info, Tensor, TensorSequence, Unknown
+
+_MAX_OPERAND_SIZE = 64  # onnx reads the contents only of shapes, axes, pads and the like.
 
 
 def infer_with_onnx(decoded: DecodedNode, inputs: Inputs, *, shapes: bool, trusting: bool = False) -> list[Info]:
@@ -56,6 +58,7 @@ def find_shapes_at_load(model: ir.Model) -> dict[ir.Value, list[int | None]]:
         # ONNX Runtime keeps no shapes for the items of a sequence.
         if node.op_type in ("SequenceAt", "ConcatFromSequence"):
             node.op_type = "Opaque"
+    _copy_outer_constants(copy.graph)
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(copy)
     shapes = {}
     for value, copied in copies.items():
@@ -63,6 +66,22 @@ def find_shapes_at_load(model: ir.Model) -> dict[ir.Value, list[int | None]]:
         if dims is not None:
             shapes[value] = _sizes_only(dims)
     return shapes
+
+
+def _copy_outer_constants(main: ir.Graph) -> None:
+    """Give subgraphs their own copies of small outer constants. ONNX Runtime reads those, and onnx does not."""
+    for node in list(all_nodes(main)):
+        for index, value in enumerate(node.inputs):
+            if value is None or node.graph is None or value.graph is node.graph:
+                continue
+            tensor, source = value.const_value, value.producer()
+            if source is not None and op_name(source) == "Constant":
+                tensor = source.attributes.get_tensor("value")
+            if tensor is not None and tensor.size <= _MAX_OPERAND_SIZE:
+                constant = ir.node("Constant", [], {"value": tensor})
+                node.graph.insert_before(node, constant)
+                constant.outputs[0].name = f"symdims.outer.{id(constant)}"
+                node.replace_input_with(index, constant.outputs[0])
 
 
 def _sizes_only(dims: Sequence[object]) -> list[int | None]:

@@ -193,7 +193,9 @@ class Hazards:
             if op == "Loop":
                 self._hide_scan_outputs(node)
             elif node.op_type == "If" and inferred.decoded(node).version < _BRANCHES_MAY_DIFFER:
-                self._hide_branch_differences(node)
+                will_be_inlined = live_only and inferred.taken_branch(node) is not None
+                if not will_be_inlined:
+                    self._hide_branch_differences(node)
             elif fails_in_branch(inferred, node) or self._is_misjudged(node):
                 self._protect(node)
         self.frozen.update(self.hidden)

@@ -216,7 +216,9 @@ class Editor:
             producer, graph = old.producer(), old.graph
             assert producer is not None and graph is not None
             # An output must be a value of its own, which a node of that graph computes.
-            if value.producer() is None or value.graph is not graph or value.is_graph_output():
+            is_own = value.producer() is not None and value.graph is graph and not value.is_graph_output()
+            # A frozen value must not take on the output's declared shape.
+            if not is_own or (value in self.frozen and graph is self.model.graph):
                 if producer.op_type == "Identity" and producer.inputs[0] is value:
                     return  # That Identity is there already.
                 copy = new("Identity", value)
