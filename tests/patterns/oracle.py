@@ -4,6 +4,7 @@ import json
 import math
 import re
 import time
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
@@ -20,7 +21,7 @@ from tests.patterns.generator import NeverRunsError
 from tests.patterns.padding import LOWERED
 from tests.patterns.reference import Batch, Reference, concat_is_ragged, meets_old_kernel, padded_positions
 from tests.patterns.runtime import attempt, failed, runner
-from tests.support import IS_RUNTIME_OLD, assert_claims_hold, dims_of, op_counts
+from tests.support import IS_RUNTIME_OLD, assert_claims_hold, dims_of, op_counts, session
 
 TOLERANCE = {"float16": 3e-3, "float32": 2e-5, "float64": 1e-12}
 OPTIONS = ["keep", "pack", "dynamic_axes", "opset", "freeze"]
@@ -83,9 +84,11 @@ def excessive_excuses(outcomes):
 
 
 def call(entry, options, model):
-    if entry.endswith("Pass"):
-        return ir.to_proto(getattr(symdims.passes, entry)(**options)(to_ir(copied(model))).model)
-    return getattr(symdims, entry)(model, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "symdims: .* is a bug")  # such as rules that undo each other
+        if entry.endswith("Pass"):
+            return ir.to_proto(getattr(symdims.passes, entry)(**options)(to_ir(copied(model))).model)
+        return getattr(symdims, entry)(model, **options)
 
 
 def assumptions(result):
@@ -224,7 +227,7 @@ class Judge:
         """Return why the result's run on one feed is wrong, or None."""
         outputs = run(f"feed {index}", batch.feed)
         if failed(outputs):
-            if optimized and failed(self.reference.outputs(index, True)):
+            if optimized and (failed(self.reference.outputs(index, True)) or self.optimizer_rejects_export()):
                 self.outcome.excuses.add(OPTIMIZER)
                 return None
             return f"fails: {outputs}"
@@ -238,6 +241,12 @@ class Judge:
                 return f"differs: {name} {self.describe(index, slot, actual)}"
             self.outcome.excuses.add(excuse)
         return None
+
+    def optimizer_rejects_export(self):
+        """True if the export that symdims was given does not load with optimizations, although its source does."""
+        if self.case.model == self.case.source:
+            return False
+        return failed(attempt("loading the export with optimizations", session, self.case.model, True))
 
     def agrees(self, index, expected, actual, noise=0.0, excused=False):
         """Compare all but the `excused` elements. With `pack`, padded positions may be 0, or the model's own fill."""
