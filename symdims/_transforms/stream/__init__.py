@@ -6,4 +6,4 @@ what no piece changes. A node that is parallel along the dim needs only its axis
 modules hold the rules of the operators that mix along it, and importing them fills `RULES`.
 """
 
-from symdims._transforms.stream import attention, positions  # noqa: F401
+from symdims._transforms.stream import attention, positions, recurrences, signals, windows  # noqa: F401

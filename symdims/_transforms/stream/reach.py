@@ -19,6 +19,7 @@ from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.plan import Operand
 from symdims._transforms.mask_proof import PaddingMask
 from symdims._transforms.stream.timeline import Clock, NotStreamable, Recipe, Span, Spans, TimeAxis, Timeline
+from symdims._transforms.stream.trends import plain_count
 
 if TYPE_CHECKING:
     from symdims._transforms.stream.step import StepBuilder
@@ -283,7 +284,10 @@ class Reach:
             axis = factor and self._axis_at(value, factor)
             if value is not None and axis is not None:
                 readies[self.timelines[value].is_positional].append(axis.ready)
-        return minimum(*(readies[False] or readies[True]))
+        distinct = set(readies[False] or readies[True])
+        if len(distinct) == 1:
+            return distinct.pop()
+        return plain_count(minimum(*distinct), self.dim)
 
     def _check_dims(self, node: ir.Node, value: ir.Value, timeline: Timeline) -> None:
         """Apart from its time axes, a result must have the same size for any length."""

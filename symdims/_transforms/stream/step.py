@@ -15,10 +15,12 @@ from symdims._graph.walks import op_name
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import operand
 from symdims._rewriter.plan import Operand, Planned, ints, new
+from symdims._transforms.stream.buffers import Signal, positions_to_keep
 from symdims._transforms.stream.building import NodeWriter, SizeBuilder
 from symdims._transforms.stream.layouts import Stored, cache_layout, is_recomputed, own_layout
 from symdims._transforms.stream.reach import Reach
 from symdims._transforms.stream.timeline import Clock, Span, Spans
+from symdims._transforms.stream.trends import is_at_most
 
 END = 2**63 - 1
 COUNT = private_symbol("count")  # The input positions of all earlier calls.
@@ -46,6 +48,7 @@ class StepBuilder:
         self.last = ir.val("last", DataType.BOOL, [])
         self._count = self.writer.write(new("Identity", ints([0])))  # `outputs` gives it its source.
         self._values: dict[tuple[ir.Value, Spans], ir.Value] = {}
+        self.latest: dict[tuple[Operand, int], Operand] = {}  # The states that hold the end of a tensor.
         self._past_dims: dict[Clock, Dim] = {}
         self._serials: Counter[str] = Counter()
         self._dim_names = set(self.facts.inferred.input_dims)
@@ -60,7 +63,9 @@ class StepBuilder:
         at = self.reach.at
         length, ready = span.clock
         total = COUNT + self.reach.dim
-        end = at(ready, total) + LAST * (at(length, total) - at(ready, total))
+        end = at(ready, total)
+        if not is_at_most(length, ready, self.reach.dim):  # The last call flushes the rest.
+            end += LAST * (at(length, total) - end)
         if span.with_past:
             return 0, end
         start = at(ready, COUNT)
@@ -112,6 +117,12 @@ class StepBuilder:
             self._values[value, spans] = self.writer.write(self._with_past(value, spans[0].clock))
         return self._values[value, spans]
 
+    def computed_for(self, value: ir.Value, spans: Spans) -> ir.Value:
+        """Have the node of `value` compute these spans in the place of its own."""
+        if (value, spans) not in self._values:
+            self._follow_recipe(value, spans)
+        return self._values[value, spans]
+
     def rebuilt(self, node: ir.Node, inputs: Sequence[Operand | None], spans: Spans) -> Sequence[Operand]:
         """Return the results of `node` on other operands, with any shape that it is told made to fit."""
         result, first = node.outputs[0], inputs[0]
@@ -120,6 +131,8 @@ class StepBuilder:
             return [self.sizes.reshape(first, self.dims(result, spans))]
         if node.op_type in ("Expand", "Tile") and reads_length:
             inputs = [first, self.sizes.vector(self._repeats(node, spans))]
+        if node.op_type == "Resize" and reads_length:
+            inputs = [*inputs[:3], self.sizes.vector(self.dims(result, spans))]
         return Planned(op_name(node), tuple(inputs), dict(node.attributes), len(node.outputs), None).outputs
 
     def state(self, stem: str, dtype: DataType | None, dims: Sequence[Dim]) -> State:
@@ -216,12 +229,12 @@ class StepBuilder:
     def _delayed(self, value: ir.Value, span: Span) -> Operand:
         """The shorter branch of a residual waits in a state until the longer one has caught up."""
         (own,) = self.own_spans(value)
-        due = self.sizes.size(self.length(span))
+        keep = positions_to_keep(self.reach, own.clock, span.clock.ready, lambda position: position)
+        dtype = self.facts[value].dtype
+        if keep is None or dtype is None:
+            raise SymdimsError(f"{value.name!r} would have to wait for a time that has no known bound")
         stored = own_layout(self.reach, value, "waiting")
-
-        def rest(joined: Operand) -> Operand:
-            return new("Slice", joined, due, ints([END]), ints([stored.axis]))
-
-        joined = self.carry(stored, value, own, self.new_dim("waiting"), rest)
-        given = new("Slice", joined, ints([0]), due, ints([stored.axis]))
+        piece = stored.arrange(self.sizes, self.piece(value), self.length(own))
+        signal = Signal(self, piece, dtype, stored.dims(0), stored.axis, own.clock)
+        given = signal.window(*self.bounds(span), keep, stored.stem)
         return stored.restore(self.sizes, given, self.length(span))
