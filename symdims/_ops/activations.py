@@ -51,7 +51,7 @@ def experts_macs(op: Op, y: Tensor, x: Tensor, router: Tensor, *rest: Tensor | N
     return product(x.dims[:-1]) * each * int(op.attr("k", 1))
 
 
-@rule("BitCast", traits=Trait.NO_MACS)
+@rule("BitCast")
 def bit_cast(op: Op, x: Tensor) -> Tensor:
     return x.like(DataType(op.attr("to")))
 

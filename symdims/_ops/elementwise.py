@@ -109,7 +109,7 @@ def _moved(op: Op, result: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return result._replace(extremes=(low, high))  # type: ignore[arg-type]
 
 
-@rule("IsNaN", "IsInf", "RegexFullMatch", traits=Trait.NO_MACS)
+@rule("IsNaN", "IsInf", "RegexFullMatch")
 def predicate(op: Op, x: Tensor) -> Tensor:
     return x.like(DataType.BOOL)
 
@@ -180,7 +180,8 @@ def dropout(op: Op, x: Tensor) -> tuple[Tensor, Tensor]:
     return x.like(), x.like(DataType.BOOL if op.version >= 10 else None)
 
 
-@axis_map(*having(Trait.ELEMENTWISE), "IsNaN", "IsInf", "Identity", "PRelu")
+@axis_map(*having(Trait.ELEMENTWISE), "IsNaN", "IsInf", "Identity", "PRelu", "BitCast")
+@axis_map("RegexFullMatch", "StringConcat")
 def elementwise_axes(op: Op, y: Tensor, *inputs: Tensor) -> AxisSpec:
     checks = op.type in ("Div", "Mod") and y.dtype in INTEGER_RANGES
     moves = op.type in ("Identity", "Cast") and y.dtype is inputs[0].dtype

@@ -94,7 +94,7 @@ def _places(op: Op, shape: tuple[int, ...], indices: Tensor) -> list[tuple[int, 
     return places
 
 
-@rule("Scatter", traits=Trait.NO_MACS)
+@rule("Scatter")
 @rule("ScatterElements", known=form(3, axis=ANY, reduction=ANY))
 def scatter_elements(op: Op, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     array = data.array
@@ -108,7 +108,7 @@ def scatter_elements(op: Op, data: Tensor, indices: Tensor, updates: Tensor) -> 
     return from_array(data.dtype, array)
 
 
-@axis_map("ScatterElements")
+@axis_map("ScatterElements", "Scatter")
 def scatter_elements_axes(op: Op, y: Tensor, data: Tensor, indices: Tensor, updates: Tensor) -> AxisSpec | None:
     axis = op.axis(data)
     if not all(map(op.table.equal, data.dims_with(axis, 1), indices.dims_with(axis, 1))):
@@ -180,10 +180,15 @@ def scatter_nd_axes(op: Op, y: Tensor, data: Tensor, indices: Tensor, updates: T
     return AxisSpec([labels, "", apart_from(range(indices.rank - 1), updates.rank)], [labels], checks=True)
 
 
-@rule("TensorScatter", "ReverseSequence", traits=Trait.NO_MACS)
+@rule("TensorScatter", "ReverseSequence")
 @rule("Trilu", known=form(upper=FLAG))
 def overwrite(op: Op, data: Tensor) -> Tensor:
     return data.like()
+
+
+@axis_map("TensorScatter")
+def tensor_scatter_axes(op: Op, y: Tensor) -> AxisSpec:
+    return equation("b*,b*,b->b*", checks=True)
 
 
 @axis_map("Trilu")

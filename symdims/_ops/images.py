@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from symdims._algebra.expr import Dim
-from symdims._ops.axis_maps import AxisSpec, equation
+from symdims._ops.axis_maps import AxisSpec, apart_from, equation
 from symdims._ops.creation import sizes_in
 from symdims._ops.op import Op
 from symdims._ops.registry import (
@@ -38,20 +38,36 @@ def affine_grid(op: Op, theta: Tensor, size: Tensor) -> Tensor:
     return theta.with_dims([batch, *spatial, len(spatial)])
 
 
+@axis_map("AffineGrid")
+def affine_grid_axes(op: Op, y: Tensor) -> AxisSpec:
+    return equation("b*->b*", target=1)
+
+
 @macs("AffineGrid")
 def affine_grid_macs(op: Op, y: Tensor, theta: Tensor) -> Dim:
     return y.size * theta.dims[2]
 
 
-@rule("RoiAlign", traits=Trait.NO_MACS)
+@rule("RoiAlign")
 def roi_align(op: Op, x: Tensor, rois: Tensor, batch_indices: Tensor) -> Tensor:
     count = op.equal(rois.dims[0], batch_indices.dims[0])
     return x.with_dims([count, x.dims[1], op.attr("output_height", 1), op.attr("output_width", 1)])
 
 
-@rule("MaxRoiPool", traits=Trait.NO_MACS)
+@axis_map("RoiAlign")
+def roi_align_axes(op: Op, y: Tensor) -> AxisSpec:
+    """Each region names the image that it is cut from, so the images' batch is mixed."""
+    return equation("_c*,r_,r->rc*", checks=True)
+
+
+@rule("MaxRoiPool")
 def max_roi_pool(op: Op, x: Tensor, rois: Tensor) -> Tensor:
     return x.with_dims([rois.dims[0], x.dims[1], *op.attr("pooled_shape")])
+
+
+@axis_map("MaxRoiPool")
+def max_roi_pool_axes(op: Op, y: Tensor) -> AxisSpec:
+    return equation("_c*,r_->rc*", checks=True)
 
 
 @contrib("CropAndResize", traits=Trait.NO_MACS)
@@ -59,10 +75,15 @@ def crop_and_resize(op: Op, x: Tensor, rois: Tensor, batch_indices: Tensor, size
     return x.with_dims([rois.dims[0], x.dims[1], *sizes_in(size)])
 
 
-@rule("Col2Im", traits=Trait.NO_MACS)
+@rule("Col2Im")
 def col2im(op: Op, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
     channels = x.dims[1] // math.prod(block.ints) if block.ints else Unknown(0, x.dims[1])
     return x.with_dims([x.dims[0], channels, *sizes_in(image)])
+
+
+@axis_map("Col2Im")
+def col2im_axes(op: Op, y: Tensor) -> AxisSpec:
+    return equation("b*->b*")
 
 
 @rule("DeformConv")
@@ -71,6 +92,12 @@ def deform_conv(op: Op, x: Tensor, weight: Tensor, offset: Tensor) -> Tensor:
     return x.with_dims([x.dims[0], weight.dims[0], *offset.dims[2:]])
 
 
+@axis_map("DeformConv")
+def deform_conv_axes(op: Op, y: Tensor) -> AxisSpec:
+    return equation("b*,,b*,,b*->b*")
+
+
+# MaxUnpool has no axis map: its indices count through the whole batch.
 @rule("MaxUnpool", traits=Trait.NO_MACS)
 def max_unpool(op: Op, x: Tensor, indices: Tensor, shape: Tensor | None) -> Tensor:
     if shape is not None:
@@ -84,11 +111,17 @@ def max_unpool(op: Op, x: Tensor, indices: Tensor, shape: Tensor | None) -> Tens
     return x.with_dims(dims)
 
 
-@rule("CenterCropPad", traits=Trait.NO_MACS)
+@rule("CenterCropPad")
 def center_crop_pad(op: Op, x: Tensor, shape: Tensor) -> Tensor:
     axes = op.axes(op.attr("axes") or range(x.rank), x)
     changed = dict(zip(axes, shape.symbolic_ints or [Unknown() for _ in axes], strict=True))
     return x.with_dims(changed.get(axis, dim) for axis, dim in enumerate(x.dims))
+
+
+@axis_map("CenterCropPad")
+def center_crop_pad_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec:
+    labels = apart_from(op.axes(op.attr("axes") or range(x.rank), x), x.rank)
+    return AxisSpec([labels], [labels])
 
 
 @rule("Affine", "ImageScaler", traits=Trait.NO_MACS)

@@ -123,3 +123,13 @@ def distances(op: Op, a: Tensor, b: Tensor) -> Tensor:
 def determinant(op: Op, x: Tensor) -> Tensor:
     op.equal(x.dims[-2], x.dims[-1])
     return x.with_dims(x.dims[:-2])
+
+
+@axis_map("Det")
+def determinant_axes(op: Op, y: Tensor) -> AxisSpec:
+    return equation("...__->...")
+
+
+@macs("Det", "DFT", "STFT")
+def uncounted(op: Op) -> None:
+    """How much work these are depends on the kernel's algorithm. Their axis maps would count none."""

@@ -22,9 +22,18 @@ from symdims._ops.tensor import DataType, Tensor
 @rule("LpNormalization", known=form(1, axis=ANY, p=ANY))
 @rule("LRN", known=form(1, alpha=ANY, beta=ANY, bias=ANY, size=ANY))
 @rule("GroupNormalization", known=form(3, epsilon=ANY, num_groups=ANY, stash_type=[1]))
-@rule("MeanVarianceNormalization", traits=Trait.NO_MACS)
+@rule("MeanVarianceNormalization")
 def same_shape(op: Op, x: Tensor) -> Tensor:
     return x.like()
+
+
+@axis_map("MeanVarianceNormalization")
+def mean_variance_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec | None:
+    mixed = op.attr("axes", (0, 2, 3))
+    if op.version < 9 or not mixed:  # The oldest version has other attributes.
+        return None
+    labels = apart_from(op.axes(mixed, x), x.rank)
+    return AxisSpec([labels], [labels])
 
 
 @axis_map("Softmax", "LogSoftmax", "Hardmax")

@@ -87,6 +87,11 @@ def causal_conv(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None, past: Te
     return [y, x.with_dims([*x.dims[:2], (weight.dims[2] - 1) * op.attr("dilation", 1)])]
 
 
+@axis_map("CausalConvWithState")
+def causal_conv_axes(op: Op, y: Tensor) -> AxisSpec:
+    return equation("b*,,,b*->b*")
+
+
 @macs("CausalConvWithState")
 @macs("CausalConvWithState", domain=MICROSOFT)
 def causal_conv_macs(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Dim:
@@ -106,6 +111,11 @@ def linear_attention(op: Op, q: Tensor, k: Tensor, v: Tensor, past: Tensor | Non
         typed.with_dims([*window, batch, *state]),
         typed.with_dims([batch, length, *state]),
     ]
+
+
+@axis_map("LinearAttention")
+def linear_attention_axes(op: Op, y: Tensor) -> AxisSpec:
+    return equation("b*,b*,b*,b*,b*,b*->b*")
 
 
 @macs("LinearAttention")

@@ -17,7 +17,6 @@ from symdims._ops.op import Op
 from symdims._ops.registry import (
     ANY,
     FLAG,
-    Trait,
     axis_map,
     declare,
     form,
@@ -151,7 +150,7 @@ def reduce_axes(op: Op, y: Tensor, x: Tensor, axes_input: Tensor | None) -> Axis
 
 
 @rule("CumSum", known=form(exclusive=FLAG, reverse=FLAG))
-@rule("CumProd", traits=Trait.NO_MACS)
+@rule("CumProd")
 def cumulative(op: Op, x: Tensor, axis: Tensor) -> Tensor:
     step = x.fill if op.type == "CumSum" and x.dtype is DataType.INT64 and x.elements is None else None
     if isinstance(step, int | Expr) and x.rank == 1 and not op.attr("reverse", 0):
@@ -171,7 +170,7 @@ def cumulative(op: Op, x: Tensor, axis: Tensor) -> Tensor:
     return x.like() if None in elements else x._replace(elements=elements)
 
 
-@axis_map("CumSum")
+@axis_map("CumSum", "CumProd")
 def cumulative_axes(op: Op, y: Tensor, x: Tensor, axis: Tensor) -> AxisSpec | None:
     if not axis.ints:
         return None

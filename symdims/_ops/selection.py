@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from symdims._algebra.expr import Dim, Expr
 from symdims._ops import arithmetic
-from symdims._ops.axis_maps import AxisSpec
+from symdims._ops.axis_maps import AxisSpec, apart_from
 from symdims._ops.op import Op
 from symdims._ops.registry import (
     Trait,
@@ -14,7 +14,7 @@ from symdims._ops.registry import (
 from symdims._ops.tensor import DataType, Real, Tensor, Unknown
 
 
-@rule("Compress", traits=Trait.NO_MACS)
+@rule("Compress")
 def compress(op: Op, x: Tensor, condition: Tensor) -> Tensor:
     """The condition may be shorter or longer than the axis."""
     if op.attr("axis") is None:
@@ -31,6 +31,14 @@ def compress(op: Op, x: Tensor, condition: Tensor) -> Tensor:
     elif isinstance(condition.fill, int | Expr):
         count = condition.fill * op.min(length, condition.size)
     return x.with_dims(x.dims_with(axis, count))
+
+
+@axis_map("Compress")
+def compress_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec | None:
+    if op.attr("axis") is None:
+        return None
+    labels = apart_from([op.axis(x)], x.rank)
+    return AxisSpec([labels], [labels])
 
 
 @rule("Unique", traits=Trait.NO_MACS)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim
-from symdims._ops.axis_maps import AxisSpec, equation
+from symdims._ops.axis_maps import AxisSpec, apart_from, equation
 from symdims._ops.op import Op
 from symdims._ops.registry import (
     Trait,
@@ -30,16 +30,29 @@ def dft(op: Op, x: Tensor, length: Tensor | None, axis_input: Tensor | None) -> 
     dims: list[Dim | Unknown] = [*x.dims[:-1], 1 if to_real else 2]
     if length is None and not onesided:
         return x.with_dims(dims)
-    default_axis = 1 if op.version < 20 else -2
-    axes = (op.attr("axis", default_axis),) if axis_input is None else axis_input.ints
-    if not axes:
+    axis = _signal_axis(op, x, axis_input)
+    if axis is None:
         return x.with_dims([*(Unknown() for _ in dims[:-1]), dims[-1]])
-    (axis,) = op.axes(axes, x)
     if to_real:
         dims[axis] = 2 * (x.dims[axis] - 1) if length is None else length.as_size
     else:
         dims[axis] = _bins(x.dims[axis] if length is None else length.as_size, onesided)
     return x.with_dims(dims)
+
+
+def _signal_axis(op: Op, x: Tensor, axis_input: Tensor | None) -> int | None:
+    default_axis = 1 if op.version < 20 else -2
+    axes = (op.attr("axis", default_axis),) if axis_input is None else axis_input.ints
+    return op.axes(axes, x)[0] if axes else None
+
+
+@axis_map("DFT")
+def dft_axes(op: Op, y: Tensor, x: Tensor, length: Tensor | None, axis_input: Tensor | None) -> AxisSpec | None:
+    axis = _signal_axis(op, x, axis_input)
+    if axis is None:
+        return None
+    labels = apart_from([axis, x.rank - 1], x.rank)
+    return AxisSpec([labels], [labels])
 
 
 @rule("STFT")

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.op import Op
 from symdims._ops.registry import (
     Trait,
+    axis_map,
     contrib,
     rule,
 )
 from symdims._ops.tensor import DataType, Tensor, Unknown
 
 
-@rule("StringConcat", traits=Trait.NO_MACS)
+@rule("StringConcat")
 def string_concat(op: Op, x: Tensor, y: Tensor) -> Tensor:
     return x.with_dims(op.broadcast(x.dims, y.dims))
 
@@ -35,6 +37,11 @@ def tokenizer(op: Op, x: Tensor) -> Tensor:
     return x.with_dims([*x.dims, Unknown()]) if is_filled else Tensor(x.dtype)
 
 
-@rule("TfIdfVectorizer", traits=Trait.NO_MACS)
+@rule("TfIdfVectorizer")
 def tf_idf(op: Op, x: Tensor) -> Tensor:
     return x.with_dims([*x.dims[:-1], max(op.attr("ngram_indexes")) + 1], DataType.FLOAT)
+
+
+@axis_map("TfIdfVectorizer")
+def tf_idf_axes(op: Op, y: Tensor) -> AxisSpec | None:
+    return equation("b_->b_") if y.rank == 2 else None

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.op import Op
 from symdims._ops.registry import (
     Trait,
+    axis_map,
     rule,
 )
 from symdims._ops.tensor import Tensor
 
 
-@rule("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", traits=Trait.NO_MACS)
+@rule("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 def loss(op: Op, scores: Tensor, labels: Tensor) -> list[Tensor]:
     """ONNX Runtime expands these into plain operators, which give one loss for each label."""
     return [Tensor(scores.dtype, labels.shape if op.attr("reduction") == "none" else ()), scores.like()]
+
+
+@axis_map("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+def loss_axes(op: Op, y: Tensor) -> AxisSpec | None:
+    if op.attr("reduction") != "none":
+        return None
+    return equation("b*,b*->b*", checks=True)
 
 
 @rule("Adagrad", "Adam", "Momentum", domain="ai.onnx.preview.training", traits=Trait.NO_MACS)

@@ -50,6 +50,8 @@ def resized(
     target = list(dims)
     if node.op_type == "Expand":
         target = expand_target(before, dims)
+    elif node.op_type == "AffineGrid":  # It is given the dims of an image, whose channels it ignores.
+        target = [dims[0], 1, *dims[1:-1]]
     elif node.op_type == "Tile":
         for axis, own in enumerate(before[: len(dims)]):
             times = exact_quotient(dims[axis], own)

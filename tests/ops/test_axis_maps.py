@@ -123,6 +123,39 @@ CASES = [
     case("3 4", "float[3,2,4,8] x, int64[3,4] p", "y = @RotaryEmbedding(x, p, cos, sin)", **TABLES),
     case("3", "float[3,4,16] x, int64[1] p", "y = @RotaryEmbedding(x, p, cos, sin)", **TABLES),
 ]
+LINEAR = 'q_num_heads=2, kv_num_heads=2, update_rule="gated_delta"'
+STATES = "float[3,4,16] q, float[3,2,8,8] past, float[3,4,2] decay, float[3,4,2] beta"
+NGRAMS = 'mode="TF", min_gram_length=1, max_gram_length=1, max_skip_count=0, ngram_counts=[0], ngram_indexes=[0,1]'
+WORDS = np.array([["a", "b", "ab"], ["ba", "a", ""]], object)
+BOXES = np.array([[0, 0, 0, 3, 3], [2, 1, 1, 4, 4]], np.float32)
+OFFSETS = "float[3,8,4,5] offset, float[3,4,4,5] mask"
+CASES += [
+    case("3", "float[3,8,4] x", "y = Col2Im<strides=[2,2]>(x, image, block)", image=[4, 4], block=[2, 2]),
+    case("3", f"{IMAGE}, {OFFSETS}", "y = DeformConv(x, w, offset, b, mask)", 22, w=(3, 4, 2, 2), b=(3,)),
+    case("3", "float[3,2,3] theta", "y = AffineGrid(theta, size)", size=[3, 7, 4, 5]),
+    case("2 4", IMAGE, "y = RoiAlign<output_height=2>(x, boxes, at)", boxes=BOXES[:, 1:], at=[2, 0]),
+    case("2 4", IMAGE, "y = MaxRoiPool<pooled_shape=[2,2]>(x, boxes)", boxes=BOXES),
+    case("3 5", X, "y = CenterCropPad<axes=[1]>(x, t)", t=[2]),
+    case("3 5", X, "y = Compress<axis=1>(x, flags)", flags=[True, False, True]),
+    case("3 5", X, "y = CumProd(x, t)", 26, t=np.array(1)),
+    case("3 4 5", X, "y = BitCast<to=6>(x)", 26),
+    case("3 4", "float[3,4,2,2] x", "y = Det(x)"),
+    case("3 4", "float[3,4,8,1] x", "y = DFT<onesided=1>(x)"),
+    case("3 5", "float[3,4,5,2] x", "y = DFT(x)", 17),
+    case("4", IMAGE, "y = MeanVarianceNormalization(x)"),
+    case("3 4", IMAGE, "y = MeanVarianceNormalization<axes=[2,3]>(x)"),
+    case("3 5", f"{X}, int64[3,1,5] i, float[3,1,5] u", "y = Scatter<axis=1>(x, i, u)", 10),
+    case("3", f"{X}, float[3,1,5] u", "y = TensorScatter(x, u, at)", 24, at=[2, 0, 3]),
+    *(
+        case("3", f"{X}, int64[3,5] t", f'y = {op}Loss<reduction="none">(x, t, w)', w=(4,))
+        for op in ("NegativeLogLikelihood", "SoftmaxCrossEntropy")
+    ),
+    case("3", "int64[3,6] x", f"y = TfIdfVectorizer<{NGRAMS}, pool_int64s=[0,1]>(x)"),
+    case("2 3", "", 'y = RegexFullMatch<pattern="a.*">(words)', words=WORDS),
+    case("2 3", "", "y = StringConcat(words, ends)", words=WORDS, ends=WORDS[0]),
+    case("3", f"{X}, float[3,4,2] past", 'y, state = CausalConvWithState(x, w, "", past)', 27, w=(4, 1, 3)),
+    case("3", STATES, f"y, state = LinearAttention<{LINEAR}>(q, q, q, past, decay, beta)", 27),
+]
 CASES += row_cases(case)
 
 
@@ -162,7 +195,10 @@ def taken(array, factor, picks):
 def assert_close(actual, expected):
     for a, b in zip(actual, expected, strict=True):
         assert a.shape == b.shape
-        np.testing.assert_allclose(a.astype(float), b.astype(float), 1e-4, 1e-5)
+        if a.dtype == object:
+            np.testing.assert_array_equal(a, b)
+        else:
+            np.testing.assert_allclose(a.astype(float), b.astype(float), 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize(("model", "parallel"), CASES)
@@ -180,6 +216,8 @@ def test_some_positions_of_a_parallel_factor_give_the_same_positions(model, para
         if (target := axes.spec.target) is not None:
             dims = np.array(expected[0].shape)
             arrays[target] = dims // arrays[0].shape if node.proto.op_type == "Tile" else dims
+            if node.proto.op_type == "AffineGrid":
+                arrays[target] = np.array([dims[0], 1, *dims[1:-1]])
         assert_close(node.run(arrays), expected)
 
 
