@@ -14,6 +14,7 @@ from symdims._errors import SymdimsError
 from symdims._ort.targets import ORT, TARGETS
 from symdims._pipeline import ALL_STAGES
 from symdims._rewriter.worklist import names_in
+from symdims._transforms.dynamic.request import EVERY_INPUT
 from symdims._version import __version__
 
 _DESCRIPTION = """\
@@ -136,10 +137,12 @@ def _one_each(pairs: Iterable[tuple[str, _Value]], complaint: str) -> dict[str, 
 
 def _axes_by_input(axes: Iterable[tuple[str, int, str]]) -> dict[str, dict[int, str]]:
     by_input: dict[str, dict[int, str]] = {}
-    for input_name, axis, dim in axes:
+    for input_name, axis, dim in dict.fromkeys(axes):
         names = by_input.setdefault(input_name, {})
-        if names.setdefault(axis, dim) != dim:
-            _refuse("--dynamic gives two names for one axis")
+        if input_name == EVERY_INPUT:  # Only the model tells which axis such a name means.
+            names[len(names)] = dim
+        elif names.setdefault(axis, dim) != dim:
+            _refuse(f"--dynamic gives two names for one axis: {input_name}:{axis} is {names[axis]} and {dim}")
     return by_input
 
 
@@ -214,7 +217,7 @@ def _parser() -> _ArgumentParser:
         type=values.list_of(values.axis),
         action="extend",
         default=[],
-        help="make a fixed axis dynamic, such as input_ids:1=seq; a name alone is axis 0 of every input (repeatable)",
+        help="make a fixed axis dynamic, such as input_ids:1=seq; a name alone is that dim, or axis 0 (repeatable)",
     )
     add(
         "--assume",

@@ -40,6 +40,7 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Outputs", _ports(report.outputs)),
         Rows(legend),
         *_section("The model only runs if", constraints),
+        *_section("Dynamic in name only", _one_column(_baked_dims(report))),
         *_section("Nodes that cannot run", [[_node(each.node), each.message] for each in report.conflicts]),
         *_section("Rules that failed", [[_node(each.node), each.message] for each in report.rule_failures]),
         *_section("Assumed", _assumptions(report)),
@@ -69,6 +70,8 @@ def summary(name: str, report: Report) -> Screen:
     needs = [each.condition for each in report.constraints if each.condition not in on_total]
     if needs:
         fields.append(Field("Needs", some(needs, _MAX_ROWS, "; ")))
+    for text in _baked_dims(report):
+        fields.append(Field("Pinned", text, "yellow"))
     assumed = []
     for assumption in report.assumptions:
         if assumption.basis == "branch":
@@ -251,6 +254,13 @@ def _constraints(report: Report) -> list[Row]:
             row.append(f"it accepts {constraint.examples}")
         rows.append(row)
     return rows
+
+
+def _baked_dims(report: Report) -> Iterator[str]:
+    flags = " ".join(f"--dynamic {shlex.quote(dim.flag)}" for dim in report.baked_dims)
+    for dim in report.baked_dims:
+        cause = f"the exporter wrote the traced size into {_node(dim.node)}"
+        yield f"{dim.name} is pinned to {dim.size} by mistake: {cause}; free it with {flags}"
 
 
 def _assumptions(report: Report) -> Iterator[Row]:

@@ -22,6 +22,7 @@ from symdims._inference.table import EquivalenceTable, SymbolSource
 from symdims._ops.tensor import Tensor
 from symdims._report import records
 from symdims._report.costs import cache_per_token, cost_of, heaviest
+from symdims._report.freeable import baked_dims
 from symdims._report.records import Report, node_ref, optional_ref
 from symdims._rewriter.worklist import Log
 from symdims._sizes.constraints import proves, simplest_constraints
@@ -75,6 +76,7 @@ def describe(annotations: Annotations, nodes: int) -> Report:
         cost=cost_of(costs, annotations),
         heaviest=tuple(heaviest(costs, annotations)),
         cache_bytes_per_token=cache_per_token(costs, annotations),
+        baked_dims=tuple(baked_dims(inferred)),
     )
 
 
@@ -83,6 +85,8 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
     model = after.inferred.model
     # Fused nodes are counted in the result, since one fusion may absorb another's node.
     counts = Counter((log.fused[node], node.op_type) for node in all_nodes(model.graph) if node in log.fused)
+    # A rewrite may remove the node that pinned a dim. The work is still compared at the original's size.
+    fixed_sizes = {name: size for name, size in report.equivalences.items() if isinstance(size, int)}
     failures = report.rule_failures
     if log.unfinished is not None:
         failures += (_conflict(log.unfinished.node, log.unfinished.message),)
@@ -91,7 +95,7 @@ def with_rewrites(report: Report, after: Annotations, log: Log, target: str | No
         rule_failures=failures,
         assumptions=_distinct([*report.assumptions, *_assumptions(after)], report.constraints, after),
         nodes_after=count_nodes(model),
-        cost_after=cost_of(CostModel(after.inferred), after),
+        cost_after=cost_of(CostModel(after.inferred).at(fixed_sizes), after),
         target=target,
         changes=tuple(map(stored_form, after.inferred.metadata.changes)),
         withheld=_names(after.withheld.renamed),

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from symdims._algebra.condition import show_condition
+from symdims._algebra.printer import PLAIN_NAME
 from symdims._errors import SymdimsError
 from symdims._inference.declared import declared_dims
 from symdims._inference.facts import Basis
-from symdims._report.records import Freeable
+from symdims._inference.result import Inference
+from symdims._report.records import BakedDim, Freeable, node_ref
+from symdims._rewriter.functions import inlined_copy
 from symdims._sizes.valid_sizes import conditions_of
-from symdims._transforms.dynamic.apply import FIRST_OPSET, free
+from symdims._transforms.dynamic.apply import FIRST_OPSET, fix_axes, free
 from symdims._transforms.dynamic.building import CannotFree
+from symdims._transforms.dynamic.pinned import PinnedDim, pinned_dims
 from symdims._transforms.dynamic.preparing import BEFORE_LENGTHS, simplified
 from symdims._transforms.dynamic.request import AxisNames, resolve
 from symdims._transforms.dynamic_length.propagation import free_lengths
@@ -53,6 +58,55 @@ def freeable_axes(model: ir.Model) -> Iterator[Freeable]:
                 groups.setdefault((dim, repeat), []).append((name, axis))
     if groups and model.opset_imports.get("", 0) >= FIRST_OPSET:
         yield from _freeable_lengths(model, shapes, list(groups.values()))
+
+
+def baked_dims(inferred: Inference) -> list[BakedDim]:
+    """Return the dims that are pinned by mistake: only Reshape targets hold their size, and can be rebuilt.
+
+    If weights or any other data have that size, the pin may be by design.
+    """
+    pinned = pinned_dims(inferred)
+    pinned = {name: pin for name, pin in pinned.items() if name not in inferred.user_assumptions.dims}
+    if not any(pin.node.op_type == "Reshape" for pin in pinned.values()):
+        return []
+    # One dim may need another to be free, and one that is pinned by design must not hide the others.
+    if len(pinned) > 1 and _frees_without_data(inferred.model, pinned):
+        names = list(pinned)
+    else:
+        names = [name for name, pin in pinned.items() if _frees_without_data(inferred.model, {name: pin})]
+    baked = []
+    for name in names:
+        pin = pinned[name]
+        flag = name if PLAIN_NAME.fullmatch(name) else _as_flags(_axes_of({name: pin}))[0]
+        baked.append(BakedDim(name, pin.size, node_ref(pin.node), flag))
+    return baked
+
+
+def _axes_of(pinned: Mapping[str, PinnedDim]) -> AxisNames:
+    """Name one axis of each dim. The dim's own name may be any text, which `--dynamic` does not take."""
+    axes: AxisNames = {}
+    for name, pin in pinned.items():
+        input_name, axis = pin.axes[0]
+        axes.setdefault(input_name, {})[axis] = re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+    return axes
+
+
+def _frees_without_data(model: ir.Model, pinned: Mapping[str, PinnedDim]) -> bool:
+    """Return whether the dims can be freed on a copy, with no constant extended or cut, and no new limit."""
+    model = inlined_copy(model)
+    try:
+        request = resolve(model, _axes_of(pinned))
+        if request.batches or not request.lengths:
+            free(model, request)
+            return bool(request.batches) and not request.lengths
+        if min(request.lengths.values()) < 2 or model.opset_imports.get("", 0) < FIRST_OPSET:
+            return False
+        fix_axes(model, request)
+        walk = free_lengths(simplified(model, BEFORE_LENGTHS), request.names, request.lengths)
+    except SymdimsError:
+        return False
+    still_pinned = pinned_dims(walk.inferred).keys() & request.lengths.keys()
+    return not walk.found.constants and not still_pinned
 
 
 def _freeable_lengths(model: ir.Model, shapes: InputShapes, groups: list[AxisGroup]) -> Iterator[Freeable]:

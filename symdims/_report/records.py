@@ -204,6 +204,16 @@ class Streaming:
 
 
 @dataclass(frozen=True)
+class BakedDim:
+    """This dim is declared dynamic, but the exporter wrote its traced size into `node`. `--dynamic` frees it."""
+
+    name: str
+    size: int
+    node: NodeRef
+    flag: str  # This is the value for `--dynamic`.
+
+
+@dataclass(frozen=True)
 class Check:
     """This says how the command line's verification ended."""
 
@@ -250,6 +260,7 @@ class Report:
     freeable: tuple[Freeable, ...] = ()  # Only inspecting fills this.
     streamable: tuple[Streamable, ...] = ()  # Only inspecting fills this.
     streaming: Streaming | None = None  # Only --stream fills this.
+    baked_dims: tuple[BakedDim, ...] = ()
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

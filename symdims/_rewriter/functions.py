@@ -13,7 +13,9 @@ import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._graph.walks import all_nodes, defined_values, is_used, nested_nodes, subgraphs
+from symdims._inference.annotate import forget_function_shapes
 from symdims._rewriter.context import optional_operand
+from symdims._rewriter.shadowing import rename_shadowing
 
 
 def inline_calls(model: ir.Model) -> None:
@@ -166,3 +168,13 @@ def _remove(graph: ir.Graph, call: ir.Node) -> None:
     for node in nested_nodes(call):
         node.resize_inputs(0)
     graph.remove(call, safe=True)
+
+
+def inlined_copy(model: ir.Model) -> ir.Model:
+    """Return a copy that has no functions and one value for each name. It shares the weights."""
+    copy = model.clone()
+    if copy.functions:
+        forget_function_shapes(copy)
+        inline_calls(copy)
+    rename_shadowing(copy.graph)
+    return copy

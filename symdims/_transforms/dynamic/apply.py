@@ -30,6 +30,7 @@ def free(model: ir.Model, request: AxesRequest, *, allow_empty: bool = False) ->
     with _freeing(*request.sizes):
         if model.opset_imports.get("", FIRST_OPSET) < FIRST_OPSET:
             raise CannotFree(f"that takes opset {FIRST_OPSET}: ask for a newer opset too")
+    fix_axes(model, request)
     # The export shows nothing about a size of 0. With `allow_empty`, that is a limit and no assumption.
     basis = Basis.EXPORT if allow_empty else Basis.NONEMPTY
     guesses: tuple[str, ...] = ()
@@ -44,6 +45,15 @@ def free(model: ir.Model, request: AxesRequest, *, allow_empty: bool = False) ->
     stored = Metadata.read(model)
     stored.changes.append(DynamicRecord(tuple(batches), tuple(lengths), guesses))
     stored.write(model)
+
+
+def fix_axes(model: ir.Model, request: AxesRequest) -> None:
+    """Declare the exported size on the axes to free. A pinned dim then is like any other fixed one."""
+    for value in model.graph.inputs:
+        for axis, name in request.names.get(value.name or "", {}).items():
+            if value.shape is not None:
+                value.shape = value.shape.copy()
+                value.shape[axis] = request.sizes[name]
 
 
 def _input_axes(model: ir.Model, request: AxesRequest, name: str) -> dict[str, list[int]]:

@@ -199,7 +199,7 @@ def concat(walk: LengthWalk, node: ir.Node) -> None:
 
 
 def indexing(walk: LengthWalk, node: ir.Node) -> None:
-    """Refuse constant indices into a free axis, unless they lie at its ends."""
+    """Doubt constant indices into a free axis, unless they lie at its ends. A later node may determine them."""
     before, array = walk.operand_dims(node), walk.array(operand(node, 1))
     if array is None or not before or (node, 1) in walk.found.constants:
         return
@@ -209,7 +209,7 @@ def indexing(walk: LengthWalk, node: ir.Node) -> None:
         columns, dims = [array], before[node.attributes.get_int("axis", 0) :]
     for indices, dim in zip(columns, dims):
         if walk.found.is_free(dim) and any(walk.found.position(i, dim) != i for i in np.unique(indices).tolist()):
-            raise CannotFree(_undetermined(node, 1, "picks positions of a free axis"))
+            walk.doubts.append(CannotFree(_undetermined(node, 1, "picks positions of a free axis")))
 
 
 def normalization(walk: LengthWalk, node: ir.Node) -> None:
