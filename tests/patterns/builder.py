@@ -74,6 +74,7 @@ class Graph:
         self.first_sizes = {}  # dims that have a given size in feed 0
         self.padding = {}  # the name of each mask of [batch, length], and its value at a padded position
         self.doubles_in_loop = False  # whether a tensor doubles in each iteration, so that sizes must stay small
+        self.is_traceable = True  # False if sizes that are folded into constants no longer show a length
         self.size_tests = set()  # outputs that only tell whether a size is 0
         self.is_idle = lambda sizes, feed: False  # whether an If around the whole model then gives constants
         self.loudest = 150.0  # the largest spread of ordinary data

@@ -119,7 +119,7 @@ def exported_case(g, about):
     dynamic_axes = fix_inputs(case.model.graph, g, tensors, freed, frees_batch)
     if not dynamic_axes:
         raise UnfitError
-    if is_static:
+    if is_static and (g.is_traceable or not freed):
         fold_sizes(case.model.graph, tensors)
     remaining = {name for node in case.model.graph.node for name in node.output}
     options = combined_options(g, tensors, chance=0.25) | {"dynamic_axes": dynamic_axes}

@@ -19,7 +19,7 @@ class Case:
     size_tests: list  # the outputs that only tell whether a size is 0
     about: str
     calls: list = field(default_factory=list)  # pairs of an entry point's name and its options
-    padding: dict = field(default_factory=dict)  # the name of each mask, and its value at a padded position
+    padding: dict = field(default_factory=dict)  # for each mask, its value at a padded position; None for either
 
 
 NOTES = [each.name for each in fields(Case) if each.name not in ("model", "source", "feeds")]

@@ -50,6 +50,8 @@ DISTURBANCES = {
     disturbances.pass_input_through: 0.06,
     disturbances.declare_shapes: 0.12,
 }
+# If `1 - mask` becomes `1 * mask`, the other number marks the padding.
+MAY_INVERT_MASKS = (disturbances.change_operator, disturbances.swap_operands, disturbances.change_constant)
 
 
 class NeverRunsError(Exception):
@@ -115,5 +117,7 @@ def generate(seed):
             except UnfitError:
                 continue
             applied.append(disturb.__name__)
+            if disturb in MAY_INVERT_MASKS:
+                g.padding = dict.fromkeys(g.padding)
             break
     return g, tensors, applied

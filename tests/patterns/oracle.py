@@ -258,9 +258,10 @@ class Judge:
         masks = self.case.padding if self.options.get("pack") else {}
         is_filled = (actual == 0) | ((actual == LOWERED) & (expected < 0.9 * LOWERED))
         for name, padding in masks.items():
-            for is_padded in padded_positions(actual.shape, self.reference.feeds[index][name] == padding):
-                if not (wrong & ~(is_padded & is_filled)).any():
-                    return True
+            for number in (0, 1) if padding is None else (padding,):
+                for is_padded in padded_positions(actual.shape, self.reference.feeds[index][name] == number):
+                    if not (wrong & ~(is_padded & is_filled)).any():
+                        return True
         return False
 
     def excuse(self, index, slot, actual, optimized):

@@ -314,6 +314,7 @@ def scalar_sizes(g):
 
 @pattern(drops="Equal")
 def crop_by_computed_amount(g):
+    g.is_traceable = False  # it would give the very file that `x[:, :-1]` gives
     x = g.input("batch", "seq")
     amount = g.Mod(g.size(x, 1), [g.pick(2, 3)]) - [g.mostly(0, 1)]
     is_none = g.Equal(amount, [g.mostly(0, 1)])
