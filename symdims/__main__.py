@@ -12,16 +12,25 @@ def main() -> int:
         # There is nothing to clean up yet, and an interrupted import fails with a traceback.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
-        from symdims import _cli
+        _answer_help()
+        from symdims._cli import command
     except (MemoryError, ImportError, OSError) as error:  # A library that does not fit is an ImportError.
         cause = " ".join(str(error).split())[-300:] or "out of memory"
         print(f"symdims: cannot start: {cause}", file=sys.stderr)
         return 2
     signal.signal(signal.SIGINT, on_ctrl_c)
     try:
-        return _cli.main()
+        return command.main()
     finally:
         _drop_unwritable_output()
+
+
+def _answer_help() -> None:
+    """Answer `--help` and `--version` before onnx is imported, which takes a second."""
+    if sys.argv[1:] in (["-h"], ["--help"], ["--version"]):
+        from symdims._cli.flags import make_parser
+
+        make_parser().parse_args()
 
 
 def _open_closed_streams() -> None:

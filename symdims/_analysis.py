@@ -16,6 +16,7 @@ from symdims._algebra.expr import Dim, substitute
 from symdims._benchmark.fit import largest_fit
 from symdims._cost.model import CostModel
 from symdims._errors import SymdimsError
+from symdims._files.conversion import pausing_collector
 from symdims._graph.walks import defined_values
 from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import checked_sizes, list_dims
@@ -55,6 +56,7 @@ class Analysis:
         self._constraints: dict[int, Constraints] = {}  # The key is the number of facts.
 
     @cached_property
+    @pausing_collector
     def report(self) -> Report:
         """This holds all that `--report` writes. Its first use optimizes a copy of the model."""
         copy = Inference(self._inferred.model.clone(), self._inferred.user_assumptions)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from typing_extensions import Unpack
 
 from symdims._analysis import Analysis
-from symdims._files.conversion import Model, changed, to_ir
+from symdims._files.conversion import Model, changed, pausing_collector, to_ir
 from symdims._inference.annotate import annotate
 from symdims._inference.result import Inference
 from symdims._ops.registry import Function, rule
@@ -101,6 +101,7 @@ def stream(model: Model, dim: str, **keywords: Unpack[OptimizeOptions]) -> tuple
 
 
 @takes(OptimizeOptions)
+@pausing_collector
 def analyze(model: ir.Model | onnx.ModelProto, **keywords: Unpack[OptimizeOptions]) -> Analysis:
     """Infer without changing `model`, and return the facts to query. The arguments are those of `optimize`."""
     return Analysis(snapshot(to_ir(model)), options_of(**keywords))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from symdims._cli import main
+from symdims._cli.command import main
 from symdims._ops.registry import OPERATORS
 from tests.support import TESTDATA
 

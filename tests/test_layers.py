@@ -9,7 +9,7 @@ import symdims
 
 PACKAGE = Path(symdims.__file__).parent
 LAYERS = [
-    {"_errors", "_version"},
+    {"_errors", "_progress", "_version"},
     {"_algebra", "_graph", "_ort.child"},
     {"_transforms.records"},  # What a transform must give is stated apart from the code that applies it.
     {"_inference.table", "_inference.facts"},

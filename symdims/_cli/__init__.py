@@ -1,5 +1,1 @@
-"""The command line."""
-
-from symdims._cli.command import main
-
-__all__ = ["main"]
+"""This package is the command line. `command.main` carries it out."""

@@ -24,8 +24,9 @@ from symdims._inference.input_dims import InputDims
 from symdims._inference.result import Inference
 from symdims._options import options_of
 from symdims._pipeline import apply_transforms, infer_for_writing, snapshot
+from symdims._transforms.dynamic import EVERY_INPUT
 from symdims._transforms.dynamic.building import name_axes
-from symdims._transforms.dynamic.request import EVERY_INPUT, resolve
+from symdims._transforms.dynamic.request import resolve
 from symdims._transforms.keep import names_a_tensor
 from symdims._verify import read_feeds
 from symdims._verify.inputs.feeds import checked_feeds

@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Protocol, TextIO, cast
 
 from rich.cells import cell_len, set_cell_size
+from rich.columns import Columns
 from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
 from rich.text import Text
 
 from symdims._cli.wrapping import wrapped
+from symdims._progress import PROGRESS, Progress
 
 Row = Sequence[str]
 
 _INDENT = 2
 _LABEL_WIDTH = 9
+_LONG_SECONDS = 2
 
 
 def printable(text: str) -> str:
@@ -100,6 +106,22 @@ class _TolerantStream:
         return getattr(self._stream, name)
 
 
+class _Activity:
+    """This line says what is being done. After two seconds, it also shows the counts and the elapsed time."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._start = time.monotonic()
+        self.progress = Progress()
+
+    def __rich__(self) -> Text:
+        seconds = time.monotonic() - self._start
+        if seconds < _LONG_SECONDS:
+            return Text(self._name)
+        counts = [f"{count:,} {name}" for name, count in asdict(self.progress).items() if count]
+        return Text(f"{self._name}: {', '.join([*counts, f'{seconds:.0f} s'])}")
+
+
 class Terminal:
     def __init__(self) -> None:
         self.quiet = False
@@ -130,5 +152,10 @@ class Terminal:
         if self.quiet or not self._err.is_terminal:
             yield
             return
-        with self._err.status(Text(printable(activity)), spinner="line"):
-            yield
+        status = _Activity(printable(activity))
+        token = PROGRESS.set(status.progress)
+        try:
+            with Live(Columns([Spinner("line"), status]), console=self._err, transient=True, refresh_per_second=8):
+                yield
+        finally:
+            PROGRESS.reset(token)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from symdims._algebra.printer import PLAIN_NAME
-from symdims._transforms.dynamic.request import EVERY_INPUT
+from symdims._transforms.dynamic import EVERY_INPUT
 
 _Item = TypeVar("_Item")
 

@@ -33,7 +33,7 @@ def to_ir(model: ir.Model | onnx.ModelProto) -> ir.Model:
 
 
 class _CollectorPause(ContextDecorator):
-    """A graph is many small objects that stay alive, and searching them for garbage takes an eighth of the time.
+    """A graph is many small objects that stay alive, and searching them for garbage takes up to a third of the time.
 
     The collector belongs to the process, so the first of overlapping calls notes its state and the last restores it.
     """
@@ -54,7 +54,10 @@ class _CollectorPause(ContextDecorator):
                 gc.enable()
 
 
-@_CollectorPause()
+pausing_collector = _CollectorPause()
+
+
+@pausing_collector
 def changed(model: Model, change: Callable[[ir.Model], object]) -> Model:
     """An `ir.Model` is changed in place and returned; a proto gives a new proto."""
     converted = to_ir(model)

@@ -47,9 +47,9 @@ def read_proto(path: Path) -> onnx.ModelProto:
     try:
         return _parse_binary(content)  # Whatever the extension says: text never passes for a binary model.
     except SymdimsError:
-        if _format_of(path) == "protobuf":
+        if format_of(path) == "protobuf":
             raise
-    return _parse_text(content, _format_of(path))
+    return _parse_text(content, format_of(path))
 
 
 def is_model(path: Path) -> bool:
@@ -68,7 +68,7 @@ def has_model_suffix(path: Path) -> bool:
 
 def encode(proto: onnx.ModelProto, path: Path) -> bytes:
     """Serialize a model in the format that the extension of `path` names."""
-    file_format = _format_of(path)
+    file_format = format_of(path)
     try:
         content: bytes = onnx.serialization.registry.get(file_format).serialize_proto(proto)
         if file_format == "onnxtxt":  # Its printer writes some tensors in a way that its parser rejects.
@@ -78,7 +78,7 @@ def encode(proto: onnx.ModelProto, path: Path) -> bytes:
     return content
 
 
-def _format_of(path: Path) -> str:
+def format_of(path: Path) -> str:
     return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import mmap
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
+from symdims._files.conversion import pausing_collector
 from symdims._files.errors import reporting
 from symdims._files.formats import IR_VERSION_TAG, LFS_POINTER, has_model_suffix, hide_maps, identify, read_proto
 from symdims._files.paths import is_same, real
@@ -19,11 +21,13 @@ from symdims._graph.tensor_slots import tensor_slots
 from symdims._graph.validation import from_proto
 
 _MAX_GRAPH_BYTES = 10**8  # A larger model file is taken to hold its own weights.
+_MAX_QUICK_BYTES = 10**6  # A smaller one is parsed in no time.
 _TENSOR, _TENSORS = onnx.AttributeProto.TENSOR, onnx.AttributeProto.TENSORS
 _GRAPH, _GRAPHS = onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS
 _DATA_TYPES = {int(dtype): dtype for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED}
 
 
+@pausing_collector
 def load(path: str | os.PathLike[str]) -> ir.Model:
     """Read a binary or text model. External data is checked but stays on disk; the graph's structure is not checked."""
     path = Path(path)
@@ -119,12 +123,22 @@ class DataFiles:
 def data_paths(model_path: Path) -> set[Path]:
     """Return the data files that a model file refers to: none if it is missing or is not a model."""
     try:
+        if not _mentions_location(model_path):
+            return set()
         proto = read_proto(model_path)
     except (OSError, SymdimsError):
         return set()
     external = (tensor for tensor in stored_tensors(proto) if tensor.data_location == tensor.EXTERNAL)
     locations = {_entries(tensor).get("location") for tensor in external}
     return {model_path.parent / location for location in locations if location and _is_path(location)}
+
+
+def _mentions_location(path: Path) -> bool:
+    """Search a file for the key that every external tensor has, which is far quicker than parsing its weights."""
+    if not path.is_file() or path.stat().st_size <= _MAX_QUICK_BYTES:
+        return True
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b"location") >= 0
 
 
 def data_used_by(files: Iterable[Path]) -> list[Path]:

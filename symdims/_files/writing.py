@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+from collections import Counter
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import BinaryIO
@@ -11,11 +12,13 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._files.formats import encode, restore_maps
+from symdims._files.formats import encode, format_of, restore_maps
+from symdims._files.large_models import write_binary
 from symdims._graph.tensor_slots import TensorSlot, tensor_slots
 
 MAX_INLINE_BYTES = 2 * 10**9  # This leaves room for the graph under protobuf's limit of 2 GiB.
 MIN_EXTERNAL_BYTES = 1024  # Shape inference cannot read external data, so axes and shapes must stay inline.
+_LARGE_BYTES = 2**18  # A weight of this size does not go through protobuf.
 
 # A store puts a tensor into a data file, and returns the location and the offset.
 Store = Callable[[ir.TensorProtocol], tuple[str, int]]
@@ -35,7 +38,7 @@ class Writer:
 
         Tensors that already lie in files under `reuse_data_in` are referred to there, not copied.
         """
-        data_writer = _DataWriter(path.with_name(data_name), reuse_data_in)
+        data_writer = DataWriter(path.with_name(data_name), reuse_data_in)
         self.write_with(path, data_writer.store, external=external)
 
     def write_with(self, path: Path, store: Store, *, external: bool) -> None:
@@ -43,10 +46,15 @@ class Writer:
         total_bytes = sum(slot.tensor.nbytes for slot in self._slots)
         if self.data_paths or total_bytes > MAX_INLINE_BYTES:
             external = True
+        large = {} if external or format_of(path) != "protobuf" else self._large_weights()
+        large_tensors = set(map(id, large.values()))
         with contextlib.ExitStack() as cleanup:
             for slot in self._slots:
                 try:
-                    stand_in = _stand_in(slot, store if external else None)
+                    if id(slot.tensor) in large_tensors:
+                        stand_in = _with_content(slot.tensor, None)
+                    else:
+                        stand_in = _stand_in(slot, store if external else None)
                 except (FileNotFoundError, ValueError) as error:
                     raise SymdimsError(f"tensor {slot.tensor.name!r} is unreadable: {error}") from error
                 if stand_in is not slot.tensor:
@@ -57,14 +65,31 @@ class Writer:
             except ir.serde.SerdeError as error:
                 raise SymdimsError(f"the model cannot be serialized: {_root_cause(error)}") from error
         restore_maps(proto.graph)
-        path.write_bytes(encode(proto, path))
+        if large:
+            with path.open("wb") as file:
+                write_binary(proto, large, file)
+        else:
+            path.write_bytes(encode(proto, path))
+
+    def _large_weights(self) -> dict[str, ir.TensorProtocol]:
+        """Return the large initializers of the main graph, but for those whose tensor is also used elsewhere."""
+        uses = Counter(map(id, self.tensors))
+        large = {}
+        for name, value in self._model.graph.initializers.items():
+            tensor = value.const_value
+            if tensor is not None and tensor.dtype != ir.DataType.STRING and tensor.nbytes >= _LARGE_BYTES:
+                if uses[id(tensor)] == 1:
+                    large[name] = tensor
+        return large
 
 
-class _DataWriter:
+class DataWriter:
     """This appends tensors to a data file, which it creates for the first one."""
 
-    def __init__(self, path: Path, reuse_data_in: Path | None) -> None:
+    def __init__(self, path: Path, reuse_data_in: Path | None, base: Path | None = None) -> None:
+        """Locations are relative to `base`, by default the folder of `path`."""
         self._path = path
+        self._location = path.relative_to(base or path.parent).as_posix()
         self._reuse_data_in = reuse_data_in
         self._offsets: dict[Hashable, int] = {}  # Tied weights are written once.
 
@@ -80,7 +105,7 @@ class _DataWriter:
             if not self._offsets:
                 self._path.write_bytes(b"")
             self._offsets[key] = append(tensor, self._path)
-        return self._path.name, self._offsets[key]
+        return self._location, self._offsets[key]
 
 
 def append(tensor: ir.TensorProtocol, path: Path) -> int:
@@ -102,7 +127,6 @@ def _stand_in(slot: TensorSlot, store: Store | None) -> ir.TensorProtocol:
     if tensor.dtype == ir.DataType.STRING:
         return tensor
     is_external = isinstance(tensor, ir.ExternalTensor)
-    stand_in: ir.TensorProtocol
     if store and (slot.is_weight or is_external) and tensor.nbytes >= MIN_EXTERNAL_BYTES:
         location, offset = store(tensor)
         shape = ir.Shape(tensor.shape.numpy())
@@ -110,19 +134,24 @@ def _stand_in(slot: TensorSlot, store: Store | None) -> ir.TensorProtocol:
         stand_in = ir.ExternalTensor(
             location, offset, tensor.nbytes, tensor.dtype, shape=shape, name=name, doc_string=tensor.doc_string
         )
-    elif is_external or tensor.metadata_props:  # onnx_ir would write a loaded tensor's metadata twice.
+        stand_in.metadata_props.update(tensor.metadata_props)
+        return stand_in
+    if is_external or tensor.metadata_props:  # onnx_ir would write a loaded tensor's metadata twice.
         content = io.BytesIO()
         _copy(tensor, content)
-        proto = onnx.TensorProto(
-            name=tensor.name,
-            doc_string=tensor.doc_string or None,
-            data_type=tensor.dtype,
-            dims=tensor.shape.numpy(),
-            raw_data=content.getvalue(),
-        )
-        stand_in = ir.serde.TensorProtoTensor(proto)
-    else:
-        return tensor
+        return _with_content(tensor, content.getvalue())
+    return tensor
+
+
+def _with_content(tensor: ir.TensorProtocol, content: bytes | None) -> ir.TensorProtocol:
+    proto = onnx.TensorProto(
+        name=tensor.name,
+        doc_string=tensor.doc_string or None,
+        data_type=tensor.dtype,
+        dims=tensor.shape.numpy(),
+        raw_data=content,
+    )
+    stand_in = ir.serde.TensorProtoTensor(proto)
     stand_in.metadata_props.update(tensor.metadata_props)
     return stand_in
 

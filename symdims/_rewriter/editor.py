@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -61,6 +62,7 @@ class Editor:
         self.memo: dict[Hashable, Any] = {}
         self.frozen = frozen
         self._names = NameGenerator(model.graph)
+        self._removed: list[ir.Node] | None = None
 
         # Each node that may run has a position, and the positions sort in the order of execution.
         self.positions: dict[ir.Node, tuple[float, ...]] = {}
@@ -244,6 +246,8 @@ class Editor:
             if value is None:
                 continue
             node = value.producer()
+            if node is None and not value.is_initializer():
+                continue
             uses = value.uses()
             if uses or value.is_graph_output():
                 # Many rules ask for a sole reader, so they may match now.
@@ -260,8 +264,30 @@ class Editor:
                     self.edits += 1
             elif node.graph is not None and not any(map(is_used, node.outputs)):
                 pending += self._detach(node)
-                node.graph.remove([node])
+                self._remove(node, node.graph)
                 self.edits += 1
+
+    def _remove(self, node: ir.Node, graph: ir.Graph) -> None:
+        if self._removed is None or graph is not self.model.graph:
+            graph.remove([node])
+        else:
+            node.graph = None
+            self._removed.append(node)
+
+    @contextmanager
+    def removing_at_once(self) -> Iterator[None]:
+        """Let dead nodes stay in the main graph's list until the block ends. Nothing may iterate over it meanwhile.
+
+        onnx-ir reads all outputs of a graph for each removal, and a decoder with a cache has hundreds.
+        """
+        removed = self._removed = []
+        try:
+            yield
+        finally:
+            self._removed = None
+            for node in removed:
+                node.graph = self.model.graph
+            self.model.graph.remove(removed)
 
     def _detach(self, node: ir.Node) -> list[ir.Value | None]:
         """Make `node` and its subgraphs read nothing, and return what they read from outside."""

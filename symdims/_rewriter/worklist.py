@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from symdims._progress import PROGRESS
 from symdims._rewriter.budget import OverBudget
 from symdims._rewriter.context import RewriteContext, Rule
 from symdims._rewriter.editor import Editor
@@ -28,6 +30,7 @@ class Walk(NamedTuple):
 # The keys are the names that `skip` takes, in the order in which they are tried on a node.
 RuleSet: TypeAlias = Mapping[str, Sequence[Rule]]
 Stage: TypeAlias = RuleSet | Walk
+_Plans: TypeAlias = Generator[tuple[str, Plan], None, None]  # Each plan comes with its rule's name.
 
 
 def names_in(stages: Sequence[Stage]) -> list[str]:
@@ -91,8 +94,12 @@ class _Worklist:
                 found += [(name, rule) for rule in family if op in rule.anchors or not rule.anchors]
         return found
 
-    def plans(self) -> Iterator[tuple[str, Plan]]:
+    def plans(self) -> _Plans:
         """Yield the rules' plans, for the earliest node first. Each commit may touch more nodes."""
+        with self._editor.removing_at_once():
+            yield from self._plans()
+
+    def _plans(self) -> Iterator[tuple[str, Plan]]:
         editor = self._editor
         positions = editor.positions
         touched = editor.touched
@@ -144,7 +151,7 @@ def _source_ops(node: ir.Node) -> list[str]:
 
 def run_to_fixpoint(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
     """Run the first stage that has not seen the model as it is now, until there is no such stage."""
-    runs: list[Callable[[], Iterator[tuple[str, Plan]]]] = []
+    runs: list[Callable[[], _Plans]] = []
     for stage in stages:
         if not isinstance(stage, Walk):
             runs.append(_Worklist(editor, stage, log).plans)
@@ -153,21 +160,23 @@ def run_to_fixpoint(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
 
     edits_seen = dict.fromkeys(runs, -1)
     while stale := [run for run in runs if edits_seen[run] != editor.edits]:
-        for name, plan in stale[0]():
-            if name != GUARD and _is_refused(editor, name, plan, log):
-                continue
-            if log.edits_left <= 0:
-                log.unfinished = Unfinished(name, plan.anchor)
-                return
-            before = editor.edits
-            editor.commit(plan, name)
-            if editor.edits != before:
-                log.edits_left -= 1
-            log.note_fused(editor, plan, name)
+        with closing(stale[0]()) as plans:
+            for name, plan in plans:
+                if name != GUARD and _is_refused(editor, name, plan, log):
+                    continue
+                if log.edits_left <= 0:
+                    log.unfinished = Unfinished(name, plan.anchor)
+                    return
+                before = editor.edits
+                editor.commit(plan, name)
+                if editor.edits != before:
+                    log.edits_left -= 1
+                    PROGRESS.get().rewrites += 1
+                log.note_fused(editor, plan, name)
         edits_seen[stale[0]] = editor.edits
 
 
-def _plans_of_walk(editor: Editor, walk: Walk) -> Iterator[tuple[str, Plan]]:
+def _plans_of_walk(editor: Editor, walk: Walk) -> _Plans:
     for plan in walk.plans(editor):
         yield walk.name, plan
 

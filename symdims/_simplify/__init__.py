@@ -25,6 +25,8 @@ from symdims._simplify import (
 SIMPLIFICATIONS: tuple[Stage, ...] = (
     Walk("constants", redundancy.share_initializers),
     Walk("constants", redundancy.lift_constants),
+    # Each layer of an export repeats the same shape arithmetic. Merged first, it is simplified only once.
+    Walk("duplicates", redundancy.merge_duplicates_at_first),
     {
         "unused": [redundancy.drop_unused],
         GUARD: EARLY_GUARDS,

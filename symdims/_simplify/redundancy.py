@@ -134,6 +134,17 @@ def merge_duplicate(context: RewriteContext) -> Plan | None:
     return None
 
 
+def merge_duplicates_at_first(editor: Editor) -> Iterator[Plan]:
+    """Merge the duplicates of the model as it came. Later ones are left to `merge_duplicate`."""
+    if editor.memo.get("duplicates"):
+        return
+    for node in list(editor.positions):
+        if node in editor.positions and editor.kind(node):
+            plan = merge_duplicate.apply(RewriteContext(editor, node))
+            if plan is not None:
+                yield plan
+
+
 def _can_replace(facts: GraphFacts, later: ir.Value, first: ir.Value) -> bool:
     """Return whether `first` may take the place of its duplicate `later`."""
     dtype = facts[later].dtype

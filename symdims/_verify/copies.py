@@ -15,7 +15,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims._cost.model import weight_bytes
-from symdims._files.writing import Writer
+from symdims._files.writing import DataWriter, Writer
 from symdims._graph.walks import all_nodes
 from symdims._ops import RANDOM
 
@@ -31,9 +31,11 @@ class Copies:
 
     def __init__(self, model: ir.Model, folder: Path) -> None:
         self.model = model
-        self.whole = Path(tempfile.mkdtemp(dir=folder)) / "model.onnx"
-        # Data is copied: ONNX Runtime refuses a symlink to it, and onnx a file that has a hard link.
-        Writer(model).write(self.whole, "model.onnx.data", external=weight_bytes(model) > _MAX_INLINE_BYTES)
+        self.whole = Path(tempfile.mkdtemp(dir=folder)).resolve() / "model.onnx"
+        # The child looks data up from the root, so external data stays where it is.
+        root = Path(self.whole.anchor)
+        data = DataWriter(self.whole.with_name("model.onnx.data"), reuse_data_in=root, base=root)
+        Writer(model).write_with(self.whole, data.store, external=weight_bytes(model) > _MAX_INLINE_BYTES)
         graphs = [model.graph, *(function.graph for function in model.functions.values())]
         self.random = {  # The operator of each random node, by the name of its output.
             node.outputs[0].name: node.op_type

@@ -10,6 +10,7 @@ from typing import Any
 
 from symdims._ort.child.process import Child, Ended, NotStarted, Refused
 from symdims._ort.child.version import runtime_version
+from symdims._progress import PROGRESS
 from symdims._verify.inputs.feeds import Feed
 from symdims._verify.result import Unverifiable
 
@@ -59,7 +60,7 @@ class Runtime:
 
     def open_for_timing(self, path: Path, *, profiled: bool = False) -> None:
         """With default options, but on one thread."""
-        self._open(str(path), True, True, profiled)
+        self._open(str(path), True, True, str(path.with_name("profile")) if profiled else "")
 
     def time(self, feed: Feed, warm_ups: int) -> float:
         """The seconds of one run."""
@@ -118,15 +119,17 @@ class Runtime:
 
     def _open(self, *model: Any) -> None:
         self._model = None
-        self._ask(("open", *model), LOAD_SECONDS)
+        self._ask(("open_copy", *model), LOAD_SECONDS)
         self._model = model
 
     def _revive(self) -> None:
         if not self._child.is_alive:  # The last run ended it.
             assert self._model is not None
-            self._ask(("open", *self._model), LOAD_SECONDS)
+            self._ask(("open_copy", *self._model), LOAD_SECONDS)
 
     def _ask(self, request: tuple[Any, ...], seconds: float) -> Any:
+        if request[0] != "open_copy":
+            PROGRESS.get().runs += 1
         seconds_left = self._total_seconds - self._child.busy_seconds
         if seconds_left <= 0:
             raise OutOfTime

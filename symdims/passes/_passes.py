@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from typing_extensions import Unpack
 
+from symdims._files.conversion import pausing_collector
 from symdims._graph import validation
 from symdims._graph.walks import all_nodes, defined_values
 from symdims._inference.annotate import annotate, with_dims
@@ -35,6 +36,7 @@ class PassResult(ir.passes.PassResult):
 class _ReportingPass(ir.passes.InPlacePass):
     """This tells type checkers that the result has a report."""
 
+    @pausing_collector
     def __call__(self, model_or_result: ir.Model | ir.passes.PassResult, /) -> PassResult:
         result = super().__call__(model_or_result)
         assert isinstance(result, PassResult)

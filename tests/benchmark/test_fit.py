@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import symdims
-from symdims._cli import main
+from symdims._cli.command import main
 from tests.benchmark.measure import about, share_of_budget
 from tests.support import parse
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import symdims
-from symdims._cli import main
+from symdims._cli.command import main
 from tests.benchmark.measure import about
 from tests.support import TESTDATA, feed, load, parse, session
 

@@ -1,6 +1,6 @@
 import pytest
 
-from symdims._cli import main
+from symdims._cli.command import main
 
 
 @pytest.fixture

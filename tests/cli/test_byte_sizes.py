@@ -3,7 +3,7 @@ import argparse
 import onnx
 import pytest
 
-from symdims._cli import main
+from symdims._cli.command import main
 from symdims._cli.values import byte_size
 from tests.support import op_counts, parse
 

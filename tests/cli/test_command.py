@@ -1,4 +1,6 @@
+import io
 import json
+import re
 import subprocess
 import sys
 
@@ -7,6 +9,10 @@ import onnx
 import pytest
 
 import symdims
+from symdims._cli import terminal
+from symdims._cli.command import main
+from symdims._cli.flags import make_parser
+from symdims._ort.targets import TARGETS
 from symdims._rewriter.context import on
 from symdims.fusions._rules import FUSIONS
 from tests.support import TESTDATA, load, op_counts, parse, shapes
@@ -149,13 +155,27 @@ def test_a_reader_that_stops_early_does_not_change_the_status():
 
 
 @pytest.mark.parametrize(("flag", "expected"), [("--help", "examples:"), ("--version", symdims.__version__)])
-def test_help_and_version_import_neither_onnxscript_nor_onnxruntime(flag, expected):
+def test_help_and_version_import_nothing_of_onnx(flag, expected):
     command = [sys.executable, "-X", "importtime", "-m", "symdims", flag]
     done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=TESTDATA.parent)
     assert expected in done.stdout
     assert "symdims._cli" in done.stderr
-    assert "onnxscript" not in done.stderr
-    assert "onnxruntime" not in done.stderr
+    assert not re.search(r"\| +(onnx|numpy|rich)", done.stderr)
+
+
+def test_the_flag_takes_every_target():
+    assert f"--target {{{','.join(TARGETS)}}}" in make_parser().format_help()
+
+
+def test_long_work_shows_its_counts_and_time(monkeypatch, tmp_path):
+    screen = io.StringIO()
+    screen.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(terminal, "_LONG_SECONDS", 0)
+    assert main([str(TESTDATA / "corpus/bert.ts.onnx"), str(tmp_path / "out.onnx")]) == 0
+    assert re.search(r"Optimizing: [1-9]\d* rewrites, \d+ s", screen.getvalue())
+    assert re.search(r"Verifying: [1-9]\d* runs, \d+ s", screen.getvalue())
 
 
 def test_suggested_flags_can_be_pasted_from_a_narrow_screen(run, monkeypatch):

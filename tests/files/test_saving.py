@@ -7,8 +7,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from symdims import _files
 from symdims._errors import SymdimsError
 from symdims._files import check_target, load, save, writing
+from tests.support import parse, session
 
 
 def contents(folder):
@@ -215,3 +217,17 @@ def test_a_copy_of_the_earlier_output_keeps_its_data(tmp_path, write_model, run)
     backup.write_bytes(output.read_bytes())
     save(load(source), output, source=source)
     assert (run(output), run(backup)) == (2222, 1111)
+
+
+def test_large_weights_are_written_as_protobuf_would(tmp_path):
+    weights = {"w": np.arange(2**17, dtype="f4"), "half": np.ones(2**18 + 1, "f2"), "small": np.ones(3, "f4")}
+    proto = parse("g (float[n] x) => (float[n] y) { y = Add(x, w) }", **weights)
+    proto.graph.initializer[0].doc_string = "a weight"
+    proto.graph.initializer[0].metadata_props.add(key="kind", value="large")
+    proto.metadata_props.add(key="author", value="somebody")
+    onnx.save(proto, tmp_path / "in.onnx")
+    _files.save(_files.load(tmp_path / "in.onnx"), tmp_path / "out.onnx", source=None)
+    written = onnx.load(tmp_path / "out.onnx")
+    assert list(written.graph.initializer) == list(proto.graph.initializer)
+    assert written.metadata_props == proto.metadata_props
+    assert session(written).run(None, {"x": weights["w"]})[0][-1] == 2 * weights["w"][-1]

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import symdims
-from symdims._cli import main
+from symdims._cli.command import main
 from tests.old_runtime import session_or_skip
 from tests.support import assert_same_outputs, feed, parse, session
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 import symdims
-from symdims._cli import main
+from symdims._cli.command import main
 from symdims.passes import OptimizePass
 from tests.support import assert_same_outputs, feed, load, op_counts, parse, shapes, stored_feeds
 

@@ -6,7 +6,7 @@ import pytest
 
 import symdims
 from symdims import SymdimsError, verify
-from symdims._cli import main
+from symdims._cli.command import main
 from tests.support import parse
 from tests.verify.support import assert_mismatch, said, unary
 

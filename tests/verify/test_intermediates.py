@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from symdims import verify
-from symdims._cli import main
+from symdims._cli.command import main
 from tests.support import parse
 from tests.verify.support import added_by, assert_mismatch, reordered, said, scalars, unary
 

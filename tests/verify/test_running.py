@@ -11,9 +11,11 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+import symdims
 from symdims import SymdimsError, _files
 from symdims._verify import runtime, verify
 from symdims._verify.comparison.judging import Noise
+from symdims._verify.copies import Copies
 from tests.support import parse
 
 DENSE = "g (float[n,32] x) => (float[n,32] y) { y = MatMul(x, w) }"
@@ -92,3 +94,12 @@ def test_a_folder_that_cannot_be_removed_hides_no_mismatch(tmp_path, monkeypatch
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr("os.rmdir", busy)
     assert verify(parse(PLAIN), parse(PLAIN.replace("Identity", "Neg"))).status == "mismatch"
+
+
+def test_external_data_is_read_where_it_is(tmp_path):
+    model = parse("g (float[n,512] x) => (float[n,512] y) { y = MatMul(x, w) }", w=(512, 512))
+    (tmp_path / "models").mkdir()
+    onnx.save(model, path := tmp_path / "models/m.onnx", save_as_external_data=True, location="weights")
+    copies = Copies(_files.load(path), tmp_path)
+    assert [file.name for file in copies.whole.parent.iterdir()] == ["model.onnx"]
+    assert symdims.verify(path, symdims.optimize(_files.load(path)))

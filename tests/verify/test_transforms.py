@@ -8,7 +8,7 @@ import pytest
 
 import symdims
 from symdims import SymdimsError, verify
-from symdims._cli import main
+from symdims._cli.command import main
 from symdims._rewriter.plan import new
 from symdims._transforms import keep
 from symdims._transforms.pack import apply as pack

@@ -18,20 +18,34 @@ _LEAST_SECONDS = 0.01  # Of one timing.
 _clock = time.perf_counter if os.name == "nt" else time.process_time
 
 
-def _open(model: str | bytes, default_options: bool, one_thread: bool = False, profiled: bool = False) -> Any:
+def _open(model: str | bytes, default_options: bool, one_thread: bool = False, profile: str = "") -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.intra_op_num_threads = 1 if one_thread else 0
-    options.enable_profiling = profiled
+    options.enable_profiling = bool(profile)
+    options.profile_file_prefix = profile
     if not default_options:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_mem_reuse = options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         # This order runs a Shape node as soon as it can, so that a probe keeps no tensor alive.
         options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     return ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+
+
+def _open_copy(path: str, *settings: Any) -> Any:
+    """Open a model whose data files are given from the root of the file system, and may lie anywhere below it.
+
+    Given a path, ONNX Runtime would only take data from the model's folder. Given bytes, it uses the working folder.
+    """
+    own_folder = os.getcwd()
+    os.chdir(Path(path).anchor)
+    try:
+        return _open(Path(path).read_bytes(), *settings)
+    finally:
+        os.chdir(own_folder)
 
 
 def _run(session: Any, feed: dict[str, Any]) -> Any:
@@ -94,6 +108,7 @@ def _trace(session: Any, feeds: list[dict[str, Any]], runs: int) -> str:
     return os.path.abspath(str(session.end_profiling()))
 
 
+_OPENERS: dict[str, Any] = {"open": _open, "open_copy": _open_copy}
 _COMMANDS: dict[str, Any] = {
     "run": _run,
     "evaluate": _evaluate,
@@ -135,9 +150,9 @@ def _serve() -> None:
     while True:
         command, *arguments = requests.get()
         try:
-            if command == "open":
+            if command in _OPENERS:
                 session = None  # Free the last model first.
-                session, outputs = _open(*arguments), None
+                session, outputs = _OPENERS[command](*arguments), None
             else:
                 outputs = _COMMANDS[command](session, *arguments)
             reply = pickle.dumps((None, outputs), pickle.HIGHEST_PROTOCOL)

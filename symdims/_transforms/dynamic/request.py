@@ -15,12 +15,12 @@ from symdims._algebra.printer import PLAIN_NAME
 from symdims._errors import SymdimsError
 from symdims._inference.declared import declared_dims
 from symdims._inference.result import Inference
+from symdims._transforms.dynamic import EVERY_INPUT
 from symdims._transforms.dynamic.pinned import PinnedDim, pinned_dims, pinned_product
 
 DynamicAxes: TypeAlias = "Mapping[str, Mapping[int, str] | Sequence[int]]"
 AxisNames: TypeAlias = dict[str, dict[int, str]]  # For example, {"x": {0: "batch"}}.
 # No value has this name. Under it, the command line numbers the names that come alone, as in `--dynamic batch`.
-EVERY_INPUT = ""
 _LENGTH = re.compile("seq|len|time|step|frame|token|sample|past|total|height|width|^[sthw]$", re.IGNORECASE)
 _EXAMPLE = '{"x": {0: "batch"}}'
 
