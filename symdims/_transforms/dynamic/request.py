@@ -20,7 +20,6 @@ from symdims._transforms.dynamic.pinned import PinnedDim, pinned_dims, pinned_pr
 
 DynamicAxes: TypeAlias = "Mapping[str, Mapping[int, str] | Sequence[int]]"
 AxisNames: TypeAlias = dict[str, dict[int, str]]  # For example, {"x": {0: "batch"}}.
-# No value has this name. Under it, the command line numbers the names that come alone, as in `--dynamic batch`.
 _LENGTH = re.compile("seq|len|time|step|frame|token|sample|past|total|height|width|^[sthw]$", re.IGNORECASE)
 _EXAMPLE = '{"x": {0: "batch"}}'
 
