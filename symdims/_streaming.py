@@ -22,7 +22,12 @@ from symdims._rewriter.worklist import Log
 from symdims._simplify import SIMPLIFICATIONS
 from symdims._transforms.opset import convert
 from symdims._transforms.stream.apply import FIRST_STREAM_OPSET, split
+from symdims._transforms.stream.biases import count_bias_from_the_start
 from symdims._transforms.stream.reach import Reach
+from symdims.fusions._attention.softmax import respell_softmax
+
+# These give attention the forms in which it can be proved causal.
+_RESPELLINGS = {"stream": [respell_softmax, count_bias_from_the_start]}
 
 
 class Streamed(NamedTuple):
@@ -69,7 +74,7 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
     is_nonempty = show_condition((at_least(symbol(dim), 1),))
     assumptions = dataclasses.replace(given, assume=(*given.assume, is_nonempty))
     plain = dataclasses.replace(options, user_assumptions=assumptions, plain_names=False)
-    rewrite(Inference(model, assumptions), plain, SIMPLIFICATIONS)
+    rewrite(Inference(model, assumptions), plain, (*SIMPLIFICATIONS, _RESPELLINGS))
     inferred = Inference(model, UserAssumptions(allow_empty=given.allow_empty))
     reach = Reach(GraphFacts(Editor(inferred, plain)), dim)
     reach.derive()

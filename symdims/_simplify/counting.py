@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, Expr, symbols
+from symdims._algebra.expr import Dim, symbols
 from symdims._inference.table import EquivalenceTable
 from symdims._ops.slicing import cuts
 from symdims._ops.tensor import DataType
@@ -58,7 +58,7 @@ def drop_sum_of_zeros(context: RewriteContext) -> Plan | None:
 
 def _counter(facts: GraphFacts, table: EquivalenceTable, value: ir.Value, depth: int) -> _Counter | None:
     tensor = facts[value]
-    if isinstance(tensor.fill, int | Expr):
+    if isinstance(tensor.fill, int):
         return _Counter(tensor.fill, 0)
     if tensor.ramp:
         return _Counter(*tensor.ramp)

@@ -29,10 +29,7 @@ from symdims._transforms.stream.timeline import NotStreamable, Recipe, Span, Spa
 # It says whether a real query gives no weight to a key of this role.
 Proof: TypeAlias = Callable[[MaskProver, IndexRole], bool]
 
-# The original holds a score for each pair of positions, which would take terabytes beyond this.
-_LONGEST = 1 << 20
 _MULTI_HEAD = "com.microsoft.MultiHeadAttention"
-_CAUSAL_FILL = exactly(-1e38)  # A kernel's own causal mask is at least this low.
 
 
 @stream_rule("Softmax", "ReduceMax")
@@ -114,9 +111,10 @@ def fused_attention(reach: Reach, node: ir.Node) -> Recipe | None:
         if not is_flagged:
             return prover.hides(mask, _elements(reach, mask, queries, keys, role), ACTIVATIONS)
         own = prover.range_of(mask, _elements(reach, mask, queries, keys, IndexRole.REAL))
-        if reach.facts[mask].dtype is DataType.BOOL:
+        dtype = reach.facts[mask].dtype
+        if dtype is None or not dtype.is_floating_point():
             return own == ONE
-        return outweighs(own, _CAUSAL_FILL, ACTIVATIONS)
+        return outweighs(own, exactly(dtype.min), ACTIVATIONS)  # A kernel masks with the lowest number.
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         so_far = Span(spans[0].clock, with_past=True)
@@ -201,10 +199,10 @@ def _elements(reach: Reach, value: ir.Value, queries: Factor | None, keys: Facto
 def _prove(reach: Reach, node: ir.Node, hides: Proof) -> PaddingMask | None:
     """Refuse unless later keys are hidden. Return the padding mask if that holds only for real queries."""
     padding = reach.padding_of(node)
-    if padding is None and hides(_prover(reach, None), IndexRole.LATER):
+    if padding is None and hides(reach.prover(None), IndexRole.LATER):
         return None
     for mask in [padding] if padding else _possible_masks(reach):
-        prover = _prover(reach, mask)
+        prover = reach.prover(mask)
         if not hides(prover, IndexRole.LATER):
             continue
         if hides(prover, IndexRole.PADDED):
@@ -212,14 +210,6 @@ def _prove(reach: Reach, node: ir.Node, hides: Proof) -> PaddingMask | None:
         if padding:
             raise NotStreamable(node, "reads padded positions, where attention has looked at later ones")
     raise NotStreamable(node, f"reads all of {reach.name}, and no mask is proved to hide the later positions")
-
-
-def _prover(reach: Reach, mask: PaddingMask | None) -> MaskProver:
-    key = (MaskProver, reach, mask)
-    if key not in reach.facts.memo:
-        reach.facts.memo[key] = MaskProver(reach.facts, mask, (), longest=(reach.dim, _LONGEST))
-    prover: MaskProver = reach.facts.memo[key]
-    return prover
 
 
 def _possible_masks(reach: Reach) -> Iterator[PaddingMask]:

@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Atom, Dim, Expr, symbols
+from symdims._algebra.expr import Dim, symbols
 from symdims._graph.walks import read_by
 from symdims._ops import RANDOM
 from symdims._ops.axis_maps import Factor, factor_of, locate
-from symdims._ops.tensor import Real
 from symdims._rewriter.context import GraphFacts, operand
 from symdims._transforms.stream.building import SizeBuilder
 from symdims._transforms.stream.layouts import Stored, heads_first, is_recomputed, role_in_attention
-from symdims._transforms.stream.reach import Reach
+from symdims._transforms.stream.reach import Reach, symbols_in
 from symdims._transforms.stream.timeline import NotStreamable
 
 
@@ -38,7 +37,7 @@ def find_handovers(reach: Reach) -> dict[ir.Value, Handover]:
     graph = reach.facts.model.graph
     found: dict[ir.Value, Handover] = {}
     for node in graph:
-        if not once.isdisjoint(node.outputs) or _is_size(reach.facts, node):
+        if not once.isdisjoint(node.outputs) or reach.computes_sizes(node):
             continue
         for value in read_by(node):
             if value in once:
@@ -48,10 +47,6 @@ def find_handovers(reach: Reach) -> dict[ir.Value, Handover]:
         if value in once:
             found.setdefault(value, Handover(value.name or "output"))
     return found
-
-
-def _is_size(facts: GraphFacts, node: ir.Node) -> bool:
-    return all(facts[value].elements is not None for value in node.outputs)
 
 
 def _computed_once(reach: Reach) -> set[ir.Value]:
@@ -69,23 +64,16 @@ def _computed_once(reach: Reach) -> set[ir.Value]:
     for node in facts.model.graph:
         read = read_by(node)
         is_random = node.op_type in RANDOM
-        if _is_size(facts, node):
+        if reach.computes_sizes(node):
             continue
-        if not in_step.isdisjoint([*read, *node.outputs]) or any(_symbols_in(facts, x) & only_in_step for x in read):
+        needs_step_size = any(symbols_in(facts[value]) & only_in_step for value in read)
+        if needs_step_size or not in_step.isdisjoint([*read, *node.outputs]):
             if is_random:
                 raise NotStreamable(node, "would draw other numbers for each piece")
             in_step.update(node.outputs)
         elif is_random or not once.isdisjoint(read) or not inputs.isdisjoint(read):
             once.update(node.outputs)
     return once
-
-
-def _symbols_in(facts: GraphFacts, value: ir.Value) -> set[Atom]:
-    found: set[Atom] = set()
-    for element in facts[value].elements or ():
-        formulas = element[:2] if isinstance(element, Real) else [element]
-        found.update(*(formula.symbols for formula in formulas if isinstance(formula, Expr)))
-    return found
 
 
 def _handover(reach: Reach, reader: ir.Node, value: ir.Value, once: set[ir.Value]) -> tuple[ir.Value, Handover]:

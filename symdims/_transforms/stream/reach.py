@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, Expr, exact_quotient, maximum, minimum, substitute, symbol, symbols
+from symdims._algebra.expr import Atom, Dim, Expr, exact_quotient, maximum, minimum, substitute, symbol
 from symdims._errors import SymdimsError
 from symdims._graph.walks import is_used, op_name, read_by, subgraphs
 from symdims._inference.assumptions import list_dims
 from symdims._inference.declared import declared_dim
 from symdims._ops.axis_maps import Factor, FollowedFactor, factor_of, locate
-from symdims._ops.tensor import Real
-from symdims._rewriter.context import GraphFacts, operand
+from symdims._ops.tensor import Real, Tensor
+from symdims._rewriter.context import GraphFacts, operand, operands
 from symdims._rewriter.plan import Operand
-from symdims._transforms.mask_proof import PaddingMask
+from symdims._rewriter.value_ranges import ZERO
+from symdims._transforms.mask_proof import MaskProver, PaddingMask, elements
 from symdims._transforms.stream.timeline import Clock, NotStreamable, Recipe, Span, Spans, TimeAxis, Timeline
 from symdims._transforms.stream.trends import plain_count
 
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 StreamRule: TypeAlias = Callable[["Reach", ir.Node], Recipe | None]
 RULES: dict[str, list[StreamRule]] = defaultdict(list)
+# The original holds a score for each pair of positions, which would take terabytes beyond this length.
+_LONGEST_ATTENTION = 1 << 20
 
 
 def stream_rule(*ops: str) -> Callable[[StreamRule], StreamRule]:
@@ -40,6 +44,15 @@ def stream_rule(*ops: str) -> Callable[[StreamRule], StreamRule]:
         return rule
 
     return register
+
+
+def symbols_in(tensor: Tensor) -> set[Atom]:
+    """Return the names that the known elements of a tensor depend on."""
+    found: set[Atom] = set()
+    for element in tensor.elements or ():
+        formulas = element[:2] if isinstance(element, Real) else [element]
+        found.update(*(formula.symbols for formula in formulas if isinstance(formula, Expr)))
+    return found
 
 
 class Links(NamedTuple):
@@ -65,6 +78,7 @@ class Reach:
         self.rows: dict[ir.Value, Factor] = {}  # Where a tensor has the batch, if that is known.
         self.inputs: dict[ir.Value, int] = {}  # The axis of each streamed input.
         self.batch: Dim = 1
+        self._provers: dict[PaddingMask | None, MaskProver] = {}
         self.outputs: dict[ir.Value, int | None] = {}  # The axis along which each output is joined.
         self.mixing: list[ir.Node] = []  # These read other positions of the streamed data.
 
@@ -77,17 +91,22 @@ class Reach:
         self.outputs = {value: self._output_axis(value) for value in graph.outputs}
 
     def mentions(self, dims: Iterable[object]) -> bool:
-        """Return whether one of these dims or elements depends on the length of the streamed dim."""
-        for dim in dims:
-            if isinstance(dim, Real) and self.mentions([dim.numerator, dim.denominator]):
-                return True
-            if isinstance(dim, Expr) and self.dim.atom in symbols(dim):
-                return True
-        return False
+        """Return whether one of these dims depends on the length of the streamed dim."""
+        return any(isinstance(dim, Expr) and self.dim.atom in dim.symbols for dim in dims)
 
     def is_length(self, value: ir.Value | None) -> bool:
         """Return whether `value` is a size that depends on the total length."""
-        return value is not None and self.mentions(self.facts[value].elements or ())
+        return value is not None and self.dim.atom in symbols_in(self.facts[value])
+
+    def computes_sizes(self, node: ir.Node) -> bool:
+        """Return whether the results of `node` follow from shapes alone. Inference also names elements of data."""
+        for value in filter(is_used, node.outputs):
+            if self.facts[value].elements is None:
+                return False
+            names = {atom.name for atom in symbols_in(self.facts[value])}
+            if node.op_type not in ("Shape", "Size") and not names <= self.facts.inferred.input_dims.keys():
+                return False
+        return True
 
     def at(self, formula: Dim, count: Dim) -> Dim:
         """Return a formula of the streamed dim for an input of `count` positions."""
@@ -180,6 +199,22 @@ class Reach:
             raise NotStreamable(node, "joins tensors that have different padding masks")
         return next(iter(masks), None)
 
+    def prover(self, mask: PaddingMask | None) -> MaskProver:
+        """Return the prover that takes `mask` to mark the padded positions, or with None all to be real."""
+        if mask not in self._provers:
+            self._provers[mask] = MaskProver(self.facts, mask, (), longest=(self.dim, _LONGEST_ATTENTION))
+        return self._provers[mask]
+
+    def _without_zeroed_padding(self, value: ir.Value, timeline: Timeline) -> Timeline:
+        """Where the model sets the padded positions to 0, both models agree at them again."""
+        node = value.producer()
+        if timeline.padding is None or len(timeline.axes) != 1 or node is None or node.op_type not in ("Mul", "Where"):
+            return timeline
+        padded = elements(row=self.rows.get(value), padded=timeline.axes[0].factor)
+        if self.prover(timeline.padding).range_of(value, padded) != ZERO:
+            return timeline
+        return dataclasses.replace(timeline, padding=None)
+
     def _find_inputs(self) -> None:
         facts = self.facts
         if self.name not in facts.inferred.input_dims:
@@ -213,10 +248,11 @@ class Reach:
 
     def _visit(self, node: ir.Node) -> None:
         results = [value for value in node.outputs if is_used(value)]
-        if all(self.facts[value].elements is not None for value in results):
-            return  # These are sizes or constants.
         read = read_by(node)
         streamed = [self.timelines[value] for value in read if value in self.timelines]
+        has_formulas = all(self.facts[value].elements is not None for value in results)
+        if self.computes_sizes(node) or (has_formulas and not streamed):
+            return
         if not streamed and not any(map(self.is_length, read)):
             return
         if subgraphs(node):
@@ -228,11 +264,11 @@ class Reach:
 
         recipe = self._recipe(node)
         self.recipes[node] = recipe
+        self._follow_batch(node)
         for value, timeline in zip(node.outputs, recipe.timelines):
             if is_used(value):
                 self._check_dims(node, value, timeline)
-                self.timelines[value] = timeline
-        self._follow_batch(node)
+                self.timelines[value] = self._without_zeroed_padding(value, timeline)
 
     def _recipe(self, node: ir.Node) -> Recipe:
         links = self.links(node)
@@ -309,8 +345,18 @@ class Reach:
                 for result, factor in zip(node.outputs, followed.outputs):
                     if factor is not None:
                         self.rows.setdefault(result, factor)
+            elif self._stacks_batches(node, self.rows[value]):
+                self.rows.update(dict.fromkeys(node.outputs, self.rows[value]))
             elif self.timelines[value].padding is not None:
                 raise NotStreamable(node, "mixes the rows of the batch, and so reads the padded positions of others")
+
+    def _stacks_batches(self, node: ir.Node, rows: Factor) -> bool:
+        """TensorFlow models stack one batch for each head along the first axis, and split them again."""
+        if node.op_type not in ("Concat", "Split") or node.attributes.get_int("axis", 0) != 0:
+            return False
+        if node.op_type == "Concat" and any(self.rows.get(value) != rows for value in operands(node)):
+            return False
+        return all(locate(self.facts.dims(value), rows) for value in node.outputs)
 
     def _output_axis(self, value: ir.Value) -> int | None:
         """Return the axis along which the caller joins the pieces of an output, if there is one."""
