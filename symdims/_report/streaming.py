@@ -96,10 +96,10 @@ def describe_stream(once: ir.Model | None, step: Inference) -> Streaming:
         ports.append(Port(f"past.{name}", dtype.name.lower(), tuple(declared_dims(past) or ())))
         own = {atom.name for atom in _names(step, past) - fed}
         size = product(step[past].dims) * int(dtype.itemsize)
-        if not own:
-            fixed.append(size)
-        elif all(each.startswith("past_") for each in own):  # A branch that waits holds a few positions.
+        if own:
             growing.append(substitute(size, dict.fromkeys(own, 1)))
+        else:
+            fixed.append(size)
     return Streaming(
         dim=record.dim,
         state=tuple(ports),

@@ -97,6 +97,31 @@ def slice_table(reach: Reach, node: ir.Node) -> Recipe | None:
     return Recipe(reach.parallel(node, links.parallel, added).timelines, build)
 
 
+@stream_rule("CumSum")
+def sum_ones(reach: Reach, node: ir.Node) -> Recipe | None:
+    """Keras numbers the rows and the columns of a mask by summing ones. That needs no state."""
+    x = operand(node, 0)
+    tensor = reach.facts[x]
+    mixed = reach.links(node).mixed
+    if tensor.fill != 1 or tensor.dtype is None or len(mixed) != 1 or node.attributes.get_int("reverse", 0):
+        return None
+    dtype = tensor.dtype
+    timeline = reach.timelines[x]
+    (_, summed), *_ = mixed
+    axis, *around = reach.place(x, summed)
+    if around != [1, 1] or reach.facts[operand(node, 1)].fill not in (axis, axis - tensor.rank):
+        return None
+    first = 0 if node.attributes.get_int("exclusive", 0) else 1
+
+    def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
+        counts = new("Add", step.positions(spans[timeline.axes.index(summed)]), ints(first))
+        along_axis = ints([-1, *[1] * (tensor.rank - axis - 1)])
+        numbers = new("Reshape", new("Cast", counts, to=int(dtype)), along_axis)
+        return [new("Expand", numbers, step.sizes.vector(step.dims(x, spans)))]
+
+    return Recipe([Timeline(timeline.axes, is_positional=True)], build)
+
+
 @stream_rule("Trilu")
 def cut_triangle(reach: Reach, node: ir.Node) -> Recipe | None:
     """The diagonal moves by as much as the first row and the first column of a span lie apart."""

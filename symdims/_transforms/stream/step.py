@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from symdims._rewriter.context import operand
 from symdims._rewriter.plan import Operand, Planned, ints, new
 from symdims._transforms.stream.buffers import Signal, positions_to_keep
 from symdims._transforms.stream.building import NodeWriter, SizeBuilder
-from symdims._transforms.stream.layouts import Stored, cache_layout, is_recomputed, own_layout
+from symdims._transforms.stream.layouts import cache_layout, is_recomputed, own_layout
 from symdims._transforms.stream.reach import Reach
 from symdims._transforms.stream.timeline import Clock, Span, Spans
 from symdims._transforms.stream.trends import is_at_most
@@ -46,7 +46,8 @@ class StepBuilder:
         self.sizes = SizeBuilder()
         self.states: list[State] = []
         self.last = ir.val("last", DataType.BOOL, [])
-        self._count = self.writer.write(new("Identity", ints([0])))  # `outputs` gives it its source.
+        count = self.writer.write(new("Identity", ints([0])))
+        self._count_reader = self.facts.model.graph[-1]  # `outputs` gives it its source, once all states are known.
         self._values: dict[tuple[ir.Value, Spans], ir.Value] = {}
         self.latest: dict[tuple[Operand, int], Operand] = {}  # The states that hold the end of a tensor.
         self._past_dims: dict[Clock, Dim] = {}
@@ -55,7 +56,7 @@ class StepBuilder:
         for value in reach.inputs:
             self.sizes.measure(value, self.facts.dims(value))
             self._values[value, (Span(reach.clock),)] = value
-        self.sizes.define(COUNT, self._count)
+        self.sizes.define(COUNT, count)
         self.sizes.define(LAST, new("Unsqueeze", new("Cast", self.last, to=int(DataType.INT64)), axes=[0]))
 
     def bounds(self, span: Span) -> tuple[Dim, Dim]:
@@ -159,20 +160,6 @@ class StepBuilder:
         self._dim_names.add(name)
         return symbol(name)
 
-    def carry(
-        self, stored: Stored, value: ir.Value, span: Span, length: Dim, kept: Callable[[Operand], Operand]
-    ) -> Operand:
-        """Put a state of `length` positions before a span of `value`, and return both in the `stored` layout.
-
-        `kept` chooses from the two what the next call gets.
-        """
-        piece = stored.arrange(self.sizes, self.read(value, span), self.length(span))
-        state = self.state(stored.stem, self.facts[value].dtype, stored.dims(length))
-        self.sizes.measure(state.past, stored.dims(length))
-        joined = new("Concat", state.past, piece, axis=stored.axis)
-        state.present = kept(joined)
-        return joined
-
     def outputs(self) -> list[ir.Value]:
         """Build all that the original's outputs need, and return what the step gives for each."""
         for value, timeline in self.reach.timelines.items():
@@ -186,7 +173,7 @@ class StepBuilder:
             elif self.reach.is_length(value):
                 result = self._length_so_far(value)
             outputs.append(self.writer.write(new("Identity", result)))
-        self._count.producer().replace_input_with(0, self.writer.write(self._count_source()))  # type: ignore[union-attr]
+        self._count_reader.replace_input_with(0, self.writer.write(self._count_source()))
         return outputs
 
     def _length_so_far(self, value: ir.Value) -> Operand:
@@ -223,7 +210,12 @@ class StepBuilder:
         if clock not in self._past_dims:
             self._past_dims[clock] = self.new_dim(f"past_{self.reach.name}")
         stored = cache_layout(self.reach, value)
-        joined = self.carry(stored, value, Span(clock), self._past_dims[clock], lambda joined: joined)
+        dims = stored.dims(self._past_dims[clock])
+        piece = stored.arrange(self.sizes, self.read(value, Span(clock)), self.length(Span(clock)))
+        state = self.state(stored.stem, self.facts[value].dtype, dims)
+        self.sizes.measure(state.past, dims)
+        joined = new("Concat", state.past, piece, axis=stored.axis)
+        state.present = joined
         return stored.restore(self.sizes, joined, self.length(Span(clock, with_past=True)))
 
     def _delayed(self, value: ir.Value, span: Span) -> Operand:
