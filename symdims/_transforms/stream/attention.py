@@ -114,7 +114,7 @@ def fused_attention(reach: Reach, node: ir.Node) -> Recipe | None:
         dtype = reach.facts[mask].dtype
         if dtype is None or not dtype.is_floating_point():
             return own == ONE
-        return outweighs(own, exactly(dtype.min), ACTIVATIONS)  # A kernel masks with the lowest number.
+        return outweighs(own, exactly(float(dtype.min)), ACTIVATIONS)  # A kernel masks with the lowest number.
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         so_far = Span(spans[0].clock, with_past=True)

@@ -103,7 +103,7 @@ def sum_ones(reach: Reach, node: ir.Node) -> Recipe | None:
     x = operand(node, 0)
     tensor = reach.facts[x]
     mixed = reach.links(node).mixed
-    if tensor.fill != 1 or tensor.dtype is None or len(mixed) != 1 or node.attributes.get_int("reverse", 0):
+    if tensor.fill != 1 or tensor.dtype is None or len(mixed) != 1 or node.attributes.get_int("reverse"):
         return None
     dtype = tensor.dtype
     timeline = reach.timelines[x]
@@ -111,7 +111,7 @@ def sum_ones(reach: Reach, node: ir.Node) -> Recipe | None:
     axis, *around = reach.place(x, summed)
     if around != [1, 1] or reach.facts[operand(node, 1)].fill not in (axis, axis - tensor.rank):
         return None
-    first = 0 if node.attributes.get_int("exclusive", 0) else 1
+    first = 0 if node.attributes.get_int("exclusive") else 1
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         counts = new("Add", step.positions(spans[timeline.axes.index(summed)]), ints(first))
