@@ -60,7 +60,7 @@ def optimize(model: Model, **keywords: Unpack[OptimizeOptions]) -> Model:
         target: "ort" for ONNX Runtime's fused operators, "cpu" for what is fastest on its CPU provider, or
             "onnx" for standard operators only.
         skip: Names of fusions and of families of simplifications to turn off.
-        opset: Convert the model to this opset first.
+        opset: Convert the model to this opset, which may be newer or older. The fusions are those of that opset.
         freeze: Make constants of the initializers that are listed as inputs.
         fold_limit: The bytes that folding may add to the model. By default 1 MiB or 1% of the weights, if that is more.
         keep: The outputs that stay, and which part of each, such as "logits[:, -1:]" or "present.*".

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -27,7 +28,8 @@ from symdims._transforms.dynamic.apply import free
 from symdims._transforms.dynamic.request import resolve
 from symdims._transforms.freeze import freeze
 from symdims._transforms.keep import keep
-from symdims._transforms.opset import convert
+from symdims._transforms.opset.converter import convert
+from symdims._transforms.opset.downgrade import downgrade
 from symdims._transforms.pack.apply import pack
 from symdims._transforms.rename import rename
 from symdims.fusions._rules import FUSIONS
@@ -59,7 +61,7 @@ def apply_transforms(model: ir.Model, options: Options) -> bool:
     allow_empty = options.user_assumptions.allow_empty
     if options.freeze:  # This comes first, since the conversion checks what the runtime will know at load.
         freeze(model)
-    if options.opset is not None and options.opset != opset:
+    if options.opset is not None and options.opset > (opset or 0):  # An older one waits for `rewrite`.
         convert(inline_functions(model), options.opset)
     if options.keep:
         keep(model, options.keep, allow_empty=allow_empty)
@@ -135,6 +137,26 @@ def rewrite(inferred: Inference, options: Options, stages: Sequence[Stage]) -> t
         modified = True
 
     log = Log(options.edits_per_node * len(list(defined_values(model.graph))))
+    if options.opset is not None and options.opset < model.opset_imports.get("", 0):
+        # What simplifying removes needs no older form. The fusions wait, since they depend on the opset.
+        editor, _ = _run_rounds(inferred, dataclasses.replace(options, pack=False), SIMPLIFICATIONS, log)
+        downgrade(editor.inferred, options, options.opset)
+        inferred = Inference(model, user_assumptions)
+        log = Log(options.edits_per_node * len(list(defined_values(model.graph))))
+        modified = True
+    editor, is_edited = _run_rounds(inferred, options, stages, log)
+
+    log.edits_left = len(editor.positions)
+    _run_if_supported(editor, [GUARDS], log)
+    after = annotations_of(editor.inferred, options)
+    return after, log, annotate(after) or modified or is_edited or bool(editor.edits)
+
+
+def _run_rounds(inferred: Inference, options: Options, stages: Sequence[Stage], log: Log) -> tuple[Editor, bool]:
+    """Rewrite and infer until a round changes nothing. Return its editor, and whether an earlier one did."""
+    model = inferred.model
+    user_assumptions = UserAssumptions(allow_empty=options.user_assumptions.allow_empty)
+    modified = False
     inlines = "branches" in names_in(stages) and "branches" not in options.skip
     editor = None
     while True:
@@ -151,11 +173,7 @@ def rewrite(inferred: Inference, options: Options, stages: Sequence[Stage]) -> t
         inferred = Inference(model, user_assumptions)
         modified = True
     editor.budget.record(inferred.metadata)
-
-    log.edits_left = len(editor.positions)
-    _run_if_supported(editor, [GUARDS], log)
-    after = annotations_of(inferred, options)
-    return after, log, annotate(after) or modified or bool(editor.edits)
+    return editor, modified
 
 
 def _run_if_supported(editor: Editor, stages: Sequence[Stage], log: Log) -> None:

@@ -20,7 +20,7 @@ from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
 from symdims._rewriter.worklist import Log
 from symdims._simplify import SIMPLIFICATIONS
-from symdims._transforms.opset import convert
+from symdims._transforms.opset.converter import convert
 from symdims._transforms.stream.apply import FIRST_STREAM_OPSET, split
 from symdims._transforms.stream.biases import count_bias_from_the_start
 from symdims._transforms.stream.reach import Reach
@@ -66,9 +66,9 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
     input_dims = Inference(model, given).input_dims
     if dim not in input_dims:
         raise SymdimsError(f"it is not an input dim; {list_dims(input_dims)}")
+    if options.opset is not None and options.opset < FIRST_STREAM_OPSET:
+        raise SymdimsError(f"a step model needs opset {FIRST_STREAM_OPSET} or later")
     if model.opset_imports.get("", FIRST_STREAM_OPSET) < FIRST_STREAM_OPSET:
-        if options.opset is not None:
-            raise SymdimsError(f"a step model needs opset {FIRST_STREAM_OPSET} or later")
         convert(inline_functions(model), FIRST_STREAM_OPSET)
 
     is_nonempty = show_condition((at_least(symbol(dim), 1),))

@@ -76,6 +76,7 @@ _BECAME_INPUTS = {
     "Squeeze": (13, ("axes",)),
     "Unsqueeze": (13, ("axes",)),
     "ReduceMax": (18, ("axes",)),
+    "ReduceMean": (18, ("axes",)),
 }
 
 

@@ -50,10 +50,3 @@ def test_a_scan_of_opset_8_is_not_converted():
         y = Scan<num_scan_inputs=1, body = b (float[3] s, float[3] e) => (float[3] z) { z = Add(s, e) }>(, h, x) }"""
     with pytest.raises(symdims.SymdimsError, match="cannot convert Scan"):
         symdims.optimize(parse(text, 8), opset=13)
-
-
-@pytest.mark.parametrize("dtype", ["float16", "double"])
-def test_a_pad_is_not_given_a_fill_of_another_type(dtype):
-    text = f"g ({dtype}[n] x) => ({dtype}[?] y) {{ a = Neg(x) y = Pad<pads=[1,2], value=1.5>(a) }}"
-    with pytest.raises(symdims.SymdimsError, match="cannot convert Pad"):
-        symdims.optimize(parse(text, 10), opset=11)

@@ -99,9 +99,10 @@ def test_branches_are_converted_too():
     assert_same_outputs(model, symdims.optimize(model, opset=18), [feed(model, n=3, c=c) for c in (True, False)])
 
 
-@pytest.mark.parametrize(("opset", "message"), [(16, "cannot convert LayerNormalization y"), (999, "from 7 to")])
+@pytest.mark.parametrize(("opset", "message"), [(16, "cannot convert Col2Im y"), (999, "from 7 to")])
 def test_what_cannot_be_converted_is_named(opset, message):
-    model = ir.from_proto(parse(NORM, 17))
+    text = "g (float[b,4,4] x, int64[2] s) => (float[?,?,?,?] y) { t = Identity(x) y = Col2Im(t, s, s) }"
+    model = ir.from_proto(parse(text, 18))
     before = ir.to_proto(model)
     with pytest.raises(symdims.SymdimsError, match=message):
         symdims.optimize(model, opset=opset)
@@ -136,7 +137,7 @@ def test_a_new_name_does_not_capture_a_declared_one():
         ('Upsample<mode="linear">(x, more)', 9, 21, False),
         ('Resize<mode="linear">(x, more)', 10, 21, False),
         ('Resize<mode="linear">(x, less)', 10, 21, False),
-        ("Softmax<axis=1>(x)", 13, 11, True),
+        ("Softmax<axis=1>(x)", 13, 11, False),
         ("Softmax<axis=3>(x)", 13, 11, False),
         ("GroupNormalization<num_groups=1>(x, one, one)", 18, 21, True),
         ("SimplifiedLayerNormalization(x, g)", 14, 21, False),

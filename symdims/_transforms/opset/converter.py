@@ -1,4 +1,4 @@
-"""This transform converts a model to another opset with onnx's converter, and mends its mistakes."""
+"""Convert a model to another opset with onnx's converter, and mend its mistakes."""
 
 from __future__ import annotations
 
@@ -6,25 +6,28 @@ from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes, given_inputs, op_name
+from symdims._graph.walks import all_nodes, given_inputs, op_name, subgraphs
 from symdims._inference.annotate import annotate
 from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
 from symdims._ort.hazards import hidden_shapes
-from symdims._report.records import node_ref
-from symdims._rewriter.constants import read
+from symdims._rewriter.constants import add_initializer, read
+from symdims._rewriter.names import NameGenerator
 from symdims._rewriter.plan_builder import ALLOWZERO_OPSET
-from symdims._transforms.opset_hazards import load_time_objections
+from symdims._transforms.opset.hazards import load_time_objections
+from symdims._transforms.opset.schemas import form_fault, refusal, schema_of
 
 _MAX_VISIBLE_BYTES = 1024  # The converter may need the contents of a small operand.
 # ONNX Runtime has these in every opset. The converter passes them through only in another domain.
 _RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 _UNCONVERTED_DOMAIN = "symdims.unconverted"
+_ERF_OPSET = 9
 
 
 def convert(model: ir.Model, opset: int) -> None:
@@ -35,10 +38,15 @@ def convert(model: ir.Model, opset: int) -> None:
     clone = model.clone()
     inferred = Inference(clone, UserAssumptions(allow_empty=True))
     annotate(Annotations(inferred, hidden_shapes(inferred)))  # Without ranks, the converter flattens each Softmax.
+    names = NameGenerator(clone.graph)
     for node in all_nodes(clone.graph):
         if _is_misconverted(inferred, node, old_opset, opset):
-            raise SymdimsError(f"cannot convert {node_ref(node)} to opset {opset}: it would compute something else")
-        if op_name(node) in _RUNTIME_NORMS and not onnx.defs.has(node.op_type, old_opset):
+            raise refusal(node, opset, f"{node.op_type} computes something else there than at opset {old_opset}")
+        if op_name(node) == "com.microsoft.Gelu" and opset < _ERF_OPSET <= old_opset:
+            if inferred[node.outputs[0]].dtype is not ir.DataType.FLOAT:
+                raise refusal(node, opset, f"ONNX Runtime runs this type with an Erf, which needs opset {_ERF_OPSET}")
+        is_converted = old_opset < 11 <= opset and _move_numbers_to_inputs(inferred, node, names)
+        if is_converted or (op_name(node) in _RUNTIME_NORMS and not onnx.defs.has(node.op_type, old_opset)):
             node.domain = _UNCONVERTED_DOMAIN
             clone.opset_imports[_UNCONVERTED_DOMAIN] = 1
 
@@ -48,10 +56,28 @@ def convert(model: ir.Model, opset: int) -> None:
             node.domain = node.domain.removeprefix(_UNCONVERTED_DOMAIN)
     _restore_declarations(model.graph, result.graph)
     for node, reason in load_time_objections(model, result):
-        raise SymdimsError(f"cannot convert {node_ref(node)} to opset {opset}: {reason}")
+        raise refusal(node, opset, reason)
     model.graph = result.graph
     least_ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     model.ir_version = max(model.ir_version, least_ir_version)
+
+
+def _move_numbers_to_inputs(inferred: Inference, node: ir.Node, names: NameGenerator) -> bool:
+    """Give an old Clip or Pad its form of opset 11, in which the converter would make every number a float32."""
+    op = op_name(node)
+    if op not in ("Clip", "Pad") or (op == "Pad" and "pads" not in node.attributes):
+        return False
+    dtype = inferred[given_inputs(node)[0]].dtype
+    if dtype in (None, ir.DataType.FLOAT):
+        return False
+    dtypes = {"min": dtype, "max": dtype} if op == "Clip" else {"pads": ir.DataType.INT64, "value": dtype}
+    for position, (name, own_dtype) in enumerate(dtypes.items(), 1):
+        if name in node.attributes:
+            with np.errstate(over="ignore"):
+                numbers = np.array(node.attributes.pop(name).value).astype(own_dtype.numpy())
+            node.resize_inputs(position + 1)
+            node.replace_input_with(position, add_initializer(inferred.model.graph, numbers, names.fresh(name)))
+    return True
 
 
 def _is_misconverted(inferred: Inference, node: ir.Node, old: int, new: int) -> bool:
@@ -63,21 +89,10 @@ def _is_misconverted(inferred: Inference, node: ir.Node, old: int, new: int) -> 
     def crosses(opset: int) -> bool:
         return (old < opset) != (new < opset)
 
-    if op in ("Softmax", "LogSoftmax", "Hardmax") and new < 13 <= old:
-        # Before opset 13 they work on all axes from `axis` on, and its default is 1.
-        rank = len(inputs[0].shape or ())
-        if "axis" not in attributes:
-            return rank != 2
-        return attributes.get_int("axis") not in (-1, rank - 1)
     if op == "Resize" and old < 11 <= new and attributes.get_string("mode", "nearest") == "nearest":
         # Before opset 11 it rounds up when it shrinks. Unknown scales may shrink.
         scales = inputs[-1].elements
         return not scales or not all(isinstance(scale, int | float) and scale >= 1 for scale in scales)
-    if op in ("Clip", "Pad") and old < 11 <= new:
-        # Their attributes become inputs of float32, whatever the type of the data is.
-        has_numbers = op == "Pad" or bool(attributes)
-        is_constant = attributes.get_string("mode", "constant") == "constant"
-        return has_numbers and is_constant and inputs[0].dtype not in (None, ir.DataType.FLOAT)
     if op == "Attention":
         return crosses(25)  # ONNX Runtime changes how it treats a fully masked row and an empty axis.
     if op == "Scan":
@@ -112,32 +127,37 @@ def _convert_without_weights(model: ir.Model, opset: int) -> ir.Model:
     except Exception as error:  # The converter has several error types.
         # It does not name the node, so we search for the first one at which it fails.
         nodes = model.graph
-        index = bisect_left(range(len(nodes)), True, key=lambda last: bool(_failure_up_to(proto, last, opset)))
-        culprit = node_ref(nodes[index]) if index < len(nodes) else "the model"
-        reason = _failure_up_to(proto, index, opset) or _reason(error)
-        raise SymdimsError(f"cannot convert {culprit} to opset {opset}: {reason}") from None
+        index = bisect_left(range(len(nodes)), True, key=lambda last: _fails_up_to(proto, last, opset))
+        if index == len(nodes):
+            raise SymdimsError(f"cannot convert the model to opset {opset}: onnx's converter refuses it") from error
+        reason = _why_unconvertible(nodes[index], model.opset_imports[""], opset)
+        raise refusal(nodes[index], opset, reason) from error
     result = ir.from_proto(converted)
     _map_tensors(result, restore)
     return result
 
 
-def _failure_up_to(proto: onnx.ModelProto, last: int, opset: int) -> str | None:
-    """Return why the nodes up to index `last` cannot be converted, or None if they can."""
+def _fails_up_to(proto: onnx.ModelProto, last: int, opset: int) -> bool:
+    """Return whether the converter fails on the nodes up to index `last`."""
     prefix = onnx.ModelProto()
     prefix.CopyFrom(proto)
     del prefix.graph.node[last + 1 :]
     del prefix.graph.output[:]
     try:
         onnx.version_converter.convert_version(prefix, opset)
-    except Exception as error:
-        return _reason(error)
-    return None
+    except Exception:
+        return True
+    return False
 
 
-def _reason(error: Exception) -> str:
-    """Return the converter's message on one line, without the place in onnx's source."""
-    message = str(error).rpartition("failed: ")[2]
-    return " ".join(message.split())
+def _why_unconvertible(node: ir.Node, old: int, new: int) -> str:
+    """Name the cause in our words, since the converter's messages speak of its own adapters."""
+    if not node.domain and schema_of(node, old) is None:
+        return f"{node.op_type} is no standard operator at the model's opset {old}"
+    if subgraphs(node):
+        return f"onnx cannot convert it, or a node inside it, from opset {old}"
+    fault = form_fault(node, new) if new < old else None
+    return fault or f"onnx cannot convert this form of {node.op_type} from opset {old}"
 
 
 def _map_tensors(model: ir.Model, change: Callable[[str | None, ir.TensorProtocol], ir.TensorProtocol]) -> None:
