@@ -109,7 +109,7 @@ def make_parser() -> _ArgumentParser:
         default=[],
         help="turn a rewrite off, such as attention or folding; a wrong name lists them all (repeatable)",
     )
-    add("--opset", metavar="N", type=int, help="convert the model to this opset first")
+    add("--opset", metavar="N", type=int, help="convert the model to this opset, newer or older")
     add("--freeze", action="store_true", help="make constants of the initializers that are listed as inputs")
     add(
         "--fold-limit",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -160,7 +161,14 @@ def tile_axes(op: Op, y: Tensor, x: Tensor, repeats: Tensor) -> AxisSpec | None:
     for axis, (count, dim) in enumerate(zip(repeats.symbolic_ints, x.dims)):
         dims += [count, dim]
         labels += [axis, axis - x.rank]
-    return AxisSpec(["..."], [Regrouped(dims, labels)], target=1, moves=True)
+
+    def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any] | None:
+        if repeats.ints is None:
+            return None
+        counts = dict(zip(to, repeats.ints))
+        return {1: [counts.get(axis, 1) for axis in range(rank)]}
+
+    return AxisSpec(["..."], [Regrouped(dims, labels)], target=1, moves=True, renumber=renumber)
 
 
 @rule("Concat", known=form(ANY, axis=ANY))

@@ -32,6 +32,7 @@ class Target:
     operators: Mapping[str, range]  # the fused operators to emit, each with the opsets at which to do so
     avoids: tuple[str, ...] = ()  # slower than their parts: taken apart, and kept from being formed at load
     makes_gemm_at_load: bool = True  # of a MatMul and its bias
+    softmax_on_any_axis: bool = False  # in place of one on the last axis between two Transposes
     broadcast_skip: bool = False  # a skip norm whose skip lacks the batch
     half_skip_norm: bool = False  # a skip norm in float16
     attention_cache: bool = False  # a past and a present on an attention operator
@@ -67,6 +68,7 @@ _ONNX_RUNTIME = _STANDARD | {
 ORT = Target(
     "ort",
     _ONNX_RUNTIME | dict.fromkeys([SKIP_LAYER_NORM, SKIP_RMS_NORM], _ALWAYS),
+    softmax_on_any_axis=True,
     attention_cache=True,
 )
 # Its CPU provider, from 1.20.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from symdims._ort.guards import EARLY_GUARDS
 from symdims._rewriter.worklist import GUARD, Stage, Walk
 from symdims._simplify import (
+    chains,
     concat_split,
     control_flow,
     counting,
@@ -51,4 +52,7 @@ SIMPLIFICATIONS: tuple[Stage, ...] = (
     Walk("sizes", sizes.share_sizes),
 )
 # These would hide patterns from the fusions, and so wait for them.
-LAST_SIMPLIFICATIONS: tuple[Stage, ...] = ({"weights": weights.LAST_RULES}, Walk("folding", folding.fold_repeats))
+LAST_SIMPLIFICATIONS: tuple[Stage, ...] = (
+    {"weights": weights.LAST_RULES, "elementwise": chains.RULES},
+    Walk("folding", folding.fold_repeats),
+)

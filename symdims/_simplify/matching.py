@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from symdims._algebra.expr import MAX_SIZE, Dim, product, size
 from symdims._graph.walks import op_name
@@ -111,3 +113,13 @@ def keeps_order(facts: GraphFacts, node: ir.Node) -> bool:
         return False
     moved = [axis for axis in perm if before[axis] != 1]
     return moved == sorted(moved)
+
+
+def stored_as(array: NDArray[Any], dtype: DataType) -> NDArray[Any] | None:
+    """Convert the array, or return None if it overflows or would be rounded to float16."""
+    with np.errstate(all="ignore"):
+        result = np.asarray(array, dtype.numpy(), order="C")
+    is_rounded = dtype is DataType.FLOAT16 and not np.array_equal(result, array)
+    if is_rounded or not np.isfinite(result).all():
+        return None
+    return result

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from symdims._graph.quantized_groups import is_dequantized
 from symdims._graph.walks import is_used
+from symdims._ops.layout import permutation
 from symdims._ops.tensor import TRACKED_FLOATS
 from symdims._rewriter.context import (
     GraphFacts,
@@ -23,22 +24,42 @@ from symdims._rewriter.context import (
 from symdims._rewriter.plan import Operand, Plan, new
 from symdims._simplify.evaluation import Array
 from symdims._simplify.folding import MAX_INPUT_BYTES, freed_bytes, size_in_bytes
-from symdims._simplify.matching import are_positive, attributes_of, copy_node, known_rank, operand_orders, padded
+from symdims._simplify.matching import (
+    are_positive,
+    attributes_of,
+    copy_node,
+    known_rank,
+    operand_orders,
+    padded,
+    stored_as,
+)
 from symdims._simplify.slices import pad_amounts
 
 _NORMS = ("BatchNormalization", "InstanceNormalization")
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", *_NORMS)  # each takes an input, a weight and a bias
+_AFFINE_OPS = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 _MAX_CANCELLATION = 2**12
+_MAX_INPUT_SHIFT = 2**10  # The mean of a pixel is less. A Conv of an input that is far from centred loses digits.
 
 
 class Affine(NamedTuple):
-    """This stands for `x*scale + shift`. Each vector has one element, or one for each channel on axis 1."""
+    """This stands for `x*scale + shift`. Each vector has one element, or one for each channel."""
 
     scale: Array
     shift: Array
 
 
-@on("Add", "Sub", "Mul", "Div", "BatchNormalization", after=_LAYERS)
+class _DenseLayer(NamedTuple):
+    """This is a MatMul by a stored matrix, with the Add of its bias and a Transpose if they follow."""
+
+    matmul: ir.Node
+    add: ir.Node | None
+    bias: Array | None
+    perm: list[int] | None
+    channel_axis: int  # The matrix's columns end up on this axis.
+
+
+@on(*_AFFINE_OPS, after=_LAYERS)
 def absorb_into_layer_before(context: RewriteContext) -> Plan | None:
     """Rewrite `Conv(x, w, b)*s + t -> Conv(x, w*s, b*s + t)`, and likewise for the other layers."""
     inputs = operands(context.node)
@@ -53,28 +74,151 @@ def absorb_into_layer_before(context: RewriteContext) -> Plan | None:
     return None
 
 
-@on("Conv")
-def absorb_scale_of_input(context: RewriteContext) -> Plan | None:
-    """Rewrite `Conv(x*s, w) -> Conv(x, w*s)`. A shift must stay, since the padding is not shifted."""
+@on(*_AFFINE_OPS, after=["MatMul", "Add", "Transpose"])
+def absorb_into_matmul_before(context: RewriteContext) -> Plan | None:
+    """Rewrite `(MatMul(x, w) + b)*s + t -> MatMul(x, w*s) + (b*s + t)`, also with a Transpose before the scale."""
+    for value in operands(context.node):
+        dense = _dense_layer(context, value)
+        if dense is None:
+            continue
+        affine = _affine(context, context.node, value, dense.channel_axis)
+        # The only shift behind a MatMul is its bias already.
+        if affine and (dense.bias is not None or (affine.scale != 1).any()):
+            return _absorb_into_dense(context, dense, affine)
+    return None
+
+
+def _dense_layer(facts: GraphFacts, value: ir.Value) -> _DenseLayer | None:
+    """Match `Transpose(MatMul(x, w) + b)`, in which the Transpose and the bias may be missing."""
+    rank = known_rank(facts[value])
+    perm = None
+    transpose = producer(value, "Transpose")
+    if transpose and sole_user(value):
+        perm = facts.decode(permutation, transpose)
+        if perm:
+            value = operand(transpose, 0)
+    add = producer(value, "Add")
+    if not rank or not sole_user(value):
+        return None
+    for result in operands(add) if add else [value]:
+        matmul = producer(result, "MatMul")
+        if not matmul or not sole_user(result) or known_rank(facts[result]) != rank:
+            continue
+        weight = operand(matmul, 1)
+        if facts.stored(weight) is None or known_rank(facts[weight]) != 2 or not _is_plain_layer(facts, matmul):
+            continue
+        channel_axis = perm.index(rank - 1) if perm else rank - 1
+        if not add:
+            return _DenseLayer(matmul, None, None, perm, channel_axis)
+        bias = _affine(facts, add, result, rank - 1)
+        if bias:
+            return _DenseLayer(matmul, add, bias.shift, perm, channel_axis)
+    return None
+
+
+def _absorb_into_dense(context: RewriteContext, dense: _DenseLayer, affine: Affine) -> Plan | None:
+    """Replace the current node, which applies `affine` to the result of `dense`, by a new layer."""
+    x, weight = operands(dense.matmul)
+    dtype = context[weight].dtype
+    assert dtype is not None
+    channels = context[weight].dims[1]
+    assert isinstance(channels, int)
+    old_nodes = {dense.matmul, dense.add or dense.matmul, context.node}
+    replaced = {*operands(context.node), *(operands(dense.add) if dense.add else ())}
+    added = 0
+    bias = None
+    if dense.bias is not None or affine.shift.any():
+        old_bias = np.zeros(1) if dense.bias is None else dense.bias
+        bias = _new_bias(old_bias, affine, channels, dtype)
+        if bias is None:
+            return None
+        added += bias.nbytes
+    changes_weight = (affine.scale != 1).any()
+    if changes_weight:
+        added += size_in_bytes(context[weight])
+        replaced.add(weight)
+    added -= freed_bytes(context, old_nodes, replaced)
+    context.require_budget(added)
+
+    result: Operand = dense.matmul.outputs[0]
+    if changes_weight:
+        scaled = _scaled_weight(context, dense.matmul, affine.scale, axis=1)
+        if scaled is None:
+            return None
+        result = new("MatMul", x, scaled)
+    elif context.keeps_last_bit(context.node):  # The editor takes an Add for exact, but two become one here.
+        return None
+    if bias is not None:
+        result = new("Add", result, bias)
+    if dense.perm:
+        result = new("Transpose", result, perm=dense.perm)
+    return Plan({context.node.outputs[0]: result}, growth=added, may_flip_zero=True)
+
+
+@on("Conv", after=_AFFINE_OPS)
+def absorb_into_conv_behind(context: RewriteContext) -> Plan | None:
+    """Rewrite `Conv(x*s + t, w, b) -> Conv(x, w*s, b + Conv(t, w))`. Padding is not shifted, so it rules out `t`."""
     conv = context.node
     scaled, weight = operand(conv, 0), operand(conv, 1)
-    scaling = producer(scaled, "Mul", "Div")
+    scaling = producer(scaled, *_AFFINE_OPS)
     if not scaling or not sole_user(scaled) or not _is_plain_layer(context, conv):
         return None
     for x in operands(scaling):
         affine = _affine(context, scaling, x)
         if affine:
             break
-    if not affine or is_dequantized(x) or not affine.scale.all():
+    if not affine or is_dequantized(x) or not affine.scale.all() or context[x].dtype is not context[scaled].dtype:
         return None
-    freed = freed_bytes(context, {conv, scaling}, [weight, *operands(scaling)])
-    added = size_in_bytes(context[weight]) - freed
+    replaced = operands(scaling)
+    added = 0
+    old_bias = optional_operand(conv, 2)
+    bias: Operand | None = old_bias
+    if affine.shift.any():
+        bias = _bias_for_shifted_input(context, conv, affine.shift)
+        if bias is None:
+            return None
+        added += bias.nbytes
+        if old_bias:
+            replaced.append(old_bias)
+    changes_weight = (affine.scale != 1).any()
+    if changes_weight:
+        added += size_in_bytes(context[weight])
+        replaced.append(weight)
+    added -= freed_bytes(context, {conv, scaling}, replaced)
     context.require_budget(added)
-    kernel = _scaled_weight(context, conv, affine.scale, axis=1)
+    kernel: Operand | None = weight
+    if changes_weight:
+        kernel = _scaled_weight(context, conv, affine.scale, axis=1)
     if kernel is None:
         return None
-    result = new("Conv", x, kernel, *conv.inputs[2:], **attributes_of(conv))
-    return Plan({conv.outputs[0]: result}, growth=added)
+    return Plan({conv.outputs[0]: new("Conv", x, kernel, bias, **attributes_of(conv))}, growth=added)
+
+
+def _bias_for_shifted_input(facts: GraphFacts, conv: ir.Node, shift: Array) -> Array | None:
+    """Return the Conv's bias plus what it makes of `shift`, if that is the same at every position."""
+    is_padded = any(conv.attributes.get_ints("pads", ()))
+    if conv.attributes.get_string("auto_pad", "NOTSET").startswith("SAME"):
+        is_padded = set(facts[operand(conv, 1)].dims[2:]) != {1}
+    if is_padded or abs(shift).max() > _MAX_INPUT_SHIFT:
+        return None
+    weight = _read(facts, operand(conv, 1))
+    bias = optional_operand(conv, 2)
+    old = _read(facts, bias) if bias else np.zeros(1)
+    groups = conv.attributes.get_int("group", 1)
+    if weight is None or old is None or weight.ndim < 3 or groups < 1 or len(weight) % groups:
+        return None
+    channels = groups * weight.shape[1]
+    if shift.size not in (1, channels) or old.size not in (1, len(weight)):
+        return None
+    kernels = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+    shifts = np.broadcast_to(shift, [channels]).reshape(groups, 1, -1)
+    with np.errstate(all="ignore"):
+        # The new Conv adds up these terms from its input, and the bias then cancels them.
+        cancelled = (abs(kernels).sum(axis=3, dtype=float) * abs(shifts)).sum(axis=2)
+        total = (kernels.sum(axis=3, dtype=float) * shifts).sum(axis=2).ravel() + old.ravel()
+    if cancelled.max() > _MAX_INPUT_SHIFT:
+        return None
+    return stored_as(total, ir.DataType.from_numpy(weight.dtype))
 
 
 @on("Add")
@@ -115,11 +259,13 @@ def _has_one_output(node: ir.Node) -> bool:
     return len(node.outputs) == 1 and is_used(node.outputs[0])
 
 
-def _affine(facts: GraphFacts, node: ir.Node, x: ir.Value) -> Affine | None:
-    """Return what `node` does to `x`, if its other inputs are constants for each channel."""
+def _affine(facts: GraphFacts, node: ir.Node, x: ir.Value, axis: int = 1) -> Affine | None:
+    """Return what `node` does to `x`, if its other inputs are constants for each channel along `axis`."""
     dims = facts[x].shape or ()
     others = operands(node)
-    if len(dims) < 2 or not isinstance(dims[1], int) or others.count(x) > 1:
+    if len(dims) <= axis or not isinstance(dims[axis], int) or others.count(x) > 1:
+        return None
+    if node.op_type in _NORMS and (axis != 1 or x is not others[0]):
         return None
     others.remove(x)
     if any(facts.stored(value) is None for value in others) or not _has_one_output(node):
@@ -131,7 +277,7 @@ def _affine(facts: GraphFacts, node: ir.Node, x: ir.Value) -> Affine | None:
         if node.op_type in _NORMS:
             is_per_channel = own == dims[1:2]
         else:
-            is_per_channel = padded(own, len(dims)) in (ones, (1, dims[1], *ones[2:]))
+            is_per_channel = padded(own, len(dims)) in (ones, (*ones[:axis], dims[axis], *ones[axis + 1 :]))
         vector = _read(facts, value) if is_per_channel else None
         if vector is None:
             return None
@@ -198,13 +344,7 @@ def _absorb_affine(context: RewriteContext, layer: ir.Node, affine: Affine) -> P
             old = _read(context, bias)
         if old is None:
             return None
-        with np.errstate(all="ignore"):
-            old = old.astype(float).ravel() * attributes.pop("beta", 1.0) * affine.scale
-            total = np.broadcast_to(old + affine.shift, [channels])
-        # Terms that cancel, as in `x + 2**23 - 2**23`, are there to round.
-        if (abs(old) > _MAX_CANCELLATION * np.maximum(abs(total), 1)).any():
-            return None
-        new_bias = _stored_as(total, dtype)
+        new_bias = _new_bias(old.astype(float).ravel() * attributes.pop("beta", 1.0), affine, channels, dtype)
         if new_bias is None:
             return None
     if changes_weight:
@@ -216,6 +356,17 @@ def _absorb_affine(context: RewriteContext, layer: ir.Node, affine: Affine) -> P
         return None
     result = new(layer.op_type, layer.inputs[0], new_weight, new_bias, *layer.inputs[3:], **attributes)
     return Plan({context.node.outputs[0]: result}, growth=added)
+
+
+def _new_bias(old: Array, affine: Affine, channels: int, dtype: ir.DataType) -> Array | None:
+    """Return `old*scale + shift` for each channel."""
+    with np.errstate(all="ignore"):
+        scaled = old * affine.scale
+        total = np.broadcast_to(scaled + affine.shift, [channels])
+    # Terms that cancel, as in `x + 2**23 - 2**23`, are there to round.
+    if (abs(scaled) > _MAX_CANCELLATION * np.maximum(abs(total), 1)).any():
+        return None
+    return stored_as(total.copy(), dtype)
 
 
 def _scaled_weight(facts: GraphFacts, layer: ir.Node, scale: Array, axis: int) -> Operand | None:
@@ -241,20 +392,10 @@ def _scaled_weight(facts: GraphFacts, layer: ir.Node, scale: Array, axis: int) -
     with np.errstate(all="ignore"):
         factors = scale.reshape(scale_dims).astype(np.promote_types(array.dtype, np.float32))
         scaled = array.reshape(groups, rows, columns, -1) * factors
-    result = _stored_as(scaled.reshape(array.shape), ir.DataType.from_numpy(array.dtype))
+    result = stored_as(scaled.reshape(array.shape), ir.DataType.from_numpy(array.dtype))
     if result is None:
         return None
     return facts.storage.hold(result)
-
-
-def _stored_as(array: Array, dtype: ir.DataType) -> Array | None:
-    """Convert the array, or return None if it overflows or would be rounded to float16."""
-    with np.errstate(all="ignore"):
-        result = np.ascontiguousarray(array, dtype.numpy())
-    is_rounded = dtype is ir.DataType.FLOAT16 and not np.array_equal(result, array)
-    if is_rounded or not np.isfinite(result).all():
-        return None
-    return result
 
 
 def _read(facts: GraphFacts, value: ir.Value) -> Array | None:
@@ -355,4 +496,4 @@ def _zero_padding(context: RewriteContext, value: ir.Value) -> tuple[ir.Value, l
 
 
 RULES = [absorb_into_layer_before, absorb_pad, drop_rows_that_meet_zeros]
-LAST_RULES = [absorb_scale_of_input, make_gemm]
+LAST_RULES = [absorb_into_matmul_before, absorb_into_conv_behind, make_gemm]

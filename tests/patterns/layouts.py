@@ -56,5 +56,6 @@ def cancelling_transposes(g):
             lambda x: g.Pad(x, pads=[0, 1, 0, 0, 0, 0, 0, 0]),
             lambda x: g.cut(x, 1, END, axis=g.pick(1, 2, 3)),
             lambda x: g.Softmax(x, axis=g.pick(1, 2, 3)),
+            lambda x: g.Tile(x, g.const([1, 2, 1, g.pick(1, 3)], "int64")),
         )(x)
     return g.Transpose(x, perm=g.mostly([0, 3, 1, 2], [0, 3, 2, 1]))

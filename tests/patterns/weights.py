@@ -80,3 +80,49 @@ def tied_weights(g):
     x, weight = g.input("batch", 20), np.random.default_rng(0).uniform(-1, 1, (20, 20))
     other = np.where(np.arange(400).reshape(20, 20) == g.mostly(-1, 0, 200, 399), 2, weight)
     return g.Tanh(x @ g.const(weight, g.dtype)) @ g.const(other, g.dtype)
+
+
+@pattern(drops="BatchNormalization Mul Sub Div")
+def scaled_matmul(g):
+    dims = g.pick(["batch"], ["batch", "seq"], ["batch", 6])
+    y = g.input(*dims, 4) @ g.weight(4, 6)
+    if g.chance(0.6):
+        y = y + g.weight(*g.mostly([6], [1], [1, 1, 1, 6]))
+    per_channel = [6]
+    if len(dims) == 2 and g.chance(0.5):
+        y, per_channel = g.Transpose(y, perm=[0, 2, 1]), [6, 1]
+    if g.chance(0.3):
+        return batch_norm(g, y)
+    c = g.mostly(g.weight(*g.mostly(per_channel, [], [6, 1], [6])), 0.0, 2.0)
+    return g.op(g.pick("Mul", "Sub", "Div"), *g.mostly((y, c), (c, y)))
+
+
+@pattern(drops="Add Sub")
+def shifted_input(g):
+    x = g.op(g.pick("Add", "Sub"), g.input("batch", 4, "seq + 3"), g.weight(*g.mostly([4, 1], [], [2, 1, 1])))
+    group = g.pick(1, 2)
+    padding = g.mostly({}, {"pads": [0, 1]}, {"auto_pad": "SAME_UPPER"}, {"auto_pad": "VALID"})
+    return g.Conv(x, g.weight(6, 4 // group, g.pick(1, 3)), *[g.weight(6)] * g.chance(0.5), group=group, **padding)
+
+
+@pattern(drops="Mul Div")
+def factors_in_a_row(g):
+    y = g.input("batch", 3, 4)
+    for _ in range(g.pick(2, 3)):
+        c = g.mostly(g.pick(g.weight(4), 255.0, 0.5), g.weight(3, 1), 0.0, float("inf"))
+        y = g.op(g.pick("Mul", "Div"), *g.mostly((y, c), (c, y)))
+    return y
+
+
+@pattern(drops="Relu Min Max Clip")
+def clamps_in_a_row(g):
+    y = g.input("batch", 4)
+    for _ in range(g.pick(2, 3)):
+        low, high = g.pick(-1.0, 0.0, 0.7), g.mostly(1.5, -0.5, float("inf"))
+        y = g.pick(
+            lambda y, low, high: g.Relu(y),
+            lambda y, low, high: g.Max(y, g.const(np.full(g.mostly([], [4], [1, 1, 1]), low), g.dtype)),
+            lambda y, low, high: g.Min(g.const(high, g.dtype), y),
+            lambda y, low, high: g.Clip(y, min=low, max=g.mostly(high, None)),
+        )(y, low, high)
+    return y

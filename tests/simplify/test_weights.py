@@ -139,6 +139,71 @@ def test_a_convolution_takes_the_scale_of_its_input(conv, step, expected):
     assert left(model_of(f"m = {step}  y = {conv}")) == expected
 
 
+INPUT_NORM = "BatchNormalization(x, gain, bias, mean, variance)"
+
+
+@pytest.mark.parametrize("step", [f"m = {INPUT_NORM}", "s = Sub(x, each)  m = Div(s, scalar)", "m = Sub(scalar, x)"])
+@pytest.mark.parametrize(
+    ("conv", "goes"),
+    [
+        ("Conv<strides=[2], dilations=[2]>(m, up)", True),
+        ("Conv<group=2, pads=[0,0]>(m, up_grouped, four)", True),
+        ('Conv<auto_pad="SAME_UPPER">(m, point)', True),
+        ('Conv<auto_pad="SAME_UPPER">(m, up)', False),
+        ("Conv<pads=[0,1]>(m, up)", False),
+    ],
+)
+def test_a_convolution_without_padding_takes_the_shift_of_its_input(step, conv, goes):
+    model = model_of(f"{step}  y = {conv}", "float[a,6,b] x", four=(4,), point=(4, 6, 1))
+    assert (left(model, [{"a": 2, "b": 7}]) == "Conv") == goes
+
+
+@pytest.mark.parametrize(("shift", "factor"), [(1e5, 1e-5), (200, 1e3)])
+def test_but_not_a_shift_that_centres_a_narrow_input(shift, factor):
+    body = "s = Sub(x, shift)  m = Mul(s, factor)  y = Conv(m, w)"
+    model = model_of(body, shift=np.float32(shift), factor=np.float32(factor))
+    assert op_counts(symdims.optimize(model))["Sub"] == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("y = Mul(gain, c)", "MatMul"),
+        ("y = Add(c, bias)", "MatMul Add"),
+        ("d = Add(bias, c)  y = Div(d, scalar)", "MatMul Add"),
+        ("d = Add(c, bias)  y = Sub(row, d)", "MatMul Add"),
+        ("d = Add(c, bias)  y = Add(d, gain)", "MatMul Add"),
+        (
+            "t = Transpose<perm=[0,2,1]>(c)  y = BatchNormalization(t, gain, bias, mean, variance)",
+            "MatMul Add Transpose",
+        ),
+        ("t = Transpose<perm=[0,2,1]>(c)  y = Mul(t, each)", "MatMul Transpose"),
+        ("t = Transpose<perm=[0,2,1]>(c)  y = Mul(t, gain)", "MatMul Transpose Mul"),
+        (f"y = {NORM}", "MatMul Concat BatchNormalization"),  # The Concat keeps ONNX Runtime from fusing them.
+        ("y = Mul(c, each)", "MatMul Mul"),
+        ("d = Add(c, each)  y = Mul(d, gain)", "MatMul Add Mul"),
+        ("m = Mul(c, gain)  y = Max(m, c)", "MatMul Mul Max"),
+        ("d = Add(c, rounder)  y = Sub(d, rounder)", "MatMul Add Sub"),
+    ],
+)
+def test_a_matmul_takes_what_is_one_number_for_each_column(body, expected):
+    model = model_of(f"c = MatMul(x, matrix)  {body}", "float[a,6,4] x")
+    assert left(model, [{"a": 2}, {"a": 1}], target="onnx") == expected
+
+
+@pytest.mark.parametrize(("target", "expected"), [("cpu", "MatMul Add"), ("onnx", "Gemm")])
+def test_a_dense_layer_takes_its_norm(target, expected):
+    model = model_of(f"m = MatMul(x, matrix)  c = Add(m, row)  y = {NORM}", "float[a,4] x", 2)
+    assert left(model, target=target) == expected
+
+
+def test_a_matmul_before_a_step_keeps_its_rounding():
+    model = model_of(
+        "c = MatMul(x, ones)  d = Div(c, scalar)  y = Floor(d)", "float[a,4] x", 2, ones=np.ones((4, 6), "f")
+    )
+    assert left(model) == "MatMul Div Floor"
+
+
 def test_but_not_from_a_gelu():
     body = "d = Div(x, root)  e = Erf(d)  p = Add(e, one)  m = Mul(x, p)  h = Mul(m, half)  y = Conv(h, w)"
     model = model_of(body, root=np.float32(2**0.5), one=np.float32(1), half=np.float32(0.5))

@@ -192,7 +192,7 @@ def test_a_refusal_names_the_node_and_the_cause(body, old, new, cause):
 @pytest.mark.parametrize("opset", [11, 18])
 def test_old_clip_and_pad_keep_their_type(node, dtype, opset):
     model = parse(f"g ({dtype}[n] x) => ({dtype}[?] y) {{ y = {node} }}", 10)
-    converted(model, opset, [feed(model, n=9)])
+    converted(model, opset, [feed(model, n=9), {"x": np.float16([-np.inf, np.inf])}])
 
 
 def test_an_old_pad_of_float64_keeps_its_type():

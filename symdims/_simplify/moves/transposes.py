@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import onnx_ir as ir
 
 from symdims._graph.quantized_groups import feeds_quantizer, in_quantized_group
@@ -15,7 +17,8 @@ from symdims._rewriter.permutations import inverse_perm, transposed
 from symdims._rewriter.plan import Operand, Plan, new
 
 _MAX_NODES = 256
-_COPYING_OPS = ("Concat", "Split", "Slice", "Pad")
+_COPYING_OPS = ("Concat", "Split", "Slice", "Pad", "Tile")
+_SOFTMAXES = ("Softmax", "LogSoftmax")
 # These end a region. Their axis maps would say so too, but are slow to build.
 _BORDER_OPS = (*RESHAPES, "Conv", "MatMul", "Transpose")
 
@@ -31,12 +34,14 @@ def cancel_transposes(context: RewriteContext) -> Plan | None:
         return None
     before = (operand(context.node, 0), perm)
     after = (context.node.outputs[0], inverse_perm(perm))
-    for start, order in (before, after):
+    # A region that does not gain with a Softmax inside may still gain if it ends there.
+    softmax_choices = (False, True) if context.target.softmax_on_any_axis else (False,)
+    for moves_softmax, (start, order) in itertools.product(softmax_choices, (before, after)):
         # Many Transposes border on one region, so we remember a failure until the model changes.
-        rejected = context.scope.memo.setdefault((_TransposeRegion, context.edits, *order), set())
+        rejected = context.scope.memo.setdefault((_TransposeRegion, context.edits, moves_softmax, *order), set())
         if start not in rejected:
-            region = _TransposeRegion(context, order)
-            if region.grow_from(start) and region.added_transposes() < 0:
+            region = _TransposeRegion(context, order, moves_softmax)
+            if region.grow_from(start) and region.is_gain():
                 return region.plan()
             rejected.update(region.values)
     return None
@@ -45,12 +50,14 @@ def cancel_transposes(context: RewriteContext) -> Plan | None:
 class _TransposeRegion:
     """A region is a set of connected nodes whose tensors are all to be transposed by `perm`."""
 
-    def __init__(self, context: RewriteContext, perm: list[int]) -> None:
+    def __init__(self, context: RewriteContext, perm: list[int], moves_softmax: bool) -> None:
         self._context = context
+        self._moves_softmax = moves_softmax
         self._perm = perm
         self._inverse = inverse_perm(perm)  # This gives the new number of each axis.
         # Each node of the region maps to the indices of those inputs that must be transposed.
         self._nodes: dict[ir.Node, list[int]] = {}
+        self._inner_softmaxes = 0  # So many leave the last axis.
         self.values: list[ir.Value] = []
 
     def grow_from(self, start: ir.Value) -> bool:
@@ -73,7 +80,12 @@ class _TransposeRegion:
         entries = [value for node in self._nodes for value in given_inputs(node) if value.producer() not in self._nodes]
         return not all(map(self._is_constant, entries))
 
-    def added_transposes(self) -> int:
+    def is_gain(self) -> bool:
+        """Return True if fewer Transposes remain, and no more run. A Softmax runs two for an inner axis."""
+        added = self._added_transposes()
+        return added < 0 and added + 2 * self._inner_softmaxes <= 0
+
+    def _added_transposes(self) -> int:
         """Return how many more Transposes the graph would have. A negative number is a gain."""
         added = 0
         for value in {value for node in self._nodes for value in self._tensors(node)}:
@@ -147,10 +159,12 @@ class _TransposeRegion:
                 return None
         # Kernels, and a runtime's own fusions, work best along the last axis. So it must stay last.
         mixed_axes = [axis for axis in range(-rank, 0) if axis not in axis_map.outputs[0]]
-        if mixed_axes == [-1] and node.op_type not in _COPYING_OPS and self._inverse[-1] != rank - 1:
+        leaves_last_axis = mixed_axes == [-1] and node.op_type not in _COPYING_OPS and self._inverse[-1] != rank - 1
+        if leaves_last_axis and not (node.op_type in _SOFTMAXES and self._moves_softmax):
             return None
         if axis_map.spec.renumber(self._inverse, rank) is None:
             return None
+        self._inner_softmaxes += leaves_last_axis
         # A single element broadcasts in the same way in every order.
         return [index for index, dims in input_dims.items() if set(dims) - {1}]
 

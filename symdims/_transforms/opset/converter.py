@@ -28,6 +28,9 @@ _MAX_VISIBLE_BYTES = 1024  # The converter may need the contents of a small oper
 _RUNTIME_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 _UNCONVERTED_DOMAIN = "symdims.unconverted"
 _ERF_OPSET = 9
+_LARGEST = float(np.finfo(np.float32).max)
+# These attributes became inputs in opset 11, in this order.
+_OLD_DEFAULTS = {"Clip": {"min": -_LARGEST, "max": _LARGEST}, "Pad": {"pads": 0.0, "value": 0.0}}
 
 
 def convert(model: ir.Model, opset: int) -> None:
@@ -65,18 +68,18 @@ def convert(model: ir.Model, opset: int) -> None:
 def _move_numbers_to_inputs(inferred: Inference, node: ir.Node, names: NameGenerator) -> bool:
     """Give an old Clip or Pad its form of opset 11, in which the converter would make every number a float32."""
     op = op_name(node)
-    if op not in ("Clip", "Pad") or (op == "Pad" and "pads" not in node.attributes):
+    if op not in _OLD_DEFAULTS or (op == "Pad" and "pads" not in node.attributes):
         return False
     dtype = inferred[given_inputs(node)[0]].dtype
     if dtype in (None, ir.DataType.FLOAT):
         return False
-    dtypes = {"min": dtype, "max": dtype} if op == "Clip" else {"pads": ir.DataType.INT64, "value": dtype}
-    for position, (name, own_dtype) in enumerate(dtypes.items(), 1):
-        if name in node.attributes:
-            with np.errstate(over="ignore"):
-                numbers = np.array(node.attributes.pop(name).value).astype(own_dtype.numpy())
-            node.resize_inputs(position + 1)
-            node.replace_input_with(position, add_initializer(inferred.model.graph, numbers, names.fresh(name)))
+    node.resize_inputs(3)
+    for position, (name, default) in enumerate(_OLD_DEFAULTS[op].items(), 1):
+        attribute = node.attributes.pop(name, None)
+        numbers = np.array(attribute.value if attribute else default)
+        with np.errstate(over="ignore"):
+            numbers = numbers.astype(np.int64 if name == "pads" else dtype.numpy())
+        node.replace_input_with(position, add_initializer(inferred.model.graph, numbers, names.fresh(name)))
     return True
 
 
@@ -198,7 +201,7 @@ def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:
         if original is None:
             continue
         value.doc_string = original.doc_string
-        if value.graph is new and original.type:
+        if original.type and (value.graph is new or value.type is None):
             value.type = original.type  # The type holds the denotation.
         value.meta.update(original.meta)  # This holds the quantization annotation.
         value.metadata_props.update(original.metadata_props)

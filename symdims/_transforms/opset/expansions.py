@@ -165,12 +165,15 @@ def _integer_extreme(context: RewriteContext) -> Sequence[Operand] | None:
 
 
 def _clip(context: RewriteContext) -> Sequence[Operand]:
-    """Clip is `Min(Max(x, low), high)`."""
+    """Clip is `Min(Max(x, low), high)`. Without a bound, it still makes an infinity finite."""
     node = context.node
     result: Operand = operand(node, 0)
-    for op, bound in zip(("Max", "Min"), node.inputs[1:]):
+    for position, op, default in ((1, "Max", np.finfo(float).min), (2, "Min", np.finfo(float).max)):
+        bound = optional_operand(node, position)
         if bound is not None:
             result = new(op, result, bound)
+        elif context.result.dtype is DataType.DOUBLE:
+            result = new(op, result, np.array(default))
     return [result]
 
 

@@ -32,18 +32,29 @@ def load_time_objections(old: ir.Model, new: ir.Model) -> Iterator[tuple[ir.Node
         if op_name(node) == "Loop":
             if any(before[item.name] != after[item.name] for item in items_of_possibly_empty_stacks(inferred, node)):
                 yield node, "without an iteration, ONNX Runtime would give its empty output another shape"
-        elif fails_in_branch(inferred, node) and _is_refused(inferred, node, before):
+        elif fails_in_branch(inferred, node) and _is_refused(inferred, node, old, before):
             yield node, "it cannot run, and ONNX Runtime would refuse it at load although it is in a branch"
 
 
-def _is_refused(inferred: Inference, node: ir.Node, before: Mapping[str | None, list[_Sizes]]) -> bool:
+def _is_refused(inferred: Inference, node: ir.Node, old: ir.Model, before: Mapping[str | None, list[_Sizes]]) -> bool:
     """True if onnx knows the ranks that it objects to, or sizes that it did not know before."""
     known = {value.name: inferred.shapes_at_load.get(value) for value in node.inputs if value is not None}
-    if None not in known.values() and onnx_rejects_ranks(inferred, node):
+    # Constant folding may find ranks that onnx's inference does not. Those only harm if the old form passed.
+    if onnx_rejects_ranks(inferred, node) and (None not in known.values() or not _was_rejected(old, node)):
         return True
     for name, sizes in known.items():
         has_number = any(size is not None for size in sizes or ())
         if has_number and before[name] and sizes not in before[name]:
+            return True
+    return False
+
+
+def _was_rejected(old: ir.Model, converted: ir.Node) -> bool:
+    """True if onnx objects to the ranks of this node at the old opset too."""
+    inferred = Inference(old, UserAssumptions(allow_empty=True))
+    for node in all_nodes(old.graph):
+        is_same = node.op_type == converted.op_type and node.outputs[0].name == converted.outputs[0].name
+        if is_same and inferred.has_walked(node.graph) and onnx_rejects_ranks(inferred, node):
             return True
     return False
 

@@ -6,19 +6,20 @@ from tests.support import check_optimization, op_counts, parse
 
 SIZES = ({"b": 2, "h": 5}, {"b": 1, "h": 1}, {"b": 0, "h": 3})
 IN, OUT = "Transpose<perm=[0,2,3,1]>", "Transpose<perm=[0,3,1,2]>"
-WEIGHTS = {"c": (4,), "hw": [1, 2], "one": [1], "three": [3], "pads": [0, 1, 0, 0, 0, 0, 2, 0]}
+WEIGHTS = {"repeats": [1, 2, 1, 3], "c": (4,), "hw": [1, 2], "one": [1], "three": [3], "pads": [0, 1, 0, 0, 0, 0, 2, 0]}
 
 
-def transposes(text, outputs="y", opset=21):
+def transposes(text, outputs="y", opset=21, target="ort"):
     inputs = "float[b,4,h,3] x, float[b,4,h,3] z, float[b,h,3,4] u, float[3,4] v"
     model = parse(f"g ({inputs}) => ({outputs}) {{ t = {IN}(x) {text} }}", opset, **WEIGHTS)
-    return op_counts(check_optimization(model, *SIZES, allow_empty=True))["Transpose"]
+    return op_counts(check_optimization(model, *SIZES, allow_empty=True, target=target))["Transpose"]
 
 
 @pytest.mark.parametrize(
     "middle",
     [
         "m = Relu(t)",
+        "m = Tile(t, repeats)",
         "s = Mul(t, c) m = LeakyRelu<alpha=0.3>(s)",
         f"s = {IN}(z) a = Add(t, s) m = Mul(a, t)",
         f"s = {IN}(z) m = Concat<axis=-1>(t, s)",
@@ -29,6 +30,11 @@ def transposes(text, outputs="y", opset=21):
 )
 def test_transposes_cancel(middle):
     assert transposes(f"{middle} y = {OUT}(m)") == 0
+
+
+@pytest.mark.parametrize(("target", "opset"), [("cpu", 21), ("onnx", 21), ("ort", 11)])
+def test_a_softmax_keeps_the_last_axis_where_another_is_slow_or_means_more(target, opset):
+    assert transposes(f"m = Softmax<axis=3>(t) y = {OUT}(m)", opset=opset, target=target) == 2
 
 
 def test_two_before_a_sum_become_one_after_it():
@@ -42,7 +48,9 @@ def test_a_mean_takes_one_in():
 @pytest.mark.parametrize(
     ("middle", "outputs", "left"),
     [
-        ("m = Softmax(t)", "y", 2),
+        ("m = Softmax(t)", "y", 0),
+        ("s = Softmax(t) m = LogSoftmax(s)", "y", 2),
+        ("r = Shape(u) m = Tile(t, r)", "y", 2),
         ("m = LayerNormalization(t, c)", "y", 2),
         ("m = Add(t, v)", "y", 2),
         ("m = Add(t, u)", "y", 1),
