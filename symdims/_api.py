@@ -5,13 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import overload
 
 import onnx
 import onnx_ir as ir
 from typing_extensions import Unpack
 
 from symdims._analysis import Analysis
-from symdims._files.conversion import Model, changed, pausing_collector, to_ir
+from symdims._files.conversion import Model, ModelPath, ModelSource, changed, pausing_collector, returned_for, to_ir
 from symdims._inference.annotate import annotate
 from symdims._inference.result import Inference
 from symdims._ops.registry import Function, rule
@@ -29,12 +30,17 @@ from symdims._streaming import streamed
 _CALLER = 6  # So many frames lie between a warning in `optimize` and the line that called it.
 
 
+@overload
+def infer(model: Model, **keywords: Unpack[InferOptions]) -> Model: ...
+@overload
+def infer(model: ModelPath, **keywords: Unpack[InferOptions]) -> onnx.ModelProto: ...
 @takes(InferOptions)
-def infer(model: Model, **keywords: Unpack[InferOptions]) -> Model:
+def infer(model: ModelSource, **keywords: Unpack[InferOptions]) -> ir.Model | onnx.ModelProto:
     """Write the dtype and dims of every value, and change no node.
 
     Args:
         model: An `ir.Model` is changed in place and returned. A `ModelProto` gives a new one.
+            So does a path, whose external data is read into the proto.
         assume: Conditions on the input dims that every input will meet, such as "total == past + seq".
         dims: Input dims to pin to a size, or to rename. Two dims that get one name are taken to be equal.
         allow_empty: Never assume that an input dim is at least 1.
@@ -52,8 +58,12 @@ def infer(model: Model, **keywords: Unpack[InferOptions]) -> Model:
     return changed(model, run)
 
 
+@overload
+def optimize(model: Model, **keywords: Unpack[OptimizeOptions]) -> Model: ...
+@overload
+def optimize(model: ModelPath, **keywords: Unpack[OptimizeOptions]) -> onnx.ModelProto: ...
 @takes(OptimizeOptions)
-def optimize(model: Model, **keywords: Unpack[OptimizeOptions]) -> Model:
+def optimize(model: ModelSource, **keywords: Unpack[OptimizeOptions]) -> ir.Model | onnx.ModelProto:
     """Infer, remove shape arithmetic and fuse. The other arguments and the errors are those of `infer`.
 
     Args:
@@ -73,7 +83,7 @@ def optimize(model: Model, **keywords: Unpack[OptimizeOptions]) -> Model:
         inferring: AbstractContextManager[tuple[Inference, bool]]
         if converted is model:
             inferring = infer_for_rewriting(converted, options)
-        else:  # The caller's proto is not changed, so it needs no backup.
+        else:  # The caller's proto or file is not changed, so it needs no backup.
             inferring = nullcontext(infer_for_writing(converted, options))
         with inferring as (inferred, _):
             _, log, _ = rewrite(inferred, options, ALL_STAGES)
@@ -83,8 +93,14 @@ def optimize(model: Model, **keywords: Unpack[OptimizeOptions]) -> Model:
     return changed(model, run)
 
 
+@overload
+def stream(model: Model, dim: str, **keywords: Unpack[OptimizeOptions]) -> tuple[Model | None, Model]: ...
+@overload
+def stream(
+    model: ModelPath, dim: str, **keywords: Unpack[OptimizeOptions]
+) -> tuple[onnx.ModelProto | None, onnx.ModelProto]: ...
 @takes(OptimizeOptions)
-def stream(model: Model, dim: str, **keywords: Unpack[OptimizeOptions]) -> tuple[Model | None, Model]:
+def stream(model: ModelSource, dim: str, **keywords: Unpack[OptimizeOptions]) -> tuple[object, object]:
     """Make a model that takes the input dim `dim` piece by piece, and computes no position twice.
 
     It returns `(once, step)`, both optimized, and leaves `model` as it is. `once` computes what depends
@@ -94,15 +110,14 @@ def stream(model: Model, dim: str, **keywords: Unpack[OptimizeOptions]) -> tuple
         SymdimsError: A node may read later positions or the total length. The message names it.
     """
     once, step, _, _ = streamed(to_ir(model), dim, options_of(**keywords))
-    if isinstance(model, onnx.ModelProto):
-        once_proto = None if once is None else ir.serde.serialize_model(once)
-        return once_proto, ir.serde.serialize_model(step)
-    return once, step
+    if once is None:
+        return None, returned_for(model, step)
+    return returned_for(model, once), returned_for(model, step)
 
 
 @takes(OptimizeOptions)
 @pausing_collector
-def analyze(model: ir.Model | onnx.ModelProto, **keywords: Unpack[OptimizeOptions]) -> Analysis:
+def analyze(model: ModelSource, **keywords: Unpack[OptimizeOptions]) -> Analysis:
     """Infer without changing `model`, and return the facts to query. The arguments are those of `optimize`."""
     return Analysis(snapshot(to_ir(model)), options_of(**keywords))
 

@@ -1,30 +1,37 @@
-"""Accept both `ir.Model` and `ModelProto`."""
+"""Accept an `ir.Model`, a `ModelProto` or a path."""
 
 from __future__ import annotations
 
 import gc
+import os
 import threading
 from collections.abc import Callable
 from contextlib import ContextDecorator
-from typing import TypeVar
+from typing import TypeAlias, TypeVar, overload
 
 import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._files.formats import has_maps, hide_maps, restore_maps
+from symdims._files.loading import load
 from symdims._files.sparse import densify, has_sparse_tensors
 from symdims._graph import validation as _validation
+from symdims._graph.tensor_slots import tensor_slots
 
 Model = TypeVar("Model", ir.Model, onnx.ModelProto)
+ModelPath: TypeAlias = "str | os.PathLike[str]"
+ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | ModelPath"
 
 
-def to_ir(model: ir.Model | onnx.ModelProto) -> ir.Model:
-    """An `ir.Model` itself; for a proto, a model that shares its tensors."""
+def to_ir(model: ModelSource) -> ir.Model:
+    """Return an `ir.Model` itself, or one that shares a proto's tensors. A file's external data stays on disk."""
     if isinstance(model, ir.Model):
         return model
+    if isinstance(model, str | os.PathLike):
+        return load(model)
     if not isinstance(model, onnx.ModelProto):
-        raise SymdimsError(f"expected an onnx_ir.Model or an onnx.ModelProto, not {type(model).__name__}")
+        raise SymdimsError(f"a model must be an ir.Model, a ModelProto or a path, not {type(model).__name__}")
     if has_maps(model.graph) or has_sparse_tensors(model):
         model = copied(model)
         densify(model)
@@ -57,17 +64,30 @@ class _CollectorPause(ContextDecorator):
 pausing_collector = _CollectorPause()
 
 
+@overload
+def changed(model: Model, change: Callable[[ir.Model], object]) -> Model: ...
+@overload
+def changed(model: ModelPath, change: Callable[[ir.Model], object]) -> onnx.ModelProto: ...
 @pausing_collector
-def changed(model: Model, change: Callable[[ir.Model], object]) -> Model:
-    """An `ir.Model` is changed in place and returned; a proto gives a new proto."""
+def changed(model: ModelSource, change: Callable[[ir.Model], object]) -> ir.Model | onnx.ModelProto:
+    """An `ir.Model` is changed in place and returned. A proto or a path gives a new proto."""
     converted = to_ir(model)
     change(converted)
-    if isinstance(model, ir.Model):
-        return model
-    result = ir.serde.serialize_model(converted)
-    if has_maps(model.graph):
-        restore_maps(result.graph)
-    return result
+    return returned_for(model, converted)
+
+
+def returned_for(given: ModelSource, result: ir.Model) -> ir.Model | onnx.ModelProto:
+    """Return `result` in the form that the caller who passed `given` expects."""
+    if isinstance(given, ir.Model):
+        return result
+    if not isinstance(given, onnx.ModelProto):
+        # A proto does not know its folder, so it must hold its weights to be saved or run anywhere.
+        for slot in list(tensor_slots(result)):
+            if isinstance(slot.tensor, ir.ExternalTensor):
+                slot.put(*ir.external_data.convert_tensors_from_external([slot.tensor]))
+    proto = ir.serde.serialize_model(result)
+    restore_maps(proto.graph)
+    return proto
 
 
 def copied(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from symdims import _files
 from symdims._errors import SymdimsError
-from symdims._files.conversion import to_ir
+from symdims._files.conversion import ModelSource, to_ir
 from symdims._files.formats import read_proto
 from symdims._graph import validation as _validation
 from symdims._inference.assumptions import UserAssumptions, checked_sizes
@@ -34,8 +32,6 @@ from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
 from symdims._verify.streams import compare_pieces
 from symdims._verify.verdict import Comparison
-
-ModelSource: TypeAlias = "ir.Model | onnx.ModelProto | str | os.PathLike[str]"
 
 
 def verify(
@@ -141,9 +137,7 @@ def _compare(
 def _as_model(source: ModelSource) -> ir.Model:
     if isinstance(source, ir.Model):
         return source
-    if not isinstance(source, onnx.ModelProto | str | os.PathLike):
-        raise SymdimsError(f"a model must be an ir.Model, a ModelProto or a path, not {type(source).__name__}")
-    model = to_ir(source) if isinstance(source, onnx.ModelProto) else _files.load(source)
+    model = to_ir(source)
     # The IR has one shape for an input that is also an output. Take the input's, which callers are held to.
     passed_on = {value.name: value for value in model.graph.inputs if value.is_graph_output()}
     if passed_on:

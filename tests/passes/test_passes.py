@@ -86,9 +86,9 @@ def test_bad_options_name_the_cause(options, message):
         symdims.optimize(load(CASE), **options)
 
 
-def test_a_path_is_not_a_model():
-    with pytest.raises(symdims.SymdimsError, match="not str"):
-        symdims.optimize("model.onnx")
+def test_bytes_are_not_a_model():
+    with pytest.raises(symdims.SymdimsError, match="not bytes"):
+        symdims.optimize(load(CASE).SerializeToString())
 
 
 def test_skip_turns_one_fusion_off():
