@@ -67,7 +67,9 @@ def make_parser() -> _ArgumentParser:
         type=values.byte_size,
         help="find how large the dim that is not pinned can be in this memory",
     )
-    parser.add_argument("--report", metavar="FILE", type=values.file_path, help="write all findings as JSON")
+    parser.add_argument(
+        "--report", metavar="FILE", type=values.file_path, help="write a page (FILE.html), or all findings as JSON"
+    )
 
     add = parser.add_argument_group("what the inputs will be").add_argument
     add(

@@ -9,6 +9,8 @@ from typing import Any
 
 from symdims._ort.targets import ORT
 
+PAGE_SUFFIXES = (".html", ".htm")
+
 
 @dataclass(frozen=True)
 class CommandOptions:
@@ -50,6 +52,10 @@ class CommandOptions:
     @property
     def only_inspects(self) -> bool:
         return self.output is None and self.compare is None and not self.benchmark
+
+    @property
+    def writes_page(self) -> bool:
+        return self.report is not None and self.report.suffix.lower() in PAGE_SUFFIXES
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments for `optimize`, or with `--infer-only` for `infer`."""

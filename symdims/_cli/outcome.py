@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from symdims import _files
+from symdims._cli import screens
 from symdims._cli.benchmark import Benchmark
 from symdims._cli.options import CommandOptions
 from symdims._cli.ranges import Profile
 from symdims._cli.terminal import Part, Screen, Terminal
 from symdims._errors import SymdimsError
+from symdims._report.page.rendering import PageSection, render_page
+from symdims._report.page.view import Data
 from symdims._report.records import Report
 
 DONE = 0
@@ -35,6 +38,7 @@ class JobResult:
     profile: Profile | None = None
     benchmark: Benchmark | None = None
     compared_with: Path | None = None
+    view: Data | None = None  # The page draws its blocks from this.
 
     def answers(self, *, quiet: bool, with_method: bool) -> Screen:
         """Lay out what `--benchmark` and `--range` asked for."""
@@ -60,6 +64,15 @@ class JobResult:
             record["compared_with"] = self.compared_with.as_posix()
         return record
 
+    def page_section(self, name: str) -> PageSection:
+        report = self.report or Report()
+        notes = screens.remarks(report)
+        if self.compared_with is not None:
+            notes.append(f"It was compared with {self.compared_with.name}, which has {report.nodes_after} nodes.")
+        if self.benchmark is not None:
+            notes += [field.text for field in self.benchmark.fields()]
+        return PageSection(name, self.status, self.error, report, self.view, screens.fused_nodes(report), notes)
+
 
 def finish(options: CommandOptions, outcomes: Mapping[Path, JobResult], terminal: Terminal) -> int:
     """Write the report, if one was asked for, and return the exit status."""
@@ -67,7 +80,7 @@ def finish(options: CommandOptions, outcomes: Mapping[Path, JobResult], terminal
     if options.report is None:
         return status
     try:
-        _files.save_text(json.dumps(_report(options, outcomes), indent=2) + "\n", options.report)
+        _files.save_text(_report_text(options, outcomes), options.report)
     except SymdimsError as error:
         if status == DONE and options.output is not None:
             terminal.complain(f"symdims: {options.output} was written, but {error}")
@@ -87,6 +100,17 @@ def _exit_status(options: CommandOptions, outcomes: Collection[JobResult]) -> in
     if has_error or (options.compare is not None and statuses != {"verified"}):
         return REFUSED
     return DONE
+
+
+def _report_text(options: CommandOptions, outcomes: Mapping[Path, JobResult]) -> str:
+    if not options.writes_page:
+        return json.dumps(_report(options, outcomes), indent=2) + "\n"
+    # The page is made to be passed on, so its headings do not tell where the files lie.
+    title = options.model.absolute().name
+    sections = []
+    for path, outcome in outcomes.items():
+        sections.append(outcome.page_section(path.as_posix() if options.is_folder else title))
+    return render_page(title, sections)
 
 
 def _report(options: CommandOptions, outcomes: Mapping[Path, JobResult]) -> object:

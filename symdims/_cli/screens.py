@@ -39,6 +39,7 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Inputs", _ports(report.inputs)),
         *_section("Outputs", _ports(report.outputs)),
         Rows(legend),
+        *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
         *_section("The model only runs if", constraints),
         *_section("Dynamic in name only", _one_column(_baked_dims(report))),
         *_section("Nodes that cannot run", [[_node(each.node), each.message] for each in report.conflicts]),
@@ -46,7 +47,6 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Assumed", _assumptions(report)),
         *_section("Names found to be equal", _equivalences(report), _MAX_EXAMPLES + 1),
         *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
-        *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
         *_section("Not derived", _not_derived(report)),
         *_section("Cost of a run", _one_column(_cost(report))),
         *_section(heaviest_title, _heaviest(report)),
@@ -97,6 +97,23 @@ def summary(name: str, report: Report) -> Screen:
     return fields
 
 
+def remarks(report: Report) -> list[str]:
+    """Return the notes and the advice of these screens, for the page."""
+    texts = list(_notes(report))
+    for change in report.changes:
+        if "keep" in change:
+            texts.append(f"Kept: {'; '.join(change['keep'])}")
+        if "pack" in change:
+            texts.append(f"Packed {_packing(change['pack'])}")
+    if report.streaming is not None:
+        texts += [f"{field.label} {field.text}" for field in _streaming(report.streaming) if field.label]
+    for each in report.streamable:
+        if each.refusal is None:
+            texts.append(f"--stream {shlex.quote(each.dim)} takes it piece by piece, {_look_ahead(each.look_ahead)}")
+    texts += [f"Fixed axes that could be freed: {' '.join(row)}" for row in _freeable(report)]
+    return texts
+
+
 def savings(report: Report) -> Screen:
     """Lay out the work and the file size, before and after."""
     fields = []
@@ -105,6 +122,8 @@ def savings(report: Report) -> Screen:
         fields.append(Field("Work", f"{_macs(cost)} multiply-adds; a step takes {_macs(report.cost_after)}"))
     elif cost is not None and (cost.macs != 0 or cost.uncounted):
         fields.append(Field("Work", _work(cost, report.cost_after or cost)))
+    for dim in _dims_in([field.text for field in fields], report)[:_MAX_EXAMPLES]:
+        fields.append(Field("", ", ".join(_fresh_dim(dim))))
     if report.file_bytes is not None and report.file_bytes_after is not None:
         fields.append(Field("File", f"{in_bytes(report.file_bytes)}, now {in_bytes(report.file_bytes_after)}"))
     return fields
@@ -297,12 +316,21 @@ def _corrections(report: Report) -> list[Row]:
 
 
 def _fresh_dims(report: Report) -> list[Row]:
-    """List the dims without a formula. Those that reach an output come first."""
-    in_outputs = set()
-    for port in report.outputs:
-        in_outputs.update(re.findall(r"\w+", _shape(port.shape)))
-    dims = sorted(report.fresh_dims, key=lambda dim: dim.name not in in_outputs)
-    return list(map(_fresh_dim, dims))
+    """Say where each name in the outputs and the costs comes from. The others concern no caller."""
+    texts = [_shape(port.shape) for port in report.outputs]
+    texts += _cost(report)
+    return list(map(_fresh_dim, _dims_in(texts, report)))
+
+
+def _dims_in(texts: Iterable[str], report: Report) -> list[FreshDim]:
+    """Return the dims without a formula that `texts` name, in the order in which they do."""
+    text = " ".join(texts)
+    positions = {}
+    for dim in report.fresh_dims:
+        found = re.search(rf"(?<!\w){re.escape(dim.name)}(?!\w)", text)
+        if found:
+            positions[dim] = found.start()
+    return sorted(positions, key=positions.__getitem__)
 
 
 def _fresh_dim(dim: FreshDim) -> Row:
@@ -311,7 +339,7 @@ def _fresh_dim(dim: FreshDim) -> Row:
         return [f"{name}: {dim.cases}"]
     upper = "or more" if dim.high is None else f"to {dim.high}"
     source = _node(dim.node) or _short(dim.value)
-    return f"{name}: {dim.low} {upper}", f"from {source}"
+    return f"{name}: {dim.low} {upper}", f"decided at run time by {source}"
 
 
 def _not_derived(report: Report) -> Iterator[Row]:
@@ -343,9 +371,6 @@ def _notes(report: Report) -> Iterator[str]:
     slower = [fused.op_type for fused in report.fusions if f"com.microsoft.{fused.op_type}" in CPU.avoids]
     if slower:
         yield f"{slower[0]} is slow on a CPU: use --target cpu"
-    count = sum(fused.count for fused in report.fusions if fused.op_type == _KEPT_APART)
-    if count:
-        yield f"Sum replaces {counted(count, 'Add')} that ONNX Runtime would fuse into a slower norm"
 
 
 def _near_misses(report: Report) -> Iterator[Row]:

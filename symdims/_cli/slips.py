@@ -10,9 +10,10 @@ from pathlib import Path
 
 from symdims import _files
 from symdims._cli import values
-from symdims._cli.options import CommandOptions
+from symdims._cli.options import PAGE_SUFFIXES, CommandOptions
 from symdims._errors import SymdimsError
 from symdims._files.folders import Folder
+from symdims._report.page.rendering import PAGE_START
 
 _REPEATABLE_FLAGS = ("--dim", "--range", "--dynamic", "--assume", "--skip", "--keep")
 _FLAGS_WITH_SPACES = ("--assume", "--keep", "--fit", "--fold-limit", "--explain")
@@ -81,6 +82,8 @@ def check_output(options: CommandOptions) -> None:
         return
     if output.suffix.lower() == ".npz":
         raise SymdimsError(f"{output} is no name for a model; to verify with these inputs, write --inputs {output}")
+    if output.suffix.lower() in PAGE_SUFFIXES:
+        raise SymdimsError(f"{output} is no name for a model; for a page, write --report {output}")
     if "=" in output.name and not _files.has_model_suffix(output):
         raise SymdimsError(f"{output} is no name for a model; to pin a dim, write --dim {output}")
     if _has_content(output) and not _files.is_model(output):
@@ -99,7 +102,7 @@ def check_report(options: CommandOptions, folder: Folder | None = None) -> None:
     if _is_needed(report, options, folder):
         raise SymdimsError(f"--report would overwrite {report}")
     if report.suffix.lower() in _files.MODEL_SUFFIXES:
-        raise SymdimsError(f"--report takes the name of a JSON file, and {report} is a name for a model")
+        raise SymdimsError(f"--report takes the name of a JSON or HTML file, and {report} is a name for a model")
     if _has_content(report) and not is_report(report):
         raise SymdimsError(f"--report would overwrite {report}, which is no report; remove it, or choose another name")
 
@@ -110,8 +113,9 @@ def is_report(path: Path) -> bool:
         return False
     try:
         with path.open("rb") as file:
-            if file.read(1) != b"{":  # Do not read a file of weights to the end.
-                return False
+            start = file.read(len(PAGE_START))
+        if not start.startswith(b"{"):  # Do not read a file of weights to the end.
+            return start == PAGE_START.encode()
         keys = set(json.loads(path.read_bytes()))
     except (OSError, ValueError):
         return False

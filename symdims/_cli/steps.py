@@ -19,11 +19,13 @@ from symdims._cli.jobs import Job
 from symdims._cli.options import CommandOptions
 from symdims._cli.outcome import JobResult
 from symdims._errors import SymdimsError
-from symdims._inference.assumptions import Metadata
+from symdims._inference.assumptions import Metadata, UserAssumptions
 from symdims._inference.facts import Basis
+from symdims._inference.result import Inference
 from symdims._options import options_of
-from symdims._pipeline import annotations_of, apply_transforms, infer_for_writing, snapshot
+from symdims._pipeline import annotations_of, apply_transforms, infer_for_writing, inline_functions, snapshot
 from symdims._report.describe import count_nodes, describe, with_rewrites
+from symdims._report.page.view import model_view
 from symdims._report.records import Check, Report
 from symdims._report.streaming import describe_stream
 from symdims._streaming import streamed
@@ -47,7 +49,7 @@ def process(job: Job, working: Working) -> tuple[JobResult, Result | None]:
     keywords = job.options
     if keywords.only_inspects:
         with working("Analyzing"):
-            return _inspected(job), None
+            return _with_view(_inspected(job), keywords, None), None
     if keywords.compare is None:
         result, report = rewritten(job, working)
     else:
@@ -55,6 +57,9 @@ def process(job: Job, working: Working) -> tuple[JobResult, Result | None]:
     check = report.verification
     status = "written" if check is None else check.status
     outcome = JobResult(status, report, _objection(keywords, check), job.unused, compared_with=keywords.compare)
+    if keywords.writes_page:
+        with working("Drawing"):
+            outcome = _with_view(outcome, keywords, result)
     if outcome.error is not None:
         return outcome, None
     return _with_answers(outcome, job, result, working), result
@@ -124,6 +129,22 @@ def _inspected(job: Job) -> JobResult:
                 raise
     report = analysis.report if needs_report else None
     return dataclasses.replace(outcome, report=report, explanation=explanation)
+
+
+def _with_view(outcome: JobResult, keywords: CommandOptions, result: Result | None) -> JobResult:
+    """Add what the page draws. This must happen before the result replaces the original."""
+    if not keywords.writes_page:
+        return outcome
+    options = options_of(**keywords.keywords())
+    original = snapshot(_files.load(keywords.model))
+    apply_transforms(original, options)
+    before = Inference(inline_functions(original), options.user_assumptions)
+    after = None
+    # The dims of a step model, or of another tool's result, need not mean what the original's do.
+    is_optimized = not keywords.infer_only and keywords.compare is None and keywords.stream is None
+    if result is not None and is_optimized:
+        after = Inference(snapshot(result.model), UserAssumptions(allow_empty=keywords.allow_empty))
+    return dataclasses.replace(outcome, view=model_view(before, after))
 
 
 def _compared(job: Job, other_path: Path, working: Working) -> tuple[Result, Report]:

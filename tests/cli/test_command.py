@@ -48,10 +48,28 @@ def test_a_near_miss_names_its_dims_and_the_assumption_that_unlocks_it(run):
     assert "is a broadcast with b" in out
 
 
-def test_the_sums_of_the_cpu_target_are_explained_and_not_listed_as_fusions(run):
+def test_the_sums_of_the_cpu_target_are_not_listed_as_fusions(run):
     _, out, _ = run(BERT, "--target", "cpu")
-    assert "Sum replaces 5 Adds" in out
-    assert "Sum x" not in out
+    assert "Gelu x2" in out
+    assert "Sum" not in out
+
+
+def test_a_size_without_a_formula_is_explained_wherever_it_is_shown(run):
+    text = """g (float[n] x, int64 count) => (float[?,4] y, int64[2] hidden) {
+        zero = Constant<value = int64 {0}>()
+        one = Constant<value = int64 {1}>()
+        positions = Range(zero, count, one)
+        positions_float = Cast<to=1>(positions)
+        rows = Einsum<equation="i,j->ij">(positions_float, row)
+        y = MatMul(rows, w)
+        found = NonZero(x)
+        hidden = Shape(found)
+    }"""
+    onnx.save(parse(text, row=(4,), w=(4, 4)), "in.onnx")
+    for args in ["in.onnx"], ["in.onnx", "out.onnx", "--no-verify"]:
+        out = run(*args)[1]
+        assert "decided at run time by Range positions" in out
+        assert "nonzero_0" not in out
 
 
 def test_the_report_cannot_replace_the_weights(run, tmp_path):

@@ -1,0 +1,1 @@
+"""This package writes the report as one HTML page, which needs no other file."""
