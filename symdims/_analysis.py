@@ -16,7 +16,7 @@ from symdims._algebra.expr import Dim, substitute
 from symdims._benchmark.fit import largest_fit
 from symdims._cost.model import CostModel
 from symdims._errors import SymdimsError
-from symdims._files.conversion import pausing_collector
+from symdims._files.collector import pausing_collector
 from symdims._graph.walks import defined_values
 from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import checked_sizes, list_dims

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from typing_extensions import Unpack
 
 from symdims._analysis import Analysis
-from symdims._files.conversion import Model, ModelPath, ModelSource, changed, pausing_collector, returned_for, to_ir
+from symdims._files.collector import pausing_collector
+from symdims._files.conversion import Model, ModelPath, ModelSource, changed, returned_for, to_ir
 from symdims._inference.annotate import annotate
 from symdims._inference.result import Inference
 from symdims._ops.registry import Function, rule

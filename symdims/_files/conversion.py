@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import os
-import threading
 from collections.abc import Callable
-from contextlib import ContextDecorator
 from typing import TypeAlias, TypeVar, overload
 
 import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
+from symdims._files.collector import pausing_collector
 from symdims._files.formats import has_maps, hide_maps, restore_maps
 from symdims._files.loading import load
 from symdims._files.sparse import densify, has_sparse_tensors
@@ -37,31 +35,6 @@ def to_ir(model: ModelSource) -> ir.Model:
         densify(model)
         hide_maps(model.graph)
     return _validation.from_proto(model)
-
-
-class _CollectorPause(ContextDecorator):
-    """A graph is many small objects that stay alive, and searching them for garbage takes up to a third of the time.
-
-    The collector belongs to the process, so the first of overlapping calls notes its state and the last restores it.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._calls, self._was_enabled = threading.Lock(), 0, False
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._was_enabled = self._was_enabled if self._calls else gc.isenabled()
-            self._calls += 1
-            gc.disable()
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._calls -= 1
-            if self._was_enabled and not self._calls:
-                gc.enable()
-
-
-pausing_collector = _CollectorPause()
 
 
 @overload

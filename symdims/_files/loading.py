@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
-from symdims._files.conversion import pausing_collector
+from symdims._files.collector import pausing_collector
 from symdims._files.errors import reporting
 from symdims._files.formats import IR_VERSION_TAG, LFS_POINTER, has_model_suffix, hide_maps, identify, read_proto
 from symdims._files.paths import is_same, real

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from typing_extensions import Unpack
 
-from symdims._files.conversion import pausing_collector
+from symdims._files.collector import pausing_collector
 from symdims._graph import validation
 from symdims._graph.walks import all_nodes, defined_values
 from symdims._inference.annotate import annotate, with_dims

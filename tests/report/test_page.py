@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from symdims._algebra.expr import broadcast, maximum, minimum, substitute, symbol
-from symdims._cli import main
+from symdims._cli.command import main
 from symdims._report.page.formulas import FormulaTable
 from tests.support import TESTDATA, computed_tensors, feed, parse, session
 
