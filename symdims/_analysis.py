@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral, Real
+from typing import Any
 
 import onnx_ir as ir
 
@@ -24,13 +25,13 @@ from symdims._inference.facts import Basis, Fact
 from symdims._inference.result import Inference
 from symdims._inference.table import EquivalenceTable
 from symdims._ort.hazards import hidden_shapes
-from symdims._pipeline import ALL_STAGES, apply_transforms, inline_functions, rewrite
+from symdims._pipeline import ALL_STAGES, apply_transforms, infer_as_stated, inline_functions, rewrite
 from symdims._report.costs import cost_of
 from symdims._report.describe import count_nodes, describe, with_rewrites
 from symdims._report.explain import explain, read_dim
 from symdims._report.freeable import freeable_axes
 from symdims._report.hints import hints
-from symdims._report.records import Constraint, Cost, Fit, Report, Streamable
+from symdims._report.records import Constraint, Cost, Fit, InputCheck, Report, Streamable
 from symdims._report.streaming import streamable_dims
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.editor import Editor
@@ -41,6 +42,8 @@ from symdims._simplify import SIMPLIFICATIONS
 from symdims._sizes.constraints import Constraints, simplest_constraints, violated
 from symdims._sizes.ties import OneFreeDim
 from symdims._sizes.valid_sizes import BEHIND_FORMULAS, ValidSizes, conditions_of, facts_that_apply
+from symdims._verify.input_check import check_inputs
+from symdims._verify.inputs.feeds import as_list
 
 
 class Analysis:
@@ -49,7 +52,7 @@ class Analysis:
     def __init__(self, model: ir.Model, options: Options) -> None:
         self._nodes = count_nodes(model)
         apply_transforms(model, options)
-        self._inferred = Inference(model, options.user_assumptions)
+        self._inferred = infer_as_stated(model, options.user_assumptions)
         self._annotations = Annotations(self._inferred, hidden_shapes(self._inferred))
         self._options = options
         self._values = {value.name: value for value in defined_values(model.graph) if value.name}
@@ -112,6 +115,16 @@ class Analysis:
         broken = [Constraint(show_condition(each), None) for each in stated if evaluate(each, sizes) is False]
         broken += violated(self._constraints_of(facts_that_apply(inferred.facts, sizes)), sizes)
         return broken
+
+    def check_inputs(self, feeds: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[InputCheck]:
+        """Say for each feed why the model fails on it, or else what shapes it gives and what it costs.
+
+        A feed whose shapes are valid is run in a child process, since it may still fail on its data.
+
+        Raises:
+            SymdimsError: A feed lacks an input, or has another dtype, rank or fixed size than the model.
+        """
+        return check_inputs(self._inferred, as_list(feeds))
 
     def shapes(self, sizes: Mapping[str, int]) -> dict[str, tuple[int | None, ...]]:
         """Return the shape of each value of known rank. A dim that `sizes` leave open is None.

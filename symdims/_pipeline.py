@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from symdims._errors import SymdimsError
 from symdims._graph import validation
 from symdims._graph.walks import defined_values
 from symdims._inference.annotate import annotate, forget_function_shapes, record_assumptions
@@ -17,6 +19,7 @@ from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
 from symdims._ort.guards import GUARDS, withheld_shapes
 from symdims._ort.hazards import Hazards, hidden_shapes
+from symdims._report.failure import SizesRefused, first_failure
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.functions import inline_calls
 from symdims._rewriter.options import Options
@@ -54,6 +57,20 @@ def read_only_shapes(model: ir.Model, user_assumptions: UserAssumptions) -> Infe
     return Inference(model, user_assumptions)
 
 
+def infer_as_stated(model: ir.Model, user_assumptions: UserAssumptions) -> Inference:
+    """Infer a sorted model. If it refuses the pins, the error names the first node that cannot run at them."""
+    try:
+        return Inference(model, user_assumptions)
+    except SymdimsError:
+        failure = None
+        if user_assumptions.dims:
+            with suppress(SymdimsError):  # The pins are not at fault, or not for a node's sake.
+                failure = first_failure(Inference(model, replace(user_assumptions, dims={})), user_assumptions.dims)
+        if failure is None or failure.node is None:
+            raise
+        raise SizesRefused(user_assumptions.dims, failure) from None
+
+
 def apply_transforms(model: ir.Model, options: Options) -> bool:
     """Give a checked and sorted model the interface and opset of `options`. Return whether it changed."""
     input_count = len(model.graph.inputs)
@@ -81,11 +98,11 @@ def infer_for_writing(model: ir.Model, options: Options) -> tuple[Inference, boo
         # A transform may refuse halfway, so it is tried on a copy first.
         trial = snapshot(model)
         apply_transforms(trial, options)
-        Inference(trial, options.user_assumptions)
+        infer_as_stated(trial, options.user_assumptions)
     old_order = _sort(model)
     try:
         is_transformed = apply_transforms(model, options)
-        return Inference(model, options.user_assumptions), is_transformed or bool(old_order)
+        return infer_as_stated(model, options.user_assumptions), is_transformed or bool(old_order)
     except BaseException:
         _restore(old_order)
         raise

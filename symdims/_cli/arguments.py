@@ -66,7 +66,7 @@ def parse_arguments(words: Sequence[str]) -> CommandOptions:
         pack=args.pack,
         stream=args.stream,
         asks_for_rewrite=any(flag in given for flag in _REWRITE_FLAGS),
-        inputs=args.inputs,
+        inputs=tuple(args.inputs),
         no_verify=args.no_verify,
         ranges=_one_each(args.range, "--range gives two ranges for one dim"),
         benchmark=args.benchmark,
@@ -119,10 +119,11 @@ def _check_combination(options: CommandOptions, given: Sequence[str]) -> None:
         forbid(_NOT_WITH_COMPARE, "--compare only compares")
     if options.explain is not None:
         forbid(["--benchmark"], "--explain times nothing")
+        forbid(["--inputs"], "--explain runs nothing")
         if options.output is not None:
             refuse("--explain writes no model: leave out OUTPUT")
     if options.only_inspects:
-        for flag in "--infer-only", "--plain-names", "--inputs", "--stream":
+        for flag in "--infer-only", "--plain-names", "--stream":
             if flag in given:
                 refuse(f"{flag} needs an OUTPUT")
     if options.stream is not None:
@@ -132,9 +133,9 @@ def _check_combination(options: CommandOptions, given: Sequence[str]) -> None:
             refuse("--fit takes one model, not a folder")
         if options.output is not None:
             refuse(f"--fit writes no model: leave out {str(options.output)!r}")
-        forbid(["--explain", "--range", "--benchmark"], "--fit is a question of its own")
+        forbid(["--explain", "--range", "--benchmark", "--inputs"], "--fit is a question of its own")
     if options.infer_only:
         harmless = ["--target"] if options.target == ORT.name else []
         forbid([flag for flag in _REWRITE_FLAGS if flag not in harmless], "--infer-only changes no node")
-    if options.inputs is not None and options.no_verify and not options.benchmark:
+    if options.inputs and options.no_verify and not options.benchmark:
         refuse("--inputs is for the check that --no-verify skips")

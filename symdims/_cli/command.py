@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from symdims import _files
-from symdims._cli import screens, slips, steps
+from symdims._cli import input_screens, screens, slips, steps
 from symdims._cli.arguments import parse_arguments
 from symdims._cli.folder_command import FolderCommand
 from symdims._cli.jobs import job_for_file
@@ -21,6 +21,7 @@ from symdims._cli.options import CommandOptions
 from symdims._cli.outcome import BROKEN, DONE, INTERRUPTED, REFUSED, JobResult, finish
 from symdims._cli.terminal import Screen, Terminal
 from symdims._errors import SymdimsError
+from symdims._report.failure import SizesRefused
 
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
@@ -34,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             terminal.quiet = options.quiet
             status = FolderCommand(options, terminal).run() if options.is_folder else _run_on_file(options, terminal)
     except (SymdimsError, OSError) as error:
+        if isinstance(error, SizesRefused):
+            terminal.show(input_screens.failure_fields(error.failure))
         terminal.complain(f"symdims: {error}")
         return REFUSED
     except MemoryError as error:
@@ -85,7 +88,7 @@ def _run_on_file(options: CommandOptions, terminal: Terminal) -> int:
     status = finish(options, {options.model: outcome}, terminal)
     check = outcome.report and outcome.report.verification
     if outcome.error is not None:
-        fate = "; no model was written" if options.compare is None else ""
+        fate = "; no model was written" if options.compare is None and not options.only_inspects else ""
         terminal.complain(f"symdims: {outcome.error}{fate}")
     elif check and check.status != "verified" and (options.quiet or status != DONE):
         terminal.complain(f"symdims: {check.status}: {check.message}")
@@ -109,6 +112,8 @@ def _screen(options: CommandOptions, outcome: JobResult) -> Screen:
     report = outcome.report
     if outcome.explanation is not None:
         return screens.explanation(outcome.explanation)
+    if outcome.input_checks:
+        return input_screens.input_checks(outcome.input_checks)
     if report is None or (options.only_inspects and options.ranges):
         return []
     if options.only_inspects:

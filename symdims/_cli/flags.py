@@ -17,6 +17,7 @@ _EXAMPLES = """\
 examples:
   symdims model.onnx                         which sizes does it accept?
   symdims model.onnx --explain logits        where does this size come from?
+  symdims model.onnx --inputs frame.npz      why does this input fail?
   symdims model.onnx --dim seq=64 --fit 4GB  which batch fits in memory?
   symdims model.onnx out.onnx                optimize, verify, write
   symdims model.onnx out.onnx --target cpu   fastest on ONNX Runtime's CPU
@@ -31,8 +32,8 @@ examples:
 
 exit status: 0 done; 1 the result did not match, and nothing was written
 (in a folder: a model failed or did not match, and was copied unchanged);
-2 a bad file or option, or models that could not be compared, and no model
-was written; 3 the screen or the report could not be written, or a bug"""
+2 a bad file, option or input, or models that could not be compared, and no
+model was written; 3 the screen or the report could not be written, or a bug"""
 
 
 class _ArgumentParser(argparse.ArgumentParser):
@@ -143,9 +144,11 @@ def make_parser() -> _ArgumentParser:
     add("--compare", metavar="OTHER", type=values.path, help="check OTHER against MODEL, and rewrite nothing")
     add(
         "--inputs",
-        metavar="FILE.npz",
+        metavar="FILE.npz|FOLDER",
         type=values.path,
-        help="check and time with these inputs instead of made-up ones",
+        action="append",
+        default=[],
+        help="check and time with these inputs; without OUTPUT, say whether the model takes them (repeatable)",
     )
     add("--no-verify", action="store_true", help="skip the check")
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from symdims import _files
-from symdims._cli import folder_table, screens, slips, steps
+from symdims._cli import folder_table, input_screens, screens, slips, steps
 from symdims._cli.folder_table import FolderTable
 from symdims._cli.jobs import cause_of, jobs_for_folder
 from symdims._cli.options import CommandOptions
@@ -117,6 +117,8 @@ class FolderCommand:
         """Show each model's timings and shapes, and then once how they were timed."""
         methods: dict[Field, None] = {}
         for name, outcome in self._outcomes.items():
+            if outcome.input_checks:
+                self._terminal.show([_heading(name), *input_screens.input_checks(outcome.input_checks)])
             answers = outcome.answers(quiet=self._options.quiet, with_method=False)
             if outcome.error is not None or not answers:
                 continue

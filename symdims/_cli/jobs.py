@@ -48,7 +48,7 @@ class Job:
 
 def job_for_file(options: CommandOptions) -> Job:
     options = _with_lists_split(options, [options.model])
-    feeds = read_feeds(options.inputs) if options.inputs else ()
+    feeds = _feeds_of(options)
     profile = profile_of(_inferred(options), options.ranges) if options.ranges else None
     return Job(options, feeds, profile)
 
@@ -56,7 +56,7 @@ def job_for_file(options: CommandOptions) -> Job:
 def jobs_for_folder(options: CommandOptions, names: Collection[Path]) -> dict[Path, Job]:
     options = _with_lists_split(options, [options.model / name for name in names])
     options_of(**options.keywords())  # A bad option is not the fault of each model.
-    feeds = read_feeds(options.inputs) if options.inputs else ()
+    feeds = _feeds_of(options)
     jobs = {}
     for name in names:
         own = dataclasses.replace(
@@ -87,6 +87,13 @@ def cause_of(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return "out of memory"
     return f"unexpected {error!r}; run it alone for a traceback"
+
+
+def _feeds_of(options: CommandOptions) -> Feeds:
+    feeds = []
+    for path in options.inputs:
+        feeds += read_feeds(path)
+    return feeds
 
 
 def _with_lists_split(options: CommandOptions, models: Iterable[Path]) -> CommandOptions:
@@ -189,7 +196,8 @@ def _refuse_unused(options: CommandOptions, feeds: Feeds, jobs: Sequence[Job]) -
     for feed in feeds:
         if id(feed) not in taken:
             arrays = ", ".join(f"{name!r} ({array.dtype}{list(array.shape)})" for name, array in feed.items())
-            raise SymdimsError(f"cannot use {options.inputs}: none of the models takes exactly {arrays}")
+            files = ", ".join(map(str, options.inputs))
+            raise SymdimsError(f"cannot use {files}: none of the models takes exactly {arrays}")
 
 
 def _with_profile(job: Job, name: Path) -> Job:

@@ -44,7 +44,7 @@ class CommandOptions:
     stream: str | None
     asks_for_rewrite: bool  # A flag was given that only a rewrite can honour.
 
-    inputs: Path | None
+    inputs: tuple[Path, ...]
     no_verify: bool
     ranges: Mapping[str, tuple[int, ...]]
     benchmark: bool

@@ -17,7 +17,7 @@ from symdims._cli.terminal import Part, Screen, Terminal
 from symdims._errors import SymdimsError
 from symdims._report.page.rendering import PageSection, render_page
 from symdims._report.page.view import Data
-from symdims._report.records import Report
+from symdims._report.records import InputCheck, Report
 
 DONE = 0
 MISMATCH = 1
@@ -39,6 +39,7 @@ class JobResult:
     benchmark: Benchmark | None = None
     compared_with: Path | None = None
     view: Data | None = None  # The page draws its blocks from this.
+    input_checks: tuple[InputCheck, ...] = ()
 
     def answers(self, *, quiet: bool, with_method: bool) -> Screen:
         """Lay out what `--benchmark` and `--range` asked for."""
@@ -95,6 +96,8 @@ def _exit_status(options: CommandOptions, outcomes: Collection[JobResult]) -> in
     has_error = any(outcome.error is not None for outcome in outcomes)
     if "mismatch" in statuses:
         return MISMATCH
+    if has_error and options.only_inspects and options.inputs:
+        return REFUSED
     if has_error and options.is_folder and options.compare is None:
         return MISMATCH  # The other models were written.
     if has_error or (options.compare is not None and statuses != {"verified"}):

@@ -28,7 +28,7 @@ def inspection(name: str, report: Report) -> Screen:
     """Lay out all that is known of a model, for a call without an output path."""
     constraints = _constraints(report) or [["(no constraint on its sizes was found)"]]
     legend = []
-    if any(_BROADCAST.search(_shape(port.shape)) for port in report.outputs):
+    if any(_BROADCAST.search(shape_text(port.shape)) for port in report.outputs):
         legend.append([_BROADCAST_LEGEND])
     heaviest_title = "Heaviest nodes"
     if any(isinstance(each.macs, str) for each in report.heaviest):
@@ -42,8 +42,8 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
         *_section("The model only runs if", constraints),
         *_section("Dynamic in name only", _one_column(_baked_dims(report))),
-        *_section("Nodes that cannot run", [[_node(each.node), each.message] for each in report.conflicts]),
-        *_section("Rules that failed", [[_node(each.node), each.message] for each in report.rule_failures]),
+        *_section("Nodes that cannot run", [[node_text(each.node), each.message] for each in report.conflicts]),
+        *_section("Rules that failed", [[node_text(each.node), each.message] for each in report.rule_failures]),
         *_section("Assumed", _assumptions(report)),
         *_section("Names found to be equal", _equivalences(report), _MAX_EXAMPLES + 1),
         *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
@@ -65,7 +65,7 @@ def summary(name: str, report: Report) -> Screen:
     fields = [Field("Model", f"{name}: {nodes}, {after}"), Field("Dims", _dims(report))]
     for label, problems in ("Conflict", report.conflicts), ("Rule failed", report.rule_failures):
         for problem in problems[:_MAX_EXAMPLES]:
-            fields.append(Field(label, f"{_node(problem.node)}: {problem.message}"))
+            fields.append(Field(label, f"{node_text(problem.node)}: {problem.message}"))
     on_total = report.streaming.constraints if report.streaming else ()
     needs = [each.condition for each in report.constraints if each.condition not in on_total]
     if needs:
@@ -233,7 +233,7 @@ def _uncounted(cost: Cost) -> str:
 
 def _heaviest(report: Report) -> Iterator[Row]:
     for each in report.heaviest[:_MAX_EXAMPLES]:
-        text = f"{each.share:4.0%}  {_node(each.node)}"
+        text = f"{each.share:4.0%}  {node_text(each.node)}"
         if each.count > 1:
             text += f" and {each.count - 1} like it"
         yield [text]
@@ -252,13 +252,13 @@ def _ports(ports: Iterable[Port]) -> list[Row]:
     """Ports of one type and shape share a row once there are many, as a KV cache has."""
     groups: dict[tuple[str | None, Shape | None], list[str]] = {}
     for port in ports:
-        groups.setdefault((port.dtype, port.shape), []).append(_short(port.name))
+        groups.setdefault((port.dtype, port.shape), []).append(short(port.name))
     rows: list[Row] = []
     for (dtype, shape), names in groups.items():
         if len(names) > _MAX_EXAMPLES:
             names = [some(names, 1)]
         for name in names:
-            rows.append([name, f"{dtype or '?'}{_shape(shape)}"])
+            rows.append([name, f"{dtype or '?'}{shape_text(shape)}"])
     return rows
 
 
@@ -267,7 +267,7 @@ def _constraints(report: Report) -> list[Row]:
     for constraint in report.constraints:
         cause = "the fixed-size export shows no other sizes"
         if constraint.node:
-            cause = f"at {_node(constraint.node)}"
+            cause = f"at {node_text(constraint.node)}"
         row = [constraint.condition, cause]
         if constraint.examples:
             row.append(f"it accepts {constraint.examples}")
@@ -278,7 +278,7 @@ def _constraints(report: Report) -> list[Row]:
 def _baked_dims(report: Report) -> Iterator[str]:
     flags = " ".join(f"--dynamic {shlex.quote(dim.flag)}" for dim in report.baked_dims)
     for dim in report.baked_dims:
-        cause = f"the exporter wrote the traced size into {_node(dim.node)}"
+        cause = f"the exporter wrote the traced size into {node_text(dim.node)}"
         yield f"{dim.name} is pinned to {dim.size} by mistake: {cause}; free it with {flags}"
 
 
@@ -310,14 +310,14 @@ def _corrections(report: Report) -> list[Row]:
         groups.setdefault(key, []).append(correction.value)
     rows: list[Row] = []
     for (old, new, node), names in groups.items():
-        place = "" if node is None else f"inside {_node(node)}, "
-        rows.append([f"{place}{_some_names(names, 1)}: {_shape(old)} -> {_shape(new)}"])
+        place = "" if node is None else f"inside {node_text(node)}, "
+        rows.append([f"{place}{_some_names(names, 1)}: {shape_text(old)} -> {shape_text(new)}"])
     return rows
 
 
 def _fresh_dims(report: Report) -> list[Row]:
     """Say where each name in the outputs and the costs comes from. The others concern no caller."""
-    texts = [_shape(port.shape) for port in report.outputs]
+    texts = [shape_text(port.shape) for port in report.outputs]
     texts += _cost(report)
     return list(map(_fresh_dim, _dims_in(texts, report)))
 
@@ -334,11 +334,11 @@ def _dims_in(texts: Iterable[str], report: Report) -> list[FreshDim]:
 
 
 def _fresh_dim(dim: FreshDim) -> Row:
-    name = _short(dim.name)
+    name = short(dim.name)
     if dim.cases is not None:
         return [f"{name}: {dim.cases}"]
     upper = "or more" if dim.high is None else f"to {dim.high}"
-    source = _node(dim.node) or _short(dim.value)
+    source = node_text(dim.node) or short(dim.value)
     return f"{name}: {dim.low} {upper}", f"decided at run time by {source}"
 
 
@@ -382,7 +382,7 @@ def _near_misses(report: Report) -> Iterator[Row]:
         first = next((miss for miss in misses if miss.assume), misses[0])
         yield [f"{_times(len(misses), fusion)}: {reason}"]
         others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
-        yield [f"  at {_node(first.node)}{others}"]
+        yield [f"  at {node_text(first.node)}{others}"]
         for a, b in first.unequal[:_MAX_EXAMPLES]:
             yield [f"  {a} is not proved equal to {b}"]
         lead = "if you know so, add"
@@ -445,26 +445,26 @@ def _freeable(report: Report) -> Iterator[Row]:
         yield [", if ".join([text, *each.limits])]
 
 
-def _shape(shape: Shape | None) -> str:
+def shape_text(shape: Shape | None) -> str:
     if shape is None:
         return ""
-    dims = ["?" if dim is None else _short(str(dim), _MAX_FORMULA) for dim in shape]
+    dims = ["?" if dim is None else short(str(dim), _MAX_FORMULA) for dim in shape]
     return f"[{', '.join(dims)}]"
 
 
-def _node(node: NodeRef | None) -> str:
-    return "" if node is None else f"{node.op_type} {_short(node.name)}"
+def node_text(node: NodeRef | None) -> str:
+    return "" if node is None else f"{node.op_type} {short(node.name)}"
 
 
 def _packing(record: Mapping[str, Any]) -> str:
     """Name the mask, and each output that changes."""
     fills = record.get("fills", {})
-    changed = [f"{_short(name)} is {float(fills.get(name, 0)):g}" for name in record["zeroed"]]
+    changed = [f"{short(name)} is {float(fills.get(name, 0)):g}" for name in record["zeroed"]]
     effect = f"at padded positions, {some(changed, _MAX_ROWS)}" if changed else "no output changes"
-    return f"by {_short(record['mask'])}; {effect}"
+    return f"by {short(record['mask'])}; {effect}"
 
 
-def _short(name: str, limit: int = _MAX_NAME) -> str:
+def short(name: str, limit: int = _MAX_NAME) -> str:
     """Cut a long name at the front, since exporters put the telling part at the end."""
     if len(name) <= limit:
         return name
@@ -475,7 +475,7 @@ def _short(name: str, limit: int = _MAX_NAME) -> str:
 
 
 def _some_names(names: Iterable[str], limit: int = _MAX_EXAMPLES, separator: str = ", ") -> str:
-    return some(list(map(_short, names)), limit, separator)
+    return some(list(map(short, names)), limit, separator)
 
 
 def some(items: Sequence[str], limit: int = _MAX_EXAMPLES, separator: str = ", ") -> str:

@@ -134,8 +134,7 @@ def _is_needed(path: Path, options: CommandOptions, folder: Folder | None) -> bo
     needed = [root / name for root in (options.model, options.output) if root is not None for name in names]
     if folder is None:
         needed += _files.data_paths(options.model)
-    if options.inputs is not None:
-        needed.append(options.inputs)
+    needed.extend(options.inputs)
     if any(_files.is_same(path, each) for each in needed):
         return True
     if options.output is None:

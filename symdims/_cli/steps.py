@@ -115,9 +115,9 @@ def _streamed(original: ir.Model, dim: str, options: CommandOptions) -> tuple[Re
 def _inspected(job: Job) -> JobResult:
     keywords = job.options
     outcome = JobResult("inspected", unused=job.unused, profile=job.profile)
-    asks_only_for_shapes = bool(keywords.ranges) and not keywords.is_folder
-    needs_report = keywords.report is not None or (keywords.explain is None and not asks_only_for_shapes)
-    if not needs_report and keywords.explain is None:
+    asks_one_question = bool(keywords.ranges or job.feeds) and not keywords.is_folder
+    needs_report = keywords.report is not None or (keywords.explain is None and not asks_one_question)
+    if not needs_report and keywords.explain is None and not job.feeds:
         return outcome
     analysis = analyzed(keywords)
     explanation = None
@@ -127,8 +127,14 @@ def _inspected(job: Job) -> JobResult:
         except SymdimsError:
             if not keywords.is_folder:  # In a folder, another model may have the name.
                 raise
-    report = analysis.report if needs_report else None
-    return dataclasses.replace(outcome, report=report, explanation=explanation)
+    checks = tuple(analysis.check_inputs(job.feeds)) if job.feeds else ()
+    report = dataclasses.replace(analysis.report, input_checks=checks) if needs_report else None
+    outcome = dataclasses.replace(outcome, report=report, explanation=explanation, input_checks=checks)
+    for number, check in enumerate(checks):
+        if check.failure is not None:
+            subject = "the input" if len(checks) == 1 else f"feed {number}"
+            return dataclasses.replace(outcome, status="failed", error=f"{subject} fails: {check.failure}")
+    return outcome
 
 
 def _with_view(outcome: JobResult, keywords: CommandOptions, result: Result | None) -> JobResult:

@@ -68,7 +68,12 @@ class Engine:
 
     def run(self) -> None:
         """Infer the whole model."""
-        frame, graph = self.frame, self.model.graph
+        self.enter_inputs()
+        self.walk_until_stable(self.model.graph, self.frame, self.scope)
+
+    def enter_inputs(self) -> None:
+        """Make the main graph's inputs known to its nodes."""
+        frame = self.frame
         for value, info in self.inputs.infos.items():
             if isinstance(info, Tensor):
                 if info.shape is not None:  # A pinned dim is a number from the start.
@@ -77,7 +82,6 @@ class Engine:
                 if info.shape is None:
                     frame.rank_gaps.add(value)
             frame.infos[value] = info
-        self.walk_until_stable(graph, frame, self.scope)
 
     def walk_until_stable(self, graph: ir.Graph, frame: CallFrame, scope: Scope) -> list[Info]:
         """What a late node demands also refines the values before it, so walk again while the table grows."""

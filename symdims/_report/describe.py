@@ -58,8 +58,8 @@ def describe(annotations: Annotations, nodes: int) -> Report:
 
     costs = CostModel(inferred)
     return Report(
-        inputs=tuple(_port(value, annotations) for value in inputs),
-        outputs=tuple(_port(value, annotations) for value in graph.outputs),
+        inputs=tuple(port_of(value, annotations) for value in inputs),
+        outputs=tuple(port_of(value, annotations) for value in graph.outputs),
         constraints=constraints,
         assumptions=_distinct(_assumptions(annotations), constraints, annotations),
         equivalences=dict(annotations.aliases),
@@ -108,7 +108,7 @@ def _names(values: Iterable[ir.Value]) -> tuple[str, ...]:
     return tuple(value.name or "" for value in values)
 
 
-def _port(value: ir.Value, annotations: Annotations) -> records.Port:
+def port_of(value: ir.Value, annotations: Annotations) -> records.Port:
     info = annotations.inferred.info(value)
     dtype = None if info.dtype is None else info.dtype.name.lower()
     if is_sequence(value.type) or not isinstance(info, Tensor):

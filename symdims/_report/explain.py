@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from symdims._algebra.condition import condition_symbols
+from symdims._algebra.condition import condition_symbols, show_condition
 from symdims._algebra.expr import Dim, Expr, symbols
+from symdims._algebra.printer import show
 from symdims._errors import SymdimsError
 from symdims._graph.walks import all_nodes, defined_values, given_inputs, subgraphs
 from symdims._inference.annotations import Annotations
 from symdims._inference.declared import declared_dims, read_formula
+from symdims._inference.facts import Basis
+from symdims._inference.first_pass import FirstPass
 from symdims._ops.tensor import Real
 from symdims._report.records import node_ref
 from symdims._sizes.constraints import Constraints
-from symdims._sizes.solver import names_in
+from symdims._sizes.solver import names_in, names_of
 
 _MAX_STEPS = 24
 
@@ -29,7 +33,11 @@ def explain(name: str, annotated: Annotations, constraints: Constraints) -> str:
     nodes = {node_ref(node).name: node for node in all_nodes(graph)}
     tracer = _Tracer(annotated, constraints)
     if name in values:
-        return _joined(tracer.explain_value(values[name]))
+        lines = list(tracer.explain_value(values[name]))
+        # A node without a name goes by that of its output, so this is the only way to ask about it.
+        if name in nodes and tracer.hides_demand(nodes[name]):
+            lines += [line for line in tracer.explain_node(nodes[name]) if line not in lines]
+        return _joined(lines)
     if name in nodes and name not in annotated.namer.meanings:
         return _joined(tracer.explain_node(nodes[name]))
     dim = read_dim(name, annotated)
@@ -47,7 +55,7 @@ def read_dim(text: str, annotated: Annotations) -> Dim | None:
     return read_formula(annotated.inferred.metadata.formulas.get(text, text), annotated.namer.meanings)
 
 
-def _joined(lines: Iterator[str]) -> str:
+def _joined(lines: Iterable[str]) -> str:
     return "\n".join(line.replace("\n", "\\n") for line in lines)  # A name may hold anything.
 
 
@@ -92,12 +100,44 @@ class _Tracer:
             yield from self._constraints_of(node)
 
     def explain_node(self, node: ir.Node) -> Iterator[str]:
+        """A node that demands something is shown as the nodes before it leave its operands."""
+        demands = self._demands_of(node)
         yield str(node_ref(node))
-        for verb, values in (("takes", node.inputs), ("gives", node.outputs)):
-            for value in values:
-                if value is not None and value.name:
-                    yield f"  {verb} {value.name}: {self._shape(value)}"
+        for value in given_inputs(node):
+            shape = self._first_shape(value) if demands else self._shape(value)
+            yield f"  takes {value.name}: {shape}"
+        for value in node.outputs:
+            if value.name:
+                yield f"  gives {value.name}: {self._shape(value)}"
+        simplest = [str(each) for each in self.constraints if each.node == node_ref(node)]
+        for demand in demands:
+            if demand not in simplest:
+                yield f"  it only runs if {demand}"
         yield from self._constraints_of(node)
+
+    @cached_property
+    def _first_pass(self) -> FirstPass:
+        return FirstPass(self.inferred.model, self.inferred.user_assumptions)
+
+    def hides_demand(self, node: ir.Node) -> bool:
+        """True if the node's demand has changed how its operands are spelled, so that they seem to fit anyway."""
+        is_respelled = any(self._first_shape(value) != self._shape(value) for value in given_inputs(node))
+        return is_respelled and bool(self._demands_of(node))
+
+    def _first_shape(self, value: ir.Value) -> str:
+        dims = self._first_pass[value].shape
+        if dims is None or not all(names_in(dim) <= self.inferred.input_dims.keys() for dim in dims):
+            return self._shape(value)
+        return f"[{', '.join(map(show, dims))}]"
+
+    def _demands_of(self, node: ir.Node) -> list[str]:
+        """Return what `node` demands of the input dims, beyond what the nodes before it do."""
+        demands = []
+        for fact in self._first_pass.facts:
+            is_visible = names_of(fact.condition) <= self.inferred.input_dims.keys()
+            if fact.node is node and fact.basis is Basis.DEMANDED and is_visible:
+                demands.append(show_condition(fact.condition))
+        return demands
 
     def explain_dim(self, name: str, dim: Dim) -> Iterator[str]:
         text = self._text(dim, None)

@@ -214,6 +214,68 @@ class BakedDim:
 
 
 @dataclass(frozen=True)
+class NodeOperand(Port):
+    """This describes what a node reads at real sizes. A vector of sizes also has its `elements`."""
+
+    elements: Shape | None = None
+
+
+@dataclass(frozen=True)
+class SizeStep:
+    """A size becomes this number in `value`."""
+
+    size: int
+    formula: str | None  # A size that is fixed in the model has none.
+    value: str
+    node: NodeRef | None  # An input and a fixed size have none.
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Two sizes that must be equal go the `shared` steps from an input together, and then each its own.
+
+    A size that fails by itself has only shared steps.
+    """
+
+    shared: tuple[SizeStep, ...]
+    first: tuple[SizeStep, ...]
+    second: tuple[SizeStep, ...]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """This says why the model does not take an input."""
+
+    node: NodeRef | None = None  # It is the first that cannot run. A broken assumption stops no node.
+    reason: str = ""
+    operands: tuple[NodeOperand, ...] = ()
+    parting: Parting | None = None
+    conditions: tuple[str, ...] = ()  # The input breaks these. There are none if its data is at fault.
+    nearest: str = ""  # This text names the nearest valid sizes.
+
+    def __str__(self) -> str:
+        parts = []
+        if self.node is not None:
+            parts.append(f"{self.node.op_type} {self.node.name!r} cannot run")
+        if self.conditions:
+            parts.append(f"the model needs {' and '.join(self.conditions)}")
+        else:
+            parts.append(self.reason)
+        return "; ".join(filter(None, [": ".join(parts), self.nearest]))
+
+
+@dataclass(frozen=True)
+class InputCheck:
+    """One of the user's feeds either has a `failure`, or gives these `outputs` at this `cost`."""
+
+    sizes: dict[str, int]
+    failure: Failure | None
+    outputs: tuple[Port, ...] = ()
+    cost: Cost | None = None
+    not_run: str | None = None  # This is why only its shapes were checked.
+
+
+@dataclass(frozen=True)
 class Check:
     """This says how the command line's verification ended."""
 
@@ -261,6 +323,7 @@ class Report:
     streamable: tuple[Streamable, ...] = ()  # Only inspecting fills this.
     streaming: Streaming | None = None  # Only --stream fills this.
     baked_dims: tuple[BakedDim, ...] = ()
+    input_checks: tuple[InputCheck, ...] = ()  # Only --inputs without an output fills this.
 
     def to_json(self) -> str:
         return json.dumps({"format": REPORT_FORMAT, **dataclasses.asdict(self)}, indent=2)

@@ -30,7 +30,7 @@ def test_explain_keeps_each_chain_together_and_leaves_out_shape_arithmetic():
 def test_explain_takes_the_node_that_a_constraint_names():
     analysis = symdims.analyze(load("corpus/bert.ts"))
     text = analysis.explain(analysis.violations({"batch": 1, "seq": 65})[0].node.name)
-    assert ": [1, seq, 64]" in text and "demands that seq <= 64" in text
+    assert ": [1, Min(seq, 64), 64]" in text and "demands that seq <= 64" in text
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,13 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 import onnx_ir as ir
+from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from symdims._errors import SymdimsError
@@ -20,18 +23,62 @@ Feed: TypeAlias = dict[str, Any]  # An array for each input; a list of arrays fo
 
 _NUMBERED = re.compile(r"([0-9]{1,9})(?::|(?==))(.+)", re.DOTALL)  # The "=" of an output stays in its key.
 _OUTPUT_KEY = re.compile(r"0?=(.+)", re.DOTALL)
+_INPUT_FILE = re.compile(r"input_[0-9]+\.pb")
 UNKNOWN: Any = object()  # Stands for an expected output that nobody knows.
 
 
+class NumberedFeed(dict[str, NDArray[Any]]):
+    """These arrays come from `input_0.pb` and on. Their order counts, if their names are not the model's."""
+
+
 def read_feeds(path: str | os.PathLike[str]) -> list[dict[str, NDArray[Any]]]:
-    """The feeds in an .npz file. Its keys are input names or, for several feeds, "<k>:<input name>".
+    """Read an .npz file, a folder of `input_0.pb` files, or a folder of such folders."""
+    try:
+        if os.path.isdir(path):
+            return _read_test_data(Path(path))
+        if Path(path).suffix == ".pb":
+            return [_read_tensors([Path(path)])]
+        return _read_npz(path)
+    except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise SymdimsError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _read_test_data(folder: Path) -> list[dict[str, NDArray[Any]]]:
+    """Read the test data that comes with ONNX models, as in `test_data_set_0/input_0.pb`."""
+    feeds: list[dict[str, NDArray[Any]]] = []
+    for place in [folder, *sorted(filter(Path.is_dir, folder.iterdir()), key=_by_number)]:
+        files = [path for path in place.iterdir() if _INPUT_FILE.fullmatch(path.name)]
+        if files:
+            feeds.append(_read_tensors(sorted(files, key=_by_number)))
+    if not feeds:
+        raise ValueError("neither it nor a folder in it holds an input_0.pb")
+    return feeds
+
+
+def _by_number(path: Path) -> tuple[int, str]:
+    return len(path.name), path.name  # This puts input_2.pb before input_10.pb.
+
+
+def _read_tensors(files: Sequence[Path]) -> NumberedFeed:
+    feed = NumberedFeed()
+    for path in files:
+        try:
+            tensor = onnx.TensorProto.FromString(path.read_bytes())
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                raise ValueError("its data is in another file")
+            array = onnx.numpy_helper.to_array(tensor)
+        except (DecodeError, TypeError, KeyError, ValueError) as error:
+            raise ValueError(f"{path.name} does not hold a whole tensor") from error
+        feed[tensor.name if tensor.name and tensor.name not in feed else path.name] = array
+    return feed
+
+
+def _read_npz(path: str | os.PathLike[str]) -> list[dict[str, NDArray[Any]]]:
+    """Read an .npz file. Its keys are input names or, for several feeds, "<k>:<input name>".
 
     An expected output has the key "<k>=<output name>", which becomes "=<output name>" in its feed.
     """
-    try:
-        arrays = _read_arrays(path)
-    except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise SymdimsError(f"cannot read {os.fspath(path)}: {getattr(error, 'strerror', None) or error}") from error
+    arrays = _read_arrays(path)
     matches = [match for key in arrays if (match := _NUMBERED.fullmatch(key))]
     if len(matches) < len(arrays):
         return [arrays]
@@ -128,9 +175,13 @@ def lacks_numpy_type(value: ir.Value) -> bool:
 
 def _checked_feed(graph: ir.Graph, feed: Mapping[str, Any]) -> Feed:
     inputs = {value.name: value for value in graph.inputs}
+    required = required_inputs(graph)
+    if isinstance(feed, NumberedFeed) and inputs.keys().isdisjoint(feed):
+        if len(feed) != len(required):
+            raise SymdimsError(f"the number of input files is {len(feed)}, but the model takes {len(required)}")
+        feed = {value.name or "": array for value, array in zip(required, feed.values())}
     output_keys = _output_keys(graph, feed)
     feed = {key: given for key, given in feed.items() if key not in output_keys}
-    required = required_inputs(graph)
     listing = f"the inputs are {', '.join(repr(value.name) for value in required)}"
     for name in feed:
         if name not in inputs:

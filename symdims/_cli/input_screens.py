@@ -1,0 +1,99 @@
+"""Lay out whether the model takes an input, and if not, why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from symdims._cli.screens import node_text, shape_text, short, some
+from symdims._cli.terminal import Field, Screen
+from symdims._cost.units import in_bytes
+from symdims._report.records import Failure, InputCheck, NodeOperand, Parting, SizeStep
+from symdims._verify.result import at_sizes
+
+_MAX_PORTS = 8
+_MAX_STEPS = 6
+
+
+def input_checks(checks: Sequence[InputCheck]) -> Screen:
+    fields: list[Field] = []
+    for number, check in enumerate(checks):
+        label = "Input" if len(checks) == 1 else f"Feed {number}"
+        if check.failure is not None:
+            fields.append(Field(label, f"fails {at_sizes(check.sizes)}", "red"))
+            fields += failure_fields(check.failure)
+        elif check.not_run is not None:
+            verdict = f"has valid shapes {at_sizes(check.sizes)}, but was not run: {check.not_run}"
+            fields += [Field(label, verdict, "yellow"), *_results(check)]
+        else:
+            fields += [Field(label, f"runs {at_sizes(check.sizes)}", "green"), *_results(check)]
+    return fields
+
+
+def failure_fields(failure: Failure) -> list[Field]:
+    fields = []
+    if failure.node is not None:
+        fields.append(Field("Node", f"{node_text(failure.node)}: {failure.reason}"))
+    elif failure.reason:
+        fields.append(Field("Error", failure.reason))
+    fields += _labelled("Takes", [_operand(each) for each in failure.operands])
+    if failure.parting is not None:
+        fields += _labelled("Because", list(_parting(failure.parting)))
+    fields += _labelled("Needs", failure.conditions)
+    if failure.nearest:
+        fields.append(Field("Try", failure.nearest))
+    return fields
+
+
+def _results(check: InputCheck) -> list[Field]:
+    texts = [f"{short(port.name)}: {port.dtype or '?'}{shape_text(port.shape)}" for port in check.outputs]
+    fields = _labelled("Gives", texts)
+    cost = check.cost
+    if cost is not None:
+        work = f"{'at most ' * cost.macs_is_bound}{cost.leading_macs} multiply-adds"
+        memory = f"{'at most ' * cost.peak_is_bound}{cost.leading_peak} of live tensors"
+        text = f"{work}, {memory}, {in_bytes(cost.weight_bytes)} of weights"
+        if cost.uncounted:
+            text += f"; not counted: {some(list(dict.fromkeys(node.op_type for node in cost.uncounted)))}"
+        fields.append(Field("Cost", text))
+    return fields
+
+
+def _labelled(label: str, texts: Sequence[str]) -> list[Field]:
+    """Give each text a line, and only the first the label."""
+    if len(texts) > _MAX_PORTS + 1:
+        texts = [*texts[:_MAX_PORTS], f"... and {len(texts) - _MAX_PORTS} more"]
+    return [Field("" if index else label, text) for index, text in enumerate(texts)]
+
+
+def _operand(operand: NodeOperand) -> str:
+    text = f"{short(operand.name)}: {operand.dtype or '?'}{shape_text(operand.shape)}"
+    if operand.elements is not None:
+        text += f", which holds {', '.join(map(str, operand.elements))}"
+    return text
+
+
+def _parting(parting: Parting) -> Iterator[str]:
+    if parting.shared:
+        yield _steps(parting.shared)
+    for steps in filter(None, (parting.first, parting.second)):
+        if parting.shared:
+            yield f"on one path, {_steps(steps)}"
+        else:
+            yield _steps(steps)
+    if parting.shared and bool(parting.first) != bool(parting.second):
+        yield f"on the other, it stays {parting.shared[-1].size}"
+
+
+def _steps(steps: Sequence[SizeStep]) -> str:
+    texts = list(map(_step, steps))
+    if len(texts) > _MAX_STEPS:
+        texts[2:-3] = ["..."]
+    return ", then ".join(texts)
+
+
+def _step(step: SizeStep) -> str:
+    if step.formula is None:
+        return f"{step.size} is fixed in {short(step.value)}"
+    if step.node is None:
+        return f"{step.formula} is {step.size}"
+    return f"{node_text(step.node)} makes {step.size}"
