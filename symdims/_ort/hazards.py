@@ -24,7 +24,7 @@ from symdims._inference.fallback import infer_with_onnx, is_malformed
 from symdims._inference.result import Inference
 from symdims._ops import ELEMENTWISE, MOVES
 from symdims._ops.op import Op
-from symdims._ops.registry import is_barrier
+from symdims._ops.registry import OPAQUE, is_barrier, kind
 from symdims._ops.resizing import resize_operands
 from symdims._ops.slicing import cuts
 from symdims._ops.tensor import INTEGER_RANGES, VARIES, Tensor
@@ -120,6 +120,16 @@ def fails_in_branch(inferred: Inference, node: ir.Node) -> bool:
     return main.memo[key] or not scope.conflicts.keys().isdisjoint(node.outputs[:1])
 
 
+def _may_fail_in_branch(inferred: Inference, node: ir.Node) -> bool:
+    """Also count a standard node that we do not understand: onnx infers on from it, where we cannot follow."""
+    is_in_branch = node.graph is not inferred.model.graph
+    if is_in_branch and not node.domain and not subgraphs(node) and kind(node) == OPAQUE:
+        has_ranks = all(inferred[value].shape is not None for value in given_inputs(node))
+        if has_ranks and all(inferred[value].shape is None for value in node.outputs):
+            return True
+    return fails_in_branch(inferred, node)
+
+
 def onnx_rejects_ranks(inferred: Inference, node: ir.Node) -> bool:
     """Return whether the ranks of its inputs alone make onnx reject `node`."""
     inputs = []
@@ -196,7 +206,7 @@ class Hazards:
                 will_be_inlined = live_only and inferred.taken_branch(node) is not None
                 if not will_be_inlined:
                     self._hide_branch_differences(node)
-            elif fails_in_branch(inferred, node) or self._is_misjudged(node):
+            elif _may_fail_in_branch(inferred, node) or self._is_misjudged(node):
                 self._protect(node)
         self.frozen.update(self.hidden)
 
@@ -256,7 +266,7 @@ class Hazards:
     def _protect(self, start: ir.Node) -> None:
         """Freeze this node, and each later node whose shape onnx infers wrongly because of it."""
         inferred = self._inferred
-        cannot_run = fails_in_branch(inferred, start)
+        cannot_run = _may_fail_in_branch(inferred, start)
         pending = [start]
         while pending:
             node = pending.pop()
