@@ -75,6 +75,7 @@ def optimize(model: ModelSource, **keywords: Unpack[OptimizeOptions]) -> ir.Mode
         freeze: Make constants of the initializers that are listed as inputs.
         fold_limit: The bytes that folding may add to the model. By default 1 MiB or 1% of the weights, if that is more.
         keep: The outputs that stay, and which part of each, such as "logits[:, -1:]" or "present.*".
+        cut: Inner tensors that become inputs, with their inferred dims. What only led to them is dropped.
         pack: Do not compute padded positions, which become 0 in the outputs.
         dynamic_axes: Fixed axes of the inputs to make dynamic, as for `torch.onnx.export`: {"x": {0: "batch"}}.
     """

@@ -43,6 +43,7 @@ class OptimizeOptions(SimplifyOptions, total=False):
     opset: int | None
     freeze: bool
     keep: Iterable[str] | None
+    cut: Iterable[str] | None
     pack: bool
     dynamic_axes: DynamicAxes | None
 
@@ -59,6 +60,7 @@ def options_of(
     freeze: bool = False,
     fold_limit: int | None = None,
     keep: Iterable[str] | None = None,
+    cut: Iterable[str] | None = None,
     pack: bool = False,
     dynamic_axes: DynamicAxes | None = None,
 ) -> Options:
@@ -83,6 +85,9 @@ def options_of(
     kept = _one_or_many(keep)
     if keep is not None and not (kept and all(isinstance(text, str) for text in kept)):
         raise SymdimsError('keep takes one or more names, such as "logits[:, -1:]" or "present.*"')
+    cut_at = _one_or_many(cut)
+    if not all(isinstance(name, str) for name in cut_at):
+        raise SymdimsError("cut takes the names of one or more tensors")
 
     pins, renames = _pins_and_renames(dims or {})
     # An assumption may use a dim's old name, unless another dim gets that name.
@@ -100,6 +105,7 @@ def options_of(
         freeze=freeze,
         fold_limit=fold_limit,
         keep=kept,
+        cut=cut_at,
         pack=bool(pack),
         dynamic_axes={} if dynamic_axes is None else checked_axes(dynamic_axes),
     )

@@ -27,6 +27,7 @@ from symdims._rewriter.shadowing import rename_shadowing
 from symdims._rewriter.worklist import Log, Stage, names_in, run_to_fixpoint
 from symdims._simplify import LAST_SIMPLIFICATIONS, SIMPLIFICATIONS
 from symdims._simplify.moves import MOVES
+from symdims._transforms.cut import cut
 from symdims._transforms.dynamic.apply import free
 from symdims._transforms.dynamic.request import resolve
 from symdims._transforms.freeze import freeze
@@ -82,19 +83,22 @@ def apply_transforms(model: ir.Model, options: Options) -> bool:
         convert(inline_functions(model), options.opset)
     if options.keep:
         keep(model, options.keep, allow_empty=allow_empty)
+    if options.cut:
+        cut(model, options.cut)
     request = resolve(model, options.dynamic_axes)
     if request.sizes:
         free(inline_functions(model), request, allow_empty=allow_empty)
     if options.renames:
         rename(model, options.renames)
-    if request.sizes or options.renames or options.keep:
+    if request.sizes or options.renames or options.keep or options.cut:
         return True
     return len(model.graph.inputs) != input_count or model.opset_imports.get("") != opset
 
 
 def infer_for_writing(model: ir.Model, options: Options) -> tuple[Inference, bool]:
     """Transform and infer the model, or refuse before any change. Also return whether it changed."""
-    if options.renames or options.freeze or options.keep or options.dynamic_axes or options.opset is not None:
+    changes_interface = options.renames or options.freeze or options.keep or options.cut or options.dynamic_axes
+    if changes_interface or options.opset is not None:
         # A transform may refuse halfway, so it is tried on a copy first.
         trial = snapshot(model)
         apply_transforms(trial, options)

@@ -26,6 +26,7 @@ from symdims._inference.result import Inference
 from symdims._options import options_of
 from symdims._pipeline import apply_transforms, snapshot
 from symdims._verify.copies import Copies
+from symdims._verify.inner_inputs import with_inner_inputs
 from symdims._verify.inputs.feeds import checked_feeds
 from symdims._verify.inputs.input_space import InputSpace, Sizes
 from symdims._verify.pieces import StreamedModels, stream_record
@@ -107,7 +108,7 @@ def benchmark(
 
     Call this before `result` is written, since that may overwrite the original.
     """
-    original = snapshot(_files.load(options.model))
+    original = with_inner_inputs(snapshot(_files.load(options.model)), result)
     own = InputDims(original).meanings
     renames = {old: new for old, new in options_of(dims=options.dims).renames.items() if old in own}
     renamed = snapshot(original)

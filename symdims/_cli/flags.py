@@ -131,6 +131,13 @@ def make_parser() -> _ArgumentParser:
         default=[],
         help="keep only this output, or this part of it, such as 'logits[:, -1:]' or 'present.*' (repeatable)",
     )
+    add(
+        "--cut",
+        metavar="NAME",
+        action="append",
+        default=[],
+        help="make this inner tensor an input, and drop what only led to it (repeatable)",
+    )
     add("--pack", action="store_true", help="do not compute padded positions, which become 0 in the outputs")
     add(
         "--stream",

@@ -24,6 +24,7 @@ from symdims._inference.input_dims import InputDims
 from symdims._inference.result import Inference
 from symdims._options import options_of
 from symdims._pipeline import apply_transforms, infer_for_writing, snapshot
+from symdims._transforms.cut import is_computed
 from symdims._transforms.dynamic import EVERY_INPUT
 from symdims._transforms.dynamic.building import name_axes
 from symdims._transforms.dynamic.request import resolve
@@ -97,8 +98,8 @@ def _feeds_of(options: CommandOptions) -> Feeds:
 
 
 def _with_lists_split(options: CommandOptions, models: Iterable[Path]) -> CommandOptions:
-    """Split the comma lists of `--assume` and `--keep`. Only the models tell if a comma is part of a name."""
-    if all(split_list(text) == [text] for text in (*options.assume, *options.keep)):
+    """Split the comma lists of `--assume`, `--keep` and `--cut`. Only the models tell if a comma is part of a name."""
+    if all(split_list(text) == [text] for text in (*options.assume, *options.keep, *options.cut)):
         return options
     names = []
     for path in models:
@@ -117,16 +118,22 @@ def _with_lists_split(options: CommandOptions, models: Iterable[Path]) -> Comman
                 items += split_list(text)
         return tuple(items)
 
-    return dataclasses.replace(options, assume=items_of(options.assume), keep=items_of(options.keep))
+    assume, keep, cut = map(items_of, (options.assume, options.keep, options.cut))
+    return dataclasses.replace(options, assume=assume, keep=keep, cut=cut)
 
 
 def _fitted(options: CommandOptions, feeds: Feeds) -> Job:
     """Return the job with those options and feeds that name something that the model has."""
-    if not (options.dims or options.assume or options.dynamic or options.keep or options.stream or feeds):
+    if not (
+        options.dims or options.assume or options.dynamic or options.keep or options.cut or options.stream or feeds
+    ):
         return Job(options)
     model = snapshot(_files.load(options.model))
     apply_transforms(model, options_of(freeze=options.freeze))
     keep = tuple(request for request in options.keep if names_a_tensor(model.graph, request))
+    cut = tuple(name for name in options.cut if is_computed(model.graph, name))
+    if cut:
+        apply_transforms(model, options_of(keep=keep or None, cut=cut))
 
     ports = {EVERY_INPUT, *(value.name for value in (*model.graph.inputs, *model.graph.outputs))}
     dynamic = {name: axes for name, axes in options.dynamic.items() if name in ports}
@@ -148,7 +155,7 @@ def _fitted(options: CommandOptions, feeds: Feeds) -> Job:
     assume = tuple(text for text in options.assume if _speaks_of(text, known_dims))
 
     stream = options.stream if options.stream in new_names else None
-    fitted = dataclasses.replace(options, keep=keep, dynamic=dynamic, dims=dims, assume=assume, stream=stream)
+    fitted = dataclasses.replace(options, keep=keep, cut=cut, dynamic=dynamic, dims=dims, assume=assume, stream=stream)
     own_feeds = [feed for feed in feeds if _takes(model, feed)]
     used = _naming_flags(fitted)
     unused = [flag for flag in _naming_flags(options) if flag not in used]
@@ -165,6 +172,7 @@ def _naming_flags(options: CommandOptions) -> list[str]:
     flags += [("--dim", f"{name}={given}") for name, given in options.dims.items()]
     flags += [("--assume", text) for text in options.assume]
     flags += [("--keep", text) for text in options.keep]
+    flags += [("--cut", name) for name in options.cut]
     if options.stream is not None:
         flags.append(("--stream", options.stream))
     return [shlex.join(flag) for flag in flags]
@@ -185,6 +193,9 @@ def _refuse_unused(options: CommandOptions, feeds: Feeds, jobs: Sequence[Job]) -
     for request in options.keep:
         if not any(request in job.options.keep for job in jobs):
             raise SymdimsError(f"cannot keep {request!r}: none of the models has such a tensor")
+    for name in options.cut:
+        if not any(name in job.options.cut for job in jobs):
+            raise SymdimsError(f"cannot cut at {name!r}: none of the models has such a tensor")
     for text in options.assume:
         if not any(text in job.options.assume for job in jobs):
             try:

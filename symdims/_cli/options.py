@@ -40,6 +40,7 @@ class CommandOptions:
     infer_only: bool
     plain_names: bool
     keep: tuple[str, ...]
+    cut: tuple[str, ...]
     pack: bool
     stream: str | None
     asks_for_rewrite: bool  # A flag was given that only a rewrite can honour.
@@ -70,6 +71,7 @@ class CommandOptions:
             "freeze": self.freeze,
             "fold_limit": self.fold_limit,
             "keep": self.keep or None,
+            "cut": self.cut,
             "pack": self.pack,
             "dynamic_axes": self.dynamic,
         }

@@ -85,6 +85,8 @@ def summary(name: str, report: Report) -> Screen:
     for change in report.changes:
         if "keep" in change:
             fields.append(Field("Kept", _some_names(change["keep"], _MAX_ROWS, "; ")))
+        if "cut" in change:
+            fields.append(Field("Cut at", _some_names(list(change["cut"]["inputs"]), _MAX_ROWS, "; ")))
         if "pack" in change:
             fields.append(Field("Packed", _packing(change["pack"])))
     if report.streaming is not None:

@@ -15,7 +15,7 @@ from symdims._errors import SymdimsError
 from symdims._files.folders import Folder
 from symdims._report.page.rendering import PAGE_START
 
-_REPEATABLE_FLAGS = ("--dim", "--range", "--dynamic", "--assume", "--skip", "--keep")
+_REPEATABLE_FLAGS = ("--dim", "--range", "--dynamic", "--assume", "--skip", "--keep", "--cut")
 _FLAGS_WITH_SPACES = ("--assume", "--keep", "--fit", "--fold-limit", "--explain")
 # A plain word after the value of one of these cannot be a second value, so it may name a folder.
 _FLAGS_BEFORE_A_FOLDER = ("--dim", "--range", "--target", "--opset", "--report")

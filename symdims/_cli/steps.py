@@ -31,6 +31,7 @@ from symdims._report.streaming import describe_stream
 from symdims._streaming import streamed
 from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._verify import verify
+from symdims._verify.inner_inputs import with_inner_inputs
 from symdims._verify.pieces import stream_record
 from symdims.passes import InferShapesPass, OptimizePass
 
@@ -190,7 +191,7 @@ def _verified(job: Job, result: Result, freed: Collection[str] = ()) -> Check:
     options = options_of(dims=dims, freeze=keywords.freeze)
     original: Path | ir.Model = keywords.model
     if options.renames or options.freeze:
-        original = snapshot(_files.load(keywords.model))
+        original = with_inner_inputs(snapshot(_files.load(keywords.model)), result.model)
         apply_transforms(original, options)
     rewritten = result.model if result.once is None else (result.once, result.model)
     verification = verify(original, rewritten, job.feeds or None, dims=options.user_assumptions.dims)

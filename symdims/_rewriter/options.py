@@ -22,6 +22,7 @@ class Options:
     freeze: bool = False
     fold_limit: int | None = None  # Folding may add so many bytes. The default depends on the weights.
     keep: tuple[str, ...] = ()
+    cut: tuple[str, ...] = ()
     pack: bool = False
     dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
     edits_per_node: int = 200  # This ends a run in which rules undo each other. Real models take a few.

@@ -23,6 +23,7 @@ from symdims._transforms.records.base import NoReference
 from symdims._verify.comparison.expectations import TrialMaker
 from symdims._verify.comparison.pair import ModelPair, Transforms
 from symdims._verify.copies import Copies
+from symdims._verify.inner_inputs import with_inner_inputs
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.feeds import as_list, checked_feeds, given_outputs, required_inputs
 from symdims._verify.inputs.input_space import InputSpace
@@ -69,6 +70,7 @@ def verify(
     if not _validation.check(new):
         new = snapshot(new)  # This sorts the nodes.
     try:
+        old = with_inner_inputs(old, new)
         transforms = Transforms(old, new)
     except NoReference as reason:
         return Verification("not verified", str(reason))

@@ -11,12 +11,15 @@ from functools import partial
 from typing import Any
 
 from symdims._transforms.records.base import Record, Run
+from symdims._transforms.records.cut import CutRecord
 from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._transforms.records.keep import KeepRecord
 from symdims._transforms.records.pack import PackRecord
 from symdims._transforms.records.stream import StreamRecord
 
-_KINDS: dict[str, type[Record]] = {kind.KEY: kind for kind in (KeepRecord, DynamicRecord, PackRecord, StreamRecord)}
+_KINDS: dict[str, type[Record]] = {
+    kind.KEY: kind for kind in (KeepRecord, CutRecord, DynamicRecord, PackRecord, StreamRecord)
+}
 
 
 def read_record(entry: Mapping[str, Any]) -> Record:

@@ -111,6 +111,7 @@ def _live_states(step: StepBuilder, pruner: _Pruner) -> list[State]:
     while True:
         live = [state for state in step.states if state.past in pruner.live]
         pruner.keep([step.writer.write(state.present) for state in live if state.present is not None])
+        pruner.keep(step.sizes.complete(pruner.live))
         if len(live) == sum(state.past in pruner.live for state in step.states):
             return live
 

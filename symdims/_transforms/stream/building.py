@@ -115,10 +115,15 @@ class SizeBuilder:
                     return new("Div", size, ints([times]))
             raise SymdimsError(f"no input of the step tells the size {show(atom.dim)}")
         parts = list(map(self.size, atom.args))
-        if atom.kind is Kind.FLOOR_DIV:  # Div alone would round a negative number up.
-            return new("Div", new("Sub", parts[0], new("Mod", *parts)), parts[1])
+        if atom.kind is Kind.FLOOR_DIV:
+            return floor_divided(*parts)
         if atom.kind is Kind.MIN:
             return new("Min", *parts)
         if atom.kind is Kind.MAX:
             return new("Max", *parts)
         return new("Mul", new("Max", *parts), new("Min", *parts, ints([1])))  # Sizes broadcast to 0 if one is 0.
+
+
+def floor_divided(dividend: Operand, divisor: Operand) -> Operand:
+    """Div alone would round a negative number up."""
+    return new("Div", new("Sub", dividend, new("Mod", dividend, divisor)), divisor)

@@ -12,7 +12,7 @@ from symdims._algebra.expr import Dim, ceil_div, exact_quotient, maximum, minimu
 from symdims._ops.axis_maps import factor_of
 from symdims._ops.slicing import Cut, cuts
 from symdims._rewriter.context import operand, operands, optional_operand, producer
-from symdims._rewriter.plan import Operand, new
+from symdims._rewriter.plan import Operand, Planned, new
 from symdims._transforms.stream.buffers import Signal, positions_to_keep
 from symdims._transforms.stream.reach import Reach, stream_rule
 from symdims._transforms.stream.step import END, StepBuilder
@@ -82,7 +82,7 @@ def pad(reach: Reach, node: ir.Node) -> Recipe | None:
         signal = Signal.of(step, x, axis, clock)
         start, end = (bound - before for bound in step.bounds(spans[0]))
         if any(others):  # Pad refuses an empty tensor in most modes.
-            piece = new("Pad", signal.nonempty()[0], step.sizes.vector(others), fill, mode=mode)
+            piece: Operand = new("Pad", signal.nonempty()[0], step.sizes.vector(others), fill, mode=mode)
             piece = signal.cut(piece, 0, signal.bounds[1] - signal.bounds[0])
             signal = signal._replace(piece=piece, dims=reach.facts.dims(node.outputs[0]))
         if mode != "constant":
@@ -305,7 +305,7 @@ def upsample(reach: Reach, node: ir.Node) -> Recipe | None:
         if reach.is_length(optional_operand(node, 3)):
             dims = signal._replace(dims=reach.facts.dims(y)).with_length(count * times)
             inputs[3] = step.sizes.vector([dims[each] for each in _resized_axes(reach, node)])
-        resized = new("Resize", *inputs, **node.attributes)
+        resized = Planned("Resize", tuple(inputs), dict(node.attributes), 1, None)
         return [signal.cut(resized, start - first * times, end - first * times)]
 
     return Recipe([reach.along(y, axis, ready)], build)

@@ -16,9 +16,10 @@ from symdims._ops.tensor import DataType
 from symdims._rewriter.context import operand
 from symdims._rewriter.plan import Operand, Planned, ints, new
 from symdims._transforms.stream.buffers import Signal, positions_to_keep
-from symdims._transforms.stream.building import NodeWriter, SizeBuilder
+from symdims._transforms.stream.building import NodeWriter
 from symdims._transforms.stream.layouts import cache_layout, is_recomputed, own_layout
 from symdims._transforms.stream.reach import Reach
+from symdims._transforms.stream.schedule import ScheduledSizes
 from symdims._transforms.stream.timeline import Clock, Span, Spans
 from symdims._transforms.stream.trends import is_at_most
 
@@ -43,7 +44,7 @@ class StepBuilder:
         self.reach = reach
         self.facts = reach.facts
         self.writer = NodeWriter(self.facts.model.graph, self.facts.opset)
-        self.sizes = SizeBuilder()
+        self.sizes = ScheduledSizes(self.writer, [COUNT, LAST])
         self.states: list[State] = []
         self.last = ir.val("last", DataType.BOOL, [])
         count = self.writer.write(new("Identity", ints([0])))
