@@ -41,6 +41,7 @@ def split(reach: Reach) -> ir.Model | None:
     pruner = _Pruner(step.writer, step.sizes, lambda value: tensors.get(value.name, UNKNOWN), handovers)
     pruner.keep(results)
     states = _live_states(step, pruner)
+    step.renumber(states)
     for value in pruner.live:
         if value in reach.timelines and value not in reach.inputs:
             raise SymdimsError(f"a step would need a size that only the whole of {value.name!r} tells")

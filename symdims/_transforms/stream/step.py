@@ -147,6 +147,13 @@ class StepBuilder:
         self.states.append(State(name, ir.val(f"past.{name}", dtype, shape)))
         return self.states[-1]
 
+    def renumber(self, states: Sequence[State]) -> None:
+        """Close the gaps that the states which nothing reads have left in the names of these."""
+        self._serials.clear()
+        for state in states:
+            state.name = self.numbered(state.name.rpartition(".")[0])
+            state.past.name = f"past.{state.name}"
+
     def numbered(self, stem: str) -> str:
         """Return a name such as "key.0", with the next number for this stem."""
         self._serials[stem] += 1
