@@ -26,6 +26,7 @@ from symdims._rewriter.context import GraphFacts, operand, operands, producer
 
 MAX_MASK_ELEMENTS = 1 << 22  # A stored mask is read up to this size.
 _MAX_DEPTH = 8
+_EXACT_AS_FLOAT = 2**53
 
 
 class ValueRange(NamedTuple):
@@ -186,8 +187,11 @@ class RangeAnalysis:
         node = producer(value, *MOVES, *TRANSFERS) if depth else None
         if node and node.op_type in MOVES:
             return self.range_of(operand(node, 0), depth - 1)
+        if node and node.op_type in COMPARISONS and self._is_small_integer(operand(node, 1)):
+            return TRANSFERS[node.op_type](*(self.range_of(each, depth - 1) for each in operands(node)))
         if tensor.dtype in INTEGER_RANGES:  # Integers may wrap, and a comparison may see a NaN.
-            return ValueRange(*INTEGER_RANGES[tensor.dtype])
+            least, most = INTEGER_RANGES[tensor.dtype]
+            return ValueRange(self._first_count(value, least), most)
         if node is None:
             return UNBOUNDED
 
@@ -202,6 +206,21 @@ class RangeAnalysis:
             # ONNX Runtime may keep a float32 between two nodes, which is then not quite neutral.
             return hull(result, transfer(node.op_type, DataType.FLOAT, ranges) or UNBOUNDED)
         return result
+
+    def _is_small_integer(self, value: ir.Value) -> bool:
+        """Return whether `value` is one integer, which no rounded end of a range can be mistaken for."""
+        tensor = self.context[value]
+        return tensor.dtype in INTEGER_RANGES and isinstance(tensor.fill, int) and abs(tensor.fill) < _EXACT_AS_FLOAT
+
+    def _first_count(self, value: ir.Value, default: int) -> int:
+        """Return the start of the rising Range that computes `value`, as in the mask `arange(n) >= 0`."""
+        node = producer(value, "Range")
+        if node is None:
+            return default
+        start, _, step = (self.context[each].fill for each in operands(node))
+        if isinstance(start, int) and isinstance(step, int) and step > 0:
+            return start
+        return default
 
 
 def uniform(context: GraphFacts, value: ir.Value) -> float | None:

@@ -74,3 +74,24 @@ def test_a_mask_of_two_numbers_is_traced_to_its_condition():
     assert as_two_valued(facts, graph.outputs[0]) == (graph.inputs[0], -1e4, 0)
     facts, graph = analysed("d = Sub(one, x) y = Mul(d, low)")
     assert as_two_valued(facts, graph.outputs[0]) is None
+
+
+@pytest.mark.parametrize(
+    ("start", "step", "comparison", "expected"),
+    [
+        (0, 1, "GreaterOrEqual", (1, 1)),
+        (0, 2, "Less", (0, 0)),
+        (0, 1, "Greater", (0, 1)),
+        (-1, 1, "GreaterOrEqual", (0, 1)),
+        (0, -1, "GreaterOrEqual", (0, 1)),
+    ],
+)
+def test_a_rising_range_is_at_least_its_start(start, step, comparison, expected):
+    body = f"r = Range(start, end, step) u = Unsqueeze(r, axes) y = {comparison}(u, nought)"
+    constants = {"start": np.int64(start), "step": np.int64(step), "nought": np.int64(0), "axes": np.int64([0])}
+    proto = parse(f"g (int64 end) => (bool[1, n] y) {{ {body} }}", **constants)
+    (results,) = session(proto).run(None, {"end": np.array(3 * step, np.int64)})
+    assert (results.min(), results.max()) == expected
+    model = ir.from_proto(proto)
+    facts = GraphFacts(Editor(Inference(model), Options()))
+    assert RangeAnalysis(facts).range_of(model.graph.outputs[0]) == expected
