@@ -46,8 +46,17 @@ def sentences(batch: int, seq: int) -> Feed:
 
 def ragged(batch: int, seq: int) -> Feed:
     """The lengths fall evenly from `seq` to an eighth of it."""
-    lengths = np.linspace(seq, max(1, seq // 8), batch).astype(np.int64)
-    return sentences(batch, seq) | {"attention_mask": (np.arange(seq) < lengths[:, None]).astype(np.int64)}
+    return _of_lengths(np.linspace(seq, max(1, seq // 8), batch), seq)
+
+
+def skewed(batch: int, seq: int) -> Feed:
+    """The lengths fall by a constant factor from `seq` to a sixteenth of it, so most rows are short."""
+    return _of_lengths(np.geomspace(seq, max(1, seq // 16), batch), seq)
+
+
+def _of_lengths(lengths: np.ndarray, seq: int) -> Feed:
+    mask = np.arange(seq) < lengths.astype(np.int64)[:, None]
+    return sentences(len(lengths), seq) | {"attention_mask": mask.astype(np.int64)}
 
 
 def translation(batch: int, seq: int, target: int) -> Feed:
@@ -79,6 +88,11 @@ def image(batch: int, height: int, width: int, *, name: str = "pixel_values") ->
 
 def waveform(*shape: int) -> Feed:
     return {"input_values": noise(*shape)}
+
+
+def spectrogram(batch: int) -> Feed:
+    """Whisper always takes 30 seconds."""
+    return {"input_features": noise(batch, 80, 3000)}
 
 
 def audio_chunk(batch: int, samples: int, rate: int) -> Feed:

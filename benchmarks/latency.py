@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -28,12 +28,33 @@ WORKLOADS = {
     "embedder": _PADDED,
     "smollm2-last": {"prefill 128": partial(feeds.smollm2_tokens, 1, 128, 0)},
 }
+_SKEWED = {"16 x 512 skewed": partial(feeds.skewed, 16, 512)}
+SERVING = {
+    "reranker": {
+        **_PADDED,
+        **_SKEWED,
+        "32 x 64 skewed": partial(feeds.skewed, 32, 64),
+    },
+    "embedder": {"8 x 128 ragged": partial(feeds.ragged, 8, 128), **_SKEWED},
+    "piper": {"10 phonemes": partial(feeds.phonemes, 1, 10), "100 phonemes": partial(feeds.phonemes, 1, 100)},
+    "wav2vec2": {"3 s": partial(feeds.waveform, 1, 48000)},
+    "whisper-encoder": {"30 s": partial(feeds.spectrogram, 1)},
+    "silero-vad": {"1 chunk": partial(feeds.audio_chunk, 1, 576, 16000)},
+    "vit": {"224 x 224": partial(feeds.image, 1, 224, 224)},
+    "dinov2-small.ts": {"224 x 224": partial(feeds.image, 1, 224, 224)},
+    "ocr-det": {"640 x 640": partial(feeds.image, 1, 640, 640, name="x")},
+    "ocr-rec": {"6 lines": partial(feeds.image, 6, 48, 320, name="x")},
+}
+Workloads = Mapping[str, Mapping[str, Callable[[], feeds.Feed]]]  # by model, then by the name of the row
 
-_SECONDS = 300  # for which further loads lessen the noise
 
+def score_latency(
+    model: Model, tools: Mapping[str, Tool], rows: Workloads = WORKLOADS, seconds: float = 300
+) -> Iterator[Score]:
+    """The figures are speed-ups by workload. A tool that fails or breaks the model has none.
 
-def score_latency(model: Model, tools: Mapping[str, Tool]) -> Iterator[Score]:
-    """The figures are speed-ups by workload. A tool that fails or breaks the model has none."""
+    For so many `seconds`, further loads of the models lessen the noise.
+    """
     original = model.load()
     reference = Reference.of(original, model.feeds())
     with tempfile.TemporaryDirectory() as folder:
@@ -43,8 +64,8 @@ def score_latency(model: Model, tools: Mapping[str, Tool]) -> Iterator[Score]:
             for name, tool in tools.items()
         }
         sound = {name: path for name, path in paths.items() if not faults[name]}
-        workloads = {workload: make_feed() for workload, make_feed in WORKLOADS[model.name].items()}
-        found = speedups(model.path.resolve(), list(sound.values()), list(workloads.values()), Path(folder), _SECONDS)
+        workloads = {workload: make_feed() for workload, make_feed in rows[model.name].items()}
+        found = speedups(model.path.resolve(), list(sound.values()), list(workloads.values()), Path(folder), seconds)
     ratios = {name: {w: each.ratio for w, each in zip(workloads, row)} for name, row in zip(sound, found)}
     for name in tools:
         yield Score(name, model.name, model.group, ratios.get(name, {}), faults[name])

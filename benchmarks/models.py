@@ -23,6 +23,7 @@ _RECIPES = {
     "other": architectures.RECIPES,
     "published": published.RECIPES,
     "partly read": published.PARTLY_READ,
+    "speech and vision": published.SPEECH_AND_VISION,
     "fixed": architectures.FIXED,
 }
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import feeds
-from benchmarks.exporting import Reading, export
+from benchmarks.exporting import Axes, Reading, export
 from benchmarks.recipes import DECODER_AXES, DECODER_SIZES, EXPORTERS, TEXT_AXES, TEXT_SIZES, Recipe
 
 
@@ -57,6 +57,20 @@ def _export_smollm2(target: Path, **options: Reading) -> None:
     export(model, feeds.smollm2_tokens(2, 5, 7), DECODER_AXES, target, **options)
 
 
+def _export_pretrained(architecture: str, repository: str, example: feeds.Feed, axes: Axes, target: Path) -> None:
+    import transformers
+
+    model = getattr(transformers, architecture).from_pretrained(repository, dtype="float32")
+    export(model, example, axes, target)
+
+
+def _export_whisper_encoder(target: Path) -> None:
+    from transformers import WhisperModel
+
+    model = WhisperModel.from_pretrained("openai/whisper-tiny", dtype="float32")
+    export(model.encoder, feeds.spectrogram(2), {"input_features": {0: "batch"}}, target)
+
+
 _HUB = ("huggingface_hub",)
 _minilm = partial(_from_hub, "Xenova/all-MiniLM-L6-v2")
 _ocr = partial(_from_wheel, "rapidocr==3.10.0")
@@ -98,4 +112,32 @@ PARTLY_READ = {
     "reranker": Recipe(_export_reranker, feeds.sentences, TEXT_SIZES, EXPORTERS),
     "embedder": Recipe(partial(_export_minilm, read=_masked_mean), feeds.sentences, TEXT_SIZES, EXPORTERS),
     "smollm2-last": Recipe(_last_logits, feeds.smollm2_tokens, DECODER_SIZES, EXPORTERS),
+}
+
+_wav2vec2 = partial(
+    _export_pretrained,
+    "Wav2Vec2ForCTC",
+    "facebook/wav2vec2-base-960h",
+    feeds.waveform(2, 4000),
+    {"input_values": {0: "batch", 1: "samples"}},
+)
+_vit = partial(
+    _export_pretrained,
+    "ViTForImageClassification",
+    "google/vit-base-patch16-224",
+    feeds.image(2, 224, 224),
+    {"pixel_values": {0: "batch"}},
+)
+_dinov2 = partial(
+    _export_pretrained,
+    "Dinov2Model",
+    "facebook/dinov2-small",
+    feeds.image(2, 56, 70),
+    {"pixel_values": {0: "batch", 2: "height", 3: "width"}},
+)
+SPEECH_AND_VISION = {
+    "wav2vec2": Recipe(_wav2vec2, feeds.waveform, [(1, 4000), (2, 1777)], EXPORTERS),
+    "whisper-encoder": Recipe(_export_whisper_encoder, feeds.spectrogram, [(1,)], EXPORTERS),
+    "vit": Recipe(_vit, feeds.image, [(1, 224, 224), (2, 224, 224)], EXPORTERS),
+    "dinov2-small.ts": Recipe(_dinov2, feeds.image, [(1, 56, 84), (2, 112, 70)], EXPORTERS),
 }

@@ -132,6 +132,7 @@ LATENCY: dict[str, Loader] = {
     **_OPTIMIZERS,
     CONTROL: lambda: lambda model, _: model,  # shows the noise
 }
+SERVING: dict[str, Loader] = {name: load for name, load in LATENCY.items() if name != "symdims ort"}
 LESS_WORK: dict[str, Loader] = {
     "symdims cpu": LATENCY["symdims cpu"],
     "symdims cpu, pack": partial(_symdims_optimize, "cpu", pack=True),
