@@ -19,6 +19,7 @@ from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
 from symdims._ort.guards import GUARDS, withheld_shapes
 from symdims._ort.hazards import Hazards, hidden_shapes
+from symdims._ort.local_weights import localize_conv_weights
 from symdims._report.failure import SizesRefused, first_failure
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.functions import inline_calls
@@ -169,6 +170,8 @@ def rewrite(inferred: Inference, options: Options, stages: Sequence[Stage]) -> t
 
     log.edits_left = len(editor.positions)
     _run_if_supported(editor, [GUARDS], log)
+    if stages and options.target.blocked_convolutions:
+        modified |= localize_conv_weights(model)
     after = annotations_of(editor.inferred, options)
     return after, log, annotate(after) or modified or is_edited or bool(editor.edits)
 

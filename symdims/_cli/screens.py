@@ -372,7 +372,8 @@ def _notes(report: Report) -> Iterator[str]:
         yield f"the shape of {names} is withheld from ONNX Runtime, whose fusion at load would change the result"
     slower = [fused.op_type for fused in report.fusions if f"com.microsoft.{fused.op_type}" in CPU.avoids]
     if slower:
-        yield f"{slower[0]} is slow on a CPU: use --target cpu"
+        times = CPU.avoids[f"com.microsoft.{slower[0]}"]
+        yield f"on recent CPU kernels, {slower[0]} takes about {times} times as long as its parts: use --target cpu"
 
 
 def _near_misses(report: Report) -> Iterator[Row]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -30,7 +30,8 @@ class Target:
 
     name: str
     operators: Mapping[str, range]  # the fused operators to emit, each with the opsets at which to do so
-    avoids: tuple[str, ...] = ()  # slower than their parts: taken apart, and kept from being formed at load
+    # These take about so many times as long as their parts. They are taken apart, and kept from being formed at load.
+    avoids: Mapping[str, int] = field(default_factory=dict)
     makes_gemm_at_load: bool = True  # of a MatMul and its bias
     softmax_on_any_axis: bool = False  # in place of one on the last axis between two Transposes
     broadcast_skip: bool = False  # a skip norm whose skip lacks the batch
@@ -42,6 +43,8 @@ class Target:
     bias_without_heads: range = _NEVER  # the opsets that may have one of [batch, 1, queries, keys]
     projection_biases: bool = False  # those of the queries, keys and values as one input of MultiHeadAttention
     soft_cap: bool = False  # on a standard Attention without a mask
+    blocked_convolutions: bool = False  # fast kernels that take a 2-D Conv and no 1-D one
+    slow_cubic_resize: bool = False  # many times slower than the MatMuls that do the same
     assumes_nonempty_attention: bool = False  # to have the standard Attention, for lack of another operator
 
 
@@ -75,7 +78,7 @@ ORT = Target(
 CPU = Target(
     "cpu",
     _ONNX_RUNTIME | _NOT_ON_EVERY_GPU | _ATTENTION,
-    avoids=(SKIP_LAYER_NORM, SKIP_RMS_NORM),
+    avoids={SKIP_LAYER_NORM: 7, SKIP_RMS_NORM: 2},  # as measured on 1.32
     broadcast_skip=True,
     half_skip_norm=True,
     attention_cache=True,
@@ -85,6 +88,8 @@ CPU = Target(
     bias_without_heads=_since(23),  # wrong before 1.21.1, and this opset needs 1.23
     projection_biases=True,
     soft_cap=True,
+    blocked_convolutions=True,
+    slow_cubic_resize=True,
 )
 # TensorRT and OpenVINO.
 ONNX = Target(

@@ -8,11 +8,13 @@ from symdims._simplify import (
     chains,
     concat_split,
     control_flow,
+    convolutions,
     counting,
     elementwise,
     exporter_idioms,
     folding,
     gather_scatter,
+    interpolation,
     matmuls,
     reductions,
     redundancy,
@@ -55,4 +57,5 @@ SIMPLIFICATIONS: tuple[Stage, ...] = (
 LAST_SIMPLIFICATIONS: tuple[Stage, ...] = (
     {"weights": weights.LAST_RULES, "elementwise": chains.RULES},
     Walk("folding", folding.fold_repeats),
+    {"convolutions": convolutions.RULES, "interpolation": interpolation.RULES},
 )

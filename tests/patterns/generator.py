@@ -9,6 +9,7 @@ import onnx
 from tests.patterns import (  # noqa: F401
     attention,
     control_flow,
+    cpu_kernels,
     disturbances,
     fusions,
     layouts,
