@@ -9,21 +9,25 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least, condition_symbols, show_condition
 from symdims._algebra.expr import Atom, symbol, symbols
+from symdims._cost.model import CostModel
 from symdims._errors import SymdimsError
 from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions, list_dims
 from symdims._inference.facts import NONEMPTY_BASES
 from symdims._inference.result import Inference
 from symdims._pipeline import ALL_STAGES, apply_transforms, inline_functions, rewrite, snapshot
+from symdims._report.costs import cache_per_token
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
 from symdims._rewriter.worklist import Log
 from symdims._simplify import SIMPLIFICATIONS
 from symdims._transforms.opset.converter import convert
+from symdims._transforms.records.stream import StreamRecord
 from symdims._transforms.stream.apply import FIRST_STREAM_OPSET, split
 from symdims._transforms.stream.biases import count_bias_from_the_start
 from symdims._transforms.stream.reach import Reach
+from symdims._transforms.stream.timeline import NotStreamable
 from symdims.fusions._attention.softmax import respell_softmax
 
 # These give attention the forms in which it can be proved causal.
@@ -63,9 +67,11 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
         raise SymdimsError("a packed model joins the positions of all rows, so ask for one of the two")
     if dim in given.dims:
         raise SymdimsError(f"it is pinned to {given.dims[dim]}")
-    input_dims = Inference(model, given).input_dims
-    if dim not in input_dims:
-        raise SymdimsError(f"it is not an input dim; {list_dims(input_dims)}")
+    before = Inference(model, given)
+    if dim not in before.input_dims:
+        raise SymdimsError(f"it is not an input dim; {list_dims(before.input_dims)}")
+    if any(isinstance(record, StreamRecord) for record in before.metadata.changes):
+        raise SymdimsError("this is a step model already")
     if options.opset is not None and options.opset < FIRST_STREAM_OPSET:
         raise SymdimsError(f"a step model needs opset {FIRST_STREAM_OPSET} or later")
     if model.opset_imports.get("", FIRST_STREAM_OPSET) < FIRST_STREAM_OPSET:
@@ -74,10 +80,15 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
     is_nonempty = show_condition((at_least(symbol(dim), 1),))
     assumptions = dataclasses.replace(given, assume=(*given.assume, is_nonempty))
     plain = dataclasses.replace(options, user_assumptions=assumptions, plain_names=False)
-    rewrite(Inference(model, assumptions), plain, (*SIMPLIFICATIONS, _RESPELLINGS))
+    annotations, _, _ = rewrite(Inference(model, assumptions), plain, (*SIMPLIFICATIONS, _RESPELLINGS))
     inferred = Inference(model, UserAssumptions(allow_empty=given.allow_empty))
     reach = Reach(GraphFacts(Editor(inferred, plain)), dim)
-    reach.derive()
+    try:
+        reach.derive()
+    except NotStreamable:
+        if cache_per_token(CostModel(inferred), annotations) is not None:
+            raise SymdimsError("the model has a cache already") from None
+        raise
     return reach
 
 

@@ -140,6 +140,8 @@ class Reach:
         found = []
         for axis in axes:
             length = dims[axis]
+            if not self.mentions([length]):
+                raise NotStreamable(node, f"makes an axis whose length is no known formula of {self.name}")
             if not self.facts.table.at_least(self.at(length, self.dim + 1), length):
                 raise NotStreamable(node, f"makes an axis that may shrink as {self.name} grows")
             ready = length if length == self.dim else maximum(length, 0)
@@ -250,8 +252,7 @@ class Reach:
         results = [value for value in node.outputs if is_used(value)]
         read = read_by(node)
         streamed = [self.timelines[value] for value in read if value in self.timelines]
-        has_formulas = all(self.facts[value].elements is not None for value in results)
-        if self.computes_sizes(node) or (has_formulas and not streamed):
+        if self.computes_sizes(node) or (not streamed and self._only_combines_formulas(node)):
             return
         if not streamed and not any(map(self.is_length, read)):
             return
@@ -269,6 +270,12 @@ class Reach:
             if is_used(value):
                 self._check_dims(node, value, timeline)
                 self.timelines[value] = self._without_zeroed_padding(value, timeline)
+
+    def _only_combines_formulas(self, node: ir.Node) -> bool:
+        """A new name for an element, as for `int(sqrt(seq))`, would hide that it depends on the length."""
+        known = {atom for value in read_by(node) for atom in symbols_in(self.facts[value])}
+        results = [self.facts[value] for value in node.outputs]
+        return all(result.elements is not None and symbols_in(result) <= known for result in results)
 
     def _recipe(self, node: ir.Node) -> Recipe:
         links = self.links(node)

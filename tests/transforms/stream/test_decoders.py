@@ -138,6 +138,76 @@ def test_an_element_that_inference_has_named_is_no_size():
     assert "Add 'y'" in refusal(parse(text, back=[-1], far=FAR, at1=[1]))
 
 
+def test_a_number_without_a_formula_still_depends_on_the_length():
+    after = """count = Cast<to=1>(n) root = Sqrt(count) whole = Cast<to=7>(root) row = Gather(places, whole)
+        y = Add(h2, row)"""
+    assert "depends on the total length" in refusal(decoder(by_ranges(), after, places=(9, 4)))
+    after = "half = Mod(n, step) odd = Pow(step, half) row = Gather(places, odd) y = Add(h2, row)"
+    assert "depends on the total length" in refusal(decoder(by_ranges(), after, places=(9, 4), step=np.int64(2)))
+
+
+def test_a_softmax_that_is_spelled_out():
+    text = f"""g (float[batch,seq,4] x) => (float[?,?,?] y) {{ shape = Shape(x) n = Gather(shape, one) {POSITIONS}
+        visible = LessOrEqual(columns, rows) scores = Einsum<equation="bqd,bkd->bqk">(x, x) {FILLED}
+        top = ReduceMax(masked, at2) lowered = Sub(masked, top) powers = Exp(lowered) total = ReduceSum(powers, at2)
+        weights = Div(powers, total) y = Einsum<equation="bqk,bkd->bqd">(weights, x) }}"""
+    model = parse(text, fill=np.float32(-1e9), at2=[2], **CONSTANTS)
+    check_stream(model, *feeds_of(model))
+
+
+def test_heads_that_are_stacked_along_the_batch_get_an_axis_of_their_own():
+    text = f"""g (float[batch,seq,4] x) => (float[?,?,?] y) {{ shape = Shape(x) n = Gather(shape, one) {POSITIONS}
+        visible = LessOrEqual(columns, rows) a, b = Split<axis=2, num_outputs=2>(x) heads = Concat<axis=0>(a, b)
+        keys = Transpose<perm=[0,2,1]>(heads) scores = MatMul(heads, keys) {FILLED} weights = Softmax(masked)
+        mixed = MatMul(weights, heads) c, d = Split<axis=0, num_outputs=2>(mixed) y = Concat<axis=2>(c, d) }}"""
+    model = parse(text, fill=np.float32(-1e9), **CONSTANTS)
+    _, step = check_stream(model, *feeds_of(model))
+    assert interface(step)["past.key.0"] == ("batch", 2, "past_seq", 2)
+
+
+def fused(call, opset):
+    text = f"""g (float[batch,seq,8] x, int64[batch,seq] mask) => (float[?,?,?] y) {{
+        shape = Shape(x) n = Gather(shape, one) {POSITIONS} earlier = LessOrEqual(columns, rows)
+        flags = Cast<to=9>(mask) real = Unsqueeze(flags, at12) visible = And(earlier, real)
+        any_key = GreaterOrEqual(rows, zero) unpadded = And(any_key, real)
+        narrow = Where(visible, nothing, fill) bias = Expand(narrow, heads)
+        h = {call.replace("X", "x")} y = {call.replace("X", "h")} }}"""
+    return parse(text, opset, fill=np.float32(-1e9), at12=[1, 2], heads=[1, 2, 1, 1], **CONSTANTS)
+
+
+STANDARD = "Attention<q_num_heads=2, kv_num_heads=2"
+MULTI_HEAD = "com.microsoft.MultiHeadAttention<num_heads=2"
+
+
+@pytest.mark.parametrize(
+    "call, is_causal",
+    [
+        (f"{STANDARD}>(X, X, X, visible)", True),
+        (f"{STANDARD}>(X, X, X, bias)", True),
+        (f"{STANDARD}, is_causal=1>(X, X, X, unpadded)", True),
+        (f"{STANDARD}>(X, X, X, unpadded)", False),
+        (f"{STANDARD}>(X, X, X)", False),
+        (f"{MULTI_HEAD}, unidirectional=1>(X, X, X)", True),
+        (f'{MULTI_HEAD}>(X, X, X, "", "", bias)', True),
+        (f"{MULTI_HEAD}>(X, X, X)", False),
+    ],
+)
+def test_fused_operators(call, is_causal):
+    opset = 23 if call.startswith(STANDARD) else 18
+    if opset > NEWEST_OPSET:
+        pytest.skip("this ONNX Runtime has no standard Attention")
+    model = fused(call, opset)
+    if is_causal:
+        check_stream(model, padded_feed(model), real=lambda feed: feed["mask"] == 1)
+    else:
+        assert "Attention 'h'" in refusal(model)
+
+
+def test_a_model_with_a_cache_is_told_apart():
+    assert "has a cache already" in refusal(load("corpus/llama.ts"))
+    assert "step model already" in refusal(symdims.stream(CAUSAL["ranges"], "seq")[1])
+
+
 def test_the_last_position_is_given_for_all_input_so_far():
     model = decoder(by_ranges(), "end = Gather<axis=1>(h2, last) y = Tanh(end)", outputs="float[?,?] y")
     check_stream(model, *feeds_of(model), axis=None)
