@@ -1,0 +1,95 @@
+"""Signal models give the same outputs piece by piece, at both ends too, and their near misses are refused."""
+
+import numpy as np
+import pytest
+
+import symdims
+from symdims._algebra.expr import maximum, minimum, substitute, symbol
+from symdims._transforms.stream.trends import largest, plain_count
+from tests.support import feed, load, op_counts, parse, stored_feeds
+from tests.transforms.stream.random_signals import BLOCKS, LEAKS, Chain, draw, judge
+from tests.transforms.stream.support import check_stream, interface, refusal
+
+
+def signal(body, **weights):
+    return parse(f"g (float[batch,4,seq] x) => (float[?,?,?] y) {{ {body} }}", 18, **weights)
+
+
+@pytest.mark.parametrize(("name", "axis"), [("ahead_codec.ts", 2), ("wavenet.dynamo", 2), ("denoiser_gru.ts", 1)])
+def test_exports(name, axis):
+    _, step = check_stream(load(f"causal/{name}"), stored_feeds(f"causal/{name}")[0], axis=axis, target="cpu")
+    assert ("last" in interface(step)) == name.startswith("ahead")
+    states = [dims for name, dims in interface(step).items() if name.startswith("past.")]
+    assert states and all(isinstance(dim, int) or dim == "batch" for dims in states for dim in dims)
+
+
+def test_a_squeeze_and_excitation_is_named():
+    assert "ReduceMean '/model/ReduceMean'" in refusal(load("causal/not_squeeze.ts"))
+
+
+@pytest.mark.parametrize("block", sorted(set(BLOCKS)))
+def test_each_block_behind_a_delay(block):
+    """The first Conv looks ahead, so the block also gets empty pieces."""
+    chain = Chain(block)
+    delayed = chain.node("Conv", "x", (4, 4, 3), pads=[1, 1])
+    assert judge(chain.model(getattr(chain, block)(delayed)), lengths=(2, 13)) == "right"
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+def test_each_leak_is_refused(leak):
+    chain = Chain(leak)
+    refusal(chain.model(LEAKS[leak](chain, chain.same_conv("x"))))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_generated_chains_are_right_or_refused(seed):
+    model, names = draw(seed)
+    outcome = judge(model, lengths=(1, 24))
+    assert outcome == "right" or not LEAKS.keys().isdisjoint(names)
+
+
+def test_a_causal_convolution_keeps_only_its_last_inputs():
+    body = "p = Pad(x, pads) y = Conv<dilations=[3]>(p, w)"
+    model = signal(body, pads=[0, 0, 6, 0, 0, 0], w=(4, 4, 3))
+    _, step = check_stream(model, feed(model, batch=2, seq=11), axis=2)
+    assert interface(step) == {"x": ("batch", 4, "seq"), "past.window.0": ("batch", 4, 6)}
+    assert "Pad" not in op_counts(step)
+
+
+def test_a_recurrence_whose_batch_has_two_parts():
+    body = """t = Transpose<perm=[2,0,1]>(x) rows = Reshape(t, flat) all, y = GRU<hidden_size=3>(rows, w, r)"""
+    model = signal(body, flat=[0, -1, 1], w=(1, 9, 1), r=(1, 9, 3))
+    _, step = check_stream(model, feed(model, batch=2, seq=7), axis=None)
+    assert interface(step)["past.hidden.0"] == (1, "batch", 4, 3)
+
+
+def test_the_last_position_behind_a_stride():
+    model = signal("c = Conv<strides=[2]>(x, w) y = Gather<axis=2>(c, last)", w=(4, 4, 3), last=[-1])
+    check_stream(model, feed(model, batch=1, seq=10), feed(model, batch=1, seq=11), axis=None)
+
+
+def test_a_multiple_is_a_constraint_on_the_total_only():
+    body = "t = Transpose<perm=[0,2,1]>(x) y = Reshape(t, pairs)"
+    model = signal(body, pairs=[0, -1, 8])
+    once, step = check_stream(model, feed(model, batch=2, seq=10))
+    assert symdims.verify(model, (once, step))
+
+
+def test_an_inspection_gives_the_look_ahead():
+    model = signal("a = Conv<pads=[1,1]>(x, w) y = Conv<pads=[2,2], dilations=[2]>(a, w)", w=(4, 4, 3))
+    (streamable,) = symdims.analyze(model).report.streamable
+    assert (streamable.dim, streamable.look_ahead) == ("seq", 3)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_trends_agree_with_counting(seed):
+    rng = np.random.default_rng(seed)
+    n = formula = symbol("n")
+    for _ in range(3):
+        times, shift, stride, wait = map(int, rng.integers(1, 5, 4))
+        formula = maximum(minimum(times * formula - shift, 9 * (formula - wait)) // stride, 0)
+    plain = plain_count(formula, n)
+    values, counts = (np.array([substitute(each, {"n": at}) for at in range(1, 200)]) for each in (formula, plain))
+    assert (counts <= values).all() and (np.diff(counts) >= 0).all() and counts[-1] == values[-1]
+    assert largest(formula - plain, n) == (values - counts).max()
+    assert largest(formula, n) is None
