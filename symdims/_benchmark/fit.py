@@ -134,7 +134,8 @@ class _FitSearch:
         return self._within_budget(fit)
 
     def _is_measurable(self, size: int) -> bool:
-        if self._added(size) > max(_FIRST_STEP, _MAX_GROWTH * max(self._points, default=0)):
+        second = self._dim.nearest(self._first + 1, 1) or self._first
+        if size > second and self._added(size) > max(_FIRST_STEP, _MAX_GROWTH * max(self._points, default=0)):
             return False
         small = min(self._base + _MAX_SMALL_RUN, self._available // 2)
         if 2 * self._memory > self._available and self._estimate(size) > small:

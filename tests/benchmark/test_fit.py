@@ -87,6 +87,12 @@ def test_a_budget_beyond_the_machine_is_extrapolated(tmp_path, capsys, monkeypat
     assert 0.6 * measured < fit["size"] <= measured
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_batch_of_large_items_is_measured_too(tmp_path):
+    model = parse("g (float[b,5000000] x) => (float[b,5000000] y) { y = Relu(x) }")
+    assert 0.6 <= share_of_budget(model, "b", {}, 250 * MB, tmp_path) <= 1
+
+
 def test_scores_that_the_formula_lacks_are_measured(tmp_path):
     assert 0.6 <= share_of_budget(parse(FUSED), "s", {"b": 1}, 150 * MB, tmp_path) <= 1
 
