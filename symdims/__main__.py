@@ -1,4 +1,4 @@
-"""The `symdims` program: prepare the process, which is ours alone, and then run the command line."""
+"""This is the `symdims` program. It prepares the process, which is ours alone, and runs the command line."""
 
 import os
 import signal

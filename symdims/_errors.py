@@ -1,2 +1,2 @@
 class SymdimsError(Exception):
-    """A model, file or option that symdims cannot work with. The message is one line and names the cause."""
+    """symdims cannot work with a model, a file or an option. The message is one line and names the cause."""

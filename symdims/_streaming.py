@@ -1,4 +1,4 @@
-"""The steps of `stream`, in order: simplify, derive the reach, split, and optimize both parts."""
+"""This module holds the steps of `stream`: simplify, derive the reach, split, and optimize both parts."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ Feeds = Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Job:
-    """One model, with the options that would process it alone."""
+    """A job is one model, with the options that would process it alone."""
 
     options: CommandOptions
     feeds: Feeds = ()

@@ -1,4 +1,4 @@
-"""What the command line asks for."""
+"""This module holds what the command line asks for."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What became of each model, and how the report and the exit status tell it."""
+"""This module records what became of each model, for the report and the exit status."""
 
 from __future__ import annotations
 

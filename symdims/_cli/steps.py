@@ -1,4 +1,4 @@
-"""What the command does with one model, be it alone or in a folder."""
+"""This module does the command's work on one model, be it alone or in a folder."""
 
 from __future__ import annotations
 

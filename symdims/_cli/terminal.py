@@ -56,7 +56,7 @@ class Rows:
 
 @dataclass(frozen=True)
 class Field:
-    """A label, and a text in a column beside it."""
+    """A field shows a label, and a text in a column beside it."""
 
     label: str
     text: str
@@ -70,7 +70,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Verbatim:
-    """One line to be copied, however narrow the screen."""
+    """This line is to be copied, so it stays whole however narrow the screen."""
 
     text: str
 
@@ -86,7 +86,7 @@ Screen = Sequence[Part]
 
 
 class _TolerantStream:
-    """A stream that notes a failed write and goes on. A full disk or a closed terminal must not cost the result."""
+    """This stream notes a failed write and goes on. A full disk or a closed terminal must not cost the result."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

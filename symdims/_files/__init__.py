@@ -1,4 +1,4 @@
-"""Reading and writing model files."""
+"""This package reads and writes model files."""
 
 from symdims._files.folder_saving import saving_folder
 from symdims._files.formats import MODEL_SUFFIXES, has_model_suffix, is_model

@@ -56,7 +56,7 @@ class _DataFile(NamedTuple):
 
 
 class DataFiles:
-    """The external data of the model at one path."""
+    """This class finds and checks the external data of the model at one path."""
 
     def __init__(self, model_path: Path) -> None:
         # As in ONNX Runtime, data may also lie beside the file that a symlinked model points to: a hub cache's blobs.

@@ -66,7 +66,7 @@ def save_text(text: str, path: Path) -> None:
 
 
 def is_data_name(file: Path, model: Path) -> bool:
-    """Whether `save` may choose `file` for the external data of a model at `model`."""
+    """Return whether `save` may choose `file` for the external data of a model at `model`."""
     is_named_after = re.fullmatch(re.escape(model.name) + r"(\.\d+)?\.data", file.name, re.IGNORECASE)
     return bool(is_named_after) and is_same(file.parent, model.parent)
 

@@ -18,7 +18,7 @@ WrittenShape = tuple[int | str, ...]
 
 
 class ShapeMismatch(NamedTuple):
-    """A declared shape that does not follow from the model."""
+    """A declared shape does not follow from the model."""
 
     value: ir.Value
     declared: tuple[DeclaredDim, ...]
@@ -26,7 +26,7 @@ class ShapeMismatch(NamedTuple):
 
 
 class WithheldShapes(NamedTuple):
-    """What must not be declared although it is true, because ONNX Runtime would mishandle it. `_ort` finds it."""
+    """These shapes are true but must not be declared, because ONNX Runtime would mishandle them. `_ort` finds it."""
 
     # These keep whatever shape they declare.
     untouched: set[ir.Value]
@@ -37,7 +37,7 @@ class WithheldShapes(NamedTuple):
 
 
 class _ShapedValue(NamedTuple):
-    """A value of known rank that is no input of the model, with the table of its graph."""
+    """This value has a known rank and is no input of the model. It comes with the table of its graph."""
 
     value: ir.Value
     table: EquivalenceTable
@@ -45,7 +45,9 @@ class _ShapedValue(NamedTuple):
 
 
 class Annotations:
-    """The shape to write for each value. Building it changes nothing; `annotate` writes it into the model.
+    """Annotations hold the shape to write for each value.
+
+    Building it changes nothing; `annotate` writes it into the model.
 
     If the model declares `[n, "unk__3"]` for a value that we infer as `[n, 2*m]`, then its shape here is
     `("n", "2*m")`, and `unk__3` is an alias of `2*m`. Had it declared `[n, 7]`, that would be a mismatch.

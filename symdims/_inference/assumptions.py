@@ -34,7 +34,7 @@ class Contradiction(SymdimsError):
 
 @dataclass(frozen=True)
 class UserAssumptions:
-    """What the user says about the inputs. A run takes it as true, and refuses it if the model contradicts it.
+    """The user states this about the inputs. A run takes it as true, and refuses it if the model contradicts it.
 
     For example, `UserAssumptions(assume=("seq <= 512",), dims={"batch": 1})` bounds one dim and pins another.
     """
@@ -58,7 +58,7 @@ def checked_sizes(sizes: Mapping[str, Any]) -> dict[str, int]:
 
 @dataclass
 class Metadata:
-    """The metadata that symdims writes into a model."""
+    """symdims writes this metadata into a model."""
 
     assumptions: list[tuple[Basis, str]] = field(default_factory=list)
     formulas: dict[str, str] = field(default_factory=dict)  # what each plain name stands for

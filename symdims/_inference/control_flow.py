@@ -56,7 +56,9 @@ def _has_broadcast(dim: Dim) -> bool:
 
 
 class _BranchJoin:
-    """What holds after an If, whichever branch runs. In each method, `a` is from the then branch and `b` from else.
+    """This class derives what holds after an If, whichever branch runs.
+
+    In each method, `a` is from the then branch and `b` from else.
 
     `flag` is the condition as a formula that is 0 or 1, if it has one. For `n if n > 4 else 4`, the joined dim
     is `Max(n, 4)`.

@@ -20,7 +20,7 @@ _FLAGS = frozenset(["allowzero", "ceil_mode", "keepdims", "new_axis"])
 
 @dataclass(eq=False)
 class CallFrame:
-    """What is known in the main graph, or in one call of a function, with its subgraphs.
+    """A frame holds what is known in the main graph, or in one call of a function, with its subgraphs.
 
     Two calls of one function share its nodes and values, but not their shapes, so each call has its own frame.
     """
@@ -48,7 +48,7 @@ class CallFrame:
 
 
 class DecodedNode:
-    """A node with its opset version, and its attributes as plain Python values.
+    """A decoded node has its opset version, and its attributes as plain Python values.
 
     Two nodes with equal `signature`s give equal outputs for equal inputs.
     """

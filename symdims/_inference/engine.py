@@ -30,7 +30,7 @@ _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
 
 class Engine:
-    """One inference of one model, which it only reads. No node makes it give up.
+    """An engine infers one model, which it only reads. No node makes it give up.
 
     It visits the nodes in order. Each gets its outputs from its shape rule, else from the model's function of that
     name, else from onnx. A MatMul may teach the table that `k == 768`, and the next round then also knows that of

@@ -65,7 +65,7 @@ def _allow_no_iteration(op: Op, stacked: Tensor, sizes_at_load: list[int | None]
 
 
 class _CarriedValue(NamedTuple):
-    """What is known of one value that a Loop carries."""
+    """This is known of one value that a Loop carries."""
 
     invariant: Info  # holds in every iteration, and has VARIES where a dim may change
     initial: Info  # before the loop
@@ -109,7 +109,7 @@ def _integers(info: Info) -> tuple[Dim, ...]:
 
 
 class _LoopInduction:
-    """What holds in any iteration of a Loop.
+    """This class derives what holds in any iteration of a Loop.
 
     A first induction finds the carried dims that never change. Each other dim gets a symbol for its size on
     entry. If an iteration adds a fixed amount to that symbol, the dim has a formula after the loop: a body

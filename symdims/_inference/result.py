@@ -31,7 +31,9 @@ Answer = TypeVar("Answer")
 
 
 class Inference:
-    """What is known about every value of `model`, whose graphs must be sorted. The model is only read.
+    """An inference holds what is known about every value of `model`, whose graphs must be sorted.
+
+    The model is only read.
 
     Each claim holds on every run that meets the `facts`. For `y = Concat(x, x, axis=0)` with `x: [n, 4]`,
     `inferred[y].shape` is `(2*n, 4)`. A rewrite keeps the result current by calling `update` for each new node.

@@ -19,7 +19,7 @@ _MAX_CASE_PRODUCTS = 8
 
 
 class Scope:
-    """What holds whenever one graph runs: its table, each fact with its reason, and the nodes that cannot run.
+    """A scope has what holds whenever one graph runs: its table, its facts, and the nodes that cannot run.
 
     If a Reshape in a branch needs `n % 2 == 0`, the branch's scope knows that, and the main graph's does not.
     Only `demand`, `conflict`, `record` and the `assume` methods change a scope.

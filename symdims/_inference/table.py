@@ -31,7 +31,7 @@ class LearnOutcome(Enum):
 
 
 class EquivalenceTable(Prover):
-    """The facts about the dims of one graph. They only grow, and only through `learn`.
+    """An equivalence table holds the facts about the dims of one graph. They only grow, and only through `learn`.
 
     Of two names that are equal, the one that was registered first stays: after `learn(total == past + seq)`,
     `simplify(total)` is `past + seq`.

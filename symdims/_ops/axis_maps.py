@@ -65,7 +65,7 @@ Renumbering: TypeAlias = Callable[[Sequence[int], int], "Mapping[str | int, Any]
 
 
 class AxisSpec(NamedTuple):
-    """What an operator does along its axes, as its record states it: one term of labels for each tensor.
+    """A spec says what an operator does along its axes, with one term of labels for each tensor.
 
     A label that a result has is parallel, and one that only operands have is summed.
     """
@@ -115,7 +115,7 @@ class FollowedFactor(NamedTuple):
 
 @dataclass(frozen=True)
 class AxisMap:
-    """An `AxisSpec` applied to the shapes of one node: where each operand and result holds each label.
+    """An axis map applies an `AxisSpec` to one node: it says where each operand and result holds each label.
 
     For a MatMul of `[b, s, 8]` and `[8, 4]`, the label `m` is `Factor(s, 8)` in the first operand and `Factor(s, 4)`
     in the result. A label is left out of a tensor that broadcasts along it.

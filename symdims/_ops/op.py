@@ -23,7 +23,7 @@ class Invalid(Exception):
 
 
 class Op:
-    """A node as its shape rule sees it: its attributes, its opset version, and the table to ask and to tell.
+    """A shape rule sees a node as this: its attributes, its opset version, and the table to ask and to tell.
 
     A rule returns the outputs, and tells the `Op` what the kernel checks. That of MatMul calls `op.equal` on the
     two inner dims, and from then on the whole graph knows that they are equal.

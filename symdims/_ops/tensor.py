@@ -33,7 +33,7 @@ class UnknownRank(Exception):
 
 
 class Real(NamedTuple):
-    """A float that was computed from sizes, such as `Cast(n) / 2`.
+    """This float was computed from sizes, as `Cast(n) / 2` is.
 
     It equals `numerator/denominator`, provided that each of `peaks` fits the mantissa.
     """
@@ -46,7 +46,7 @@ class Real(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Unknown:
-    """A size that depends on data. The engine gives it a symbol, which equal `key`s or one object share."""
+    """This size depends on data. The engine gives it a symbol, which equal `key`s or one object share."""
 
     low: Dim = 0
     high: Dim | None = None
@@ -58,7 +58,7 @@ Extremes: TypeAlias = "tuple[Element, Element]"
 
 
 class Tensor(NamedTuple):
-    """What holds of a tensor on every run. A field that is None claims nothing.
+    """A `Tensor` says what holds of a tensor on every run. A field that is None claims nothing.
 
     `Shape(x)` of `x: float[batch, 4]` is `Tensor(INT64, shape=(2,), elements=(batch, 4))`.
     """
@@ -187,7 +187,7 @@ class Tensor(NamedTuple):
 
 
 class TensorSequence(NamedTuple):
-    """What holds of an ONNX sequence on every run.
+    """This says what holds of an ONNX sequence on every run.
 
     `common` is the shape that its tensors share, with VARIES where they differ. It is None while there is no tensor.
     A sequence of `[n, 4]` and `[m, 4]` has the length 2, and `[VARIES, 4]` in common.

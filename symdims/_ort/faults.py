@@ -19,7 +19,7 @@ from symdims._rewriter.plan import Plan
 
 @dataclass(frozen=True, eq=False)
 class OptimizerFault:
-    """One fusion that omits a check."""
+    """A fault is one fusion that omits a check."""
 
     case: str  # the model in testdata/optimizer_faults that shows it
     versions: tuple[str, ...]  # those in which it was seen, of the two that the tests run

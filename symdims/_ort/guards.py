@@ -81,7 +81,7 @@ def _side_to_rename(first: list[ir.Value], second: list[ir.Value]) -> list[ir.Va
 
 
 class _GuardedNode(NamedTuple):
-    """What the runtime must not learn, so that it misses one pattern."""
+    """The runtime must not learn this, so that it misses one pattern."""
 
     apart: Sequence[tuple[ir.Value, ir.Value]]
     ranks: Sequence[ir.Value]

@@ -170,7 +170,7 @@ def items_of_possibly_empty_stacks(inferred: Inference, loop: ir.Node) -> list[i
 
 
 class Hazards:
-    """The values of one model that must stay as they are, for the runtime's sake.
+    """These values of one model must stay as they are, for the runtime's sake.
 
     onnx must learn nothing more about a `hidden` value. No rewrite may touch a `frozen` one: those are the
     hidden values and the outputs of the endangered nodes. If a dead branch squeezes an axis of `x` that we

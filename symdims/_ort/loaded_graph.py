@@ -1,4 +1,4 @@
-"""A graph as ONNX Runtime's fusions see it, once the runtime has dropped the nodes that do nothing."""
+"""This module shows a graph as ONNX Runtime's fusions see it, without the nodes that do nothing."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MAX_FOLDED_NODES = 64
 
 @dataclass(frozen=True)
 class FaultMatch:
-    """A place where a fusion would go wrong.
+    """A fusion would go wrong at this place.
 
     The fusion needs `edge`, so `optimize` cuts it. `infer` can only keep back what sets the fusion off:
     it gives the two sides of each pair in `apart` different dim names, and declares no rank that

@@ -19,7 +19,7 @@ _MAX_DEPTH = 8
 
 
 class _ComputedEntry(NamedTuple):
-    """An input of the Concat that is no constant."""
+    """This input of the Concat is no constant."""
 
     value: ir.Value
     holder: ir.Value | None  # the tensor that it is read off, if that has it on the same axis as the input

@@ -16,7 +16,7 @@ from symdims._rewriter.plan import Input
 
 
 class _Norm(NamedTuple):
-    """The parts of what looks like a norm."""
+    """These are the parts of what looks like a norm."""
 
     power: ir.Node
     mean: ir.Node

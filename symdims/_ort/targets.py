@@ -1,4 +1,4 @@
-"""What each runtime takes. Rewrites ask the record, never its name."""
+"""A target says what a runtime takes. Rewrites ask the record, never its name."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Helpers for rules that plan Transposes."""
+"""These functions help the rules that plan Transposes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the graph proves about the sign of a float tensor, on finite inputs."""
+"""This module derives the sign of a float tensor from the graph, for finite inputs."""
 
 from __future__ import annotations
 

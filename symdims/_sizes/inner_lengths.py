@@ -28,7 +28,7 @@ _AROUND_PADDING = {*RESHAPES, "Pad", "Concat", "Transpose", "Cast", "QuantizeLin
 
 
 class InnerLength(NamedTuple):
-    """An axis of a node's operand or result, whose length is a formula of input dims."""
+    """This axis of a node's operand or result has a length that is a formula of input dims."""
 
     dim: Expr
     wanted: int  # A thorough run has at least this length.

@@ -48,7 +48,7 @@ class PaddingMask(NamedTuple):
 
 
 class IndexRole(Enum):
-    """An index that a proof is about. It is the same number on every axis where the role stands."""
+    """A proof is about an index in one of these roles. It is the same number on every axis where the role stands."""
 
     ROW = auto()  # The row of the batch.
     REAL = auto()  # One real position of that row.

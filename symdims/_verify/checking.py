@@ -1,4 +1,4 @@
-"""The steps of a verification, in order."""
+"""This module holds the steps of a verification, in order."""
 
 from __future__ import annotations
 

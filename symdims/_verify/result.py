@@ -1,4 +1,4 @@
-"""The verdict, and how it is worded."""
+"""This module defines the verdict and its wording."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _MAX_NAME = 40
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. It is true only if the status is "verified"."""
+    """A verification says what `verify` found. It is true only if the status is "verified"."""
 
     status: Literal["verified", "not verified", "mismatch"]
     message: str

@@ -59,11 +59,11 @@ class Runtime:
         self._open(str(path), default_options)
 
     def open_for_timing(self, path: Path, *, profiled: bool = False) -> None:
-        """With default options, but on one thread."""
+        """Open a model with default options, but on one thread."""
         self._open(str(path), True, True, str(path.with_name("profile")) if profiled else "")
 
     def time(self, feed: Feed, warm_ups: int) -> float:
-        """The seconds of one run."""
+        """Return the seconds of one run."""
         self._revive()
         return float(self._ask(("time", feed, warm_ups), math.inf))
 

@@ -34,7 +34,7 @@ _NO_KERNEL = re.compile(r"(?:Could not find an implementation|Failed to find ker
 
 
 class TrialResult(NamedTuple):
-    """The worst output of a trial and, if that cannot tell, what the shared tensors showed."""
+    """This is the worst output of a trial and, if that cannot tell, what the shared tensors showed."""
 
     trial: Trial
     finding: Finding

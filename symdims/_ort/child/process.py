@@ -1,4 +1,4 @@
-"""The parent's end of the pipes to `worker.py`."""
+"""This is the parent's end of the pipes to `worker.py`."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Ended(Exception):
 
 
 class Child:
-    """A process that starts in `folder` at the first request, and again at the first one after it has ended."""
+    """A child starts in `folder` at the first request, and again at the first one after it has ended."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

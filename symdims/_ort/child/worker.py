@@ -1,4 +1,4 @@
-"""The child process that runs ONNX Runtime. It is started as a script, and imports nothing of symdims."""
+"""This child process runs ONNX Runtime. It is started as a script, and imports nothing of symdims."""
 
 import os
 import pickle

@@ -25,7 +25,7 @@ _EXAMPLE = '{"x": {0: "batch"}}'
 
 
 class AxesRequest(NamedTuple):
-    """The axes to free in one model, and the exported size of each name."""
+    """A request lists the axes to free in one model, and the exported size of each name."""
 
     names: AxisNames
     batches: dict[str, int]

@@ -44,7 +44,10 @@ class BatchAxis(NamedTuple):
 
 
 class BatchedValue(NamedTuple):
-    """A value of the original for every row. In memory, `x` is [outer, batch, inner], whatever its dims are."""
+    """A batched value holds a value of the original for every row.
+
+    In memory, `x` is [outer, batch, inner], whatever its dims are.
+    """
 
     x: Operand
     outer: Dim

@@ -1,4 +1,4 @@
-"""What the walks over a model have found out about its free lengths."""
+"""This module holds what the walks over a model have found out about its free lengths."""
 
 from __future__ import annotations
 

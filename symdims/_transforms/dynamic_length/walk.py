@@ -1,4 +1,4 @@
-"""The state of one walk, which builds a copy of the model node by node and infers it with free lengths."""
+"""One walk builds a copy of the model node by node, and infers it with free lengths."""
 
 from __future__ import annotations
 

@@ -40,14 +40,14 @@ _MAX_SLICED_POSITIONS = 16
 
 
 class Pick(NamedTuple):
-    """A node that takes a few positions from its first input, as `h[:, -1]` does."""
+    """A pick is a node that takes a few positions from its first input, as `h[:, -1]` does."""
 
     node: ir.Node
     tokens: Tokens
 
 
 class _TokenInput(NamedTuple):
-    """The tokens of one input of a node, followed through the node. A factor that it mixes is None."""
+    """These are the tokens of one input of a node, followed through the node. A factor that it mixes is None."""
 
     slot: int
     tokens: Tokens

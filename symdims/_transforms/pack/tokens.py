@@ -17,14 +17,14 @@ SIZE_READERS = ("Shape", "Size")
 
 
 class Tokens(NamedTuple):
-    """The two factors of a tensor that stand for the mask's axes. `rows` is None in a batch of 1."""
+    """These two factors of a tensor stand for the mask's axes. `rows` is None in a batch of 1."""
 
     rows: Factor | None
     positions: Factor
 
 
 class TokenAxes(NamedTuple):
-    """The two axes of a tensor that stand for the mask's axes. `rows` is None in a batch of 1."""
+    """These two axes of a tensor stand for the mask's axes. `rows` is None in a batch of 1."""
 
     rows: int | None
     positions: int

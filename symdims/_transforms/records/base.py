@@ -1,4 +1,4 @@
-"""The interface that the record of every transform has."""
+"""The record of every transform has this interface."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ class NoReference(Exception):
 
 @dataclass(frozen=True)
 class Run:
-    """A model as a function from a feed to its outputs."""
+    """A run is a model as a function from a feed to its outputs."""
 
     compute: Callable[[Tensors], Tensors]
     outputs: Sequence[str] = ()
@@ -29,7 +29,7 @@ class Run:
 
 
 class Record(ABC):
-    """What a transform was asked and did. A subclass is a frozen dataclass.
+    """A record says what a transform was asked and did. A subclass is a frozen dataclass.
 
     It is stored in the model's metadata as `{KEY: record.to_json()}`.
     """

@@ -1,4 +1,4 @@
-"""What `cut` must give: what the original's nodes compute when they are fed the inner tensors."""
+"""A cut model must give what the original's nodes compute when they are fed the inner tensors."""
 
 from __future__ import annotations
 

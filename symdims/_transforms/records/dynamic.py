@@ -1,4 +1,4 @@
-"""What a model with freed axes must give: for each row of a batch, what the original gives for it."""
+"""A model with freed axes must give, for each row of a batch, what the original gives for it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from symdims._transforms.records.base import NoReference, Record, Run, Shapes, T
 
 @dataclass(frozen=True)
 class FreedDim:
-    """An input dim that was the number `size`, on these `axes` of each input."""
+    """This input dim was the number `size`, on these `axes` of each input."""
 
     name: str
     size: int

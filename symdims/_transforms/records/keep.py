@@ -1,4 +1,4 @@
-"""What `keep` must give: the named tensors, indexed by NumPy itself."""
+"""After `keep`, a model must give the named tensors, as NumPy itself indexes them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a packed model must give: the original's outputs, with one number at the padded positions."""
+"""A packed model must give the original's outputs, with one number at the padded positions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `stream` must give: piece by piece, what the original gives for the whole input."""
+"""A streamed model must give, piece by piece, what the original gives for the whole input."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class FixedState:
-    """A state whose size does not change. A dim such as `4*batch` is stored as two axes."""
+    """This state has a size that does not change. A dim such as `4*batch` is stored as two axes."""
 
     def __init__(self, step: StepBuilder, stem: str, dtype: DataType | None, dims: Sequence[Dim]) -> None:
         self._sizes = step.sizes

@@ -30,7 +30,7 @@ LAST = private_symbol("last")  # It is 1 in the last call, and 0 before.
 
 @dataclass
 class State:
-    """One tensor that a call hands to the next. It starts as zeros, and a dim of its own starts at 0."""
+    """A state is one tensor that a call hands to the next. It starts as zeros, and a dim of its own starts at 0."""
 
     name: str
     past: ir.Value

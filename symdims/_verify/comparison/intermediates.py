@@ -33,7 +33,7 @@ _ADDED_NODE = re.compile(r"(?<![\w/])symdims/(\w[\w.-]*)/\w+", re.ASCII)  # symd
 
 
 class Survey(NamedTuple):
-    """What the shared tensors showed in one trial."""
+    """A survey holds what the shared tensors showed in one trial."""
 
     noisy: list[str]  # Those that cannot tell, in order.
     coverage: str = ""

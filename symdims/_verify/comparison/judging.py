@@ -138,7 +138,7 @@ def _explains(noise: ErrorLevels, gap: Difference, tolerance: float) -> bool:
 
 
 class Noise:
-    """How far each result of each trial has moved so far. Every round of a trial has another disturbance."""
+    """This class tracks how far each result of each trial has moved. Every round of a trial has another disturbance."""
 
     def __init__(self, pair: ModelPair, trials: Sequence[Trial], *edits: Callable[[onnx.ModelProto], None]) -> None:
         """`edits` are those of the copy of the original that gave the trials' results."""

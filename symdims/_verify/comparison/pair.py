@@ -1,4 +1,4 @@
-"""The two models of a verification, and what the second must give according to the first."""
+"""This module holds the two models of a verification, and derives what the second must give."""
 
 from __future__ import annotations
 
