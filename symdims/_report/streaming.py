@@ -10,7 +10,7 @@ from symdims._algebra.expr import Atom, Dim, product, substitute, symbols, total
 from symdims._algebra.printer import show
 from symdims._cost.model import CostModel
 from symdims._errors import SymdimsError
-from symdims._graph.walks import given_inputs
+from symdims._graph.walks import given_inputs, reachable
 from symdims._inference.declared import declared_dims
 from symdims._inference.result import Inference
 from symdims._report.describe import count_nodes
@@ -23,6 +23,7 @@ from symdims._transforms.stream.reach import Reach
 from symdims._transforms.stream.timeline import NotStreamable
 
 _LENGTH = 128
+_ATTENTION = ("Softmax", "Attention", "MultiHeadAttention")
 
 
 def streamable_dims(facts: GraphFacts) -> Iterator[Streamable]:
@@ -34,7 +35,7 @@ def streamable_dims(facts: GraphFacts) -> Iterator[Streamable]:
         try:
             reach.derive()
         except NotStreamable as refusal:
-            if reach.mixing or any(_is_triangle(reach, node) for node in reach.recipes):
+            if _is_near_miss(reach, refusal.node):
                 yield Streamable(name, refusal=str(refusal))
         except SymdimsError:
             continue
@@ -60,6 +61,17 @@ def _time_dims(graph: ir.Graph) -> list[str]:
 
 def _has_batch_second(dims: list[int | str | None]) -> bool:
     return dims[1] == 1 or "batch" in str(dims[1]).lower()
+
+
+def _is_near_miss(reach: Reach, obstacle: ir.Node) -> bool:
+    """Return whether the model is a decoder, or a signal model. An encoder and an image model are neither."""
+    if any(node.op_type in _ATTENTION for node in reach.mixing):
+        return True
+    if any(_is_triangle(reach, node) for node in reach.recipes):
+        return True
+    is_image = any(reach.facts[value].rank > 3 for value in reach.inputs)
+    has_attention = any(node.op_type in _ATTENTION for node in reachable([obstacle], ir.Node.successors))
+    return bool(reach.mixing) and not is_image and not has_attention
 
 
 def _is_triangle(reach: Reach, node: ir.Node) -> bool:
