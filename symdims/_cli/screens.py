@@ -278,7 +278,7 @@ def _constraints(report: Report) -> list[Row]:
 
 
 def _baked_dims(report: Report) -> Iterator[str]:
-    flags = " ".join(f"--dynamic {shlex.quote(dim.flag)}" for dim in report.baked_dims)
+    flags = " ".join(f"--dynamic {shlex.quote(dim.flag)}" for dim in report.baked_dims)  # One may need another.
     for dim in report.baked_dims:
         cause = f"the exporter wrote the traced size into {node_text(dim.node)}"
         yield f"{dim.name} is pinned to {dim.size} by mistake: {cause}; free it with {flags}"

@@ -176,7 +176,12 @@ def _broken_conditions(
     texts = []
     constraints = simplest_constraints(facts_that_apply(inferred.facts, sizes), inferred.input_dims)
     for constraint, conditions in constraints.items():
-        if any(_is_broken(each, sizes, open_batches) for each in conditions):
-            texts.append(constraint.condition)
+        if not any(_is_broken(each, sizes, open_batches) for each in conditions):
+            continue
+        text = constraint.condition
+        shorter = without_empty(conditions[0], inferred.input_dims.values())  # An empty input is no remedy.
+        if len(conditions) == 1 and shorter != conditions[0]:
+            text = show_condition(shorter)
+        texts.append(text)
     texts += [f"{show_condition(each)}, as you said" for each in stated if evaluate(each, sizes) is False]
     return tuple(texts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,11 @@ from symdims._files.conversion import ModelSource, to_ir
 from symdims._files.formats import read_proto
 from symdims._graph import validation as _validation
 from symdims._inference.assumptions import UserAssumptions, checked_sizes
+from symdims._inference.declared import declared_dims
 from symdims._inference.result import Inference
 from symdims._pipeline import read_only_shapes, snapshot
-from symdims._transforms.records.base import NoReference
+from symdims._transforms.records.base import NoReference, Record
+from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._verify.comparison.expectations import TrialMaker
 from symdims._verify.comparison.pair import ModelPair, Transforms
 from symdims._verify.copies import Copies
@@ -78,6 +80,7 @@ def verify(
     if change:
         return Verification("mismatch", change)
 
+    old = _with_freed_axes_fixed(old, transforms.records)
     pins = None
     if dims is not None:
         freed = {name for record in transforms.records for name in record.new_dims()}
@@ -93,6 +96,25 @@ def verify(
         taken = ", ".join(dict.fromkeys(f"{axis.old}={axis.new}" for axis in space.fixed))
         return dataclasses.replace(result, message=f"{result.message}; the rewritten model takes only {taken}")
     return result
+
+
+def _with_freed_axes_fixed(old: ir.Model, records: Sequence[Record]) -> ir.Model:
+    """A dim that was dynamic in name only is declared with the one size at which the original is a reference."""
+    fixed = old
+    for record in records:
+        if not isinstance(record, DynamicRecord):
+            continue
+        for dim in (*record.batches, *record.lengths):
+            for index, value in enumerate(old.graph.inputs):
+                declared = declared_dims(fixed.graph.inputs[index]) or []
+                axes = [axis for axis in dim.axes.get(value.name or "", ()) if axis < len(declared)]
+                if all(isinstance(declared[axis], int) for axis in axes):
+                    continue
+                if fixed is old:
+                    fixed = snapshot(old)
+                sizes = [dim.size if axis in axes else each for axis, each in enumerate(declared)]
+                fixed.graph.inputs[index].shape = ir.Shape(sizes)
+    return fixed
 
 
 def _compare(

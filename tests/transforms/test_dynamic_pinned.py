@@ -58,6 +58,19 @@ def test_a_pin_by_design_is_no_mistake(model):
     assert symdims.analyze(model).report.baked_dims == ()
 
 
+def test_a_freed_dim_is_verified_by_expected_outputs_at_another_size():
+    model = traced(10)
+    result = symdims.optimize(model, dynamic_axes={"x": {1: "seq"}})
+    assert symdims.verify(model, result).status == "not verified"
+    arrays = feed(model, batch=2, seq=12)
+    (y,) = session(traced(-1)).run(None, arrays)
+    assert symdims.verify(model, result, arrays | {"=y": y}).status == "verified"
+    assert symdims.verify(model, result, arrays | {"=y": y + 1}).status == "mismatch"
+
+    pinned = symdims.optimize(model, dynamic_axes={"x": {1: "seq"}}, dims={"seq": 12})
+    assert symdims.verify(model, pinned, arrays | {"=y": y}, dims={"seq": 12}).status == "verified"
+
+
 def test_a_pin_of_the_user_is_no_mistake():
     assert symdims.analyze(traced(10), dims={"seq": 10}).report.baked_dims == ()
 
