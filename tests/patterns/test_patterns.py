@@ -37,14 +37,22 @@ def test_the_result_does_what_the_original_does(in_worker, seed):
         pytest.fail(outcome.describe_failures(), pytrace=False)
 
 
+def regression(name):
+    """Return the stored case, without the calls that ask for an opset that this ONNX Runtime lacks."""
+    case = load_case(REGRESSIONS, name)
+    case.calls = [(entry, options) for entry, options in case.calls if options.get("opset", 0) <= NEWEST_OPSET]
+    return case
+
+
 def check_regression(name):
-    return check_case(load_case(REGRESSIONS, name))
+    return check_case(regression(name))
 
 
 @pytest.mark.parametrize("name", case_names(REGRESSIONS))
 def test_a_model_that_once_failed_is_right(in_worker, name):
-    if load_case(REGRESSIONS, name).model.opset_import[0].version > NEWEST_OPSET:
-        pytest.skip("this ONNX Runtime lacks the model's opset")
+    case = regression(name)
+    if case.model.opset_import[0].version > NEWEST_OPSET or not case.calls:
+        pytest.skip("this ONNX Runtime lacks the case's opset")
     outcome = in_worker(check_regression, name)
     if outcome.failures:
         pytest.fail(outcome.describe_failures(), pytrace=False)
