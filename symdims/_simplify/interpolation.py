@@ -8,7 +8,6 @@ from symdims._ops.tensor import DataType
 from symdims._rewriter.clone_node import cloned
 from symdims._rewriter.context import RewriteContext, on, operand, optional_operand
 from symdims._rewriter.plan import Plan, Planned, ints, new
-from symdims._simplify.matching import are_positive
 
 _MIN_CHANNELS = 16
 _MAX_SIDE = 128  # A MatMul reads the whole side of the table for each result, and the Resize only four elements.
@@ -35,7 +34,7 @@ def interpolate_by_matmuls(context: RewriteContext) -> Plan | None:
     if before[0] * before[1] < _MIN_CHANNELS or min(height, width) < 2 or max(height, width) > _MAX_SIDE:
         return None
     after = context.result.shape
-    if after is None or not context.same_dims(after[:2], before[:2]) or not are_positive(context, after):
+    if after is None or not context.same_dims(after[:2], before[:2]):
         return None
     growth = 4 * (height**2 + width**2)
     context.require_budget(growth)

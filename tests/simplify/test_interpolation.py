@@ -14,7 +14,7 @@ def matmuls(attributes, table=(1, 16, 5, 4), **options):
     channels = np.shape(table)[1] if isinstance(table, np.ndarray) else table[1]
     body = f"s = Shape(x) y = Resize<{attributes}>(table, , , s)"
     model = parse(f"g (float[1, {channels}, a, b] x) => (float[?, ?, ?, ?] y) {{ {body} }}", 19, table=table)
-    result = simplified(model, SIZES, **{"target": "cpu", "assume": ["a >= 1", "b >= 1"]} | options)
+    result = simplified(model, SIZES, **{"target": "cpu"} | options)
     return op_counts(result)["MatMul"]
 
 
