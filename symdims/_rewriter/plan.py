@@ -77,6 +77,7 @@ _BECAME_INPUTS = {
     "Unsqueeze": (13, ("axes",)),
     "ReduceMax": (18, ("axes",)),
     "ReduceMean": (18, ("axes",)),
+    "ReduceSum": (13, ("axes",)),
 }
 
 

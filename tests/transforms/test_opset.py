@@ -71,6 +71,13 @@ def on_integers(node, dtype="INT32"):
         ("y = Resize<axes=[2]>(x, , twice)", 18, 11),
         ('y = Resize<axes=[3], mode="linear">(x, , , seven)', 19, 13),
         ("y = Pow(x, three)", 15, 11),
+        ("y = AveragePool<kernel_shape=[2,2], dilations=[1,1]>(x)", 19, 11),
+        ('y = Einsum<equation="abcd,aecd->ebca">(x, x)', 12, 11),
+        ('y = Einsum<equation="...cd,...ed">(x, x)', 20, 11),
+        ('y = Einsum<equation="abcd,efgd->afcb">(x, x)', 20, 11),
+        ('y = Einsum<equation="a...d,e->...ae">(x, w4)', 20, 11),
+        ('y = Einsum<equation="dcab">(x)', 13, 11),
+        (on_integers("Min(i, j)", "INT8"), 13, 11),
         (on_integers("Max(i, j)", "INT64"), 13, 11),
         (on_integers("Clip(i, k, three)", "INT64"), 13, 11),
         (on_integers("Relu(i)"), 14, 11),
@@ -146,6 +153,14 @@ def test_rotary_embedding(attributes, dims, result):
     converted(model, 13, [feed(model, n=3, s=2)])
 
 
+def test_attention_keeps_the_masked_rows_of_opset_25():
+    model = graph(
+        "y = Attention(x, x, x, m)", 25, "float[n,4,3,5] x", m=np.float32([[0, 0, LOWEST], [LOWEST] * 3, [0] * 3])
+    )
+    options = {"target": "onnx", "opset": 23}
+    assert_same_outputs(model, symdims.optimize(model, **options), [feed(model, n=2)])
+
+
 def test_branches_get_the_older_forms_too():
     body = """y = If(c) <then_branch = a () => (float[?,?,?,?] t) { t = Gelu(x) },
         else_branch = b () => (float[?,?,?,?] u) { m = ReduceMax(x, one) u = Softmax<axis=2>(m) }>"""
@@ -167,8 +182,9 @@ def test_an_export_is_fused_again_for_its_new_opset():
     [
         ('y = Pad<mode="wrap">(x, pair, , last)', 19, 18, "its mode 'wrap' needs opset 19"),
         ('y = Resize<antialias=1, axes=[2], mode="linear">(x, , twice)', 18, 13, "no attribute 'antialias'"),
+        ("y = AveragePool<kernel_shape=[2,2], dilations=[1,2]>(x)", 19, 18, "no attribute 'dilations'"),
         ("y = ReduceMax(x, a)", 18, 13, "only known at run time"),
-        ('y = Einsum<equation="abcd,abed->abce">(x, x)', 13, 11, "that opset has no Einsum"),
+        ('y = Einsum<equation="abcd,abcd,abcd->abcd">(x, x, x)', 13, 11, "one or two operands"),
         ("i = Cast<to=7>(x) p = Pow(i, a) y = Cast<to=1>(p)", 13, 11, r"does not work on tensor\(int64\)"),
         ("g = Gelu(x) y = Floor(g)", 20, 17, "rounded or compared"),
         ("y = CumSum(x, k)", 14, 10, "that opset has no CumSum"),

@@ -23,10 +23,10 @@ _SWAP_HEADS = [0, 2, 1, 3]
 
 
 class _SplitHeads(NamedTuple):
-    """The tensor has the dims `[batch, count, positions, size]`."""
+    """The tensor has the dims `[batch, heads, positions, size]`."""
 
     tensor: Operand
-    count: int  # type: ignore[assignment]
+    heads: int
     size: int
 
 
@@ -44,7 +44,7 @@ def attention(context: RewriteContext) -> Sequence[Operand]:
 
     scale = node.attributes.get_float("scale", 1 / math.sqrt(query.size))
     scaled = new("Mul", query.tensor, number_like(context, x, scale))
-    scores = new("MatMul", scaled, new("Transpose", _repeated(key, query.count), perm=[0, 1, 3, 2]))
+    scores = new("MatMul", scaled, new("Transpose", _repeated(key, query.heads), perm=[0, 1, 3, 2]))
     soft_cap = node.attributes.get_float("softcap", 0.0)
     if soft_cap > 0:
         cap = number_like(context, x, soft_cap)
@@ -52,13 +52,13 @@ def attention(context: RewriteContext) -> Sequence[Operand]:
     bias = _bias(context, query.tensor, key.tensor)
     if bias is not None:
         scores = new("Add", scores, bias)
-    y = new("MatMul", new("Softmax", scores, axis=-1), _repeated(value, query.count))
+    y = new("MatMul", new("Softmax", scores, axis=-1), _repeated(value, query.heads))
     if optional_operand(node, 3) is not None:
         lowest = number_like(context, x, float(np.finfo(dtype_of(context, x).numpy()).min))
         sees_nothing = new("LessOrEqual", new("ReduceMax", bias, axes=[-1]), lowest)
         y = new("Where", sees_nothing, number_like(context, x, 0), y)
     if len(dims_of(context, x)) == 3:
-        y = new("Reshape", new("Transpose", y, perm=_SWAP_HEADS), ints([0, 0, query.count * value.size]))
+        y = new("Reshape", new("Transpose", y, perm=_SWAP_HEADS), ints([0, 0, query.heads * value.size]))
     return [y, key.tensor, value.tensor]
 
 
@@ -73,18 +73,18 @@ def _split_heads(context: RewriteContext, x: ir.Value, count_attribute: str) -> 
     return _SplitHeads(new("Transpose", split, perm=_SWAP_HEADS), count, width // count)
 
 
-def _with_past(heads: _SplitHeads, past: ir.Value | None) -> _SplitHeads:
+def _with_past(split: _SplitHeads, past: ir.Value | None) -> _SplitHeads:
     if past is None:
-        return heads
-    return heads._replace(tensor=new("Concat", past, heads.tensor, axis=2))
+        return split
+    return split._replace(tensor=new("Concat", past, split.tensor, axis=2))
 
 
-def _repeated(heads: _SplitHeads, count: int) -> Operand:
+def _repeated(split: _SplitHeads, count: int) -> Operand:
     """Repeat each head for its group of query heads."""
-    if heads.count == count:
-        return heads.tensor
-    groups = new("Expand", new("Unsqueeze", heads.tensor, axes=[2]), ints([1, 1, count // heads.count, 1, 1]))
-    return new("Reshape", groups, ints([0, count, -1, heads.size]))
+    if split.heads == count:
+        return split.tensor
+    groups = new("Expand", new("Unsqueeze", split.tensor, axes=[2]), ints([1, 1, count // split.heads, 1, 1]))
+    return new("Reshape", groups, ints([0, count, -1, split.size]))
 
 
 def _length(x: Operand) -> Operand:
@@ -115,8 +115,8 @@ def rotary_embedding(context: RewriteContext) -> Sequence[Operand]:
     """Each pair `(a, b)` of features becomes `(a*cos - b*sin, a*sin + b*cos)`."""
     node = context.node
     x = operand(node, 0)
-    heads = _split_heads(context, x, "num_heads")
-    width = node.attributes.get_int("rotary_embedding_dim", 0) or heads.size
+    split = _split_heads(context, x, "num_heads")
+    width = node.attributes.get_int("rotary_embedding_dim", 0) or split.size
     half = width // 2
     positions = optional_operand(node, 3)
 
@@ -131,9 +131,9 @@ def rotary_embedding(context: RewriteContext) -> Sequence[Operand]:
     cos, sin = angles(operand(node, 1)), angles(operand(node, 2))
     is_interleaved = node.attributes.get_int("interleaved")
     if is_interleaved:
-        a, b = features(heads.tensor, 0, width, 2), features(heads.tensor, 1, width, 2)
+        a, b = features(split.tensor, 0, width, 2), features(split.tensor, 1, width, 2)
     else:
-        a, b = features(heads.tensor, 0, half), features(heads.tensor, half, width)
+        a, b = features(split.tensor, 0, half), features(split.tensor, half, width)
     real = new("Sub", new("Mul", a, cos), new("Mul", b, sin))
     imaginary = new("Add", new("Mul", a, sin), new("Mul", b, cos))
     parts = [real, imaginary]
@@ -141,8 +141,8 @@ def rotary_embedding(context: RewriteContext) -> Sequence[Operand]:
         pairs = new("Concat", *(new("Unsqueeze", part, axes=[4]) for part in parts), axis=4)
         parts = [new("Reshape", pairs, ints([0, 0, 0, width]))]
     y = new("Concat", *parts, axis=3)
-    if width < heads.size:
-        y = new("Concat", y, features(heads.tensor, width, heads.size), axis=3)
+    if width < split.size:
+        y = new("Concat", y, features(split.tensor, width, split.size), axis=3)
     if len(dims_of(context, x)) == 3:
-        y = new("Reshape", new("Transpose", y, perm=_SWAP_HEADS), ints([0, 0, heads.count * heads.size]))
+        y = new("Reshape", new("Transpose", y, perm=_SWAP_HEADS), ints([0, 0, split.heads * split.size]))
     return [y]

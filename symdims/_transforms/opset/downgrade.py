@@ -95,7 +95,7 @@ def _change_forms(editor: Editor, target: int, asked: int) -> None:
                 raise refusal(node, asked, fault)
 
 
-def _replace(editor: Editor, replacements: Mapping[ir.Node, Sequence[Operand]], opset: int) -> None:
+def _replace(editor: Editor, replacements: Mapping[ir.Node, Sequence[Operand | None]], opset: int) -> None:
     """Put the planned results in the place of each node's outputs.
 
     The editor cannot do this: it infers new nodes at the model's opset, and passes over branches that never run.
@@ -113,10 +113,11 @@ def _replace(editor: Editor, replacements: Mapping[ir.Node, Sequence[Operand]], 
         assert node.graph is not None
         insert = partial(node.graph.insert_before, node)
         for old, result in zip(node.outputs, results):
+            if result is None or not old.name:
+                continue
             if not isinstance(result, Planned | Output):
                 result = new("Identity", result)
-            if old.name:
-                values[old] = builder.value(result, "opset", insert)
+            values[old] = builder.value(result, "opset", insert)
     # A plan may read the output of another replaced node, so all are built before any takes its place.
     for old, value in values.items():
         _take_place(value, old)

@@ -12,27 +12,28 @@ from typing import TypeAlias
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 from symdims._graph.walks import given_inputs, op_name
 from symdims._ops.attention import LAST_ATTENTION_KERNEL
 from symdims._ops.tensor import INTEGER_RANGES, DataType
 from symdims._rewriter.context import RewriteContext, operand, operands, optional_operand
 from symdims._rewriter.plan import Declined, Operand, ints, new
+from symdims._simplify.matching import are_positive, attributes_of, copy_node
 from symdims._transforms.opset.attention import attention, rotary_embedding
+from symdims._transforms.opset.einsum import einsum
 from symdims._transforms.opset.function_bodies import function_body
 from symdims._transforms.opset.grid_sample import grid_sample
 from symdims._transforms.opset.operands import cast, dims_of, dtype_of, number_like
 from symdims._transforms.opset.schemas import schema_of, type_fault
 
-Expansion: TypeAlias = Callable[[RewriteContext], "Sequence[Operand] | None"]
+Expansion: TypeAlias = Callable[[RewriteContext], "Sequence[Operand | None] | None"]
 
 _GROUP_NORM_OPSET = 21  # The earlier GroupNormalization has other weights, and onnx has withdrawn it.
 _CLIP_TYPES_OPSET = 12  # Before it, ONNX Runtime has no Clip for float64 either.
 _SAME_BITS = ("CastLike", "GreaterOrEqual", "LessOrEqual", "Trilu", "CenterCropPad", "GatherND")
 
 
-def expansion_of(context: RewriteContext, target: int) -> Sequence[Operand] | None:
+def expansion_of(context: RewriteContext, target: int) -> Sequence[Operand | None] | None:
     """Return the node's outputs in simpler nodes of the model's opset, if opset `target` cannot have it."""
     node = context.node
     op = op_name(node)
@@ -46,7 +47,9 @@ def expansion_of(context: RewriteContext, target: int) -> Sequence[Operand] | No
         results = function_body(context)  # ONNX Runtime runs that too.
     else:
         results = _FOR_MISSING.get(op, function_body)(context)
-    if results and op not in _SAME_BITS and context.keeps_last_bit(node):
+    if results is None:
+        raise Declined("that opset lacks it, and symdims knows nothing equal there")
+    if op not in _SAME_BITS and context.keeps_last_bit(node):
         raise Declined("it would have to be spelled out, but its result is rounded or compared, where a bit decides")
     return results
 
@@ -149,7 +152,7 @@ def _gather_nd(context: RewriteContext) -> Sequence[Operand]:
 
 def _cast_like(context: RewriteContext) -> Sequence[Operand]:
     x, like = operands(context.node)
-    return [new("Cast", x, to=int(dtype_of(context, like)), **dict(context.node.attributes))]  # type: ignore[arg-type]
+    return [new("Cast", x, to=int(dtype_of(context, like)), **attributes_of(context.node))]
 
 
 def _extreme(op: str, a: Operand, b: Operand) -> Operand:
@@ -159,7 +162,7 @@ def _extreme(op: str, a: Operand, b: Operand) -> Operand:
 
 def _integer_extreme(context: RewriteContext) -> Sequence[Operand] | None:
     if context.result.dtype not in (DataType.INT32, DataType.INT64):
-        return None
+        return _through_int32(context)
     inputs: list[Operand] = [*operands(context.node)]
     return [reduce(lambda a, b: _extreme(context.node.op_type, a, b), inputs)]
 
@@ -202,21 +205,19 @@ def _through_int32(context: RewriteContext) -> Sequence[Operand] | None:
     dtype = dtype_of(context, operand(node, 0))
     if dtype not in INTEGER_RANGES or dtype.bitwidth >= 32:
         return None
-    if node.op_type.startswith("Reduce") and not all(
-        context.table.at_least(dim, 1) for dim in dims_of(context, operand(node, 0))
-    ):
+    if node.op_type.startswith("Reduce") and not are_positive(context, dims_of(context, operand(node, 0))):
         return None  # An empty reduction gives the extreme of its type.
     inputs: list[Operand | None] = [*node.inputs]
     for value in given_inputs(node):
         if context[value].dtype is dtype:
             inputs[inputs.index(value)] = cast(value, dtype, DataType.INT32)
-    attributes: dict[str, ir.Attr] = dict(node.attributes)
-    return [cast(new(node.op_type, *inputs, **attributes), DataType.INT32, dtype)]  # type: ignore[arg-type]
+    return [cast(copy_node(node, *inputs), DataType.INT32, dtype)]
 
 
 _FOR_MISSING: dict[str, Expansion] = {
     "Attention": attention,
     "CastLike": _cast_like,
+    "Einsum": einsum,
     "GatherND": _gather_nd,
     "GridSample": grid_sample,
     "GroupNormalization": _group_norm,

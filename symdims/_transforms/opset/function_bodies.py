@@ -9,14 +9,14 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from symdims._graph.walks import subgraphs
+from symdims._graph.walks import is_used, subgraphs
 from symdims._rewriter.context import RewriteContext
 from symdims._rewriter.plan import Operand, new
 from symdims._transforms.opset.operands import dtype_of
 from symdims._transforms.opset.schemas import Schema, default_of, schema_of
 
 
-def function_body(context: RewriteContext) -> Sequence[Operand] | None:
+def function_body(context: RewriteContext) -> Sequence[Operand | None] | None:
     """Return the node's outputs as its function body computes them, if it has one for the model's opset."""
     node = context.node
     schema = schema_of(node, context.opset)
@@ -25,21 +25,27 @@ def function_body(context: RewriteContext) -> Sequence[Operand] | None:
     function = _function(context, schema)
     if function is None:
         return None
-    written_for = function.opset_imports.get("", context.opset)
-    values: dict[ir.Value | None, Operand | None] = dict(zip(function.inputs, node.inputs))
-    for inner in function:
-        if subgraphs(inner) or not _has_same_form(inner, written_for, context.opset):
+    written_for = next(each.version for each in function.opset_import if not each.domain)
+    # onnx-ir cannot read some of the bodies, so we go by the names in the proto.
+    values: dict[str, Operand | None] = dict(zip(function.input, node.inputs))
+    for inner in function.node:
+        if not _is_usable(inner, written_for, context.opset):
             return None
-        inputs = [values.get(value) for value in inner.inputs]
-        planned = new(inner.op_type, *inputs, outputs=len(inner.outputs), **_attributes(inner, node, schema))
-        planned = dataclasses.replace(planned, clone_of=inner)  # It keeps the outputs that nothing reads.
-        values.update(zip(inner.outputs, planned.outputs))
-    # An output that the node leaves out may be missing from the body.
-    results = [values.get(output) for output in function.outputs]
-    return [node.inputs[0] if result is None else result for result in results]  # type: ignore[misc]
+        inputs = [values.get(name) for name in inner.input]
+        planned = new(inner.op_type, *inputs, outputs=len(inner.output), **_attributes(inner, node, schema))
+        # As a clone, the node keeps the outputs that nothing reads.
+        template = ir.Node("", inner.op_type, [], outputs=[ir.Value(name=name) for name in inner.output])
+        planned = dataclasses.replace(planned, clone_of=template)
+        for name, output in zip(inner.output, planned.outputs):
+            if name:
+                values[name] = output
+    results = [values.get(name) for name in function.output[: len(node.outputs)]]
+    if any(result is None and is_used(output) for result, output in zip(results, node.outputs)):
+        return None
+    return results
 
 
-def _function(context: RewriteContext, schema: Schema) -> ir.Function | None:
+def _function(context: RewriteContext, schema: Schema) -> onnx.FunctionProto | None:
     """Return the newest body that is not written for a later opset than the model's."""
     untyped: Any = schema  # onnx's stubs lack these methods.
     node = context.node
@@ -55,7 +61,9 @@ def _function(context: RewriteContext, schema: Schema) -> ir.Function | None:
         return None
     if not serialized:
         return None
-    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(serialized))
+    function = onnx.FunctionProto()
+    function.ParseFromString(serialized)
+    return function
 
 
 def _type_proto(context: RewriteContext, value: ir.Value | None) -> onnx.TypeProto:
@@ -66,21 +74,24 @@ def _type_proto(context: RewriteContext, value: ir.Value | None) -> onnx.TypePro
     return onnx.helper.make_tensor_type_proto(dtype_of(context, value), sizes)
 
 
-def _has_same_form(node: ir.Node, written_for: int, opset: int) -> bool:
-    """Return whether the later opset still takes each attribute that a node of the body may have."""
-    then, now = schema_of(node, written_for), schema_of(node, opset)
-    return then is not None and now is not None and then.attributes.keys() <= now.attributes.keys()
+def _is_usable(inner: onnx.NodeProto, written_for: int, opset: int) -> bool:
+    """Return whether a node of the body has no subgraph, and the same attributes in the model's opset."""
+    if inner.domain or any(attribute.HasField("g") for attribute in inner.attribute):
+        return False
+    then = onnx.defs.get_schema(inner.op_type, written_for)
+    now = onnx.defs.get_schema(inner.op_type, opset)
+    return then.attributes.keys() <= now.attributes.keys()
 
 
-def _attributes(inner: ir.Node, call: ir.Node, schema: Schema) -> dict[str, Any]:
+def _attributes(inner: onnx.NodeProto, call: ir.Node, schema: Schema) -> dict[str, Any]:
     """Return the attributes of a node of the body, with the call's values in place of references."""
     attributes = {}
-    for name, attribute in inner.attributes.items():
+    for attribute in inner.attribute:
         reference = attribute.ref_attr_name
-        if reference is None:
-            attributes[name] = attribute.value
+        if not reference:
+            attributes[attribute.name] = ir.serde.deserialize_attribute(attribute).value
         elif reference in call.attributes:
-            attributes[name] = call.attributes[reference].value
+            attributes[attribute.name] = call.attributes[reference].value
         else:
-            attributes[name] = default_of(schema, reference)
+            attributes[attribute.name] = default_of(schema, reference)
     return attributes

@@ -73,7 +73,10 @@ def _drop_idle_parts(node: ir.Node, old: int, target: int) -> None:
     while len(node.inputs) > older.min_input and node.inputs[-1] is None:
         node.resize_inputs(len(node.inputs) - 1)
     for name, attribute in list(node.attributes.items()):
-        if name not in older.attributes and attribute.value == default_of(schema, name):
+        is_default = attribute.value == default_of(schema, name)
+        if name == "dilations":  # The schema cannot state its default, which depends on the rank.
+            is_default = set(attribute.as_ints()) <= {1}
+        if is_default and name not in older.attributes:
             del node.attributes[name]
 
 

@@ -39,7 +39,7 @@ def form_fault(node: ir.Node, opset: int) -> str | None:
     """Return what this opset lacks of a standard node's operator, attributes, inputs and outputs."""
     schema = schema_of(node, opset)
     if schema is None:
-        return f"that opset has no {node.op_type}, and symdims knows nothing equal there"
+        return f"that opset has no {node.op_type}"
     for name in node.attributes:
         if name not in schema.attributes:
             return f"{node.op_type} has no attribute {name!r} there"
