@@ -11,6 +11,7 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from symdims._algebra.expr import Dim
 from symdims._cost.model import CostModel
 from symdims._graph.walks import op_name, subgraphs
 from symdims._ops.tensor import INTEGER_RANGES
@@ -41,6 +42,7 @@ class BlockTree:
 
     Blocks count as repetitions if their names differ only in numbers, they have the same multiply-adds
     node for node, and they give the same shape. So a first layer that also prepares a mask is one of them.
+    Amounts are compared at the sizes of `costs`, since a broadcast can lengthen the formulas in each layer.
     """
 
     def __init__(self, graph: ir.Graph, costs: CostModel) -> None:
@@ -63,7 +65,9 @@ class BlockTree:
             if only.kind == "run":
                 return Block("scope", label, nodes)
             if only.kind == "scope":
-                return Block("scope", f"{label}/{only.label}", nodes, only.children)
+                # TorchScript names the items of a Sequential after it, as in "stem/stem.0".
+                joined = only.label if only.label.startswith(f"{label}.") else f"{label}/{only.label}"
+                return Block("scope", joined, nodes, only.children)
         return Block("scope", label, nodes, children)
 
     def _children(self, nodes: list[ir.Node], depth: int) -> list[Block]:
@@ -153,10 +157,13 @@ class BlockTree:
         work = Counter((node.op_type, self._costs.node_macs(node)) for node in block.nodes)
         heavy = frozenset((key, count) for key, count in work.items() if key[1] != 0)
         if block.kind == "run":
-            return heavy, tuple(self._inferred[value].shape for value in block.nodes[0].outputs)
+            return heavy, tuple(map(self._sizes, block.nodes[0].outputs))
         result = main_result(block, self._costs)
-        shape = None if result is None else self._inferred[result].shape
+        shape = None if result is None else self._sizes(result)
         return _stem(block.label), heavy or self._operators(block.nodes), shape
+
+    def _sizes(self, value: ir.Value) -> tuple[Dim, ...]:
+        return tuple(map(self._costs.sized, self._inferred[value].shape or ()))
 
     def _repeat(self, members: list[list[Block]]) -> Block:
         children = []

@@ -12,6 +12,7 @@ ScopePath = tuple[str, ...]
 Place = TypeVar("Place")
 
 _TORCH_SCOPES = "pkg.torch.onnx.name_scopes"  # It holds a text such as "['', 'net', 'net.fc', 'linear']".
+_NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # PyTorch says so of nodes that it adds itself.
 _MAX_DEPTH = 16
 _LEAST_NAMED_SHARE = 0.1  # Fewer scopes are accidents of naming, and say nothing of the other nodes.
 
@@ -46,7 +47,7 @@ def _adopt(places: dict[ir.Node, Place], node: ir.Node, neighbours: Sequence[ir.
 
 def _stated_path(node: ir.Node) -> ScopePath | None:
     modules = re.findall(r"'([^']*)'", node.metadata_props.get(_TORCH_SCOPES, ""))
-    if modules:
+    if modules and _NO_MODULE not in modules:
         path = []
         for outer, module in zip(["", *modules], modules[:-1]):  # The last names the operator.
             if module:

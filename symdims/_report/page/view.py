@@ -6,7 +6,7 @@ Formulas, shapes, values and nodes each have a list, and are referred to by thei
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -38,15 +38,16 @@ def model_view(original: Inference, result: Inference | None) -> Data:
     after = None
     if result is not None and result.input_dims.keys() <= original.input_dims.keys():
         after = _ModelSide(result, formulas)
-    root = BlockTree(original.model.graph, before.costs).root("")
     graph = original.model.graph
+    typical = typical_sizes(original)
+    root = BlockTree(graph, before.costs.at(typical, least=True)).root("")
     return {
         "root": _BlockWriter(before, after, root).write(root),
         "inputs": [before.value(value) for value in graph.inputs if not value.is_initializer()],
         "outputs": list(map(before.value, graph.outputs)),
         "before": before.data(),
         "after": after and after.data(),
-        "fields": [*_input_fields(original, formulas), *_data_fields(before)],
+        "fields": [*_input_fields(original, typical, formulas), *_data_fields(before)],
         "checks": list(_checks(before, after)),
         "constraints": list(_constraints(original, formulas)),
         "formulas": formulas.entries,
@@ -97,6 +98,7 @@ class _ModelSide:
         return {
             "op": node.op_type,
             "name": node_ref(node).name,
+            "runtimeName": node.name,  # The errors of ONNX Runtime quote it, so the search must find it.
             "inputs": list(map(self.value, given_inputs(node))),
             "outputs": [self.value(value) for value in node.outputs if value.name],
         }
@@ -174,9 +176,8 @@ def _with_own_nodes(block: Block) -> Iterator[Block]:
         yield from _with_own_nodes(child)
 
 
-def _input_fields(inferred: Inference, formulas: FormulaTable) -> Iterator[Data]:
+def _input_fields(inferred: Inference, typical: Mapping[str, int], formulas: FormulaTable) -> Iterator[Data]:
     """Yield a field for each input dim. One that the others determine follows them, unless it is given."""
-    typical = typical_sizes(inferred)
     for name, meaning in inferred.input_dims.items():
         if meaning != symbol(name):
             continue

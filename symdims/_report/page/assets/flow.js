@@ -216,7 +216,8 @@ class Flow {
   textOf(node) {
     if (node.text === undefined) {
       const { values } = this.view[node.side];
-      const parts = [node.op, node.name, ...[...node.inputs, ...node.outputs].map((index) => values[index].name)];
+      const valueNames = [...node.inputs, ...node.outputs].map((index) => values[index].name);
+      const parts = [node.op, node.name, node.runtimeName, ...valueNames];
       for (let block = node.parent; block; block = block.parent) {
         if (block.kind === "scope") parts.push(block.label);
       }
