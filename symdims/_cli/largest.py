@@ -9,7 +9,7 @@ from symdims._analysis import Analysis
 from symdims._api import analyze, optimize
 from symdims._cli import steps
 from symdims._cli.options import CommandOptions
-from symdims._cli.outcome import DONE
+from symdims._cli.outcome import JobResult, finish
 from symdims._cli.terminal import Field, Screen, Terminal
 from symdims._cost.units import in_bytes
 from symdims._report.records import Fit
@@ -20,11 +20,11 @@ def largest(options: CommandOptions, terminal: Terminal) -> int:
         analysis = steps.analyzed(options)
         assert options.fit is not None
         found = analysis._fit(None, {}, options.fit, _of_result(options) if options.asks_for_rewrite else None)
-        if options.report:
-            _files.save_text(dataclasses.replace(analysis.report, fit=found).to_json() + "\n", options.report)
+        report = dataclasses.replace(analysis.report, fit=found) if options.report else None
+        outcome = steps.with_view(JobResult("inspected", report), options, None)
     screen = _fit_screen(found, "the optimized model" if options.asks_for_rewrite else "the model as it is")
     terminal.show(screen[: 1 if options.quiet else None], even_if_quiet=True)
-    return DONE
+    return finish(options, {options.model: outcome}, terminal)
 
 
 def _of_result(options: CommandOptions) -> Analysis:

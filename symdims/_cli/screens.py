@@ -102,6 +102,10 @@ def summary(name: str, report: Report) -> Screen:
 def remarks(report: Report) -> list[str]:
     """Return the notes and the advice of these screens, for the page."""
     texts = list(_notes(report))
+    if report.fit is not None:
+        sizes = ", ".join(f"{name}={size}" for name, size in report.fit.sizes.items())
+        how = "measured" if report.fit.measured else "extrapolated"
+        texts.append(f"The largest {report.fit.dim} that fits in {in_bytes(report.fit.memory)} ({how}): {sizes}")
     for change in report.changes:
         if "keep" in change:
             texts.append(f"Kept: {'; '.join(change['keep'])}")

@@ -50,7 +50,7 @@ def process(job: Job, working: Working) -> tuple[JobResult, Result | None]:
     keywords = job.options
     if keywords.only_inspects:
         with working("Analyzing"):
-            return _with_view(_inspected(job), keywords, None), None
+            return with_view(_inspected(job), keywords, None), None
     if keywords.compare is None:
         result, report = rewritten(job, working)
     else:
@@ -60,7 +60,7 @@ def process(job: Job, working: Working) -> tuple[JobResult, Result | None]:
     outcome = JobResult(status, report, _objection(keywords, check), job.unused, compared_with=keywords.compare)
     if keywords.writes_page:
         with working("Drawing"):
-            outcome = _with_view(outcome, keywords, result)
+            outcome = with_view(outcome, keywords, result)
     if outcome.error is not None:
         return outcome, None
     return _with_answers(outcome, job, result, working), result
@@ -138,7 +138,7 @@ def _inspected(job: Job) -> JobResult:
     return outcome
 
 
-def _with_view(outcome: JobResult, keywords: CommandOptions, result: Result | None) -> JobResult:
+def with_view(outcome: JobResult, keywords: CommandOptions, result: Result | None) -> JobResult:
     """Add what the page draws. This must happen before the result replaces the original."""
     if not keywords.writes_page:
         return outcome

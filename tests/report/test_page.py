@@ -9,8 +9,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from symdims._algebra.expr import broadcast, maximum, minimum, substitute, symbol
+from symdims._analysis import Analysis
 from symdims._cli.command import main
 from symdims._report.page.formulas import FormulaTable
+from symdims._report.records import Fit
 from tests.support import TESTDATA, computed_tensors, feed, parse, session
 
 LLAMA = TESTDATA / "corpus/llama.ts.onnx"
@@ -195,6 +197,14 @@ def test_formulas_are_evaluated_exactly(show):
     for x, y in itertools.product([0, 1, 4, 2**53 + 1], [0, 1, 4]):
         expected = [str(substitute(dim, {"a": x, "b": y})) for dim in dims]
         assert page.evaluate(script, [table.entries, indices, str(x), str(y)]) == expected
+
+
+def test_the_answer_to_fit_is_a_page_too(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Analysis, "_fit", lambda *_: Fit("n", 77, {"n": 77}, 10**9, 10**8, None))
+    onnx.save(parse(POOL_AND_JOIN), "in.onnx")
+    assert main(["in.onnx", "--fit", "1GB", "--report", "page.html"]) == 0
+    assert "fits in 1 GB (extrapolated): n=77</li>" in (tmp_path / "page.html").read_text(encoding="utf-8")
 
 
 def test_only_an_earlier_page_is_replaced(tmp_path, monkeypatch, capsys):
