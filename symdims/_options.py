@@ -14,9 +14,8 @@ from symdims._algebra.printer import PLAIN_NAME
 from symdims._errors import SymdimsError
 from symdims._inference.assumptions import UserAssumptions, checked_sizes
 from symdims._ort.targets import TARGETS
-from symdims._pipeline import ALL_STAGES, FIRST_OPSET
+from symdims._pipeline import FIRST_OPSET, SKIPPABLE
 from symdims._rewriter.options import Options
-from symdims._rewriter.worklist import names_in
 from symdims._transforms.dynamic.request import DynamicAxes, checked_axes
 from symdims._transforms.rename import rename_in_condition
 
@@ -68,7 +67,7 @@ def options_of(
     if target not in list(TARGETS):
         raise SymdimsError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
     skipped = _one_or_many(skip)
-    names = names_in(ALL_STAGES)
+    names = SKIPPABLE
     for name in skipped:
         if name not in names:
             raise SymdimsError(f"cannot skip {name!r}: the simplifications and the fusions are {', '.join(names)}")

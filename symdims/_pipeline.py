@@ -37,9 +37,11 @@ from symdims._transforms.opset.converter import convert
 from symdims._transforms.opset.downgrade import downgrade
 from symdims._transforms.pack.apply import pack
 from symdims._transforms.rename import rename
-from symdims.fusions._rules import FUSIONS
+from symdims.fusions._rules import AFTER_PACKING, FUSIONS
 
 ALL_STAGES = (*SIMPLIFICATIONS, FUSIONS, MOVES, *LAST_SIMPLIFICATIONS)
+PADDING = "padding"  # This is the name by which to skip the packing that needs no flag.
+SKIPPABLE = (*names_in(ALL_STAGES), PADDING)
 FIRST_OPSET = 7  # Older operators broadcast by other rules.
 
 
@@ -182,13 +184,16 @@ def _run_rounds(inferred: Inference, options: Options, stages: Sequence[Stage], 
     user_assumptions = UserAssumptions(allow_empty=options.user_assumptions.allow_empty)
     modified = False
     inlines = "branches" in names_in(stages) and "branches" not in options.skip
+    packs_by_default = options.target.skips_padding and MOVES in stages and PADDING not in options.skip
     editor = None
     while True:
         editor = Editor(inferred, options, Hazards(inferred, live_only=inlines).frozen, editor)
         log.misses.clear()
         _run_if_supported(editor, stages, log)
-        if not editor.edits and options.pack:
+        if not editor.edits and (options.pack or packs_by_default):
             pack(editor, log)
+        if not editor.edits and FUSIONS in stages:
+            _run_if_supported(editor, [AFTER_PACKING], log)
         if not editor.edits:
             break
         log.edits_left -= len(editor.positions)  # Rules may also undo each other once a round.

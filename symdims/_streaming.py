@@ -15,7 +15,7 @@ from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions, list_dims
 from symdims._inference.facts import NONEMPTY_BASES
 from symdims._inference.result import Inference
-from symdims._pipeline import ALL_STAGES, apply_transforms, inline_functions, rewrite, snapshot
+from symdims._pipeline import ALL_STAGES, PADDING, apply_transforms, inline_functions, rewrite, snapshot
 from symdims._report.costs import cache_per_token
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.editor import Editor
@@ -55,6 +55,7 @@ def streamed(original: ir.Model, dim: str, options: Options) -> Streamed:
     # The models now hold the pins and the assumptions.
     allow_empty = options.user_assumptions.allow_empty
     options = dataclasses.replace(options, user_assumptions=UserAssumptions(allow_empty=allow_empty))
+    options = dataclasses.replace(options, skip=options.skip | {PADDING})  # A step's mask is that of one piece.
     if once is not None:
         rewrite(Inference(once, options.user_assumptions), options, ALL_STAGES)
     return Streamed(once, *_optimized_step(step, options))

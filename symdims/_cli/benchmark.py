@@ -19,12 +19,13 @@ from symdims._benchmark.workloads import given_workloads, typical_workloads
 from symdims._cli.jobs import Feeds
 from symdims._cli.options import CommandOptions
 from symdims._cli.terminal import Field
-from symdims._inference.assumptions import UserAssumptions
+from symdims._inference.assumptions import Metadata, UserAssumptions
 from symdims._inference.declared import declared_dims
 from symdims._inference.input_dims import InputDims
 from symdims._inference.result import Inference
 from symdims._options import options_of
 from symdims._pipeline import apply_transforms, snapshot
+from symdims._transforms.records.pack import PackRecord
 from symdims._verify.copies import Copies
 from symdims._verify.inner_inputs import with_inner_inputs
 from symdims._verify.inputs.feeds import checked_feeds
@@ -121,6 +122,7 @@ def benchmark(
     conflict = _conflicting_fixed_size(original, result)
     if conflict:
         return Benchmark(error=conflict)
+    is_packed = any(isinstance(change, PackRecord) for change in Metadata.read(result).changes)
     given = checked_feeds(result.graph, feeds) if feeds else None
     try:
         with tempfile.TemporaryDirectory(prefix="symdims-") as name:
@@ -129,7 +131,7 @@ def benchmark(
             with contextlib.closing(Runtime(folder)) as runtime:
                 runtime.open_for_timing(before)
                 if given is None:
-                    workloads = typical_workloads(space, runtime, usual, padded=options.pack)
+                    workloads = typical_workloads(space, runtime, usual, padded=is_packed)
                 else:
                     workloads = given_workloads(space, runtime, given)
                 if streamed is not None:

@@ -13,7 +13,7 @@ from symdims._cli.terminal import Field, Row, Rows, Screen
 from symdims._cost.units import in_bytes
 from symdims._files import once_path
 from symdims._ort.targets import CPU
-from symdims._report.records import Cost, FreshDim, NearMiss, NodeRef, Port, Report, Shape, Streaming
+from symdims._report.records import Cost, FreshDim, Hint, NearMiss, NodeRef, Port, Report, Shape, Streaming
 
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3
@@ -96,6 +96,8 @@ def summary(name: str, report: Report) -> Screen:
         fields.append(Field("Declined", f"{tally(declined)}; run without the output path to see why"))
     for note in _notes(report):
         fields.append(Field("Note", note))
+    for hint in report.hints:
+        fields.append(Field("Hint", f"{hint.flag}: {_saving(hint)}"))
     return fields
 
 
@@ -401,7 +403,11 @@ def _near_misses(report: Report) -> Iterator[Row]:
 def _hints(report: Report) -> Iterator[Row]:
     for hint in report.hints:
         yield [hint.flag]
-        yield [f"  {hint.condition} {hint.share:.0%} of the multiply-adds at a length of 128"]
+        yield [f"  {_saving(hint)}"]
+
+
+def _saving(hint: Hint) -> str:
+    return f"{hint.condition} {hint.share:.0%} of the multiply-adds at a length of 128"
 
 
 def _streamable(report: Report) -> Iterator[Row]:

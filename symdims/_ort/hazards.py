@@ -164,9 +164,22 @@ def items_of_possibly_empty_stacks(inferred: Inference, loop: ir.Node) -> list[i
     for body in subgraphs(loop):
         for stacked, item in zip(loop.outputs[carried_count:], body.outputs[1 + carried_count :]):
             dims = inferred[stacked].shape
-            if not dims or not inferred.table(loop.graph).at_least(dims[0], 1):
+            may_be_empty = not dims or not inferred.table(loop.graph).at_least(dims[0], 1)
+            if may_be_empty and not _is_only_reshaped(inferred, stacked):
                 items.append(item)
     return items
+
+
+def _is_only_reshaped(inferred: Inference, value: ir.Value) -> bool:
+    """Return whether only the number of the value's elements matters, since its one reader sets all its sizes."""
+    readers = value.consumers()
+    if value.is_graph_output() or len(readers) != 1 or op_name(readers[0]) != "Reshape":
+        return False
+    target = readers[0].inputs[-1]
+    if target is None or target is value:
+        return False
+    sizes = inferred[target].ints
+    return sizes is not None and 0 not in sizes
 
 
 class Hazards:

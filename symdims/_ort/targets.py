@@ -42,6 +42,8 @@ class Target:
     bias_without_batch: bool = False  # a bias of [1, heads or 1, queries, keys]
     bias_without_heads: range = _NEVER  # the opsets that may have one of [batch, 1, queries, keys]
     projection_biases: bool = False  # those of the queries, keys and values as one input of MultiHeadAttention
+    key_padding_mask: bool = False  # that input of MultiHeadAttention, in place of a bias
+    skips_padding: bool = False  # packing without a flag if no output changes, and a Loop around each attention
     soft_cap: bool = False  # on a standard Attention without a mask
     blocked_convolutions: bool = False  # fast kernels that take a 2-D Conv and no 1-D one
     slow_cubic_resize: bool = False  # many times slower than the MatMuls that do the same
@@ -87,6 +89,8 @@ CPU = Target(
     bias_without_batch=True,
     bias_without_heads=_since(23),  # wrong before 1.21.1, and this opset needs 1.23
     projection_biases=True,
+    key_padding_mask=True,
+    skips_padding=True,
     soft_cap=True,
     blocked_convolutions=True,
     slow_cubic_resize=True,

@@ -21,7 +21,7 @@ from symdims._simplify.moves.selections import shrinkable_nodes
 from symdims._sizes.solver import names_in
 from symdims._sizes.wishes import name_of
 from symdims._transforms.pack.apply import is_packed
-from symdims._transforms.pack.mask_search import find_nodes_to_pack
+from symdims._transforms.pack.mask_search import find_nodes_to_pack, may_have_mask
 
 _LENGTH = 128
 _LEAST_SHARE = 0.05
@@ -44,12 +44,19 @@ def hints(inferred: Inference, options: Options) -> Iterator[Hint]:
         share = _share(inferred, [step.node for step in steps], length)
         if share >= _LEAST_SHARE:
             yield _keep_hint(inferred, value, share)
+    yield from pack_hints(inferred, options)
+
+
+def pack_hints(inferred: Inference, options: Options) -> Iterator[Hint]:
+    """Yield `--pack` if the model is not packed, and a fair share of its multiply-adds could be."""
+    facts = GraphFacts(Editor(inferred, options))
+    if is_packed(facts) or not may_have_mask(facts):
+        return
     with suppress(Declined):
-        if not is_packed(facts):
-            analysis, nodes = find_nodes_to_pack(facts)
-            share = _share(inferred, nodes, facts.dims(analysis.mask.value)[1])
-            if share >= _LEAST_SHARE:
-                yield Hint("--pack", share, "if batches are padded, this skips the padded part of")
+        analysis, nodes = find_nodes_to_pack(facts)
+        share = _share(inferred, nodes, facts.dims(analysis.mask.value)[1])
+        if share >= _LEAST_SHARE:
+            yield Hint("--pack", share, "if batches are padded, this skips the padded part of")
 
 
 def _keep_hint(inferred: Inference, value: ir.Value, share: float) -> Hint:

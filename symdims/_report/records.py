@@ -311,7 +311,7 @@ class Report:
     withheld: tuple[str, ...] = ()  # ONNX Runtime would misuse the shapes of these values.
     overridable: int = 0  # This many initializers are also inputs, and so no constants.
     changes: tuple[dict[str, Any], ...] = ()  # They are as in the result's metadata.
-    hints: tuple[Hint, ...] = ()  # Only inspecting fills this.
+    hints: tuple[Hint, ...] = ()  # An optimization looks for `--pack` alone.
     cost: Cost | None = None
     cost_after: Cost | None = None
     heaviest: tuple[Heavy, ...] = ()

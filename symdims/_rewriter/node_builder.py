@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from symdims._rewriter.constants import Contents
 from symdims._rewriter.names import NameGenerator
-from symdims._rewriter.plan import Operand, Output, Planned, in_form_of_opset
+from symdims._rewriter.plan import Operand, Output, Planned, PlannedGraph, in_form_of_opset
 
 _PLANNED = (Planned, Output)
 
@@ -35,6 +35,7 @@ class NodeBuilder:
         planned, position = x if isinstance(x, Output) else (x, 0)
         if planned not in self.built:
             self.built[planned] = self._node(planned, rule, insert)
+            insert(self.built[planned])
         node = self.built[planned]
         output = node.outputs[position]
         # An output gets a name only once it is read. One without a name is left out of the node.
@@ -44,6 +45,9 @@ class NodeBuilder:
     def _node(self, planned: Planned, rule: str, insert: Callable[[ir.Node], None]) -> ir.Node:
         operands, attributes = in_form_of_opset(planned, self.opset)
         inputs = [None if each is None else self.value(each, rule, insert) for each in operands]
+        for key, attribute in attributes.items():
+            if isinstance(attribute, PlannedGraph):
+                attributes[key] = self._graph(attribute, rule, insert)
         domain, _, op_type = planned.op.rpartition(".")
         outputs = [ir.Value(name="") for _ in range(planned.output_count)]
         if planned.clone_of:
@@ -51,9 +55,29 @@ class NodeBuilder:
                 output.name = old.name and self.names.fresh(op_type.lower())
         name = self.names.fresh(f"symdims/{rule}/{op_type}")
         converted = list(map(_attribute, attributes, attributes.values()))
-        node = ir.Node(domain, op_type, inputs, converted, outputs=outputs, name=name)
-        insert(node)
-        return node
+        return ir.Node(domain, op_type, inputs, converted, outputs=outputs, name=name)
+
+    def _graph(self, planned: PlannedGraph, rule: str, insert_outside: Callable[[ir.Node], None]) -> ir.Graph:
+        for value in planned.inputs:
+            value.name = self.names.fresh("body_input")
+        inner_values = set(planned.inputs)
+        nodes = []
+
+        def insert(node: ir.Node) -> None:
+            is_first = node in map(self.built.get, planned.first_nodes)
+            if not is_first and inner_values.isdisjoint(node.inputs):
+                insert_outside(node)
+            else:
+                nodes.append(node)
+                inner_values.update(node.outputs)
+
+        outputs = []
+        for output, declared in planned.outputs.items():
+            value = self.value(output, rule, insert)
+            value.type = declared.type
+            value.shape = declared.shape
+            outputs.append(value)
+        return ir.Graph(planned.inputs, outputs, nodes=nodes, name=self.names.fresh("body"))
 
 
 def _attribute(name: str, value: Any) -> ir.Attr:

@@ -35,6 +35,18 @@ class Planned:
         return [Output(self, position) for position in range(self.output_count)]
 
 
+@dataclass(frozen=True, eq=False)
+class PlannedGraph:
+    """This is a subgraph of a planned node.
+
+    It gets `first_nodes`, and the nodes that depend on these or on `inputs`. All others stay outside.
+    """
+
+    outputs: Mapping[Planned, ir.TypeAndShape]
+    inputs: Sequence[ir.Value] = ()  # These are new values, each with its type.
+    first_nodes: Sequence[Planned] = ()
+
+
 class Input(NamedTuple):
     """This stands for one input of a node of the graph."""
 

@@ -63,6 +63,8 @@ Contents: TypeAlias = "ValueRange | Expr"
 
 # We take activations and scores to lie in this range. Otherwise no bias of -10000 would hide a key.
 ACTIVATIONS = ValueRange(-1e3, 1e3)
+# A proof that nobody has asked for takes no more than this. A mask of -1e30 absorbs such scores.
+ANY_ACTIVATIONS = ValueRange(-1e29, 1e29)
 _VANISHING_GAP = 200  # Softmax gives exactly 0 to a score this far below another.
 _MAX_DEPTH = 48
 _REAL, _PADDED, _GAP = map(private_symbol, ("real", "padded", "gap"))
@@ -107,6 +109,7 @@ class MaskProver:
         real_position: int | None = None,
         zeros: Container[ir.Value] = (),
         longest: tuple[Dim, int] | None = None,
+        activation_range: ValueRange = ACTIVATIONS,
     ) -> None:
         """Take the index `real_position` to be the real position, and the tensors `zeros` to hold 0.
 
@@ -123,6 +126,7 @@ class MaskProver:
             for position in (_REAL, _PADDED, _GAP):
                 self._table.register(position, SymbolSource.ELEMENT, 0, self._table.bounds(length)[1])
         self._activations = activations
+        self._activation_range = activation_range
         self._real_position = real_position
         self._zeros = zeros
         self._cache: dict[tuple[ir.Value, Elements], Contents] = {}
@@ -165,7 +169,7 @@ class MaskProver:
         if dtype is DataType.BOOL:
             return ZERO_TO_ONE
         if dtype not in INTEGER_RANGES and value in self._activations:
-            return ACTIVATIONS
+            return self._activation_range
         return UNBOUNDED
 
     def _of_source(self, value: ir.Value, at: Elements) -> ValueRange | Dim | None:
@@ -238,7 +242,7 @@ class MaskProver:
         if node.op_type == "CumSum":
             return self._of_running_sum(node, axes, at, depth)
         if axes.spec.macs != 0 or node.op_type in ("Sigmoid", "Tanh"):
-            return ACTIVATIONS
+            return self._activation_range
         return None
 
     def _of_elementwise(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ValueRange | Dim | None:

@@ -16,3 +16,4 @@ FUSIONS: RuleSet = {
     "rotary": [fuse_rotary],
     "attention": _attention.RULES,
 }
+AFTER_PACKING: RuleSet = {"attention": _attention.LAST_RULES}

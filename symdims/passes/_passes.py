@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from symdims._options import InferOptions, OptimizeOptions, SimplifyOptions, opt
 from symdims._ort.hazards import hidden_shapes
 from symdims._pipeline import ALL_STAGES, annotations_of, infer_for_rewriting, infer_for_writing, rewrite
 from symdims._report.describe import count_nodes, describe, with_rewrites
+from symdims._report.hints import pack_hints
 from symdims._report.records import Report
 from symdims._rewriter.options import Options
 from symdims._rewriter.worklist import Stage
@@ -70,7 +72,10 @@ class _RewritingPass(_ReportingPass):
             report = describe(Annotations(inferred, hidden_shapes(inferred)), nodes)
             after, log, modified = rewrite(inferred, self._options, self._stages)
         target = self._options.target.name if FUSIONS in self._stages else None
-        return PassResult(model, modified or is_changed, with_rewrites(report, after, log, target))
+        report = with_rewrites(report, after, log, target)
+        if self._stages is ALL_STAGES and not self._options.pack:
+            report = dataclasses.replace(report, hints=tuple(pack_hints(after.inferred, self._options)))
+        return PassResult(model, modified or is_changed, report)
 
 
 class SimplifyShapesPass(_RewritingPass):

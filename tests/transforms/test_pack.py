@@ -411,6 +411,10 @@ def only_real_positions(builder, analysis):
     return new("Not", positions.is_padded(analysis.mask))
 
 
+def picks_nothing(builder, mask, picks):
+    return new("Cast", mask, to=onnx.TensorProto.BOOL)
+
+
 def zeros_last(editor, mask, fill, output, filled=apply._filled):
     return filled(editor, mask, OutputFill(fill.axes, 0), output)
 
@@ -422,7 +426,7 @@ def fills_nothing(editor, mask, fill, output):
 @pytest.mark.parametrize(
     ("module", "name", "fault", "ending"),
     [
-        (positions, "_picked_positions", only_real_positions, PICKS["last"]),
+        (positions, "_picked_positions", picks_nothing, PICKS["last"]),
         (packer, "computed_positions", only_real_positions, "y = Gather<axis=1>(h, zero)"),
         (apply, "_filled", zeros_last, "y = Add(sc, n3)"),
         (apply, "_filled", fills_nothing, "y = Neg(sc)"),

@@ -233,11 +233,24 @@ def _worth_shrinking(context: RewriteContext, candidates: Iterable[ShrinkableNod
             has_macs = True
         if region_work == 0 or (node_work == 0 and len(border) >= old_border_size):
             continue  # To stop at this node would gain nothing.
-        if not border and context.node.op_type == "Gather":
+        if not border and _may_be_out_of_range(context):
             continue  # With no Gather left, an index out of range would no longer fail.
         if _outweighs_copies(context, border, region_work, has_macs):
             best_count = len(nodes)
     return nodes[:best_count]
+
+
+def _may_be_out_of_range(context: RewriteContext) -> bool:
+    """Return True if the node is a Gather, and its indices are not proved to lie within an axis that has elements."""
+    node = context.node
+    if node.op_type != "Gather":
+        return False
+    size = context.dims(operand(node, 0))[node.attributes.get_int("axis", 0)]
+    indices = context[operand(node, 1)].ints
+    nonempty = context.table.given(at_least(size, 1))
+    if indices is None or nonempty is None:
+        return True
+    return not all(nonempty.at_least(size, max(index + 1, -index)) for index in indices)
 
 
 def _outweighs_copies(

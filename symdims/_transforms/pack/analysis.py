@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -10,11 +11,10 @@ import onnx_ir as ir
 from symdims._algebra.expr import product, symbols
 from symdims._graph.quantized_groups import in_quantized_group
 from symdims._graph.walks import op_name, subgraphs, upstream_nodes
-from symdims._ops.axis_maps import AxisMap, Factor, FollowedFactor
+from symdims._ops.axis_maps import AxisMap, Factor, FollowedFactor, factor_of
 from symdims._rewriter.context import GraphFacts, operand, optional_operand
-from symdims._rewriter.value_ranges import ZERO
+from symdims._rewriter.value_ranges import ONE, ZERO, ValueRange, exactly
 from symdims._transforms.mask_proof import (
-    ACTIVATIONS,
     Elements,
     IndexRole,
     MaskProver,
@@ -22,8 +22,11 @@ from symdims._transforms.mask_proof import (
     constant_pick,
     elements,
     in_operand,
+    outweighs,
 )
+from symdims._transforms.pack.attention_loop import KEY_PADDING_MASK, QUERY_KEY_VALUE, can_run_by_row
 from symdims._transforms.pack.padded_outputs import OutputFill, OutputFills
+from symdims._transforms.pack.score_bounds import largest_score
 from symdims._transforms.pack.tokens import (
     SIZE_READERS,
     PositionAxis,
@@ -37,6 +40,7 @@ from symdims._transforms.pack.tokens import (
 
 _PICKING_OPS = ("Gather", "GatherElements", "GatherND", "Slice")
 _MAX_SLICED_POSITIONS = 16
+_DEFAULT_MASK_FILL = -1e4
 
 
 class Pick(NamedTuple):
@@ -79,12 +83,17 @@ class PaddingAnalysis:
         mask: PaddingMask,
         sequence: Container[PositionAxis] | None = None,
         *,
+        activation_range: ValueRange,
         may_change_outputs: bool = True,
     ) -> None:
-        """If `sequence` is given, a packed region starts only at those tensors."""
+        """If `sequence` is given, a packed region starts only at those tensors.
+
+        The proofs take activations and scores to lie in `activation_range`, unless the weights bound them.
+        """
         self.mask = mask
         self.tokens: dict[ir.Value, set[Tokens]] = {}
         self.packable: dict[ir.Node, list[TokenLayout | None]] = {}  # The inputs', then the outputs'.
+        self.attentions: set[ir.Node] = set()  # These packable nodes run on one row at a time.
         self.obstacles: list[ir.Node] = []
         self.masked: list[PositionAxis] = []  # An input that masks nothing is no padding mask.
         self.picks: list[Pick] = []
@@ -96,7 +105,8 @@ class PaddingAnalysis:
         self._sequence = sequence
         self._may_change_outputs = may_change_outputs
         self._length = context.dims(mask.value)[1]
-        self._prover = MaskProver(context, mask, self.tokens)
+        self._activation_range = activation_range
+        self._prover = self._new_prover()
         self._pick_provers: dict[int, MaskProver] = {}  # Each takes one picked position to be real.
         self._starts: set[PositionAxis] = set()
         self._hiding_nodes: set[ir.Node] = set()
@@ -117,11 +127,25 @@ class PaddingAnalysis:
         sequence = same_sequence(self._context, self.masked)
         if self._starts <= sequence:
             return self
-        return PaddingAnalysis(self._context, self.mask, sequence, may_change_outputs=self._may_change_outputs)
+        return self._again(sequence, self._may_change_outputs)
 
     def with_outputs_unchanged(self) -> PaddingAnalysis:
         """Return an analysis that computes every position of every output."""
-        return PaddingAnalysis(self._context, self.mask, self._sequence, may_change_outputs=False)
+        return self._again(self._sequence, may_change_outputs=False)
+
+    def _again(self, sequence: Container[PositionAxis] | None, may_change_outputs: bool) -> PaddingAnalysis:
+        return PaddingAnalysis(
+            self._context,
+            self.mask,
+            sequence,
+            activation_range=self._activation_range,
+            may_change_outputs=may_change_outputs,
+        )
+
+    def _new_prover(self, real_position: int | None = None) -> MaskProver:
+        return MaskProver(
+            self._context, self.mask, self.tokens, real_position=real_position, activation_range=self._activation_range
+        )
 
     def _visit(self, node: ir.Node) -> None:
         if node.op_type not in SIZE_READERS:
@@ -151,9 +175,12 @@ class PaddingAnalysis:
             else:
                 self._add_obstacle(node, value)
 
-        if axes is None or self._drop_overwritten_tokens(node) or mixed:
+        if axes is None or self._drop_overwritten_tokens(node):
             return
-        self._try_to_pack(node, axes)
+        if not mixed:
+            self._try_to_pack(node, axes)
+        elif self._context.target.skips_padding and node not in self.obstacles:
+            self._try_to_run_by_row(node, mixed)
 
     def _token_inputs(self, node: ir.Node, axes: AxisMap | None) -> Iterator[_TokenInput]:
         for index, value in enumerate(node.inputs):
@@ -182,8 +209,10 @@ class PaddingAnalysis:
 
     def _hides_padding(self, node: ir.Node, axes: AxisMap, read: _TokenInput) -> bool:
         """True if a sum or a Softmax over the positions gives the padded ones no weight."""
-        if not read.keeps_rows_apart or _has_second_mask(node):
+        if not read.keeps_rows_apart:
             return False
+        if _has_second_mask(node):
+            return self._is_hidden_by_key_mask(node, read)
         row = read.rows and read.rows.outputs[0]
         if self._proves_hidden(self._prover, node, axes, read, elements(row)):
             return True
@@ -200,6 +229,25 @@ class PaddingAnalysis:
                 return True
         return False
 
+    def _is_hidden_by_key_mask(self, node: ir.Node, read: _TokenInput) -> bool:
+        """True if a MultiHeadAttention has no mask but its key padding mask, and that one is the model's."""
+        key_mask = optional_operand(node, KEY_PADDING_MASK)
+        if node.op_type != "MultiHeadAttention" or key_mask is None or any(node.inputs[KEY_PADDING_MASK + 1 :]):
+            return False
+        if node.attributes.get_int("unidirectional", 0) or read.slot not in (1, 2) or read.positions is None:
+            return False
+        if not self._context.same_dims(key_mask, self.mask.value):
+            return False
+        dims = self._context.dims(key_mask)
+        rows = read.tokens.rows and factor_of(dims, 0)
+        if self._prover.range_of(key_mask, elements(rows, padded=factor_of(dims, 1))) != ZERO:
+            return False
+        if self._prover.range_of(key_mask, elements(rows, real=factor_of(dims, 1))) != ONE:
+            return False
+        fill = node.attributes.get_float("mask_filter_value", _DEFAULT_MASK_FILL)
+        has_axes = whole_axes(self._context, operand(node, read.slot), read.tokens) is not None
+        return has_axes and self._holds_for_scores(node, partial(outweighs, ZERO, exactly(fill)))
+
     def _proves_hidden(self, prover: MaskProver, node: ir.Node, axes: AxisMap, read: _TokenInput, at: Elements) -> bool:
         """True if no padded position has any weight in the elements `at` of the node's result."""
         if node.op_type == "Softmax":
@@ -215,13 +263,22 @@ class PaddingAnalysis:
                 continue
             value = operand(node, index)
             padded_key = in_operand(axes, at, index) | {(IndexRole.PADDED, keys)}
-            if index == axes.spec.gate and prover.hides(value, padded_key, added=ACTIVATIONS):
+            if index == axes.spec.gate and self._holds_for_scores(node, partial(prover.hides, value, padded_key)):
                 return True
             if is_weighted_sum and prover.range_of(value, padded_key) == ZERO:
                 # A weight that is 0 everywhere says nothing about the mask.
                 if prover.range_of(value, elements()) != ZERO:
                     return True
         return False
+
+    def _holds_for_scores(self, attention: ir.Node, claim: Callable[[ValueRange], bool]) -> bool:
+        """True if the claim holds for a range in which the attention's scores lie before any mask."""
+        if claim(self._activation_range):
+            return True
+        if not claim(ZERO):
+            return False  # This spares us to read the weights.
+        largest = largest_score(self._context, attention)
+        return claim(ValueRange(-largest, largest))
 
     def _drop_overwritten_tokens(self, node: ir.Node) -> bool:
         """If the node puts one number at all padded positions, note that its result is right there."""
@@ -265,7 +322,7 @@ class PaddingAnalysis:
             return
         position = picked[1]
         if position not in self._pick_provers:
-            self._pick_provers[position] = MaskProver(self._context, self.mask, self.tokens, real_position=position)
+            self._pick_provers[position] = self._new_prover(real_position=position)
 
     # Nodes that can run on packed tensors.
 
@@ -294,6 +351,22 @@ class PaddingAnalysis:
         at_padding = self._prover.range_of(result, elements(tokens.rows, padded=tokens.positions))
         if at_padding == self._prover.range_of(result, elements(tokens.rows)):
             self.packable[node] = layouts
+
+    def _try_to_run_by_row(self, node: ir.Node, hidden: Sequence[_TokenInput]) -> None:
+        """Add the node to `packable` if it is an attention that needs neither skipped queries nor skipped keys."""
+        if not can_run_by_row(self._context, node, self.mask):
+            return
+        layout = TokenLayout(is_length_first=False, is_merged=False)
+
+        def has_layout(value: ir.Value) -> bool:
+            layouts = possible_layouts(self._context, self.mask.value, value)
+            return [layouts.get(tokens) for tokens in self.tokens.get(value, ())] == [layout]
+
+        keys = [operand(node, read.slot) for read in hidden if read.slot in (1, 2)]
+        if keys and all(map(has_layout, [*keys, node.outputs[0]])):
+            shared = [None] * (len(node.inputs) - QUERY_KEY_VALUE)
+            self.packable[node] = [layout, layout, layout, *shared, layout]
+            self.attentions.add(node)
 
     def _leading_tokens(self, result: ir.Value) -> Tokens | None:
         """Return the tokens of `result`, if its leading axes hold them and its other dims are static."""

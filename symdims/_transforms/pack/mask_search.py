@@ -8,16 +8,19 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
+from symdims._graph.walks import reachable
 from symdims._ops.tensor import INTEGER_RANGES, DataType
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined
-from symdims._transforms.mask_proof import PaddingMask
+from symdims._rewriter.value_ranges import ValueRange
+from symdims._transforms.mask_proof import ACTIVATIONS, PaddingMask
 from symdims._transforms.pack.analysis import PaddingAnalysis
-from symdims._transforms.pack.tokens import TokenLayout
+from symdims._transforms.pack.tokens import SIZE_READERS, TokenLayout, possible_layouts
 
 # For each node to pack, in order: the layouts of its inputs and then of its outputs.
 PackedNodes: TypeAlias = "dict[ir.Node, list[TokenLayout | None]]"
 
+_POSITION_READERS = (*SIZE_READERS, "RotaryEmbedding", "Sin", "Cos")
 _OLDEST_OPSET = 11  # It brought CumSum, GatherND and ScatterElements.
 _MASK_TYPES = (*INTEGER_RANGES, DataType.FLOAT, DataType.FLOAT16)
 
@@ -30,7 +33,9 @@ class PackingObstacle(Declined):
         self.node = node
 
 
-def find_nodes_to_pack(context: GraphFacts) -> tuple[PaddingAnalysis, PackedNodes]:
+def find_nodes_to_pack(
+    context: GraphFacts, activation_range: ValueRange = ACTIVATIONS
+) -> tuple[PaddingAnalysis, PackedNodes]:
     """Return the analysis for the best mask, and the nodes to pack. Raise `Declined` if there are none."""
     if context.opset < _OLDEST_OPSET:
         raise Declined(f"packing needs opset {_OLDEST_OPSET}")
@@ -38,7 +43,8 @@ def find_nodes_to_pack(context: GraphFacts) -> tuple[PaddingAnalysis, PackedNode
     analyses = []
     for padding in (0, 1):
         for value in candidates:
-            analyses.append(PaddingAnalysis(context, PaddingMask(value, padding)).of_one_sequence())
+            analysis = PaddingAnalysis(context, PaddingMask(value, padding), activation_range=activation_range)
+            analyses.append(analysis.of_one_sequence())
 
     if analyses:
         # An input that only chooses what is pooled masks less than the padding mask does.
@@ -66,6 +72,31 @@ def _may_be_mask(context: GraphFacts, value: ir.Value) -> bool:
         return False
     holds_ids = any(node.op_type == "Gather" and index == 1 for node, index in value.uses())
     return context.dims(value)[1] != 1 and not holds_ids
+
+
+def may_have_mask(context: GraphFacts) -> bool:
+    """A quick test that spares most models the analysis, such as a decoder whose mask also covers its cache."""
+    graph = context.model.graph
+    for mask in graph.inputs:
+        if not _may_be_mask(context, mask):
+            continue
+        if not any(_gives_output(node) for node in reachable(mask.consumers(), _readers_of_mask)):
+            continue
+        for node in graph:
+            if possible_layouts(context, mask, node.outputs[0]) and _has_multiply_adds(context, node):
+                return True
+    return False
+
+
+def _readers_of_mask(node: ir.Node) -> Sequence[ir.Node]:
+    """Return the nodes that get a mask from `node`. Positions, which have the same dims, end here."""
+    if node.op_type in _POSITION_READERS:
+        return ()
+    return node.successors()
+
+
+def _gives_output(node: ir.Node) -> bool:
+    return node.op_type not in _POSITION_READERS and any(value.is_graph_output() for value in node.outputs)
 
 
 def _from_matmuls_on(context: GraphFacts, analysis: PaddingAnalysis) -> PackedNodes:

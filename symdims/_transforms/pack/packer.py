@@ -13,12 +13,13 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, private_symbol
 from symdims._graph.walks import is_used
-from symdims._ops.tensor import DataType
 from symdims._rewriter.clone_node import resized, result_of, with_dims
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Operand, Plan, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._transforms.pack.analysis import PaddingAnalysis
+from symdims._transforms.pack.attention_loop import AttentionLoops, bias_of
+from symdims._transforms.pack.indices import PackingIndices
 from symdims._transforms.pack.mask_search import PackedNodes
 from symdims._transforms.pack.positions import computed_positions
 from symdims._transforms.pack.tokens import TokenLayout
@@ -43,17 +44,12 @@ class Packer:
         self._unpacked: dict[ir.Value, Operand] = {}
 
         batch, length = context.dims(analysis.mask.value)
-        computed = computed_positions(self._draft, analysis)
-        coordinates = new("Transpose", new("NonZero", computed), perm=[1, 0])
-        # Counting gives each computed position its own token, and a skipped one the token before it.
-        flat = new("Reshape", new("Cast", computed, to=DataType.INT64.value), ints([-1]))
-        sources = new("Sub", new("CumSum", flat, ints(0)), ints(1), dims=[batch * length])
-        batch_first = _TokenIndices(0, length, coordinates, self._draft.reshape(sources, [batch, length]))
-
-        swapped = new("Gather", coordinates, ints([1, 0]), axis=1)
-        length_first = _TokenIndices(1, batch, swapped, new("Transpose", batch_first.sources, perm=[1, 0]))
-        self._batch_first = batch_first
-        self._length_first = length_first
+        indices = PackingIndices(computed_positions(self._draft, analysis))
+        self._batch_first = _TokenIndices(0, length, indices.coordinates, indices.sources)
+        swapped = new("Gather", indices.coordinates, ints([1, 0]), axis=1)
+        self._length_first = _TokenIndices(1, batch, swapped, new("Transpose", indices.sources, perm=[1, 0]))
+        self._attentions = analysis.attentions
+        self._loops = AttentionLoops(self._draft, analysis.mask, indices)
 
     def plan(self, nodes: PackedNodes) -> Plan:
         """Replace each result of `nodes` by its unpacked twin. The editor drops those that nothing reads."""
@@ -81,7 +77,11 @@ class Packer:
         axes = self._context.axes(node)
         assert axes is not None and output_layouts[0] is not None
         dims = self._packed_dims(node.outputs[0], output_layouts[0])
-        rebuilt = resized(self._draft, node, axes, inputs, dims)
+        if node in self._attentions:
+            bias = bias_of(node)
+            rebuilt = self._loops.plan(node, inputs, None if bias is None else self._unpacked.get(bias, bias))
+        else:
+            rebuilt = resized(self._draft, node, axes, inputs, dims)
         for index, (value, layout) in enumerate(zip(node.outputs, output_layouts)):
             if layout is not None and is_used(value):
                 packed = with_dims(result_of(rebuilt, index), self._packed_dims(value, layout))

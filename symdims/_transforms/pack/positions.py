@@ -9,6 +9,8 @@ These are:
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -18,7 +20,7 @@ from symdims._ops.tensor import DataType
 from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.plan import Operand, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
-from symdims._transforms.mask_proof import PaddingMask
+from symdims._transforms.mask_proof import PaddingMask, constant_pick
 from symdims._transforms.pack.analysis import PaddingAnalysis, Pick
 from symdims._transforms.pack.tokens import TokenAxes, possible_layouts, whole_axes
 
@@ -30,15 +32,20 @@ def computed_positions(builder: PlanBuilder, analysis: PaddingAnalysis) -> Opera
     real = _equals(mask.value, 1 - mask.padding)
     computed = real
     unproved = new("Not", new("Or", padded, real))
-    if analysis.picks:
-        picked = _picked_positions(builder, analysis)
+    picks = analysis.picks
+    if not analysis.needs_real_queries:  # The first position is computed in any case.
+        picks = [pick for pick in picks if not _takes_first_position(builder.context, mask, pick)]
+    if picks:
+        picked = _picked_positions(builder, mask.value, picks)
         if analysis.needs_real_queries:
             # A padded query may see only padded keys, and these may in turn see any other.
             unproved = new("Or", unproved, new("And", picked, padded))
         else:
             computed = new("Or", computed, picked)
-    whole_rows = new("Or", _any_in_row(unproved), new("Not", _any_in_row(real)))
-    computed = new("Or", computed, whole_rows)
+    # A row's highest grade is 1 if it has a real position and no unproved one.
+    grades = new("Where", unproved, np.array(2, np.float32), new("Cast", real, to=DataType.FLOAT.value))
+    is_proved = _equals(new("ReduceMax", grades, axes=[1]), 1)
+    computed = new("Or", computed, new("Not", is_proved))
 
     # A skipped position gets a copy of the last computed one. If that were in another row, a NaN
     # there would spread to this row. So each row computes its first position.
@@ -64,30 +71,29 @@ def along_axes(per_token: Operand, axes: TokenAxes, rank: int) -> Operand:
     return per_token
 
 
-def _equals(mask: ir.Value, number: int) -> Operand:
+def _equals(mask: Operand, number: int) -> Operand:
     # Equal takes few types at old opsets. No other number becomes 0 or 1 in this Cast.
     return new("Equal", new("Cast", mask, to=DataType.FLOAT.value), np.array(number, np.float32))
 
 
-def _any_in_row(flags: Operand) -> Operand:
-    largest = new("ReduceMax", new("Cast", flags, to=DataType.FLOAT.value), axes=[1])
-    return new("Cast", largest, to=DataType.BOOL.value)
+def _takes_first_position(context: GraphFacts, mask: PaddingMask, pick: Pick) -> bool:
+    length = context.dims(mask.value)[1]
+    return constant_pick(context, pick.node, length) == (pick.tokens.positions, 0)
 
 
-def _picked_positions(builder: PlanBuilder, analysis: PaddingAnalysis) -> Operand:
+def _picked_positions(builder: PlanBuilder, mask: ir.Value, picks: Sequence[Pick]) -> Operand:
     """Return booleans of [batch, length] that are true where some node picks.
 
     We number the tokens, and run each picking node on those numbers in place of its data. That needs
     no knowledge of how the node reads its indices.
     """
-    mask = analysis.mask.value
     batch, length = builder.context.dims(mask)
     count = builder.vector([batch * length])
     numbers = new("Range", ints(0), new("Squeeze", count, axes=[0]), ints(1), dims=[batch * length])
     numbered = builder.reshape(numbers, [batch, length])
 
     flags = _filled(count, False)
-    for pick in analysis.picks:
+    for pick in picks:
         node = pick.node
         attributes = {name: attribute.value for name, attribute in node.attributes.items()}
         taken = new(node.op_type, _in_place_of_data(builder, mask, numbered, pick), *node.inputs[1:], **attributes)

@@ -36,7 +36,6 @@ class Record(ABC):
 
     KEY: ClassVar[str]
     FORMAT: ClassVar[int] = 3  # The oldest format of the metadata whose readers know this record.
-    KEEPS_INNER_TENSORS: ClassVar[bool] = True  # Whether a tensor that keeps its name keeps all its elements.
 
     @classmethod
     @abstractmethod
@@ -57,6 +56,10 @@ class Record(ABC):
     def outputs(self, before: Run) -> list[str]:
         """Return the names of the transformed model's outputs, in order."""
         return list(before.outputs)
+
+    def keeps_inner_tensors(self) -> bool:
+        """Return whether a tensor that keeps its name keeps all its elements."""
+        return True
 
     def new_dims(self) -> list[str]:
         """Return the names of the input dims that the model before the transform lacks."""

@@ -18,7 +18,6 @@ class PackRecord(Record):
     """The model skips the positions at which the input `mask` holds the number `padding`."""
 
     KEY = "pack"
-    KEEPS_INNER_TENSORS = False
 
     mask: str
     padding: int
@@ -28,6 +27,8 @@ class PackRecord(Record):
     fills: Mapping[str, float] = field(default_factory=dict)
     # Stored models may promise an output only where these positions are real. None stands for all of them.
     picked: Mapping[str, Sequence[int] | None] = field(default_factory=dict)
+    # In stored models, inner tensors may have their old names although their padded positions have changed.
+    renamed: bool = True
 
     @classmethod
     def from_json(cls, data: Any) -> PackRecord:
@@ -40,14 +41,19 @@ class PackRecord(Record):
         picked: dict[str, list[int] | None] = {}
         for name, positions in dict(data["picked"]).items():
             picked[name] = None if positions is None else list(map(int, positions))
-        return cls(str(data["mask"]), int(data["padding"]), zeroed, fills, picked)
+        return cls(str(data["mask"]), int(data["padding"]), zeroed, fills, picked, bool(data.get("renamed")))
 
     def to_json(self) -> Any:
         zeroed = {name: list(map(list, pairs)) for name, pairs in self.zeroed.items()}
         data = {"mask": self.mask, "padding": self.padding, "zeroed": zeroed, "picked": dict(self.picked)}
+        if self.renamed:
+            data["renamed"] = True
         if self.fills:
             data["fills"] = {name: _json_number(number) for name, number in self.fills.items()}
         return data
+
+    def keeps_inner_tensors(self) -> bool:
+        return self.renamed
 
     def expected(self, feed: Tensors, run: Run) -> Tensors:
         if self.mask not in feed:

@@ -19,7 +19,6 @@ class StreamRecord(Record):
 
     KEY = "stream"
     FORMAT = 4
-    KEEPS_INNER_TENSORS = False
 
     dim: str
     inputs: Mapping[str, int]  # The axis along which each streamed input is cut.
@@ -49,6 +48,9 @@ class StreamRecord(Record):
 
     def to_json(self) -> Any:
         return dataclasses.asdict(self)
+
+    def keeps_inner_tensors(self) -> bool:
+        return False
 
     def expected(self, feed: Tensors, run: Run) -> Tensors:
         """Return what the joined outputs must be, at the positions that are not `hidden`."""

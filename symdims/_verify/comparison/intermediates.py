@@ -52,7 +52,7 @@ class SharedTensors:
         self._pair = pair
         old_graph, new_graph = pair.shapes.model.graph, pair.rewritten.model.graph
         namesakes = []
-        if all(record.KEEPS_INNER_TENSORS for record in pair.transforms.records):
+        if all(record.keeps_inner_tensors() for record in pair.transforms.records):
             by_name = {value.name: value for value in _computed(new_graph)}
             namesakes = [(old, by_name[old.name]) for old in _computed(old_graph) if old.name in by_name]
 

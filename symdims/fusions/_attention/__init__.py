@@ -15,6 +15,8 @@ The modules follow one another in this order:
     bias        gathers all masks into one additive bias
     choice      chooses among the operators that the target takes
     emit        plans the chosen operator and the nodes around it
+
+`padding_mask` comes after all other rewrites, which find a bias easier to follow than the kernel's own mask.
 """
 
 from __future__ import annotations
@@ -27,6 +29,7 @@ from symdims.fusions._attention.choice import plan_fusion, refit_attention, take
 from symdims.fusions._attention.describe import describe
 from symdims.fusions._attention.matching import QUANTIZED_SOFTMAX, match_attention
 from symdims.fusions._attention.nan_checks import check_for_nan
+from symdims.fusions._attention.padding_mask import use_key_padding_mask
 from symdims.fusions._attention.softmax import respell_softmax
 
 
@@ -53,3 +56,4 @@ def report_quantized_attention(context: RewriteContext) -> None:
 
 
 RULES = [respell_softmax, fuse_attention, refit_attention, take_projection_biases, report_quantized_attention]
+LAST_RULES = [use_key_padding_mask]

@@ -1,0 +1,113 @@
+"""Give MultiHeadAttention its key padding mask in place of a bias that only hides keys.
+
+The kernel adds `mask_filter_value` to the scores where that mask is 0, so no tensor of
+[batch, heads, queries, keys] is built. A row of zeros gets the very bias that it had.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from symdims._ops import MOVES
+from symdims._ops.tensor import INTEGER_RANGES, DataType
+from symdims._rewriter.context import GraphFacts, RewriteContext, input_of, on, operand, optional_operand, producer
+from symdims._rewriter.plan import Operand, Plan, new
+from symdims._rewriter.value_ranges import as_two_valued, uniform
+from symdims.fusions._attention.emit import MULTI_HEAD
+from symdims.fusions._attention.masks import ABSORBING
+from symdims.fusions._matching import both_orders
+
+_PROJECTION_BIASES, _KEY_MASK, _BIAS = 3, 4, 5  # These are inputs of MultiHeadAttention.
+
+
+class _KeyMask(NamedTuple):
+    """A bias has the same effect as `Where(is_kept, 0, fill)`, once each row's query is multiplied by a factor."""
+
+    is_kept: Operand  # [batch, keys], booleans.
+    fill: float
+    query_factor: Operand | None = None  # [batch, 1, 1]
+
+
+@on(MULTI_HEAD)
+def use_key_padding_mask(context: RewriteContext) -> Plan | None:
+    """Rewrite `MultiHeadAttention(q, k, v, bias=Expand(b))`, where `b` is of [batch, 1, 1, keys]."""
+    node = context.node
+    has_cache = len(node.outputs) > 1 or any(node.inputs[_BIAS + 1 :])
+    if not context.target.key_padding_mask or has_cache or optional_operand(node, _KEY_MASK):
+        return None
+    expanded = optional_operand(node, _BIAS)
+    bias = input_of(expanded, "Expand")
+    if bias is None or context[bias].dtype is not DataType.FLOAT:
+        return None
+    if node.attributes.get_int("unidirectional", 0):
+        return None
+    if bias.graph is not node.graph:
+        return None  # Each subgraph would compute the mask again.
+    query, key = operand(node, 0), optional_operand(node, 1)
+    if key is None or len(context[query].shape or ()) != 3 or len(context[key].shape or ()) not in (3, 4):
+        return None
+    batch, length, width = context.dims(query)
+    # ONNX Runtime 1.20 misreads the mask unless there are as many queries as keys.
+    if not context.same_dims(bias, (batch, 1, 1, length)) or not context.table.equal(context.dims(key)[-2], length):
+        return None
+    mask = _of_condition(context, bias) or _of_integers(context, bias)
+    if mask is None:
+        return None
+
+    inputs: list[Operand | None] = list(node.inputs[:_KEY_MASK])
+    if mask.query_factor is not None:
+        projection_biases = optional_operand(node, _PROJECTION_BIASES)
+        if projection_biases is not None:  # The query's must be added before the factor.
+            biases = context.array(projection_biases, math.inf)
+            if biases is None or not isinstance(width, int):
+                return None
+            inputs[0] = new("Add", query, biases[:width])
+            inputs[_PROJECTION_BIASES] = np.concatenate([np.zeros(width, biases.dtype), biases[width:]])
+        inputs[0] = new("Mul", inputs[0], mask.query_factor)
+    attributes: dict[str, Any] = {**node.attributes, "mask_filter_value": mask.fill}
+    fused = new(MULTI_HEAD, *inputs, new("Cast", mask.is_kept, to=DataType.INT32.value), **attributes)
+    return context.replace(replace(fused, clone_of=node))
+
+
+def _of_condition(context: GraphFacts, bias: ir.Value) -> _KeyMask | None:
+    """Describe a bias that holds only 0 and one finite negative number."""
+    two_valued = as_two_valued(context, bias)
+    if two_valued is None:
+        return None
+    fill, highest = sorted([two_valued.if_false, two_valued.if_true])
+    if highest != 0 or not -math.inf < fill < 0:
+        return None
+    return _KeyMask(new("Equal", new("Squeeze", bias, axes=[1, 2]), np.array(0, np.float32)), fill)
+
+
+def _of_integers(context: GraphFacts, bias: ir.Value) -> _KeyMask | None:
+    """Describe `(1 - mask) * lowest`, for a mask that may hold any integers.
+
+    Only the keys with the row's highest bias get weight. If that bias is not 0, it absorbs their
+    scores, so that they get equal weights, as from a query of zeros. If it is infinite, the row is NaN.
+    """
+    for factor, multiple in both_orders(producer(bias, "Mul")):
+        fill = uniform(context, factor)
+        if fill is not None and -math.inf < fill <= ABSORBING and _holds_whole_numbers(context, multiple):
+            by_key = new("Squeeze", bias, axes=[1, 2])
+            highest = new("ReduceMax", by_key, axes=[1])
+            zero = np.array(0, np.float32)
+            is_zero = new("Cast", new("Equal", highest, zero), to=DataType.FLOAT.value)
+            query_factor = new("Add", is_zero, new("Sub", highest, highest))
+            return _KeyMask(new("Equal", by_key, highest), fill, new("Unsqueeze", query_factor, axes=[2]))
+    return None
+
+
+def _holds_whole_numbers(context: GraphFacts, value: ir.Value) -> bool:
+    if context[value].dtype in INTEGER_RANGES:
+        return True
+    source = input_of(value, *MOVES, "Cast")
+    if source is not None:
+        return _holds_whole_numbers(context, source)
+    sub = producer(value, "Sub")
+    return sub is not None and uniform(context, operand(sub, 0)) == 1 and _holds_whole_numbers(context, operand(sub, 1))
