@@ -27,11 +27,12 @@ from symdims._transforms.records.stream import StreamRecord
 from symdims._transforms.stream.apply import FIRST_STREAM_OPSET, split
 from symdims._transforms.stream.biases import count_bias_from_the_start
 from symdims._transforms.stream.reach import Reach
+from symdims._transforms.stream.recurrences import drop_zero_state
 from symdims._transforms.stream.timeline import NotStreamable
 from symdims.fusions._attention.softmax import respell_softmax
 
-# These give attention the forms in which it can be proved causal.
-_RESPELLINGS = {"stream": [respell_softmax, count_bias_from_the_start]}
+# These give attention and recurrences the forms in which they can be proved causal.
+_RESPELLINGS = {"stream": [respell_softmax, count_bias_from_the_start, drop_zero_state]}
 
 
 class Streamed(NamedTuple):

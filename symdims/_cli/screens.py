@@ -126,7 +126,10 @@ def savings(report: Report) -> Screen:
     """Lay out the work and the file size, before and after."""
     fields = []
     cost = report.cost
-    if cost is not None and report.streaming and report.cost_after:
+    # Behind a stride or a delay, a step's work has no formula, since it depends on the count so far.
+    if cost is not None and report.streaming and report.cost_after and report.cost_after.macs_is_bound:
+        fields.append(Field("Work", f"{_macs(cost)} multiply-adds, which the steps share"))
+    elif cost is not None and report.streaming and report.cost_after:
         fields.append(Field("Work", f"{_macs(cost)} multiply-adds; a step takes {_macs(report.cost_after)}"))
     elif cost is not None and (cost.macs != 0 or cost.uncounted):
         fields.append(Field("Work", _work(cost, report.cost_after or cost)))

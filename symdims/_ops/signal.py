@@ -6,9 +6,11 @@ from symdims._algebra.expr import Dim
 from symdims._ops.axis_maps import AxisSpec, apart_from, equation
 from symdims._ops.op import Op
 from symdims._ops.registry import (
+    FLAG,
     Trait,
     axis_map,
     contrib,
+    form,
     rule,
 )
 from symdims._ops.tensor import DataType, Tensor, Unknown
@@ -55,7 +57,7 @@ def dft_axes(op: Op, y: Tensor, x: Tensor, length: Tensor | None, axis_input: Te
     return AxisSpec([labels], [labels])
 
 
-@rule("STFT")
+@rule("STFT", known=form(4, onesided=FLAG))
 def stft(op: Op, signal: Tensor, step: Tensor, window: Tensor | None, frame_length: Tensor | None) -> Tensor:
     batch, length = signal.dims[:2]
     frame: Dim | Unknown = length if frame_length is None else frame_length.as_size

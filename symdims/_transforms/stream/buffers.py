@@ -101,13 +101,12 @@ class Signal(NamedTuple):
         shape = self.step.sizes.vector(self.with_length(length))
         return new("ConstantOfShape", shape, value=ir.tensor(np.zeros(1, self.dtype.numpy())))
 
-    def nonempty(self) -> tuple[Operand, Dim]:
-        """Return the piece and its length, with one position of zeros in the place of none."""
-        start, end = self.bounds
+    def nonempty(self) -> Operand:
+        """Return the piece, with one position of zeros in the place of none."""
         if is_never_empty(self.step.reach, self.clock):
-            return self.piece, end - start
-        length = maximum(end - start, 1)
-        return new("Concat", self.piece, self.zeros(length - (end - start)), axis=self.axis), length
+            return self.piece
+        start, end = self.bounds
+        return new("Concat", self.piece, self.zeros(maximum(1 - (end - start), 0)), axis=self.axis)
 
     def window(self, start: Dim, end: Dim, keep: int, stem: str = "window") -> Operand:
         """Return the positions from `start` to `end`, with zeros for those that the tensor does not have.

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._rewriter.context import operand, optional_operand
-from symdims._rewriter.plan import Operand, Planned, ints, new
+from symdims._graph.walks import is_used
+from symdims._rewriter.context import RewriteContext, on, operand, optional_operand
+from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
 from symdims._transforms.stream.buffers import FixedState, Signal, is_never_empty
 from symdims._transforms.stream.reach import Reach, stream_rule
 from symdims._transforms.stream.signals import sole_signal
@@ -67,7 +68,7 @@ def recur(reach: Reach, node: ir.Node) -> Recipe | None:
                 initial.append(new("Where", _is_zero(step, COUNT), given, state.past))
         weights = [optional_operand(node, index) for index in range(1, _LENGTHS)]
         peepholes = node.inputs[_FIRST_STATE + 2 :]
-        inputs = (signal.nonempty()[0], *weights, None, *initial, *peepholes)
+        inputs = (signal.nonempty(), *weights, None, *initial, *peepholes)
         outputs = Planned(node.op_type, inputs, dict(node.attributes), 1 + len(states), None).outputs
 
         y: Operand = outputs[0]
@@ -82,6 +83,21 @@ def recur(reach: Reach, node: ir.Node) -> Recipe | None:
 
     all_steps = reach.along(node.outputs[0], 0, clock.ready) if node.outputs[0].name else Timeline(())
     return Recipe([all_steps, *(Timeline(()) for _ in stems)], build)
+
+
+@on("LSTM", "GRU", "RNN")
+def drop_zero_state(context: RewriteContext) -> Plan | None:
+    """Leave out an initial state of zeros. Where each frame is a row of the batch, its size depends on the length."""
+    node = context.node
+    inputs = list(node.inputs)
+    for index in (_FIRST_STATE, _FIRST_STATE + 1):
+        given = optional_operand(node, index)
+        if given is not None and context[given].fill == 0:
+            inputs[index] = None
+    if inputs == list(node.inputs):
+        return None
+    results = Planned(node.op_type, tuple(inputs), dict(node.attributes), len(node.outputs), None, node).outputs
+    return Plan({old: result for old, result in zip(node.outputs, results) if is_used(old)})
 
 
 def _is_zero(step: StepBuilder, count: Dim) -> Operand:

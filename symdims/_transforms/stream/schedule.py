@@ -16,7 +16,7 @@ from symdims._algebra.expr import Atom, Dim, Kind, Monomial, all_atoms, all_term
 from symdims._rewriter.plan import Operand, ints, new
 from symdims._transforms.stream.building import NodeWriter, SizeBuilder, floor_divided
 
-_LONGEST_INLINE = 4  # A formula with more names and operations goes into the schedule.
+_LONGEST_INLINE = 3  # A formula with more names and operations goes into the schedule.
 _OPERATORS = {Kind.MIN: "Min", Kind.MAX: "Max", Kind.FLOOR_DIV: "Div"}
 
 

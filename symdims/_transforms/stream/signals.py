@@ -82,7 +82,7 @@ def pad(reach: Reach, node: ir.Node) -> Recipe | None:
         signal = Signal.of(step, x, axis, clock)
         start, end = (bound - before for bound in step.bounds(spans[0]))
         if any(others):  # Pad refuses an empty tensor in most modes.
-            piece: Operand = new("Pad", signal.nonempty()[0], step.sizes.vector(others), fill, mode=mode)
+            piece: Operand = new("Pad", signal.nonempty(), step.sizes.vector(others), fill, mode=mode)
             piece = signal.cut(piece, 0, signal.bounds[1] - signal.bounds[0])
             signal = signal._replace(piece=piece, dims=reach.facts.dims(node.outputs[0]))
         if mode != "constant":
@@ -227,22 +227,24 @@ def stack_frames(reach: Reach, node: ir.Node) -> Recipe | None:
 
 @stream_rule("Add", "Sub", "Mul", "Div", "Max", "Min", "Sum", "Mean", "Where", "Concat")
 def align_rates(reach: Reach, node: ir.Node) -> Recipe | None:
-    """The operands run along the same axis, but one gives its positions in groups, as a repeated tensor does."""
+    """The operands run along the same axis, but count it differently, as `seq` and `2*(seq//2)` do in a U-Net."""
     y = node.outputs[0]
-    axes = reach.facts.axes(node)
-    growing = [axis for axis, dim in enumerate(reach.facts.dims(y)) if reach.mentions([dim])]
-    if axes is None or len(growing) != 1 or any(map(reach.is_length, node.inputs)):
+    dims = reach.facts.dims(y)
+    growing = [axis for axis, dim in enumerate(dims) if reach.mentions([dim])]
+    if len(growing) != 1 or any(map(reach.is_length, node.inputs)):
         return None
-    link = axes.follow(axes.outputs[0], factor_of(reach.facts.dims(y), growing[0]))
-    if link is None:
+    from_back = growing[0] - len(dims)
+    if node.op_type == "Concat" and node.attributes.get_int("axis") in (growing[0], from_back):
         return None
     sources = {}
-    for value, factor in zip(operands(node), link.inputs):
+    for value in operands(node):
+        own = reach.facts[value].shape
         if value in reach.timelines:
-            sources[value] = reach.whole_axis(node, value)
-            if factor != factor_of(reach.facts.dims(value), sources[value][0]):
+            axis, clock = sources[value] = reach.whole_axis(node, value)
+            is_aligned = axis - reach.facts[value].rank == from_back
+            if not is_aligned or not reach.facts.table.equal(clock.length, dims[from_back]):
                 return None
-        elif factor is not None:
+        elif own is None or (len(own) >= -from_back and own[from_back] != 1):
             return None
     ready = plain_count(minimum(*(clock.ready for _, clock in sources.values())), reach.dim)
     keeps = {value: keep_for(reach, node, clock, ready, lambda at: at) for value, (_, clock) in sources.items()}

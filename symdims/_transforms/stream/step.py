@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim, exact_quotient, minimum, private_symbol, symbol
+from symdims._algebra.expr import Dim, exact_quotient, maximum, minimum, private_symbol, symbol
 from symdims._algebra.printer import show
 from symdims._errors import SymdimsError
 from symdims._graph.walks import op_name
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import operand
 from symdims._rewriter.plan import Operand, Planned, ints, new
-from symdims._transforms.stream.buffers import Signal, positions_to_keep
+from symdims._transforms.stream.buffers import Signal, is_never_empty, positions_to_keep
 from symdims._transforms.stream.building import NodeWriter
 from symdims._transforms.stream.layouts import cache_layout, is_recomputed, own_layout
 from symdims._transforms.stream.reach import Reach
@@ -26,6 +26,8 @@ from symdims._transforms.stream.trends import is_at_most
 END = 2**63 - 1
 COUNT = private_symbol("count")  # The input positions of all earlier calls.
 LAST = private_symbol("last")  # It is 1 in the last call, and 0 before.
+# These kernels fail on an empty batch, and the recurrent ones end the process. Frames may be their rows.
+_NEED_ROWS = ("LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention", "ConvTranspose", "InstanceNormalization", "DFT")
 
 
 @dataclass
@@ -135,6 +137,9 @@ class StepBuilder:
             inputs = [first, self.sizes.vector(self._repeats(node, spans))]
         if node.op_type == "Resize" and reads_length:
             inputs = [*inputs[:3], self.sizes.vector(self.dims(result, spans))]
+        if node.op_type in _NEED_ROWS and len(spans) == 1 and not self.reach.links(node).mixed:
+            if not is_never_empty(self.reach, spans[0].clock):
+                return self._on_one_at_least(node, inputs, spans[0])
         return Planned(op_name(node), tuple(inputs), dict(node.attributes), len(node.outputs), None).outputs
 
     def state(self, stem: str, dtype: DataType | None, dims: Sequence[Dim]) -> State:
@@ -203,6 +208,27 @@ class StepBuilder:
         assert node is not None
         for output, result in zip(node.outputs, self.reach.recipes[node].build(self, spans)):
             self._values.setdefault((output, spans), self.writer.write(result))
+
+    def _on_one_at_least(self, node: ir.Node, inputs: Sequence[Operand | None], span: Span) -> list[Operand]:
+        """Run a parallel node on one position of zeros if the span is empty, and drop that from its results."""
+        length = self.length(span)
+        padded = maximum(length, 1)
+        operands = list(inputs)
+        for index, (value, piece) in enumerate(zip(node.inputs, inputs)):
+            if value in self.reach.timelines and piece is not None:
+                stored = own_layout(self.reach, value, "rows")
+                signal = Signal.of(self, value, stored.axis, span.clock)
+                signal = signal._replace(piece=stored.arrange(self.sizes, piece, length), dims=stored.dims(0))
+                operands[index] = stored.restore(self.sizes, signal.nonempty(), padded)
+        planned = Planned(op_name(node), tuple(operands), dict(node.attributes), len(node.outputs), None)
+        results: list[Operand] = list(planned.outputs)
+        for index, value in enumerate(node.outputs):
+            if value in self.reach.timelines:
+                stored = own_layout(self.reach, value, "rows")
+                rows = stored.arrange(self.sizes, results[index], padded)
+                due = new("Slice", rows, ints([0]), self.sizes.size(length), ints([stored.axis]))
+                results[index] = stored.restore(self.sizes, due, length)
+        return results
 
     def _repeats(self, node: ir.Node, spans: Spans) -> list[Dim]:
         """Return the second input of an Expand or a Tile. Along a time axis, it repeats a single position."""

@@ -31,8 +31,12 @@ class SlidingWindow(NamedTuple):
     def first_read(self, position: Dim) -> Dim:
         return position * self.stride - self.before
 
+    def complete(self, source: Clock) -> Dim:
+        """Count the windows that the final positions of `source` fill."""
+        return (source.ready + self.before - self.extent) // self.stride + 1
+
     def ready(self, reach: Reach, source: Clock) -> Dim:
-        return plain_count((source.ready + self.before - self.extent) // self.stride + 1, reach.dim)
+        return plain_count(self.complete(source), reach.dim)
 
     def reads(self, step: StepBuilder, span: Span) -> tuple[Dim, Dim]:
         """Return the bounds of what a span reads. No kernel takes less than one window."""
@@ -98,13 +102,38 @@ def convolve(reach: Reach, node: ir.Node) -> Recipe:
         x, clock = zeros.source, zeros.clock
     ready = window.ready(reach, clock)
     keep = keep_for(reach, node, clock, ready, window.first_read)
-    skips_positions = not is_at_most(window.first_read(ready), clock.ready, reach.dim)
+    # A piece needs no trimming if no stride skips its start, and every window that it completes is due.
+    starts_in_state = is_at_most(window.first_read(ready), clock.ready, reach.dim)
+    reads_whole_piece = starts_in_state and is_at_most(window.complete(clock), ready, reach.dim)
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         signal = Signal.of(step, x, axis, clock)
-        read = signal.window if skips_positions else signal.leading_window
+        read = signal.leading_window if reads_whole_piece else signal.window
         inputs = (read(*window.reads(step, spans[0]), keep), *node.inputs[1:])
         return [_due(signal, Planned("Conv", inputs, window.attributes, 1, None), spans[0])]
+
+    return Recipe([reach.along(node.outputs[0], axis, ready)], build)
+
+
+@stream_rule("STFT")
+def transform_frames(reach: Reach, node: ir.Node) -> Recipe | None:
+    """A frame is a window without padding."""
+    x, axis, clock = sole_signal(reach, node)
+    weights, length = optional_operand(node, 2), optional_operand(node, 3)
+    extent = length and reach.facts[length].fill
+    if weights is not None and reach.facts[weights].static:
+        extent = reach.facts[weights].size
+    stride = reach.facts[operand(node, 1)].fill
+    if axis != 1 or not isinstance(extent, int) or not isinstance(stride, int):
+        return None
+    window = SlidingWindow(extent, stride, 0, dict(node.attributes))
+    ready = window.ready(reach, clock)
+    keep = keep_for(reach, node, clock, ready, window.first_read)
+
+    def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
+        signal = Signal.of(step, x, axis, clock)
+        inputs = (signal.window(*window.reads(step, spans[0]), keep), *node.inputs[1:])
+        return [_due(signal, Planned("STFT", inputs, window.attributes, 1, None), spans[0])]
 
     return Recipe([reach.along(node.outputs[0], axis, ready)], build)
 
@@ -174,23 +203,28 @@ def overlap_and_add(reach: Reach, node: ir.Node) -> Recipe:
     sums_clock = Clock(clock.length * stride, clock.ready * stride)
     held = keep_for(reach, node, sums_clock, ready, lambda position: position + before)
     tail = max(overhang, 0)
+    shared = held + tail  # The sums of one call begin with so many positions of the call before.
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         signal = Signal.of(step, x, axis, clock)
         result = signal._replace(dims=reach.facts.dims(y))
         first, behind = signal.bounds
-        piece, length = signal.nonempty()
-        sums: Operand = Planned("ConvTranspose", (piece, node.inputs[1]), attributes, 1, None)
+        sums: Operand = Planned("ConvTranspose", (signal.nonempty(), node.inputs[1]), attributes, 1, None)
         if held or stride + tail > extent:
             sums = new("Concat", result.zeros(held), sums, result.zeros(stride + tail - extent), axis=axis)
-        if held + tail:
-            state = FixedState(step, "overlap", signal.dtype, result.with_length(held + tail))
-            sums = new("Add", sums, new("Concat", state.past, result.zeros(length * stride), axis=axis))
+        start, end = (bound + before + held - first * stride for bound in step.bounds(spans[0]))
+        due = result.cut(sums, start, end)
+        if shared:
+            state = FixedState(step, "overlap", signal.dtype, result.with_length(shared))
+            head = new("Add", result.cut(sums, 0, shared), state.past)
+
+            def completed(start: Dim, end: Dim) -> Operand:
+                rest = result.cut(sums, maximum(start, shared), end)
+                return new("Concat", result.cut(head, start, end), rest, axis=axis)
+
+            due = completed(start, end)
             moved = (behind - first) * stride
-            state.hand_on(result.cut(sums, moved, moved + held + tail))
-        start, end = step.bounds(spans[0])
-        offset = before + held - first * stride
-        due = result.cut(sums, start + offset, end + offset)
+            state.hand_on(completed(moved, moved + shared))
         bias = optional_operand(node, 2)
         if bias is None:
             return [due]

@@ -15,7 +15,7 @@ def signal(body, **weights):
     return parse(f"g (float[batch,4,seq] x) => (float[?,?,?] y) {{ {body} }}", 18, **weights)
 
 
-@pytest.mark.parametrize(("name", "axis"), [("ahead_codec.ts", 2), ("wavenet.dynamo", 2), ("denoiser_gru.ts", 1)])
+@pytest.mark.parametrize(("name", "axis"), [("ahead_vocoder.ts", 2), ("wavenet.dynamo", 2), ("denoiser_gru.ts", 1)])
 def test_exports(name, axis):
     _, step = check_stream(load(f"causal/{name}"), stored_feeds(f"causal/{name}")[0], axis=axis, target="cpu")
     assert ("last" in interface(step)) == name.startswith("ahead")
@@ -41,7 +41,7 @@ def test_each_leak_is_refused(leak):
     refusal(chain.model(LEAKS[leak](chain, chain.same_conv("x"))))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(1, 7))
 def test_generated_chains_are_right_or_refused(seed):
     model, names = draw(seed)
     outcome = judge(model, lengths=(1, 24))
@@ -73,6 +73,37 @@ def test_a_multiple_is_a_constraint_on_the_total_only():
     model = signal(body, pairs=[0, -1, 8])
     once, step = check_stream(model, feed(model, batch=2, seq=10))
     assert symdims.verify(model, (once, step))
+
+
+FRAMES_AS_ROWS = """t = Transpose<perm=[2,0,1]>(d) rows = Reshape(t, flat) bins = Transpose<perm=[1,0,2]>(rows)
+    count = Shape<end=1>(rows) size = Concat<axis=0>(two, count, one) zeros = ConstantOfShape(size)
+    both = GRU<hidden_size=1, direction="bidirectional">(bins, gates, gates, "", "", zeros)
+    sum = ReduceSum<keepdims=0>(both, inner) batch = Shape<end=1>(x) back = Concat<axis=0>(four, any, batch)
+    split = Reshape(sum, back) y = Transpose<perm=[2,0,1]>(split)"""
+OTHER_FORMS = {
+    "a prefix that is longer than the delay": "c = Conv<pads=[9,0]>(d, w) y = Conv(c, w)",
+    "a U-Net": """p = MaxPool<kernel_shape=[2], strides=[2]>(d) u = Resize(p, "", double) y = Concat<axis=1>(d, u)""",
+    "time as a height": """i = Unsqueeze(d, one) t = Transpose<perm=[0,1,3,2]>(i) p = Pad<mode="edge">(t, frame)
+        c = Conv<pads=[1,1,0,1], strides=[1,2]>(p, square) a = AveragePool<kernel_shape=[2,2], pads=[1,1,0,0]>(c)
+        u = ConvTranspose<strides=[2,2]>(a, square) s = Squeeze(u, one) y = Transpose<perm=[0,2,1]>(s)""",
+    "cubic": """i = Unsqueeze(d, one) u = Resize<mode="cubic">(i, "", triple) y = Squeeze(u, one)""",
+    "more channels by sizes": """s = Shape(d) m = Mul(s, wider) y = Resize(d, "", "", m)""",
+    "an STFT": """m = ReduceMean<keepdims=0>(d, one) f = STFT(m, hop, taper) p = ReduceL2<keepdims=0>(f, any)
+        y = Transpose<perm=[0,2,1]>(p)""",
+    "frames as the rows of a recurrence": FRAMES_AS_ROWS,
+}
+FORM_CONSTANTS = {
+    **{"w": (4, 4, 3), "delay": (4, 4, 5), "square": (1, 1, 2, 3), "gates": (2, 3, 1), "taper": (4,)},
+    **{"one": [1], "two": [2], "four": [4], "any": [-1], "inner": [1, 3], "flat": [-1, 4, 1], "hop": np.int64(3)},
+    **{"frame": [0, 0, 1, 1, 0, 0, 2, 0], "wider": [1, 2, 1]},
+    **{"double": np.float32([1, 1, 2]), "triple": np.float32([1, 1, 1, 3])},
+}
+
+
+@pytest.mark.parametrize("form", OTHER_FORMS)
+def test_other_forms_behind_a_delay(form):
+    model = signal(f"d = Conv<pads=[1,3]>(x, delay) {OTHER_FORMS[form]}", **FORM_CONSTANTS)
+    assert judge(model, lengths=(2, 14)) == "right"
 
 
 def test_an_inspection_gives_the_look_ahead():
