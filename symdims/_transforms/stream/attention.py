@@ -14,13 +14,15 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from symdims._algebra.expr import maximum
 from symdims._graph.walks import is_used, op_name, reachable
 from symdims._ops.axis_maps import Factor, factor_of
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import operand, optional_operand, producer
-from symdims._rewriter.plan import Operand, new
+from symdims._rewriter.plan import Operand, ints, new
 from symdims._rewriter.value_ranges import ONE, ZERO, exactly
 from symdims._transforms.mask_proof import ACTIVATIONS, Elements, IndexRole, MaskProver, PaddingMask, outweighs
+from symdims._transforms.stream.buffers import is_never_empty
 from symdims._transforms.stream.layouts import source_input
 from symdims._transforms.stream.reach import Reach, stream_rule
 from symdims._transforms.stream.step import StepBuilder
@@ -126,7 +128,19 @@ def fused_attention(reach: Reach, node: ir.Node) -> Recipe | None:
         if is_causal:
             inputs[mask_index] = _with_causal_mask(step, node, mask, inputs[mask_index], spans[0])
         attributes: dict[str, Any] = {name: attribute for name, attribute in node.attributes.items() if name != flag}
-        return [new(op_name(node), *inputs, **attributes)]
+        if not is_standard or is_never_empty(reach, spans[0].clock):
+            return [new(op_name(node), *inputs, **attributes)]
+
+        # The kernel fails without a query. One position of zeros then stands in, and its result is dropped.
+        length = step.length(spans[0])
+        spare = maximum(1 - length, 0)
+        in_mask = [-2, -1] if is_causal else [-1 if is_key else -2 for is_key in mask_axes]
+        for index, grown in enumerate([[-2], [-2], [-2], in_mask]):
+            if grown:
+                pads = step.sizes.vector([0] * len(grown) + [spare] * len(grown))
+                inputs[index] = new("Pad", inputs[index], pads, None, ints(grown))
+        attended = new("Attention", *inputs, **attributes)
+        return [new("Slice", attended, ints([0]), step.sizes.size(length), ints([-2]))]
 
     result = reach.along(node.outputs[0], reach.facts[node.outputs[0]].rank - 2, axes[0].ready)
     return _with_padding(Recipe([result], build), _prove(reach, node, hides))

@@ -6,7 +6,7 @@ import pytest
 import symdims
 from symdims._algebra.expr import maximum, minimum, substitute, symbol
 from symdims._transforms.stream.trends import largest, plain_count
-from tests.support import feed, load, op_counts, parse, stored_feeds
+from tests.support import NEWEST_OPSET, feed, load, op_counts, parse, stored_feeds
 from tests.transforms.stream.random_signals import BLOCKS, LEAKS, Chain, draw, judge
 from tests.transforms.stream.support import check_stream, interface, refusal
 
@@ -104,6 +104,13 @@ FORM_CONSTANTS = {
 def test_other_forms_behind_a_delay(form):
     model = signal(f"d = Conv<pads=[1,3]>(x, delay) {OTHER_FORMS[form]}", **FORM_CONSTANTS)
     assert judge(model, lengths=(2, 14)) == "right"
+
+
+@pytest.mark.skipif(NEWEST_OPSET < 23, reason="the runtime has no Attention")
+def test_the_attention_operator_behind_a_delay():
+    text = """g (float[batch,4,seq] x) => (float[?,?,?] y) { d = Conv<pads=[1,3]>(x, w) t = Transpose<perm=[0,2,1]>(d)
+        a = Attention<is_causal=1, q_num_heads=1, kv_num_heads=1>(t, t, t) y = Transpose<perm=[0,2,1]>(a) }"""
+    assert judge(parse(text, 23, w=(4, 4, 5)), lengths=(2, 9)) == "right"
 
 
 def test_an_inspection_gives_the_look_ahead():
