@@ -14,6 +14,7 @@ from symdims._cost.units import in_bytes
 from symdims._files import once_path
 from symdims._ort.targets import CPU
 from symdims._report.records import Cost, FreshDim, Hint, NearMiss, NodeRef, Port, Report, Shape, Streaming
+from symdims._verify.result import at_sizes
 
 _MAX_ROWS = 8
 _MAX_EXAMPLES = 3
@@ -103,7 +104,10 @@ def summary(name: str, report: Report) -> Screen:
 
 def remarks(report: Report) -> list[str]:
     """Return the notes and the advice of these screens, for the page."""
-    texts = list(_notes(report))
+    texts = [*_baked_dims(report), *_notes(report)]
+    for check in report.input_checks:
+        if check.failure is not None:
+            texts.append(f"Your input fails {at_sizes(check.sizes)}: {check.failure}")
     if report.fit is not None:
         sizes = ", ".join(f"{name}={size}" for name, size in report.fit.sizes.items())
         how = "measured" if report.fit.measured else "extrapolated"

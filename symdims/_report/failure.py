@@ -47,12 +47,6 @@ class SizesRefused(SymdimsError):
         return SymdimsError, (str(self),)  # A worker process must be able to send it to its parent.
 
 
-def node_demands(inferred: Inference) -> list[Fact]:
-    """Return what each node itself demands, in the nodes' order. At any sizes, the first that is false fails."""
-    first_pass = FirstPass(inferred.model, inferred.user_assumptions)
-    return [fact for fact in first_pass.facts if fact.basis is Basis.DEMANDED]
-
-
 def first_failure(inferred: Inference, sizes: Mapping[str, int], shapes: InputShapes | None = None) -> Failure | None:
     """Return why the model refuses these sizes of its input dims, or None if no shape stands against them.
 

@@ -71,6 +71,19 @@ def test_a_freed_dim_is_verified_by_expected_outputs_at_another_size():
     assert symdims.verify(model, pinned, arrays | {"=y": y}, dims={"seq": 12}).status == "verified"
 
 
+@pytest.mark.parametrize(
+    ("bias", "is_learned"),
+    [
+        ([0.07, -0.71, 1.02, 0.48, 0.16, -0.72, -0.69, -0.4], True),
+        ([0.1, -0.1, 10, -10, 0.1, -0.1, 10, -10], False),
+        ([-0.1, 0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6], False),
+    ],
+)
+def test_a_bias_may_spell_the_size_by_chance(bias, is_learned):
+    model = traced(10, "p = MatMul(x, w) h = Add(p, bias)", w=(8, 8), bias=np.array(bias, np.float32))
+    assert bool(symdims.analyze(model).report.baked_dims) == is_learned
+
+
 def test_a_pin_of_the_user_is_no_mistake():
     assert symdims.analyze(traced(10), dims={"seq": 10}).report.baked_dims == ()
 

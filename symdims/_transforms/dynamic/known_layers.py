@@ -18,6 +18,8 @@ PIXEL_SCALES = (255, 127.5)
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Cast")
 _AROUND_SCORES = (*_ARITHMETIC, "Sqrt", "Where", "Transpose", "Reshape", "Expand", "Concat", "Slice", "Neg")
 _COUNTING = (*_ARITHMETIC, "Mod", "Where", "Gather")
+_WITH_BIAS = ("Gemm", "Conv", "ConvTranspose", "LayerNormalization", "BatchNormalization")
+_MIN_LEARNED = 5  # A box has four numbers, and each may come from the image's size.
 _GELU = (2, math.sqrt(2), 0.044715, math.sqrt(2 / math.pi))
 
 
@@ -41,6 +43,8 @@ class KnownLayers:
         numbers = array.ravel()
         if is_angle(node) and array.size > 1 and numbers[0] == 1 and (np.diff(numbers) < 0).all():
             return "the first of some frequencies"
+        if _takes_bias(node) and _looks_learned(array):
+            return "the first number of a learned bias"
         for expected, meaning in self._expected[node].items():
             if array.size == 1 and np.isclose(numbers, [expected, 1 / expected], 1e-3, 0).any():
                 return meaning
@@ -91,6 +95,20 @@ class KnownLayers:
 def is_angle(node: ir.Node) -> bool:
     """Return True if the node multiplies positions by frequencies, for a Sin and a Cos."""
     return node.op_type == "Mul" and {"Sin", "Cos"} <= {user.op_type for user in node.successors()}
+
+
+def _takes_bias(node: ir.Node) -> bool:
+    if node.op_type == "Add":
+        return any(source.op_type == "MatMul" for source in node.predecessors())
+    return node.op_type in _WITH_BIAS
+
+
+def _looks_learned(array: NDArray[Any]) -> bool:
+    """Return True for a vector of many unlike numbers, of both signs and in no order. Sizes give no such vector."""
+    if array.ndim != 1 or array.dtype.kind != "f" or len(np.unique(np.abs(array))) < _MIN_LEARNED:
+        return False
+    steps = np.diff(array)
+    return bool(array.min() < 0 < array.max() and steps.min() < 0 < steps.max())
 
 
 def _upstream(start: ir.Node, through: Collection[str]) -> list[ir.Node]:
