@@ -61,7 +61,7 @@ def on_integers(node, dtype="INT32"):
         ("y = LogSoftmax<axis=-3>(x)", 13, 11),
         ("y = ReduceMean(x, last)", 18, 17),
         ("y = ReduceSum(x, none)", 13, 11),
-        ("y = ReduceSum<noop_with_empty_axes=1>(x)", 13, 11),
+        ("y = ReduceSum<noop_with_empty_axes=1>(x, none)", 13, 11),
         ("a, y = Split<axis=1, num_outputs=2>(x)", 18, 11),
         ("a, y = Split<axis=3, num_outputs=2>(x)", 18, 13),
         ("a, b = Split<axis=2, num_outputs=2>(x) y = Concat<axis=2>(b, a)", 18, 13),
@@ -98,7 +98,11 @@ def test_an_older_opset_computes_the_same(body, old, new):
 
 def test_a_norm_keeps_its_digits_where_the_mean_is_large():
     model = graph("y = LayerNormalization(x, w)", 17, w=(5,))
-    converted(model, 13, [{"x": feed(model, n=2, h=3)["x"] + np.float32(300)}], tolerance=1e-3)
+    x = feed(model, n=2, h=3)["x"]
+    # A shift changes nothing, but the kernel of ONNX Runtime 1.20 loses digits on it.
+    (expected,) = session(model).run(None, {"x": x})
+    (found,) = session(symdims.optimize(model, target="onnx", opset=13)).run(None, {"x": x + np.float32(300)})
+    np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("allow_empty", [False, True])
