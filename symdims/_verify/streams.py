@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from symdims._verify.comparison.differences import has_content
+from symdims._inference.assumptions import declared_shapes
+from symdims._verify.comparison.differences import has_content, uniform_value
 from symdims._verify.comparison.judging import Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.budget import Budget
-from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.feeds import UNKNOWN, Feed
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.pieces import StreamedModels
 from symdims._verify.result import Verification, at_sizes, up_to_sizes
@@ -61,7 +62,7 @@ def compare_pieces(
                     return Verification("mismatch", f"{finding.text} {where}", (trial.sizes,), finding.error)
                 findings.append(finding)
             compared.append(trial)
-    return _verdict(models, compared, findings)
+    return _verdict(models, pair, compared, findings)
 
 
 def _is_plain(trial: Trial) -> bool:
@@ -87,14 +88,34 @@ def _without_padded(models: StreamedModels, trial: Trial, joined: Feed) -> list[
     return outputs
 
 
-def _verdict(models: StreamedModels, compared: Sequence[Trial], findings: Sequence[Finding]) -> Verification:
+def _verdict(
+    models: StreamedModels, pair: ModelPair, compared: Sequence[Trial], findings: Sequence[Finding]
+) -> Verification:
     sizes = tuple(trial.sizes for trial in compared)
     error = max((finding.error or 0.0 for finding in findings), default=None)
-    telling = [trial for trial in compared if models.length(trial.feed) > 1 and any(map(has_content, trial.expected))]
-    if not telling:
-        return Verification("not verified", "no input was long enough to be cut and to give an output", sizes, error)
-    for finding in findings:
-        if finding.grade is Grade.UNCLEAR:
-            return Verification("not verified", f"{finding.text}, as does the original's own noise", sizes, error)
+    for doubt in _doubts(models, pair, compared, findings):
+        if doubt:
+            return Verification("not verified", doubt, sizes, error)
     message = f"the pieces match the whole in {len(findings)} ways of cutting inputs {up_to_sizes(sizes)}"
     return Verification("verified", f"{message} (largest error {error:.2g})", sizes, error)
+
+
+def _doubts(
+    models: StreamedModels, pair: ModelPair, compared: Sequence[Trial], findings: Sequence[Finding]
+) -> Iterator[str | None]:
+    """Yield the reasons why matching outputs may not show that the step is right."""
+    complete = [trial for trial in compared if all(output is not UNKNOWN for output in trial.expected)]
+    inputs = declared_shapes(pair.rewritten.model.graph.inputs)
+    for record in pair.transforms.records:
+        yield record.unconfirmed([trial.feed for trial in complete], inputs)
+
+    outputs = [output for trial in complete if models.length(trial.feed) > 1 for output in trial.expected]
+    outputs = list(filter(has_content, outputs))
+    numbers = set(map(uniform_value, outputs))
+    if not outputs:
+        yield "no input was long enough to be cut and to give an output"
+    elif len(numbers) == 1 and None not in numbers:
+        yield "the original's outputs are one number on every input that was tried"
+    for finding in findings:
+        if finding.grade is Grade.UNCLEAR:
+            yield f"{finding.text}, as does the original's own noise"

@@ -27,9 +27,13 @@ _MULTIPLIES = ("MatMul", "Einsum", *_FUSED)
 
 
 class Stored(NamedTuple):
-    """A tensor is reshaped to `parts` and transposed by `perm`. A None stands for its positions."""
+    """To be stored, a tensor is reshaped to its parts and then transposed by `perm`.
 
-    stem: str
+    Keys of `[4*batch, 8, seq]` have the groups `[[batch, 4], [8], [None]]`, where None stands for the
+    positions, and the perm `[0, 1, 3, 2]`.
+    """
+
+    stem: str  # The stored tensor is named after this.
     groups: Sequence[Sequence[Dim | None]]  # The parts of each axis of the tensor.
     perm: Sequence[int]
 
@@ -72,16 +76,21 @@ def is_recomputed(facts: GraphFacts, value: ir.Value) -> bool:
 
 
 def _is_repeated(value: ir.Value) -> bool:
-    while node := producer(value, *_REARRANGES):
-        value = operand(node, 0)
-    return producer(value, *REPEATS) is not None
+    return producer(_sources(value, *_REARRANGES)[-1], *REPEATS) is not None
+
+
+def _sources(value: ir.Value, *ops: str) -> list[ir.Value]:
+    """Return `value` and the first inputs that lead to it, as long as these operators compute them."""
+    chain = [value]
+    while node := producer(chain[-1], *ops):
+        chain.append(operand(node, 0))
+    return chain
 
 
 def source_input(value: ir.Value) -> ir.Value | None:
     """Return the input of the model that `value` only rearranges or casts, if there is one."""
-    while node := producer(value, *_REARRANGES, "Cast"):
-        value = operand(node, 0)
-    return value if value.is_graph_input() else None
+    source = _sources(value, *_REARRANGES, "Cast")[-1]
+    return source if source.is_graph_input() else None
 
 
 def _is_input_mask(facts: GraphFacts, value: ir.Value) -> bool:
@@ -140,9 +149,7 @@ def role_in_attention(value: ir.Value) -> str | None:
 
 
 def _leads_to(value: ir.Value, result: ir.Value | None) -> bool:
-    while result is not value and (node := producer(result, *REPEATS, *_REARRANGES, "Mul", "Div")):
-        result = node.inputs[0]
-    return result is value
+    return result is not None and value in _sources(result, *REPEATS, *_REARRANGES, "Mul", "Div")
 
 
 class _Part(NamedTuple):

@@ -318,6 +318,21 @@ def test_it_composes_with_a_freed_batch():
     assert max(sizes["n"] for sizes in result.sizes) > 1
 
 
+def test_a_freed_length_is_not_verified_by_streaming_it():
+    model = load("causal/minigpt_early.ts14")
+    del model.graph.value_info[:]
+    for info in (*model.graph.input, *model.graph.output):
+        info.type.tensor_type.shape.dim[1].dim_value = 13
+    result = symdims.verify(model, symdims.stream(model, "seq", dynamic_axes={"input_ids": {1: "seq"}}))
+    assert result.status == "not verified"
+    assert "only takes seq=13" in result.message
+
+
+def test_outputs_that_never_move_verify_nothing():
+    model = decoder(by_ranges(), "size = Abs(h2) down = Neg(size) y = Relu(down)")
+    assert symdims.verify(model, symdims.stream(model, "seq")).status == "not verified"
+
+
 def test_the_original_is_left_as_it_is():
     model = ir.from_proto(CAUSAL["ranges"])
     before = ir.to_proto(model)
