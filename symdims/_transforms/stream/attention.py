@@ -8,6 +8,7 @@ attention must be proved to hide the padded keys from real queries.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -21,7 +22,15 @@ from symdims._ops.tensor import DataType
 from symdims._rewriter.context import operand, optional_operand, producer
 from symdims._rewriter.plan import Operand, ints, new
 from symdims._rewriter.value_ranges import ONE, ZERO, exactly
-from symdims._transforms.mask_proof import ACTIVATIONS, Elements, IndexRole, MaskProver, PaddingMask, outweighs
+from symdims._transforms.mask_proof import (
+    ACTIVATIONS,
+    Elements,
+    IndexRole,
+    MaskProver,
+    PaddingMask,
+    elements,
+    outweighs,
+)
 from symdims._transforms.stream.buffers import is_never_empty
 from symdims._transforms.stream.layouts import source_input
 from symdims._transforms.stream.reach import Reach, stream_rule
@@ -52,7 +61,10 @@ def weigh_keys(reach: Reach, node: ir.Node) -> Recipe | None:
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         if spans[1:] not in ((), (Span(spans[0].clock, with_past=True),)):
             raise NotStreamable(node, "has its weights read for other keys than those so far")
-        return recipe.build(step, spans)
+        results = recipe.build(step, spans)
+        if node.op_type == "Softmax" and _may_become_nan(reach, padding, scores, queries.factor, keys.factor):
+            return [_without_nan(step, results[0], scores)]
+        return results
 
     return _with_padding(Recipe(recipe.timelines, build), padding)
 
@@ -107,9 +119,7 @@ def fused_attention(reach: Reach, node: ir.Node) -> Recipe | None:
         is_flagged = is_causal and role is IndexRole.LATER
         if mask is None:
             return is_flagged
-        dims = reach.facts.dims(mask)
-        queries = factor_of(dims, len(dims) - 2) if len(dims) > 1 else None
-        keys = factor_of(dims, len(dims) - 1)
+        queries, keys = _last_two_axes(reach, mask)
         if not is_flagged:
             return prover.hides(mask, _elements(reach, mask, queries, keys, role), ACTIVATIONS)
         own = prover.range_of(mask, _elements(reach, mask, queries, keys, IndexRole.REAL))
@@ -117,6 +127,8 @@ def fused_attention(reach: Reach, node: ir.Node) -> Recipe | None:
         if dtype is None or not dtype.is_floating_point():
             return own == ONE
         return outweighs(own, exactly(float(dtype.min)), ACTIVATIONS)  # A kernel masks with the lowest number.
+
+    padding = _prove(reach, node, hides)
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         so_far = Span(spans[0].clock, with_past=True)
@@ -128,22 +140,63 @@ def fused_attention(reach: Reach, node: ir.Node) -> Recipe | None:
         if is_causal:
             inputs[mask_index] = _with_causal_mask(step, node, mask, inputs[mask_index], spans[0])
         attributes: dict[str, Any] = {name: attribute for name, attribute in node.attributes.items() if name != flag}
-        if not is_standard or is_never_empty(reach, spans[0].clock):
-            return [new(op_name(node), *inputs, **attributes)]
-
-        # The kernel fails without a query. One position of zeros then stands in, and its result is dropped.
-        length = step.length(spans[0])
-        spare = maximum(1 - length, 0)
-        in_mask = [-2, -1] if is_causal else [-1 if is_key else -2 for is_key in mask_axes]
-        for index, grown in enumerate([[-2], [-2], [-2], in_mask]):
-            if grown:
-                pads = step.sizes.vector([0] * len(grown) + [spare] * len(grown))
-                inputs[index] = new("Pad", inputs[index], pads, None, ints(grown))
-        attended = new("Attention", *inputs, **attributes)
-        return [new("Slice", attended, ints([0]), step.sizes.size(length), ints([-2]))]
+        attended: Operand = new(op_name(node), *inputs, **attributes)
+        if is_standard and not is_never_empty(reach, spans[0].clock):
+            in_mask = [-2, -1] if is_causal else [-1 if is_key else -2 for is_key in mask_axes]
+            attended = _attend_even_if_empty(step, inputs, attributes, in_mask, spans[0])
+        if mask is not None and not is_causal and _may_become_nan(reach, padding, mask, *_last_two_axes(reach, mask)):
+            attended = _without_nan(step, attended, node.outputs[0])
+        return [attended]
 
     result = reach.along(node.outputs[0], reach.facts[node.outputs[0]].rank - 2, axes[0].ready)
-    return _with_padding(Recipe([result], build), _prove(reach, node, hides))
+    return _with_padding(Recipe([result], build), padding)
+
+
+def _attend_even_if_empty(
+    step: StepBuilder, inputs: Sequence[Operand | None], attributes: dict[str, Any], in_mask: list[int], queries: Span
+) -> Operand:
+    """The standard kernel fails without a query. One position of zeros then stands in, and its result is dropped.
+
+    `in_mask` lists the time axes of the mask.
+    """
+    length = step.length(queries)
+    spare = maximum(1 - length, 0)
+    padded = list(inputs)
+    for index, grown in enumerate([[-2], [-2], [-2], in_mask]):
+        if grown:
+            pads = step.sizes.vector([0] * len(grown) + [spare] * len(grown))
+            padded[index] = new("Pad", inputs[index], pads, None, ints(grown))
+    attended = new("Attention", *padded, **attributes)
+    return new("Slice", attended, ints([0]), step.sizes.size(length), ints([-2]))
+
+
+def _last_two_axes(reach: Reach, mask: ir.Value) -> tuple[Factor | None, Factor]:
+    """Return the axes of the queries and of the keys in a fused operator's mask."""
+    dims = reach.facts.dims(mask)
+    queries = factor_of(dims, len(dims) - 2) if len(dims) > 1 else None
+    return queries, factor_of(dims, len(dims) - 1)
+
+
+def _may_become_nan(
+    reach: Reach, padding: PaddingMask | None, scores: ir.Value, queries: Factor | None, keys: Factor
+) -> bool:
+    """Return whether a padded query may have only scores of -inf so far, and finite ones later.
+
+    The original then gives it a number. A step would give NaN, which a weight of 0 does not hide.
+    """
+    if padding is None:
+        return False
+    prover = reach.prover(padding)
+    row = elements(row=reach.rows.get(scores))
+    own = prover.range_of(scores, row | elements(padded=queries) | elements(padded=keys))
+    later = prover.range_of(scores, _elements(reach, scores, queries, keys, IndexRole.LATER))
+    return own.low == -math.inf and later.high > -math.inf
+
+
+def _without_nan(step: StepBuilder, x: Operand, like: ir.Value) -> Operand:
+    dtype = step.facts[like].dtype
+    assert dtype is not None
+    return new("Where", new("IsNaN", x), np.zeros((), dtype.numpy()), x)
 
 
 def _position_axis(reach: Reach, value: ir.Value | None) -> TimeAxis | None:

@@ -247,6 +247,15 @@ def test_what_a_padded_query_has_seen_may_not_reach_real_positions():
     assert "MatMul 'y' reads padded positions" in refusal(padded(third_layer))
 
 
+def test_a_padded_query_gets_no_nan_for_lack_of_later_keys():
+    """Padding is -inf and the future only very low, so in the original such a query finds a later key."""
+    mask = f"""{POSITIONS} earlier = LessOrEqual(columns, rows) flags = Cast<to=9>(mask) real = Unsqueeze(flags, at1)
+        \nkept = Where(earlier, scores, fill) masked = Where(real, kept, never)"""
+    model = decoder(mask, inputs=", int64[batch,seq] mask", never=np.float32(-np.inf))
+    for target in "onnx", "cpu":
+        check_stream(model, padded_feed(model), real=lambda feed: feed["mask"] == 1, target=target)
+
+
 def test_padded_positions_that_are_zeroed_may_be_read():
     zeroed = "floats = Cast<to=1>(mask) gate = Unsqueeze(floats, at2) clean = Mul(h2, gate) y = CumSum(clean, one)"
     model = padded(zeroed, at2=[2])
