@@ -204,18 +204,18 @@ def draw(seed):
     return chain.model(x), names
 
 
-def judge(model, lengths=(1, 2, 5, 24, 31), **options):
-    """Return "right" or the reason for a refusal. A wrong result raises."""
+def judge(model, cases=((2, (9,)), (26, (1, 1, 3, 1, 5))), **options):
+    """Return "right" or the reason for a refusal. A wrong result raises. A case is a length and its pieces."""
     try:
         once, step = symdims.stream(model, "seq", **options)
     except symdims.SymdimsError as error:
         return str(error)
-    for length, pieces in itertools.product(lengths, WAYS):
+    for length, pieces in cases:
         inputs = feed(model, batch=2, seq=length)
         try:
             wanted = run(model, inputs, optimized=False)()["y"]
         except Exception:
-            assert length < max(lengths), "the original takes none of the inputs"
+            assert length < cases[-1][0], "the original takes none of the inputs"
             continue
         got = np.concatenate([call["y"] for call in in_pieces(model, once, step, inputs, pieces)], 2)
         assert got.shape == wanted.shape, f"{length} in pieces of {pieces}: {got.shape} is not {wanted.shape}"
@@ -227,7 +227,9 @@ if __name__ == "__main__":
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         model, names = draw(seed)
         try:
-            outcome = judge(model, target=("ort", "cpu", "onnx", "cpu")[seed % 4])
+            outcome = judge(
+                model, list(itertools.product((1, 2, 5, 24, 31), WAYS)), target=("ort", "cpu", "onnx", "cpu")[seed % 4]
+            )
         except Exception as error:
             outcome = f"WRONG {type(error).__name__} {' '.join(str(error).split())[:300]}"
             onnx.save(model, f"seed_{seed}.onnx")

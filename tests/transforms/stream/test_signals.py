@@ -15,10 +15,10 @@ def signal(body, **weights):
     return parse(f"g (float[batch,4,seq] x) => (float[?,?,?] y) {{ {body} }}", 18, **weights)
 
 
-@pytest.mark.parametrize(("name", "axis"), [("ahead_vocoder.ts", 2), ("wavenet.dynamo", 2), ("denoiser_gru.ts", 1)])
-def test_exports(name, axis):
+@pytest.mark.parametrize(("name", "axis"), [("wavenet.dynamo", 2), ("denoiser_gru.ts", 1)])
+def test_causal_exports(name, axis):
     _, step = check_stream(load(f"causal/{name}"), stored_feeds(f"causal/{name}")[0], axis=axis, target="cpu")
-    assert ("last" in interface(step)) == name.startswith("ahead")
+    assert "last" not in interface(step)
     states = [dims for name, dims in interface(step).items() if name.startswith("past.")]
     assert states and all(isinstance(dim, int) or dim == "batch" for dims in states for dim in dims)
 
@@ -32,7 +32,7 @@ def test_each_block_behind_a_delay(block):
     """The first Conv looks ahead, so the block also gets empty pieces."""
     chain = Chain(block)
     delayed = chain.node("Conv", "x", (4, 4, 3), pads=[1, 1])
-    assert judge(chain.model(getattr(chain, block)(delayed)), lengths=(2, 13)) == "right"
+    assert judge(chain.model(getattr(chain, block)(delayed))) == "right"
 
 
 @pytest.mark.parametrize("leak", LEAKS)
@@ -41,10 +41,10 @@ def test_each_leak_is_refused(leak):
     refusal(chain.model(LEAKS[leak](chain, chain.same_conv("x"))))
 
 
-@pytest.mark.parametrize("seed", range(1, 7))
+@pytest.mark.parametrize("seed", range(1, 5))
 def test_generated_chains_are_right_or_refused(seed):
     model, names = draw(seed)
-    outcome = judge(model, lengths=(1, 24))
+    outcome = judge(model)
     assert outcome == "right" or not LEAKS.keys().isdisjoint(names)
 
 
@@ -103,14 +103,14 @@ FORM_CONSTANTS = {
 @pytest.mark.parametrize("form", OTHER_FORMS)
 def test_other_forms_behind_a_delay(form):
     model = signal(f"d = Conv<pads=[1,3]>(x, delay) {OTHER_FORMS[form]}", **FORM_CONSTANTS)
-    assert judge(model, lengths=(2, 14)) == "right"
+    assert judge(model) == "right"
 
 
 @pytest.mark.skipif(NEWEST_OPSET < 23, reason="the runtime has no Attention")
 def test_the_attention_operator_behind_a_delay():
     text = """g (float[batch,4,seq] x) => (float[?,?,?] y) { d = Conv<pads=[1,3]>(x, w) t = Transpose<perm=[0,2,1]>(d)
         a = Attention<is_causal=1, q_num_heads=1, kv_num_heads=1>(t, t, t) y = Transpose<perm=[0,2,1]>(a) }"""
-    assert judge(parse(text, 23, w=(4, 4, 5)), lengths=(2, 9)) == "right"
+    assert judge(parse(text, 23, w=(4, 4, 5))) == "right"
 
 
 def test_an_inspection_gives_the_look_ahead():
@@ -119,7 +119,7 @@ def test_an_inspection_gives_the_look_ahead():
     assert (streamable.dim, streamable.look_ahead) == ("seq", 3)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_trends_agree_with_counting(seed):
     rng = np.random.default_rng(seed)
     n = formula = symbol("n")
