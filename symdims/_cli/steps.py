@@ -151,7 +151,9 @@ def with_view(outcome: JobResult, keywords: CommandOptions, result: Result | Non
     is_optimized = not keywords.infer_only and keywords.compare is None and keywords.stream is None
     if result is not None and is_optimized:
         after = Inference(snapshot(result.model), UserAssumptions(allow_empty=keywords.allow_empty))
-    return dataclasses.replace(outcome, view=model_view(before, after))
+    checks = outcome.report.input_checks if outcome.report else ()
+    failing_sizes = next((check.sizes for check in checks if check.failure is not None), {})
+    return dataclasses.replace(outcome, view=model_view(before, after, failing_sizes))
 
 
 def _compared(job: Job, other_path: Path, working: Working) -> tuple[Result, Report]:

@@ -4,6 +4,7 @@ import itertools
 import re
 import shutil
 
+import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -123,6 +124,14 @@ def test_a_bad_size_marks_the_node_that_fails_and_offers_good_ones(show):
         expect(answer).to_contain_text("h needs a whole number")
     enter(page, h=" 1,024 ")
     assert dict(shapes_on(page))["y"] == "[1, 2, 1024, 4]"
+
+
+def test_the_page_opens_at_the_sizes_of_an_input_that_fails(show):
+    model = parse(POOL_AND_JOIN)
+    np.savez("frame.npz", **feed(model, n=1, h=6, w=5))
+    page = show(model, "--inputs", "frame.npz", status=2)
+    expect(page.locator("input[name=w]")).to_have_value("5")
+    expect(page.get_by_role("status")).to_contain_text("Concat join")
 
 
 def test_names_stay_text(show):

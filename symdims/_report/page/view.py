@@ -31,8 +31,11 @@ from symdims._sizes.search import typical_sizes
 Data = dict[str, Any]
 
 
-def model_view(original: Inference, result: Inference | None) -> Data:
-    """Describe a model, and beside it the `result` of optimizing it, if that has the same input dims."""
+def model_view(original: Inference, result: Inference | None, first_sizes: Mapping[str, int]) -> Data:
+    """Describe a model, and beside it the `result` of optimizing it, if that has the same input dims.
+
+    The page opens at `first_sizes`, and at typical sizes for the dims that those leave out.
+    """
     formulas = FormulaTable()
     before = _ModelSide(original, formulas)
     after = None
@@ -47,7 +50,7 @@ def model_view(original: Inference, result: Inference | None) -> Data:
         "outputs": list(map(before.value, graph.outputs)),
         "before": before.data(),
         "after": after and after.data(),
-        "fields": [*_input_fields(original, typical, formulas), *_data_fields(before)],
+        "fields": [*_input_fields(original, typical, first_sizes, formulas), *_data_fields(before)],
         "checks": list(_checks(before, after)),
         "constraints": list(_constraints(original, formulas)),
         "formulas": formulas.entries,
@@ -176,7 +179,9 @@ def _with_own_nodes(block: Block) -> Iterator[Block]:
         yield from _with_own_nodes(child)
 
 
-def _input_fields(inferred: Inference, typical: Mapping[str, int], formulas: FormulaTable) -> Iterator[Data]:
+def _input_fields(
+    inferred: Inference, typical: Mapping[str, int], first_sizes: Mapping[str, int], formulas: FormulaTable
+) -> Iterator[Data]:
     """Yield a field for each input dim. One that the others determine follows them, unless it is given."""
     for name, meaning in inferred.input_dims.items():
         if meaning != symbol(name):
@@ -187,6 +192,8 @@ def _input_fields(inferred: Inference, typical: Mapping[str, int], formulas: For
             field.update(size=str(inferred.user_assumptions.dims[name]), isPinned=True, note="pinned")
         elif tie != meaning:
             field.update(size="", follows=formulas.index(tie), note=f"follows {show(tie)}")
+        if name in first_sizes and name not in inferred.user_assumptions.dims:
+            field["size"] = str(first_sizes[name])
         yield field
 
 
