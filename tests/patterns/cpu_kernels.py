@@ -47,6 +47,7 @@ def upsampling_1d(g):
 
 @pattern(makes="MatMul")
 def interpolated_positions(g):
+    g.is_traceable = False  # a stretched table would look like one that was cut
     x = g.input("batch", CHANNELS, "seq + 1", "width + 1")
     sizes = g.Concat([g.mostly(1, 2), CHANNELS], g.size(x, 2), g.size(x, 3), axis=0)
     coordinates = g.mostly(g.pick("half_pixel", "align_corners", "pytorch_half_pixel"), "asymmetric")

@@ -40,18 +40,18 @@ NOT_KEPT = "symdims refuses to keep a tensor of unknown rank, or to take steps b
 NOT_FREED = "symdims refuses to free an axis"
 # The largest share of the seeds that may need each excuse.
 CEILINGS = {
-    NOISE: 0.05,
-    ROUNDING: 0.03,
-    OVERFLOW: 0.005,
-    OPTIMIZER: 0.03,
+    NOISE: 0.015,
+    ROUNDING: 0.01,
+    OVERFLOW: 0.002,
+    OPTIMIZER: 0.015,
     RAGGED: 0.005,
-    NO_ITERATION: 0.01,
-    OLD_KERNEL: 0.15,
-    NO_KERNEL: 0.03,
-    MALFORMED: 0.01,
+    NO_ITERATION: 0.005,
+    OLD_KERNEL: 0.1,
+    NO_KERNEL: 0.01,
+    MALFORMED: 0.005,
     NOT_CONVERTED: 0.15,
-    NOT_KEPT: 0.04,
-    NOT_FREED: 0.2,
+    NOT_KEPT: 0.025,
+    NOT_FREED: 0.15,
 }
 
 
