@@ -13,7 +13,7 @@ from symdims._cli import screens
 from symdims._cli.benchmark import Benchmark
 from symdims._cli.options import CommandOptions
 from symdims._cli.ranges import Profile
-from symdims._cli.terminal import Part, Screen, Terminal
+from symdims._cli.terminal import Screen, ScreenPart, Terminal
 from symdims._errors import SymdimsError
 from symdims._report.page.rendering import PageSection, render_page
 from symdims._report.page.view import Data
@@ -43,7 +43,7 @@ class JobResult:
 
     def answers(self, *, quiet: bool, with_method: bool) -> Screen:
         """Lay out what `--benchmark` and `--range` asked for."""
-        parts: list[Part] = []
+        parts: list[ScreenPart] = []
         if self.benchmark is not None:
             parts += self.benchmark.fields()
             if with_method and not quiet:

@@ -14,7 +14,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import evaluate, show_condition
 from symdims._algebra.expr import symbol
 from symdims._algebra.parser import ParseError, parse_conditions
-from symdims._cli.terminal import Field, Part, Screen, Verbatim, printable
+from symdims._cli.terminal import Field, Screen, ScreenPart, Verbatim, printable
 from symdims._errors import SymdimsError
 from symdims._inference.assumptions import list_dims
 from symdims._inference.declared import declared_dims
@@ -72,7 +72,7 @@ class Profile:
 
     def screen(self, *, quiet: bool) -> Screen:
         """Lay out trtexec's flags on one line for a POSIX shell, after any remarks."""
-        parts: list[Part] = []
+        parts: list[ScreenPart] = []
         if not quiet:
             for text in self.derived:
                 parts.append(Field("Follows", text))

@@ -78,11 +78,11 @@ class Verbatim:
         yield Text(printable(self.text))
 
 
-class Part(Protocol):
+class ScreenPart(Protocol):
     def lines(self, width: int) -> Iterator[Text]: ...
 
 
-Screen = Sequence[Part]
+Screen = Sequence[ScreenPart]
 
 
 class _TolerantStream:
