@@ -204,7 +204,7 @@ def draw(seed):
     return chain.model(x), names
 
 
-def judge(model, cases=((2, (9,)), (26, (1, 1, 3, 1, 5))), **options):
+def judge(model, cases=((4, (9,)), (26, (1, 1, 3, 1, 5))), **options):
     """Return "right" or the reason for a refusal. A wrong result raises. A case is a length and its pieces."""
     try:
         once, step = symdims.stream(model, "seq", **options)
