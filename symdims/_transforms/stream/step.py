@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import onnx_ir as ir
 
@@ -13,7 +14,7 @@ from symdims._algebra.printer import show
 from symdims._errors import SymdimsError
 from symdims._graph.walks import op_name
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import operand
+from symdims._rewriter.context import operand, optional_operand
 from symdims._rewriter.plan import Operand, Planned, ints, new
 from symdims._transforms.stream.buffers import Signal, is_never_empty, positions_to_keep
 from symdims._transforms.stream.building import NodeWriter
@@ -137,10 +138,13 @@ class StepBuilder:
             inputs = [first, self.sizes.vector(self._repeats(node, spans))]
         if node.op_type == "Resize" and reads_length:
             inputs = [*inputs[:3], self.sizes.vector(self.dims(result, spans))]
-        if node.op_type in _NEED_ROWS and len(spans) == 1 and not self.reach.links(node).mixed:
-            if not is_never_empty(self.reach, spans[0].clock):
+        attributes: dict[str, Any] = dict(node.attributes)
+        if not all(is_never_empty(self.reach, span.clock) for span in spans):
+            if node.op_type in _NEED_ROWS and len(spans) == 1 and not self.reach.links(node).mixed:
                 return self._on_one_at_least(node, inputs, spans[0])
-        return Planned(op_name(node), tuple(inputs), dict(node.attributes), len(node.outputs), None).outputs
+            if node.op_type.startswith(("Reduce", "Arg")):
+                inputs, attributes = self._with_axes_from_front(node, inputs)
+        return Planned(op_name(node), tuple(inputs), attributes, len(node.outputs), None).outputs
 
     def state(self, stem: str, dtype: DataType | None, dims: Sequence[Dim]) -> State:
         """Add a state. Each dim is a number, an input dim, or comes from `new_dim`."""
@@ -208,6 +212,22 @@ class StepBuilder:
         assert node is not None
         for output, result in zip(node.outputs, self.reach.recipes[node].build(self, spans)):
             self._values.setdefault((output, spans), self.writer.write(result))
+
+    def _with_axes_from_front(
+        self, node: ir.Node, inputs: Sequence[Operand | None]
+    ) -> tuple[Sequence[Operand | None], dict[str, Any]]:
+        """ONNX Runtime 1.20 ignores the negative axes of a reduction if the tensor is empty."""
+        rank = self.facts[operand(node, 0)].rank
+        attributes: dict[str, Any] = dict(node.attributes)
+        if "axis" in attributes:
+            attributes["axis"] = attributes["axis"].as_int() % rank
+        if node.attributes.get_ints("axes"):
+            attributes["axes"] = [axis % rank for axis in attributes["axes"].as_ints()]
+        given = optional_operand(node, 1)
+        axes = given and self.facts[given].ints
+        if axes:
+            inputs = [inputs[0], ints([axis % rank for axis in axes])]
+        return inputs, attributes
 
     def _on_one_at_least(self, node: ir.Node, inputs: Sequence[Operand | None], span: Span) -> list[Operand]:
         """Run a parallel node on one position of zeros if the span is empty, and drop that from its results."""
