@@ -42,7 +42,7 @@ def test_format_1_opens():
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("{", "damaged"), ("[]", "damaged"), ('{"format": 1}', "damaged"), ('{"format": 4}', "newer")]
+    ("text", "message"), [("{", "damaged"), ("[]", "damaged"), ('{"format": 1}', "damaged"), ('{"format": 5}', "newer")]
 )
 def test_unreadable_metadata_is_refused(text, message):
     with pytest.raises(symdims.SymdimsError, match=message):
