@@ -95,7 +95,10 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
 
 
 def _optimized_step(step: ir.Model, options: Options) -> tuple[ir.Model, Annotations, Log]:
-    """The first state is empty. If a rewrite has assumed otherwise, start again and assume nothing."""
+    """Optimize the step model.
+
+    The first state is empty. If a rewrite has assumed otherwise, start again and assume nothing.
+    """
     inferred = Inference(step.clone(), options.user_assumptions)
     annotations, log, _ = rewrite(inferred, options, ALL_STAGES)
     if _assumes_state(annotations.inferred):

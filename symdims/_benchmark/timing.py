@@ -108,7 +108,10 @@ def operator_shares(events: Sequence[Mapping[str, Any]], count: int) -> list[dic
 
 
 def _shares(runs: Iterable[Mapping[tuple[str, str], int]]) -> dict[str, float]:
-    """The trace has wall times, so each node counts by its quickest run, which was least disturbed."""
+    """Return each operator's share of the time.
+
+    The trace has wall times, so each node counts by its quickest run, which was least disturbed.
+    """
     least: dict[tuple[str, str], int] = {}
     for run in runs:
         for node, taken in run.items():

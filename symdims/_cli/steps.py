@@ -102,7 +102,10 @@ def rewritten(job: Job, working: Working) -> tuple[Result, Report]:
 
 
 def _streamed(original: ir.Model, dim: str, options: CommandOptions) -> tuple[Result, Report]:
-    """The report describes the original with the interface that the other flags ask for, and the step."""
+    """Stream the model along `dim`.
+
+    The report describes the original with the interface that the other flags ask for, and the step.
+    """
     rewrite_options = options_of(**options.keywords())
     once, step, annotations, log = streamed(original, dim, rewrite_options)
     nodes = count_nodes(original)

@@ -35,7 +35,10 @@ def densify(model: onnx.ModelProto) -> None:
 
 
 def _densify_attributes(model: onnx.ModelProto, body: onnx.GraphProto | onnx.FunctionProto) -> None:
-    """A sparse attribute of a custom operator stays, and is refused later: its kernel would not take a dense one."""
+    """Make the sparse attributes of Constants, functions and their calls dense.
+
+    A sparse attribute of a custom operator stays, and is refused later: its kernel would not take a dense one.
+    """
     functions = {(function.domain, function.name) for function in model.functions}
     if isinstance(body, onnx.FunctionProto):
         for default in body.attribute_proto:

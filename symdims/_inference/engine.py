@@ -212,7 +212,7 @@ class Engine:
 
 
 def _as_outputs(answer: Any) -> list[Info]:
-    """A shape rule returns one output, or a sequence of them."""
+    """Return a shape rule's answer, which is one output or a sequence of them, as a list."""
     outputs = [answer] if isinstance(answer, Tensor | TensorSequence) else list(answer)
     if not all(isinstance(output, Tensor | TensorSequence) for output in outputs):
         raise TypeError("a rule must return tensors")

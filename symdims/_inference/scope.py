@@ -118,7 +118,8 @@ class Scope:
         self.tested.update(names)
         # An input dim that the table has replaced by these names is tested too.
         for name in table.replacements:
-            is_input = not name.args and table.source(name.dim) is SymbolSource.INPUT
+            is_plain_name = not name.args
+            is_input = is_plain_name and table.source(name.dim) is SymbolSource.INPUT
             if is_input and names & symbols(table.simplify(name.dim)):
                 self.tested.add(name)
 

@@ -159,6 +159,7 @@ def cast(op: Op, x: Tensor, like: Tensor | None) -> Tensor:
     if dtype == x.dtype:
         return x
     result = mapped(op, dtype, lambda value: arithmetic.cast(op, value, x.dtype, dtype), x)
+    # Widening keeps the least and the greatest element.
     if x.extremes and result.span is None and x.dtype is DataType.INT32 and dtype is DataType.INT64:
         return result._replace(extremes=x.extremes)
     return result

@@ -119,7 +119,7 @@ def real_operands(node: ir.Node, real: FirstPass, inferred: Inference) -> tuple[
 
 
 def _written(dim: Dim, inferred: Inference) -> int | str | None:
-    """A dim that the sizes leave open is spelled as it is for any valid input."""
+    """Spell a dim as it is for any valid input. Return None unless it depends only on input dims."""
     if not names_in(dim) <= inferred.input_dims.keys():
         return None
     dim = inferred.table().simplify(dim)

@@ -60,7 +60,10 @@ def pack_hints(inferred: Inference, options: Options) -> Iterator[Hint]:
 
 
 def _keep_hint(inferred: Inference, value: ir.Value, share: float) -> Hint:
-    """A model with a cache is read at its last position, and others at their first."""
+    """Suggest a `--keep` for this output.
+
+    A model with a cache is read at its last position, and others at their first.
+    """
     others = [each for each in inferred.model.graph.outputs if each is not value]
     has_cache = any(len(inferred[each].shape or ()) == 4 for each in others)
     part, which = "[:, 0]", "first"

@@ -83,7 +83,7 @@ def _held_by(value: ir.Value, symbolic: FirstPass) -> list[_HeldSize]:
 
 
 def _history(size: _HeldSize, symbolic: FirstPass, sizes: Mapping[str, int]) -> tuple[SizeStep, ...]:
-    """Return the steps at which this size changed, from an input on. A fixed size has only one."""
+    """Trace where this size changed, from an input on. A fixed size has only one entry."""
     steps: list[SizeStep] = []
     current: _HeldSize | None = size
     while current is not None:

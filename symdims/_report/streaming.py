@@ -45,7 +45,7 @@ def streamable_dims(facts: GraphFacts) -> Iterator[Streamable]:
 
 
 def _time_dims(graph: ir.Graph) -> list[str]:
-    """A batch leads its inputs, and an image has two further dynamic dims."""
+    """Guess which input dims are time. A batch leads its inputs, and an image has two further dynamic dims."""
     names = []
     for value in graph.inputs:
         dims = declared_dims(value) or []

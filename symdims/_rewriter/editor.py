@@ -167,7 +167,7 @@ class Editor:
         self.commit(Plan({result: change(value)}), rule)
 
     def _insertion_point(self, anchor: ir.Node | None, key: Input | ir.Value) -> ir.Node | None:
-        """Return the later one of the plan's anchor and the node of this key."""
+        """Return the later of two nodes: the plan's anchor, and the node of what is replaced (`key`)."""
         own = node_of(key)
         if anchor is None or own is None or own.graph is not anchor.graph or own is anchor:
             return anchor

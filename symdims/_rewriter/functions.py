@@ -86,7 +86,10 @@ class _Inliner:
         return results
 
     def _import_opsets(self, function: ir.Function) -> None:
-        """A function may import another version than the model, if its operators are the same in both."""
+        """Add the function's opset imports to the model's.
+
+        A function may import another version than the model, if its operators are the same in both.
+        """
         if function.identifier() in self._imported:
             return
         self._imported.add(function.identifier())
@@ -143,7 +146,7 @@ def _pass_attributes(call: ir.Node, function: ir.Function, body: ir.Graph) -> No
 
 
 def _copied(attribute: ir.Attr, name: str) -> ir.Attr:
-    """A graph belongs to one node, so each use gets its own."""
+    """Copy an attribute under `name`. A graph belongs to one node, so each use gets its own."""
     value = attribute.value
     if attribute.type is ir.AttributeType.GRAPH:
         value = value.clone(allow_outer_scope_values=True)

@@ -186,7 +186,7 @@ def box(facts: GraphFacts, data: ir.Value, indices: ir.Value) -> list[Progressio
 
 
 def _columns(facts: GraphFacts, indices: ir.Value, depth: int) -> list[Progression | None]:
-    """Return the progression at each position of the index tuples. The list holds None on failure."""
+    """Return the progression of each column of `indices`, read as [-1, depth]. The list holds None on failure."""
     if depth == 1:
         return [progression(facts, indices)]
     array = facts.array(indices, _MAX_INDICES)

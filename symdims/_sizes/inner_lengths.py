@@ -43,7 +43,10 @@ class InnerLengths:
         self._visit(shapes, shapes.model.graph, None)
 
     def _visit(self, shapes: Inference, graph: ir.Graph, call: ir.Node | None) -> None:
-        """The nodes in the body of a function are filed under the node that calls it."""
+        """Collect the inner lengths of a graph and its subgraphs.
+
+        The nodes in the body of a function are filed under the node that calls it.
+        """
         for node in graph:
             body = shapes.inside(node)
             if body is not None:

@@ -151,7 +151,10 @@ class SizeSearch:
             yield Candidate(sizes, Fallback())
 
     def _nearest(self, wished: Sizes, masks: Sequence[str]) -> Sizes | None:
-        """A size that a limit has moved comes as near to its wish as it can, and the masks follow."""
+        """Return valid sizes near the wished ones, or None.
+
+        A size that a limit has moved comes as near to its wish as it can, and the masks follow.
+        """
         sizes = self._solver.solve(wished)
         if sizes is None:
             sizes = self._solver.solve({name: min(size, 1) for name, size in wished.items()})
@@ -188,7 +191,10 @@ class SizeSearch:
         return start
 
     def _told_apart(self, start: Candidate, lengths: Sequence[InnerLength], fits: Callable[[Sizes], bool]) -> Candidate:
-        """Two axes that are equal by chance hide a node that takes one for the other."""
+        """Grow sizes so that fewer dims coincide.
+
+        Two axes that are equal by chance hide a node that takes one for the other.
+        """
 
         def flaws(sizes: Sizes) -> tuple[int, int]:
             return _shortfalls(lengths, sizes), len(self._coincidences(sizes))

@@ -331,7 +331,7 @@ class MaskProver:
         return ZERO_TO_ONE
 
     def _of_maximum(self, node: ir.Node, axes: AxisMap, at: Elements, depth: int) -> ValueRange | None:
-        """A maximum over all positions is at least the element at the real position."""
+        """Bound the result of a maximum. A maximum over all positions is at least the element at the real position."""
         real = {(IndexRole.REAL, axis) for axis in self._mixed_axes(node, axes) if axis.size == self._length}
         if not real:
             return None

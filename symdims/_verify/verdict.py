@@ -230,7 +230,7 @@ class Comparison:
         return silent
 
     def _without_mismatch(self, results: Sequence[TrialResult]) -> Verification:
-        """No run was wrong. That is "verified" only if a fault would have shown."""
+        """Give the verdict where no run was wrong. It is "verified" only if a fault would have shown."""
         agreed = [result for result in results if result.agrees]
         sizes = tuple({tuple(result.trial.sizes.items()): result.trial.sizes for result in agreed}.values())
         error = max((result.finding.error or 0.0 for result in agreed), default=None)

@@ -130,7 +130,10 @@ class _BlockWriter:
             self._place(after, root)
 
     def _place(self, after: _ModelSide, root: Block) -> None:
-        """A node that stays keeps its name, and a new one gives a value of the nodes that it replaces."""
+        """Assign each node of the rewritten model to a block of the original.
+
+        A node that stays keeps its name, and a new one gives a value of the nodes that it replaces.
+        """
         by_value: dict[str | None, Block] = {}
         by_node: dict[str | None, Block] = {}
         for block in _with_own_nodes(root):

@@ -56,7 +56,10 @@ def batched(batch: BatchState, node: ir.Node) -> Results:
 
 
 def _reshaped(batch: BatchState, node: ir.Node) -> BatchedValue:
-    """Only note the batch's new axis. Nothing moves in memory, and each reader asks for the dims that suit it."""
+    """Follow the batch through a reshape.
+
+    Only note the batch's new axis. Nothing moves in memory, and each reader asks for the dims that suit it.
+    """
     x, y = operand(node, 0), node.outputs[0]
     rows, before, after = batch.rows[x], batch.dims(x), batch.dims(y)
     listed = batch.context.decode(constant_axes, node) if node.op_type in ("Squeeze", "Unsqueeze") else None

@@ -139,7 +139,7 @@ def _trilu(context: RewriteContext) -> Sequence[Operand]:
 
 
 def _gather_nd(context: RewriteContext) -> Sequence[Operand]:
-    """Each batch axis becomes a further column of the indices."""
+    """Rewrite a GatherND without `batch_dims`. Each batch axis becomes a further column of the indices."""
     data, indices = operands(context.node)
     rank = len(dims_of(context, indices))
     leading = new("Shape", new("Slice", indices, starts=[0], ends=[1], axes=[-1]))
@@ -186,7 +186,7 @@ def _relu(context: RewriteContext) -> Sequence[Operand]:
 
 
 def _pow(context: RewriteContext) -> Sequence[Operand] | None:
-    """The exponent gets the type of the base, if that is a float which holds it exactly."""
+    """Rewrite a Pow of two types. The exponent gets the type of the base, if that is a float which holds it exactly."""
     base, exponent = operands(context.node)
     dtype = dtype_of(context, base)
     numbers = context.array(exponent, np.inf)

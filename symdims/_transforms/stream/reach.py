@@ -321,7 +321,10 @@ class Reach:
         return next((axis for axis in axes if axis.factor == factor), None)
 
     def _ready(self, node: ir.Node, link: FollowedFactor) -> Dim:
-        """A position of the result is final when it is so in every operand. Positions never keep it waiting."""
+        """Return how many positions of the result are final.
+
+        A position of the result is final when it is so in every operand. Positions never keep it waiting.
+        """
         readies: dict[bool, list[Dim]] = {False: [], True: []}
         for value, factor in zip(node.inputs, link.inputs):
             axis = factor and self._axis_at(value, factor)

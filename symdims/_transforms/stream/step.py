@@ -273,7 +273,10 @@ class StepBuilder:
         return stored.restore(self.sizes, joined, self.length(Span(clock, with_past=True)))
 
     def _delayed(self, value: ir.Value, span: Span) -> Operand:
-        """The shorter branch of a residual waits in a state until the longer one has caught up."""
+        """Return `value` over a span that lags behind its own.
+
+        The shorter branch of a residual waits in a state until the longer one has caught up.
+        """
         (own,) = self.own_spans(value)
         keep = positions_to_keep(self.reach, own.clock, span.clock.ready, lambda position: position)
         dtype = self.facts[value].dtype

@@ -72,7 +72,10 @@ class DeclaredDims:
         return set(keys) - ran
 
     def _meanings(self, seen: Sequence[SeenShape]) -> Sizes:
-        """A name means the size of the first axis that bears it, and a formula what it computes."""
+        """Return the size that each declared dim stands for in a run.
+
+        A name means the size of the first axis that bears it, and a formula what it computes.
+        """
         first_sizes: Sizes = {}
         for shape in seen:
             for dim, size in zip(shape.declared, shape.real):
@@ -160,7 +163,10 @@ class _ShapeProbe:
         return make_tensor_value_info(report, onnx.TensorProto.INT64, None)
 
     def _declared(self, graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-        """A kernel need not produce an optional result that nothing reads."""
+        """Return the declared shapes that can be checked.
+
+        A kernel need not produce an optional result that nothing reads.
+        """
         produced: set[str] = set()
         for node in graph.node:
             produced.update(node.output[:1], self._used.intersection(node.output))

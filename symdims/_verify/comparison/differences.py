@@ -119,7 +119,10 @@ def _scales(magnitudes: NDArray[Any]) -> NDArray[Any]:
 
 
 def _typical(magnitudes: NDArray[Any]) -> float:
-    """A sum that cancels to nearly 0 is only as exact as its terms, which are of about this size."""
+    """Return the typical magnitude of a tensor's nonzero elements.
+
+    A sum that cancels to nearly 0 is only as exact as its terms, which are of about this size.
+    """
     nonzero = _sample(magnitudes[magnitudes > 0])
     if not nonzero.size:
         return 1.0

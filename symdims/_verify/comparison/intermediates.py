@@ -104,7 +104,10 @@ class SharedTensors:
         return surveys
 
     def _survey(self, judge: Judge, number: int, expected: Sequence[Any], actual: Sequence[Any]) -> Survey:
-        """Only a difference that reaches an output or a held tensor counts: a name may have found another use."""
+        """Compare the inner tensors of one trial.
+
+        Only a difference that reaches an output or a held tensor counts: a name may have found another use.
+        """
         finding = cache(lambda value: judge.finding(number, self._indices[value], actual))
 
         def may_hide_a_fault(value: ir.Value) -> bool:

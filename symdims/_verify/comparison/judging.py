@@ -180,7 +180,10 @@ class Noise:
             self._rounds[each].append((self.trials[each].expected, run))
 
     def _disturb_rewritten(self, number: int, strength: float) -> None:
-        """The original may not take a feed whose outputs were given, so the rewritten model shows the noise."""
+        """Run the rewritten model on a trial's feed, with and without a small disturbance.
+
+        The original may not take a feed whose outputs were given, so the rewritten model shows the noise.
+        """
         feeds = [_disturbed_feed(self.trials[number], each) for each in (0.0, strength)]
         plain, disturbed = self._pair.runtime.run_all(self._rewritten, feeds, fresh=False)
         if self._pair.rewritten.random:  # The two runs drew other numbers.

@@ -198,7 +198,7 @@ def translated(relations: Sequence[Relation], meanings: Mapping[str, Dim]) -> tu
 
 
 def _parsed(text: str, meanings: Mapping[str, Dim]) -> list[Condition]:
-    """A condition is left out if another tool has since renamed its dims."""
+    """Parse stored conditions. A condition is left out if another tool has since renamed its dims."""
     try:
         conditions = [translated(condition, meanings) for condition in parse_conditions(text, meanings)]
     except (ParseError, ZeroDivisionError):

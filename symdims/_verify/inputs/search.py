@@ -107,7 +107,7 @@ class Search:
         raise Unverifiable(self._obstacle or "no sizes were found that satisfy the assumptions")
 
     def _thorough(self, start: Candidate, scenario: Scenario) -> list[_Goal]:
-        """The list is empty if `start` is thorough already."""
+        """Return a goal with sizes grown from `start`. The list is empty if `start` is thorough already."""
 
         def grown(candidate: Candidate) -> Candidate:
             return self._sizes.thorough(candidate, self._lengths, lambda sizes: not self._memory.objection(sizes))

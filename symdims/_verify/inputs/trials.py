@@ -75,7 +75,7 @@ def given_trials(space: InputSpace, memory: Memory, runtime: Runtime, feeds: lis
 
 
 def _cause(branches: BranchAssumptions, runtime: Runtime, feed: Feed, sizes: Sizes, error: Failed) -> str:
-    """The original fails by itself, or for the first assumption without which it would run."""
+    """Say why a feed failed. The original fails by itself, or for the first assumption without which it would run."""
     broken = branches.broken(sizes)
     while broken:
         condition = broken.pop()

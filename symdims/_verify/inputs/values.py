@@ -212,7 +212,7 @@ def _floats(shape: tuple[int, ...], scenario: Scenario, rng: np.random.Generator
 
 
 def _mask(shape: tuple[int, ...], scenario: Scenario, number: int) -> NDArray[np.bool_]:
-    """It is true where a token counts. Rows and masks differ in their padding, and each row keeps a token."""
+    """Make a mask that is true where a token counts. Rows and masks differ in padding; each row keeps a token."""
     width, rows = shape[-1], math.prod(shape[:-1])
     padded = (np.arange(rows) + number + 1) % 3 * max(width // 4, 1) if scenario.padding else np.zeros(rows, int)
     mask = np.arange(width) < np.maximum(width - padded, 1)[:, None]

@@ -88,7 +88,7 @@ class AttentionBias:
             self.value = self._builder.broadcast("Max", self.value, self._block.constant(floor))
 
     def _scale_rows(self, op: ScoreOp) -> None:
-        """A tensor that scales the scores before any mask can scale the query or the key instead."""
+        """Note a tensor that scales the scores before any mask, so that it scales the query or the key instead."""
         factor = self._aligned(op)
         if self.value is None and self._builder.dims(factor)[-1] == 1:
             role = "query"
