@@ -237,6 +237,7 @@ def neutral_operations(g):
 @pattern(drops="ScatterND ScatterElements GatherND", weight=3)
 def slice_assignment(g):
     """`x[:, a:b] = y` as TorchScript and Dynamo write it, and the Gather that reads such a box."""
+    g.is_traceable = False  # a bound beyond the axis leaves no trace in the folded indices
     x = g.input(g.pick("batch", 2), g.pick("seq", 6), 3)
     every = [g.Range(0, g.Gather(g.Shape(x), axis), 1) for axis in (0, 1)]
     n = g.size(g.input("other"), 0)
