@@ -27,8 +27,12 @@ from symdims._transforms.stream.trends import is_at_most
 END = 2**63 - 1
 COUNT = private_symbol("count")  # The input positions of all earlier calls.
 LAST = private_symbol("last")  # It is 1 in the last call, and 0 before.
-# These kernels fail on an empty batch, and the recurrent ones end the process. Frames may be their rows.
-_NEED_ROWS = ("LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention", "ConvTranspose", "InstanceNormalization", "DFT")
+# These kernels fail on an empty batch, and frames may be their rows. The recurrent ones end the process,
+# and so do Einsum and TopK in ONNX Runtime 1.20.
+_NEED_ROWS = (
+    *("LSTM", "GRU", "RNN", "Einsum", "TopK"),
+    *("Attention", "MultiHeadAttention", "ConvTranspose", "InstanceNormalization", "DFT"),
+)
 
 
 @dataclass

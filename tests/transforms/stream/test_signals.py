@@ -90,6 +90,7 @@ OTHER_FORMS = {
     "more channels by sizes": """s = Shape(d) m = Mul(s, wider) y = Resize(d, "", "", m)""",
     "an STFT": """m = ReduceMean<keepdims=0>(d, one) f = STFT(m, hop, taper) p = ReduceL2<keepdims=0>(f, any)
         y = Transpose<perm=[0,2,1]>(p)""",
+    "kernels that need rows": """v, i = TopK<axis=1>(d, two) y = Einsum<equation="bct,bdt->bct">(d, v)""",
     "frames as the rows of a recurrence": FRAMES_AS_ROWS,
 }
 FORM_CONSTANTS = {
