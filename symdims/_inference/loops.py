@@ -59,7 +59,9 @@ def _allow_no_iteration(op: Op, stacked: Tensor, sizes_at_load: list[int | None]
             dims.append(size * op.min(count, 1))
         elif size == known:
             dims.append(size)
-        else:  # The runtime may know more numbers than onnx alone does.
+        elif isinstance(size, int) and known is None:  # The runtime may know more numbers than onnx alone does.
+            dims.append(Unknown(0, size))
+        else:
             dims.append(Unknown())
     return stacked.with_dims(dims)
 

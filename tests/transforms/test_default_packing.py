@@ -90,6 +90,12 @@ def test_the_standard_attention_runs_by_row_too():
     assert_same(model, result)
 
 
+def test_memory_has_a_bound_at_a_pinned_length():
+    result, _ = optimized(encoder("product"))
+    analysis = symdims.analyze(result, dims={"s": 5})
+    assert isinstance(analysis.cost({"b": 3}).peak_bytes, int)
+
+
 def test_an_empty_batch_makes_no_iteration():
     model = encoder("product")
     result, _ = optimized(model)
