@@ -57,7 +57,10 @@ def speedups(
 
 
 def _one_load(paths: Sequence[Path], feeds: Sequence[Feed], folder: Path, first: int) -> list[list[list[float]]]:
-    """Load all models and time them on each feed. `first` rotates the order, for fairness."""
+    """Load all models and time them on each feed. `first` rotates the order, for fairness.
+
+    The seconds are indexed by feed, round and model.
+    """
     with contextlib.ExitStack() as stack:
         runtimes = [stack.enter_context(contextlib.closing(Runtime(folder))) for _ in paths]
         for index in _rotated(len(paths), first):

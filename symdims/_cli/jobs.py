@@ -179,6 +179,7 @@ def _naming_flags(options: CommandOptions) -> list[str]:
 
 
 def _refuse_unused(options: CommandOptions, feeds: Feeds, jobs: Sequence[Job]) -> None:
+    """Raise an error for an option that applies to none of the models."""
     dims = dict.fromkeys(name for job in jobs for name in job.dims)
     listing = f"their input dims are {', '.join(map(repr, dims))}" if dims else "their inputs have no dynamic dim"
     for name, given in options.dims.items():

@@ -57,6 +57,7 @@ def drop_sum_of_zeros(context: RewriteContext) -> Plan | None:
 
 
 def _counter(facts: GraphFacts, table: EquivalenceTable, value: ir.Value, depth: int) -> _Counter | None:
+    """Return the first element and the step, if `value` is proved to count along its last axis."""
     tensor = facts[value]
     if isinstance(tensor.fill, int):
         return _Counter(tensor.fill, 0)

@@ -78,6 +78,7 @@ class Solver:
         start = int(min(start, high) if step < 0 else max(start, low))
 
         def first_from(start: int, tries: int = 1) -> int | None:
+            """Return the first of `tries` sizes from `start` on that leaves the other names a solution."""
             for size in itertools.islice(scan(self._own[name], start, step), tries):
                 if not low <= size <= high:
                     break

@@ -114,6 +114,7 @@ class DimKinds:
         return self.named(DimKind.CACHE)[:1] + self.named(DimKind.LENGTH)[:1]
 
     def wished(self, wishes: Wishes, fallback: Fallback) -> Sizes:
+        """Return the size that each input dim should have, going by its kind. The sizes may not be valid."""
         is_tied = fallback.tying is not Tying.NONE
         options = {DimKind.BATCH: wishes.batch, DimKind.CACHE: wishes.cache}
         options |= {DimKind.PIXELS: wishes.pixels, DimKind.LENGTH: wishes.lengths}

@@ -125,6 +125,7 @@ def _compare(
     budget: Budget | None,
     streamed: StreamedModels | None,
 ) -> Verification:
+    """Run both models on the given feeds, or on made-up ones, and return the verdict."""
     old = space.shapes.model
     narrowing = space.narrowing()
     if narrowing:

@@ -53,6 +53,7 @@ class KnownLayers:
         return None
 
     def _recognize(self, node: ir.Node) -> None:
+        """Note the constants that are expected around `node`, if it is part of a common layer."""
         op, users, result = node.op_type, node.successors(), self._facts[node.outputs[0]]
         if op == "Softmax":
             scores = _upstream(node, _AROUND_SCORES)

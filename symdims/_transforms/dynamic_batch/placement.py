@@ -246,6 +246,7 @@ class RowOffsets:
         return self._known[value, factor]
 
     def _find(self, value: ir.Value, factor: Factor, depth: int) -> Offsets | None:
+        """Return the offsets between the rows of `value` along `factor`, or None if they are unknown."""
         context, node, rows = self._facts, value.producer(), self._batch.rows.get(value)
         is_uniform = context[value].fill is not None or (node and node.op_type == "ConstantOfShape")
         if is_uniform or (rows and not rows.numbered_by):

@@ -22,7 +22,7 @@ class _Labelled(NamedTuple):
 
 
 def einsum(context: RewriteContext) -> Sequence[Operand]:
-    """Two operands are arranged as `[batch..., rows, inner]` and `[batch..., inner, columns]`."""
+    """Spell out an Einsum. Two operands are arranged as `[batch..., rows, inner]` and `[batch..., inner, columns]`."""
     inputs = operands(context.node)
     if len(inputs) > 2:
         raise Declined("symdims spells out an Einsum of one or two operands only")

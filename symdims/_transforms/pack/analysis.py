@@ -157,6 +157,7 @@ class PaddingAnalysis:
                 self._add_obstacle(node, value)
 
     def _follow_tokens(self, node: ir.Node) -> None:
+        """Hand the tokens of the node's inputs on to its results, and decide whether it can be packed."""
         axes = dependence_map(self._context, node)
         mixed = []
         for read in self._token_inputs(node, axes):

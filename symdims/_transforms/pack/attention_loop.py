@@ -98,6 +98,7 @@ class AttentionLoops:
         return new("If", self._is_one_whole_row, then_branch=then_branch, else_branch=else_branch)
 
     def _on_one_row(self, node: ir.Node, inputs: Sequence[Operand | None], bias: Operand | None) -> PlannedGraph:
+        """Plan the branch for a single row whose positions are all computed. It needs no Loop."""
         own = list(inputs)
         first_nodes = []
         if bias is not None:
@@ -109,6 +110,7 @@ class AttentionLoops:
         return PlannedGraph({attention: self._declared(node)}, first_nodes=[*first_nodes, attention])
 
     def _on_each_row(self, node: ir.Node, inputs: Sequence[Operand | None], bias: Operand | None) -> PlannedGraph:
+        """Plan the branch with the Loop, in which each iteration attends over the tokens of one row."""
         attended = self._indices.computed
         if bias is not None and not self._is_per_key(bias):
             # To gather single elements of a large bias is slow, so we slice it up to the last computed position.

@@ -63,6 +63,7 @@ class Packer:
         input_layouts: Sequence[TokenLayout | None],
         output_layouts: Sequence[TokenLayout | None],
     ) -> None:
+        """Plan `node` on packed inputs, and keep each result in its packed and its unpacked form."""
         inputs: list[Operand | None] = []
         for value, layout in zip(node.inputs, input_layouts):
             if value is None:

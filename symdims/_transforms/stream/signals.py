@@ -150,11 +150,11 @@ def trim(reach: Reach, node: ir.Node) -> Recipe | None:
         return None
     ready = _within_result(reach, node, axis, ceil_div(clock.ready - start, stride))
     keep = keep_for(reach, node, clock, ready, lambda position: start + position * stride)
-    is_chomp = (start, stride, ready) == (0, 1, clock.ready) and _is_only_trimmed(reach, x, axis)
+    only_trims_conv = (start, stride, ready) == (0, 1, clock.ready) and _is_only_trimmed(reach, x, axis)
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         first, behind = (start + bound * stride for bound in step.bounds(spans[0]))
-        if is_chomp:  # The convolution computes only what stays, so the step needs no flush.
+        if only_trims_conv:  # The convolution computes only what stays, so the last call has no rest to give.
             result: Operand = step.computed_for(x, spans)
         else:
             result = Signal.of(step, x, axis, clock).window(first, behind, keep)

@@ -77,9 +77,9 @@ class Judge:
         self._noise = noise
         self._hurried = hurried
 
-    def finding(self, number: int, index: int, actual: Sequence[Any]) -> Finding:
+    def finding(self, trial_index: int, index: int, actual: Sequence[Any]) -> Finding:
         """Grade one tensor of one trial. This may load another model into the runtime."""
-        trial = self._noise.trials[number]
+        trial = self._noise.trials[trial_index]
         expected = trial.expected[index]
         if expected is UNKNOWN:
             return Finding(Grade.SAME)
@@ -87,14 +87,14 @@ class Judge:
         if trial.is_degenerate and (gap.relative.largest < math.inf or _is_all_nan(expected)):
             gap = Difference()
         if not gap.is_rounding:
-            return Finding(self._grade(gap, 0.0, number, index), gap.text, None, gap.relative, self._names[index])
-        grade = self._grade(gap, self._tolerances[index], number, index)
+            return Finding(self._grade(gap, 0.0, trial_index, index), gap.text, None, gap.relative, self._names[index])
+        grade = self._grade(gap, self._tolerances[index], trial_index, index)
         return Finding(grade, gap.text, gap.absolute, gap.relative, self._names[index])
 
-    def worst(self, number: int, outputs: Sequence[Any]) -> Finding:
+    def worst(self, trial_index: int, outputs: Sequence[Any]) -> Finding:
         """Return the finding on the worst output. Unless that is wrong, it has the largest error of all."""
         findings = [Finding(Grade.SAME)]
-        findings += [self.finding(number, index, outputs) for index in range(len(self._names))]
+        findings += [self.finding(trial_index, index, outputs) for index in range(len(self._names))]
         wrong = [each for each in findings if each.grade is Grade.WRONG]
         if wrong:
             worst = max(wrong, key=lambda each: each.relative.largest)
@@ -104,19 +104,19 @@ class Judge:
             worst = worst._replace(error=max(each.error or 0.0 for each in findings), relative=relative)
         return worst._replace(text=f"output {worst.name!r} {worst.text}")
 
-    def is_close(self, number: int, index: int, actual: Sequence[Any]) -> bool:
+    def is_close(self, trial_index: int, index: int, actual: Sequence[Any]) -> bool:
         """True if a tensor differs too little to hide a fault. This measures no noise."""
-        gap = difference(self._noise.trials[number].expected[index], actual[index])
+        gap = difference(self._noise.trials[trial_index].expected[index], actual[index])
         return _is_slight(gap, self._tolerances[index])
 
-    def _grade(self, gap: Difference, tolerance: float, number: int, index: int) -> Grade:
+    def _grade(self, gap: Difference, tolerance: float, trial_index: int, index: int) -> Grade:
         if gap.relative.largest <= tolerance:
             return Grade.SAME
         is_slight = _is_slight(gap, tolerance)
         if self._hurried and is_slight:
             return Grade.WITHIN_NOISE
-        while not _explains(self._noise.levels(number, index), gap, tolerance):
-            if not self._noise.measure_more(number):
+        while not _explains(self._noise.levels(trial_index, index), gap, tolerance):
+            if not self._noise.measure_more(trial_index):
                 return Grade.WRONG
         return Grade.WITHIN_NOISE if is_slight else Grade.UNCLEAR
 
@@ -148,47 +148,48 @@ class Noise:
         self._rounds: list[list[tuple[Any, Any]]] = [[] for _ in trials]  # A plain run and a disturbed one.
         self._levels: dict[tuple[int, int], tuple[int, ErrorLevels]] = {}
 
-    def levels(self, number: int, index: int) -> ErrorLevels:
-        counted, levels = self._levels.get((number, index), (0, ErrorLevels()))
-        for plain, disturbed in self._rounds[number][counted:]:
+    def levels(self, trial_index: int, index: int) -> ErrorLevels:
+        """Return the most that the tensor at `index` has moved in a trial's rounds so far."""
+        counted, levels = self._levels.get((trial_index, index), (0, ErrorLevels()))
+        for plain, disturbed in self._rounds[trial_index][counted:]:
             if isinstance(plain, list) and isinstance(disturbed, list):
                 levels = ErrorLevels(*map(max, levels, difference(plain[index], disturbed[index]).relative))
-        self._levels[number, index] = len(self._rounds[number]), levels
+        self._levels[trial_index, index] = len(self._rounds[trial_index]), levels
         return levels
 
-    def measure_more(self, number: int) -> bool:
+    def measure_more(self, trial_index: int) -> bool:
         """Make another round. Returns False if nothing more can be learnt about this trial."""
-        done = len(self._rounds[number])
+        done = len(self._rounds[trial_index])
         if done >= len(_STRENGTHS):
             return False
         try:
-            if self.trials[number].has_given_outputs:
-                self._disturb_rewritten(number, _STRENGTHS[done])
+            if self.trials[trial_index].has_given_outputs:
+                self._disturb_rewritten(trial_index, _STRENGTHS[done])
             else:
-                self._disturb_original(number, _STRENGTHS[done])
+                self._disturb_original(trial_index, _STRENGTHS[done])
         except (Unverifiable, OSError):  # A difference that nothing has excused must not pass as merely unverified.
             return False
         return True
 
-    def _disturb_original(self, number: int, strength: float) -> None:
+    def _disturb_original(self, trial_index: int, strength: float) -> None:
         is_random = bool(self._pair.original.random)  # A trial then draws its numbers only after those before it.
-        numbers = [number]
+        trial_indices = [trial_index]
         if is_random:
-            numbers = [each for each, trial in enumerate(self.trials) if not trial.has_given_outputs]
-        feeds = [_disturbed_feed(self.trials[each], strength) for each in numbers]
-        for each, run in zip(numbers, self._pair.expected_runs(self._original, feeds, fresh=is_random)):
+            trial_indices = [each for each, trial in enumerate(self.trials) if not trial.has_given_outputs]
+        feeds = [_disturbed_feed(self.trials[each], strength) for each in trial_indices]
+        for each, run in zip(trial_indices, self._pair.expected_runs(self._original, feeds, fresh=is_random)):
             self._rounds[each].append((self.trials[each].expected, run))
 
-    def _disturb_rewritten(self, number: int, strength: float) -> None:
+    def _disturb_rewritten(self, trial_index: int, strength: float) -> None:
         """Run the rewritten model on a trial's feed, with and without a small disturbance.
 
         The original may not take a feed whose outputs were given, so the rewritten model shows the noise.
         """
-        feeds = [_disturbed_feed(self.trials[number], each) for each in (0.0, strength)]
+        feeds = [_disturbed_feed(self.trials[trial_index], each) for each in (0.0, strength)]
         plain, disturbed = self._pair.runtime.run_all(self._rewritten, feeds, fresh=False)
         if self._pair.rewritten.random:  # The two runs drew other numbers.
             disturbed = Failed()
-        self._rounds[number].append((plain, disturbed))
+        self._rounds[trial_index].append((plain, disturbed))
 
     @cached_property
     def _original(self) -> Path:

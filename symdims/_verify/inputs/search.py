@@ -213,6 +213,7 @@ class Search:
         return None
 
     def _run(self, goal: _Goal, candidate: Candidate, is_essential: bool) -> None:
+        """Run the original at the candidate's sizes, and keep the first feed that it takes as a trial."""
         sizes, variant = candidate.sizes, goal.variant
         objection = self._memory.objection(sizes)
         if objection is not None:

@@ -159,6 +159,7 @@ class Values:
         integers: int | None,
         rng: np.random.Generator,
     ) -> Any:
+        """Make up the elements of one input, by its role and dtype. Indices stay inside the tables that they read."""
         assert value.dtype is not None
         role, number = self._roles[value], SCENARIOS.index(scenario)
         if value.dtype is ir.DataType.STRING:
