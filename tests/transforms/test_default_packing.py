@@ -126,6 +126,14 @@ def test_a_weak_mask_needs_scores_that_the_weights_bound(changes):
     assert is_packed(optimized(model, pack=True)[1])
 
 
+@pytest.mark.parametrize("head", ["y = Gather<axis=1>(h, zero)", "y = Slice(h, a1, a2, a1)"])
+def test_the_weights_bound_the_scores_of_a_picked_query(head):
+    model = encoder("weak", head=head)
+    result, report = optimized(model)
+    assert is_packed(report)
+    assert_same(model, result, MASKS[:4])
+
+
 def test_a_tensor_that_keeps_its_name_keeps_its_elements():
     result, _ = optimized(encoder("product", head=f"c = Tanh(h) {MEAN.replace('(h,', '(c,')}"))
     names = {name for node in result.graph.node for name in node.output}

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._graph.walks import op_name
+from symdims._ops.slicing import cuts
 from symdims._rewriter.context import GraphFacts, operand, operands, optional_operand, producer
 from symdims._rewriter.value_ranges import RangeAnalysis
 from symdims.fusions._matching import both_orders
@@ -79,6 +80,7 @@ def _lengths_after_projection(context: GraphFacts, matmul: ir.Node, heads: int) 
     """Bound `(normalized * scale + shift) @ weight`. The mean square of `normalized` is at most 1."""
     unbounded = np.full(heads, math.inf)
     source, stored_weight = operands(matmul)
+    source = _before_picks(context, source)
     norm = producer(source, *_NORMS)
     if norm is None or source is not norm.outputs[0] or context[source].shape is None:
         return unbounded
@@ -97,6 +99,22 @@ def _lengths_after_projection(context: GraphFacts, matmul: ir.Node, heads: int) 
     by_head = (scale[:, None] * weight).reshape(size, heads, -1).transpose(1, 0, 2)
     squares = np.linalg.eigvalsh(by_head.transpose(0, 2, 1) @ by_head)[:, -1]
     return np.asarray(np.sqrt(size * np.abs(squares)) + _lengths_by_head(shift @ weight, heads))
+
+
+def _before_picks(context: GraphFacts, value: ir.Value) -> ir.Value:
+    """If `value` holds some whole vectors of another tensor, as `h[:, :1]` does, return that tensor."""
+    node = producer(value, "Gather", "Slice")
+    if node is None or not context[operand(node, 0)].shape:
+        return value
+    source = operand(node, 0)
+    rank = context[source].rank
+    if node.op_type == "Gather":
+        axes = [node.attributes.get_int("axis", 0)]
+    else:
+        axes = [cut.axis for cut in context.decode(cuts, node) or ()]
+    if axes and all(axis % rank != rank - 1 for axis in axes):
+        return source
+    return value
 
 
 def _lengths_by_head(vector: NDArray[Any], heads: int) -> NDArray[Any]:
