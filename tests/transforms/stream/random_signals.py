@@ -226,9 +226,13 @@ def judge(model, cases=((4, (9,)), (26, (1, 1, 3, 1, 5))), **options):
 if __name__ == "__main__":
     for seed in range(int(sys.argv[1]), int(sys.argv[2])):
         model, names = draw(seed)
+        # A recurrence of the original ends the process if a short input leaves it no position.
+        recurs = any(node.op_type in ("LSTM", "GRU", "RNN") for node in model.graph.node)
+        may_abort = recurs and {"trim", "stack", "pool"} & set(names)
+        lengths = (48, 61) if may_abort else (1, 2, 5, 24, 31)
         try:
             outcome = judge(
-                model, list(itertools.product((1, 2, 5, 24, 31), WAYS)), target=("ort", "cpu", "onnx", "cpu")[seed % 4]
+                model, list(itertools.product(lengths, WAYS)), target=("ort", "cpu", "onnx", "cpu")[seed % 4]
             )
         except Exception as error:
             outcome = f"WRONG {type(error).__name__} {' '.join(str(error).split())[:300]}"
