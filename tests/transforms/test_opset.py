@@ -72,6 +72,7 @@ def on_integers(node, dtype="INT32"):
         ('y = Resize<axes=[3], mode="linear">(x, , , seven)', 19, 13),
         ("y = Pow(x, three)", 15, 11),
         ("y = AveragePool<kernel_shape=[2,2], dilations=[1,1]>(x)", 19, 11),
+        ('y = AveragePool<kernel_shape=[2,2], strides=[2,3], auto_pad="SAME_UPPER">(x)', 19, 11),
         ('y = Einsum<equation="abcd,aecd->ebca">(x, x)', 12, 11),
         ('y = Einsum<equation="...cd,...ed">(x, x)', 20, 11),
         ('y = Einsum<equation="abcd,efgd->afcb">(x, x)', 20, 11),
@@ -165,6 +166,21 @@ def test_attention_keeps_the_masked_rows_of_opset_25():
     assert_same_outputs(model, symdims.optimize(model, **options), [feed(model, n=2)])
 
 
+def test_a_causal_attention_with_a_cache_needs_a_new_key_for_each_query():
+    inputs = "float[n,2,s,4] q, float[n,2,t,4] c, float[n,2,p,4] past"
+    model = graph("y, nk, nv = Attention<is_causal=1>(q, c, c, , past, past)", 23, inputs)
+    with pytest.raises(symdims.SymdimsError, match="not proved equally many"):
+        symdims.optimize(model, target="onnx", opset=14)
+    converted(model, 14, [feed(model, n=2, s=s, t=s, p=2) for s in (1, 3)], assume=["s == t"])
+
+
+@pytest.mark.parametrize("node", ["Hardmax(x)", "Hardmax<axis=-2>(x)", "Hardmax<axis=3>(x)"])
+@pytest.mark.parametrize("opset", [13, 18])
+def test_an_old_hardmax_keeps_its_axes(node, opset):
+    model = graph(f"y = {node}", 11)
+    converted(model, opset, [feed(model, n=2, h=3), feed(model, n=0, h=3)])
+
+
 def test_branches_get_the_older_forms_too():
     body = """y = If(c) <then_branch = a () => (float[?,?,?,?] t) { t = Gelu(x) },
         else_branch = b () => (float[?,?,?,?] u) { m = ReduceMax(x, one) u = Softmax<axis=2>(m) }>"""
@@ -187,6 +203,7 @@ def test_an_export_is_fused_again_for_its_new_opset():
         ('y = Pad<mode="wrap">(x, pair, , last)', 19, 18, "its mode 'wrap' needs opset 19"),
         ('y = Resize<antialias=1, axes=[2], mode="linear">(x, , twice)', 18, 13, "no attribute 'antialias'"),
         ("y = AveragePool<kernel_shape=[2,2], dilations=[1,2]>(x)", 19, 18, "no attribute 'dilations'"),
+        ('y = AveragePool<kernel_shape=[2,2], strides=[3,3], auto_pad="SAME_UPPER">(x)', 19, 18, "may be negative"),
         ("y = ReduceMax(x, a)", 18, 13, "only known at run time"),
         ('y = Einsum<equation="abcd,abcd,abcd->abcd">(x, x, x)', 13, 11, "one or two operands"),
         ("i = Cast<to=7>(x) p = Pow(i, a) y = Cast<to=1>(p)", 13, 11, r"does not work on tensor\(int64\)"),

@@ -105,6 +105,9 @@ def _bias(context: RewriteContext, query: Operand, key: Operand) -> Operand | No
     rows = new("Range", ints(0), _length(query), ints(1))
     past = optional_operand(node, 4)
     if past is not None:
+        # Unlike the spec, ONNX Runtime shows a single query all the new keys.
+        if not context.table.equal(dims_of(context, operand(node, 0))[-2], dims_of(context, operand(node, 1))[-2]):
+            raise Declined("it is causal and has a cache, but its queries and new keys are not proved equally many")
         rows = new("Add", rows, _length(past))
     columns = new("Range", ints(0), _length(key), ints(1))
     is_later = new("Greater", columns, new("Unsqueeze", rows, axes=[1]))

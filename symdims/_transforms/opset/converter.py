@@ -42,12 +42,14 @@ def convert(model: ir.Model, opset: int) -> None:
     inferred = Inference(clone, UserAssumptions(allow_empty=True))
     annotate(Annotations(inferred, hidden_shapes(inferred)))  # Without ranks, the converter flattens each Softmax.
     names = NameGenerator(clone.graph)
-    for node in all_nodes(clone.graph):
+    for node in list(all_nodes(clone.graph)):
         if _is_misconverted(inferred, node, old_opset, opset):
             raise refusal(node, opset, f"{node.op_type} computes something else there than at opset {old_opset}")
         if op_name(node) == "com.microsoft.Gelu" and opset < _ERF_OPSET <= old_opset:
             if inferred[node.outputs[0]].dtype is not ir.DataType.FLOAT:
                 raise refusal(node, opset, f"ONNX Runtime runs this type with an Erf, which needs opset {_ERF_OPSET}")
+        if op_name(node) == "Hardmax" and old_opset < 13 <= opset:
+            _flatten_hardmax(inferred, node, names)
         is_converted = old_opset < 11 <= opset and _move_numbers_to_inputs(inferred, node, names)
         if is_converted or (op_name(node) in _RUNTIME_NORMS and not onnx.defs.has(node.op_type, old_opset)):
             node.domain = _UNCONVERTED_DOMAIN
@@ -81,6 +83,29 @@ def _move_numbers_to_inputs(inferred: Inference, node: ir.Node, names: NameGener
             numbers = numbers.astype(np.int64 if name == "pads" else dtype.numpy())
         node.replace_input_with(position, add_initializer(inferred.model.graph, numbers, names.fresh(name)))
     return True
+
+
+def _flatten_hardmax(inferred: Inference, node: ir.Node, names: NameGenerator) -> None:
+    """An old Hardmax works on all axes from `axis` on. Not every release of the converter knows that."""
+    (x,) = given_inputs(node)
+    axis = node.attributes.get_int("axis", 1)
+    if axis == -1 or axis == len(inferred[x].shape or ()) - 1:
+        return
+    matrix, marks, shape = (ir.Value(name=names.fresh("hardmax")) for _ in range(3))
+    assert node.graph is not None
+    node.graph.insert_before(
+        node,
+        [
+            ir.node("Flatten", [x], {"axis": axis}, outputs=[matrix]),
+            ir.node("Hardmax", [matrix], {"axis": 1}, outputs=[marks]),
+            ir.node("Shape", [x], outputs=[shape]),
+        ],
+    )
+    node.op_type = "Reshape"
+    node.attributes.clear()
+    node.resize_inputs(2)
+    node.replace_input_with(0, marks)
+    node.replace_input_with(1, shape)
 
 
 def _is_misconverted(inferred: Inference, node: ir.Node, old: int, new: int) -> bool:

@@ -289,6 +289,22 @@ def _unless_empty(context: RewriteContext, index: int) -> ir.Value | None:
     return value
 
 
+@_changed_in(19, "AveragePool")
+def _average_pool(context: RewriteContext, target: int) -> None:
+    """The older kernel of ONNX Runtime fails where automatic padding comes out negative."""
+    attributes = context.node.attributes
+    if not attributes.get_string("auto_pad", "NOTSET").startswith("SAME"):
+        return
+    lengths = dims_of(context, operand(context.node, 0))[2:]
+    kernel = attributes.get_ints("kernel_shape", ())
+    for length, taps, stride in zip(lengths, kernel, attributes.get_ints("strides", ())):
+        longest_rest = stride  # So many elements may be left where the last window starts.
+        if isinstance(length, int) and stride > 0:
+            longest_rest = (length - 1) % stride + 1
+        if longest_rest > taps:
+            raise Declined("its automatic padding may be negative, which needs opset 19")
+
+
 @_changed_in(12, "Dropout")
 def _dropout(context: RewriteContext, target: int) -> Sequence[Operand]:
     """The old Dropout has no training mode, and leaves its mask undefined."""
