@@ -102,7 +102,7 @@ def _frees_without_data(model: ir.Model, pinned: Mapping[str, PinnedDim]) -> boo
         if min(request.lengths.values()) < 2 or model.opset_imports.get("", 0) < FIRST_OPSET:
             return False
         fix_axes(model, request)
-        walk = free_lengths(simplified(model, BEFORE_LENGTHS), request.names, request.lengths)
+        walk = free_lengths(simplified(model, BEFORE_LENGTHS), request.names, request.lengths, request.smallest)
     except SymdimsError:
         return False
     still_pinned = pinned_dims(walk.inferred).keys() & request.lengths.keys()
@@ -126,7 +126,7 @@ def _freeable_lengths(model: ir.Model, shapes: InputShapes, groups: list[AxisGro
             for name, axis in group:
                 axes.setdefault(name, {})[axis] = _suggested_name(group, shapes, known.index(group))
         try:
-            facts = free_lengths(context, axes, resolve(model, axes).sizes).inferred.facts
+            facts = free_lengths(context, axes, resolve(model, axes).sizes, {}).inferred.facts
         except CannotFree as refusal:
             tries[:0] = [[*chosen, group] for group in groups if refusal.needs in group and group not in chosen]
         else:

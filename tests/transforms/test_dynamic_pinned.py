@@ -36,6 +36,20 @@ def test_a_pinned_dim_is_reported_and_freed(length, size, before, weights):
     assert symdims.analyze(result).report.baked_dims == ()
 
 
+@pytest.mark.parametrize(("size", "stride", "divisor"), [(37, 4, 37**0.5), (205, 8, 205**0.5), (1000, 160, 1000)])
+def test_behind_a_stride_a_constant_may_come_from_any_size_that_runs(size, stride, divisor):
+    before = f"""d = Div(x, k) a = Transpose<perm=[0,2,1]>(d) c = Conv<strides=[{stride}], pads=[1,1]>(a, w)
+        h = Transpose<perm=[0,2,1]>(c)"""
+    frames = -(-size // stride)
+    model = traced(frames, before, w=(8, 8, 3), k=np.float32(divisor))
+    with pytest.raises(symdims.SymdimsError, match="may have been computed from the exported size"):
+        symdims.optimize(model, dynamic_axes={"x": {1: "seq"}})
+
+    harmless = {"w": (8, 8, 3), "k": np.float32(0.5)}
+    result = symdims.optimize(traced(frames, before, **harmless), dynamic_axes={"x": {1: "seq"}})
+    assert_same_outputs(traced(-1, before, **harmless), result, [feed(model, batch=2, seq=2 * size)])
+
+
 def test_every_input_that_has_the_dim_is_freed_under_the_new_name():
     more = ("h = Add(x, bias)", f"{X}, float[batch,seq,1] bias")
     result = symdims.optimize(traced(10, *more), dynamic_axes={"x": {1: "tokens"}})

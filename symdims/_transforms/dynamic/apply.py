@@ -79,7 +79,7 @@ def _free_lengths(model: ir.Model, request: AxesRequest, nonempty_basis: Basis) 
         if size < 2:
             raise CannotFree(f"{name!r} was exported at {size}, where a length cannot be told from a broadcast")
     context = simplified(model, BEFORE_LENGTHS)
-    walk = free_lengths(context, request.only(*request.lengths), request.lengths)
+    walk = free_lengths(context, request.only(*request.lengths), request.lengths, request.smallest)
     model.graph = walk.model.graph
     bases = {Basis.EXPORT: Basis.EXPORT, Basis.NONEMPTY: nonempty_basis}
     facts = [fact for fact in walk.inferred.facts if fact.basis in bases]

@@ -24,6 +24,7 @@ class PinnedDim(NamedTuple):
     """From `node` on, the model only runs if the dim on these `axes` of its inputs has this `size`."""
 
     size: int
+    smallest: int  # Behind a stride, the traced size may be any from this one up to `size`.
     node: ir.Node
     axes: list[tuple[str, int]]
 
@@ -50,15 +51,15 @@ def pinned_dims(inferred: Inference) -> dict[str, PinnedDim]:
             continue
         table.learn(fact.condition)
         for name in axes:
-            size = _only_size(table, name)
-            if size is not None:
+            sizes = _few_sizes(table, name)
+            if sizes is not None:
                 first_node = pinned[name].node if name in pinned else fact.node
-                pinned[name] = PinnedDim(size, first_node, axes[name])
+                pinned[name] = PinnedDim(sizes[-1], sizes[0], first_node, axes[name])
     return pinned
 
 
-def _only_size(table: EquivalenceTable, name: str) -> int | None:
-    """Return the size that the table leaves for a dim. A 1 that only passes by broadcasting does not count."""
+def _few_sizes(table: EquivalenceTable, name: str) -> range | None:
+    """Return the sizes that the table leaves for a dim. A 1 that only passes by broadcasting does not count."""
     _, high = table.bounds(table.simplify(symbol(name)))
     if high == math.inf:
         return None
@@ -66,7 +67,7 @@ def _only_size(table: EquivalenceTable, name: str) -> int | None:
     if is_broadcast:
         table = table.given(at_least(symbol(name), 2)) or table
     low, high = table.bounds(table.simplify(symbol(name)))
-    return int(high) if high < _NARROW * low else None
+    return range(int(low), int(high) + 1) if low <= high < _NARROW * low else None
 
 
 def pinned_product(inferred: Inference, names: Collection[str]) -> Fact | None:

@@ -30,6 +30,7 @@ class AxesRequest(NamedTuple):
     names: AxisNames
     batches: dict[str, int]
     lengths: dict[str, int]
+    smallest: dict[str, int]  # A pinned dim may have been traced at any size from this one on.
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -77,6 +78,7 @@ def resolve(model: ir.Model, asked: Mapping[str, Mapping[int, str]]) -> AxesRequ
     unpinned: list[str] = []  # The freed axes give up these names.
     names: AxisNames = {}
     sizes: dict[str, int] = {}
+    smallest: dict[str, int] = {}
     places: dict[str, str] = {}  # Messages say where each name was first used.
     for name, axes in asked.items():
         if name not in values:
@@ -96,6 +98,7 @@ def resolve(model: ir.Model, asked: Mapping[str, Mapping[int, str]]) -> AxesRequ
                 for old_name, pin in pinned.items():
                     if (name, axis % len(dims)) in pin.axes:
                         size = pin.size
+                        smallest[dim_name] = pin.smallest
                         unpinned.append(old_name)
                         for other_input, other_axis in pin.axes:
                             names.setdefault(other_input, {})[other_axis] = dim_name
@@ -122,7 +125,7 @@ def resolve(model: ir.Model, asked: Mapping[str, Mapping[int, str]]) -> AxesRequ
         batch_names = [name for name in batch_names if name not in unpinned or sizes[name] == 1]
     batches = {name: sizes[name] for name in batch_names}
     lengths = {name: size for name, size in sizes.items() if name not in batches}
-    return AxesRequest(names, batches, lengths)
+    return AxesRequest(names, batches, lengths, smallest)
 
 
 def _pinned_among(model: ir.Model, asked: Mapping[str, Mapping[int, str]]) -> dict[str, PinnedDim]:

@@ -20,10 +20,13 @@ _MAX_ORDERS = 64
 class LengthFindings:
     """Holds what one walk hands to the next. A dim is free if it has a freed name. Nodes are the original's."""
 
-    def __init__(self, exported: Mapping[str, int]) -> None:
+    def __init__(self, exported: Mapping[str, int], smallest: Mapping[str, int]) -> None:
+        """A name in `smallest` may have been traced at any size from that one up to its exported one."""
         self.exported = exported
-        self.lengths: set[Dim] = set(exported.values())  # These are the exported sizes of all free dims.
-        self._extents = {tuple(exported.values())}  # These are the same sizes, tensor by tensor.
+        self._traced = {name: range(smallest.get(name, size), size + 1) for name, size in exported.items()}
+        self.lengths: set[Dim] = set(itertools.chain(*self._traced.values()))  # The free dims may have had these sizes.
+        self._extents = set(itertools.product(*self._traced.values()))  # These are the same sizes, tensor by tensor.
+        self._noted: set[tuple[Dim, ...]] = set()
         # These hold, in order, the factors that a Reshape has merged and the parts that a Concat has joined.
         self.products: dict[Dim, set[tuple[Dim, ...]]] = defaultdict(set)
         self.sums: dict[Dim, set[tuple[Dim, ...]]] = defaultdict(set)
@@ -60,10 +63,16 @@ class LengthFindings:
         return isinstance(count, int) and abs(count) > SMALL and self.spells_size(count)
 
     def note_dims(self, dims: Sequence[Dim]) -> None:
-        """Record the exported sizes of one tensor's free axes."""
-        sizes = [self.size(dim) for dim in dims if self.is_free(dim)]
-        self.lengths.update(sizes)
-        self._extents.add(tuple(size for size in sizes if isinstance(size, int) and size > 1))
+        """Record the sizes that one tensor's free axes may have had in the export."""
+        free = tuple(filter(self.is_free, dims))
+        if free in self._noted:
+            return
+        self._noted.add(free)
+        for traced in itertools.product(*self._traced.values()):
+            by_name = dict(zip(self._traced, traced))
+            sizes = [substitute(dim, by_name) for dim in free]
+            self.lengths.update(sizes)
+            self._extents.add(tuple(size for size in sizes if isinstance(size, int) and size > 1))
 
     def boundaries(self, dim: Dim) -> set[Dim]:
         """Return the positions at which the parts of a joined axis end, and the parts of those."""

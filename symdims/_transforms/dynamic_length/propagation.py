@@ -23,12 +23,14 @@ from symdims._transforms.dynamic_length.walk import LengthWalk
 _MAX_WALKS = 12
 
 
-def free_lengths(context: GraphFacts, names: AxisNames, exported: Mapping[str, int]) -> LengthWalk:
+def free_lengths(
+    context: GraphFacts, names: AxisNames, exported: Mapping[str, int], smallest: Mapping[str, int]
+) -> LengthWalk:
     """Return the last walk, which holds the new model.
 
     A later node may determine an earlier constant, so the walks go on while they find something new.
     """
-    found = LengthFindings(exported)
+    found = LengthFindings(exported, smallest)
     for _ in range(_MAX_WALKS):
         known = found.count()
         walk = LengthWalk(context, found, names)
