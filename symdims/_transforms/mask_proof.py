@@ -123,8 +123,9 @@ class MaskProver:
             length, limit = longest
             self._length = length
             self._table = context.table.given(at_least(limit, length)) or self._table
+            most = min(self._table.bounds(length)[1], limit)
             for position in (_REAL, _PADDED, _GAP):
-                self._table.register(position, SymbolSource.ELEMENT, 0, self._table.bounds(length)[1])
+                self._table.register(position, SymbolSource.ELEMENT, 0, most)
         self._activations = activations
         self._activation_range = activation_range
         self._real_position = real_position

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
-from symdims._algebra.expr import maximum
+from symdims._algebra.expr import Dim, maximum
 from symdims._graph.walks import is_used, op_name, reachable
 from symdims._ops.axis_maps import Factor, factor_of
 from symdims._ops.tensor import DataType
@@ -55,7 +55,7 @@ def weigh_keys(reach: Reach, node: ir.Node) -> Recipe | None:
     def hides(prover: MaskProver, role: IndexRole) -> bool:
         return prover.hides(scores, _elements(reach, scores, queries.factor, keys.factor, role))
 
-    padding = _prove(reach, node, hides)
+    padding = _prove(reach, node, hides, keys.factor.size)
     recipe = reach.parallel(node, reach.links(node).parallel, [keys] if node.op_type == "Softmax" else [])
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
@@ -88,12 +88,13 @@ def sum_over_keys(reach: Reach, node: ir.Node) -> Recipe | None:
             weights.append((operand(node, index), axes[0].factor, axes[1].factor))
     if not weights:
         return None
+    length = weights[0][2].size
 
     def is_zero(prover: MaskProver, role: IndexRole) -> bool:
         return any(prover.range_of(each[0], _elements(reach, *each, role)) == ZERO for each in weights)
 
     recipe = reach.parallel(node, links.parallel)
-    return _with_padding(recipe, _prove(reach, node, is_zero))
+    return _with_padding(recipe, _prove(reach, node, is_zero, length))
 
 
 @stream_rule("Attention", _MULTI_HEAD)
@@ -128,7 +129,7 @@ def fused_attention(reach: Reach, node: ir.Node) -> Recipe | None:
             return own == ONE
         return outweighs(own, exactly(float(dtype.min)), ACTIVATIONS)  # A kernel masks with the lowest number.
 
-    padding = _prove(reach, node, hides)
+    padding = _prove(reach, node, hides, axes[0].factor.size)
 
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         so_far = Span(spans[0].clock, with_past=True)
@@ -186,7 +187,7 @@ def _may_become_nan(
     """
     if padding is None:
         return False
-    prover = reach.prover(padding)
+    prover = reach.prover(padding, keys.size)
     row = elements(row=reach.rows.get(scores))
     own = prover.range_of(scores, row | elements(padded=queries) | elements(padded=keys))
     later = prover.range_of(scores, _elements(reach, scores, queries, keys, IndexRole.LATER))
@@ -263,13 +264,13 @@ def _elements(reach: Reach, value: ir.Value, queries: Factor | None, keys: Facto
     return frozenset((role, factor) for role, factor in indices if factor is not None)
 
 
-def _prove(reach: Reach, node: ir.Node, hides: Proof) -> PaddingMask | None:
+def _prove(reach: Reach, node: ir.Node, hides: Proof, length: Dim) -> PaddingMask | None:
     """Refuse unless later keys are hidden. Return the padding mask if that holds only for real queries."""
     padding = reach.padding_of(node)
-    if padding is None and hides(reach.prover(None), IndexRole.LATER):
+    if padding is None and hides(reach.prover(None, length), IndexRole.LATER):
         return None
     for mask in [padding] if padding else _possible_masks(reach):
-        prover = reach.prover(mask)
+        prover = reach.prover(mask, length)
         if not hides(prover, IndexRole.LATER):
             continue
         if hides(prover, IndexRole.PADDED):

@@ -127,7 +127,7 @@ def cut_triangle(reach: Reach, node: ir.Node) -> Recipe | None:
     """The diagonal moves by as much as the first row and the first column of a span lie apart."""
     x = operand(node, 0)
     offset = optional_operand(node, 1)
-    if x not in reach.timelines or offset in reach.timelines or reach.is_length(offset):
+    if x not in reach.timelines or offset in reach.timelines:
         return None
     timeline = reach.timelines[x]
     rank = reach.facts[x].rank

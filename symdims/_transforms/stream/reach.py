@@ -30,6 +30,17 @@ StreamRule: TypeAlias = Callable[["Reach", ir.Node], Recipe | None]
 RULES: dict[str, list[StreamRule]] = defaultdict(list)
 # The original holds a score for each pair of positions, which would take terabytes beyond this length.
 _LONGEST_ATTENTION = 1 << 20
+# The rules derive these operands anew. In any other, a length would become that of the piece.
+_SIZE_OPERANDS = {
+    "ConstantOfShape": (0,),
+    "Gather": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (3,),
+    "Slice": (1, 2),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), (4,)),
+}
 
 
 def stream_rule(*ops: str) -> Callable[[StreamRule], StreamRule]:
@@ -78,7 +89,7 @@ class Reach:
         self.rows: dict[ir.Value, Factor] = {}  # Where a tensor has the batch, if that is known.
         self.inputs: dict[ir.Value, int] = {}  # The axis of each streamed input.
         self.batch: Dim = 1
-        self._provers: dict[PaddingMask | None, MaskProver] = {}
+        self._provers: dict[tuple[PaddingMask | None, Dim], MaskProver] = {}
         self.outputs: dict[ir.Value, int | None] = {}  # The axis along which each output is joined.
         self.mixing: list[ir.Node] = []  # These read other positions of the streamed data.
 
@@ -201,19 +212,23 @@ class Reach:
             raise NotStreamable(node, "joins tensors that have different padding masks")
         return next(iter(masks), None)
 
-    def prover(self, mask: PaddingMask | None) -> MaskProver:
-        """Return the prover that takes `mask` to mark the padded positions, or with None all to be real."""
-        if mask not in self._provers:
-            self._provers[mask] = MaskProver(self.facts, mask, (), longest=(self.dim, _LONGEST_ATTENTION))
-        return self._provers[mask]
+    def prover(self, mask: PaddingMask | None, length: Dim) -> MaskProver:
+        """Return the prover for an axis of this length, which a prefix or a rate makes longer than the input.
+
+        It takes `mask` to mark the padded positions, or with None all to be real.
+        """
+        if (mask, length) not in self._provers:
+            self._provers[mask, length] = MaskProver(self.facts, mask, (), longest=(length, _LONGEST_ATTENTION))
+        return self._provers[mask, length]
 
     def _without_zeroed_padding(self, value: ir.Value, timeline: Timeline) -> Timeline:
         """Where the model sets the padded positions to 0, both models agree at them again."""
         node = value.producer()
         if timeline.padding is None or len(timeline.axes) != 1 or node is None or node.op_type not in ("Mul", "Where"):
             return timeline
-        padded = elements(row=self.rows.get(value), padded=timeline.axes[0].factor)
-        if self.prover(timeline.padding).range_of(value, padded) != ZERO:
+        positions = timeline.axes[0].factor
+        padded = elements(row=self.rows.get(value), padded=positions)
+        if self.prover(timeline.padding, positions.size).range_of(value, padded) != ZERO:
             return timeline
         return dataclasses.replace(timeline, padding=None)
 
@@ -281,9 +296,11 @@ class Reach:
         links = self.links(node)
         axes = self.facts.axes(node)
         target = axes.spec.target if axes else None
-        reads_length = any(self.is_length(value) for index, value in enumerate(node.inputs) if index != target)
-        if not links.mixed and not reads_length:
+        lengths = {index for index, value in enumerate(node.inputs) if index != target and self.is_length(value)}
+        if not links.mixed and not lengths:
             return self.parallel(node, links.parallel, self._repeated_axes(node))
+        if not lengths.issubset(_SIZE_OPERANDS.get(node.op_type, ())):
+            raise NotStreamable(node, f"depends on the total length of {self.name}")
         for rule in RULES.get(op_name(node), ()) if self.facts.kind(node) else ():
             recipe = rule(self, node)
             if recipe is not None:

@@ -51,8 +51,6 @@ def recur(reach: Reach, node: ir.Node) -> Recipe | None:
     lengths = optional_operand(node, _LENGTHS)
     if lengths is not None and reach.facts[lengths].fill != clock.length:
         raise NotStreamable(node, "is told the total length of each row")
-    if any(reach.is_length(value) for value in node.inputs if value is not lengths):
-        return None
     stems = ["hidden", "cell"] if node.op_type == "LSTM" else ["hidden"]
     state_dims = [1, reach.facts.dims(x)[1], reach.facts.dims(operand(node, 2))[2]]
 

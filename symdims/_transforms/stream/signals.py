@@ -55,7 +55,7 @@ def pad(reach: Reach, node: ir.Node) -> Recipe | None:
     widths = _pad_widths(reach, node)
     fill = optional_operand(node, 2)
     mode = node.attributes.get_string("mode") or "constant"
-    if widths is None or reach.is_length(fill) or mode not in ("constant", "edge", "reflect"):
+    if widths is None or mode not in ("constant", "edge", "reflect"):
         return None
     before, after = widths[axis]
     widths[axis] = (0, 0)
@@ -180,7 +180,7 @@ def join_ends(reach: Reach, node: ir.Node) -> Recipe | None:
     """Tensors that are not streamed may stand before and behind one that is."""
     parts = operands(node)
     streamed = [index for index, value in enumerate(parts) if value in reach.timelines]
-    if len(streamed) != 1 or any(map(reach.is_length, parts)):
+    if len(streamed) != 1:
         return None
     (index,) = streamed
     x = parts[index]
@@ -231,7 +231,7 @@ def align_rates(reach: Reach, node: ir.Node) -> Recipe | None:
     y = node.outputs[0]
     dims = reach.facts.dims(y)
     growing = [axis for axis, dim in enumerate(dims) if reach.mentions([dim])]
-    if len(growing) != 1 or any(map(reach.is_length, node.inputs)):
+    if len(growing) != 1:
         return None
     from_back = growing[0] - len(dims)
     if node.op_type == "Concat" and node.attributes.get_int("axis") in (growing[0], from_back):
@@ -323,7 +323,7 @@ def _whole_scale(reach: Reach, node: ir.Node, axis: int) -> int | None:
     before, after = reach.facts.dims(operand(node, 0)), reach.facts.dims(node.outputs[0])
     times = exact_quotient(after[axis], before[axis])
     scales = optional_operand(node, 2)
-    if not isinstance(times, int) or times < 2 or reach.is_length(scales):
+    if not isinstance(times, int) or times < 2:
         return None
     if reach.is_length(optional_operand(node, 3)):
         return times

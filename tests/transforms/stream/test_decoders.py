@@ -146,6 +146,34 @@ def test_a_number_without_a_formula_still_depends_on_the_length():
     assert "depends on the total length" in refusal(decoder(by_ranges(), after, places=(9, 4), step=np.int64(2)))
 
 
+@pytest.mark.parametrize(
+    "after",
+    [
+        "count = Cast<to=1>(length) t = Transpose<perm=[0,2,1]>(x) y = Conv<pads=[2,0]>(t, kernel, count)",
+        "pair = Concat<axis=0>(length, length) both = Cast<to=1>(pair) y = Slice(both, at0, length)",
+    ],
+)
+def test_the_length_is_no_weight_and_no_table(after):
+    model = decoder(by_ranges(), after, outputs="float[] y", kernel=(1, 4, 3))
+    assert "'y' depends on the total length" in refusal(model)
+
+
+def test_a_mask_is_proved_for_all_positions_behind_a_prefix():
+    """The table limits the input to 12 positions, but attention has 21."""
+
+    def prefixed(limit):
+        text = f"""g (float[1,seq,4] x) => (float[?,?,?] y) {{
+            length = Shape<start=1, end=2>(x) own = Slice(places, at0, length) placed = Add(x, own)
+            h = Concat<axis=1>(prefix, placed) shape = Shape(h) n = Gather(shape, one) {POSITIONS}
+            earlier = LessOrEqual(columns, rows) late = Greater(rows, limit) visible = Or(earlier, late)
+            scores = Einsum<equation="bqd,bkd->bqk">(h, h) {FILLED} weights = Softmax(masked)
+            y = MatMul(weights, h) }}"""
+        return parse(text, places=(12, 4), prefix=(1, 9, 4), limit=np.int64(limit), fill=np.float32(-1e9), **CONSTANTS)
+
+    assert "Softmax 'weights'" in refusal(prefixed(13))
+    check_stream(prefixed(21), feed(prefixed(21), seq=12))
+
+
 def test_a_softmax_that_is_spelled_out():
     text = f"""g (float[batch,seq,4] x) => (float[?,?,?] y) {{ shape = Shape(x) n = Gather(shape, one) {POSITIONS}
         visible = LessOrEqual(columns, rows) scores = Einsum<equation="bqd,bkd->bqk">(x, x) {FILLED}
