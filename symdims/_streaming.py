@@ -15,6 +15,7 @@ from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions, list_dims
 from symdims._inference.facts import NONEMPTY_BASES
 from symdims._inference.result import Inference
+from symdims._ops.registry import is_barrier
 from symdims._pipeline import ALL_STAGES, PADDING, apply_transforms, inline_functions, rewrite, snapshot
 from symdims._report.costs import cache_per_token
 from symdims._rewriter.context import GraphFacts
@@ -83,6 +84,7 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
     assumptions = dataclasses.replace(given, assume=(*given.assume, is_nonempty))
     plain = dataclasses.replace(options, user_assumptions=assumptions, plain_names=False)
     annotations, _, _ = rewrite(Inference(model, assumptions), plain, (*SIMPLIFICATIONS, _RESPELLINGS))
+    _open_barriers(model.graph)
     inferred = Inference(model, UserAssumptions(allow_empty=given.allow_empty))
     reach = Reach(GraphFacts(Editor(inferred, plain)), dim)
     try:
@@ -92,6 +94,13 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
             raise SymdimsError("the model has a cache already") from None
         raise
     return reach
+
+
+def _open_barriers(graph: ir.Graph) -> None:
+    """Turn each guard's barrier into an Identity, which a proof sees through. Both results are guarded anew."""
+    for node in filter(is_barrier, graph):
+        node.op_type = "Identity"
+        node.attributes.clear()
 
 
 def _optimized_step(step: ir.Model, options: Options) -> tuple[ir.Model, Annotations, Log]:

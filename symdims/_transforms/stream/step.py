@@ -27,11 +27,12 @@ from symdims._transforms.stream.trends import is_at_most
 END = 2**63 - 1
 COUNT = private_symbol("count")  # The input positions of all earlier calls.
 LAST = private_symbol("last")  # It is 1 in the last call, and 0 before.
-# These kernels fail on an empty batch, and frames may be their rows. The recurrent ones end the process,
-# and so do Einsum and TopK in ONNX Runtime 1.20.
+# These kernels fail on an empty tensor, and frames may be their rows or channels.
+# The recurrent ones end the process, and so does TopK in ONNX Runtime 1.20.
 _NEED_ROWS = (
-    *("LSTM", "GRU", "RNN", "Einsum", "TopK"),
-    *("Attention", "MultiHeadAttention", "ConvTranspose", "InstanceNormalization", "DFT"),
+    *("LSTM", "GRU", "RNN", "TopK"),
+    *("Attention", "MultiHeadAttention", "ConvTranspose", "InstanceNormalization", "GroupNormalization", "DFT"),
+    *("MaxPool", "AveragePool", "LpPool", "GlobalMaxPool", "GlobalAveragePool", "GlobalLpPool"),
 )
 
 
@@ -146,6 +147,8 @@ class StepBuilder:
         if not all(is_never_empty(self.reach, span.clock) for span in spans):
             if node.op_type in _NEED_ROWS and len(spans) == 1 and not self.reach.links(node).mixed:
                 return self._on_one_at_least(node, inputs, spans[0])
+            if node.op_type == "Einsum" or (node.op_type == "MatMul" and self._may_broadcast_time(node)):
+                return [self._multiplied_even_if_empty(node, inputs, spans)]
             if node.op_type.startswith(("Reduce", "Arg")):
                 inputs, attributes = self._with_axes_from_front(node, inputs)
         return Planned(op_name(node), tuple(inputs), attributes, len(node.outputs), None).outputs
@@ -253,6 +256,35 @@ class StepBuilder:
                 due = new("Slice", rows, ints([0]), self.sizes.size(length), ints([stored.axis]))
                 results[index] = stored.restore(self.sizes, due, length)
         return results
+
+    def _time_axes(self, value: ir.Value) -> list[int]:
+        return sorted({self.reach.place(value, axis)[0] for axis in self.reach.timelines[value].axes})
+
+    def _may_broadcast_time(self, node: ir.Node) -> bool:
+        """Return whether the kernel of a MatMul may take time for a batch axis along which it repeats an operand."""
+        left, right = (self.facts[operand(node, index)].rank for index in (0, 1))
+        result = node.outputs[0]
+        if min(left, right) == 1:
+            return True
+        return right > 2 and self._time_axes(result)[0] < self.facts[result].rank - 2
+
+    def _multiplied_even_if_empty(self, node: ir.Node, inputs: Sequence[Operand | None], spans: Spans) -> Operand:
+        """Add a position of zeros to each time axis if a span is empty, and drop it from the result.
+
+        On an empty tensor, Einsum may end the process, and the MatMul of ONNX Runtime 1.20 cannot broadcast.
+        """
+        spare = maximum(0, *(1 - self.length(span) for span in spans))
+        padded = list(inputs)
+        for index, value in enumerate(node.inputs):
+            if value in self.reach.timelines:
+                rank = self.facts[value].rank
+                behind = [spare if axis in self._time_axes(value) else 0 for axis in range(rank)]
+                padded[index] = new("Pad", inputs[index], self.sizes.vector([0] * rank + behind))
+        multiplied = Planned(op_name(node), tuple(padded), dict(node.attributes), 1, None)
+        axes = self._time_axes(node.outputs[0])
+        dims = self.dims(node.outputs[0], spans)
+        ends = self.sizes.vector([dims[axis] for axis in axes])
+        return new("Slice", multiplied, ints([0] * len(axes)), ends, ints(axes))
 
     def _repeats(self, node: ir.Node, spans: Spans) -> list[Dim]:
         """Return the second input of an Expand or a Tile. Along a time axis, it repeats a single position."""

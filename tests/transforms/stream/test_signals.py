@@ -107,6 +107,31 @@ def test_other_forms_behind_a_delay(form):
     assert judge(model) == "right"
 
 
+EINSUM_ATTENTION = """shape = Shape(x) n = Gather(shape, two) both = Concat<axis=0>(n, n) full = Expand(fill, both)
+    bias = Trilu(full, above) h = Reshape(t, heads) scores = Einsum<equation="bqhd,bkhd->bhqk">(h, h)
+    masked = Add(scores, bias) weights = Softmax(masked) mixed = Einsum<equation="bhqk,bkhd->bqhd">(weights, h)
+    o = Reshape(mixed, joined)"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "o = MaxPool<kernel_shape=[2]>(t)",
+        "o = AveragePool<kernel_shape=[2]>(t)",
+        "o = GlobalMaxPool(t)",
+        "v = MatMul(t, taper) o = Unsqueeze(v, two)",
+        "h = Reshape(t, heads) m = MatMul(matrix, h) o = Reshape(m, joined)",
+        pytest.param(EINSUM_ATTENTION, id="Einsum"),
+    ],
+)
+def test_kernels_that_cannot_take_an_empty_piece(body):
+    constants = {"heads": [0, 0, 2, 2], "joined": [0, 0, 4], "matrix": (2, 2)}
+    constants |= {"fill": np.float32(-1e9), "above": np.int64(1)}
+    text = f"d = Conv<pads=[1,3]>(x, delay) t = Transpose<perm=[0,2,1]>(d) {body} y = Identity(o)"
+    model = signal(text, **FORM_CONSTANTS, **constants)
+    check_stream(model, feed(model, batch=2, seq=7))
+
+
 @pytest.mark.skipif(NEWEST_OPSET < 23, reason="the runtime has no Attention")
 def test_the_attention_operator_behind_a_delay():
     text = """g (float[batch,4,seq] x) => (float[?,?,?] y) { d = Conv<pads=[1,3]>(x, w) t = Transpose<perm=[0,2,1]>(d)
