@@ -21,7 +21,7 @@ from symdims._ops.axis_maps import Factor, factor_of
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import operand, optional_operand, producer
 from symdims._rewriter.plan import Operand, ints, new
-from symdims._rewriter.value_ranges import ONE, ZERO, exactly
+from symdims._rewriter.value_ranges import COMPARISONS, ONE, ZERO, ZERO_TO_ONE, exactly, transfer
 from symdims._transforms.mask_proof import (
     ACTIVATIONS,
     Elements,
@@ -287,13 +287,24 @@ def _possible_masks(reach: Reach) -> Iterator[PaddingMask]:
             continue
         views = list(reachable([value], _views_of))
         uses = [use for view in views for use in view.uses()]
-        if not any(user.op_type == "Gather" and index == 1 for user, index in uses):
+        if not any(_expects_other_numbers(reach, user, index) for user, index in uses):
             yield PaddingMask(value, 0, axis)
             yield PaddingMask(value, 1, axis)
         for user, _ in uses:
             result = user.outputs[0]
             if result in reach.timelines and padding_token(reach, result) is not None:
                 yield PaddingMask(result, 1, reach.place(result, reach.timelines[result].axes[0])[0])
+
+
+def _expects_other_numbers(reach: Reach, node: ir.Node, index: int) -> bool:
+    """Return whether the node looks this operand up in a table, or compares it in a way that 0 and 1 answer alike."""
+    if node.op_type not in COMPARISONS:
+        return node.op_type == "Gather" and index == 1
+    number = reach.facts[operand(node, 1 - index)].fill
+    if not isinstance(number, int | float):
+        return False
+    sides = [ZERO_TO_ONE, exactly(number)] if index == 0 else [exactly(number), ZERO_TO_ONE]
+    return transfer(node.op_type, DataType.BOOL, sides) in (ZERO, ONE)
 
 
 def _views_of(value: ir.Value) -> list[ir.Value]:

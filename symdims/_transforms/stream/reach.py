@@ -369,12 +369,16 @@ class Reach:
                 continue
             followed = axes and axes.follow(axes.inputs[index], self.rows[value])
             if followed and followed.is_parallel:
-                for result, factor in zip(node.outputs, followed.outputs):
-                    if factor is not None:
-                        self.rows.setdefault(result, factor)
+                found = {result: factor for result, factor in zip(node.outputs, followed.outputs) if factor}
             elif self._stacks_batches(node, self.rows[value]):
-                self.rows.update(dict.fromkeys(node.outputs, self.rows[value]))
-            elif self.timelines[value].padding is not None:
+                found = dict.fromkeys(node.outputs, self.rows[value])
+            else:
+                found = {}
+            for result, factor in found.items():
+                self.rows.setdefault(result, factor)
+            # An earlier operand may have put its rows on another axis, which pairs each row with all others.
+            keeps_rows = bool(found) and all(self.rows[result] == factor for result, factor in found.items())
+            if not keeps_rows and self.timelines[value].padding is not None:
                 raise NotStreamable(node, "mixes the rows of the batch, and so reads the padded positions of others")
 
     def _stacks_batches(self, node: ir.Node, rows: Factor) -> bool:

@@ -271,8 +271,19 @@ def test_what_a_padded_query_has_seen_may_not_reach_real_positions():
     """A query on the left padding has no key, and so takes the mean of all, later ones included."""
     assert "reads padded positions" in refusal(padded("y = CumSum(h2, one)"))
     assert "mixes the rows" in refusal(padded("mean = ReduceMean(h2, at0) y = Add(h2, mean)"))
+    pairs = "a = Unsqueeze(x, at1) b = Unsqueeze(h2, at0) both = Add(a, b) y = ReduceSum<keepdims=0>(both, at1)"
+    assert "Add 'both' mixes the rows" in refusal(padded(pairs))
     third_layer = "s = MatMul(x, keysh1) m = Where(earlier, s, fill) p = Softmax<axis=-1>(m) y = MatMul(p, h2)"
     assert "MatMul 'y' reads padded positions" in refusal(padded(third_layer))
+
+
+@pytest.mark.parametrize("comparison", ["Equal(mask, two)", "Greater(mask, one)", "Less(one, mask)"])
+def test_an_input_with_a_third_number_is_no_padding_mask(comparison):
+    """Every query sees the keys that are marked with 2."""
+    mask = f"""{POSITIONS} earlier = LessOrEqual(columns, rows) flags = Cast<to=9>(mask) real = Unsqueeze(flags, at1)
+        marked = {comparison} shared = Unsqueeze(marked, at1) wanted = Or(earlier, shared) visible = And(wanted, real)
+        {FILLED}"""
+    assert "Softmax 'weightsh1'" in refusal(decoder(mask, inputs=", int64[batch,seq] mask", two=np.int64(2)))
 
 
 def test_a_padded_query_gets_no_nan_for_lack_of_later_keys():
