@@ -93,6 +93,9 @@ def gather_of_negative_range(graph: LoadedGraph, gather: ir.Node) -> FaultMatch 
     steps = graph.producer(operand(gather, 1), "Range")
     if steps is None:
         return None
+    # A step that goes beyond a position table must fail. A Slice would give fewer rows, and one row broadcasts.
+    if any(record.KEY == "stream" for record in graph.inferred.metadata.changes):
+        return FaultMatch(Input(gather, 1))
     table = graph.inferred.table(gather.graph)
     for bound in operands(steps)[:2]:
         least, _ = graph[bound].span or (None, None)

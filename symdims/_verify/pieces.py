@@ -13,6 +13,7 @@ from symdims._algebra.expr import symbol
 from symdims._errors import SymdimsError
 from symdims._inference.assumptions import Metadata, declared_shapes
 from symdims._inference.facts import Basis
+from symdims._transforms.records.cut import CutRecord
 from symdims._transforms.records.stream import StreamRecord
 from symdims._verify.inputs.feeds import Feed
 
@@ -45,7 +46,9 @@ class StreamedModels:
             given.add("last")
         taken = {value.name: value for value in (self.once.graph.inputs if self.once else ())}
         taken.update({value.name: value for value in step.inputs if value.name not in given})
-        originals = {value.name: value for value in original.graph.inputs}
+        cuts = [record for record in Metadata.read(self.step).changes if isinstance(record, CutRecord)]
+        dropped = {name for record in cuts for name in record.dropped}
+        originals = {value.name: value for value in original.graph.inputs if value.name not in dropped}
         for name in taken.keys() - originals.keys():
             if str(name).startswith("once."):
                 raise SymdimsError(f"the step model takes {name!r}, so give its once model too")

@@ -90,3 +90,8 @@ def test_the_command_cuts_renames_and_streams(tmp_path, capsys):
     shown = capsys.readouterr().out
     assert "Cut at" in shown and "verified: the pieces match" in shown
     assert interface(onnx.load(tmp_path / "step.onnx"))["frames"] == ("batch", 4, "length")
+
+
+def test_a_step_of_a_cut_model_is_verified_against_the_whole_original():
+    streamed = symdims.stream(voice(), "length", keep="y", cut="frames", dims={"range_0": "length"})
+    assert symdims.verify(voice(), streamed)

@@ -250,6 +250,14 @@ def test_a_table_limits_the_total_and_fails_beyond_it():
             in_pieces(model, once, step, feed(model, batch=2, seq=9), pieces)
 
 
+def test_the_runtime_does_not_turn_the_lookup_in_a_table_into_a_slice():
+    """Its one remaining row would be added to both positions of the last piece."""
+    model = load("causal/captioner.dynamo")
+    once, step = symdims.stream(model, "seq")
+    with pytest.raises(Exception, match="out of data bounds"):
+        in_pieces(model, once, step, feed(model, batch=1, seq=65, enc_seq=3), (63, 2))
+
+
 def padded(after="y = Identity(h2)", **weights):
     mask = f"""{POSITIONS} earlier = LessOrEqual(columns, rows) flags = Cast<to=9>(mask) real = Unsqueeze(flags, at1)
         visible = And(earlier, real)\n{FILLED}"""
