@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 
@@ -195,13 +195,7 @@ class PlanBuilder:
             return size
         if not self._any_formula:
             raise Declined("no tensor holds a size that the fused operator needs")
-        terms = []
-        for atoms, coefficient in all_terms(dim):
-            factors = list(map(self._atom, atoms))
-            if coefficient != 1 or not atoms:
-                factors.append(ints([coefficient]))
-            terms.append(reduce(partial(new, "Mul"), factors))
-        return reduce(partial(new, "Add"), terms)
+        return plan_polynomial(dim, self._atom)
 
     def _atom(self, atom: Atom) -> Operand:
         held = self._short_formula(atom.dim, operations=0)
@@ -315,3 +309,14 @@ def in_stored_order(factors: list[Factor]) -> list[Factor]:
     if len(stored) != len(factors):
         raise Declined("the layout of an operand cannot be followed")
     return stored
+
+
+def plan_polynomial(dim: Dim, plan_atom: Callable[[Atom], Operand]) -> Operand:
+    """Plan a vector whose one element is `dim`, as a sum of products of its atoms."""
+    terms = []
+    for atoms, coefficient in all_terms(dim):
+        factors = list(map(plan_atom, atoms))
+        if coefficient != 1 or not atoms:
+            factors.append(ints([coefficient]))
+        terms.append(reduce(partial(new, "Mul"), factors))
+    return reduce(partial(new, "Add"), terms)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
-from symdims._algebra.expr import Atom, Dim, Kind, all_terms, exact_quotient
+from symdims._algebra.expr import Atom, Dim, Kind, exact_quotient
 from symdims._algebra.printer import show
 from symdims._errors import SymdimsError
 from symdims._ops.tensor import Tensor
 from symdims._rewriter.names import NameGenerator
 from symdims._rewriter.plan import Operand, Output, Planned, in_form_of_opset, ints, new
+from symdims._rewriter.plan_builder import plan_polynomial
 
 
 class NodeWriter:
@@ -74,7 +74,7 @@ class SizeBuilder:
         if isinstance(dim, int):
             return ints([dim])
         if dim not in self._known:
-            self._known[dim] = self._sum(dim)
+            self._known[dim] = plan_polynomial(dim, self._atom)
         return self._known[dim]
 
     def scalar(self, dim: Dim) -> Operand:
@@ -95,15 +95,6 @@ class SizeBuilder:
 
     def reshape(self, x: Operand, dims: Sequence[Dim]) -> Operand:
         return new("Reshape", x, self.vector(dims), allowzero=1)
-
-    def _sum(self, dim: Dim) -> Operand:
-        terms = []
-        for atoms, coefficient in all_terms(dim):
-            factors = list(map(self._atom, atoms))
-            if coefficient != 1 or not atoms:
-                factors.append(ints([coefficient]))
-            terms.append(reduce(partial(new, "Mul"), factors))
-        return reduce(partial(new, "Add"), terms)
 
     def _atom(self, atom: Atom) -> Operand:
         if atom.dim in self._known:
