@@ -18,7 +18,7 @@ def test_model_metadata_opens_whole(version):
     model = onnx.load(TESTDATA / f"formats/metadata-{version}.onnx")
     assert stored(model)["format"] == version
     again = stored(symdims.infer(model, plain_names=bool(stored(model)["formulas"])))
-    assert again == {"changes": [], "folded_bytes": 0} | stored(model) | {"format": max(version, 3)}
+    assert again == {"changes": [], "folded_bytes": 0} | stored(model) | {"format": 4}
 
 
 def test_a_recorded_change_is_verified():

@@ -89,7 +89,7 @@ class Metadata:
         if self.assumptions or self.formulas or self.changes or self.folded_bytes:
             assumptions = [{"basis": basis.value, "condition": text} for basis, text in self.assumptions]
             data = {
-                "format": max([Record.FORMAT, *(record.FORMAT for record in self.changes)]),
+                "format": METADATA_FORMAT,
                 "assumptions": assumptions,
                 "formulas": self.formulas,
                 "changes": [stored_form(record) for record in self.changes],

@@ -35,7 +35,6 @@ class Record(ABC):
     """
 
     KEY: ClassVar[str]
-    FORMAT: ClassVar[int] = 3  # The oldest format of the metadata whose readers know this record.
 
     @classmethod
     @abstractmethod

@@ -18,7 +18,6 @@ class CutRecord(Record):
     """Verification first gives the original these inputs, so its runs are the reference as they are."""
 
     KEY = "cut"
-    FORMAT = 4
 
     inputs: Mapping[str, tuple[int | str, ...]]  # The inner tensors, with their dims before any renaming.
     dropped: tuple[str, ...]  # The inputs that only led to them.

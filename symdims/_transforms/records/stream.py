@@ -18,7 +18,6 @@ class StreamRecord(Record):
     """The step model stores this. It tells a caller how to cut the inputs and join the outputs."""
 
     KEY = "stream"
-    FORMAT = 4
 
     dim: str
     inputs: Mapping[str, int]  # The axis along which each streamed input is cut.
