@@ -226,3 +226,18 @@ def test_a_bad_request(axes, message):
     model = parse("g (float[2,5,1] x, float[2,5,3] m) => (y) { y = Mul(x, m) }")
     with pytest.raises(symdims.SymdimsError, match=message):
         symdims.optimize(model, dynamic_axes=axes)
+
+
+def test_a_size_that_is_read_beside_a_dynamic_batch_keeps_following_the_length():
+    def model(length):
+        nodes = """
+            s = Shape(x) n = Gather(s, second) end = Shape(t) r = Range(zero, n, second) i = Slice(r, one, end)
+            g = Gather<axis=1>(x, i) u = Neg(g) k = Shape(u) e = Expand(i, k) y = ScatterElements<axis=1>(x, e, u)
+        """
+        constants = {"zero": np.array(0), "second": np.array(1), "one": np.array([1])}
+        return parse(f"g (float[batch,6] x, float[{length}] t) => (y) {{ {nodes} }}", **constants)
+
+    result = symdims.optimize(model(11), dynamic_axes={"t": {0: "seq"}})
+    for length in (2, 4, 11):
+        arrays = feed(result, batch=3, seq=length)
+        np.testing.assert_array_equal(session(result).run(None, arrays), session(model(length)).run(None, arrays))
