@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Expr, symbol
+from symdims._algebra.prover import has_many_cases
 from symdims._inference.facts import Basis, Fact
 from symdims._inference.result import Inference
 from symdims._inference.table import EquivalenceTable
@@ -49,6 +50,8 @@ def pinned_dims(inferred: Inference) -> dict[str, PinnedDim]:
     for fact in inferred.facts:
         if fact.basis is not Basis.DEMANDED or fact.node is None or not names_of(fact.condition) <= axes.keys():
             continue
+        if any(has_many_cases(relation.dim) for relation in fact.condition):
+            continue  # A broadcast of many dims is slow to learn, and seldom pins one.
         table.learn(fact.condition)
         for name in axes:
             sizes = _few_sizes(table, name)
