@@ -10,6 +10,7 @@ from symdims._algebra.prover import Prover
 from symdims._inference.engine import Engine
 from symdims._inference.table import EquivalenceTable
 from symdims._rewriter.context import RewriteContext
+from symdims._transforms.stream.reach import Reach
 
 
 def model(inputs, outputs, lines):
@@ -41,6 +42,10 @@ def shared_by_layers(size):
     return model("float[n] x", f"float[?] a{size}", lines)
 
 
+def wide_concat(size):
+    return model("float[b,n] x", "float[?,?] y", [f"r = Relu(x) y = Concat<axis = 0>({', '.join(['r'] * size)})"])
+
+
 @pytest.mark.parametrize(
     ("case", "size", "owner", "method", "factor"),
     [
@@ -48,6 +53,7 @@ def shared_by_layers(size):
         (unrolled_steps, 25, EquivalenceTable, "given", 2.5),
         (running_sum, 20, Prover, "_prove", 2.5),
         (shared_by_layers, 50, RewriteContext, "__init__", 2.2),
+        (wide_concat, 50, Reach, "_axis_at", 2.2),
     ],
 )
 def test_twice_the_size_takes_a_bounded_multiple_of_calls(monkeypatch, case, size, owner, method, factor):

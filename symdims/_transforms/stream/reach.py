@@ -166,6 +166,8 @@ class Reach:
             if value not in self.timelines:
                 continue
             for axis in self.timelines[value].axes:
+                if any(link.inputs[index] == axis.factor for link in links.parallel):
+                    continue  # An earlier operand has led here.
                 followed = axes and axes.follow(axes.inputs[index], axis.factor)
                 if not followed or not self._is_parallel(node, followed):
                     links.mixed.append((index, axis))
