@@ -459,5 +459,5 @@ def test_a_stored_record_with_picked_positions_opens_whole():
     stored = onnx.load(TESTDATA / "formats/pack-3.onnx")
     record = json.loads(stored.metadata_props[-1].value)
     assert record["changes"][0]["pack"]["picked"] == {"y": [-1]}
-    assert json.loads(symdims.optimize(stored, pack=True).metadata_props[-1].value) == record
+    assert json.loads(symdims.optimize(stored, pack=True).metadata_props[-1].value) == record | {"format": 4}
     assert symdims.verify(source, stored).status == "verified"
