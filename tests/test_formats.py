@@ -26,9 +26,12 @@ def test_a_recorded_change_is_verified():
     assert symdims.verify(load("formats/stream-source"), load("formats/metadata-4"))
 
 
-def test_a_report_opens_whole():
-    text = (TESTDATA / "formats/report-1.json").read_text()
-    old, new = json.loads(text), json.loads(symdims.Report.from_json(text).to_json())
+@pytest.mark.parametrize("name", ["report-1", "folder-report-1"])
+def test_a_report_opens_whole(name):
+    old = json.loads((TESTDATA / f"formats/{name}.json").read_text())
+    if "folder_format" in old:
+        old = old["models"]["model.onnx"]["report"]
+    new = json.loads(symdims.Report.from_json(json.dumps(old)).to_json())
 
     def holds(after, before):
         if isinstance(before, dict):
