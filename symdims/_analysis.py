@@ -172,7 +172,10 @@ class Analysis:
         return fit.size
 
     def _fit(self, name: str | None, sizes: Mapping[str, int], memory: float, result: Analysis | None = None) -> Fit:
-        """Without a `name`, the dim that has no size varies. A given `result` is what is run."""
+        """Find the largest size of the dim `name` that fits in `memory`.
+
+        Without a `name`, the dim that has no size varies. If `result` is given, its model is measured.
+        """
         if isinstance(memory, bool) or not isinstance(memory, Real) or not 0 <= memory < math.inf:
             raise SymdimsError(f"memory must be a number of bytes, such as 4 << 30, not {memory!r}")
         dim = OneFreeDim(self._inferred, self._input_sizes(sizes), name)

@@ -157,7 +157,7 @@ class UpperBounds:
 
     @cached_property
     def _element_counts(self) -> dict[ir.Graph | None, list[tuple[Dim, Dim]]]:
-        """Where a tensor's element count is known, this gives the product of its unknown dims."""
+        """This holds, by graph, the products of unknown dims that follow from a tensor's known element count."""
         counts: dict[ir.Graph | None, list[tuple[Dim, Dim]]] = defaultdict(list)
         for value in defined_values(self._graph):
             x = self._inferred[value]

@@ -121,7 +121,10 @@ def fails_in_branch(inferred: Inference, node: ir.Node) -> bool:
 
 
 def _may_fail_in_branch(inferred: Inference, node: ir.Node) -> bool:
-    """Also count a standard node that we do not understand: onnx infers on from it, where we cannot follow."""
+    """Return whether `node` lies in a branch and may fail there.
+
+    A standard node that we do not understand counts too: onnx infers on from it, where we cannot follow.
+    """
     is_in_branch = node.graph is not inferred.model.graph
     if is_in_branch and not node.domain and not subgraphs(node) and kind(node) == OPAQUE:
         has_ranks = all(inferred[value].shape is not None for value in given_inputs(node))

@@ -137,7 +137,7 @@ def _distinct(
 
 
 def _conflict(node: ir.Node | None, message: str) -> records.Conflict:
-    """Without a `node`, the trouble is with an initializer."""
+    """Describe a conflict at `node` for the report. Without a node, it concerns an initializer."""
     if node is None:
         return records.Conflict("", records.NodeRef("initializer", ""), message)
     value = node.outputs[0].name if node.outputs else None

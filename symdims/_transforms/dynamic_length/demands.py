@@ -1,4 +1,4 @@
-"""Where a fixed axis meets a free one, trace it back to the constant that gave it its size."""
+"""Trace a fixed axis that meets a free one back to the constant that gave it its size."""
 
 from __future__ import annotations
 

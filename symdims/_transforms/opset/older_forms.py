@@ -187,7 +187,10 @@ def _shape(context: RewriteContext, target: int) -> Sequence[Operand] | None:
 
 @_changed_in(14, "Reshape")
 def _reshape(context: RewriteContext, target: int) -> Sequence[Operand] | None:
-    """Without `allowzero`, a 0 in the target copies the input's dim. So that dim has to be 0 too."""
+    """Write a Reshape without `allowzero`.
+
+    A 0 in the target then copies the input's dim, so that dim has to be 0 too.
+    """
     node = context.node
     if "allowzero" not in node.attributes:
         return None

@@ -6,7 +6,7 @@ Attention kernels read that layout as it is, and a caller can reorder the batch 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -44,7 +44,7 @@ class Stored(NamedTuple):
         return self.perm.index(parts.index(None))
 
     def parts(self, length: Dim) -> list[Dim]:
-        return [length if part is None else part for group in self.groups for part in group]
+        return [part for group in self.groups for part in _with_length(group, length)]
 
     def dims(self, length: Dim) -> list[Dim]:
         parts = self.parts(length)
@@ -59,8 +59,12 @@ class Stored(NamedTuple):
         x = new("Transpose", x, perm=inverse_perm(self.perm))
         if all(len(group) == 1 for group in self.groups):
             return x
-        dims = [product(length if part is None else part for part in group) for group in self.groups]
-        return sizes.reshape(x, dims)
+        return sizes.reshape(x, [product(_with_length(group, length)) for group in self.groups])
+
+
+def _with_length(group: Iterable[Dim | None], length: Dim) -> list[Dim]:
+    """Return the parts of an axis, with `length` where None marks the streamed one."""
+    return [length if part is None else part for part in group]
 
 
 def is_recomputed(facts: GraphFacts, value: ir.Value) -> bool:
