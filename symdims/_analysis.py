@@ -25,7 +25,7 @@ from symdims._inference.facts import Basis, Fact
 from symdims._inference.result import Inference
 from symdims._inference.table import EquivalenceTable
 from symdims._ort.hazards import hidden_shapes
-from symdims._pipeline import ALL_STAGES, apply_transforms, infer_as_stated, inline_functions, rewrite
+from symdims._pipeline import ALL_STAGES, apply_transforms, infer_as_stated, rewrite
 from symdims._report.costs import cost_of
 from symdims._report.describe import count_nodes, describe, with_rewrites
 from symdims._report.explain import explain, read_dim
@@ -80,7 +80,7 @@ class Analysis:
         report = dataclasses.replace(report, hints=tuple(hints(after.inferred, self._options)))
         if self._options.dynamic_axes or self._options.user_assumptions.dims:
             return report
-        freeable = tuple(freeable_axes(inline_functions(self._inferred.model.clone())))
+        freeable = tuple(freeable_axes(self._inferred.model))
         return dataclasses.replace(report, freeable=freeable)
 
     @property

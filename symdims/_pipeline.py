@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -13,7 +12,7 @@ from onnx_ir.passes import common
 from symdims._errors import SymdimsError
 from symdims._graph import validation
 from symdims._graph.walks import defined_values
-from symdims._inference.annotate import annotate, forget_function_shapes, record_assumptions
+from symdims._inference.annotate import annotate, record_assumptions
 from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
@@ -22,7 +21,7 @@ from symdims._ort.hazards import Hazards, hidden_shapes
 from symdims._ort.local_weights import localize_conv_weights
 from symdims._report.failure import SizesRefused, first_failure
 from symdims._rewriter.editor import Editor
-from symdims._rewriter.functions import inline_calls
+from symdims._rewriter.functions import inline_functions
 from symdims._rewriter.options import Options
 from symdims._rewriter.shadowing import rename_shadowing
 from symdims._rewriter.worklist import Log, Stage, names_in, run_to_fixpoint
@@ -83,14 +82,16 @@ def apply_transforms(model: ir.Model, options: Options) -> bool:
     if options.freeze:  # This comes first, since the conversion checks what the runtime will know at load.
         freeze(model)
     if options.opset is not None and options.opset > (opset or 0):  # An older one waits for `rewrite`.
-        convert(inline_functions(model), options.opset)
+        inline_functions(model)
+        convert(model, options.opset)
     if options.keep:
         keep(model, options.keep, allow_empty=allow_empty)
     if options.cut:
         cut(model, options.cut)
     request = resolve(model, options.dynamic_axes)
     if request.sizes:
-        free(inline_functions(model), request, allow_empty=allow_empty)
+        inline_functions(model)
+        free(model, request, allow_empty=allow_empty)
     if options.renames:
         rename(model, options.renames)
     if request.sizes or options.renames or options.keep or options.cut:
@@ -154,16 +155,15 @@ def rewrite(inferred: Inference, options: Options, stages: Sequence[Stage]) -> t
         modified = annotate(Annotations(inferred, hidden_shapes(inferred), plain=options.plain_names))
     user_assumptions = UserAssumptions(allow_empty=user_assumptions.allow_empty)
 
-    is_prepared = bool(stages) and _prepare(model)
-    is_renamed = rename_shadowing(model.graph)
-    if is_prepared or is_renamed:
+    is_prepared = inline_functions(model) if stages else rename_shadowing(model.graph)
+    if is_prepared:
         inferred = Inference(model, user_assumptions)
         modified = True
 
     log = Log(options.edits_per_node * len(list(defined_values(model.graph))))
     if options.opset is not None and options.opset < model.opset_imports.get("", 0):
         # What simplifying removes needs no older form. The fusions wait, since they depend on the opset.
-        editor, _ = _run_rounds(inferred, dataclasses.replace(options, pack=False), SIMPLIFICATIONS, log)
+        editor, _ = _run_rounds(inferred, replace(options, pack=False), SIMPLIFICATIONS, log)
         downgrade(editor.inferred, options, options.opset)
         inferred = Inference(model, user_assumptions)
         log = Log(options.edits_per_node * len(list(defined_values(model.graph))))
@@ -208,27 +208,6 @@ def _run_rounds(inferred: Inference, options: Options, stages: Sequence[Stage], 
 def _run_if_supported(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
     if editor.opset >= FIRST_OPSET:
         run_to_fixpoint(editor, stages, log)
-
-
-def inline_functions(model: ir.Model) -> ir.Model:
-    """Return the same model, without functions and with one value for each name."""
-    _prepare(model)
-    rename_shadowing(model.graph)
-    return model
-
-
-def _prepare(model: ir.Model) -> bool:
-    """Inline functions, and lift the IR version to 4. Return whether it changed."""
-    modified = bool(model.functions)
-    if model.functions:
-        forget_function_shapes(model)
-        inline_calls(model)
-        common.RemoveUnusedOpsetsPass()(model)
-    if model.ir_version < 4:  # There, every initializer has to be an input.
-        common.RemoveInitializersFromInputsPass()(model)
-        model.ir_version = 4
-        modified = True
-    return modified
 
 
 def _sort(model: ir.Model) -> dict[ir.Graph, list[ir.Node]]:

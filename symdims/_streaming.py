@@ -16,10 +16,11 @@ from symdims._inference.assumptions import UserAssumptions, list_dims
 from symdims._inference.facts import NONEMPTY_BASES
 from symdims._inference.result import Inference
 from symdims._ops.registry import is_barrier
-from symdims._pipeline import ALL_STAGES, PADDING, apply_transforms, inline_functions, rewrite, snapshot
+from symdims._pipeline import ALL_STAGES, PADDING, apply_transforms, rewrite, snapshot
 from symdims._report.costs import cache_per_token
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.editor import Editor
+from symdims._rewriter.functions import inline_functions
 from symdims._rewriter.options import Options
 from symdims._rewriter.worklist import Log
 from symdims._simplify import SIMPLIFICATIONS
@@ -78,7 +79,8 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
     if options.opset is not None and options.opset < FIRST_STREAM_OPSET:
         raise SymdimsError(f"a step model needs opset {FIRST_STREAM_OPSET} or later")
     if model.opset_imports.get("", FIRST_STREAM_OPSET) < FIRST_STREAM_OPSET:
-        convert(inline_functions(model), FIRST_STREAM_OPSET)
+        inline_functions(model)
+        convert(model, FIRST_STREAM_OPSET)
 
     is_nonempty = show_condition((at_least(symbol(dim), 1),))
     assumptions = dataclasses.replace(given, assume=(*given.assume, is_nonempty))

@@ -331,7 +331,7 @@ class Prover:
         # The latest facts are the likeliest to help.
         related: dict[Terms, None] = {}
         for atom in dim.atoms:
-            related.update(dict.fromkeys(self.floors_by_atom.get(atom, ())))
+            related.update(dict.fromkeys(self.floors_by_atom.get(atom, ())[-_MAX_FACTS_TRIED:]))
         for terms in list(related)[-_MAX_FACTS_TRIED:]:
             for monomial, coefficient in terms:
                 times, remainder = divmod(own.get(monomial, 0), coefficient)

@@ -98,12 +98,8 @@ def _run_on_file(options: CommandOptions, terminal: Terminal) -> int:
 def _saved(result: steps.Result, source: Path, output: Path, outcome: JobResult) -> JobResult:
     """Write the result, and return the outcome with the sizes of both files."""
     assert outcome.report is not None
-    size_before = _files.stored_bytes(source)
-    _files.save(result.model, output, source=source, once=result.once)
-    size_after = _files.stored_bytes(output)
-    if result.once is not None and size_after is not None:
-        size_after += _files.stored_bytes(_files.once_path(output)) or 0
-    report = dataclasses.replace(outcome.report, file_bytes=size_before, file_bytes_after=size_after)
+    sizes = _files.save(result.model, output, source=source, once=result.once)
+    report = dataclasses.replace(outcome.report, file_bytes=sizes.before, file_bytes_after=sizes.after)
     return dataclasses.replace(outcome, report=report)
 
 

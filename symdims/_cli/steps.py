@@ -23,11 +23,12 @@ from symdims._inference.assumptions import Metadata, UserAssumptions
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
 from symdims._options import options_of
-from symdims._pipeline import annotations_of, apply_transforms, infer_for_writing, inline_functions, snapshot
+from symdims._pipeline import annotations_of, apply_transforms, infer_for_writing, snapshot
 from symdims._report.describe import count_nodes, describe, with_rewrites
 from symdims._report.page.view import model_view
 from symdims._report.records import Check, Report
 from symdims._report.streaming import describe_stream
+from symdims._rewriter.functions import inline_functions
 from symdims._streaming import streamed
 from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._verify import verify
@@ -148,7 +149,8 @@ def with_view(outcome: JobResult, keywords: CommandOptions, result: Result | Non
     options = options_of(**keywords.keywords())
     original = snapshot(_files.load(keywords.model))
     apply_transforms(original, options)
-    before = Inference(inline_functions(original), options.user_assumptions)
+    inline_functions(original)
+    before = Inference(original, options.user_assumptions)
     after = None
     # The dims of a step model, or of another tool's result, need not mean what the original's do.
     is_optimized = not keywords.infer_only and keywords.compare is None and keywords.stream is None

@@ -1,6 +1,7 @@
 """Convert between a ModelProto and the binary and text formats, and recognise files that are no model."""
 
 import codecs
+import mmap
 import re
 import stat
 from collections.abc import Iterator
@@ -43,13 +44,19 @@ def read_proto(path: Path) -> onnx.ModelProto:
         raise SymdimsError(f"it is {kind}")
     if status.st_size > onnx.checker.MAXIMUM_PROTOBUF:
         raise SymdimsError("it is over 2 GiB, which no ONNX model file can be; is it the external data?")
-    content = path.read_bytes()
     try:
-        return _parse_binary(content)  # Whatever the extension says: text never passes for a binary model.
+        with mapped(path) as content, memoryview(content) as view:
+            return _parse_binary(view)  # Whatever the extension says: text never passes for a binary model.
     except SymdimsError:
         if format_of(path) == "protobuf":
             raise
-    return _parse_text(content, format_of(path))
+    return _parse_text(path.read_bytes(), format_of(path))
+
+
+def mapped(path: Path) -> mmap.mmap:
+    """Map a file into memory, since to read it would copy its weights once more."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # Some file systems refuse a shared map.
 
 
 def is_model(path: Path) -> bool:
@@ -82,7 +89,7 @@ def format_of(path: Path) -> str:
     return onnx.serialization.registry.get_format_from_file_extension(path.suffix.lower()) or "protobuf"
 
 
-def _parse_binary(content: bytes) -> onnx.ModelProto:
+def _parse_binary(content: memoryview) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     try:
         proto.ParseFromString(content)
@@ -94,7 +101,7 @@ def _parse_binary(content: bytes) -> onnx.ModelProto:
     else:
         if proto.HasField("graph"):
             return proto
-    if content.startswith(IR_VERSION_TAG):
+    if content[:1] == IR_VERSION_TAG:
         raise SymdimsError("the model is truncated or corrupt")
     raise SymdimsError("it is not a binary ONNX model (a text model needs an extension such as .onnxtxt or .textproto)")
 

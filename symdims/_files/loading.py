@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import mmap
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,7 +13,15 @@ import onnx_ir as ir
 from symdims._errors import SymdimsError
 from symdims._files.collector import pausing_collector
 from symdims._files.errors import reporting
-from symdims._files.formats import IR_VERSION_TAG, LFS_POINTER, has_model_suffix, hide_maps, identify, read_proto
+from symdims._files.formats import (
+    IR_VERSION_TAG,
+    LFS_POINTER,
+    has_model_suffix,
+    hide_maps,
+    identify,
+    mapped,
+    read_proto,
+)
 from symdims._files.paths import is_same, real
 from symdims._files.sparse import densify
 from symdims._graph.tensor_slots import tensor_slots
@@ -137,7 +144,7 @@ def _mentions_location(path: Path) -> bool:
     """Search a file for the key that every external tensor has, which is far quicker than parsing its weights."""
     if not path.is_file() or path.stat().st_size <= _MAX_QUICK_BYTES:
         return True
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+    with mapped(path) as content:
         return content.find(b"location") >= 0
 
 
@@ -155,11 +162,13 @@ def data_used_by(files: Iterable[Path]) -> list[Path]:
     return used
 
 
-def stored_bytes(model_path: Path) -> int | None:
-    """Return the size of a model file with its data files. None for a pipe, which cannot be read again."""
-    if not model_path.is_file():
-        return None
-    return sum(path.stat().st_size for path in (model_path, *data_paths(model_path)) if path.is_file())
+def stored_bytes(model_path: Path) -> int:
+    """Return the size of a model file with its data files."""
+    return total_size([model_path, *data_paths(model_path)])
+
+
+def total_size(files: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in files if path.is_file())
 
 
 def _entries(tensor: onnx.TensorProto) -> dict[str, str]:

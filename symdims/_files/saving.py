@@ -5,19 +5,29 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
 from symdims._files.formats import is_model
-from symdims._files.loading import data_paths, data_used_by, load
+from symdims._files.loading import data_paths, data_used_by, load, total_size
 from symdims._files.paths import check_target, is_same
 from symdims._files.staging import staged
 from symdims._files.writing import Writer
 
 
-def save(model: ir.Model, path: str | os.PathLike[str], *, source: Path | None, once: ir.Model | None = None) -> None:
+class FileBytes(NamedTuple):
+    """These are the sizes of the source and of what was written, each with its data files."""
+
+    before: int
+    after: int
+
+
+def save(
+    model: ir.Model, path: str | os.PathLike[str], *, source: Path | None, once: ir.Model | None = None
+) -> FileBytes:
     """Write the model atomically, and together with it the `once` model of a step model.
 
     The data files of `source`, the path that it was loaded from, are never changed.
@@ -32,7 +42,9 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, source: Path | None, 
         protected = _identities(source_data.union(*(writer.data_paths for writer in writers.values())))
         if _identities(models) & protected:
             raise SymdimsError("it holds the input's external data")
-        protected |= _identities([source] if source else [])
+        source_files = [source, *source_data] if source else []
+        bytes_before = total_size(source_files)
+        protected |= _identities(source_files)
         obsolete = {file for target in models for file in _earlier_data(target) if not _identities([file]) & protected}
         if once is not None and os.path.lexists(once_path(path)):
             _check_replaceable(once_path(path), protected)
@@ -45,6 +57,11 @@ def save(model: ir.Model, path: str | os.PathLike[str], *, source: Path | None, 
                     external=bool(source_data),
                     reuse_data_in=path.parent.resolve() if source and is_same(path, source) else None,
                 )
+    written = list(writers)
+    for target, writer in writers.items():
+        if source_data or writer.needs_data_file:  # To search any other file would take long, and find nothing.
+            written += data_paths(target)
+    return FileBytes(bytes_before, total_size(written))
 
 
 def once_path(step: Path) -> Path:

@@ -32,6 +32,7 @@ class Writer:
         self._slots = list(tensor_slots(model))
         self.tensors = [slot.tensor for slot in self._slots]
         self.data_paths = {Path(tensor.path) for tensor in self.tensors if isinstance(tensor, ir.ExternalTensor)}
+        self.needs_data_file = bool(self.data_paths) or sum(each.nbytes for each in self.tensors) > MAX_INLINE_BYTES
 
     def write(self, path: Path, data_name: str, *, external: bool = False, reuse_data_in: Path | None = None) -> None:
         """Create `path` and, if `external` is set or the model needs one, a data file beside it.
@@ -43,9 +44,7 @@ class Writer:
 
     def write_with(self, path: Path, store: Store, *, external: bool) -> None:
         """Do as `write` does, but let `store` decide where the data goes."""
-        total_bytes = sum(slot.tensor.nbytes for slot in self._slots)
-        if self.data_paths or total_bytes > MAX_INLINE_BYTES:
-            external = True
+        external = external or self.needs_data_file
         large = {} if external or format_of(path) != "protobuf" else self._large_weights()
         large_tensors = set(map(id, large.values()))
         with contextlib.ExitStack() as cleanup:

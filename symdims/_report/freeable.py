@@ -41,7 +41,7 @@ def freeable_axes(model: ir.Model) -> Iterator[Freeable]:
         axes = {name: {0: "batch"} for name in shapes}
         reason = None
         try:
-            free(model.clone(), resolve(model, axes))
+            free(inlined_copy(model), resolve(model, axes))
         except SymdimsError as refusal:
             reason = str(refusal).partition(": ")[2]
         yield Freeable(_as_flags(axes), (), reason)
@@ -111,7 +111,7 @@ def _frees_without_data(model: ir.Model, pinned: Mapping[str, PinnedDim]) -> boo
 
 def _freeable_lengths(model: ir.Model, shapes: InputShapes, groups: list[AxisGroup]) -> Iterator[Freeable]:
     """Try each group by itself, and again with any other that it turns out to need."""
-    context = simplified(model.clone(), BEFORE_LENGTHS)
+    context = simplified(inlined_copy(model), BEFORE_LENGTHS)
     tries = [[group] for group in groups]
     done: list[AxisGroup] = []
     for _ in range(_MAX_TRIES):

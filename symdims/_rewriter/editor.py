@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -63,6 +63,7 @@ class Editor:
         self.frozen = frozen
         self._names = NameGenerator(model.graph)
         self._removed: list[ir.Node] | None = None
+        self._last_uses: dict[ir.Value, Sequence[tuple[ir.Node, int]]] = {}
 
         # Each node that may run has a position, and the positions sort in the order of execution.
         self.positions: dict[ir.Node, tuple[float, ...]] = {}
@@ -248,7 +249,7 @@ class Editor:
             node = value.producer()
             if node is None and not value.is_initializer():
                 continue
-            uses = value.uses()
+            uses = self._two_uses(value)
             if uses or value.is_graph_output():
                 # Many rules ask for a sole reader, so they may match now.
                 if node is not None and len(uses) == 1:
@@ -266,6 +267,17 @@ class Editor:
                 pending += self._detach(node)
                 self._remove(node, node.graph)
                 self.edits += 1
+
+    def _two_uses(self, value: ir.Value) -> Sequence[tuple[ir.Node, int]]:
+        """Return two uses of `value`, or all if it has fewer.
+
+        onnx-ir copies all uses to answer, and what every layer shares has thousands. So we ask again
+        only when one of the two is gone.
+        """
+        uses = self._last_uses.get(value, ())
+        if len(uses) < 2 or any(node.inputs[index] is not value for node, index in uses):
+            uses = self._last_uses[value] = tuple(value.uses())[-2:]
+        return uses
 
     def _remove(self, node: ir.Node, graph: ir.Graph) -> None:
         if self._removed is None or graph is not self.model.graph:

@@ -10,6 +10,7 @@ from collections import Counter
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from symdims._errors import SymdimsError
 from symdims._graph.walks import all_nodes, defined_values, is_used, nested_nodes, subgraphs
@@ -18,8 +19,32 @@ from symdims._rewriter.context import optional_operand
 from symdims._rewriter.shadowing import rename_shadowing
 
 
+def inline_functions(model: ir.Model) -> bool:
+    """Bring a checked and sorted model into the form that the editor needs. Return whether it changed.
+
+    That form has no functions, one value for each name, and an IR version that takes new initializers.
+    """
+    modified = bool(model.functions)
+    if model.functions:
+        forget_function_shapes(model)
+        inline_calls(model)
+        common.RemoveUnusedOpsetsPass()(model)
+    if model.ir_version < 4:  # There, every initializer has to be an input.
+        common.RemoveInitializersFromInputsPass()(model)
+        model.ir_version = 4
+        modified = True
+    return rename_shadowing(model.graph) or modified
+
+
+def inlined_copy(model: ir.Model) -> ir.Model:
+    """Return a copy in the form that `inline_functions` gives. It shares the weights."""
+    copy = model.clone()
+    inline_functions(copy)
+    return copy
+
+
 def inline_calls(model: ir.Model) -> None:
-    """Replace each call by the function's nodes, and remove the functions. The model must be checked and sorted."""
+    """Replace each call by the function's nodes, and remove the functions."""
     _Inliner(model).inline_calls(model.graph)
     model.functions.clear()
 
@@ -171,13 +196,3 @@ def _remove(graph: ir.Graph, call: ir.Node) -> None:
     for node in nested_nodes(call):
         node.resize_inputs(0)
     graph.remove(call, safe=True)
-
-
-def inlined_copy(model: ir.Model) -> ir.Model:
-    """Return a copy that has no functions and one value for each name. It shares the weights."""
-    copy = model.clone()
-    if copy.functions:
-        forget_function_shapes(copy)
-        inline_calls(copy)
-    rename_shadowing(copy.graph)
-    return copy

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import NamedTuple, TypeAlias
@@ -30,7 +29,7 @@ class Walk(NamedTuple):
 # The keys are the names that `skip` takes, in the order in which they are tried on a node.
 RuleSet: TypeAlias = Mapping[str, Sequence[Rule]]
 Stage: TypeAlias = RuleSet | Walk
-_Plans: TypeAlias = Generator[tuple[str, Plan], None, None]  # Each plan comes with its rule's name.
+_Plans: TypeAlias = Iterator[tuple[str, Plan]]  # Each plan comes with its rule's name.
 
 
 def names_in(stages: Sequence[Stage]) -> list[str]:
@@ -96,10 +95,6 @@ class _Worklist:
 
     def plans(self) -> _Plans:
         """Yield the rules' plans, for the earliest node first. Each commit may touch more nodes."""
-        with self._editor.removing_at_once():
-            yield from self._plans()
-
-    def _plans(self) -> Iterator[tuple[str, Plan]]:
         editor = self._editor
         positions = editor.positions
         touched = editor.touched
@@ -119,7 +114,7 @@ class _Worklist:
             if node in positions:  # Otherwise it was removed while it waited.
                 yield from self._plans_at(node)
 
-    def _plans_at(self, node: ir.Node) -> Iterator[tuple[str, Plan]]:
+    def _plans_at(self, node: ir.Node) -> _Plans:
         """Try the rules on one node, until one of them changes the model."""
         editor = self._editor
         before = editor.edits
@@ -160,8 +155,8 @@ def run_to_fixpoint(editor: Editor, stages: Sequence[Stage], log: Log) -> None:
 
     edits_seen = dict.fromkeys(runs, -1)
     while stale := [run for run in runs if edits_seen[run] != editor.edits]:
-        with closing(stale[0]()) as plans:
-            for name, plan in plans:
+        with editor.removing_at_once():
+            for name, plan in stale[0]():
                 if name != GUARD and _is_refused(editor, name, plan, log):
                     continue
                 if log.edits_left <= 0:
