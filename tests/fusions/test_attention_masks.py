@@ -202,6 +202,35 @@ def test_a_mask_may_have_the_larger_batch(target):
     fused(masked("scores = Add(x, m)", "float[n,1,1,t] m"), sizes, target=target)
 
 
+@pytest.mark.parametrize("dims", ["b,1,s,t", "s,t", "t"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "w = Where(m, zero, low) a = Add(w, r) scores = Add(x, a)",
+        "w = Where(m, zero, low) a = Add(x, w) scores = Add(a, r)",
+        "w = Where(m, zero, low) a = Add(w, r) u = Where(m, zero, a) scores = Add(x, u)",
+        "w = Where(m, zero, low) a = Mul(w, two) scores = Add(x, a)",
+    ],
+)
+def test_float16_masks_whose_sum_is_no_float16(how, dims):
+    model = masked(how, f"bool[{dims}] m, float[{dims}] r", dtype="float16", low=-65504.0, two=2.0)
+    shape = [{"b": 1, "s": 2, "t": 3, "1": 1}[dim] for dim in dims.split(",")]
+    twice_masked = {"b": 1, "s": 2, "t": 3, "m": np.zeros(shape), "r": np.full(shape, -65504)}
+    fused(model, [twice_masked], 1e-2)
+
+
+def test_a_float16_sum_of_masks_that_is_rearranged_stays():
+    how = "a = Add(m, r) u = Transpose(a) scores = Add(x, u)"
+    (reason,) = reasons(masked(how, "float[t,s] m, float[t,s] r", dtype="float16"))
+    assert "may overflow" in reason
+
+
+def test_one_float16_mask_keeps_the_block_in_float16():
+    how = "f = Cast<to=10>(m) n = Sub(one, f) w = Mul(n, low) scores = Add(x, w)"
+    model = masked(how, "int64[b,1,s,t] m", dtype="float16", one=1.0, low=-65504.0)
+    assert fused(model, [KEPT], 1e-2)["Cast"] == 1
+
+
 def test_a_low_row_keeps_its_scores_in_float16():
     rows = {"b": 1, "s": 2, "t": 3, "m": [[[[-1e4] * 3, [0, -1e4, 0]]]]}
     fused(masked("scores = Add(x, m)", dtype="float16"), [*SIZES, rows], 1e-2)

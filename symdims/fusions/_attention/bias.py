@@ -13,13 +13,22 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_ir as ir
 
+from symdims._ops import MOVES
 from symdims._ops.tensor import DataType
+from symdims._rewriter.context import producer
 from symdims._rewriter.plan import Declined, Operand, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._rewriter.value_ranges import ZERO, ValueRange, exactly, hull, transfer_if_finite, uniform
 from symdims._rewriter.views import Axis, View, broadcast_layout, divided, is_repeated, traced
 from symdims.fusions._attention.block import CLIPPED, AttentionBlock, ScoreOp, total_multiplier
-from symdims.fusions._attention.masks import ABSORBING, MODEST, OUTWEIGHED, range_of_mask, require_same_rounding
+from symdims.fusions._attention.masks import (
+    ABSORBING,
+    MODEST,
+    OUTWEIGHED,
+    may_exceed_float16,
+    range_of_mask,
+    require_same_rounding,
+)
 
 _OVERFLOWING = -2e38  # A kernel may multiply the scores by log2(e).
 # Renormalised weights may be subnormal. This factor keeps their products precise, and the division takes it out.
@@ -145,6 +154,13 @@ class AttentionBias:
         """Plan the operand of `op` with four axes, and in the block's type unless it is a condition."""
         builder = self._builder
         source: Operand = op.value
+        dtype = DataType.BOOL if op.is_where else self._block.dtype
+        needs_cast = self._context[op.value].dtype != dtype
+        if op.is_additive and may_exceed_float16(self._context, op.value):
+            if producer(op.value, *MOVES, "Concat"):  # Whether that node rounds depends on its readers.
+                raise Declined("a float16 mask may overflow, and is rearranged afterwards")
+            source = builder.broadcast("Cast", source, to=dtype.value)
+            needs_cast = False
         dims = builder.dims(source)
         if self._context.unproved_broadcast(dims, op.layout.dims):
             source = builder.expand(source, op.full_dims(dims))
@@ -154,10 +170,9 @@ class AttentionBias:
             earlier = traced(self._context, View(source, axes))
             source, axes = max(earlier, key=lambda view: sum(map(is_repeated, view.axes)))
         aligned = builder.arranged(source, tuple(map(_unless_repeated, axes)))
-        dtype = DataType.BOOL if op.is_where else self._block.dtype
-        if self._context[op.value].dtype == dtype:
-            return aligned
-        return builder.broadcast("Cast", aligned, to=dtype.value)
+        if needs_cast:
+            return builder.broadcast("Cast", aligned, to=dtype.value)
+        return aligned
 
     def for_multi_head(self) -> Operand | None:
         """Plan the bias in a form that every MultiHeadAttention kernel of the target computes rightly."""

@@ -33,6 +33,7 @@ from symdims.fusions._attention.block import (
     ScoreOp,
     total_multiplier,
 )
+from symdims.fusions._attention.masks import may_exceed_float16
 from symdims.fusions._attention.matching import AttentionMatch, PathStep
 
 
@@ -201,6 +202,8 @@ def _working_type(context: RewriteContext, match: AttentionMatch, ops: list[Scor
     # If the bias is computed from a mask, float16 would round it where ONNX Runtime does not.
     follows_mask = False
     for op in ops:
+        if op.is_additive and may_exceed_float16(context, op.value):
+            return DataType.FLOAT
         if follows_mask and (op.is_additive or op.multiplier):
             return DataType.FLOAT
         if op.is_additive or op.is_where:

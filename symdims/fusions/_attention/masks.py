@@ -18,10 +18,12 @@ Causal masks over left padding give rows in which every key is masked. Each rewr
 from __future__ import annotations
 
 import math
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
 
+from symdims._graph.walks import given_inputs, reachable
 from symdims._ops import MOVES
 from symdims._ops.tensor import INTEGER_RANGES, DataType
 from symdims._rewriter.context import GraphFacts, operand, operands, producer
@@ -44,6 +46,9 @@ MODEST = 1e3  # A bias up to this size leaves the above true.
 _WEAKEST_FILL = -1e4  # No higher fill is taken for a mask.
 _NEAR_LOWEST = -1e38  # It still absorbs when multiplied by the least `1 - x`.
 _LOWEST_FLOAT = float(np.finfo(np.float32).min)
+_ARITHMETIC = ("Add", "Sum", "Sub", "Mul", "Div")
+_SELECTING = (*MOVES, "Concat", "Where", "Max", "Min", "Trilu", "ScatterND")
+_MAX_MASK_PARTS = 64
 
 
 def range_of_mask(context: GraphFacts, mask: ir.Value) -> ValueRange:
@@ -53,6 +58,39 @@ def range_of_mask(context: GraphFacts, mask: ir.Value) -> ValueRange:
 def _range_of_gate(value: ir.Value) -> ValueRange | None:
     """We take the activations from which a bias is computed to hold no NaN."""
     return ValueRange(-1, 1) if producer(value, "Sigmoid", "Tanh") else None
+
+
+def may_exceed_float16(context: GraphFacts, mask: ir.Value) -> bool:
+    """Return True if a float16 mask is computed from a fill, as the sum of two masks is.
+
+    ONNX Runtime computes that in float32 and hands it on unrounded, so -65504 twice stays finite. A
+    Reshape or Expand behind it may round it to -inf.
+    """
+    if context[mask].dtype is not DataType.FLOAT16:
+        return False
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        node = producer(value, *_ARITHMETIC, *_SELECTING)
+        inputs = given_inputs(node) if node else []
+        return [each for each in inputs if context[each].dtype is DataType.FLOAT16]
+
+    parts = list(islice(reachable([mask], sources), _MAX_MASK_PARTS))
+    if not any(_may_round(context, part) for part in parts):
+        return False
+    for part in parts:
+        # What a MatMul computes is a score, which we take to be far smaller than a fill.
+        if not sources(part) and not producer(part, "MatMul", "Einsum"):
+            if range_of_mask(context, part).magnitude > MODEST:
+                return True
+    return len(parts) == _MAX_MASK_PARTS
+
+
+def _may_round(context: GraphFacts, value: ir.Value) -> bool:
+    """Return True if arithmetic computes `value`, other than that of `(1 - keep) * fill`."""
+    node = producer(value, *_ARITHMETIC)
+    if node is None or _is_coarse(context, value):
+        return False
+    return node.op_type != "Mul" or not any(_is_coarse(context, factor) for factor in operands(node))
 
 
 def normalise_masks(context: GraphFacts, block: AttentionBlock) -> None:
@@ -97,7 +135,7 @@ def _masks_nothing(context: GraphFacts, op: ScoreOp) -> bool:
 def _as_where(context: GraphFacts, op: ScoreOp) -> ScoreOp | None:
     """If `op` applies one number in some places and nothing in the others, return the Where that fills it in."""
     neutral = {"Add": 0, "Sub": 0, "Mul": 1, "Where": not op.fills_if}.get(op.op_type)
-    if neutral is None:
+    if neutral is None or may_exceed_float16(context, op.value):
         return None
     mask = as_two_valued(context, op.value)
     if mask is None or (mask.if_false == neutral) == (mask.if_true == neutral):
