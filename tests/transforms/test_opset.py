@@ -166,6 +166,14 @@ def test_attention_keeps_the_masked_rows_of_opset_25():
     assert_same_outputs(model, symdims.optimize(model, **options), [feed(model, n=2)])
 
 
+@pytest.mark.parametrize("attributes", ["is_causal=0", "is_causal=1, scale=0.3"])
+def test_attention_in_float64_keeps_its_scale_and_its_masked_rows(attributes):
+    lowest = np.finfo(float).min
+    mask = np.array([[0, 0, lowest], [lowest] * 3, [0] * 3])
+    model = graph(f"y = Attention<{attributes}>(x, x, x, m)", 23, "double[n,4,3,5] x", "double[?,?,?,?] y", m=mask)
+    assert_same_outputs(model, symdims.optimize(model, target="onnx", opset=14), [feed(model, n=2)], 1e-13)
+
+
 def test_a_causal_attention_with_a_cache_needs_a_new_key_for_each_query():
     inputs = "float[n,2,s,4] q, float[n,2,t,4] c, float[n,2,p,4] past"
     model = graph("y, nk, nv = Attention<is_causal=1>(q, c, c, , past, past)", 23, inputs)

@@ -43,8 +43,8 @@ def expansion_of(context: RewriteContext, target: int) -> Sequence[Operand | Non
         if op in _FOR_OTHER_TYPES and _lacks_type(context, target):
             return _FOR_OTHER_TYPES[op](context)
         return None
-    if op == "Attention" and context.opset > LAST_ATTENTION_KERNEL:
-        results = function_body(context)  # ONNX Runtime runs that too.
+    if op == "Attention" and (context.opset > LAST_ATTENTION_KERNEL or context.result.dtype is DataType.DOUBLE):
+        results = function_body(context)  # ONNX Runtime has no kernel for it, and runs the body too.
     else:
         results = _FOR_MISSING.get(op, function_body)(context)
     if results is None:
