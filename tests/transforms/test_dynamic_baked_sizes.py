@@ -10,7 +10,7 @@ import symdims
 from symdims._inference.assumptions import Metadata
 from tests.support import feed, parse, session
 
-X, SIGNAL = "float[1,S,4] x", "float[1,2,S] x"
+X, SIGNAL, WIDE = "float[1,S,4] x", "float[1,2,S] x", "float[1,S,20] x"
 SCORES = "t = Transpose<perm=[0,2,1]>(x) p = MatMul(x, t)"
 END = [2**62]
 
@@ -124,6 +124,13 @@ BAKED = [
     *case("next-position", X, "g = Gather(w, k) y = Add(x, g)", w=(70, 4), k=int),
     *case("table-mean", X, "g = Slice(w, a, k) m = ReduceMean(g, a) y = Add(x, m)", w=(70, 4), a=[0], k=lambda n: [n]),
     *case("pointer", X, f"{POOLED} l = MatMul(m, w) y = Slice(l, z, k, a)", w=(4, 70), a=[1], z=[0], k=lambda n: [n]),
+    *case("first-features", WIDE, "y = Slice(x, a, k, d)", (12,), a=[0], k=lambda n: [n], d=[2]),
+    *case("later-features", WIDE, "y = Slice(x, k, e, d)", (12,), k=lambda n: [n + 1], e=END, d=[2]),
+    *case("past-the-end", X, "y = Slice(x, k, e, d)", (13,), k=lambda n: [n + 2], e=END, d=[2]),
+    *case("one-feature", WIDE, "y = Gather<axis=2>(x, k)", (12,), k=lambda n: n - 1),
+    *case("unequal-parts", WIDE, "z, y = Split<axis=-1>(x, k)", (12,), k=lambda n: [n, 20 - n]),
+    *case("top-features", WIDE, "y, i = TopK(x, k)", (12,), k=lambda n: [n]),
+    *case("more-features", X, "y = Pad(x, k)", (12,), k=lambda n: [0, 0, 0, 0, 0, n]),
     *case("last-three-tenths", X, "y = Slice(x, k, e, d)", (30, 100), k=lambda n: [-(3 * n // 10)], e=END, d=[1]),
     *case("beside-a-shape", X, "s = Shape<start=2>(x) p = Mul(s, k) c = Cast<to=1>(p) y = Div(x, c)", k=int),
     *case("three-planes", "float[1,3,S,5] x", "y = Div(x, k)", k=lambda n: f32([n, n - 1, n * n]).reshape(3, 1, 1)),
@@ -194,7 +201,19 @@ HARMLESS = [
     *case("colours", "float[1,3,S,5] x", "y = Div(x, k)", (224,), k=f32([0.229, 0.224, 0.225]).reshape(3, 1, 1)),
     *case("measured", X, "s = Shape<start=1, end=2>(x) n = Cast<to=1>(s) y = Div(x, n)"),
     *case("cache", X, "y = Slice(x, k, e, d)", (128,), k=[-3], e=END, d=[1]),
-    *case("features", "float[1,S,20] x", "y = Slice(x, a, k, d)", (12,), a=[0], k=[12], d=[2]),
+    *case("features", WIDE, "y = Slice(x, a, k, d)", (12,), a=[0], k=[9], d=[2]),
+    *case(
+        "halves",
+        WIDE,
+        "l = Slice(x, a, k, d) r = Slice(x, k, e, d) y = Mul(l, r)",
+        (10, 11),
+        a=[0],
+        k=[10],
+        e=END,
+        d=[2],
+    ),
+    *case("gates", WIDE, "l, r = Split<axis=2>(x, k) y = Mul(l, r)", (10,), k=[10, 10]),
+    *case("shortcut", X, "p = Pad(x, k) m = MatMul(x, w) y = Add(p, m)", (8,), k=[0, 0, 8, 0, 0, 8], w=(4, 20)),
     *case("shift", X, "p = Pad(x, k) y = Slice(p, a, e, d)", k=[0, 1, 0, 0, 0, 0], a=[0], e=[-1], d=[1]),
     *case("causal-conv", SIGNAL, "p = Pad(x, k) y = Conv(p, w)", k=[0, 0, 3, 0, 0, 0], w=(2, 2, 4)),
     *case("chomp", SIGNAL, "c = Conv<pads=[2,2]>(x, w) y = Slice(c, a, e, d)", (8,), w=(2, 2, 3), a=[0], e=[-2], d=[2]),

@@ -95,8 +95,8 @@ FREED = [
     ),
     case("tail", X, "y = Slice(x, a, b, d)", a=[-1], b=[2**62], d=[1]),
     case("scaled-sum", IMAGE, "s = ReduceSum(x, a) y = Div(s, k)", a=[2, 3], k=f32(19)),
-    case("top-features", "float[1,S,9] x", "y, i = TopK(x, k)", k=[OLD]),
-    case("pad-features", X, "y = Pad(x, k)", k=[0, 0, OLD, 0, 0, 0]),
+    case("top-features", "float[1,S,9] x", "y, i = TopK(x, k)", k=[5]),
+    case("pad-features", X, "y = Pad(x, k)", k=[0, 0, 5, 0, 0, 0]),
     case("prompt", X, "y = Concat<axis=1>(k, x)", k=TABLE[None, :OLD]),
     case("slopes", "float[1,2,S] x", "y = Add(x, k)", "seq <= 8", k=lambda n: f32(np.outer([0.6, 0.3], range(n)))),
 ]

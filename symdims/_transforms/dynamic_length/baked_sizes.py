@@ -20,6 +20,8 @@ from symdims._ops import ELEMENTWISE
 from symdims._rewriter.context import operand, optional_operand, producer
 from symdims._transforms.dynamic.building import CannotFree, describe
 from symdims._transforms.dynamic.known_layers import KnownLayers, is_angle
+from symdims._transforms.dynamic_length.demands import OPEN_END
+from symdims._transforms.dynamic_length.fixed_axes import constants_on_fixed_axes, takes_equal_parts
 from symdims._transforms.dynamic_length.formulas import SMALL, Array
 from symdims._transforms.dynamic_length.size_operands import INDEXING
 from symdims._transforms.dynamic_length.walk import LengthWalk
@@ -32,6 +34,7 @@ _COPIES = ("Constant", "Identity", "Cast", "CastLike", "Reshape", "Squeeze", "Un
 _REGROUPING = ("Reshape", "Flatten", "Concat", "Split", "Pad", "Shape", "DepthToSpace", "SpaceToDepth")
 _WINDOWS = ("Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool")
 _MAX_ELEMENTS = 4096  # A larger constant holds weights.
+_MAX_BOX = 5  # Positions up to this one pick the coordinates and the score of a box.
 _MAX_BINS = 8  # An adaptive pool seldom has more.
 _MAX_KERNEL = 7  # A padded kernel up to this size may equal a feature map's size by chance.
 _REASON = "may have been computed from the exported size"
@@ -56,16 +59,18 @@ class BakedSizeCheck:
         self._measured: set[ir.Value] = set()  # The model computes these from a Shape.
         self._earlier_dims = {dim for value in self._data for dim in walk.dims(value)}
         self._output_dims = {dim for value in walk.original.outputs for dim in walk.dims(value)}
+        for node in all_nodes(walk.original):
+            inputs, reads_size = read_by(node), node.op_type in ("Shape", "Size")
+            if not reads_size and not self._data.isdisjoint(inputs):
+                self._data.update(node.outputs)
+            elif reads_size or not self._measured.isdisjoint(inputs):
+                self._measured.update(node.outputs)
 
     def run(self) -> None:
         """Raise `CannotFree` at the first constant that the graph does not account for."""
         walk, found = self._walk, self._found
         for node in all_nodes(walk.original):
-            op, inputs, result = node.op_type, read_by(node), node.outputs[0]
-            if op not in ("Shape", "Size") and not self._data.isdisjoint(inputs):
-                self._data.update(node.outputs)
-            elif op in ("Shape", "Size") or not self._measured.isdisjoint(inputs):
-                self._measured.update(node.outputs)
+            op, result = node.op_type, node.outputs[0]
             if result not in self._data and walk[result].symbolic_ints is not None:
                 # Arithmetic on sizes is judged where its result is used, unless that becomes a float.
                 if any(
@@ -81,6 +86,8 @@ class BakedSizeCheck:
                 continue  # It has been rebuilt.
             if op not in _COPIES:
                 self._check_quantities(node)
+            if result in self._data:
+                self._check_fixed_axes(node)
             if node in walk.twins and optional_operand(node, 0):
                 self._check_new_axes(node)
                 self._check_padding(node)
@@ -156,6 +163,28 @@ class BakedSizeCheck:
         if meaning is None:
             _refuse(value, node)
         self._walk.guesses.append(f"{array.flat[0]:g} in {node.op_type} is {meaning}, and was not computed from a size")
+
+    def _check_fixed_axes(self, node: ir.Node) -> None:
+        """Check the positions and counts on the axes that are not free, such as the 12 of `features[..., :12]`."""
+        walk, found = self._walk, self._found
+        for source, number, axis in constants_on_fixed_axes(walk, node):
+            size = self._dims(operand(node, 0))[axis]
+            is_beside_length = number > _MAX_BOX and (found.is_length(number - 1) or found.is_length(number + 1))
+            is_past_end = isinstance(size, int) and size < number < OPEN_END and found.is_size_formula(number)
+            if source in self._measured or not (found.is_length(number) or is_beside_length or is_past_end):
+                continue
+            if node.op_type == "Pad":  # A shortcut is padded to the channels that the other branch has.
+                is_explained = any(self._adds_to_data(user, node.outputs[0]) for user in node.successors())
+            else:
+                is_explained = not is_past_end and takes_equal_parts(walk, node)
+            if not is_explained:
+                _refuse(source, node)
+            walk.guesses.append(f"{number} in {node.op_type} counts features, and was not computed from a size")
+
+    def _adds_to_data(self, node: ir.Node, value: ir.Value) -> bool:
+        """Return whether the node adds `value` to other data of the same dims."""
+        others = self._data.intersection(node.inputs) - {value}
+        return node.op_type == "Add" and self._dims(value) in map(self._dims, others)
 
     def _check_new_axes(self, node: ir.Node) -> None:
         """Check the fixed axes that the node takes from a constant, as in `x.expand(1, 12, 4)`."""
