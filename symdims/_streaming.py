@@ -74,7 +74,7 @@ def _reach(model: ir.Model, dim: str, options: Options) -> Reach:
     before = Inference(model, given)
     if dim not in before.input_dims:
         raise SymdimsError(f"it is not an input dim; {list_dims(before.input_dims)}")
-    if any(isinstance(record, StreamRecord) for record in before.metadata.changes):
+    if before.metadata.changes_of(StreamRecord):
         raise SymdimsError("this is a step model already")
     if options.opset is not None and options.opset < FIRST_STREAM_OPSET:
         raise SymdimsError(f"a step model needs opset {FIRST_STREAM_OPSET} or later")

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
 
 import onnx_ir as ir
 import psutil
@@ -16,10 +13,10 @@ from symdims._benchmark.memory import MemoryProbe, NotMeasured
 from symdims._cost.model import CostModel, weight_bytes
 from symdims._cost.units import in_bytes
 from symdims._errors import SymdimsError
-from symdims._files.errors import reporting
 from symdims._graph.walks import defined_values
 from symdims._report.records import Fit
 from symdims._sizes.ties import OneFreeDim
+from symdims._verify.copies import scratch_folder
 
 _ENDLESS = 2**50  # No size that fits comes near.
 _MARGIN = 1.06  # Two processes that run the same sizes differ by a few percent.
@@ -38,10 +35,8 @@ _NOISE = 4 << 20
 
 def largest_fit(dim: OneFreeDim, costs: CostModel, memory: int) -> Fit:
     """Find the largest valid size of `dim` at which the model loads and runs in `memory` bytes."""
-    with ExitStack() as stack:
-        with reporting("write to", Path(tempfile.gettempdir())):
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="symdims-"))
-            probe = MemoryProbe(costs.inferred, Path(folder))
+    with scratch_folder() as folder:
+        probe = MemoryProbe(costs.inferred, folder)
         return _FitSearch(dim, costs, probe, memory).run()
 
 

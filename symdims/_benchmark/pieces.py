@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import statistics
-from pathlib import Path
 from typing import NamedTuple
 
 from symdims._verify.copies import Copies
@@ -26,7 +25,7 @@ class SequenceTiming(NamedTuple):
     whole: float  # The original runs once, after the last piece.
 
 
-def time_sequence(original: Runtime, models: StreamedModels, feed: Feed, folder: Path) -> SequenceTiming:
+def time_sequence(original: Runtime, models: StreamedModels, feed: Feed) -> SequenceTiming:
     """Tokens come one by one, and a signal in 16 pieces. `original` holds that model."""
     length = models.length(feed)
     has_tokens = any(feed[name].dtype.kind in "iu" for name in models.record.inputs)
@@ -35,13 +34,13 @@ def time_sequence(original: Runtime, models: StreamedModels, feed: Feed, folder:
     stride = max(len(starts) // _SAMPLES, 1)
     sampled = [(start, min(start + piece, length)) for start in starts[stride // 2 :: stride]]
 
-    with contextlib.closing(Runtime(folder)) as runtime:
+    with Runtime(original.folder) as runtime:
         once = 0.0
         if models.once is not None:
-            runtime.open_for_timing(Copies(models.once, folder).whole)
+            runtime.open_for_timing(Copies(models.once, runtime.folder).whole)
             once = runtime.time(models.once_feed(feed), 1)
         runtime_feed = models.with_once(feed, runtime.run)
-        runtime.open_for_timing(Copies(models.step, folder).whole)
+        runtime.open_for_timing(Copies(models.step, runtime.folder).whole)
         steps = []
         prefixes = []
         for start, end in sampled:

@@ -62,7 +62,7 @@ def _one_load(paths: Sequence[Path], feeds: Sequence[Feed], folder: Path, first:
     The seconds are indexed by feed, round and model.
     """
     with contextlib.ExitStack() as stack:
-        runtimes = [stack.enter_context(contextlib.closing(Runtime(folder))) for _ in paths]
+        runtimes = [stack.enter_context(Runtime(folder)) for _ in paths]
         for index in _rotated(len(paths), first):
             runtimes[index].open_for_timing(paths[index])
         return [_rounds(runtimes, feed, first) for feed in feeds]
@@ -89,7 +89,7 @@ def _rotated(count: int, first: int) -> list[int]:
 
 def profile(path: Path, feeds: Sequence[Feed], folder: Path) -> list[dict[str, float]]:
     """Return each operator's share of the time, for each feed."""
-    with contextlib.closing(Runtime(folder)) as runtime:
+    with Runtime(folder) as runtime:
         runtime.open_for_timing(path, profiled=True)
         trace = runtime.trace(feeds, _PROFILED_RUNS)
     return operator_shares(json.loads(trace.read_text("utf-8", "replace"), strict=False), len(feeds))

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from symdims._sizes.search import Candidate
+from symdims._sizes.solver import Sizes
 from symdims._sizes.wishes import TYPICAL, TYPICAL_STEP, DimKind
 from symdims._verify.inputs.budget import Memory
 from symdims._verify.inputs.feeds import Feed, bad_feed
-from symdims._verify.inputs.input_space import InputSpace, Sizes
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import given_sizes
 from symdims._verify.inputs.values import PADDED, UNPADDED, Role, Values, role_of
 from symdims._verify.result import Unverifiable, at_sizes

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -25,11 +22,12 @@ from symdims._inference.input_dims import InputDims
 from symdims._inference.result import Inference
 from symdims._options import options_of
 from symdims._pipeline import apply_transforms, snapshot
+from symdims._sizes.solver import Sizes
 from symdims._transforms.records.pack import PackRecord
-from symdims._verify.copies import Copies
+from symdims._verify.copies import Copies, scratch_folder
 from symdims._verify.inner_inputs import with_inner_inputs
 from symdims._verify.inputs.feeds import checked_feeds
-from symdims._verify.inputs.input_space import InputSpace, Sizes
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.pieces import StreamedModels, stream_record
 from symdims._verify.result import Unverifiable, at_sizes
 from symdims._verify.runtime import Failed, Runtime
@@ -122,20 +120,19 @@ def benchmark(
     conflict = _conflicting_fixed_size(original, result)
     if conflict:
         return Benchmark(error=conflict)
-    is_packed = any(isinstance(change, PackRecord) for change in Metadata.read(result).changes)
+    is_packed = bool(Metadata.read(result).changes_of(PackRecord))
     given = checked_feeds(result.graph, feeds) if feeds else None
     try:
-        with tempfile.TemporaryDirectory(prefix="symdims-") as name:
-            folder = Path(name)
+        with scratch_folder() as folder:
             before = Copies(original, folder).whole
-            with contextlib.closing(Runtime(folder)) as runtime:
+            with Runtime(folder) as runtime:
                 runtime.open_for_timing(before)
                 if given is None:
                     workloads = typical_workloads(space, runtime, usual, padded=is_packed)
                 else:
                     workloads = given_workloads(space, runtime, given)
                 if streamed is not None:
-                    sequences = [time_sequence(runtime, streamed, each.feed, folder) for each in workloads]
+                    sequences = [time_sequence(runtime, streamed, each.feed) for each in workloads]
                     return Benchmark(is_made_up=given is None, sequences=sequences)
             after = Copies(result, folder).whole
             timed = [workload.feed for workload in workloads]
@@ -145,8 +142,6 @@ def benchmark(
         return Benchmark(error=str(error))
     except Failed as error:
         return Benchmark(error=f"ONNX Runtime cannot run both models: {error}")
-    except OSError as error:
-        return Benchmark(error=f"cannot write a temporary copy: {error.strerror or error}")
     timings = []
     for workload, speedup, operators in zip(workloads, speedups, shares):
         timings.append(Timing(workload.sizes, workload.padding, speedup, operators))

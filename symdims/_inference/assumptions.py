@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx_ir as ir
 
@@ -26,6 +26,9 @@ from symdims._transforms.records.dynamic import DynamicRecord
 METADATA_KEY = "symdims"
 METADATA_FORMAT = 4
 DAMAGED = f"the model's {METADATA_KEY!r} metadata is damaged: remove that entry"
+
+
+_Change = TypeVar("_Change", bound=Record)
 
 
 class Contradiction(SymdimsError):
@@ -82,6 +85,10 @@ class Metadata:
             return Metadata(assumptions, formulas, changes, max(int(data.get("folded_bytes", 0)), 0))
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise SymdimsError(DAMAGED) from error
+
+    def changes_of(self, kind: type[_Change]) -> list[_Change]:
+        """Return the records of one transform, in order."""
+        return [record for record in self.changes if isinstance(record, kind)]
 
     def write(self, model: ir.Model) -> bool:
         """Store this in `model`, and return whether that changed it."""

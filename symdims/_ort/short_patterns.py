@@ -14,6 +14,7 @@ from symdims._ops.tensor import INTEGER_RANGES, TRACKED_FLOATS
 from symdims._ort.loaded_graph import FaultMatch, LoadedGraph
 from symdims._rewriter.context import operand, operands, optional_operand, producer
 from symdims._rewriter.plan import Input
+from symdims._transforms.records.stream import StreamRecord
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 # ONNX Runtime can move a Transpose below these.
@@ -94,7 +95,7 @@ def gather_of_negative_range(graph: LoadedGraph, gather: ir.Node) -> FaultMatch 
     if steps is None:
         return None
     # A step that goes beyond a position table must fail. A Slice would give fewer rows, and one row broadcasts.
-    if any(record.KEY == "stream" for record in graph.inferred.metadata.changes):
+    if graph.inferred.metadata.changes_of(StreamRecord):
         return FaultMatch(Input(gather, 1))
     table = graph.inferred.table(gather.graph)
     for bound in operands(steps)[:2]:

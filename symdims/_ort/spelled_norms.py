@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from symdims._graph.walks import given_inputs
 from symdims._ort.loaded_graph import FaultMatch, LoadedGraph
 from symdims._rewriter.context import operand, operands, optional_operand, producer
 from symdims._rewriter.plan import Input
@@ -44,7 +45,7 @@ def _norm(graph: LoadedGraph, quotient: ir.Value) -> _Norm | None:
         if node is None:
             return None
         nodes.append(node)
-        values = [value for value in node.inputs if value is not None]
+        values = given_inputs(node)
     # The runtime does check that the Pow and the division read one tensor, or two that Subs compute.
     for first, second in itertools.product(map(graph.origin, values), map(graph.origin, divided)):
         if first is second or (producer(first, "Sub") and producer(second, "Sub")):

@@ -29,7 +29,7 @@ from symdims._sizes.valid_sizes import (
     facts_that_apply,
     without_empty,
 )
-from symdims._sizes.wishes import name_of
+from symdims._sizes.wishes import named_sizes
 
 _NEEDS = "it needs "
 _MAX_ELEMENTS = 8  # A longer vector is no shape.
@@ -127,15 +127,12 @@ def _written(dim: Dim, inferred: Inference) -> int | str | None:
 
 
 def sizes_of(inferred: Inference, shapes: InputShapes) -> dict[str, int]:
-    """Read the input dims off the shapes of real inputs. The first axis that has a name decides."""
-    sizes: dict[str, int] = {}
+    """Read the input dims off the shapes of real inputs."""
+    axes: list[tuple[Dim, int]] = []
     for value, info in InputDims(inferred.model).infos.items():
         if isinstance(info, Tensor):
-            for dim, size in zip(info.shape or (), shapes.get(value.name or "", ())):
-                name = name_of(dim)
-                if name is not None:
-                    sizes.setdefault(name, size)
-    return sizes
+            axes += zip(info.shape or (), shapes.get(value.name or "", ()))
+    return named_sizes(axes)
 
 
 def _disagreement(symbolic: FirstPass, sizes: Mapping[str, int], shapes: InputShapes) -> str | None:

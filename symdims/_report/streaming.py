@@ -28,7 +28,7 @@ _ATTENTION = ("Softmax", "Attention", "MultiHeadAttention")
 
 def streamable_dims(facts: GraphFacts) -> Iterator[Streamable]:
     """Try each dim that may be time. `facts` are those of a simplified model before its fusions."""
-    if any(isinstance(record, StreamRecord) for record in facts.inferred.metadata.changes):
+    if facts.inferred.metadata.changes_of(StreamRecord):
         return
     for name in _time_dims(facts.model.graph):
         reach = Reach(facts, name)
@@ -95,7 +95,7 @@ def _saved_share(inferred: Inference, name: str) -> float:
 
 
 def describe_stream(once: ir.Model | None, step: Inference) -> Streaming:
-    record = next(each for each in reversed(step.metadata.changes) if isinstance(each, StreamRecord))
+    record = step.metadata.changes_of(StreamRecord)[-1]
     inputs = {value.name: value for value in step.model.graph.inputs}
     ports = []
     growing: list[Dim] = []

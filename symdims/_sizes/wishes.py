@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -167,6 +167,16 @@ def name_of(dim: Dim) -> str | None:
     if isinstance(dim, Expr) and dim.atom is not None and not dim.atom.args:
         return dim.atom.name
     return None
+
+
+def named_sizes(axes: Iterable[tuple[Dim, int]]) -> Sizes:
+    """Read the input dims off axes, each given by its dim and its real size. The first with a name decides."""
+    sizes: Sizes = {}
+    for dim, size in axes:
+        name = name_of(dim)
+        if name is not None:
+            sizes.setdefault(name, size)
+    return sizes
 
 
 def input_shape(shapes: Inference, value: ir.Value) -> tuple[Dim, ...] | None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +22,7 @@ from symdims._transforms.records.base import NoReference, Record
 from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._verify.comparison.expectations import TrialMaker
 from symdims._verify.comparison.pair import ModelPair, Transforms
-from symdims._verify.copies import Copies
+from symdims._verify.copies import Copies, scratch_folder
 from symdims._verify.inner_inputs import with_inner_inputs
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.feeds import as_list, checked_feeds, given_outputs, required_inputs
@@ -90,8 +88,6 @@ def verify(
         result = _compare(space, new, transforms, feeds, budget, streamed)
     except Unverifiable as reason:
         return Verification("not verified", str(reason))
-    except OSError as error:
-        return Verification("not verified", f"cannot write a temporary copy: {error.strerror or error}")
     if result and dims is None and space.fixed:
         taken = ", ".join(dict.fromkeys(f"{axis.old}={axis.new}" for axis in space.fixed))
         return dataclasses.replace(result, message=f"{result.message}; the rewritten model takes only {taken}")
@@ -143,19 +139,15 @@ def _compare(
         given_sizes(fed_space, checked)  # This refuses a feed that breaks an assumption.
         given = list(zip(checked, given_outputs(new.graph, feeds)))
 
-    # A folder that cannot be removed must not change the verdict.
-    with (
-        tempfile.TemporaryDirectory(prefix="symdims-", ignore_cleanup_errors=True) as folder,
-        contextlib.closing(Runtime(Path(folder), modest=not given)) as runtime,
-    ):
+    with scratch_folder() as folder, Runtime(folder, modest=not given) as runtime:
         memory = Memory(space.shapes, modest=not given)
-        copies = Copies(old, Path(folder)), Copies(new, Path(folder))
+        copies = Copies(old, folder), Copies(new, folder)
         pair = ModelPair(*copies, space.shapes, new_shapes, transforms, runtime)
         gaps = Gaps()
         maker = TrialMaker(pair, space, fed_space, memory, gaps)
         trials = maker.given(given) if budget is None else maker.made_up(budget)
         if streamed is not None:
-            return compare_pieces(streamed, pair, trials, budget, Path(folder))
+            return compare_pieces(streamed, pair, trials, budget)
         return Comparison(pair, trials, space, memory, budget, gaps).verdict()
 
 

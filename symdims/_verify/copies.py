@@ -18,12 +18,23 @@ from symdims._cost.model import weight_bytes
 from symdims._files.writing import DataWriter, Writer
 from symdims._graph.walks import all_nodes
 from symdims._ops import RANDOM
+from symdims._verify.result import Unverifiable
 
 PREFIX = "symdims.verify/"  # Of the values that are added.
 PLAIN_TYPES = {*range(onnx.TensorProto.FLOAT, onnx.TensorProto.UINT64 + 1)}  # Shape and Slice take these in any opset.
 _MAX_INLINE_BYTES = 2**24  # More weights go in a data file, which is written once and not with every edit.
 
 BodyKey: TypeAlias = tuple[str, ...]  # A subgraph's attribute, then its node's outputs. It is the same in every copy.
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a temporary folder for copies. If it cannot be removed afterwards, that is no error."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="symdims-", ignore_cleanup_errors=True) as name:
+            yield Path(name)
+    except OSError as error:
+        raise Unverifiable(f"cannot write a temporary copy: {error.strerror or error}") from error
 
 
 class Copies:

@@ -22,7 +22,7 @@ def with_inner_inputs(original: ir.Model, rewritten: ir.Model) -> ir.Model:
     Only the nodes that lack an input afterwards are removed.
     """
     given = {value.name for value in original.graph.inputs}
-    records = [record for record in Metadata.read(rewritten).changes if isinstance(record, CutRecord)]
+    records = Metadata.read(rewritten).changes_of(CutRecord)
     earlier = Metadata.read(original).changes
     records = [record for record in records if record not in earlier and given.isdisjoint(record.inputs)]
     if not records:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,8 +23,8 @@ from symdims._report.describe import port_of
 from symdims._report.failure import first_failure, real_operands, sizes_of
 from symdims._report.records import Failure, InputCheck, node_ref
 from symdims._rewriter.functions import inlined_copy
-from symdims._verify.copies import Copies
-from symdims._verify.inputs.feeds import Feed, checked_feeds
+from symdims._verify.copies import Copies, scratch_folder
+from symdims._verify.inputs.feeds import Feed, array_shapes, checked_feeds
 from symdims._verify.result import Unverifiable
 from symdims._verify.runtime import Failed, Runtime
 
@@ -37,25 +34,21 @@ _NUMBERED_NODE = re.compile(r"\w+ node\. Name:'[^']*#(\d+)'\s*")
 def check_inputs(inferred: Inference, feeds: Sequence[Mapping[str, Any]]) -> list[InputCheck]:
     """Say for each feed why it fails, or what it gives and costs."""
     checked = checked_feeds(inferred.model.graph, feeds)
-    with (
-        tempfile.TemporaryDirectory(prefix="symdims-", ignore_cleanup_errors=True) as folder,
-        contextlib.closing(Runtime(Path(folder))) as runtime,
-    ):
-        return list(map(_InputChecker(inferred, runtime, Path(folder)).check, checked))
+    with scratch_folder() as folder, Runtime(folder) as runtime:
+        return list(map(_InputChecker(inferred, runtime).check, checked))
 
 
 class _InputChecker:
     """It loads the model when the first feed gets as far as a run."""
 
-    def __init__(self, inferred: Inference, runtime: Runtime, folder: Path) -> None:
+    def __init__(self, inferred: Inference, runtime: Runtime) -> None:
         self._inferred = inferred
         self._runtime = runtime
-        self._folder = folder
         self._model = inlined_copy(inferred.model)
         self._nodes = all_nodes(self._model.graph)
 
     def check(self, feed: Feed) -> InputCheck:
-        shapes = {name: array.shape for name, array in feed.items() if isinstance(array, np.ndarray)}
+        shapes = array_shapes(feed)
         sizes = sizes_of(self._inferred, shapes)
         failure = first_failure(self._inferred, sizes, shapes)
         if failure is not None:
@@ -86,7 +79,7 @@ class _InputChecker:
         for number, node in enumerate(all_nodes(numbered.graph)):
             node.name = f"#{number}"
         try:
-            self._runtime.open(Copies(numbered, self._folder).bare)
+            self._runtime.open(Copies(numbered, self._runtime.folder).bare)
         except (Failed, Unverifiable) as error:
             message = re.sub(r"#(\d+)", self._name_of, str(error))
             return f"ONNX Runtime does not load the model: {message}"

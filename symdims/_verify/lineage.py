@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
-from symdims._graph.walks import all_nodes, reachable, subgraphs
+from symdims._graph.walks import all_nodes, given_inputs, reachable, subgraphs
 
 # By operator: the operand of which only the shape or the type is read.
 _FORM_ONLY = {"Shape": 0, "Size": 0, "EyeLike": 0, "RandomNormalLike": 0, "RandomUniformLike": 0, "CastLike": 1}
@@ -20,7 +20,7 @@ def sources(value: ir.Value) -> list[ir.Value]:
     node = value.producer()
     if node is None:
         return []
-    found = [each for each in node.inputs if each is not None]
+    found = given_inputs(node)
     for body in subgraphs(node):
         results = list(body.outputs)
         if node.op_type == "If":  # Each result is that of a branch.

@@ -15,14 +15,14 @@ from symdims._inference.assumptions import Metadata, declared_shapes
 from symdims._inference.facts import Basis
 from symdims._transforms.records.cut import CutRecord
 from symdims._transforms.records.stream import StreamRecord
-from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.feeds import Feed, array_shapes
 
 RunModel = Callable[[Feed], list[Any]]
 
 
 def stream_record(model: ir.Model) -> StreamRecord | None:
     """Return the record of a step model, or None for any other model."""
-    records = [record for record in Metadata.read(model).changes if isinstance(record, StreamRecord)]
+    records = Metadata.read(model).changes_of(StreamRecord)
     return records[-1] if records else None
 
 
@@ -46,7 +46,7 @@ class StreamedModels:
             given.add("last")
         taken = {value.name: value for value in (self.once.graph.inputs if self.once else ())}
         taken.update({value.name: value for value in step.inputs if value.name not in given})
-        cuts = [record for record in Metadata.read(self.step).changes if isinstance(record, CutRecord)]
+        cuts = Metadata.read(self.step).changes_of(CutRecord)
         dropped = {name for record in cuts for name in record.dropped}
         originals = {value.name: value for value in original.graph.inputs if value.name not in dropped}
         for name in taken.keys() - originals.keys():
@@ -110,16 +110,16 @@ class StreamedModels:
         }
 
     def _first_state(self, feed: Feed) -> Feed:
+        declared = declared_shapes(self.step.graph.inputs)
         sizes: dict[int | str | None, int] = {}
-        for name, dims in declared_shapes(self.step.graph.inputs).items():
-            if isinstance(feed.get(name), np.ndarray):
-                sizes.update(zip(dims, feed[name].shape))
+        shapes = array_shapes(feed)
+        for name, dims in declared.items():
+            sizes.update(zip(dims, shapes.get(name, ())))
         state = {}
         for value in self.step.graph.inputs:
             name = value.name or ""
             if name.startswith("past.") and name not in feed and value.dtype is not None:
-                dims = declared_shapes([value])[name]
-                shape = [dim if isinstance(dim, int) else sizes.get(dim, 0) for dim in dims]
+                shape = [dim if isinstance(dim, int) else sizes.get(dim, 0) for dim in declared[name]]
                 state[name] = np.zeros(shape, value.dtype.numpy())
         return state
 

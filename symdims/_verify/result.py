@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from symdims._errors import SymdimsError
+
 _MAX_SHOWN_DIMS = 6
 _MAX_NAME = 40
 
@@ -30,7 +32,7 @@ class Verification:
         return f"{self.status}: {self.message}"
 
 
-class Unverifiable(Exception):
+class Unverifiable(SymdimsError):
     """Ends the check as "not verified". The message says why."""
 
 

@@ -48,11 +48,18 @@ class Runtime:
     """Holds one model at a time. If `modest`, all of its work together has a time limit."""
 
     def __init__(self, folder: Path, *, modest: bool = False) -> None:
+        self.folder = folder
         self._child = Child(folder)
         self._total_seconds = TOTAL_SECONDS if modest else math.inf
         self._model: tuple[Any, ...] | None = None
         self._slowest = 0.0
         self.last_seconds = 0.0  # Of the last run that succeeded.
+
+    def __enter__(self) -> Runtime:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._child.stop()
 
     def open(self, path: Path, *, default_options: bool = False) -> None:
         """Without `default_options`, the graph runs as it is written, and no buffer is shared."""
@@ -113,9 +120,6 @@ class Runtime:
         if self._model != (str(path), False):
             self.open(path)
         return self.run(feed)
-
-    def close(self) -> None:
-        self._child.stop()
 
     def _open(self, *model: Any) -> None:
         self._model = None

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from symdims._inference.assumptions import declared_shapes
 from symdims._verify.comparison.differences import has_content, uniform_value
 from symdims._verify.comparison.judging import Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.budget import Budget
-from symdims._verify.inputs.feeds import UNKNOWN, Feed
+from symdims._verify.inputs.feeds import Feed
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.pieces import StreamedModels
 from symdims._verify.result import Verification, at_sizes, up_to_sizes
@@ -35,17 +32,19 @@ def cuttings(length: int) -> list[tuple[int, ...]]:
 
 
 def compare_pieces(
-    models: StreamedModels, pair: ModelPair, trials: Sequence[Trial], budget: Budget | None, folder: Path
+    models: StreamedModels, pair: ModelPair, trials: Sequence[Trial], budget: Budget | None
 ) -> Verification:
     """The models run with ONNX Runtime's default options and their declared shapes, as they will for a user."""
     trials = [trial for trial in trials if trial.is_given or _is_plain(trial)]
     judge = Judge(pair, pair.shapes.model.graph.outputs, Noise(pair, trials))
     compared: list[Trial] = []
     findings: list[Finding] = []
-    with contextlib.closing(Runtime(folder)) as runtime:
+    with Runtime(pair.runtime.folder) as runtime:
         try:
-            feeds = list(_with_once(models, trials, runtime, folder))
-            runtime.open(Copies(models.step, folder).whole, default_options=True)
+            if models.once is not None:
+                runtime.open(Copies(models.once, runtime.folder).whole, default_options=True)
+            feeds = [models.with_once(trial.feed, runtime.run) for trial in trials]
+            runtime.open(Copies(models.step, runtime.folder).whole, default_options=True)
         except Failed as error:
             return Verification("mismatch", f"a streamed model fails: {error}")
         for number, (trial, feed) in enumerate(zip(trials, feeds)):
@@ -71,13 +70,6 @@ def _is_plain(trial: Trial) -> bool:
     return (trial.is_ordinary or not trial.label) and not is_empty
 
 
-def _with_once(models: StreamedModels, trials: Sequence[Trial], runtime: Runtime, folder: Path) -> Iterator[Feed]:
-    if models.once is not None:
-        runtime.open(Copies(models.once, folder).whole, default_options=True)
-    for trial in trials:
-        yield models.with_once(trial.feed, runtime.run)
-
-
 def _without_padded(models: StreamedModels, trial: Trial, joined: Feed) -> list[Any]:
     """Nothing is promised at padded positions, so they get the original's numbers."""
     outputs = []
@@ -94,20 +86,18 @@ def _verdict(
     sizes = tuple(trial.sizes for trial in compared)
     error = max((finding.error or 0.0 for finding in findings), default=None)
     for doubt in _doubts(models, pair, compared, findings):
-        if doubt:
-            return Verification("not verified", doubt, sizes, error)
+        return Verification("not verified", doubt, sizes, error)
     message = f"the pieces match the whole in {len(findings)} ways of cutting inputs {up_to_sizes(sizes)}"
     return Verification("verified", f"{message} (largest error {error:.2g})", sizes, error)
 
 
 def _doubts(
     models: StreamedModels, pair: ModelPair, compared: Sequence[Trial], findings: Sequence[Finding]
-) -> Iterator[str | None]:
+) -> Iterator[str]:
     """Yield the reasons why matching outputs may not show that the step is right."""
-    complete = [trial for trial in compared if all(output is not UNKNOWN for output in trial.expected)]
-    inputs = declared_shapes(pair.rewritten.model.graph.inputs)
-    for record in pair.transforms.records:
-        yield record.unconfirmed([trial.feed for trial in complete], inputs)
+    complete = [trial for trial in compared if trial.has_full_reference]
+    for _, doubt in pair.unconfirmed([trial.feed for trial in complete]):
+        yield doubt
 
     outputs = [output for trial in complete if models.length(trial.feed) > 1 for output in trial.expected]
     outputs = list(filter(has_content, outputs))

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from symdims._graph.walks import all_nodes
-from symdims._inference.assumptions import declared_shapes
 from symdims._verify.comparison.declared_dims import DeclaredDims
 from symdims._verify.comparison.differences import ErrorLevels, has_content, uniform_value
 from symdims._verify.comparison.intermediates import QUANTIZERS, SharedTensors, Survey, blame
 from symdims._verify.comparison.judging import NOISE_MARGIN, Finding, Grade, Judge, Noise
-from symdims._verify.comparison.pair import ModelPair, takes
+from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.coverage import never_run, only_reaching, unexercised
 from symdims._verify.inputs.feeds import UNKNOWN
@@ -45,12 +44,8 @@ class TrialResult(NamedTuple):
         return self.finding.grade is Grade.UNCLEAR and self.survey is not None and bool(self.survey.noisy)
 
     @property
-    def has_reference(self) -> bool:
-        return any(expected is not UNKNOWN for expected in self.trial.expected)
-
-    @property
     def agrees(self) -> bool:
-        if not self.has_reference:
+        if not self.trial.has_reference:
             return False
         return self.finding.grade < Grade.UNCLEAR or (self.survey is not None and not self.survey.noisy)
 
@@ -178,7 +173,7 @@ class Comparison:
         return not QUANTIZERS.isdisjoint(self._shared.amplifiers(finding.name))
 
     def _has_inner_reference(self, trial: Trial) -> bool:
-        return not trial.has_given_outputs and takes(self._pair.original.model.graph.inputs, trial.feed)
+        return not trial.has_given_outputs and self._pair.original_takes(trial.feed)
 
     def _origin(self, trial: Trial, finding: Finding) -> str:
         """Say where a wrong output begins to be wrong, if that can be found."""
@@ -255,10 +250,9 @@ class Comparison:
         if unclear and not is_enough:
             yield f"{unclear[0].finding.text}, and rounding alone changes the original too much to tell why"
 
-        complete = [trial.feed for trial in agreed if all(tensor is not UNKNOWN for tensor in trial.expected)]
-        inputs = declared_shapes(self._pair.rewritten.model.graph.inputs)
-        for record in self._pair.transforms.records:
-            yield record.unconfirmed(complete, inputs)
+        complete = [trial.feed for trial in agreed if trial.has_full_reference]
+        for _, doubt in self._pair.unconfirmed(complete):
+            yield doubt
 
         if not is_enough:
             yield "there was no ordinary input on which the outputs could be compared"
@@ -283,7 +277,7 @@ class Comparison:
 
     def _details(self, results: Sequence[TrialResult]) -> Iterator[str]:
         agreed = [result for result in results if result.agrees]
-        yield f"{len(agreed)} of {sum(result.has_reference for result in results)} runs agree"
+        yield f"{len(agreed)} of {sum(result.trial.has_reference for result in results)} runs agree"
         amplified = _most_amplified(agreed)
         if amplified and amplified.survey:
             operators = ", ".join(self._shared.amplifiers(amplified.finding.name)) or "its layers"
@@ -296,9 +290,9 @@ class Comparison:
             if survey and survey.noisy:
                 text = f"rounding alone changes the run {at_sizes(trial.sizes)} too much"
                 yield f"{text}; the noise begins at {survey.noisy[0]!r}"
-            elif not result.has_reference:
+            elif not trial.has_reference:
                 yield f"{at_sizes(trial.sizes)}, the rewritten model runs and its declared dims are true"
-            elif any(expected is UNKNOWN for expected in trial.expected):
+            elif not trial.has_full_reference:
                 yield f"{at_sizes(trial.sizes)}, only some of the expected outputs were given"
         for name, state in self._silent_outputs([result.trial for result in agreed]).items():
             yield f"output {name!r} was always {state}"

@@ -1,6 +1,5 @@
 """Files, the child process, and what is left behind."""
 
-import contextlib
 import errno
 import platform
 import tempfile
@@ -54,7 +53,7 @@ ENDLESS = """g (float[n] x) => (float[n] y) <int64 turns = {4611686018427387904}
 def test_a_crash_is_reported_and_the_next_run_works(tmp_path):
     onnx.save(parse(ENDLESS.replace("(float[n] x)", "(float[n] x, int64 turns)")), tmp_path / "model.onnx")
     feed = {"x": np.ones(3, np.float32)}
-    with contextlib.closing(runtime.Runtime(tmp_path)) as running:
+    with runtime.Runtime(tmp_path) as running:
         running.open(tmp_path / "model.onnx")
         threading.Timer(0.5, running._child._process.terminate).start()
         with pytest.raises(runtime.Failed, match=r"crashed \(signal 15\)"):

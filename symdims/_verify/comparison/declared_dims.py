@@ -17,9 +17,9 @@ from symdims._algebra.parser import ParseError, parse
 from symdims._graph.walks import defined_values
 from symdims._inference.assumptions import Metadata, declared_shapes
 from symdims._inference.declared import declared_dim, declared_dims, is_own_name
+from symdims._sizes.solver import Sizes, size_at
 from symdims._verify.copies import PLAIN_TYPES, PREFIX, BodyKey, Copies, bodies, constant_node, strip_shapes
 from symdims._verify.inputs.feeds import Feed
-from symdims._verify.inputs.input_space import Sizes, size_at
 
 _MAX_SHOWN = 40  # Characters of a declared dim.
 _COUNTS = ~0  # This identifies the first declaration, which has no name.

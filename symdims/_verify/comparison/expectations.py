@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from symdims._errors import SymdimsError
-from symdims._inference.assumptions import declared_shapes
 from symdims._transforms.records.base import Record
-from symdims._verify.comparison.pair import ModelPair, takes
+from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.feeds import UNKNOWN, Feed
 from symdims._verify.inputs.input_space import InputSpace
@@ -45,18 +44,18 @@ class TrialMaker:
         pair = self.pair
         load_original(self.space, pair.original, pair.runtime)
         feeds = [feed for feed, _ in given]
-        direct = [feed for feed in feeds if self._original_takes(feed)]
+        direct = [feed for feed in feeds if pair.original_takes(feed)]
         found = given_trials(self.space, self.memory, pair.runtime, direct)
-        others = [Trial({}, feed, [], is_given=True) for feed in feeds if not self._original_takes(feed)]
+        others = [Trial({}, feed, [], is_given=True) for feed in feeds if not pair.original_takes(feed)]
         trials = self._transformed(found) + self._with_expected(others)
         trials = self._drawn_afresh(trials + self._from_transforms(found, self._unconfirmed(trials)))
 
         for feed, outputs in given:
             sizes = self.fed_space.sizes_of(feed)
             own = Trial(sizes, feed, outputs, has_given_outputs=True, is_given=True)
-            if any(output is not UNKNOWN for output in outputs):
+            if own.has_reference:
                 trials.append(own._replace(label="the given outputs"))
-            elif not self._original_takes(feed) and all(trial.feed is not feed for trial in trials):
+            elif not pair.original_takes(feed) and all(trial.feed is not feed for trial in trials):
                 trials.append(own)
         return trials
 
@@ -88,10 +87,9 @@ class TrialMaker:
         if not ordinary or self.pair.original.random:
             return []
         feeds = [trial.feed for trial in ordinary]
-        inputs = declared_shapes(self.pair.rewritten.model.graph.inputs)
         more: list[Feed] = []
         for record in records:
-            more += record.more_feeds(more or feeds, inputs)
+            more += record.more_feeds(more or feeds, self.pair.declared_inputs)
         trials = []
         for feed in more:  # Each has the sizes of the trial with which it shares the most shapes.
             source = max(ordinary, key=lambda trial: sum(_is_like(trial.feed.get(name), feed[name]) for name in feed))
@@ -99,9 +97,7 @@ class TrialMaker:
         return self._with_expected(trials)
 
     def _unconfirmed(self, trials: Sequence[Trial]) -> list[Record]:
-        feeds = [trial.feed for trial in trials]
-        inputs = declared_shapes(self.pair.rewritten.model.graph.inputs)
-        return [record for record in self.pair.transforms.records if record.unconfirmed(feeds, inputs)]
+        return [record for record, _ in self.pair.unconfirmed([trial.feed for trial in trials])]
 
     def _with_expected(self, trials: Sequence[Trial]) -> list[Trial]:
         """Return those of `trials` for which the original has an answer, with that answer."""
@@ -131,13 +127,10 @@ class TrialMaker:
             return []
         by_sizes: dict[tuple[int, ...], Trial] = {}
         for trial in found:
-            if not self._original_takes(trial.feed):
+            if not pair.original_takes(trial.feed):
                 unknown = trial._replace(expected=[UNKNOWN] * len(trial.expected), has_given_outputs=True)
                 by_sizes.setdefault(tuple(trial.sizes.values()), unknown)
         return list(by_sizes.values())
-
-    def _original_takes(self, feed: Feed) -> bool:
-        return takes(self.pair.original.model.graph.inputs, feed)
 
     def _taken(self, trials: Sequence[Trial]) -> list[Trial]:
         """Add the sizes of the freed dims, and drop the trials that a pin or an assumption on those rules out."""
@@ -145,7 +138,7 @@ class TrialMaker:
             return list(trials)
         taken = []
         for trial in trials:
-            if takes(self.pair.rewritten.model.graph.inputs, trial.feed):
+            if self.pair.rewritten_takes(trial.feed):
                 with contextlib.suppress(SymdimsError):
                     taken.append(trial._replace(sizes=trial.sizes | self.fed_space.sizes_of(trial.feed)))
         return taken

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx.helper import make_node
 
-from symdims._graph.walks import all_nodes
+from symdims._graph.walks import all_nodes, is_used
 from symdims._inference.result import Inference
 from symdims._pipeline import ALL_STAGES
 from symdims._rewriter.worklist import names_in
@@ -201,7 +201,7 @@ def _computed(graph: ir.Graph) -> Iterator[ir.Value]:
     """A kernel need not produce an optional result that nothing reads."""
     for node in graph:
         if node.op_type != "Constant":
-            yield from (value for value in node.outputs if value.name and (value.uses() or value.is_graph_output()))
+            yield from (value for value in node.outputs if value.name and is_used(value))
 
 
 def _sample(name: str, result: str) -> list[onnx.NodeProto]:

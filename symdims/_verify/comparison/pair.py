@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 
 from symdims._graph.walks import defined_values
 from symdims._inference.assumptions import Metadata, declared_shapes
 from symdims._inference.result import Inference
 from symdims._transforms.records import composed
-from symdims._transforms.records.base import NoReference, Record, Run
+from symdims._transforms.records.base import NoReference, Record, Run, Shapes
 from symdims._verify.comparison.differences import Tolerances
 from symdims._verify.copies import Copies
-from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.feeds import Feed, array_shapes
 from symdims._verify.runtime import Failed, Runtime
 
 
@@ -77,16 +76,33 @@ class ModelPair:
         values = defined_values(self.shapes.model.graph)
         return any(self.shapes[value].dtype is ir.DataType.FLOAT16 for value in values)
 
+    @cached_property
+    def declared_inputs(self) -> Shapes:
+        """The rewritten model declares these shapes for its inputs."""
+        return declared_shapes(self.rewritten.model.graph.inputs)
+
+    def unconfirmed(self, compared: Sequence[Feed]) -> Iterator[tuple[Record, str]]:
+        """Yield each transform that is still in doubt once the outputs match for these feeds, and why."""
+        for record in self.transforms.records:
+            doubt = record.unconfirmed(compared, self.declared_inputs)
+            if doubt:
+                yield record, doubt
+
+    def original_takes(self, feed: Feed) -> bool:
+        return _has_fixed_sizes(feed, declared_shapes(self.original.model.graph.inputs))
+
+    def rewritten_takes(self, feed: Feed) -> bool:
+        return _has_fixed_sizes(feed, self.declared_inputs)
+
     def expected_runs(self, path: Path, feeds: Sequence[Feed], **options: bool) -> list[list[Any] | Failed]:
         """Return what the rewritten model must give for each feed, by the copy of the original at `path`."""
         return self.runtime.run_all(path, feeds, through=self.transforms.expected, **options)
 
 
-def takes(inputs: Iterable[ir.Value], feed: Feed) -> bool:
+def _has_fixed_sizes(feed: Feed, inputs: Shapes) -> bool:
     """True if `feed` has the sizes that `inputs` declare as numbers."""
-    for name, dims in declared_shapes(inputs).items():
-        if isinstance(feed.get(name), np.ndarray):
-            for dim, size in zip(dims, feed[name].shape):
-                if isinstance(dim, int) and dim != size:
-                    return False
+    for name, shape in array_shapes(feed).items():
+        for dim, size in zip(inputs.get(name, ()), shape):
+            if isinstance(dim, int) and dim != size:
+                return False
     return True

@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import Relation, at_least, equals
 from symdims._algebra.expr import Dim, Expr, TooLarge
-from symdims._graph.walks import subgraphs
+from symdims._graph.walks import given_inputs, subgraphs
 from symdims._inference.declared import declared_dims, read_formula
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
@@ -56,7 +56,7 @@ def _regions_in(shapes: Inference, graph: ir.Graph, path: Region) -> Iterator[Re
             formulas += shapes[value].shape or ()
             formulas += [_ratio(each)[0] for each in _known_elements(shapes[value])]
             declared += declared_dims(value) or ()
-        operands = [shapes[value] for value in node.inputs if value is not None]
+        operands = [shapes[value] for value in given_inputs(node)]
         if node.op_type in COMPARING or _wraps(node, operands):
             for other in operands[1:]:
                 compared += _gaps(operands[0], other)

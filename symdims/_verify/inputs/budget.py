@@ -14,7 +14,7 @@ from symdims._cost.model import CostModel, weight_bytes
 from symdims._cost.units import in_bytes
 from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
-from symdims._verify.inputs.input_space import Sizes
+from symdims._sizes.solver import Sizes
 from symdims._verify.result import Unverifiable
 
 SECONDS = 20.0

@@ -12,9 +12,10 @@ from symdims._graph.walks import all_nodes, computed_from
 from symdims._inference.result import Inference
 from symdims._ort.hazards import fails_in_branch
 from symdims._sizes.inner_lengths import SEVERAL, InnerLength, InnerLengths
+from symdims._sizes.solver import size_at
 from symdims._sizes.wishes import TYPICAL, DimKind, name_of
 from symdims._verify.copies import BodyKey, body_keys
-from symdims._verify.inputs.input_space import InputSpace, size_at, translated
+from symdims._verify.inputs.input_space import InputSpace, translated
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.inputs.values import keeps_values
 from symdims._verify.lineage import ancestors, element_sources

@@ -169,6 +169,11 @@ def required_inputs(graph: ir.Graph) -> list[ir.Value]:
     return [value for value in graph.inputs if value.const_value is None]
 
 
+def array_shapes(feed: Feed) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each input that is a tensor."""
+    return {name: array.shape for name, array in feed.items() if isinstance(array, np.ndarray)}
+
+
 def lacks_numpy_type(value: ir.Value) -> bool:
     return value.dtype is not None and value.dtype >= ir.DataType.BFLOAT16
 

@@ -24,12 +24,10 @@ from symdims._sizes.constraints import simplest_constraints, violated
 from symdims._sizes.search import Region, SizeSearch
 from symdims._sizes.solver import Sizes, names_of, size_at, substituted
 from symdims._sizes.valid_sizes import BINDING, STATED, ValidSizes, conditions_of
-from symdims._sizes.wishes import input_shape, name_of
+from symdims._sizes.wishes import input_shape, name_of, named_sizes
 from symdims._verify.copies import PREFIX, BodyKey, body_keys, nodes
-from symdims._verify.inputs.feeds import Feed, required_inputs
+from symdims._verify.inputs.feeds import Feed, array_shapes, required_inputs
 from symdims._verify.result import at_sizes
-
-__all__ = ["InputSpace", "Sizes", "size_at"]
 
 
 class _InputAxis(NamedTuple):
@@ -72,16 +70,11 @@ class InputSpace:
     def sizes_of(self, feed: Feed) -> Sizes:
         """Return the sizes of a user's feed, which must keep to the dims' names and to the assumptions."""
         axes = []
-        sizes: Sizes = {}
+        shapes = array_shapes(feed)
         for value, dims in self.inputs.items():
-            array = feed.get(value.name or "")
-            if isinstance(array, np.ndarray):
-                for dim, size in zip(dims or (), array.shape):
-                    axes.append((value.name, dim, size))
-        for _, dim, size in axes:
-            dim_name = name_of(dim)
-            if dim_name is not None:
-                sizes.setdefault(dim_name, size)
+            for dim, size in zip(dims or (), shapes.get(value.name or "", ())):
+                axes.append((value.name, dim, size))
+        sizes = named_sizes((dim, size) for _, dim, size in axes)
         for name, dim, size in axes:
             if evaluate((equals(dim, size),), sizes) is False:
                 raise SymdimsError(f"input {name!r} has {dim}={size}, but other axes make it {size_at(dim, sizes)}")

@@ -20,12 +20,13 @@ from symdims._graph.walks import all_nodes
 from symdims._inference.result import Inference
 from symdims._sizes.inner_lengths import InnerLength
 from symdims._sizes.search import Candidate, Region, holds
+from symdims._sizes.solver import Sizes
 from symdims._sizes.wishes import DimKind
 from symdims._verify.inputs.boundary_sizes import regions
 from symdims._verify.inputs.budget import Budget, Memory
 from symdims._verify.inputs.coverage import needed_lengths
 from symdims._verify.inputs.feeds import Feed
-from symdims._verify.inputs.input_space import InputSpace, Sizes
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.inputs.values import SCENARIOS, Scenario, Values
 from symdims._verify.inputs.variants import (

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from symdims._algebra.condition import show_condition
 from symdims._errors import SymdimsError
+from symdims._sizes.solver import Sizes
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.budget import Memory
-from symdims._verify.inputs.feeds import Feed, bad_feed, lacks_numpy_type
-from symdims._verify.inputs.input_space import BranchAssumptions, InputSpace, Sizes
+from symdims._verify.inputs.feeds import UNKNOWN, Feed, bad_feed, lacks_numpy_type
+from symdims._verify.inputs.input_space import BranchAssumptions, InputSpace
 from symdims._verify.result import Unverifiable
 from symdims._verify.runtime import Failed, Runtime
 
@@ -30,6 +31,14 @@ class Trial(NamedTuple):
     is_degenerate: bool = False  # All is ties and cancellation, so only a NaN, an infinity or a shape shows a fault.
     has_given_outputs: bool = False  # `expected` is not the original's: it is the user's, or `UNKNOWN`.
     is_given: bool = False  # It is one of the user's own feeds.
+
+    @property
+    def has_reference(self) -> bool:
+        return any(output is not UNKNOWN for output in self.expected)
+
+    @property
+    def has_full_reference(self) -> bool:
+        return all(output is not UNKNOWN for output in self.expected)
 
 
 def load_original(space: InputSpace, original: Copies, runtime: Runtime) -> float:

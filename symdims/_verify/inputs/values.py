@@ -21,9 +21,10 @@ from symdims._inference.declared import is_sequence
 from symdims._inference.result import Inference
 from symdims._ops import MOVES
 from symdims._sizes.search import Candidate
+from symdims._sizes.solver import Sizes, size_at
 from symdims._sizes.wishes import DimKind, Wishes, is_mask
 from symdims._verify.inputs.feeds import Feed
-from symdims._verify.inputs.input_space import InputSpace, Sizes, shape_at, size_at
+from symdims._verify.inputs.input_space import InputSpace, shape_at
 from symdims._verify.result import Unverifiable
 
 _MAX_SETTINGS = 4  # A float input of so few elements is a setting, such as a temperature, and not data.

@@ -21,11 +21,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._algebra.expr import Atom, symbols
-from symdims._graph.walks import all_nodes
+from symdims._graph.walks import all_nodes, given_inputs
 from symdims._inference.result import Inference
+from symdims._sizes.solver import Sizes
 from symdims._verify.inputs.boundary_sizes import COMPARING
 from symdims._verify.inputs.feeds import Feed, lacks_numpy_type
-from symdims._verify.inputs.input_space import InputSpace, Sizes, shape_at
+from symdims._verify.inputs.input_space import InputSpace, shape_at
 from symdims._verify.inputs.values import Role, keeps_values, role_of, tables_indexed_by
 from symdims._verify.lineage import ancestors, element_sources, sizing
 
@@ -220,7 +221,7 @@ def _is_bulk(array: NDArray[Any]) -> bool:
 
 def _thresholds(shapes: Inference) -> Iterator[_Threshold]:
     for node in all_nodes(shapes.model.graph):
-        operands = [value for value in node.inputs if value is not None]
+        operands = given_inputs(node)
         for name in _BOUND_ATTRIBUTES.get(node.op_type, ()):
             bound = node.attributes.get_float(name)
             if bound is not None:
