@@ -170,7 +170,8 @@ class BakedSizeCheck:
         for source, number, axis in constants_on_fixed_axes(walk, node):
             size = self._dims(operand(node, 0))[axis]
             is_beside_length = number > _MAX_BOX and (found.is_length(number - 1) or found.is_length(number + 1))
-            is_past_end = isinstance(size, int) and size < number < OPEN_END and found.is_size_formula(number)
+            is_clamped = node.op_type == "Slice" and isinstance(size, int) and size < number < OPEN_END
+            is_past_end = is_clamped and found.is_size_formula(number)
             if source in self._measured or not (found.is_length(number) or is_beside_length or is_past_end):
                 continue
             if node.op_type == "Pad":  # A shortcut is padded to the channels that the other branch has.
