@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import freeing, latency, models, page, scoring, setting, tables, tools
+from benchmarks import freeing, latency, less_work, models, page, scoring, setting, tables, tools
 from benchmarks.isolation import Failure
 from benchmarks.results import Results, Score
 
@@ -23,13 +23,12 @@ class Part:
 
 
 _GENERAL = models.names("tested", "exporters", "other", "published")
-_TIMED = [name for name in _GENERAL if name in latency.WORKLOADS]
 _score_serving = partial(latency.score_latency, rows=latency.SERVING, seconds=60)
 PARTS = {
     "infer": Part(tools.INFER, _GENERAL, scoring.score_inference, tables.inference),
     "optimize": Part(tools.OPTIMIZE, _GENERAL, scoring.score_optimization, tables.optimization),
-    "latency": Part(tools.LATENCY, _TIMED, latency.score_latency, tables.latency),
-    "less-work": Part(tools.LESS_WORK, models.names("partly read"), latency.score_latency, tables.latency),
+    "latency": Part(tools.LATENCY, latency.WORKLOADS, latency.score_latency, tables.latency),
+    "less-work": Part(less_work.TOOLS, less_work.WORKLOADS, less_work.score_less_work, tables.latency),
     "serving": Part(tools.SERVING, latency.SERVING, _score_serving, tables.latency),
     "dynamic": Part(freeing.TOOLS, models.names("fixed"), freeing.score_freeing, tables.freeing),
 }

@@ -10,12 +10,11 @@ from pathlib import Path
 from benchmarks import feeds
 from benchmarks.models import Model
 from benchmarks.results import Score
-from benchmarks.scoring import Reference, attempt
+from benchmarks.scoring import Change, Reference, attempt
 from benchmarks.tools import Tool
 from symdims._benchmark.timing import speedups
 
 _SENTENCES = {"1 x 16": partial(feeds.sentences, 1, 16), "8 x 128": partial(feeds.sentences, 8, 128)}
-_PADDED = {"8 x 128": partial(feeds.sentences, 8, 128), "8 x 128 ragged": partial(feeds.ragged, 8, 128)}
 WORKLOADS = {
     "minilm": _SENTENCES,
     "minilm-dynamo": _SENTENCES,
@@ -24,18 +23,17 @@ WORKLOADS = {
         "decode, past 128": partial(feeds.smollm2_tokens, 1, 1, 128),
         "decode, past 1024": partial(feeds.smollm2_tokens, 1, 1, 1024),
     },
-    "reranker": _PADDED,
-    "embedder": _PADDED,
-    "smollm2-last": {"prefill 128": partial(feeds.smollm2_tokens, 1, 128, 0)},
 }
+_RAGGED = {"8 x 128 ragged": partial(feeds.ragged, 8, 128)}
 _SKEWED = {"16 x 512 skewed": partial(feeds.skewed, 16, 512)}
 SERVING = {
     "reranker": {
-        **_PADDED,
+        "8 x 128": partial(feeds.sentences, 8, 128),
+        **_RAGGED,
         **_SKEWED,
         "32 x 64 skewed": partial(feeds.skewed, 32, 64),
     },
-    "embedder": {"8 x 128 ragged": partial(feeds.ragged, 8, 128), **_SKEWED},
+    "embedder": {**_RAGGED, **_SKEWED},
     "piper": {"10 phonemes": partial(feeds.phonemes, 1, 10), "100 phonemes": partial(feeds.phonemes, 1, 100)},
     "wav2vec2": {"3 s": partial(feeds.waveform, 1, 48000)},
     "whisper-encoder": {"30 s": partial(feeds.spectrogram, 1)},
@@ -49,20 +47,26 @@ Workloads = Mapping[str, Mapping[str, Callable[[], feeds.Feed]]]  # by model, th
 
 
 def score_latency(
-    model: Model, tools: Mapping[str, Tool], rows: Workloads = WORKLOADS, seconds: float = 300
+    model: Model,
+    tools: Mapping[str, Tool],
+    rows: Workloads = WORKLOADS,
+    seconds: float = 120,
+    changes: Mapping[str, Change] | None = None,
 ) -> Iterator[Score]:
-    """The figures are speed-ups by workload. A tool that fails or breaks the model has none.
+    """Yield each tool's speed-ups by workload. A tool that fails or breaks the model has none.
 
-    For so many `seconds`, further loads of the models lessen the noise.
+    For so many `seconds`, further loads of the models lessen the noise. `changes` has the tools
+    that are asked to change the outputs, and says how.
     """
     original = model.load()
-    reference = Reference.of(original, model.feeds())
+    references = dict.fromkeys(tools, Reference.of(original, model.feeds()))
+    for name, change in (changes or {}).items():
+        references[name] = references[name].changed(change)
     with tempfile.TemporaryDirectory() as folder:
         paths = {name: Path(folder) / f"{name}.onnx" for name in tools}
-        faults = {
-            name: attempt(tool, original, model.name, paths[name]).error or reference.fault(paths[name])
-            for name, tool in tools.items()
-        }
+        faults = {}
+        for name, tool in tools.items():
+            faults[name] = attempt(tool, original, model.name, paths[name]).error or references[name].fault(paths[name])
         sound = {name: path for name, path in paths.items() if not faults[name]}
         workloads = {workload: make_feed() for workload, make_feed in rows[model.name].items()}
         found = speedups(model.path.resolve(), list(sound.values()), list(workloads.values()), Path(folder), seconds)

@@ -45,7 +45,7 @@ class Model:
 
 
 def names(*groups: str) -> list[str]:
-    """Of these groups, or of all."""
+    """Return the models of these groups, or of all."""
     members: dict[str, Collection[str]] = {**_STORED, **_RECIPES}
     return [name for group in groups or members for name in members[group]]
 

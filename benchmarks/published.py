@@ -50,11 +50,11 @@ def _export_reranker(target: Path) -> None:
     export(model, feeds.sentences(2, 9), TEXT_AXES, target)
 
 
-def _export_smollm2(target: Path, **options: Reading) -> None:
+def _export_smollm2(target: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    export(model, feeds.smollm2_tokens(2, 5, 7), DECODER_AXES, target, **options)
+    export(model, feeds.smollm2_tokens(2, 5, 7), DECODER_AXES, target)
 
 
 def _export_pretrained(architecture: str, repository: str, example: feeds.Feed, axes: Axes, target: Path) -> None:
@@ -107,11 +107,9 @@ RECIPES = {
     ),
 }
 
-_last_logits = partial(_export_smollm2, read=lambda logits, _: logits[:, -1:])
 PARTLY_READ = {
     "reranker": Recipe(_export_reranker, feeds.sentences, TEXT_SIZES, EXPORTERS),
     "embedder": Recipe(partial(_export_minilm, read=_masked_mean), feeds.sentences, TEXT_SIZES, EXPORTERS),
-    "smollm2-last": Recipe(_last_logits, feeds.smollm2_tokens, DECODER_SIZES, EXPORTERS),
 }
 
 _wav2vec2 = partial(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from benchmarks.results import Score
 from benchmarks.tools import FLOOR, Tool
 
 LIMIT = 120.0  # seconds for one tool on one model
+Change = Callable[[Feed, Mapping[str, np.ndarray]], Mapping[str, np.ndarray]]  # It takes the original's outputs.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Reference:
     def of(cls, model: onnx.ModelProto, feeds: Sequence[Feed]) -> Reference:
         outputs = isolated(partial(runtime.real_outputs, model, feeds))
         return cls(feeds, outputs, "DynamicQuantizeLinear" in counting.operators(model))
+
+    def changed(self, change: Change) -> Reference:
+        return replace(self, outputs=list(map(change, self.feeds, self.outputs)))
 
     def fault(self, rewritten: Path) -> str:
         try:

@@ -45,8 +45,8 @@ def _symdims_infer() -> Tool:
     return lambda model, _: symdims.infer(model)
 
 
-def _symdims_optimize(target: str, pack: bool = False) -> Tool:
-    return lambda model, _: symdims.optimize(model, target=target, pack=pack)
+def _symdims_optimize(target: str) -> Tool:
+    return lambda model, _: symdims.optimize(model, target=target)
 
 
 def _onnx() -> Tool:
@@ -85,21 +85,6 @@ def _ort_transformers() -> Tool:
     return run
 
 
-def _ort_packing() -> Tool:
-    from onnxruntime.transformers.convert_to_packing_mode import PackingMode
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    fuse = _ort_transformers()
-
-    def run(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
-        packed = OnnxModel(fuse(model, name))
-        PackingMode(packed).convert()
-        result: onnx.ModelProto = packed.model
-        return result
-
-    return run
-
-
 def _onnxslim() -> Tool:
     import onnxslim
 
@@ -133,9 +118,3 @@ LATENCY: dict[str, Loader] = {
     CONTROL: lambda: lambda model, _: model,  # shows the noise
 }
 SERVING: dict[str, Loader] = {name: load for name, load in LATENCY.items() if name != "symdims ort"}
-LESS_WORK: dict[str, Loader] = {
-    "symdims cpu": LATENCY["symdims cpu"],
-    "symdims cpu, pack": partial(_symdims_optimize, "cpu", pack=True),
-    "ORT packing": _ort_packing,
-    **{name: load for name, load in LATENCY.items() if not is_symdims(name) and name != "ORT transformers"},
-}
