@@ -20,6 +20,11 @@ def show(dim: Dim) -> str:
     return _formula(dim).text
 
 
+def number_or_text(dim: Dim) -> int | str:
+    """Write `dim` as a declared shape or the report holds it."""
+    return dim if isinstance(dim, int) else show(dim)
+
+
 class _Text(NamedTuple):
     """A part of a formula is written as `text`, whose outermost operator has this precedence."""
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import signal
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
 from symdims import _files
@@ -21,16 +19,15 @@ from symdims._cli.options import CommandOptions
 from symdims._cli.outcome import BROKEN, DONE, INTERRUPTED, REFUSED, JobResult, finish
 from symdims._cli.terminal import Screen, Terminal
 from symdims._errors import SymdimsError
+from symdims._files.signals import unwinding_on_signals
 from symdims._report.failure import SizesRefused
-
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     terminal = Terminal()
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     try:
-        with _unwinding_on_signals():
+        with unwinding_on_signals():
             options = parse_arguments(sys.argv[1:] if argv is None else argv)
             terminal.quiet = options.quiet
             status = FolderCommand(options, terminal).run() if options.is_folder else _run_on_file(options, terminal)
@@ -56,22 +53,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-@contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
-    """Unwind as on Ctrl-C when we are terminated or the terminal closes, so that no temporary file stays."""
-    with ExitStack() as restore:
-        for number in _STOP_SIGNALS:
-            if signal.getsignal(number) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
-                restore.callback(signal.signal, number, signal.SIG_DFL)
-                signal.signal(number, _exit_once)
-        yield
-
-
-def _exit_once(number: int, frame: object) -> None:
-    signal.signal(number, signal.SIG_IGN)  # A closing terminal sends two, and the second must not stop the cleanup.
-    sys.exit(128 + number)
-
-
 def _run_on_file(options: CommandOptions, terminal: Terminal) -> int:
     slips.check_output(options)
     slips.check_report(options)
@@ -91,7 +72,7 @@ def _run_on_file(options: CommandOptions, terminal: Terminal) -> int:
         fate = "; no model was written" if options.compare is None and not options.only_inspects else ""
         terminal.complain(f"symdims: {outcome.error}{fate}")
     elif check and check.status != "verified" and (options.quiet or status != DONE):
-        terminal.complain(f"symdims: {check.status}: {check.message}")
+        terminal.complain(f"symdims: {check}")
     return status
 
 

@@ -14,7 +14,7 @@ from symdims._cli.folder_table import FolderTable
 from symdims._cli.jobs import cause_of, jobs_for_folder
 from symdims._cli.options import CommandOptions
 from symdims._cli.outcome import JobResult, finish
-from symdims._cli.terminal import Field, Rows, Terminal
+from symdims._cli.terminal import Field, Terminal
 from symdims._errors import SymdimsError
 from symdims._files.folders import Folder
 
@@ -89,7 +89,7 @@ class FolderCommand:
             self._process(name)
             explanation = self._outcomes[name].explanation
             if explanation is not None:
-                self._terminal.show([_heading(name), *screens.explanation(explanation)])
+                self._terminal.show([screens.heading(name.as_posix()), *screens.explanation(explanation)])
         if all(outcome.explanation is None for outcome in self._outcomes.values()):
             self._complain()
             raise SymdimsError(f"none of the models has a value, dim or node named {self._options.explain!r}")
@@ -117,12 +117,13 @@ class FolderCommand:
         """Show each model's timings and shapes, and then once how they were timed."""
         methods: dict[Field, None] = {}
         for name, outcome in self._outcomes.items():
+            heading = screens.heading(name.as_posix())
             if outcome.input_checks:
-                self._terminal.show([_heading(name), *input_screens.input_checks(outcome.input_checks)])
+                self._terminal.show([heading, *input_screens.input_checks(outcome.input_checks)])
             answers = outcome.answers(quiet=self._options.quiet, with_method=False)
             if outcome.error is not None or not answers:
                 continue
-            self._terminal.show([_heading(name), *answers], even_if_quiet=True)
+            self._terminal.show([heading, *answers], even_if_quiet=True)
             if outcome.benchmark is not None:
                 methods |= dict.fromkeys(outcome.benchmark.method())
         self._terminal.show(list(methods))
@@ -134,8 +135,4 @@ class FolderCommand:
             if outcome.error is not None:
                 self._terminal.complain(f"symdims: {name.as_posix()}{fate}: {outcome.error}")
             elif self._options.quiet and check and check.status != "verified":
-                self._terminal.complain(f"symdims: {name.as_posix()}: {check.status}: {check.message}")
-
-
-def _heading(name: Path) -> Rows:
-    return Rows([[name.as_posix()]], indent=0, style="bold cyan")
+                self._terminal.complain(f"symdims: {name.as_posix()}: {check}")

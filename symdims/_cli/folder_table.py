@@ -11,7 +11,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from symdims._cli.outcome import JobResult
-from symdims._cli.screens import counted, fused_nodes, some, summary, tally
+from symdims._cli.screens import counted, fused_nodes, some, summary, tally, verdict
 from symdims._cli.terminal import Field, Screen, printable
 from symdims._report.records import Report
 
@@ -117,9 +117,8 @@ def _remarks(report: Report, unused: Iterable[str]) -> Iterator[Field]:
     for part in summary("", report):
         if isinstance(part, Field) and part.label not in _IN_TABLE:
             yield part
-    check = report.verification
-    if check is not None and check.status != "verified":
-        yield Field("Check", f"{check.status}: {check.message}", "yellow")
+    if report.verification is not None and report.verification.status != "verified":
+        yield from verdict(report)
 
 
 def _named_input_dims(report: Report) -> list[str]:

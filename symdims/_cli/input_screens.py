@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from symdims._cli.screens import node_text, shape_text, short, some
+from symdims._cli.screens import bounded, first_rows, node_text, short, type_text, uncounted
 from symdims._cli.terminal import Field, Screen
 from symdims._cost.units import in_bytes
-from symdims._report.records import Failure, InputCheck, NodeOperand, Parting, SizeStep
+from symdims._report.records import Failure, InputCheck, NodeOperand, Parting, Port, SizeStep
 from symdims._verify.result import at_sizes
 
-_MAX_PORTS = 8
 _MAX_STEPS = 6
 
 
@@ -45,28 +44,30 @@ def failure_fields(failure: Failure) -> list[Field]:
 
 
 def _results(check: InputCheck) -> list[Field]:
-    texts = [f"{short(port.name)}: {port.dtype or '?'}{shape_text(port.shape)}" for port in check.outputs]
-    fields = _labelled("Gives", texts)
+    fields = _labelled("Gives", [_port(each) for each in check.outputs])
     cost = check.cost
     if cost is not None:
-        work = f"{'at most ' * cost.macs_is_bound}{cost.leading_macs} multiply-adds"
-        memory = f"{'at most ' * cost.peak_is_bound}{cost.leading_peak} of live tensors"
+        work = f"{bounded(cost.leading_macs, cost.macs_is_bound)} multiply-adds"
+        memory = f"{bounded(cost.leading_peak, cost.peak_is_bound)} of live tensors"
         text = f"{work}, {memory}, {in_bytes(cost.weight_bytes)} of weights"
         if cost.uncounted:
-            text += f"; not counted: {some(list(dict.fromkeys(node.op_type for node in cost.uncounted)))}"
+            text += f"; not counted: {uncounted(cost)}"
         fields.append(Field("Cost", text))
     return fields
 
 
 def _labelled(label: str, texts: Sequence[str]) -> list[Field]:
     """Give each text a line, and only the first the label."""
-    if len(texts) > _MAX_PORTS + 1:
-        texts = [*texts[:_MAX_PORTS], f"... and {len(texts) - _MAX_PORTS} more"]
-    return [Field("" if index else label, text) for index, text in enumerate(texts)]
+    rows = first_rows([[text] for text in texts])
+    return [Field("" if index else label, text) for index, (text,) in enumerate(rows)]
+
+
+def _port(port: Port) -> str:
+    return f"{short(port.name)}: {type_text(port.dtype, port.shape)}"
 
 
 def _operand(operand: NodeOperand) -> str:
-    text = f"{short(operand.name)}: {operand.dtype or '?'}{shape_text(operand.shape)}"
+    text = _port(operand)
     if operand.elements is not None:
         text += f", which holds {', '.join(map(str, operand.elements))}"
     return text

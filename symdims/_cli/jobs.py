@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -56,7 +56,7 @@ def job_for_file(options: CommandOptions) -> Job:
 
 def jobs_for_folder(options: CommandOptions, names: Collection[Path]) -> dict[Path, Job]:
     options = _with_lists_split(options, [options.model / name for name in names])
-    options_of(**options.keywords())  # A bad option is not the fault of each model.
+    options.for_rewriting()  # A bad option is not the fault of each model.
     feeds = _feeds_of(options)
     jobs = {}
     for name in names:
@@ -124,9 +124,7 @@ def _with_lists_split(options: CommandOptions, models: Iterable[Path]) -> Comman
 
 def _fitted(options: CommandOptions, feeds: Feeds) -> Job:
     """Return the job with those options and feeds that name something that the model has."""
-    if not (
-        options.dims or options.assume or options.dynamic or options.keep or options.cut or options.stream or feeds
-    ):
+    if not feeds and not _naming_flags(options):
         return Job(options)
     model = snapshot(_files.load(options.model))
     apply_transforms(model, options_of(freeze=options.freeze))
@@ -158,52 +156,57 @@ def _fitted(options: CommandOptions, feeds: Feeds) -> Job:
     fitted = dataclasses.replace(options, keep=keep, cut=cut, dynamic=dynamic, dims=dims, assume=assume, stream=stream)
     own_feeds = [feed for feed in feeds if _takes(model, feed)]
     used = _naming_flags(fitted)
-    unused = [flag for flag in _naming_flags(options) if flag not in used]
+    unused = [flag.spelled for flag in _naming_flags(options) if flag not in used]
     if feeds and not own_feeds:
         unused.append("--inputs")
     return Job(fitted, own_feeds, dims=known_dims, unused=tuple(unused))
 
 
-def _naming_flags(options: CommandOptions) -> list[str]:
-    """Spell the flags that name a dim or a tensor as the user would."""
+class _NamingFlag(NamedTuple):
+    """This flag names a dim or a tensor, which only some models may have."""
+
+    name: str
+    value: str
+    action: str  # If no model takes the flag, the error says that we cannot do this.
+    needs: str  # It then says that none of the models has this.
+
+    @property
+    def spelled(self) -> str:
+        return shlex.join((self.name, self.value))
+
+
+def _naming_flags(options: CommandOptions) -> list[_NamingFlag]:
     flags = []
     for name, axes in options.dynamic.items():
-        flags += [("--dynamic", f"{name}:{axis}={dim}") for axis, dim in axes.items()]
-    flags += [("--dim", f"{name}={given}") for name, given in options.dims.items()]
-    flags += [("--assume", text) for text in options.assume]
-    flags += [("--keep", text) for text in options.keep]
-    flags += [("--cut", name) for name in options.cut]
+        for axis, dim in axes.items():
+            flags.append(_NamingFlag("--dynamic", f"{name}:{axis}={dim}", f"free an axis of {name!r}", "such an input"))
+    for name, given in options.dims.items():
+        verb = "pin" if isinstance(given, int) else "rename"
+        flags.append(_NamingFlag("--dim", f"{name}={given}", f"{verb} {name!r}", "it"))
+    flags += [_NamingFlag("--assume", text, f"assume {text!r}", "all of its dims") for text in options.assume]
+    flags += [_NamingFlag("--keep", text, f"keep {text!r}", "such a tensor") for text in options.keep]
+    flags += [_NamingFlag("--cut", name, f"cut at {name!r}", "such a tensor") for name in options.cut]
     if options.stream is not None:
-        flags.append(("--stream", options.stream))
-    return [shlex.join(flag) for flag in flags]
+        flags.append(_NamingFlag("--stream", options.stream, f"stream {options.stream!r}", "it"))
+    return flags
 
 
 def _refuse_unused(options: CommandOptions, feeds: Feeds, jobs: Sequence[Job]) -> None:
     """Raise an error for an option that applies to none of the models."""
     dims = dict.fromkeys(name for job in jobs for name in job.dims)
     listing = f"their input dims are {', '.join(map(repr, dims))}" if dims else "their inputs have no dynamic dim"
-    for name, given in options.dims.items():
-        if not any(name in job.options.dims for job in jobs):
-            verb = "pin" if isinstance(given, int) else "rename"
-            raise SymdimsError(f"cannot {verb} {name!r}: none of the models has it; {listing}")
-    if options.stream is not None and not any(job.options.stream for job in jobs):
-        raise SymdimsError(f"cannot stream {options.stream!r}: none of the models has it; {listing}")
-    for name in options.dynamic:
-        if not any(name in job.options.dynamic for job in jobs):
-            raise SymdimsError(f"cannot free an axis of {name!r}: none of the models has such an input")
-    for request in options.keep:
-        if not any(request in job.options.keep for job in jobs):
-            raise SymdimsError(f"cannot keep {request!r}: none of the models has such a tensor")
-    for name in options.cut:
-        if not any(name in job.options.cut for job in jobs):
-            raise SymdimsError(f"cannot cut at {name!r}: none of the models has such a tensor")
-    for text in options.assume:
-        if not any(text in job.options.assume for job in jobs):
+    for flag in _naming_flags(options):
+        if not all(flag.spelled in job.unused for job in jobs):
+            continue
+        if flag.name == "--assume":
             try:
-                parse_conditions(text, dims)
+                parse_conditions(flag.value, dims)
             except (ParseError, ZeroDivisionError) as error:
-                raise SymdimsError(f"cannot read the assumption {text[:200]!r}: {error}") from None
-            raise SymdimsError(f"cannot assume {text!r}: none of the models has all of its dims; {listing}")
+                raise SymdimsError(f"cannot read the assumption {flag.value[:200]!r}: {error}") from None
+        message = f"cannot {flag.action}: none of the models has {flag.needs}"
+        if flag.name in ("--dim", "--assume", "--stream"):
+            message += f"; {listing}"
+        raise SymdimsError(message)
     taken = {id(feed) for job in jobs for feed in job.feeds}
     for feed in feeds:
         if id(feed) not in taken:
@@ -244,7 +247,7 @@ def _refuse_unused_ranges(options: CommandOptions, jobs: Collection[Job]) -> Non
 
 def _inferred(options: CommandOptions) -> Inference:
     """Infer the shapes of the model with the inputs that the options give it."""
-    inferred, _ = infer_for_writing(_files.load(options.model), options_of(**options.keywords()))
+    inferred, _ = infer_for_writing(_files.load(options.model), options.for_rewriting())
     return inferred
 
 

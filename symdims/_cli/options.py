@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from symdims._options import options_of
 from symdims._ort.targets import ORT
+from symdims._rewriter.options import Options
 
 PAGE_SUFFIXES = (".html", ".htm")
 
@@ -57,6 +59,10 @@ class CommandOptions:
     @property
     def writes_page(self) -> bool:
         return self.report is not None and self.report.suffix.lower() in PAGE_SUFFIXES
+
+    def for_rewriting(self) -> Options:
+        """Check the keywords as the API does, and return them in the form that the pipeline takes."""
+        return options_of(**self.keywords())
 
     def keywords(self) -> dict[str, Any]:
         """Return the keyword arguments for `optimize`, or with `--infer-only` for `infer`."""

@@ -36,7 +36,7 @@ def inspection(name: str, report: Report) -> Screen:
         heaviest_title += " (at typical sizes)"
     fusions_title = f"Fusions with --target {report.target} ({report.nodes} nodes would become {report.nodes_after})"
     return [
-        _heading(name, "bold"),
+        heading(name, "bold"),
         *_section("Inputs", _ports(report.inputs)),
         *_section("Outputs", _ports(report.outputs)),
         Rows(legend),
@@ -153,7 +153,7 @@ def _work(before: Cost, after: Cost) -> str:
         change = f"now {_macs(after)}"
     text = f"{_macs(before)} multiply-adds, {change}"
     if before.uncounted:
-        text += f"; not counted: {_uncounted(before)}"
+        text += f"; not counted: {uncounted(before)}"
     return text
 
 
@@ -161,7 +161,7 @@ def outcome(report: Report, written: Path | None) -> Screen:
     files = str(written or "nothing, as no OUTPUT is given")
     if written and report.streaming and report.streaming.once_nodes is not None:
         files += f" and {once_path(written)}"
-    return [*_verdict(report), Field("Wrote", files)]
+    return [*verdict(report), Field("Wrote", files)]
 
 
 def comparison(original: Path, other: Path, report: Report) -> Screen:
@@ -174,24 +174,24 @@ def comparison(original: Path, other: Path, report: Report) -> Screen:
     for label, path, nodes, size in rows:
         fields.append(Field(label, f"{path}: {counted(nodes or 0, 'node')}, {in_bytes(size or 0)}"))
     if report.verification is not None and report.verification.status == "verified":
-        fields += _verdict(report)
+        fields += verdict(report)
     return fields
 
 
-def _verdict(report: Report) -> list[Field]:
+def verdict(report: Report) -> list[Field]:
     check = report.verification
     if check is None:
         return []
     style = "green" if check.status == "verified" else "yellow"
-    return [Field("Check", f"{check.status}: {check.message}", style)]
+    return [Field("Check", str(check), style)]
 
 
 def explanation(text: str) -> Screen:
-    heading, *lines = text.split("\n")
-    return [_heading(heading, "bold"), Rows(_one_column(lines), indent=0)]
+    title, *lines = text.split("\n")
+    return [heading(title, "bold"), Rows(_one_column(lines), indent=0)]
 
 
-def _heading(text: str, style: str) -> Rows:
+def heading(text: str, style: str = "bold cyan") -> Rows:
     return Rows([[text]], indent=0, style=style)
 
 
@@ -204,10 +204,16 @@ def _section(title: str, content: Iterable[Row], limit: int | None = _MAX_ROWS) 
     rows = list(content)
     if not rows:
         return []
-    # The line that counts the rest is not worth its place if it would hide only one row.
-    if limit is not None and len(rows) > limit + 1:
-        rows = [*rows[:limit], [f"... and {len(rows) - limit} more"]]
-    return [_heading(title, "bold cyan"), Rows(rows)]
+    if limit is not None:
+        rows = first_rows(rows, limit)
+    return [heading(title), Rows(rows)]
+
+
+def first_rows(rows: list[Row], limit: int = _MAX_ROWS) -> list[Row]:
+    """Replace the rows beyond `limit` by one that counts them, unless that would hide only one."""
+    if len(rows) <= limit + 1:
+        return rows
+    return [*rows[:limit], [f"... and {len(rows) - limit} more"]]
 
 
 def _cost(report: Report) -> Iterator[str]:
@@ -216,11 +222,11 @@ def _cost(report: Report) -> Iterator[str]:
         return
     yield f"multiply-adds: {_macs(cost)}"
     yield f"weights: {in_bytes(cost.weight_bytes)}"
-    yield f"live tensors: {_bounded(cost.leading_peak, cost.peak_is_bound)}"
+    yield f"live tensors: {bounded(cost.leading_peak, cost.peak_is_bound)}"
     if report.cache_bytes_per_token is not None:
         yield f"cache per token: {_byte_formula(report.cache_bytes_per_token)}"
     if cost.uncounted:
-        yield f"not counted: {_uncounted(cost)}"
+        yield f"not counted: {uncounted(cost)}"
 
 
 def _byte_formula(formula: int | str) -> str:
@@ -234,14 +240,14 @@ def _byte_formula(formula: int | str) -> str:
 
 
 def _macs(cost: Cost) -> str:
-    return _bounded(cost.leading_macs, cost.macs_is_bound)
+    return bounded(cost.leading_macs, cost.macs_is_bound)
 
 
-def _bounded(formula: str, is_bound: bool) -> str:
+def bounded(formula: str, is_bound: bool) -> str:
     return f"at most {formula}" if is_bound else formula
 
 
-def _uncounted(cost: Cost) -> str:
+def uncounted(cost: Cost) -> str:
     counts = Counter(node.op_type for node in cost.uncounted)
     return some([_times(count, op_type) for op_type, count in counts.items()], _MAX_ROWS)
 
@@ -273,7 +279,7 @@ def _ports(ports: Iterable[Port]) -> list[Row]:
         if len(names) > _MAX_EXAMPLES:
             names = [some(names, 1)]
         for name in names:
-            rows.append([name, f"{dtype or '?'}{shape_text(shape)}"])
+            rows.append([name, type_text(dtype, shape)])
     return rows
 
 
@@ -470,6 +476,10 @@ def shape_text(shape: Shape | None) -> str:
         return ""
     dims = ["?" if dim is None else short(str(dim), _MAX_FORMULA) for dim in shape]
     return f"[{', '.join(dims)}]"
+
+
+def type_text(dtype: str | None, shape: Shape | None) -> str:
+    return f"{dtype or '?'}{shape_text(shape)}"
 
 
 def node_text(node: NodeRef | None) -> str:

@@ -135,7 +135,7 @@ def _is_needed(path: Path, options: CommandOptions, folder: Folder | None) -> bo
     if folder is None:
         needed += _files.data_paths(options.model)
     needed.extend(options.inputs)
-    if any(_files.is_same(path, each) for each in needed):
+    if _files.is_among(path, needed):
         return True
     if options.output is None:
         return False

@@ -30,7 +30,6 @@ from symdims._report.records import Check, Report
 from symdims._report.streaming import describe_stream
 from symdims._rewriter.functions import inline_functions
 from symdims._streaming import streamed
-from symdims._transforms.records.dynamic import DynamicRecord
 from symdims._verify import verify
 from symdims._verify.inner_inputs import with_inner_inputs
 from symdims._verify.pieces import stream_record
@@ -48,54 +47,53 @@ class Result(NamedTuple):
 
 def process(job: Job, working: Working) -> tuple[JobResult, Result | None]:
     """Inspect, rewrite or compare a model. Also return the result, if there is one that may be used."""
-    keywords = job.options
-    if keywords.only_inspects:
+    options = job.options
+    if options.only_inspects:
         with working("Analyzing"):
-            return with_view(_inspected(job), keywords, None), None
-    if keywords.compare is None:
+            return with_view(_inspected(job), options, None), None
+    if options.compare is None:
         result, report = rewritten(job, working)
     else:
-        result, report = _compared(job, keywords.compare, working)
+        result, report = _compared(job, options.compare, working)
     check = report.verification
     status = "written" if check is None else check.status
-    outcome = JobResult(status, report, _objection(keywords, check), job.unused, compared_with=keywords.compare)
-    if keywords.writes_page:
+    outcome = JobResult(status, report, _objection(options, check), job.unused, compared_with=options.compare)
+    if options.writes_page:
         with working("Drawing"):
-            outcome = with_view(outcome, keywords, result)
+            outcome = with_view(outcome, options, result)
     if outcome.error is not None:
         return outcome, None
     return _with_answers(outcome, job, result, working), result
 
 
-def analyzed(keywords: CommandOptions) -> Analysis:
-    return analyze(_files.load(keywords.model), **keywords.keywords())
+def analyzed(options: CommandOptions) -> Analysis:
+    return analyze(_files.load(options.model), **options.keywords())
 
 
 def rewritten(job: Job, working: Working) -> tuple[Result, Report]:
     """Rewrite the model, and verify the result unless the user declines."""
-    keywords = job.options
+    options = job.options
     with working("Reading"):
-        model = _files.load(keywords.model)
+        model = _files.load(options.model)
     once = None
     earlier_changes = len(Metadata.read(model).changes)
-    if keywords.infer_only:
+    if options.infer_only:
         with working("Inferring"):
-            report = InferShapesPass(**keywords.keywords())(model).report
-    elif keywords.stream is not None:
+            report = InferShapesPass(**options.keywords())(model).report
+    elif options.stream is not None:
         with working("Streaming"):
-            (model, once), report = _streamed(model, keywords.stream, keywords)
+            (model, once), report = _streamed(model, options.stream, options)
     else:
         with working("Optimizing"):
-            report = OptimizePass(**keywords.keywords())(model).report
-    freed = set()
+            report = OptimizePass(**options.keywords())(model).report
+    freed: set[str] = set()
     for record in Metadata.read(model).changes[earlier_changes:]:
-        if isinstance(record, DynamicRecord):
-            freed |= {dim.name for dim in (*record.batches, *record.lengths)}
-    if keywords.plain_names:
+        freed.update(record.new_dims())
+    if options.plain_names:
         for each in filter(None, (model, once)):
-            infer(each, allow_empty=keywords.allow_empty, plain_names=True)
+            infer(each, allow_empty=options.allow_empty, plain_names=True)
     result = Result(model, once)
-    if keywords.no_verify:
+    if options.no_verify:
         return result, report
     with working("Verifying"):
         check = _verified(job, result, freed)
@@ -107,7 +105,7 @@ def _streamed(original: ir.Model, dim: str, options: CommandOptions) -> tuple[Re
 
     The report describes the original with the interface that the other flags ask for, and the step.
     """
-    rewrite_options = options_of(**options.keywords())
+    rewrite_options = options.for_rewriting()
     once, step, annotations, log = streamed(original, dim, rewrite_options)
     nodes = count_nodes(original)
     before, _ = infer_for_writing(snapshot(original), rewrite_options)
@@ -118,19 +116,19 @@ def _streamed(original: ir.Model, dim: str, options: CommandOptions) -> tuple[Re
 
 
 def _inspected(job: Job) -> JobResult:
-    keywords = job.options
+    options = job.options
     outcome = JobResult("inspected", unused=job.unused, profile=job.profile)
-    asks_one_question = bool(keywords.ranges or job.feeds) and not keywords.is_folder
-    needs_report = keywords.report is not None or (keywords.explain is None and not asks_one_question)
-    if not needs_report and keywords.explain is None and not job.feeds:
+    asks_one_question = bool(options.ranges or job.feeds) and not options.is_folder
+    needs_report = options.report is not None or (options.explain is None and not asks_one_question)
+    if not needs_report and options.explain is None and not job.feeds:
         return outcome
-    analysis = analyzed(keywords)
+    analysis = analyzed(options)
     explanation = None
-    if keywords.explain is not None:
+    if options.explain is not None:
         try:
-            explanation = analysis.explain(keywords.explain)
+            explanation = analysis.explain(options.explain)
         except SymdimsError:
-            if not keywords.is_folder:  # In a folder, another model may have the name.
+            if not options.is_folder:  # In a folder, another model may have the name.
                 raise
     checks = tuple(analysis.check_inputs(job.feeds)) if job.feeds else ()
     report = dataclasses.replace(analysis.report, input_checks=checks) if needs_report else None
@@ -142,20 +140,20 @@ def _inspected(job: Job) -> JobResult:
     return outcome
 
 
-def with_view(outcome: JobResult, keywords: CommandOptions, result: Result | None) -> JobResult:
+def with_view(outcome: JobResult, options: CommandOptions, result: Result | None) -> JobResult:
     """Add what the page draws. This must happen before the result replaces the original."""
-    if not keywords.writes_page:
+    if not options.writes_page:
         return outcome
-    options = options_of(**keywords.keywords())
-    original = snapshot(_files.load(keywords.model))
-    apply_transforms(original, options)
+    rewrite_options = options.for_rewriting()
+    original = snapshot(_files.load(options.model))
+    apply_transforms(original, rewrite_options)
     inline_functions(original)
-    before = Inference(original, options.user_assumptions)
+    before = Inference(original, rewrite_options.user_assumptions)
     after = None
     # The dims of a step model, or of another tool's result, need not mean what the original's do.
-    is_optimized = not keywords.infer_only and keywords.compare is None and keywords.stream is None
+    is_optimized = not options.infer_only and options.compare is None and options.stream is None
     if result is not None and is_optimized:
-        after = Inference(snapshot(result.model), UserAssumptions(allow_empty=keywords.allow_empty))
+        after = Inference(snapshot(result.model), UserAssumptions(allow_empty=options.allow_empty))
     checks = outcome.report.input_checks if outcome.report else ()
     failing_sizes = next((check.sizes for check in checks if check.failure is not None), {})
     return dataclasses.replace(outcome, view=model_view(before, after, failing_sizes))
@@ -174,9 +172,8 @@ def _compared(job: Job, other_path: Path, working: Working) -> tuple[Result, Rep
     if job.options.assume:
         # Verification keeps to the assumptions that a result has stored. Only this copy in memory gets them.
         metadata = Metadata.read(other)
-        metadata.assumptions += [
-            (Basis.USER, text) for text in options_of(**job.options.keywords()).user_assumptions.assume
-        ]
+        for text in job.options.for_rewriting().user_assumptions.assume:
+            metadata.assumptions.append((Basis.USER, text))
         metadata.write(other)
     with working("Comparing"):
         check = _verified(job, Result(other, once))
@@ -191,49 +188,48 @@ def _compared(job: Job, other_path: Path, working: Working) -> tuple[Result, Rep
 
 def _verified(job: Job, result: Result, freed: Collection[str] = ()) -> Check:
     """Verify `result` against the original, which first gets the interface that the options ask for."""
-    keywords = job.options
+    options = job.options
     # The original lacks the dims that were freed, under their first names and under new ones.
-    lacking = {*freed, *(given for name, given in keywords.dims.items() if name in freed)}
-    dims = {name: given for name, given in keywords.dims.items() if name not in lacking}
-    options = options_of(dims=dims, freeze=keywords.freeze)
-    original: Path | ir.Model = keywords.model
-    if options.renames or options.freeze:
-        original = with_inner_inputs(snapshot(_files.load(keywords.model)), result.model)
-        apply_transforms(original, options)
+    lacking = {*freed, *(given for name, given in options.dims.items() if name in freed)}
+    dims = {name: given for name, given in options.dims.items() if name not in lacking}
+    interface = options_of(dims=dims, freeze=options.freeze)
+    original: Path | ir.Model = options.model
+    if interface.renames or interface.freeze:
+        original = with_inner_inputs(snapshot(_files.load(options.model)), result.model)
+        apply_transforms(original, interface)
     rewritten = result.model if result.once is None else (result.once, result.model)
-    verification = verify(original, rewritten, job.feeds or None, dims=options.user_assumptions.dims)
+    verification = verify(original, rewritten, job.feeds or None, dims=interface.user_assumptions.dims)
     error = verification.max_error
     if error is not None and not math.isfinite(error):
         error = None  # JSON has no infinity.
     return Check(verification.status, verification.message, verification.sizes, error, verification.details)
 
 
-def _objection(keywords: CommandOptions, check: Check | None) -> str | None:
+def _objection(options: CommandOptions, check: Check | None) -> str | None:
     """Say why the result must not be written, if there is a reason."""
     if check is None or check.status == "verified":
         return None
-    verdict = f"{check.status}: {check.message}"
     if check.status == "mismatch":
-        return verdict
-    if keywords.in_place:
-        return f"{verdict}; to replace the original all the same, add --no-verify, or choose another OUTPUT"
+        return str(check)
+    if options.in_place:
+        return f"{check}; to replace the original all the same, add --no-verify, or choose another OUTPUT"
     return None
 
 
 def _with_answers(outcome: JobResult, job: Job, result: Result, working: Working) -> JobResult:
     """Add what `--range` and `--benchmark` ask for. This must happen before the result replaces the original."""
-    keywords = job.options
+    options = job.options
     usual_sizes: dict[str, int] = {}
-    if keywords.compare is not None:  # The other model need not be pinned.
-        usual_sizes.update(options_of(dims=keywords.dims).user_assumptions.dims)
+    if options.compare is not None:  # The other model need not be pinned.
+        usual_sizes.update(options_of(dims=options.dims).user_assumptions.dims)
     if job.profile is not None and outcome.report is not None:
         job.profile.check(outcome.report.assumptions)
         usual_sizes.update(job.profile.usual)
-        is_on_disk = keywords.output is not None or keywords.compare is not None
+        is_on_disk = options.output is not None or options.compare is not None
         profile = job.profile.for_model(result.model) if is_on_disk else job.profile
         outcome = dataclasses.replace(outcome, profile=profile)
-    if keywords.benchmark:
+    if options.benchmark:
         with working("Timing"):
-            timings = benchmark(keywords, result.model, job.feeds, usual_sizes, result.once)
+            timings = benchmark(options, result.model, job.feeds, usual_sizes, result.once)
         outcome = dataclasses.replace(outcome, benchmark=timings)
     return outcome

@@ -12,11 +12,14 @@ class _CollectorPause(ContextDecorator):
     """
 
     def __init__(self) -> None:
-        self._lock, self._calls, self._was_enabled = threading.Lock(), 0, False
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._was_enabled = False
 
     def __enter__(self) -> None:
         with self._lock:
-            self._was_enabled = self._was_enabled if self._calls else gc.isenabled()
+            if not self._calls:
+                self._was_enabled = gc.isenabled()
             self._calls += 1
             gc.disable()
 

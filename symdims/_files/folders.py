@@ -8,7 +8,7 @@ from pathlib import Path
 from symdims._files.errors import reporting
 from symdims._files.formats import MODEL_SUFFIXES
 from symdims._files.loading import DataFiles, data_paths, data_used_by
-from symdims._files.paths import is_inside, is_same, real
+from symdims._files.paths import is_among, is_inside, is_same, real
 
 DATA_NAME = re.compile(r".+\.onnx(\.\d+)?[._]data(_\d+)?", re.IGNORECASE | re.DOTALL)
 
@@ -73,14 +73,14 @@ class Folder:
         own = {real(self.root / file) for file in (*self.models, *self.data_files())}
         others = [self.root / file for file in self.files if real(self.root / file) not in own]
         used = data_used_by(others)
-        return {file for file in self.files if any(is_same(self.root / file, each) for each in used)}
+        return {file for file in self.files if is_among(self.root / file, used)}
 
     def _walk(self, folder: Path, ancestors: list[Path]) -> None:
         with reporting("read", self.root / folder):
             entries = sorted(os.listdir(self.root / folder))
         for entry in (folder / name for name in entries):
             path = self.root / entry
-            if any(is_same(path, each) for each in self._without):
+            if is_among(path, self._without):
                 continue
             if os.path.isfile(path):
                 self.files.append(entry)

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from symdims._errors import SymdimsError
@@ -33,10 +34,15 @@ def is_same(first: Path, second: Path) -> bool:
     return first.name.casefold() == second.name.casefold() and is_same(first.parent, second.parent)
 
 
+def is_among(path: Path, others: Iterable[Path]) -> bool:
+    """True if `path` names the same file as one of `others`."""
+    return any(is_same(path, each) for each in others)
+
+
 def is_inside(path: Path, folder: Path) -> bool:
     """True if `path` is `folder` or lies below it, once links are followed."""
     path = real(path)
-    return any(is_same(each, folder) for each in (path, *path.parents))
+    return is_among(folder, (path, *path.parents))
 
 
 def check_target(path: str | os.PathLike[str]) -> None:

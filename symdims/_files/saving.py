@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from symdims._errors import SymdimsError
 from symdims._files.errors import reporting
 from symdims._files.formats import is_model
 from symdims._files.loading import data_paths, data_used_by, load, total_size
-from symdims._files.paths import check_target, is_same
+from symdims._files.paths import check_target, is_among, is_same
 from symdims._files.staging import staged
 from symdims._files.writing import Writer
 
@@ -39,13 +39,13 @@ def save(
     with reporting("write", path):
         writers = {target: Writer(each) for target, each in models.items()}
         source_data = data_paths(source) if source else set()  # The model may no longer use all of these.
-        protected = _identities(source_data.union(*(writer.data_paths for writer in writers.values())))
-        if _identities(models) & protected:
+        protected = source_data.union(*(writer.data_paths for writer in writers.values()))
+        if any(is_among(target, protected) for target in models):
             raise SymdimsError("it holds the input's external data")
         source_files = [source, *source_data] if source else []
         bytes_before = total_size(source_files)
-        protected |= _identities(source_files)
-        obsolete = {file for target in models for file in _earlier_data(target) if not _identities([file]) & protected}
+        protected.update(source_files)
+        obsolete = {file for target in models for file in _earlier_data(target) if not is_among(file, protected)}
         if once is not None and os.path.lexists(once_path(path)):
             _check_replaceable(once_path(path), protected)
             obsolete.add(once_path(path))
@@ -69,10 +69,10 @@ def once_path(step: Path) -> Path:
     return step.with_name(f"{step.stem}.once{step.suffix}")
 
 
-def _check_replaceable(path: Path, protected: set[tuple[int, int]]) -> None:
+def _check_replaceable(path: Path, protected: set[Path]) -> None:
     """The user has not named this file, so it is only replaced if it is the once model of an earlier run."""
     is_earlier = is_model(path) and all((value.name or "").startswith("once.") for value in load(path).graph.outputs)
-    if not is_earlier or _identities([path]) & protected:
+    if not is_earlier or is_among(path, protected):
         raise SymdimsError(f"its once model would replace {path}; choose another OUTPUT")
 
 
@@ -88,12 +88,6 @@ def is_data_name(file: Path, model: Path) -> bool:
     return bool(is_named_after) and is_same(file.parent, model.parent)
 
 
-def _identities(paths: Iterable[Path]) -> set[tuple[int, int]]:
-    """Identify files in a way that sees through links and case-insensitive names."""
-    statuses = [path.stat() for path in paths if os.path.exists(path)]
-    return {(status.st_dev, status.st_ino) for status in statuses}
-
-
 def _earlier_data(path: Path) -> set[Path]:
     """Return the data files that may go with the model now at `path`: those named after it that it alone uses."""
     if not path.is_file():
@@ -102,8 +96,8 @@ def _earlier_data(path: Path) -> set[Path]:
     named_after = {file for file in siblings if is_data_name(file, path) and file.is_file()}
     if not named_after:
         return set()
-    shared = _identities(data_used_by(siblings))
-    return {file for file in named_after & data_paths(path) if not _identities([file]) & shared}
+    shared = data_used_by(siblings)
+    return {file for file in named_after & data_paths(path) if not is_among(file, shared)}
 
 
 def data_names(model: Path) -> Iterator[Path]:

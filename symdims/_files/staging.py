@@ -3,15 +3,12 @@
 import contextlib
 import os
 import shutil
-import signal
-import threading
 import uuid
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from symdims._files.paths import nearest_existing_parent
-
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+from symdims._files.signals import uninterrupted
 
 
 @contextlib.contextmanager
@@ -28,7 +25,7 @@ def staged(target: Path, obsolete: Iterable[Path]) -> Iterator[Path]:
         for file in (*data, model):
             _flush_to_disk(file)
             moves.append((file, target.with_name(file.name)))
-        with _uninterrupted():
+        with uninterrupted():
             target.parent.mkdir(parents=True, exist_ok=True)
             _move_all(moves)
 
@@ -69,7 +66,7 @@ def staged_folder(target: Path, obsolete: Iterable[Path], model_suffixes: Collec
                 moves.append((new / entry, target / entry))
         if not merged:  # The target does not exist yet.
             moves = [(new, target)]
-        with _uninterrupted():
+        with uninterrupted():
             target.parent.mkdir(parents=True, exist_ok=True)
             _move_all(moves)
 
@@ -79,15 +76,13 @@ def _scratch(parent: Path) -> Iterator[tuple[Path, Path]]:
     """Yield folders for the new and the old files. They lie in `parent`, as renaming needs the same file system."""
     scratch = parent / f".symdims-{uuid.uuid4().hex}"
     new, old = scratch / "new", scratch / "old"
-    fatal = [number for number in _STOP_SIGNALS if signal.getsignal(number) == signal.SIG_DFL]
-    with _handling(fatal, _exit):
-        try:
-            new.mkdir(parents=True)
-            old.mkdir()
-            yield new, old
-        finally:
-            with _uninterrupted():
-                shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        new.mkdir(parents=True)
+        old.mkdir()
+        yield new, old
+    finally:
+        with uninterrupted():
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _flush_to_disk(path: Path) -> None:
@@ -102,31 +97,3 @@ def _move_all(moves: list[tuple[Path, Path]]) -> None:
             os.replace(source, destination)
             undo.callback(os.replace, destination, source)
         undo.pop_all()
-
-
-def _exit(number: int) -> None:
-    raise SystemExit(128 + number)  # Unlike the default action, this lets cleanup run.
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Hold back the signals that stop a process until the block ends."""
-    received: list[int] = []
-    try:
-        with _handling(_STOP_SIGNALS, received.append):
-            yield
-    finally:
-        for number in received:
-            signal.raise_signal(number)
-
-
-@contextlib.contextmanager
-def _handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
-            for number in numbers:
-                previous = signal.getsignal(number)
-                if previous is not None:  # A handler that was set outside Python cannot be restored.
-                    restore.callback(signal.signal, number, previous)
-                    signal.signal(number, lambda received, _: handler(received))
-        yield

@@ -10,7 +10,7 @@ from operator import itemgetter
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, exact_quotient, substitute, symbol, symbols, total
-from symdims._algebra.printer import show
+from symdims._algebra.printer import number_or_text
 from symdims._cost.model import CostModel, weight_bytes
 from symdims._cost.units import leading_terms, typical
 from symdims._inference.annotations import Annotations
@@ -26,9 +26,9 @@ def cost_of(costs: CostModel, annotations: Annotations) -> Cost:
     memory = costs.afresh()
     macs, peak = _named(annotations, work.macs(model.graph), memory.peak(model.graph))
     return Cost(
-        _text(macs),
+        number_or_text(macs),
         weight_bytes(model),
-        _text(peak),
+        number_or_text(peak),
         work.is_bound,
         memory.is_bound,
         tuple(map(node_ref, work.uncounted | memory.uncounted)),
@@ -55,7 +55,14 @@ def heaviest(costs: CostModel, annotations: Annotations) -> Iterator[Heavy]:
     for weight, macs, nodes in heapq.nlargest(_MAX_HEAVY, weighed, key=itemgetter(0)):
         if weight:
             share = round(float(weight / whole), 3)
-            yield Heavy(node_ref(nodes[0]), len(nodes), _text(*_named(annotations, macs)), share)
+            yield Heavy(node_ref(nodes[0]), len(nodes), number_or_text(*_named(annotations, macs)), share)
+
+
+def share_of(part: Dim, whole: Dim) -> float:
+    """Return a rounded share, or 0 if either amount is no number."""
+    if isinstance(part, int) and isinstance(whole, int) and whole:
+        return round(part / whole, 3)
+    return 0
 
 
 def cache_per_token(costs: CostModel, annotations: Annotations) -> int | str | None:
@@ -72,7 +79,7 @@ def cache_per_token(costs: CostModel, annotations: Annotations) -> int | str | N
                 amounts.append(amount)
     if not amounts:
         return None
-    return _text(*_named(annotations, total(amounts)))
+    return number_or_text(*_named(annotations, total(amounts)))
 
 
 def _cache_length(value: ir.Value, dims: tuple[Dim, ...], results: set[tuple[Dim, ...]]) -> Dim | None:
@@ -107,7 +114,3 @@ def _named(annotations: Annotations, *amounts: Dim) -> list[Dim]:
         stem = "turns" if "turns" in old else "unknown"
         names[old] = symbol(f"{stem}_{index}")
     return [substitute(amount, names) for amount in renamed]
-
-
-def _text(amount: Dim) -> int | str:
-    return amount if isinstance(amount, int) else show(amount)

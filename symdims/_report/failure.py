@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import Condition, equals, evaluate, show_condition
 from symdims._algebra.expr import Dim
-from symdims._algebra.printer import show
+from symdims._algebra.printer import number_or_text
 from symdims._errors import SymdimsError
 from symdims._graph.walks import all_nodes, given_inputs
 from symdims._inference.facts import Basis, Fact
@@ -122,8 +122,7 @@ def _written(dim: Dim, inferred: Inference) -> int | str | None:
     """Spell a dim as it is for any valid input. Return None unless it depends only on input dims."""
     if not names_in(dim) <= inferred.input_dims.keys():
         return None
-    dim = inferred.table().simplify(dim)
-    return dim if isinstance(dim, int) else show(dim)
+    return number_or_text(inferred.table().simplify(dim))
 
 
 def sizes_of(inferred: Inference, shapes: InputShapes) -> dict[str, int]:

@@ -10,8 +10,10 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._cost.model import CostModel
+from symdims._cost.units import TYPICAL_SIZE
 from symdims._inference.result import Inference
 from symdims._ops.axis_maps import factor_of
+from symdims._report.costs import share_of
 from symdims._report.records import Hint
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.editor import Editor
@@ -23,7 +25,6 @@ from symdims._sizes.wishes import name_of
 from symdims._transforms.pack.apply import is_packed
 from symdims._transforms.pack.mask_search import find_nodes_to_pack, may_have_mask
 
-_LENGTH = 128
 _LEAST_SHARE = 0.05
 
 
@@ -78,9 +79,7 @@ def _keep_hint(inferred: Inference, value: ir.Value, share: float) -> Hint:
 def _share(inferred: Inference, nodes: Iterable[ir.Node], length: Dim) -> float:
     """Return the share of `nodes` in the multiply-adds, at a typical `length` and other dims of 1."""
     costs = CostModel(inferred)
-    sized = costs.at(dict.fromkeys(names_in(length), _LENGTH), least=True).sized
+    sized = costs.at(dict.fromkeys(names_in(length), TYPICAL_SIZE), least=True).sized
     part = sized(costs.macs(nodes))
     whole = sized(costs.macs(inferred.model.graph))
-    if isinstance(part, int) and isinstance(whole, int) and whole:
-        return round(part / whole, 3)
-    return 0
+    return share_of(part, whole)

@@ -285,6 +285,9 @@ class Check:
     max_error: float | None
     details: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        return f"{self.status}: {self.message}"
+
 
 @dataclass(frozen=True)
 class Report:

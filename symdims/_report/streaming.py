@@ -7,12 +7,14 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from symdims._algebra.expr import Atom, Dim, product, substitute, symbols, total
-from symdims._algebra.printer import show
+from symdims._algebra.printer import number_or_text
 from symdims._cost.model import CostModel
+from symdims._cost.units import TYPICAL_SIZE
 from symdims._errors import SymdimsError
 from symdims._graph.walks import given_inputs, reachable
 from symdims._inference.declared import declared_dims
 from symdims._inference.result import Inference
+from symdims._report.costs import share_of
 from symdims._report.describe import count_nodes
 from symdims._report.records import Port, Streamable, Streaming
 from symdims._rewriter.context import GraphFacts
@@ -22,7 +24,6 @@ from symdims._transforms.stream.describe import look_ahead
 from symdims._transforms.stream.reach import Reach
 from symdims._transforms.stream.timeline import NotStreamable
 
-_LENGTH = 128
 _ATTENTION = ("Softmax", "Attention", "MultiHeadAttention")
 
 
@@ -88,10 +89,8 @@ def _saved_share(inferred: Inference, name: str) -> float:
     """Return the share of a run's multiply-adds that the earlier positions take, at a typical length."""
     costs = CostModel(inferred)
     macs = costs.macs(inferred.model.graph)
-    before, whole = (costs.at({name: length}, least=True).sized(macs) for length in (_LENGTH - 1, _LENGTH))
-    if isinstance(before, int) and isinstance(whole, int) and whole:
-        return round(before / whole, 3)
-    return 0
+    before, whole = (costs.at({name: length}, least=True).sized(macs) for length in (TYPICAL_SIZE - 1, TYPICAL_SIZE))
+    return share_of(before, whole)
 
 
 def describe_stream(once: ir.Model | None, step: Inference) -> Streaming:
@@ -115,8 +114,8 @@ def describe_stream(once: ir.Model | None, step: Inference) -> Streaming:
     return Streaming(
         dim=record.dim,
         state=tuple(ports),
-        bytes_per_position=_shown(total(growing)),
-        fixed_bytes=_shown(total(fixed)),
+        bytes_per_position=number_or_text(total(growing)),
+        fixed_bytes=number_or_text(total(fixed)),
         look_ahead=record.look_ahead,
         constraints=record.constraints,
         once_nodes=None if once is None else count_nodes(once),
@@ -125,7 +124,3 @@ def describe_stream(once: ir.Model | None, step: Inference) -> Streaming:
 
 def _names(step: Inference, value: ir.Value) -> set[Atom]:
     return {atom for dim in step[value].shape or () for atom in symbols(dim)}
-
-
-def _shown(size: Dim) -> int | str:
-    return size if isinstance(size, int) else show(size)

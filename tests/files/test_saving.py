@@ -10,6 +10,7 @@ import pytest
 from symdims import _files
 from symdims._errors import SymdimsError
 from symdims._files import check_target, load, save, writing
+from symdims._files.signals import unwinding_on_signals
 from tests.support import parse, session
 
 
@@ -128,7 +129,7 @@ def test_a_failure_changes_nothing(tmp_path, write_model, monkeypatch, function,
     source = write_model(tmp_path / "2/m.onnx", "weights", scale=2)
     before = contents(tmp_path)
     interfere(monkeypatch, function, call, action)
-    with pytest.raises(error):
+    with pytest.raises(error), unwinding_on_signals():
         convert(source, target)
     assert contents(tmp_path) == before
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
@@ -137,7 +138,7 @@ def test_a_failure_changes_nothing(tmp_path, write_model, monkeypatch, function,
 def test_a_signal_waits_for_the_renames(tmp_path, write_model, run, monkeypatch):
     target = convert(write_model(tmp_path / "1/m.onnx", "weights"), tmp_path / "out/m.onnx")
     interfere(monkeypatch, "replace", 3, lambda: signal.raise_signal(signal.SIGTERM))
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit), unwinding_on_signals():
         convert(write_model(tmp_path / "2/m.onnx", "weights", scale=2), target)
     assert run(target) == 2222
     assert set(contents(target.parent)) == {"m.onnx", "m.onnx.data"}
