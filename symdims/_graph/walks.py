@@ -82,6 +82,22 @@ def read_by(node: ir.Node) -> list[ir.Value]:
     return values
 
 
+def sources_of(value: ir.Value) -> list[ir.Value]:
+    """Return the values that the producer of `value` reads."""
+    node = value.producer()
+    return [] if node is None else read_by(node)
+
+
+def sources_within(graph: ir.Graph, values: Iterable[ir.Value]) -> list[ir.Value]:
+    """Return `values` and all that lead to them, as far as `graph` and its subgraphs define those."""
+    own = set(defined_values(graph))
+
+    def own_sources(value: ir.Value) -> list[ir.Value]:
+        return [source for source in sources_of(value) if source in own]
+
+    return list(reachable(values, own_sources))
+
+
 def reachable(starts: Iterable[Item], step: Callable[[Item], Iterable[Item]]) -> Iterator[Item]:
     """Yield `starts` and all that any number of steps lead to, each once and the nearest first.
 

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
+from symdims._algebra.expr import Atom, symbols
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes, defined_values, given_inputs, op_name, reachable
+from symdims._graph.walks import all_nodes, defined_values, given_inputs, op_name, reachable, sources_of
 from symdims._inference.annotations import WithheldShapes
+from symdims._inference.declared import declared_dims
 from symdims._inference.result import Inference
 from symdims._ops.registry import OPAQUE
 from symdims._ort import respellings
@@ -53,12 +55,14 @@ def withheld_shapes(inferred: Inference) -> WithheldShapes:
     renamed: list[ir.Value] = []
     rivals: dict[ir.Value, set[ir.Value]] = defaultdict(set)
     search = _findings_across_functions if inferred.model.functions else _findings
-    for found in search(inferred):
+    findings = list(search(inferred))
+    untouched = _name_sources(inferred, [value for found in findings for value in found.unnamed])
+    for found in findings:
         ranks += [value for value in found.ranks if value not in inferred.shapes_at_load]
         sizes += found.sizes
         for pair in found.apart:
             first, second = (graph.stand_ins(value) for value in pair)
-            renamed += _side_to_rename(first, second)
+            renamed += _side_to_rename(first, second, untouched)
             for a, b in itertools.product(first, second):
                 rivals[a].add(b)
                 rivals[b].add(a)
@@ -69,14 +73,48 @@ def withheld_shapes(inferred: Inference) -> WithheldShapes:
         taken = {parentheses.get(rival) for rival in rivals[value]}
         parentheses[value] = next(count for count in itertools.count(1) if count not in taken)
     sizes += [value for value in parentheses if inferred[value].static]
-    return hidden_shapes(inferred, ranks, sizes, parentheses)
+    withheld = hidden_shapes(inferred, ranks, sizes, parentheses)
+    withheld.untouched.update(untouched)
+    return withheld
 
 
-def _side_to_rename(first: list[ir.Value], second: list[ir.Value]) -> list[ir.Value]:
-    """An input keeps its dims, and so does an output if the other side will do."""
+def _name_sources(inferred: Inference, values: list[ir.Value]) -> set[ir.Value]:
+    """Return the values whose annotation could let onnx derive a new dim name for one of `values`."""
+
+    def sources(value: ir.Value) -> list[ir.Value]:
+        declared = declared_dims(value)
+        if declared is not None and None not in declared:
+            return []
+        return sources_of(value)
+
+    found = set(reachable(values, sources))
+    inputs = found.intersection(inferred.model.graph.inputs)
+    if inferred.user_assumptions.dims:  # The inputs have to show the pins.
+        return found - inputs
+    return found | _sized_by_unnamed_dims(inferred, inputs)
+
+
+def _sized_by_unnamed_dims(inferred: Inference, inputs: set[ir.Value]) -> set[ir.Value]:
+    """Return the values whose formulas would mention a dim that stays without a name on one of `inputs`."""
+    unnamed: set[Atom] = set()
+    for value in inputs:
+        for declared, dim in zip(declared_dims(value) or (), inferred[value].shape or ()):
+            if declared is None:
+                unnamed.update(symbols(dim))
+    found = set()
+    if unnamed:
+        for value in defined_values(inferred.model.graph):
+            if any(symbols(dim) & unnamed for dim in inferred[value].shape or ()):
+                found.add(value)
+    return found
+
+
+def _side_to_rename(first: list[ir.Value], second: list[ir.Value], untouched: set[ir.Value]) -> list[ir.Value]:
+    """An input or an untouched value keeps its dims, and so does an output if the other side will do."""
     first_only = [value for value in first if value not in second]
     second_only = [value for value in second if value not in first]
     sides = [side for side in (first_only, second_only) if side and side[-1].producer() is not None]
+    sides = [side for side in sides if untouched.isdisjoint(side)]
     return min(sides, key=lambda side: any(value.is_graph_output() for value in side), default=[])
 
 
@@ -86,6 +124,7 @@ class _GuardedNode(NamedTuple):
     apart: Sequence[tuple[ir.Value, ir.Value]]
     ranks: Sequence[ir.Value]
     sizes: Sequence[ir.Value]
+    unnamed: Sequence[ir.Value] = ()  # These must get no dim names that they lack.
 
 
 def _findings(inferred: Inference) -> Iterator[_GuardedNode]:
@@ -110,9 +149,15 @@ def _findings_across_functions(inferred: Inference) -> Iterator[_GuardedNode]:
     by_name = {value.name: value for value in defined_values(inferred.model.graph)}
     for found in _findings(Inference(copy, inferred.user_assumptions)):
         apart: list[tuple[ir.Value, ir.Value]] = []
-        for first, second in found.apart:
-            apart += itertools.product(_outside([first], by_name), _outside([second], by_name))
-        yield _GuardedNode(apart, _outside(found.ranks, by_name), _outside(found.sizes, by_name))
+        unnamed: list[ir.Value] = []
+        for pair in found.apart:
+            first, second = (_outside([value], by_name) for value in pair)
+            # Inside a function, both sides would inherit any name that a common source is given.
+            if any(value in second and inferred[value].static is None for value in first):
+                unnamed += first + second
+            else:
+                apart += itertools.product(first, second)
+        yield _GuardedNode(apart, _outside(found.ranks, by_name), _outside(found.sizes, by_name), unnamed)
 
 
 def _outside(values: Sequence[ir.Value], by_name: Mapping[str | None, ir.Value]) -> list[ir.Value]:

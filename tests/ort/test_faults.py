@@ -142,6 +142,24 @@ def test_infer_sees_a_pattern_that_ends_inside_a_function():
     check(model, "infer", n=3, h=2, found=[False] * 3)
 
 
+SHARED_SOURCES = {
+    "an inner value": ("n", "kept = Compress<axis=0>(x, found)  y = local.f(kept)", "t"),
+    "an input without a name": ("?", "y = local.f(x)", "t"),
+    "both sides inside": ("n", "kept = Compress<axis=0>(x, found)  y = local.f(kept)", "wave"),
+}
+
+
+@pytest.mark.parametrize("batch, nodes, source", SHARED_SOURCES.values(), ids=SHARED_SOURCES)
+def test_infer_gives_no_name_that_both_sides_inherit_inside_a_function(batch, nodes, source):
+    text = f"""g (float[{batch},2,h,h] x, bool[m] found) => (float[?,?,?] y) {{ {nodes} }}
+        <domain: "local", opset_import: ["": 17]>
+        f (t) => (y) {{
+            zero = Constant<value_int=0>()  front = Constant<value_ints=[0]>()  two = Constant<value_ints=[2]>()
+            side = Shape<start=2, end=3>(t)  area = Mul(side, side)  wave = Cos(t)  maps = Sin(wave)
+            {view("y", "maps", source)} }}"""
+    check(parse(text, 17), "infer", x=np.zeros((0, 2, 2, 2)), found=[])
+
+
 def test_infer_withholds_nothing_where_the_original_refuses_an_empty_batch():
     assert not InferShapesPass()(ir.from_proto(load("corpus/rf_detr.ts"))).report.withheld
 
