@@ -9,7 +9,7 @@ import onnx_ir as ir
 from symdims._algebra.condition import Relation, condition_symbols, show_condition
 from symdims._algebra.expr import substitute
 from symdims._graph.optionals import optionals_in
-from symdims._graph.walks import all_nodes, defined_values, given_inputs, op_name
+from symdims._graph.walks import all_nodes, defined_values, given_inputs, op_name, sources_within, subgraphs
 from symdims._inference.annotations import Annotations, WrittenShape
 from symdims._inference.facts import Basis
 from symdims._inference.result import Inference
@@ -59,14 +59,39 @@ def forget_function_shapes(model: ir.Model) -> bool:
     """Remove the shapes inside the model's functions, and return whether there were any.
 
     Each call of a function has its own shapes, and inlining would copy one set of names to all.
+    What leads to a Loop's scan output keeps its rank and numbers, which are its shape after no iteration.
     """
     changed = False
     for function in model.functions.values():
+        scan_sources = _scan_sources(function.graph)
         for value in defined_values(function.graph):
-            if value.const_value is None:
+            if value in scan_sources:
+                changed |= _remove_names(value)
+            elif value.const_value is None:
                 is_body_input = value.is_graph_input() and value.graph is not function.graph
                 changed |= _remove_shape(value, keep_rank=is_body_input)
     return changed
+
+
+def _scan_sources(graph: ir.Graph) -> set[ir.Value]:
+    """Return the inputs and outputs of subgraphs that lead to a Loop's scan outputs.
+
+    Inside a function, ONNX Runtime reads no other declaration.
+    """
+    found: set[ir.Value] = set()
+    for node in all_nodes(graph):
+        if op_name(node) == "Loop":
+            for body in subgraphs(node):
+                found.update(sources_within(body, body.outputs[len(node.inputs) - 1 :]))
+    return {value for value in found if value.is_graph_input() or value.is_graph_output()}
+
+
+def _remove_names(value: ir.Value) -> bool:
+    """Leave only the rank and the numbers of a declared shape, and return whether that changed it."""
+    old = value.shape
+    if old is not None:
+        value.shape = with_dims(old, tuple(dim if isinstance(dim, int) else None for dim in old))
+    return value.shape != old
 
 
 def with_dims(old: ir.Shape, dims: tuple[int | str | None, ...]) -> ir.Shape:

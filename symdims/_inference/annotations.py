@@ -168,7 +168,7 @@ class Annotations:
                     ours = self._output_dim(value, theirs, ours)
                 merged.append(ours)
             self.shapes[value] = tuple(merged)
-        if not is_consistent:
+        if not is_consistent and value not in self.withheld.untouched:
             self.mismatches.append(ShapeMismatch(value, tuple(declared), written))
 
     def _in_parentheses(self, dim: int | str, count: int) -> int | str:

@@ -38,6 +38,16 @@ def declared_dtype(value: ir.Value) -> DataType | None:
     return None if value.dtype is DataType.UNDEFINED else value.dtype
 
 
+def declares_more(value: ir.Value, tensor: Tensor) -> bool:
+    """Return whether `value` declares a rank or a number that is not proved of `tensor`."""
+    declared = declared_dims(value)
+    if declared is None:
+        return False
+    if tensor.shape is None or len(declared) != tensor.rank:
+        return True
+    return any(isinstance(size, int) and size != dim for size, dim in zip(declared, tensor.shape))
+
+
 def is_sequence(value_type: ir.TypeProtocol | None) -> bool:
     """Return whether this is the type of a sequence, or of an optional one."""
     if isinstance(value_type, ir.OptionalType):

@@ -39,20 +39,29 @@ def loop(
         induction.scope.iterations = count
     results = list(initial) if count == 0 else induction.final_values(count)
 
+    is_entered = starts == 1 and (trip_count is None or (limit is not None and op.table.at_least(limit, 1)))
     for value, item in zip(body.outputs[1 + len(initial) :], induction.scan_items):
         stacked = _stacked(walker, item, count)
-        is_entered = starts == 1 and (trip_count is None or (limit is not None and op.table.at_least(limit, 1)))
         if not is_entered and (isinstance(count, Unknown) or not op.table.at_least(count, 1)):
-            stacked = _allow_no_iteration(op, stacked, walker.engine.shapes_at_load.get(value, []))
+            stacked = _allow_no_iteration(op, walker, stacked, value)
         results.append(stacked)
     return results
 
 
-def _allow_no_iteration(op: Op, stacked: Tensor, sizes_at_load: list[int | None]) -> Tensor:
+def _allow_no_iteration(op: Op, walker: SubgraphWalker, stacked: Tensor, item: ir.Value) -> Tensor:
     """After no iteration, ONNX Runtime gives the sizes that it knew of an item at load, and 0 for the others."""
+    sizes_at_load = walker.engine.shapes_at_load.get(item, [])
     if stacked.shape is None or len(sizes_at_load) != stacked.rank - 1:
         return Tensor(stacked.dtype)
     count, *sizes = stacked.open_dims
+    # The runtime believes a false declaration, or forgets a size or a rank on which onnx disagrees with it.
+    unproved = walker.unproved_declarations(op.attr("body"), item)
+    for value, tensor in unproved.items():
+        if tensor.shape is not None and tensor.rank != len(value.shape or ()):
+            return Tensor(stacked.dtype)
+    if unproved:
+        return stacked.with_dims([count, *(Unknown() for _ in sizes)])
+
     dims = [count]
     for size, known in zip(sizes, sizes_at_load):
         if isinstance(size, Expr) and known is None and not isinstance(count, Unknown):

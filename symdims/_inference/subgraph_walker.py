@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr, Kind, all_atoms, symbols
-from symdims._graph.walks import op_name, subgraphs
+from symdims._graph.walks import op_name, sources_within, subgraphs
+from symdims._inference.declared import declares_more
 from symdims._inference.decoding import CallFrame
 from symdims._inference.facts import Basis, SymbolOrigin
 from symdims._inference.fresh import FreshSymbols
@@ -57,6 +58,15 @@ class SubgraphWalker:
                 is_proved = all(basis is Basis.DEMANDED for basis, _ in trial.facts)
                 return is_proved and op_name(node) in _STRICT_ON_RANKS.split()
         return False
+
+    def unproved_declarations(self, body: ir.Graph, output: ir.Value) -> dict[ir.Value, Tensor]:
+        """Return the values of `body` that lead to `output` and declare more than the last walk proved."""
+        found = {}
+        for value in sources_within(body, [output]):
+            info = self.engine.info(value, self._frame)
+            if isinstance(info, Tensor) and declares_more(value, info):
+                found[value] = info
+        return found
 
     def size_symbol(self, value: ir.Value, index: int, inner: Scope) -> Expr:
         """Return the symbol for a size that a subgraph's input has in the current iteration."""

@@ -5,7 +5,7 @@ At load, ONNX Runtime runs onnx's shape inference and acts on it. True knowledge
 - A branch that never runs may hold a node that could not, as in `Squeeze(x) if x.shape[1] == 1 else x`.
 - onnx and the kernel disagree about some sizes.
 - The runtime folds a Cast of a constant to float16, and so rounds what it would otherwise pass on in float32.
-- A Loop with no iteration gives its outputs whatever sizes onnx has found for them.
+- A Loop with no iteration gives its outputs whatever sizes its body declares or onnx finds for them.
 
 Whatever leads to such a node stays as opaque to onnx as it is. It is not rewritten, and its sizes are written as text.
 """
@@ -18,8 +18,9 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from symdims._graph.walks import all_nodes, given_inputs, nested_nodes, op_name, subgraphs
+from symdims._graph.walks import all_nodes, given_inputs, nested_nodes, op_name, read_by, sources_within, subgraphs
 from symdims._inference.annotations import WithheldShapes
+from symdims._inference.declared import declares_more
 from symdims._inference.fallback import infer_with_onnx, is_malformed
 from symdims._inference.result import Inference
 from symdims._ops import ELEMENTWISE, MOVES
@@ -247,6 +248,17 @@ class Hazards:
             for node in nested_nodes(loop):
                 if node.op_type in _CLEARER_THAN_SLICES:
                     self.frozen.add(node.outputs[0])
+            self._keep_unproved_declarations(loop, items)
+
+    def _keep_unproved_declarations(self, loop: ir.Node, items: list[ir.Value]) -> None:
+        """A false shape in the body sizes the empty outputs too, so all that leads to them stays as declared."""
+        inferred = self._inferred
+        sources = sources_within(loop.attributes["body"].as_graph(), items)
+        tensors = [value for value in sources if isinstance(inferred.info(value), Tensor)]
+        if any(declares_more(value, inferred[value]) for value in tensors):
+            self._hide(read_by(loop), with_rank=True)
+            self.hidden.update(dict.fromkeys(sources, True))
+            self._protect(loop)
 
     def _hide_branch_differences(self, node: ir.Node) -> None:
         """Hide the outputs whose shapes differ between the branches of an old If."""

@@ -1,7 +1,7 @@
 import pytest
 
 import symdims
-from tests.support import check_inference, feed, parse, session, shapes
+from tests.support import assert_claims_hold, check_inference, feed, parse, session, shapes
 
 SIZES = [{"n": n, "m": m} for n, m in ((1, 1), (1, 4), (3, 2), (9, 5))]
 WITH_EMPTY = [*SIZES, {"n": 0, "m": 3}, {"n": 2, "m": 0}]
@@ -83,6 +83,43 @@ def test_without_a_turn_the_rank_of_a_scanned_output_is_what_the_body_declares()
     inferred = symdims.infer(model, allow_empty=True)
     assert session(inferred).run(["all"], inputs)[0].shape == (0,)
     assert not any(shapes(inferred)["all"])
+
+
+# Each gives what the body declares for the carried value, for the item and inside, and then its nodes.
+UNPROVED = {
+    "a number for a name": ("[?]", "[5]", "", "each = Neg(w)"),
+    "another number": ("[?]", "[5]", "", "each = Neg(k)"),
+    "another rank": ("[?]", "[1,3]", "", "each = Neg(k)"),
+    "a rank that depends on the sizes": ("[?]", "[4]", "", "each = Squeeze(w)"),
+    "a size that depends on data": ("[?]", "[1,4]", "", "at = NonZero(w)  each = Cast<to=1>(at)"),
+    "the carried value": ("[5]", "[?]", "", "each = Neg(acc)"),
+    "an inner value": ("[?]", "[]", "<float[5] t>", "t = Identity(w)  each = Neg(t)"),
+    "before a true number": ("[?]", "[3]", "<float[5] t>", "s = Shape(k)  t = Reshape(k, s)  each = Neg(t)"),
+}
+
+
+@pytest.mark.parametrize(
+    "case, in_function",
+    [*((case, False) for case in UNPROVED), ("a number for a name", True), ("an inner value", True)],
+)
+def test_an_unproved_declaration_goes_on_shaping_the_output_of_no_iteration(case, in_function):
+    carried, item, inner, nodes = UNPROVED[case]
+    loop = f"""n = Size(x)
+        y, all = Loop(n, , w) <body = b (int64 i, bool go, float{carried} acc)
+            => (bool on, float[?] next, float{item} each) {inner} {{ on = Identity(go)  next = Relu(acc)  {nodes} }}>"""
+    text = "g (float[n] x, float[m] w, float[3] k) => (float[?] y, float[] all)"
+    if in_function:
+        text += '{ y, all = local.f(x, w, k) } <domain: "local", opset_import: ["": 17]> f (x, w, k) => (y, all)'
+    model = parse(f"{text} {{ {loop} }}", 17)
+    feeds = [feed(model, n=n, m=4) for n in (0, 2)]
+    for function in (symdims.infer, symdims.optimize):
+        result = function(model)
+        assert_claims_hold(result, feeds)
+        assert function(result) == result
+        for optimized in (False, True):
+            original, rewritten = session(model, optimized), session(result, optimized)
+            for inputs in feeds:
+                assert rewritten.run(["all"], inputs)[0].shape == original.run(["all"], inputs)[0].shape
 
 
 def scanning(state):
