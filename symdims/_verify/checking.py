@@ -31,7 +31,7 @@ from symdims._verify.inputs.trials import given_sizes
 from symdims._verify.pieces import StreamedModels, stream_record
 from symdims._verify.result import Gaps, Unverifiable, Verification
 from symdims._verify.runtime import Runtime
-from symdims._verify.streams import compare_pieces
+from symdims._verify.streams import compare_pieces, lengths_to_cut
 from symdims._verify.verdict import Comparison
 
 
@@ -145,9 +145,10 @@ def _compare(
         pair = ModelPair(*copies, space.shapes, new_shapes, transforms, runtime)
         gaps = Gaps()
         maker = TrialMaker(pair, space, fed_space, memory, gaps)
-        trials = maker.given(given) if budget is None else maker.made_up(budget)
+        lengths = [] if streamed is None else lengths_to_cut(streamed, space)
+        trials = maker.given(given) if budget is None else maker.made_up(budget, lengths)
         if streamed is not None:
-            return compare_pieces(streamed, pair, trials, budget)
+            return compare_pieces(streamed, pair, trials, budget, gaps)
         return Comparison(pair, trials, space, memory, budget, gaps).verdict()
 
 

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from symdims._algebra.expr import Expr
+from symdims._sizes.inner_lengths import InnerLength
 from symdims._verify.comparison.differences import has_content, uniform_value
 from symdims._verify.comparison.judging import Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.budget import Budget
 from symdims._verify.inputs.feeds import Feed
+from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.pieces import StreamedModels
-from symdims._verify.result import Verification, at_sizes, up_to_sizes
+from symdims._verify.result import Gaps, Verification, at_sizes, up_to_sizes
 from symdims._verify.runtime import Failed, Runtime
 
 _UNEVEN_PIECES = (1, 3, 1, 2, 5, 1, 8, 13)  # The rest of the input then comes at once.
@@ -31,8 +35,18 @@ def cuttings(length: int) -> list[tuple[int, ...]]:
     return list(dict.fromkeys([(*uneven, length), (*singles, length), (length,)]))
 
 
+def lengths_to_cut(models: StreamedModels, space: InputSpace) -> list[InnerLength]:
+    """Ask for an input that holds all the uneven pieces. A few positions would leave the state nearly empty."""
+    name, axis = next(iter(models.record.inputs.items()))
+    for value, dims in space.inputs.items():
+        dim = dims[axis] if dims and value.name == name and axis < len(dims) else None
+        if isinstance(dim, Expr):
+            return [InnerLength(dim, wanted=sum(_UNEVEN_PIECES), needed=2)]
+    return []
+
+
 def compare_pieces(
-    models: StreamedModels, pair: ModelPair, trials: Sequence[Trial], budget: Budget | None
+    models: StreamedModels, pair: ModelPair, trials: Sequence[Trial], budget: Budget | None, gaps: Gaps
 ) -> Verification:
     """The models run with ONNX Runtime's default options and their declared shapes, as they will for a user."""
     trials = [trial for trial in trials if trial.is_given or _is_plain(trial)]
@@ -49,7 +63,8 @@ def compare_pieces(
             return Verification("mismatch", f"a streamed model fails: {error}")
         for number, (trial, feed) in enumerate(zip(trials, feeds)):
             if budget is not None and budget.remaining < 0 and number >= _ESSENTIAL_TRIALS:
-                break
+                gaps.for_time.append(trial.sizes)
+                continue
             for ends in cuttings(models.length(feed)):
                 where = f"{at_sizes(trial.sizes)}, in pieces that end at {', '.join(map(str, ends))}"
                 try:
@@ -61,7 +76,7 @@ def compare_pieces(
                     return Verification("mismatch", f"{finding.text} {where}", (trial.sizes,), finding.error)
                 findings.append(finding)
             compared.append(trial)
-    return _verdict(models, pair, compared, findings)
+    return replace(_verdict(models, pair, compared, findings), details=tuple(gaps.remarks()))
 
 
 def _is_plain(trial: Trial) -> bool:

@@ -1,6 +1,7 @@
 """Sizes and values are chosen by what happens inside the model, and what was not exercised is named."""
 
 import numpy as np
+import onnx
 import pytest
 
 import symdims
@@ -12,7 +13,7 @@ from symdims._sizes.search import SizeSearch, typical_sizes
 from symdims._sizes.solver import Solver
 from symdims._verify.inputs import budget
 from symdims._verify.inputs.values import PADDED
-from tests.support import parse
+from tests.support import TESTDATA, parse
 from tests.verify.support import assert_mismatch
 
 SHRINKING = """g (float[p,1,q] x) => (float[?,?,?] y) {{
@@ -33,6 +34,16 @@ def thorough(model):
 @pytest.fixture
 def no_time(monkeypatch):
     monkeypatch.setattr(budget.Budget, "granted", lambda *_: None)
+
+
+def test_a_step_model_is_run_on_late_positions(no_time):
+    model = onnx.load(TESTDATA / "causal/whisper.dynamo.onnx")
+    streamed = symdims.stream(model, "seq")
+    (table,) = [each for each in model.graph.initializer if each.dims == [64, 32]]
+    positions = onnx.numpy_helper.to_array(table).copy()
+    positions[30:] *= -1
+    table.CopyFrom(onnx.numpy_helper.from_array(positions, table.name))
+    assert_mismatch(verify(model, streamed), "in pieces that end at")
 
 
 def test_attention_behind_a_long_stride_has_several_keys(no_time):

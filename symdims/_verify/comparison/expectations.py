@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from symdims._errors import SymdimsError
+from symdims._sizes.inner_lengths import InnerLength
 from symdims._transforms.records.base import Record
 from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.inputs.budget import Budget, Memory
@@ -29,10 +30,12 @@ class TrialMaker:
     memory: Memory
     gaps: Gaps
 
-    def made_up(self, budget: Budget) -> list[Trial]:
+    def made_up(self, budget: Budget, lengths: Sequence[InnerLength]) -> list[Trial]:
+        """One trial has these `lengths`, if the original takes them, however little time there is."""
         pair = self.pair
         budget.start_runs(load_original(self.space, pair.original, pair.runtime))
-        found = Search(self.space, self.memory, pair.runtime, budget, self.gaps).trials(pair.rewritten_shapes)
+        search = Search(self.space, self.memory, pair.runtime, budget, self.gaps)
+        found = search.trials(pair.rewritten_shapes, lengths)
         trials = self._transformed(found)
         trials = self._drawn_afresh(trials + self._from_transforms(found, pair.transforms.records))
         if self._unconfirmed(trials):

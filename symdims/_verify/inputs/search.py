@@ -67,14 +67,17 @@ class Search:
         self._lengths: list[InnerLength] = []  # The two models need these.
         self._trials: list[Trial] = []
 
-    def trials(self, rewritten: Inference | None) -> list[Trial]:
-        """Return the thorough trial first, and the other ordinary ones before the rest."""
+    def trials(self, rewritten: Inference | None, lengths: Iterable[InnerLength] = ()) -> list[Trial]:
+        """Return the thorough trial first, and the other ordinary ones before the rest.
+
+        The thorough trial has the lengths that the nodes want, and these further `lengths`.
+        """
         goals = self._scenarios()
         if not goals:
             self._sizes.ignore_demands()
             goals = self._scenarios()
         base, scenario = self._first_run(goals)
-        self._lengths = list(needed_lengths(self._space, rewritten))
+        self._lengths = [*needed_lengths(self._space, rewritten), *lengths]
         for goal in self._thorough(base, scenario):
             if self._pursue(goal, is_essential=True):
                 self._trials.reverse()
