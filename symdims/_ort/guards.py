@@ -23,8 +23,8 @@ from symdims._ort.loaded_graph import LoadedGraph
 from symdims._ort.skip_norms import prevent_slow_fusion
 from symdims._rewriter.context import RewriteContext, Rule, on
 from symdims._rewriter.functions import inline_calls
-from symdims._rewriter.plan import Plan
-from symdims._rewriter.worklist import GUARD, RuleSet
+from symdims._rewriter.plan import GUARD, Plan
+from symdims._rewriter.worklist import RuleSet
 
 _FAULTS_AT: dict[str, list[OptimizerFault]] = {}
 for _fault in FAULTS:

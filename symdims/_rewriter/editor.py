@@ -22,7 +22,7 @@ from symdims._rewriter.legality import PlannedNodes
 from symdims._rewriter.names import NameGenerator
 from symdims._rewriter.node_builder import NodeBuilder
 from symdims._rewriter.options import Options
-from symdims._rewriter.plan import Input, Operand, Plan, new, node_of
+from symdims._rewriter.plan import GUARD, NEVER_MERGED, Input, Operand, Plan, new, node_of
 from symdims._rewriter.sensitive_values import SensitiveValues
 
 # After a change two nodes above them, so many readers are visited again. More wait for the next round.
@@ -175,7 +175,19 @@ class Editor:
         return max(anchor, own, key=self.positions.__getitem__)
 
     def _build(self, x: Operand, anchor: ir.Node | None, rule: str) -> ir.Value:
-        return self._builder.value(x, rule, partial(self._add_node, anchor))
+        may_read = None
+        if rule != GUARD and "duplicates" not in self.options.skip:
+            may_read = partial(self._may_read, anchor)
+        return self._builder.value(x, rule, partial(self._add_node, anchor), may_read)
+
+    def _may_read(self, anchor: ir.Node | None, node: ir.Node) -> bool:
+        """Return whether new nodes before `anchor` may read `node` in place of an equal one."""
+        if anchor is None or node.graph is not anchor.graph or node.op_type in NEVER_MERGED:
+            return False
+        result = node.outputs[0]
+        if result.is_graph_output() or self.tensors[result].dtype is ir.DataType.FLOAT16:
+            return False  # ONNX Runtime rounds a float16 or not, depending on who reads it.
+        return self.positions[node] < self.positions[anchor]
 
     def _add_node(self, anchor: ir.Node | None, node: ir.Node) -> None:
         assert anchor is not None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ from symdims._rewriter.names import NameGenerator
 from symdims._rewriter.plan import Operand, Output, Planned, PlannedGraph, in_form_of_opset
 
 _PLANNED = (Planned, Output)
+Insert = Callable[[ir.Node], None]
+MayRead = Callable[[ir.Node], bool]  # It tells whether a node from an earlier plan may serve the new ones.
 
 
 @dataclass
@@ -24,9 +26,17 @@ class NodeBuilder:
     names: NameGenerator
     add_constant: Callable[[Contents], ir.Value]
     built: dict[Planned, ir.Node] = field(default_factory=dict)
+    # Every layer's fusion plans the same sizes and tables, so the nodes for operands are remembered.
+    _operand_nodes: dict[Hashable, ir.Node] = field(default_factory=dict)
 
-    def value(self, x: Operand, rule: str, insert: Callable[[ir.Node], None]) -> ir.Value:
-        """Build `x`. Each new node is named after `rule`, and goes to `insert` after its sources."""
+    def value(self, x: Operand, rule: str, insert: Insert, may_read: MayRead | None = None) -> ir.Value:
+        """Build `x`. Each new node is named after `rule`, and goes to `insert` after its sources.
+
+        With `may_read`, an operand that an earlier plan has built is not built again.
+        """
+        return self._value(x, rule, insert, may_read, is_operand=False)
+
+    def _value(self, x: Operand, rule: str, insert: Insert, may_read: MayRead | None, is_operand: bool) -> ir.Value:
         if not isinstance(x, _PLANNED):
             # The test for an array is much faster than that for a value.
             if not isinstance(x, np.ndarray) and isinstance(x, ir.Value):
@@ -34,17 +44,31 @@ class NodeBuilder:
             return self.add_constant(x)
         planned, position = x if isinstance(x, Output) else (x, 0)
         if planned not in self.built:
-            self.built[planned] = self._node(planned, rule, insert)
-            insert(self.built[planned])
+            self._build(planned, rule, insert, may_read, is_operand)
         node = self.built[planned]
         output = node.outputs[position]
         # An output gets a name only once it is read. One without a name is left out of the node.
         output.name = output.name or self.names.fresh(node.op_type.lower())
         return output
 
-    def _node(self, planned: Planned, rule: str, insert: Callable[[ir.Node], None]) -> ir.Node:
+    def _build(self, planned: Planned, rule: str, insert: Insert, may_read: MayRead | None, is_operand: bool) -> None:
         operands, attributes = in_form_of_opset(planned, self.opset)
-        inputs = [None if each is None else self.value(each, rule, insert) for each in operands]
+        inputs = tuple(None if each is None else self._value(each, rule, insert, may_read, True) for each in operands)
+        key = None
+        if may_read and is_operand and planned.output_count == 1:
+            key = _key(planned.op, inputs, attributes)
+            earlier = self._operand_nodes.get(key)
+            if earlier is not None and earlier.inputs == inputs and may_read(earlier):
+                self.built[planned] = earlier
+                return
+        node = self.built[planned] = self._node(planned, inputs, attributes, rule, insert)
+        insert(node)
+        if key is not None:
+            self._operand_nodes[key] = node
+
+    def _node(
+        self, planned: Planned, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], rule: str, insert: Insert
+    ) -> ir.Node:
         for key, attribute in attributes.items():
             if isinstance(attribute, PlannedGraph):
                 attributes[key] = self._graph(attribute, rule, insert)
@@ -57,7 +81,7 @@ class NodeBuilder:
         converted = list(map(_attribute, attributes, attributes.values()))
         return ir.Node(domain, op_type, inputs, converted, outputs=outputs, name=name)
 
-    def _graph(self, planned: PlannedGraph, rule: str, insert_outside: Callable[[ir.Node], None]) -> ir.Graph:
+    def _graph(self, planned: PlannedGraph, rule: str, insert_outside: Insert) -> ir.Graph:
         for value in planned.inputs:
             value.name = self.names.fresh("body_input")
         inner_values = set(planned.inputs)
@@ -78,6 +102,16 @@ class NodeBuilder:
             value.shape = declared.shape
             outputs.append(value)
         return ir.Graph(planned.inputs, outputs, nodes=nodes, name=self.names.fresh("body"))
+
+
+def _key(op: str, inputs: tuple[ir.Value | None, ...], attributes: Mapping[str, Any]) -> Hashable:
+    """Return a key that only equal nodes share, or None if an attribute holds anything but integers."""
+    numbers = {}
+    for name, value in attributes.items():
+        numbers[name] = tuple(value) if isinstance(value, list | tuple) else (value,)
+        if not all(isinstance(number, int) for number in numbers[name]):
+            return None
+    return op, inputs, *numbers.items()
 
 
 def _attribute(name: str, value: Any) -> ir.Attr:

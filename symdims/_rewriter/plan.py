@@ -12,6 +12,12 @@ from numpy.typing import NDArray
 
 from symdims._algebra.condition import Condition
 from symdims._algebra.expr import Dim
+from symdims._ops import RANDOM
+
+GUARD = "guard"  # Rules of this name keep a runtime from going wrong, and cannot be skipped.
+# Two equal nodes of these operators stay two. Runtimes match a quantized operator together with its
+# own DequantizeLinear, and an Identity is only there for its name.
+NEVER_MERGED = frozenset([*RANDOM, "Dropout", "DequantizeLinear", "Identity"])
 
 # An operand is a value of the graph, a planned one, or the contents of a new constant.
 Operand: TypeAlias = "ir.Value | Planned | Output | NDArray[Any] | ir.TensorProtocol"

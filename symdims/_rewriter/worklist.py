@@ -14,9 +14,7 @@ from symdims._progress import PROGRESS
 from symdims._rewriter.budget import OverBudget
 from symdims._rewriter.context import RewriteContext, Rule
 from symdims._rewriter.editor import Editor
-from symdims._rewriter.plan import Declined, Plan
-
-GUARD = "guard"  # Rules of this name keep a runtime from going wrong, and cannot be skipped.
+from symdims._rewriter.plan import GUARD, Declined, Plan
 
 
 class Walk(NamedTuple):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from symdims._ort.guards import EARLY_GUARDS
-from symdims._rewriter.worklist import GUARD, Stage, Walk
+from symdims._rewriter.plan import GUARD
+from symdims._rewriter.worklist import Stage, Walk
 from symdims._simplify import (
     chains,
     concat_split,

@@ -8,17 +8,14 @@ import onnx_ir as ir
 from onnx_ir import AttributeType
 
 from symdims._graph.walks import is_used, op_name
-from symdims._ops import COMMUTATIVE, RANDOM
+from symdims._ops import COMMUTATIVE
 from symdims._ops.tensor import MAX_INTEGER_ELEMENTS, DataType
 from symdims._ort.targets import TARGETS
 from symdims._rewriter.constants import SMALL_BYTES, sharing_key
 from symdims._rewriter.context import GraphFacts, RewriteContext, on
 from symdims._rewriter.editor import Editor
-from symdims._rewriter.plan import Operand, Plan
+from symdims._rewriter.plan import NEVER_MERGED, Operand, Plan
 
-# Runtimes match a quantized operator together with its own DequantizeLinear.
-# An Identity is only there for its name.
-_NEVER_MERGED = frozenset([*RANDOM, "Dropout", "DequantizeLinear", "Identity"])
 # Any other custom operator may be random.
 _FUSED = frozenset(op for target in TARGETS.values() for op in target.operators)
 
@@ -113,7 +110,7 @@ def merge_duplicate(context: RewriteContext) -> Plan | None:
     """Rewrite `a = Op(x); b = Op(x) -> b = a`. The first node may be in an outer graph."""
     node = context.node
     op = op_name(node)
-    if op in _NEVER_MERGED or (node.domain and op not in _FUSED):
+    if op in NEVER_MERGED or (node.domain and op not in _FUSED):
         return None
     inputs: Hashable = node.inputs
     if op in COMMUTATIVE:

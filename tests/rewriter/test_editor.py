@@ -83,3 +83,20 @@ def test_an_overridable_initializer_has_no_known_contents():
     assert context.array(overridable, 8) is None
     assert context.array(fixed, 8).tolist() == [1, 1]
     assert context.array(fixed, 1) is None
+
+
+@pytest.mark.parametrize(
+    ("order", "axes", "rule", "copies"),
+    [
+        ("yz", (0, 0), "mine", 1),
+        ("zy", (0, 0), "mine", 2),  # The first one is computed too late for the second plan.
+        ("yz", (0, 1), "mine", 2),
+        ("yz", (0, 0), "guard", 2),
+    ],
+)
+def test_an_operand_of_an_earlier_plan_is_built_once(order, axes, rule, copies):
+    editor, nodes = editor_of("g (float[a,b] x) => (float[a,b] y, float[a,b] z) { y = Sin(x)  z = Cos(x) }")
+    x = editor.model.graph.inputs[0]
+    for name, axis in zip(order, axes):
+        editor.commit(Plan({Input(nodes[name], 0): new("Neg", new("Softmax", x, axis=axis))}), rule)
+    assert op_types(editor).count("Softmax") == copies

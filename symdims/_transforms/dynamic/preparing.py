@@ -16,8 +16,8 @@ from symdims._ort.hazards import Hazards
 from symdims._rewriter.context import GraphFacts, RewriteContext, on, operand, operands, producer
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
-from symdims._rewriter.plan import Plan, new
-from symdims._rewriter.worklist import GUARD, Log, names_in, run_to_fixpoint
+from symdims._rewriter.plan import GUARD, Plan, new
+from symdims._rewriter.worklist import Log, names_in, run_to_fixpoint
 from symdims._simplify import SIMPLIFICATIONS
 from symdims._simplify.slices import sliced
 
