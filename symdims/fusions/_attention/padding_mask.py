@@ -22,15 +22,15 @@ from symdims.fusions._attention.emit import MULTI_HEAD
 from symdims.fusions._attention.masks import ABSORBING
 from symdims.fusions._matching import both_orders
 
-_PROJECTION_BIASES, _KEY_MASK, _BIAS = 3, 4, 5  # These are inputs of MultiHeadAttention.
+_KEY_MASK, _BIAS = 4, 5  # These are inputs of MultiHeadAttention.
 
 
 class _KeyMask(NamedTuple):
-    """A bias has the same effect as `Where(is_kept, 0, fill)`, once each row's query is multiplied by a factor."""
+    """A bias has the same effect as `Where(is_kept, 0, fill)`, once each row's keys are multiplied by a factor."""
 
     is_kept: Operand  # [batch, keys], booleans.
     fill: float
-    query_factor: Operand | None = None  # [batch, 1, 1]
+    key_factor: Operand | None = None  # [batch, 1]
 
 
 @on(MULTI_HEAD)
@@ -51,7 +51,7 @@ def use_key_padding_mask(context: RewriteContext) -> Plan | None:
     query, key = operand(node, 0), optional_operand(node, 1)
     if key is None or len(context[query].shape or ()) != 3 or len(context[key].shape or ()) not in (3, 4):
         return None
-    batch, length, width = context.dims(query)
+    batch, length, _ = context.dims(query)
     # ONNX Runtime 1.20 misreads the mask unless there are as many queries as keys.
     if not context.same_dims(bias, (batch, 1, 1, length)) or not context.table.equal(context.dims(key)[-2], length):
         return None
@@ -60,15 +60,10 @@ def use_key_padding_mask(context: RewriteContext) -> Plan | None:
         return None
 
     inputs: list[Operand | None] = list(node.inputs[:_KEY_MASK])
-    if mask.query_factor is not None:
-        projection_biases = optional_operand(node, _PROJECTION_BIASES)
-        if projection_biases is not None:  # The query's must be added before the factor.
-            biases = context.array(projection_biases, math.inf)
-            if biases is None or not isinstance(width, int):
-                return None
-            inputs[0] = new("Add", query, biases[:width])
-            inputs[_PROJECTION_BIASES] = np.concatenate([np.zeros(width, biases.dtype), biases[width:]])
-        inputs[0] = new("Mul", inputs[0], mask.query_factor)
+    if mask.key_factor is not None:
+        # The kernel adds the keys' bias after the factor. That leaves a row's keys equal, which is enough.
+        further_axes = list(range(2, len(context.dims(key))))
+        inputs[1] = new("Mul", key, new("Unsqueeze", mask.key_factor, axes=further_axes))
     attributes: dict[str, Any] = {**node.attributes, "mask_filter_value": mask.fill}
     fused = new(MULTI_HEAD, *inputs, new("Cast", mask.is_kept, to=DataType.INT32.value), **attributes)
     return context.replace(replace(fused, clone_of=node))
@@ -89,7 +84,7 @@ def _of_integers(context: GraphFacts, bias: ir.Value) -> _KeyMask | None:
     """Describe `(1 - mask) * lowest`, for a mask that may hold any integers.
 
     Only the keys with the row's highest bias get weight. If that bias is not 0, it absorbs their
-    scores, so that they get equal weights, as from a query of zeros. If it is infinite, the row is NaN.
+    scores, so that they get equal weights, as equal keys do. If it is infinite, the row is NaN.
     """
     for factor, multiple in both_orders(producer(bias, "Mul")):
         fill = uniform(context, factor)
@@ -98,8 +93,8 @@ def _of_integers(context: GraphFacts, bias: ir.Value) -> _KeyMask | None:
             highest = new("ReduceMax", by_key, axes=[1])
             zero = np.array(0, np.float32)
             is_zero = new("Cast", new("Equal", highest, zero), to=DataType.FLOAT.value)
-            query_factor = new("Add", is_zero, new("Sub", highest, highest))
-            return _KeyMask(new("Equal", by_key, highest), fill, new("Unsqueeze", query_factor, axes=[2]))
+            key_factor = new("Add", is_zero, new("Sub", highest, highest))
+            return _KeyMask(new("Equal", by_key, highest), fill, key_factor)
     return None
 
 
