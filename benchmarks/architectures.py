@@ -30,7 +30,7 @@ class _Tiny:
         return Recipe(partial(self._write, inputs.example, inputs.axes), inputs.feed, inputs.sizes, EXPORTERS)
 
     def fixed(self) -> Recipe:
-        """At batch 1, with feeds at other batches too."""
+        """Return the recipe for an export at batch 1, with feeds at other batches too."""
         sizes = [(batch, *self.inputs.example[1:]) for batch in (1, 2, 3)]
         axes: Axes = {name: {} for name in self.inputs.axes}
         return Recipe(partial(self._write, sizes[0], axes), self.inputs.feed, sizes, EXPORTERS)

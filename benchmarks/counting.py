@@ -13,7 +13,7 @@ _AFTER_SOFTMAX = {"Cast", "Div", "Dropout", "Identity", "Mul", "Reshape", "Unsqu
 
 
 def operators(model: onnx.ModelProto) -> Counter[str]:
-    """Of all graphs and functions. A Constant is as free as an initializer, and is left out."""
+    """Count the nodes of all graphs and functions. A Constant is as free as an initializer, and is left out."""
     bodies = [graph.node for graph in graphs(model)] + [function.node for function in model.functions]
     return Counter(node.op_type for nodes in bodies for node in nodes if node.op_type != "Constant")
 
@@ -23,7 +23,7 @@ def fused_attention(counts: Counter[str]) -> int:
 
 
 def attention_blocks(model: onnx.ModelProto) -> int:
-    """The Softmax nodes whose result is multiplied, by MatMul or Einsum, with a tensor that depends on the inputs."""
+    """Count the Softmax nodes whose result a MatMul or Einsum multiplies with a tensor that depends on the inputs."""
     readers: defaultdict[str, list[onnx.NodeProto]] = defaultdict(list)
     varying = {info.name for info in model.graph.input} - {tensor.name for tensor in model.graph.initializer}
     for node in model.graph.node:

@@ -64,7 +64,7 @@ def translation(batch: int, seq: int, target: int) -> Feed:
 
 
 def tokens(batch: int, seq: int, past: int, *, layers: int, heads: int, head_size: int) -> Feed:
-    """A decoder's step with its cache. The second row is padded on the left."""
+    """Return a decoder's step with its cache. The second row is padded on the left."""
     mask = np.ones((batch, past + seq), np.int64)
     mask[1:2, :2] = 0
     positions = np.maximum(mask.cumsum(1) - 1, 0)[:, past:].copy()

@@ -62,7 +62,7 @@ def _value(node: ast.expr, sizes: Mapping[str, int]) -> Fraction:
 
 
 def evaluate(text: str, sizes: Mapping[str, int]) -> Fraction | None:
-    """The value of a dim expression, or None where `sizes` does not determine it."""
+    """Return the value of a dim expression, or None where `sizes` does not determine it."""
     if text in sizes:
         return Fraction(sizes[text])
     odd = sorted((n for n in sizes if not n.isidentifier() and n in text), key=len, reverse=True)

@@ -22,7 +22,7 @@ class Timeout(Failure):
 
 
 def isolated(job: Callable[[], T], limit: float | None = None) -> T:
-    """The result of `job`, which may take `limit` seconds. The child is forked, so imports are already paid for."""
+    """Return the result of `job`, which may take `limit` seconds. The child is forked, so it imports nothing."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder, receiver:
         process = multiprocessing.get_context("fork").Process(target=_work, args=(job, folder, sender))

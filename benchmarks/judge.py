@@ -51,7 +51,7 @@ def judge_claims(model: onnx.ModelProto, feeds: Sequence[Feed], truth: Sequence[
 def judge_rewrite(
     model: onnx.ModelProto | Path, feeds: Sequence[Feed], expected: Sequence[Mapping[str, np.ndarray]], quantized: bool
 ) -> str:
-    """Why `model` is broken, or "" if it gives the expected outputs and also runs with default session options."""
+    """Say why `model` is broken, or return "" if its outputs are right and it also runs with default options."""
     try:
         plain, default = session(model), session(model, optimized=True)
         for feed, outputs in zip(feeds, expected):

@@ -23,7 +23,7 @@ def graphs(model: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
 
 
 def stripped(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy that declares shapes on its inputs alone."""
+    """Return a copy that declares shapes on its inputs alone."""
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     for graph in graphs(bare):
@@ -51,7 +51,7 @@ def real_outputs(model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[dict[str
 
 
 def real_shapes(model: onnx.ModelProto, feeds: Sequence[Feed]) -> list[Shapes]:
-    """For each feed, the shape of every computed tensor of the main graph."""
+    """For each feed, return the shape of every computed tensor of the main graph."""
     probe = stripped(model)
     outputs = {output.name for output in probe.graph.output}
     nodes = [node for node in probe.graph.node if node.op_type != "Constant"]

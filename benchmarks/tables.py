@@ -101,7 +101,7 @@ def _by_model(results: Results, title: str, figure: str, cell: Callable[[Score],
 
 
 def _losses(results: Results, title: str, figure: str, pick: Callable[..., Score]) -> Iterator[str]:
-    """The models on which a peer, with nothing wrong in its result, has the better figure."""
+    """Name the models on which a peer, with nothing wrong in its result, has the better figure."""
     lost = []
     for own in results.of("symdims"):
         rivals = [s for s in results.on(own.model) if s.tool != FLOOR and not s.fault]
