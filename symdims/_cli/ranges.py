@@ -16,6 +16,7 @@ from symdims._algebra.expr import symbol
 from symdims._algebra.parser import ParseError, parse_conditions
 from symdims._cli.terminal import Field, Screen, ScreenPart, Verbatim, printable
 from symdims._errors import SymdimsError
+from symdims._graph.walks import model_nodes, op_name
 from symdims._inference.assumptions import list_dims
 from symdims._inference.declared import declared_dims
 from symdims._inference.facts import Basis
@@ -182,11 +183,9 @@ def _is_static(model: ir.Model) -> bool:
 
 def _has_attention(model: ir.Model) -> bool:
     """Return True if the model has a standard Attention node that is not marked as decomposable."""
-    for body in model.graph, *(function.graph for function in model.functions.values()):
-        for node in body.all_nodes():
-            is_attention = node.op_type == "Attention" and not node.domain
-            if is_attention and not node.attributes.get_int("TRT_decomposable"):
-                return True
+    for node in model_nodes(model):
+        if op_name(node) == "Attention" and not node.attributes.get_int("TRT_decomposable"):
+            return True
     return False
 
 

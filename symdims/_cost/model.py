@@ -11,7 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import MAX_SIZE, Dim, Expr, TooLarge, size, substitute, symbols, total
 from symdims._cost.bounds import UpperBounds, largest
 from symdims._graph.tensor_slots import tensor_slots
-from symdims._graph.walks import all_nodes, op_name, read_by
+from symdims._graph.walks import model_nodes, op_name, read_by
 from symdims._inference.result import Inference
 from symdims._ops.op import Op
 from symdims._ops.registry import Trait, operator_of
@@ -236,10 +236,7 @@ def _freed_after(graph: ir.Graph) -> dict[ir.Node, list[ir.Value]]:
 def weight_bytes(model: ir.Model) -> int:
     """Count the bytes of the stored tensors, and of the attribute lists that hold data."""
     count = sum(slot.tensor.nbytes for slot in tensor_slots(model))
-    nodes = all_nodes(model.graph)
-    for function in model.functions.values():
-        nodes += all_nodes(function.graph)
-    for node in nodes:
+    for node in model_nodes(model):
         # The lists of other operators are settings, such as strides.
         if node.domain == "ai.onnx.ml" or op_name(node) in ("Constant", "TfIdfVectorizer"):
             count += sum(map(_list_bytes, node.attributes.values()))

@@ -24,13 +24,13 @@ from symdims._files.formats import (
 )
 from symdims._files.paths import is_same, real
 from symdims._files.sparse import densify
+from symdims._graph.protos import bodies_with_attributes
 from symdims._graph.tensor_slots import tensor_slots
 from symdims._graph.validation import from_proto
 
 _MAX_GRAPH_BYTES = 10**8  # A larger model file is taken to hold its own weights.
 _MAX_QUICK_BYTES = 10**6  # A smaller one is parsed in no time.
 _TENSOR, _TENSORS = onnx.AttributeProto.TENSOR, onnx.AttributeProto.TENSORS
-_GRAPH, _GRAPHS = onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS
 _DATA_TYPES = {int(dtype): dtype for dtype in ir.DataType if dtype != ir.DataType.UNDEFINED}
 
 
@@ -181,24 +181,15 @@ def _is_path(location: object) -> bool:
 
 def stored_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     """Yield the initializers and tensor attributes of all graphs and functions."""
-    bodies: list[onnx.GraphProto | onnx.FunctionProto] = [proto.graph, *proto.functions]
-    while bodies:
-        body = bodies.pop()
-        attributes = [attribute for node in body.node for attribute in node.attribute]
+    for body, attributes in bodies_with_attributes(proto.graph, *proto.functions):
         if isinstance(body, onnx.GraphProto):
             yield from body.initializer
-        else:
-            attributes += body.attribute_proto
         for attribute in attributes:
             kind = attribute.type
             if kind == _TENSOR and not attribute.ref_attr_name:
                 yield attribute.t
             elif kind == _TENSORS:
                 yield from attribute.tensors
-            elif kind == _GRAPH:
-                bodies.append(attribute.g)
-            elif kind == _GRAPHS:
-                bodies.extend(attribute.graphs)
 
 
 def check_contents(tensor: onnx.TensorProto) -> None:

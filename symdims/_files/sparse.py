@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 import onnx
 
 from symdims._errors import SymdimsError
+from symdims._graph.protos import Body, bodies_with_attributes
 
 _MAX_DENSE_BYTES = 2**31 - 2**20  # what fits in one protobuf message
 _Attribute = onnx.AttributeProto
 
 
 def has_sparse_tensors(model: onnx.ModelProto) -> bool:
-    for body, attributes in _bodies(model):
+    for body, attributes in bodies_with_attributes(model.graph, *model.functions):
         if isinstance(body, onnx.GraphProto) and body.sparse_initializer:
             return True
         if any(attribute.type == _Attribute.SPARSE_TENSOR for attribute in attributes):
@@ -25,7 +25,7 @@ def has_sparse_tensors(model: onnx.ModelProto) -> bool:
 
 def densify(model: onnx.ModelProto) -> None:
     """Replace the sparse initializers and the sparse values of Constant nodes, in all graphs and functions."""
-    for body, attributes in _bodies(model):
+    for body, attributes in bodies_with_attributes(model.graph, *model.functions):
         if isinstance(body, onnx.GraphProto) and body.sparse_initializer:
             _check_not_read_as_sparse(body)
             body.initializer.extend(_dense(sparse) for sparse in body.sparse_initializer)
@@ -34,7 +34,7 @@ def densify(model: onnx.ModelProto) -> None:
             _densify_attributes(model, body)
 
 
-def _densify_attributes(model: onnx.ModelProto, body: onnx.GraphProto | onnx.FunctionProto) -> None:
+def _densify_attributes(model: onnx.ModelProto, body: Body) -> None:
     """Make the sparse attributes of Constants, functions and their calls dense.
 
     A sparse attribute of a custom operator stays, and is refused later: its kernel would not take a dense one.
@@ -93,19 +93,3 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     except (ValueError, TypeError, IndexError, KeyError) as error:
         raise SymdimsError(f"invalid model: the sparse tensor {name!r} cannot be read: {error}") from None
     return onnx.numpy_helper.from_array(dense, name)
-
-
-def _bodies(model: onnx.ModelProto) -> Iterator[tuple[onnx.GraphProto | onnx.FunctionProto, list[_Attribute]]]:
-    """Yield each graph and function with the attributes that it holds."""
-    pending: list[onnx.GraphProto | onnx.FunctionProto] = [model.graph, *model.functions]
-    while pending:
-        body = pending.pop()
-        attributes = [attribute for node in body.node for attribute in node.attribute]
-        if isinstance(body, onnx.FunctionProto):
-            attributes += body.attribute_proto
-        for attribute in attributes:
-            if attribute.type == _Attribute.GRAPH:
-                pending.append(attribute.g)
-            elif attribute.type == _Attribute.GRAPHS:
-                pending += attribute.graphs
-        yield body, attributes

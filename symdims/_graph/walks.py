@@ -53,6 +53,14 @@ def all_nodes(graph: ir.Graph) -> list[ir.Node]:
     return found
 
 
+def model_nodes(model: ir.Model) -> list[ir.Node]:
+    """Return the nodes of the main graph and of the functions, with those of their subgraphs."""
+    found = all_nodes(model.graph)
+    for function in model.functions.values():
+        found += all_nodes(function.graph)
+    return found
+
+
 def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
     """Yield the nodes in the subgraphs of `node`, at any depth."""
     for graph in subgraphs(node):

@@ -29,6 +29,9 @@ def reshape_of_empty_tensor(graph: LoadedGraph, reshape: ir.Node) -> FaultMatch 
     concat = graph.producer(optional_operand(reshape, 1), "Concat")
     if concat is None or reshape.attributes.get_int("allowzero"):
         return None
+    has_minus_one = any(-1 in (graph[value].ints or ()) and graph.is_constant(value) for value in operands(concat))
+    if has_minus_one or _is_filled(graph, reshape):
+        return None
     x = operand(reshape, 0)
     numbers: list[int] = []
     computed: list[_ComputedEntry] = []
@@ -42,8 +45,6 @@ def reshape_of_empty_tensor(graph: LoadedGraph, reshape: ir.Node) -> FaultMatch 
         else:
             return None
         axis += sum(tensor.static)
-    if -1 in numbers or _is_filled(graph, reshape):
-        return None
 
     own = graph.same_tensors(x)
     by_name = [entry for entry in computed if entry.holder is not None and entry.holder not in own]

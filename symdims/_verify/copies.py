@@ -16,7 +16,8 @@ import onnx_ir as ir
 
 from symdims._cost.model import weight_bytes
 from symdims._files.writing import DataWriter, Writer
-from symdims._graph.walks import all_nodes
+from symdims._graph.protos import Body, bodies
+from symdims._graph.walks import all_nodes, model_nodes
 from symdims._ops import RANDOM
 from symdims._verify.result import Unverifiable
 
@@ -47,11 +48,9 @@ class Copies:
         root = Path(self.whole.anchor)
         data = DataWriter(self.whole.with_name("model.onnx.data"), reuse_data_in=root, base=root)
         Writer(model).write_with(self.whole, data.store, external=weight_bytes(model) > _MAX_INLINE_BYTES)
-        graphs = [model.graph, *(function.graph for function in model.functions.values())]
         self.random = {  # The operator of each random node, by the name of its output.
             node.outputs[0].name: node.op_type
-            for graph in graphs
-            for node in all_nodes(graph)
+            for node in model_nodes(model)
             if _is_random(node.op_type, len(node.inputs))
         }
         if self.random:
@@ -91,20 +90,8 @@ def _seed(proto: onnx.ModelProto) -> None:
             node.attribute.append(attribute)
 
 
-def bodies(*roots: onnx.GraphProto | onnx.FunctionProto) -> Iterator[onnx.GraphProto | onnx.FunctionProto]:
-    pending = list(roots)
-    while pending:
-        body = pending.pop()
-        yield body
-        pending += [graph for node in body.node for graph in subgraphs(node)]
-
-
 def nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     return (node for body in bodies(proto.graph, *proto.functions) for node in body.node)
-
-
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
 def body_keys(graph: ir.Graph) -> dict[ir.Graph, BodyKey]:
@@ -121,7 +108,7 @@ def constant_node(name: str, numbers: Sequence[int]) -> onnx.NodeProto:
     return onnx.helper.make_node("Constant", [], [name], value=value)
 
 
-def replace_nodes(body: onnx.GraphProto | onnx.FunctionProto, new: Sequence[onnx.NodeProto]) -> None:
+def replace_nodes(body: Body, new: Sequence[onnx.NodeProto]) -> None:
     """`new` may hold nodes of `body`, which must be copied before they are deleted."""
     replaced = len(body.node)
     body.node.extend(new)
@@ -133,10 +120,12 @@ def strip_shapes(proto: onnx.ModelProto) -> None:
 
     A Loop's body keeps those of its outputs, from which ONNX Runtime makes the result of zero iterations.
     """
-    declared = [*proto.graph.output, *(i for body in bodies(proto.graph, *proto.functions) for i in body.value_info)]
-    for node in nodes(proto):
-        if node.op_type != "Loop":
-            declared += [info for graph in subgraphs(node) for info in graph.output]
+    declared = list(proto.graph.output)
+    for body in bodies(proto.graph, *proto.functions):
+        declared += body.value_info
+        for node in body.node:
+            if node.op_type != "Loop":
+                declared += [info for each in node.attribute if each.HasField("g") for info in each.g.output]
     for info in declared:
         if info.type.HasField("tensor_type"):
             info.type.tensor_type.ClearField("shape")

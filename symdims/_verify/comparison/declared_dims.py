@@ -14,11 +14,12 @@ from onnx.helper import make_node, make_tensor_value_info
 
 from symdims._algebra.expr import Dim
 from symdims._algebra.parser import ParseError, parse
+from symdims._graph.protos import bodies
 from symdims._graph.walks import defined_values
 from symdims._inference.assumptions import Metadata, declared_shapes
 from symdims._inference.declared import declared_dim, declared_dims, is_own_name
 from symdims._sizes.solver import Sizes, size_at
-from symdims._verify.copies import PLAIN_TYPES, PREFIX, BodyKey, Copies, bodies, constant_node, strip_shapes
+from symdims._verify.copies import PLAIN_TYPES, PREFIX, BodyKey, Copies, constant_node, strip_shapes
 from symdims._verify.inputs.feeds import Feed
 
 _MAX_SHOWN = 40  # Characters of a declared dim.
@@ -125,7 +126,7 @@ class _ShapeProbe:
         self.keys: list[BodyKey] = []  # These are in the order of the counts.
         self._declarations: list[tuple[str, Sequence[int | str | None]]] = [("", ())]
         self._count = 0
-        self._graph_count = len(list(bodies(graph)))
+        self._graph_count = len(bodies(graph))
         self._used = {name for body in bodies(graph) for node in body.node for name in node.input}
         graph.output.append(self._instrument(graph, ()))
 

@@ -19,11 +19,12 @@ import onnx
 import onnx_ir as ir
 from onnx.helper import make_node
 
+from symdims._graph.protos import bodies
 from symdims._graph.walks import defined_values
 from symdims._inference.result import Inference
 from symdims._verify.comparison.differences import Difference, ErrorLevels, difference, has_content
 from symdims._verify.comparison.pair import ModelPair
-from symdims._verify.copies import PREFIX, bodies, replace_nodes
+from symdims._verify.copies import PREFIX, replace_nodes
 from symdims._verify.inputs.feeds import UNKNOWN, Feed
 from symdims._verify.inputs.trials import Trial
 from symdims._verify.result import Unverifiable
@@ -224,7 +225,7 @@ def _disturb(shapes: Inference, proto: onnx.ModelProto) -> None:
     dtypes = {value.name: shapes[value].dtype for value in defined_values(shapes.model.graph)}
     count = 0
     proto.graph.input.append(onnx.helper.make_tensor_value_info(_STRENGTH, onnx.TensorProto.FLOAT, []))
-    for body in reversed(list(bodies(proto.graph))):  # Inner ones first, since a node is copied with its subgraphs.
+    for body in reversed(bodies(proto.graph)):  # Inner ones first, since a node is copied with its subgraphs.
         nodes = []
         for node in body.node:
             nodes.append(node)
