@@ -12,6 +12,11 @@ def inverse_perm(perm: Sequence[int]) -> list[int]:
     return sorted(range(len(perm)), key=perm.__getitem__)
 
 
+def composed_perm(first: Sequence[int], second: Sequence[int]) -> list[int]:
+    """Return the permutation of one Transpose that does the work of two in a row."""
+    return [first[axis] for axis in second]
+
+
 def transposed(x: Operand, perm: list[int]) -> Operand:
     """Plan a Transpose of `x`, unless it would leave every axis in its place."""
     if perm == sorted(perm):

@@ -19,6 +19,8 @@ GUARD = "guard"  # Rules of this name keep a runtime from going wrong, and canno
 # own DequantizeLinear, and an Identity is only there for its name.
 NEVER_MERGED = frozenset([*RANDOM, "Dropout", "DequantizeLinear", "Identity"])
 
+END = 2**63 - 1  # A Slice that ends here goes to the end of its axis.
+
 # An operand is a value of the graph, a planned one, or the contents of a new constant.
 Operand: TypeAlias = "ir.Value | Planned | Output | NDArray[Any] | ir.TensorProtocol"
 
@@ -93,8 +95,8 @@ _BECAME_INPUTS = {
     "Split": (13, ("split",)),
     "Squeeze": (13, ("axes",)),
     "Unsqueeze": (13, ("axes",)),
-    "ReduceMax": (18, ("axes",)),
-    "ReduceMean": (18, ("axes",)),
+    **dict.fromkeys(["ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin"], (18, ("axes",))),
+    **dict.fromkeys(["ReduceProd", "ReduceSumSquare"], (18, ("axes",))),
     "ReduceSum": (13, ("axes",)),
 }
 

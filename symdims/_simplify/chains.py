@@ -10,11 +10,12 @@ import onnx_ir as ir
 
 from symdims._graph.quantized_groups import is_dequantized
 from symdims._ops.tensor import TRACKED_FLOATS, DataType
-from symdims._rewriter.context import RewriteContext, on, operand, optional_operand, producer, sole_user
+from symdims._rewriter.context import RewriteContext, on, operand
+from symdims._rewriter.matching import clip_bounds, match_with_scalar, operand_orders, private_producer
 from symdims._rewriter.plan import Plan, new
 from symdims._simplify.evaluation import Array
 from symdims._simplify.folding import freed_bytes
-from symdims._simplify.matching import known_rank, operand_orders, stored_as
+from symdims._simplify.matching import stored_as
 
 _CLAMPS = ("Clip", "Max", "Min", "Relu")
 _MAX_FACTOR = 2.0**24  # A larger or smaller factor may be there to overflow or to underflow.
@@ -35,8 +36,8 @@ def merge_factors(context: RewriteContext) -> Plan | None:
     if outer is None:
         return None
     scaled, second = outer
-    earlier = producer(scaled, "Mul", "Div")
-    if earlier is None or not sole_user(scaled):
+    earlier = private_producer(scaled, "Mul", "Div")
+    if earlier is None:
         return None
     inner = _factor(context, earlier)
     if inner is None:
@@ -101,9 +102,9 @@ def merge_clamps(context: RewriteContext) -> Plan | None:
     bound_type = DataType.FLOAT if context.opset < _BOUND_INPUTS_OPSET else dtype
     largest = float(np.finfo(bound_type.numpy()).max)
     second = _clamp(context, context.node, largest)
-    if second is None or not sole_user(second.source):
+    if second is None:
         return None
-    earlier = producer(second.source, *_CLAMPS)
+    earlier = private_producer(second.source, *_CLAMPS)
     first = earlier and _clamp(context, earlier, largest)
     if not first or is_dequantized(first.source):
         return None
@@ -121,32 +122,15 @@ def _clamp(context: RewriteContext, node: ir.Node, largest: float) -> _Clamp | N
     if node.op_type == "Relu":
         return _Clamp(operand(node, 0), 0.0, math.inf)
     if node.op_type == "Clip":
-        bounds = [node.attributes.get_float("min", -largest), node.attributes.get_float("max", largest)]
-        for position in (0, 1):
-            given = optional_operand(node, position + 1)
-            if given is not None:
-                bounds[position] = _number(context, given)
-        if any(map(math.isnan, bounds)):
-            return None
-        return _Clamp(operand(node, 0), *bounds)
-    if len(node.inputs) != 2:
-        return None
-    for x, bound in ((operand(node, 0), operand(node, 1)), (operand(node, 1), operand(node, 0))):
-        number = _number(context, bound)
-        if math.isnan(number) or known_rank(context[bound]) > known_rank(context[x]):
+        bounds = clip_bounds(context, node, largest)
+        return bounds and _Clamp(operand(node, 0), *bounds)
+    for x, number in match_with_scalar(context, node.outputs[0], node.op_type):
+        if math.isnan(number):
             continue
         if node.op_type == "Max":
             return _Clamp(x, number, math.inf)
         return _Clamp(x, -math.inf, number)
     return None
-
-
-def _number(context: RewriteContext, value: ir.Value) -> float:
-    """Return the only element of a constant, or else NaN."""
-    array = context.array(value, 1)
-    if array is None or array.size != 1:
-        return math.nan
-    return float(array.item())
 
 
 RULES = [merge_factors, merge_clamps]

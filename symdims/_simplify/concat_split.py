@@ -8,12 +8,12 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._ops.layout import constant_axes
-from symdims._ops.registry import kind
 from symdims._ops.slicing import Cut, cuts
-from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer, sole_user
-from symdims._rewriter.plan import Operand, Plan, ints, new
-from symdims._simplify.matching import are_numbers, attributes_of, axis_of, holds_sizes, is_index
-from symdims._simplify.slices import END, sliced
+from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer
+from symdims._rewriter.matching import attributes_of, axis_of, next_node, private_producer
+from symdims._rewriter.plan import END, Operand, Plan, ints, new
+from symdims._simplify.matching import are_numbers, holds_sizes, is_index
+from symdims._simplify.slices import sliced
 
 _MAX_PARTS = 64  # merging a longer chain link by link would take quadratic time
 
@@ -50,9 +50,8 @@ def absorb_inner_concats(context: RewriteContext) -> Plan | None:
     axis = axis_of(node)
     parts = []
     for part in operands(node):
-        inner = producer(part, "Concat")
-        is_read_once = inner and sole_user(part) and node.inputs.count(part) == 1
-        if inner and is_read_once and _works_along(inner, axis, result.rank):
+        inner = private_producer(part, "Concat")
+        if inner and node.inputs.count(part) == 1 and _works_along(inner, axis, result.rank):
             parts += operands(inner)
         else:
             parts.append(part)
@@ -180,8 +179,8 @@ def unsqueeze_before_splitting(context: RewriteContext) -> Plan | None:
         return None
     users = []
     for chunk in split.outputs:
-        user = sole_user(chunk)
-        if not user or kind(user) != "Unsqueeze" or context.decode(constant_axes, user) != axes:
+        user = next_node(chunk, "Unsqueeze")
+        if not user or context.decode(constant_axes, user) != axes:
             return None
         users.append(user)
     new_axes = {axis % result.rank for axis in axes}

@@ -9,8 +9,8 @@ from symdims._graph.walks import subgraphs
 from symdims._ops import RANDOM
 from symdims._ops.registry import operator_of
 from symdims._rewriter.context import GraphFacts, RewriteContext, on, operand, producer
+from symdims._rewriter.matching import copy_node
 from symdims._rewriter.plan import Input, Operand, Plan, new
-from symdims._simplify.matching import copy_node
 
 _MAX_ITERATIONS = 16
 _MAX_UNROLLED_NODES = 256

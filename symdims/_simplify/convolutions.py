@@ -12,17 +12,17 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._graph.quantized_groups import feeds_quantizer, in_quantized_group, is_dequantized
-from symdims._graph.walks import reachable
+from symdims._graph.walks import given_inputs, reachable
 from symdims._ops import RESHAPES
 from symdims._ops.axis_maps import in_any_order
 from symdims._ops.tensor import DataType
 from symdims._rewriter.clone_node import cloned
 from symdims._rewriter.context import GraphFacts, RewriteContext, on, operand, producer
-from symdims._rewriter.plan import Declined, Operand, Plan, Planned, ints, new
+from symdims._rewriter.matching import attributes_of, known_rank
+from symdims._rewriter.plan import END, Declined, Operand, Plan, Planned, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._simplify.folding import MAX_INPUT_BYTES, freed_bytes, size_in_bytes
-from symdims._simplify.matching import attributes_of, known_rank
-from symdims._simplify.slices import END
+from symdims._simplify.matching import read_weight
 
 _BLOCK = 16
 _HEIGHT = 2  # This is the axis that is added to [batch, channels, length].
@@ -197,7 +197,7 @@ def upsample_by_conv(context: RewriteContext) -> Plan | None:
     pad_before = taps // stride - 1 - cut_before // stride
     pad_after = taps // stride - 1 - cut_after // stride
 
-    constants = [value for value in node.inputs[1:] if value]
+    constants = given_inputs(node)[1:]
     growth = size_in_bytes(context[constants[0]]) - freed_bytes(context, [node], constants)
     growth += stride * sum(size_in_bytes(context[bias]) for bias in constants[1:])
     context.require_budget(growth)
@@ -223,11 +223,8 @@ def _weights_by_phase(context: RewriteContext, stride: int) -> list[Operand] | N
     """Return the weight and the bias, if any, of the Conv that stands for the current ConvTranspose."""
     arrays = []
     for value in filter(None, context.node.inputs[1:]):
-        stored = context.stored(value)
-        assert stored is not None
-        array = context.storage.read(stored)
-        # The Conv multiplies its padding too, and zero times infinity is NaN.
-        if array is None or not np.isfinite(array).all():
+        array = read_weight(context, value)
+        if array is None:
             return None
         arrays.append(array)
     weight, *biases = arrays

@@ -15,6 +15,7 @@ from symdims._inference.table import EquivalenceTable
 from symdims._ops.slicing import cuts
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import GraphFacts, RewriteContext, on, operand, operands, producer
+from symdims._rewriter.matching import axis_of
 from symdims._rewriter.plan import Plan, ints, new
 from symdims._rewriter.plan_builder import EXPAND_OPSET, PlanBuilder
 
@@ -80,7 +81,7 @@ def _counter(facts: GraphFacts, table: EquivalenceTable, value: ir.Value, depth:
     if node.op_type == "Slice":
         return _sliced(facts, node, counters[0])
     if node.op_type == "Concat":
-        is_along_rows = node.attributes.get_int("axis") in (-1, tensor.rank - 1)
+        is_along_rows = axis_of(node) in (-1, tensor.rank - 1)
         return _joined(counters, lengths) if is_along_rows else None
     for counter, length in zip(counters, lengths):
         if counter.step != 0 and not table.equal(length, tensor.dims[-1]):

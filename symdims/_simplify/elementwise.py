@@ -14,16 +14,11 @@ from symdims._ops.elementwise import NEUTRAL, is_inactive
 from symdims._ops.registry import kind
 from symdims._ops.tensor import INTEGER_RANGES, TRACKED_FLOATS, DataType
 from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer
+from symdims._rewriter.matching import are_positive, attributes_of, operand_orders, padded
 from symdims._rewriter.plan import Plan, ints, new
 from symdims._rewriter.plan_builder import EXPAND_OPSET
 from symdims._rewriter.value_ranges import RangeAnalysis
-from symdims._simplify.matching import (
-    are_numbers,
-    are_positive,
-    attributes_of,
-    operand_orders,
-    padded,
-)
+from symdims._simplify.matching import are_numbers
 
 _MIN_MASK_RANK = 2  # a vector is a bias or a gain, which fused operators take
 _MAX_MASK_ELEMENTS = 2**18
@@ -262,9 +257,9 @@ def drop_idle_mask(context: RewriteContext) -> Plan | None:
             return None
         return _keep_choice(context, flag)
     for kept, mask in operand_orders(node):
-        if context.stored(mask) is not None and context[mask].size != 1 and context[mask].rank < _MIN_MASK_RANK:
+        if context.stored(mask) is not None and context[mask].rank < _MIN_MASK_RANK and context[mask].size != 1:
             continue
-        if ranges.range_of(mask).number == NEUTRAL[node.op_type] and context.same_dims(kept, context.result.shape):
+        if context.same_dims(kept, context.result.shape) and ranges.range_of(mask).number == NEUTRAL[node.op_type]:
             return _keep_operand(context, kept)
     return None
 

@@ -20,8 +20,9 @@ from symdims._ops.arithmetic import EXACT_ON_FLOATS
 from symdims._ops.registry import kind
 from symdims._ops.tensor import INTEGER_RANGES, DataType, Tensor
 from symdims._ort.child.process import Child, Ended, NotStarted, Refused
+from symdims._rewriter.matching import axis_of
 from symdims._rewriter.sensitive_values import MOVING
-from symdims._simplify.matching import axis_of, overwrites
+from symdims._simplify.matching import overwrites
 
 Array: TypeAlias = NDArray[Any]
 
@@ -142,7 +143,7 @@ def _by_numpy(node: ir.Node, inputs: list[Any], first: Tensor) -> Any:
     if op in _CASTS:
         return data.astype(first.dtype.numpy())
     if op == "Concat":
-        return np.concatenate(inputs, node.attributes["axis"].as_int())
+        return np.concatenate(inputs, axis_of(node))
     if op in RESHAPES:
         return data.reshape(first.static)
     if op == "Expand":

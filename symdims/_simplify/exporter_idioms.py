@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import permutations
 
 import numpy as np
 import onnx_ir as ir
@@ -11,8 +10,8 @@ import onnx_ir as ir
 from symdims._ops.tensor import DataType
 from symdims._ort.targets import KERNEL_FLOATS
 from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer
+from symdims._rewriter.matching import known_rank, match_binary, operand_orders
 from symdims._rewriter.plan import Plan, ints, new
-from symdims._simplify.matching import known_rank
 
 _INDEX_TYPES = (DataType.INT32, DataType.INT64)
 
@@ -69,13 +68,13 @@ def count_instead_of_searching(context: RewriteContext) -> Plan | None:
     return context.replace(new("Unsqueeze", positions, axes=[0]))
 
 
-@on("Add")
+@on("Add", after=["Mul"])
 def choose_instead_of_blending(context: RewriteContext) -> Plan | None:
     """Rewrite `Cast(c) * a + Cast(Not(c)) * b -> Where(c, a, b)`, as tf2onnx writes a choice."""
     # A float may be NaN, which a factor of 0 fails to hide.
     if context.result.dtype not in _INDEX_TYPES:
         return None
-    for first, second in permutations(operands(context.node)):
+    for first, second in operand_orders(context.node):
         for flag, if_true in _flag_times_number(context, first):
             for negated, if_false in _flag_times_number(context, second):
                 if input_of(negated, "Not") is flag:
@@ -85,10 +84,7 @@ def choose_instead_of_blending(context: RewriteContext) -> Plan | None:
 
 def _flag_times_number(context: RewriteContext, value: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
     """Yield each way to read `value` as `Cast(flag) * number`, with a boolean flag."""
-    mul = producer(value, "Mul")
-    if not mul:
-        return
-    for factor, number in permutations(operands(mul)):
+    for factor, number in match_binary(value, "Mul"):
         flag = input_of(factor, "Cast")
         if flag and context[flag].dtype is DataType.BOOL:
             yield flag, number
@@ -119,7 +115,7 @@ def floor_by_remainder(context: RewriteContext) -> Plan | None:
         return None
     if first_operand(lowered, "Sub", 1) is not quotient:
         return None
-    for is_negative, is_inexact in permutations(operands(both)):
+    for is_negative, is_inexact in operand_orders(both):
         remainder = first_operand(input_of(is_inexact, "Not"), "Equal", 0)
         mod = producer(remainder, "Mod")
         if not mod or mod.attributes.get_int("fmod"):

@@ -25,6 +25,7 @@ from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Plan
 from symdims._rewriter.sensitive_values import EXACT
 from symdims._simplify.evaluation import Array, evaluate
+from symdims._simplify.matching import is_read_only_by
 
 MAX_INPUT_BYTES = 2**30  # the inputs of one node
 _MAX_NEW_BYTES = 2**26  # its results may exceed its inputs by this, or by a higher fold limit
@@ -170,14 +171,9 @@ def _result_bytes(facts: GraphFacts, node: ir.Node) -> int:
     return sum(size_in_bytes(facts[value]) for value in node.outputs if is_used(value))
 
 
-def _is_needed_outside(value: ir.Value, inside: Container[ir.Node]) -> bool:
-    """Return whether `value` is a graph output, or has a reader that is not `inside`."""
-    return value.is_graph_output() or any(use.node not in inside for use in value.uses())
-
-
 def _stored_outputs(node: ir.Node, inside: Container[ir.Node]) -> list[ir.Value]:
     """Return the node's outputs that become initializers if the nodes `inside` are folded."""
-    return [value for value in node.outputs if _is_needed_outside(value, inside)]
+    return [value for value in node.outputs if not is_read_only_by(value, inside)]
 
 
 def _growth(facts: GraphFacts, nodes: list[ir.Node]) -> int:
@@ -197,7 +193,7 @@ def freed_bytes(facts: GraphFacts, nodes: Collection[ir.Node], values: Iterable[
     freed = 0
     for value in set(values):
         stored = facts.stored(value)
-        if stored is not None and not _is_needed_outside(value, nodes):
+        if stored is not None and is_read_only_by(value, nodes):
             freed += stored.nbytes
     return freed
 
@@ -221,7 +217,7 @@ def _fold_nodes(facts: GraphFacts, nodes: Sequence[ir.Node]) -> Plan | None:
             _failed(facts).add(node)
             has_failed = True
         for value, array in outputs.items():
-            if not has_failed and _is_needed_outside(value, inside):
+            if not has_failed and not is_read_only_by(value, inside):
                 results[value] = facts.storage.hold(array)
                 added += array.nbytes
             if reads_left[value]:

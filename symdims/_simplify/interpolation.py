@@ -8,6 +8,7 @@ from symdims._ops.tensor import DataType
 from symdims._rewriter.clone_node import cloned
 from symdims._rewriter.context import RewriteContext, on, operand, optional_operand
 from symdims._rewriter.plan import Plan, Planned, ints, new
+from symdims._simplify.matching import read_weight
 
 _MIN_CHANNELS = 16
 _MAX_SIDE = 128  # A MatMul reads the whole side of the table for each result, and the Resize only four elements.
@@ -38,9 +39,7 @@ def interpolate_by_matmuls(context: RewriteContext) -> Plan | None:
         return None
     growth = 4 * (height**2 + width**2)
     context.require_budget(growth)
-    array = context.storage.read(stored)
-    # The matrices are mostly zeros, and zero times infinity is NaN.
-    if array is None or not np.isfinite(array).all():
+    if read_weight(context, table) is None:
         return None
 
     sizes = operand(node, 3)

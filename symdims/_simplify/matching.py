@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Container, Iterable, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,11 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from symdims._algebra.expr import MAX_SIZE, Dim, product, size
-from symdims._graph.walks import op_name
-from symdims._ops import COMMUTATIVE, RESHAPES
+from symdims._ops import RESHAPES
 from symdims._ops.layout import permutation
 from symdims._ops.tensor import DataType, Tensor
 from symdims._rewriter.context import GraphFacts, operand
-from symdims._rewriter.plan import Operand, Planned, new
+from symdims._rewriter.matching import axis_of, padded
 
 # With the right dims, these only reshape their input.
 SOMETIMES_RESHAPES = ("Transpose", "Expand", "Gather")
@@ -23,33 +22,14 @@ SOMETIMES_RESHAPES = ("Transpose", "Expand", "Gather")
 MAX_CHAIN = 8
 
 
-def axis_of(node: ir.Node) -> int:
-    """Return the node's `axis`, which may be negative. Only an early Concat defaults to 1."""
-    return node.attributes.get_int("axis", 1 if node.op_type == "Concat" else 0)
-
-
-def attributes_of(node: ir.Node) -> dict[str, Any]:
-    """Return the values of the node's attributes, without the lists that are empty."""
-    return {name: each.value for name, each in node.attributes.items() if each.value != ()}
-
-
-def operand_orders(node: ir.Node) -> list[tuple[ir.Value, ir.Value]]:
-    """Return the two operands, and also the swapped pair if their order does not matter."""
-    a, b = operand(node, 0), operand(node, 1)
-    if node.op_type in COMMUTATIVE:
-        return [(a, b), (b, a)]
-    return [(a, b)]
-
-
 def overwrites(node: ir.Node) -> bool:
     """Return whether the node has no `reduction`, as in a Scatter that simply writes its updates."""
     return node.attributes.get_string("reduction", "none") == "none"
 
 
-def copy_node(node: ir.Node, *inputs: Operand | None) -> Planned:
-    """Plan a node with the same operator and attributes, on other inputs."""
-    attributes: dict[str, Any] = dict(node.attributes)
-    return new(op_name(node), *inputs, outputs=len(node.outputs), **attributes)
+def is_read_only_by(value: ir.Value, nodes: Container[ir.Node]) -> bool:
+    """Return whether `value` is no graph output, and has no reader beside `nodes`."""
+    return not value.is_graph_output() and all(use.node in nodes for use in value.uses())
 
 
 def is_index(index: int, items: Sized) -> bool:
@@ -62,27 +42,12 @@ def are_numbers(dims: Iterable[object]) -> bool:
     return all(isinstance(dim, int) for dim in dims)
 
 
-def are_positive(facts: GraphFacts, dims: Iterable[Dim]) -> bool:
-    """Return whether each dim is proved to be at least 1."""
-    return all(facts.table.at_least(dim, 1) for dim in dims)
-
-
-def known_rank(tensor: Tensor) -> int:
-    """Return the rank, or 0 if it is unknown."""
-    return len(tensor.shape or ())
-
-
 def holds_sizes(tensor: Tensor) -> bool:
     """Return whether the tensor is int64 with known elements, not all of them constant.
 
     Most rules leave such a tensor alone, since they could undo what `sizes.py` makes of it.
     """
     return tensor.elements is not None and tensor.dtype is DataType.INT64 and tensor.ints is None
-
-
-def padded(shape: Sequence[Dim], rank: int) -> tuple[Dim, ...]:
-    """Return the shape with the leading ones that broadcasting adds."""
-    return (1,) * (rank - len(shape)) + tuple(shape)
 
 
 def same_count(facts: GraphFacts, a: Sequence[Dim], b: Sequence[Dim]) -> bool:
@@ -113,6 +78,20 @@ def keeps_order(facts: GraphFacts, node: ir.Node) -> bool:
         return False
     moved = [axis for axis in perm if before[axis] != 1]
     return moved == sorted(moved)
+
+
+def read_weight(facts: GraphFacts, value: ir.Value) -> NDArray[Any] | None:
+    """Return the contents of `value` if the model stores them and all are finite, however large they are.
+
+    A rewrite may multiply a weight by other zeros than the model does, and zero times infinity is NaN.
+    """
+    stored = facts.stored(value)
+    if stored is None:
+        return None
+    array = facts.storage.read(stored)
+    if array is None or not np.isfinite(array).all():
+        return None
+    return array
 
 
 def stored_as(array: NDArray[Any], dtype: DataType) -> NDArray[Any] | None:

@@ -10,29 +10,20 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim
 from symdims._ops import RESHAPES
 from symdims._ops.einsum import subscripts
-from symdims._rewriter.context import (
-    RewriteContext,
-    input_of,
-    on,
-    operand,
-    operands,
-    optional_operand,
-    producer,
-    sole_user,
-)
+from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, optional_operand, producer
+from symdims._rewriter.matching import known_rank, private_producer
 from symdims._rewriter.permutations import transposed
 from symdims._rewriter.plan import Operand, Plan, ints, new
-from symdims._simplify.matching import MAX_CHAIN, known_rank, same_count
+from symdims._simplify.matching import MAX_CHAIN, same_count
 from symdims._simplify.reshapes import with_dims
 
 
 @on(*RESHAPES, after=["Gemm", "MatMul"])
 def multiply_unflattened(context: RewriteContext) -> Plan | None:
     """Rewrite `Reshape(Gemm(Flatten(x), w, b)) -> Add(MatMul(x, w), b)`, and likewise for a MatMul."""
-    flat_result = operand(context.node, 0)
     after = context.result.shape
-    layer = producer(flat_result, "Gemm", "MatMul")
-    if not layer or after is None or not sole_user(flat_result):
+    layer = private_producer(operand(context.node, 0), "Gemm", "MatMul")
+    if not layer or after is None:
         return None
     flat = operand(layer, 0)
     x = input_of(flat, *RESHAPES)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from symdims._algebra.expr import Expr, product
 from symdims._ops import RESHAPES
-from symdims._ops.layout import constant_axes
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer, sole_user
-from symdims._rewriter.plan import Plan, ints, new
-from symdims._simplify.matching import are_positive, holds_sizes, known_rank, same_count
+from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands
+from symdims._rewriter.matching import are_positive, private_producer, reduced_axes, reduced_dims
+from symdims._rewriter.plan import Plan, new
+from symdims._simplify.matching import holds_sizes, same_count
 
 _POOL = "GlobalAveragePool"
 _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare", _POOL)
@@ -19,11 +21,10 @@ _REDUCTIONS = ("ReduceL2", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd",
 @on(*RESHAPES, after=_REDUCTIONS)
 def reduce_without_reshaping(context: RewriteContext) -> Plan | None:
     """Rewrite `Reshape(Reduce(Reshape(x))) -> Reduce(x)`. The inner Reshape may be absent."""
-    reduced = operand(context.node, 0)
-    node = producer(reduced, *_REDUCTIONS)
-    if not node or context.result.shape is None or not sole_user(reduced) or holds_sizes(context.result):
+    node = private_producer(operand(context.node, 0), *_REDUCTIONS)
+    if not node or context.result.shape is None or holds_sizes(context.result):
         return None
-    axes = _reduced_axes(context, node)
+    axes = reduced_axes(context, node)
     if not axes:
         return None
     x = operand(node, 0)
@@ -36,18 +37,13 @@ def reduce_without_reshaping(context: RewriteContext) -> Plan | None:
         choices.append((x, axes))
     for source, source_axes in choices:
         for keepdims in (0, 1):
-            dims = []
-            for axis, dim in enumerate(context.dims(source)):
-                if axis not in source_axes:
-                    dims.append(dim)
-                elif keepdims:
-                    dims.append(1)
+            dims = reduced_dims(context.dims(source), source_axes, keepdims)
             if context.same_dims(dims, context.result.shape):
-                return _replace_by_reduction(context, op, source, source_axes, keepdims)
+                return context.replace(new(op, source, axes=source_axes, keepdims=keepdims))
     return None
 
 
-def _before_reshape(context: RewriteContext, x: ir.Value, axes: list[int]) -> list[tuple[ir.Value, list[int]]]:
+def _before_reshape(context: RewriteContext, x: ir.Value, axes: Sequence[int]) -> list[tuple[ir.Value, Sequence[int]]]:
     """Return what `x` was reshaped from, with each run of its last axes that holds the elements of `axes`."""
     source = input_of(x, *RESHAPES)
     reduced = context.dims(x)[axes[0] :]
@@ -63,11 +59,11 @@ def _before_reshape(context: RewriteContext, x: ir.Value, axes: list[int]) -> li
 def make_mean(context: RewriteContext) -> Plan | None:
     """Rewrite `Div(ReduceSum(x), count) -> ReduceMean(x)`, as JAX writes a mean."""
     total, divisor = operands(context.node)
-    node = producer(total, "ReduceSum")
+    node = private_producer(total, "ReduceSum")
     # A float16 may not hold the count.
-    if not node or context.result.dtype is not DataType.FLOAT or not sole_user(total):
+    if not node or context.result.dtype is not DataType.FLOAT:
         return None
-    axes = _reduced_axes(context, node)
+    axes = reduced_axes(context, node)
     if not axes or not context.same_dims(total, context.result.shape):
         return None
     x = operand(node, 0)
@@ -80,24 +76,7 @@ def make_mean(context: RewriteContext) -> Plan | None:
     if not context.table.equal(count, product(reduced)):
         return None
     keepdims = node.attributes.get_int("keepdims", 1)
-    return _replace_by_reduction(context, "ReduceMean", x, axes, keepdims)
-
-
-def _reduced_axes(context: RewriteContext, node: ir.Node) -> list[int]:
-    """Return the axes that the node states, sorted and counted from the front."""
-    rank = known_rank(context[operand(node, 0)])
-    if not rank:
-        return []
-    if node.op_type == _POOL:
-        return list(range(2, rank))
-    return sorted({axis % rank for axis in context.decode(constant_axes, node) or ()})
-
-
-def _replace_by_reduction(context: RewriteContext, op: str, x: ir.Value, axes: list[int], keepdims: int) -> Plan | None:
-    axes_are_input = context.opset >= (13 if op == "ReduceSum" else 18)
-    if axes_are_input:
-        return context.replace(new(op, x, ints(axes), keepdims=keepdims))
-    return context.replace(new(op, x, axes=axes, keepdims=keepdims))
+    return context.replace(new("ReduceMean", x, axes=axes, keepdims=keepdims))
 
 
 RULES = [reduce_without_reshaping, make_mean]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 from typing import cast
@@ -13,7 +14,8 @@ from symdims._ops import ELEMENTWISE, RESHAPES
 from symdims._ops.layout import permutation
 from symdims._ops.tensor import TRACKED_FLOATS
 from symdims._rewriter.context import RewriteContext, input_of, on, operand, operands, producer, sole_user
-from symdims._rewriter.permutations import transposed
+from symdims._rewriter.matching import copy_node, known_rank, padded
+from symdims._rewriter.permutations import composed_perm, transposed
 from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
 from symdims._rewriter.plan_builder import added_ones, constant_target
 from symdims._rewriter.views import View, dense, traced
@@ -21,11 +23,9 @@ from symdims._simplify.matching import (
     MAX_CHAIN,
     SOMETIMES_RESHAPES,
     are_numbers,
-    copy_node,
     holds_sizes,
+    is_read_only_by,
     keeps_order,
-    known_rank,
-    padded,
     same_count,
 )
 
@@ -146,7 +146,7 @@ def reshape_once(context: RewriteContext) -> Plan | None:
     if not all(context.same_dims(source, first) for source in sources.values()):
         return None
     before = context.dims(first)
-    frees_reshape = any(_is_read_only_by(value, nodes) for value in sources)
+    frees_reshape = any(is_read_only_by(value, nodes) for value in sources)
     if not frees_reshape and not context.same_dims(before, after):
         return None  # as many Reshapes would remain
 
@@ -170,14 +170,10 @@ def _elementwise_region(context: RewriteContext, last: ir.Value) -> list[ir.Node
         node = producer(value, *ELEMENTWISE)
         if not node or node in nodes or node.graph is not context.node.graph:
             continue
-        if _is_read_only_by(value, nodes) and context.same_dims(value, last):
+        if is_read_only_by(value, nodes) and context.same_dims(value, last):
             nodes.append(node)
             pending += operands(node)
     return nodes[1:]
-
-
-def _is_read_only_by(value: ir.Value, nodes: list[ir.Node]) -> bool:
-    return not value.is_graph_output() and all(user in nodes for user, _ in value.uses())
 
 
 def _rebroadcast(
@@ -215,7 +211,7 @@ def merge_transposes(context: RewriteContext) -> Plan | None:
     if inner:
         first = context.decode(permutation, inner)
         if first is not None and len(first) == len(perm):
-            return context.replace(transposed(operand(inner, 0), [first[axis] for axis in perm]))
+            return context.replace(transposed(operand(inner, 0), composed_perm(first, perm)))
     if perm == sorted(perm):
         return context.replace(source)
     return None
@@ -228,9 +224,11 @@ def transpose_without_reshaping(context: RewriteContext) -> Plan | None:
     source = input_of(input_of(middle, "Transpose"), *RESHAPES)
     if not source or not sole_user(middle):
         return None
+    result = context.node.outputs[0]
     if not context.result.shape or known_rank(context[source]) != context.result.rank:
         return None
-    result = context.node.outputs[0]
+    if Counter(context.dims(source)) != Counter(context.dims(result)):
+        return None
     for view in islice(traced(context, View(result, dense(context.dims(result)))), 4):
         if view.source is source:
             break
@@ -244,8 +242,6 @@ def transpose_without_reshaping(context: RewriteContext) -> Plan | None:
             return None
         perm.append(unused.index(wanted))
         unused[perm[-1]] = None
-    if len(perm) < len(unused):
-        return None
     return context.replace(transposed(source, perm))
 
 

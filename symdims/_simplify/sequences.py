@@ -10,8 +10,9 @@ import onnx_ir as ir
 from symdims._ops.registry import kind
 from symdims._ops.tensor import DataType, TensorSequence
 from symdims._rewriter.context import RewriteContext, on, operand, operands, optional_operand, producer
+from symdims._rewriter.matching import axis_of, copy_node
 from symdims._rewriter.plan import Operand, Plan, ints, new
-from symdims._simplify.matching import are_numbers, axis_of, copy_node, is_index
+from symdims._simplify.matching import are_numbers, is_index
 
 _MAX_ITEMS = 256  # listing a longer chain of insertions link by link would take quadratic time
 _POSITION_INPUTS = {"SequenceAt": 1, "SequenceErase": 1, "SequenceInsert": 2}

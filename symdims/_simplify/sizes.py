@@ -23,8 +23,9 @@ from symdims._ops.slicing import cuts
 from symdims._ops.tensor import MAX_INTEGER_ELEMENTS, DataType, Tensor
 from symdims._rewriter.context import GraphFacts, RewriteContext, input_of, on, operand, operands, optional_operand
 from symdims._rewriter.editor import Editor
+from symdims._rewriter.matching import attributes_of, copy_node
 from symdims._rewriter.plan import Input, Operand, Plan, Planned, ints, new
-from symdims._simplify.matching import attributes_of, copy_node, holds_sizes
+from symdims._simplify.matching import holds_sizes
 from symdims._simplify.size_recipes import Sizes, SizeSources, is_present
 from symdims._sizes.solver import size_at
 
@@ -166,7 +167,7 @@ class _SizeSharing:
         self._editor = editor
         self._graph = graph
         self._facts = GraphFacts(editor, graph)
-        self._places: SizeSources = SizeSources(self._facts.table, editor.opset, outer._places if outer else None)
+        self._sources: SizeSources = SizeSources(self._facts.table, editor.opset, outer._sources if outer else None)
         # These hold the first value with given elements, and the first with a given shape.
         self._by_elements: MutableMapping[Sizes, ir.Value] = ChainMap({}, outer._by_elements) if outer else {}
         self._by_shape: dict[tuple[Dim, ...], ir.Value] = {}
@@ -221,7 +222,7 @@ class _SizeSharing:
         if not made or not dims or any(cut.start != 0 or cut.step != 1 for cut in made):
             return None
         sizes = self._vector(dims[cut.axis] for cut in made)
-        if not self._find(sizes) and not self._places.recipe(sizes):
+        if not self._find(sizes) and not self._sources.recipe(sizes):
             return None
         return Plan({Input(node, 2): self._make(sizes, {})})
 
@@ -240,12 +241,12 @@ class _SizeSharing:
             if node and any(each.op_type in QUANTIZERS for each in (node, *value.consumers())):
                 return
             self._by_shape[tensor.shape] = value
-            self._places.note(value, self._vector(tensor.shape), is_dim=True)
+            self._sources.note(value, self._vector(tensor.shape), is_dim=True)
         elif holds_sizes(tensor) and tensor.rank < 2:
             sizes = self._sizes(tensor)
             if not self._find(sizes):
                 self._by_elements[sizes] = value
-            self._places.note(value, sizes, is_dim=False)
+            self._sources.note(value, sizes, is_dim=False)
 
     def _vector(self, dims: Iterable[Dim]) -> Sizes:
         """Return a vector of these dims, each in its simplest form."""
@@ -284,7 +285,7 @@ class _SizeSharing:
         if found:
             node = found.producer()
             return not node or node.op_type not in RESHAPES
-        recipe = self._places.recipe(vector)
+        recipe = self._sources.recipe(vector)
         return recipe is not None and recipe.op != "Reshape"
 
     def _has_better(self, node: ir.Node, sizes: Sizes) -> bool:
@@ -294,7 +295,7 @@ class _SizeSharing:
             return False
         if self._find(sizes) or sizes.constants is not None:
             return True
-        recipe = self._places.recipe(sizes)
+        recipe = self._sources.recipe(sizes)
         if not recipe:
             return False
         # A node that reads the same values as the recipe is as good, whatever its operator.
@@ -327,7 +328,7 @@ class _SizeSharing:
             return found
         assert isinstance(wanted, Sizes)
         if wanted not in planned:
-            recipe = self._places.recipe(wanted)
+            recipe = self._sources.recipe(wanted)
             assert recipe is not None
             inputs = [self._make(each, planned) for each in recipe.inputs]
             planned[wanted] = new(recipe.op, *inputs, **recipe.attributes)

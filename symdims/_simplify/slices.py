@@ -1,46 +1,24 @@
-"""These rules drop a Slice or Pad that does nothing, merge Slices, and give them constant bounds."""
+"""These rules drop a Slice that does nothing, merge Slices, and give them constant bounds."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
-
 from symdims._algebra.expr import Dim, maximum, minimum
 from symdims._ops.layout import constant_axes
 from symdims._ops.slicing import Cut, cuts
 from symdims._ops.tensor import DataType
-from symdims._rewriter.context import RewriteContext, on, operand, optional_operand, producer, sole_user
-from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
+from symdims._rewriter.context import RewriteContext, on, operand
+from symdims._rewriter.matching import private_producer
+from symdims._rewriter.plan import END, Operand, Plan, Planned, ints, new
 from symdims._simplify.matching import are_numbers, holds_sizes
-
-END = 2**63 - 1
 
 
 def sliced(data: Operand, made: Sequence[Cut]) -> Planned:
     """Return a Slice with constant bounds."""
     axes, starts, ends, steps = map(list, zip(*made))
-    if set(steps) == {1}:
-        return new("Slice", data, starts=starts, ends=ends, axes=axes)
-    return new("Slice", data, starts=starts, ends=ends, axes=axes, steps=steps)
-
-
-def pad_amounts(context: RewriteContext, pad: ir.Node) -> Sequence[int] | None:
-    """Return the `pads` of a Pad of any opset, if they are constant."""
-    pads = optional_operand(pad, 1)
-    if pads is None:
-        return pad.attributes.get_ints("pads")
-    return context[pads].ints
-
-
-@on("Pad")
-def drop_empty_pad(context: RewriteContext) -> Plan | None:
-    """Rewrite `Pad(x, zeros) -> x`."""
-    amounts = pad_amounts(context, context.node)
-    if amounts is None or any(amounts):
-        return None
-    return context.replace(context.node.inputs[0])
+    return new("Slice", data, starts=starts, ends=ends, axes=axes, steps=None if set(steps) == {1} else steps)
 
 
 @on("Slice")
@@ -68,8 +46,8 @@ def simplify_slice(context: RewriteContext) -> Plan | None:
 @on("Slice")
 def merge_slices(context: RewriteContext) -> Plan | None:
     """Rewrite `x[a:b][:, c:d] -> x[a:b, c:d]`, for constant bounds on different axes."""
-    inner = producer(context.node.inputs[0], "Slice")
-    if not inner or not sole_user(inner.outputs[0]) or holds_sizes(context.result):
+    inner = private_producer(operand(context.node, 0), "Slice")
+    if not inner or holds_sizes(context.result):
         return None
     first = context.decode(cuts, inner)
     second = context.decode(cuts)
@@ -83,9 +61,8 @@ def merge_slices(context: RewriteContext) -> Plan | None:
 @on("Squeeze")
 def gather_single_slice(context: RewriteContext) -> Plan | None:
     """Rewrite `Squeeze(x[i:i + 1]) -> Gather(x, i)`."""
-    part = operand(context.node, 0)
-    inner = producer(part, "Slice")
-    if not inner or not sole_user(part) or holds_sizes(context.result):
+    inner = private_producer(operand(context.node, 0), "Slice")
+    if not inner or holds_sizes(context.result):
         return None
     made = context.decode(cuts, inner)
     axes = context.decode(constant_axes)
@@ -122,4 +99,4 @@ def constant_bound(context: RewriteContext, bound: Dim | None, length: Dim) -> i
     return None
 
 
-RULES = [drop_empty_pad, simplify_slice, merge_slices, gather_single_slice]
+RULES = [simplify_slice, merge_slices, gather_single_slice]

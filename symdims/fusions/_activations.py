@@ -9,16 +9,9 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from symdims._rewriter.context import RewriteContext, on, operand, operands, producer, sole_user
+from symdims._rewriter.matching import match_binary, match_with_scalar, next_node, operand_orders, scalar
 from symdims._rewriter.plan import Declined, Plan, new
-from symdims.fusions._matching import (
-    both_orders,
-    match_binary,
-    match_relu,
-    match_with_number,
-    match_with_scalar,
-    next_node,
-    scalar,
-)
+from symdims.fusions._matching import match_relu, match_with_number
 
 # The key (i, j) holds the coefficient of x**i * curve**j. The curve is the Erf, Tanh or Sigmoid.
 Polynomial = dict[tuple[int, int], float]
@@ -207,7 +200,7 @@ def _plan_hard_swish(context: RewriteContext, x: ir.Value, factor: ir.Value | No
     result = context.node.outputs[0]
     # The multiplication by x may also come after the division.
     mul = next_node(result, "Mul")
-    if factor is None and mul and (result, x) in both_orders(mul):
+    if factor is None and mul and (result, x) in operand_orders(mul):
         result = mul.outputs[0]
         factor = x
     if factor is x and context.allowed("HardSwish"):

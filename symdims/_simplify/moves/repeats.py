@@ -13,9 +13,9 @@ from symdims._ops.axis_maps import AxisMap, Factor, in_any_order, locate
 from symdims._ops.registry import OPERATORS, Trait
 from symdims._rewriter.clone_node import resized, with_size
 from symdims._rewriter.context import RewriteContext, on, operand, producer, sole_user
+from symdims._rewriter.matching import padded
 from symdims._rewriter.plan import Declined, Operand, Plan, new
 from symdims._rewriter.plan_builder import EXPAND_OPSET, PlanBuilder
-from symdims._simplify.matching import padded
 
 _OPS_WITH_AXIS_MAPS = [
     ".".join(key).lstrip(".")

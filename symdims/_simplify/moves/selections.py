@@ -22,8 +22,10 @@ from symdims._ops.axis_maps import AxisMap, Factor, FollowedFactor, factor_of, l
 from symdims._ops.slicing import Cut, cuts
 from symdims._rewriter.clone_node import resized, result_of, with_dims, with_size, work
 from symdims._rewriter.context import RewriteContext, on, operand, sole_user
+from symdims._rewriter.matching import axis_of
 from symdims._rewriter.plan import Declined, Operand, Plan, Planned, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
+from symdims._simplify.matching import are_numbers
 from symdims._simplify.slices import sliced
 
 # Each copied element must be outweighed by this much work. Then the copies cost next to nothing,
@@ -86,7 +88,7 @@ def _selections(context: RewriteContext, source: ir.Value) -> Iterator[Selection
         yield from _slice_selections(context, result)
         return
     dims = context.dims(result)
-    axis = node.attributes.get_int("axis", 0) % max(context[source].rank, 1)
+    axis = axis_of(node) % max(context[source].rank, 1)
     if node.op_type == "Split":
         start = total(context.dims(value)[axis] for value in node.outputs[: result.index()])
         size = dims[axis]
@@ -108,10 +110,10 @@ def _slice_selections(context: RewriteContext, result: ir.Value) -> Iterator[Sel
     node = context.node
     dims = context.dims(result)
     ranges = context.decode(cuts) or []
-    if all(isinstance(number, int) for cut in ranges for number in cut):
+    if all(map(are_numbers, ranges)):
         for cut in ranges:
             others = [other for other in ranges if other is not cut]
-            finish = partial(_slice_other_axes, others) if others else None
+            finish = partial(sliced, made=others) if others else None
             yield Selection(result, cut.axis, dims[cut.axis], partial(_take_range, cut), finish)
     elif len(ranges) == 1 and context[operand(node, 1)].dtype is ir.DataType.INT64:
 
@@ -129,10 +131,6 @@ def _take_range(cut: Cut, x: Operand, axis: int) -> Planned:
 
 def _take_indices(indices: Operand, x: Operand, axis: int) -> Planned:
     return new("Gather", x, indices, axis=axis)
-
-
-def _slice_other_axes(ranges: list[Cut], x: Operand) -> Planned:
-    return sliced(x, ranges)
 
 
 def _is_smaller(context: RewriteContext, count: Dim, size: Dim) -> bool:
@@ -245,7 +243,7 @@ def _may_be_out_of_range(context: RewriteContext) -> bool:
     node = context.node
     if node.op_type != "Gather":
         return False
-    size = context.dims(operand(node, 0))[node.attributes.get_int("axis", 0)]
+    size = context.dims(operand(node, 0))[axis_of(node)]
     indices = context[operand(node, 1)].ints
     nonempty = context.table.given(at_least(size, 1))
     if indices is None or nonempty is None:

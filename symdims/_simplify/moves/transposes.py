@@ -13,7 +13,7 @@ from symdims._ops.layout import permutation
 from symdims._ops.registry import kind
 from symdims._rewriter.clone_node import cloned, result_of
 from symdims._rewriter.context import RewriteContext, on, operand, producer
-from symdims._rewriter.permutations import inverse_perm, transposed
+from symdims._rewriter.permutations import composed_perm, inverse_perm, transposed
 from symdims._rewriter.plan import Operand, Plan, new
 
 _MAX_NODES = 256
@@ -124,7 +124,7 @@ class _TransposeRegion:
                 for user in value.consumers():
                     perm = self._perm_of(user)
                     if perm and self._in_same_graph(user):
-                        replacements[user.outputs[0]] = transposed(result, _compose(self._inverse, perm))
+                        replacements[user.outputs[0]] = transposed(result, composed_perm(self._inverse, perm))
         return Plan(replacements)
 
     def _try_to_add(self, node: ir.Node) -> None:
@@ -202,7 +202,7 @@ class _TransposeRegion:
         source = value.producer()
         perm = self._perm_of(source)
         if source and perm:
-            return transposed(operand(source, 0), _compose(perm, self._perm))
+            return transposed(operand(source, 0), composed_perm(perm, self._perm))
         return transposed(value, self._perm)
 
     def _tensors(self, node: ir.Node) -> list[ir.Value]:
@@ -229,8 +229,3 @@ class _TransposeRegion:
         if node and kind(node) == "Transpose":
             return self._context.decode(permutation, node)
         return None
-
-
-def _compose(first: list[int], second: list[int]) -> list[int]:
-    """Return the permutation of one Transpose that does the work of two in a row."""
-    return [first[axis] for axis in second]

@@ -17,8 +17,8 @@ from symdims._graph.walks import given_inputs, op_name
 from symdims._ops.attention import LAST_ATTENTION_KERNEL
 from symdims._ops.tensor import INTEGER_RANGES, DataType
 from symdims._rewriter.context import RewriteContext, operand, operands, optional_operand
+from symdims._rewriter.matching import are_positive, attributes_of, copy_node
 from symdims._rewriter.plan import Declined, Operand, ints, new
-from symdims._simplify.matching import are_positive, attributes_of, copy_node
 from symdims._transforms.opset.attention import attention, rotary_embedding
 from symdims._transforms.opset.einsum import einsum
 from symdims._transforms.opset.function_bodies import function_body

@@ -17,8 +17,8 @@ from symdims._graph.walks import is_used
 from symdims._ops.elementwise import is_inactive
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import RewriteContext, operand, optional_operand
+from symdims._rewriter.matching import attributes_of
 from symdims._rewriter.plan import Declined, Operand, Planned, ints, new
-from symdims._simplify.matching import attributes_of
 from symdims._transforms.opset.operands import dims_of
 from symdims._transforms.opset.schemas import default_of, schema_of
 

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from symdims._graph.walks import op_name
 from symdims._ops.slicing import cuts
 from symdims._rewriter.context import GraphFacts, operand, operands, optional_operand, producer
+from symdims._rewriter.matching import operand_orders
 from symdims._rewriter.value_ranges import RangeAnalysis
-from symdims.fusions._matching import both_orders
 
 _NORMS = ("LayerNormalization", "SimplifiedLayerNormalization", "RMSNormalization")
 _PROJECTION_BIASES = 3  # This is an input of MultiHeadAttention.
@@ -62,7 +62,7 @@ def _lengths(context: GraphFacts, value: ir.Value, heads: int) -> NDArray[Any]:
     if node.op_type == "MatMul":
         return _lengths_after_projection(context, node, heads)
     width = context.dims(value)[-1]
-    for varying, other in both_orders(node):
+    for varying, other in operand_orders(node):
         if (context[varying].shape or ())[-1:] != (width,) or context.stored(varying):
             continue
         if node.op_type == "Mul":

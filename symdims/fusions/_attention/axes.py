@@ -17,6 +17,8 @@ from symdims._algebra.expr import Dim, product
 from symdims._ops.layout import permutation
 from symdims._ops.registry import kind
 from symdims._rewriter.context import RewriteContext, operands, producer, sole_user
+from symdims._rewriter.matching import axis_of, match_binary, padded
+from symdims._rewriter.permutations import inverse_perm
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.plan_builder import in_stored_order
 from symdims._rewriter.value_ranges import uniform
@@ -43,7 +45,6 @@ from symdims.fusions._attention.matching import (
     readers_of_elements,
     softmax_axes,
 )
-from symdims.fusions._matching import both_orders
 
 
 def score_layouts(context: RewriteContext, match: AttentionMatch) -> dict[ir.Value, ScoreLayout]:
@@ -68,8 +69,7 @@ def _layout_after(context: RewriteContext, layout: ScoreLayout, value: ir.Value)
     assert node is not None
     dims = context.dims(value)
     if node.op_type not in LAYOUT_OPS:
-        added_axes = (1,) * (len(dims) - len(layout.dims))
-        return ScoreLayout(added_axes + layout.dims, layout.axes)
+        return ScoreLayout(padded(layout.dims, len(dims)), layout.axes)
     if node.op_type != "Transpose":
         context.require_equal(LARGER_MASK, (product(layout.dims), product(dims)))
         return ScoreLayout(dims, layout.axes)
@@ -77,7 +77,7 @@ def _layout_after(context: RewriteContext, layout: ScoreLayout, value: ir.Value)
     if perm is None:
         raise Declined("a Transpose does not fit the scores")
     dims = tuple(layout.dims[axis] for axis in perm)
-    inverse = tuple(dense(dims)[perm.index(axis)] for axis in sorted(perm))
+    inverse = tuple(dense(dims)[axis] for axis in inverse_perm(perm))
     return ScoreLayout(dims, layout.axes_in(inverse))
 
 
@@ -215,10 +215,10 @@ def find_source(context: RewriteContext, view: View, *, through_scales: bool = F
 
 def _as_scaled(context: RewriteContext, value: ir.Value) -> tuple[ir.Value, float] | None:
     """Describe `value` as another value times a positive constant."""
-    div = producer(value, "Div")
-    for other, constant in both_orders(div)[:1] or both_orders(producer(value, "Mul")):
+    quotients = match_binary(value, "Div")
+    for other, constant in quotients or match_binary(value, "Mul"):
         if None not in (context[constant].shape, context[other].shape) and context[constant].size == 1:
-            multiplier = constant_multiplier(context, constant, divides=div is not None)
+            multiplier = constant_multiplier(context, constant, divides=bool(quotients))
             if multiplier:
                 return other, multiplier
     return None
@@ -270,7 +270,7 @@ def _find_cache(context: RewriteContext, view: View) -> CacheConcat | None:
     concat = producer(present, "Concat")
     if concat is None or concat.graph is not context.node.graph or not present.is_graph_output():
         return None
-    if len(concat.inputs) != 2 or concat.attributes.get_int("axis") not in (2, -2):
+    if len(concat.inputs) != 2 or axis_of(concat) not in (2, -2):
         return None
     past, new = operands(concat)
     if any(context[each].shape is None for each in (past, new, present)) or 0 in context.dims(new):

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import Any
-
 import numpy as np
 
 from symdims._algebra.condition import at_least
@@ -13,8 +10,10 @@ from symdims._inference.table import SymbolSource
 from symdims._ops.attention import LAST_ATTENTION_KERNEL
 from symdims._ops.tensor import DataType
 from symdims._ort.targets import KERNEL_FLOATS
+from symdims._rewriter.clone_node import cloned
 from symdims._rewriter.context import RewriteContext, on, operand, optional_operand, producer, sole_user
-from symdims._rewriter.plan import Declined, Plan, new
+from symdims._rewriter.matching import known_rank
+from symdims._rewriter.plan import Declined, Operand, Plan
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._rewriter.views import size_of
 from symdims.fusions._attention.axes import as_stored, find_caches, find_outputs, find_source, ungrouped
@@ -176,7 +175,7 @@ def take_projection_biases(context: RewriteContext) -> Plan | None:
     biases = []
     for index in range(_BIAS_INPUT):
         value = optional_operand(node, index)
-        if value is None or len(context[value].shape or ()) != 3 or sole_user(value) is not node:
+        if value is None or known_rank(context[value]) != 3 or sole_user(value) is not node:
             return None
         parts = without_bias(context, value)
         if parts is None:
@@ -187,6 +186,5 @@ def take_projection_biases(context: RewriteContext) -> Plan | None:
             return None
         projections.append(projection)
         biases.append(array)
-    attributes: dict[str, Any] = dict(node.attributes)
-    fused = new(MULTI_HEAD, *projections, np.concatenate(biases), *node.inputs[_BIAS_INPUT + 1 :], **attributes)
-    return context.replace(replace(fused, clone_of=node))
+    inputs: list[Operand | None] = [*projections, np.concatenate(biases), *node.inputs[_BIAS_INPUT + 1 :]]
+    return context.replace(cloned(node, inputs, ()))

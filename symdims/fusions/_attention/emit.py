@@ -9,14 +9,13 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._rewriter.context import GraphFacts
-from symdims._rewriter.plan import Declined, Operand, Plan, Planned, new
+from symdims._rewriter.plan import END, Declined, Operand, Plan, Planned, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._rewriter.views import Layout, View, composed, dense, divided, is_in_order, size_of
 from symdims.fusions._attention.bias import AttentionBias
 from symdims.fusions._attention.block import BATCH, HEAD_SIZE, AttentionBlock, heads_swapped, is_packed
 
 MULTI_HEAD = "com.microsoft.MultiHeadAttention"
-_END = 2**63 - 1
 
 
 class PlannedView(NamedTuple):
@@ -229,7 +228,7 @@ class AttentionPlanner:
         batch, heads, queries, width = block.output_dims
         rows = self._by_position(output)
         weighted = new("Slice", rows, starts=[0], ends=[-1], axes=[3], dims=(batch, queries, heads, width - 1))
-        total = new("Slice", rows, starts=[-1], ends=[_END], axes=[3], dims=(batch, queries, heads, 1))
+        total = new("Slice", rows, starts=[-1], ends=[END], axes=[3], dims=(batch, queries, heads, 1))
         is_positive = builder.broadcast("Greater", total, block.constant(0))
         divisor = builder.broadcast("Where", is_positive, total, block.constant(1))
         return PlannedView(builder.broadcast("Div", weighted, divisor), _packed_axes(batch, heads, queries, width - 1))

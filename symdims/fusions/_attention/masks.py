@@ -26,7 +26,8 @@ import onnx_ir as ir
 from symdims._graph.walks import given_inputs, reachable
 from symdims._ops import MOVES
 from symdims._ops.tensor import INTEGER_RANGES, DataType
-from symdims._rewriter.context import GraphFacts, operand, operands, producer
+from symdims._rewriter.context import GraphFacts, input_of, operand, operands, producer
+from symdims._rewriter.matching import match_binary, operand_orders
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.value_ranges import (
     MAX_MASK_ELEMENTS,
@@ -38,7 +39,6 @@ from symdims._rewriter.value_ranges import (
     uniform,
 )
 from symdims.fusions._attention.block import WEIGHTS_CHANGED, AttentionBlock, ScoreOp, total_multiplier
-from symdims.fusions._matching import both_orders
 
 ABSORBING = -1e30  # Adding a score to this float32 leaves it as it is.
 OUTWEIGHED = -6e4  # Beside any unmasked score, this gets no weight.
@@ -288,7 +288,7 @@ def _largest_unabsorbing(context: GraphFacts, mask: ir.Value, depth: int = 16) -
 
     depth -= 1
     if node.op_type == "Mul":  # This is `(1 - keep) * lowest`, or a mask that is switched off in places.
-        for factor, switch in both_orders(node):
+        for factor, switch in operand_orders(node):
             is_lowest = (uniform(context, factor) or 0) < _NEAR_LOWEST
             if _is_coarse(context, switch) and (is_lowest or range_of_mask(context, switch) == ZERO_TO_ONE):
                 return _largest_unabsorbing(context, factor, depth)
@@ -311,10 +311,9 @@ def _parts_of_mask(context: GraphFacts, node: ir.Node) -> list[ir.Value]:
         return inputs[:1]
     # Only the zeros of `x` are left by `x.masked_fill(x != 0, -100)`.
     condition, if_true, if_false = inputs
-    cast = producer(condition, "Cast")
-    if cast and cast.inputs[0] is if_false:
+    if input_of(condition, "Cast") is if_false:
         return [if_true]
-    for tested, zero in both_orders(producer(condition, "Equal")):
+    for tested, zero in match_binary(condition, "Equal"):
         if tested is if_true and uniform(context, zero) == 0:
             return [if_false]
     return [if_true, if_false]
@@ -326,5 +325,12 @@ def _is_coarse(context: GraphFacts, value: ir.Value) -> bool:
         value = operand(node, 0)
         if context[value].dtype in INTEGER_RANGES:
             return True
-    sub = producer(value, "Sub")
-    return sub is not None and uniform(context, operand(sub, 0)) == 1
+    return complemented(context, value) is not None
+
+
+def complemented(context: GraphFacts, value: ir.Value) -> ir.Value | None:
+    """Return `x` if `value` is `1 - x`."""
+    for one, x in match_binary(value, "Sub"):
+        if uniform(context, one) == 1:
+            return x
+    return None

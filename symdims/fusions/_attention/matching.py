@@ -15,10 +15,10 @@ import onnx_ir as ir
 from symdims._graph.walks import op_name
 from symdims._ops import ELEMENTWISE, KEEP_ORDER, MOVES, VARIADIC
 from symdims._ops.elementwise import is_inactive
-from symdims._ops.layout import constant_axes
 from symdims._ops.registry import kind
 from symdims._ops.slicing import cuts
 from symdims._rewriter.context import RewriteContext, operand, operands, optional_operand, producer
+from symdims._rewriter.matching import axis_of, known_rank, reduced_axes
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.value_ranges import uniform
 from symdims._rewriter.views import MAX_STEPS
@@ -221,7 +221,7 @@ def _is_weight_matrix(context: RewriteContext, value: ir.Value) -> bool:
     while node := producer(value, "Identity", "Transpose", "Cast", "DequantizeLinear"):
         value = operand(node, 0)
     is_stored = value.is_initializer() or producer(value, "Constant") is not None
-    return is_stored and len(context[value].shape or ()) == 2
+    return is_stored and known_rank(context[value]) == 2
 
 
 def _labelled_matmul(context: RewriteContext, node: ir.Node) -> LabelledMatMul:
@@ -295,7 +295,7 @@ def _drops_sink(context: RewriteContext, nodes: list[ir.Node], concat: ir.Node, 
     if kind(slicing) != "Slice" or len(concat.inputs) != 2 or _is_rearranged(nodes, concat, slicing):
         return False
     last = context.result.rank - 1
-    if concat.attributes.get_int("axis") not in (-1, last) or softmax_axes(context) != [last]:
+    if axis_of(concat) not in (-1, last) or softmax_axes(context) != [last]:
         return False
     made = context.decode(cuts, slicing)
     if not made or any(cut.start != 0 or cut.step != 1 for cut in made):
@@ -357,8 +357,7 @@ def _row_reduction(context: RewriteContext, op_type: str, rows: ir.Value, reduce
     node = producer(reduced, op_type)
     if node is None or node.inputs[0] is not rows or not node.attributes.get_int("keepdims", 1):
         return None
-    axes = sorted(axis % context[rows].rank for axis in context.decode(constant_axes, node) or ())
-    return node if axes == softmax_axes(context) else None
+    return node if list(reduced_axes(context, node)) == softmax_axes(context) else None
 
 
 def _is_rearranged(nodes: list[ir.Node], first: ir.Node, last: ir.Node) -> bool:

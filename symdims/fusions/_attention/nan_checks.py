@@ -131,12 +131,12 @@ def _makes_nan(context: GraphFacts, node: ir.Node) -> bool:
     if op in ("Div", "Mod", "Reciprocal"):
         return _may_be_zero(context, operand(node, len(node.inputs) - 1))
     if op == "Log":
-        return _sign(context, operand(node, 0)) < Sign.POSITIVE
+        return sign_of(context.inferred, operand(node, 0)) < Sign.POSITIVE
     if op == "Sqrt":
-        return _sign(context, operand(node, 0)) < Sign.NOT_NEGATIVE
+        return sign_of(context.inferred, operand(node, 0)) < Sign.NOT_NEGATIVE
     if op == "Pow":
         exponent = context[operand(node, 1)].fill
-        base = _sign(context, operand(node, 0))
+        base = sign_of(context.inferred, operand(node, 0))
         if not isinstance(exponent, int | float) or exponent < 0:
             return base < Sign.POSITIVE
         return exponent % 1 != 0 and base < Sign.NOT_NEGATIVE
@@ -153,8 +153,4 @@ def _may_be_zero(context: GraphFacts, value: ir.Value) -> bool:
     array = context.array(value, _MAX_ELEMENTS)
     if array is not None:
         return not array.all()
-    return _sign(context, value) < Sign.POSITIVE
-
-
-def _sign(context: GraphFacts, value: ir.Value) -> Sign:
-    return sign_of(context.inferred, value)
+    return sign_of(context.inferred, value) < Sign.POSITIVE

@@ -7,20 +7,20 @@ The kernel adds `mask_filter_value` to the scores where that mask is 0, so no te
 from __future__ import annotations
 
 import math
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from symdims._ops import MOVES
 from symdims._ops.tensor import INTEGER_RANGES, DataType
-from symdims._rewriter.context import GraphFacts, RewriteContext, input_of, on, operand, optional_operand, producer
+from symdims._rewriter.clone_node import cloned
+from symdims._rewriter.context import GraphFacts, RewriteContext, input_of, on, operand, optional_operand
+from symdims._rewriter.matching import known_rank, match_binary
 from symdims._rewriter.plan import Operand, Plan, new
 from symdims._rewriter.value_ranges import as_two_valued, uniform
 from symdims.fusions._attention.emit import MULTI_HEAD
-from symdims.fusions._attention.masks import ABSORBING
-from symdims.fusions._matching import both_orders
+from symdims.fusions._attention.masks import ABSORBING, complemented
 
 _KEY_MASK, _BIAS = 4, 5  # These are inputs of MultiHeadAttention.
 
@@ -49,7 +49,7 @@ def use_key_padding_mask(context: RewriteContext) -> Plan | None:
     if bias.graph is not node.graph:
         return None  # Each subgraph would compute the mask again.
     query, key = operand(node, 0), optional_operand(node, 1)
-    if key is None or len(context[query].shape or ()) != 3 or len(context[key].shape or ()) not in (3, 4):
+    if key is None or known_rank(context[query]) != 3 or known_rank(context[key]) not in (3, 4):
         return None
     batch, length, _ = context.dims(query)
     # ONNX Runtime 1.20 misreads the mask unless there are as many queries as keys.
@@ -62,11 +62,10 @@ def use_key_padding_mask(context: RewriteContext) -> Plan | None:
     inputs: list[Operand | None] = list(node.inputs[:_KEY_MASK])
     if mask.key_factor is not None:
         # The kernel adds the keys' bias after the factor. That leaves a row's keys equal, which is enough.
-        further_axes = list(range(2, len(context.dims(key))))
+        further_axes = list(range(2, context[key].rank))
         inputs[1] = new("Mul", key, new("Unsqueeze", mask.key_factor, axes=further_axes))
-    attributes: dict[str, Any] = {**node.attributes, "mask_filter_value": mask.fill}
-    fused = new(MULTI_HEAD, *inputs, new("Cast", mask.is_kept, to=DataType.INT32.value), **attributes)
-    return context.replace(replace(fused, clone_of=node))
+    inputs.append(new("Cast", mask.is_kept, to=DataType.INT32.value))
+    return context.replace(cloned(node, inputs, (), {"mask_filter_value": mask.fill}))
 
 
 def _of_condition(context: GraphFacts, bias: ir.Value) -> _KeyMask | None:
@@ -86,7 +85,7 @@ def _of_integers(context: GraphFacts, bias: ir.Value) -> _KeyMask | None:
     Only the keys with the row's highest bias get weight. If that bias is not 0, it absorbs their
     scores, so that they get equal weights, as equal keys do. If it is infinite, the row is NaN.
     """
-    for factor, multiple in both_orders(producer(bias, "Mul")):
+    for factor, multiple in match_binary(bias, "Mul"):
         fill = uniform(context, factor)
         if fill is not None and -math.inf < fill <= ABSORBING and _holds_whole_numbers(context, multiple):
             by_key = new("Squeeze", bias, axes=[1, 2])
@@ -104,5 +103,5 @@ def _holds_whole_numbers(context: GraphFacts, value: ir.Value) -> bool:
     source = input_of(value, *MOVES, "Cast")
     if source is not None:
         return _holds_whole_numbers(context, source)
-    sub = producer(value, "Sub")
-    return sub is not None and uniform(context, operand(sub, 0)) == 1 and _holds_whole_numbers(context, operand(sub, 1))
+    keep = complemented(context, value)
+    return keep is not None and _holds_whole_numbers(context, keep)

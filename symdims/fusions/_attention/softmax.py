@@ -13,13 +13,12 @@ import math
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
-from symdims._ops.layout import constant_axes
 from symdims._ort.targets import KERNEL_FLOATS
 from symdims._rewriter.context import RewriteContext, on, operands, producer
+from symdims._rewriter.matching import match_binary, reduced_axes, reduced_dims
 from symdims._rewriter.plan import Plan, new
 from symdims._rewriter.value_ranges import uniform
 from symdims._rewriter.views import Layout, View, broadcast_layout, composed, dense, joined, traced
-from symdims.fusions._matching import both_orders
 
 
 @on("Div")
@@ -52,16 +51,15 @@ def _reduced_axis(context: RewriteContext, op_type: str, statistic: ir.Value, x:
     if 0 in dims or len(statistic_dims) > len(dims) or context.unproved_broadcast(statistic_dims, dims):
         return None
     *_, reduced = traced(context, View(statistic, broadcast_layout(statistic_dims, dims)))
-    floor = producer(reduced.source, "Max")
-    if floor and len(floor.inputs) == 2 and op_type == "ReduceMax":
-        for lowest, rest in both_orders(floor):
+    if op_type == "ReduceMax":
+        for lowest, rest in match_binary(reduced.source, "Max"):
             if uniform(context, lowest) == -math.inf and context.same_dims(rest, reduced.source):
                 *_, reduced = traced(context, View(rest, reduced.axes))
                 break
     node = producer(reduced.source, op_type)
     if node is None:
         return None
-    axes = context.decode(constant_axes, node) or ()
+    axes = reduced_axes(context, node)
     for rows in traced(context, View(x, dense(dims))):
         if rows.source is node.inputs[0] and len(axes) == 1:
             return _axis_of_rows(context.dims(rows.source), axes[0], rows.axes, reduced.axes)
@@ -73,11 +71,7 @@ def _axis_of_rows(stored: tuple[Dim, ...], axis: int, x_axes: Layout, statistic_
 
     Return None unless `statistic_axes` view the result so that it lines up with that view.
     """
-    if not stored:
-        return None
-    axis %= len(stored)
-    kept = list(stored)
-    kept[axis] = 1
+    kept = reduced_dims(stored, [axis], keepdims=True)
     if composed(x_axes, broadcast_layout(kept, stored)) != tuple(joined([each]) for each in statistic_axes):
         return None
     return max((index for index, each in enumerate(x_axes) if each == dense(stored)[axis]), default=None)

@@ -9,9 +9,10 @@ import onnx_ir as ir
 
 from symdims._ops import RESHAPES
 from symdims._rewriter.context import RewriteContext, on
+from symdims._rewriter.matching import are_positive, known_rank, next_node, operand_orders
 from symdims._rewriter.permutations import inverse_perm, transposed
 from symdims._rewriter.plan import Declined, Operand, Plan, new
-from symdims.fusions._matching import both_orders, next_node, numpy_dtype
+from symdims.fusions._matching import numpy_dtype
 from symdims.fusions._norms.patterns import CHANNEL_NORMS, Normalization, match_normalization
 
 # In every arithmetic form of a norm, one of these computes an input of the last node.
@@ -110,8 +111,7 @@ def _fuse_norm(context: RewriteContext, centered: bool) -> Plan | None:
 
 def _other_axes(context: RewriteContext, norm: Normalization) -> list[int]:
     """Return the axes that are not normalized."""
-    dims = context[norm.x].shape or ()
-    return [axis for axis in range(len(dims)) if axis not in norm.axes]
+    return [axis for axis in range(known_rank(context[norm.x])) if axis not in norm.axes]
 
 
 def _group_axis(context: RewriteContext, norm: Normalization) -> int | None:
@@ -127,9 +127,8 @@ def _group_axis(context: RewriteContext, norm: Normalization) -> int | None:
 
 
 def _require_nonempty(context: RewriteContext, norm: Normalization) -> None:
-    for axis in norm.axes:
-        if not context.table.at_least(context[norm.x].dims[axis], 1):
-            raise Declined("a normalized axis may be empty")
+    if not are_positive(context, [context[norm.x].dims[axis] for axis in norm.axes]):
+        raise Declined("a normalized axis may be empty")
 
 
 def _absorb_following_nodes(context: RewriteContext, norm: Normalization) -> None:
@@ -147,7 +146,7 @@ def _absorb_following_nodes(context: RewriteContext, norm: Normalization) -> Non
 def _absorb_weight(context: RewriteContext, norm: Normalization, op: str) -> ir.Value | None:
     """If only `op(result, weight)` reads the result, extend `norm` over it and return the weight."""
     node = next_node(norm.result, op)
-    for x, weight in both_orders(node):
+    for x, weight in operand_orders(node):
         if node and x is norm.result and weight is not x and _is_weight(context, weight, norm):
             norm.result = node.outputs[0]
             return weight

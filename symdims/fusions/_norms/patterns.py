@@ -15,17 +15,17 @@ import onnx_ir as ir
 from symdims._algebra.expr import product
 from symdims._graph.walks import is_used
 from symdims._ops import RESHAPES
-from symdims._ops.layout import constant_axes
 from symdims._rewriter.context import RewriteContext, input_of, operand, producer
-from symdims.fusions._matching import (
-    both_orders,
+from symdims._rewriter.matching import (
     match_binary,
-    match_relu,
-    match_with_number,
     match_with_scalar,
     next_node,
+    operand_orders,
+    reduced_axes,
+    reduced_dims,
     scalar,
 )
+from symdims.fusions._matching import match_relu, match_with_number
 
 DEFAULT_EPSILON = 1e-5
 CHANNEL_NORMS = ("BatchNormalization", "InstanceNormalization")
@@ -115,7 +115,7 @@ def _match_factors(context: RewriteContext, value: ir.Value) -> Iterator[tuple[D
 def _match_multiplied_out(context: RewriteContext) -> Normalization | None:
     """Match TensorFlow's `x*factor + (shift - mean(x)*factor)`, where `factor = scale / deviation`."""
     result = context.node.outputs[0]
-    for scaled, offset in both_orders(context.node):
+    for scaled, offset in operand_orders(context.node):
         for x, factor in match_binary(scaled, "Mul"):
             for mean, shift in _match_offsets(offset, factor):
                 for (source, axes, epsilon, centered), scale in _match_factors(context, factor):
@@ -236,7 +236,7 @@ def _match_mean(context: RewriteContext, value: ir.Value, keepdims: bool = True)
     dims = context[x].shape
     if not dims:
         return None
-    axes = _reduced_axes(context, node)
+    axes = reduced_axes(context, node)
     count = product(dims[axis] for axis in axes) if node.op_type in _SUMS else 1
     if not axes or not isinstance(count, int):
         return None
@@ -244,13 +244,7 @@ def _match_mean(context: RewriteContext, value: ir.Value, keepdims: bool = True)
         return None
 
     # A Reshape may follow the reduction, so the shape decides, and not the `keepdims` attribute.
-    expected_dims = []
-    for axis, dim in enumerate(dims):
-        if axis not in axes:
-            expected_dims.append(dim)
-        elif keepdims:
-            expected_dims.append(1)
-    if not context.same_dims(value, expected_dims):
+    if not context.same_dims(value, reduced_dims(dims, axes, keepdims)):
         return None
 
     if in_double:
@@ -261,15 +255,6 @@ def _match_mean(context: RewriteContext, value: ir.Value, keepdims: bool = True)
     if base:
         return Mean(base, axes, 2)
     return Mean(x, axes, 1)
-
-
-def _reduced_axes(context: RewriteContext, node: ir.Node) -> ReducedAxes:
-    """Return the axes that a reduction names, or none if they are not constant."""
-    rank = context[operand(node, 0)].rank
-    if node.op_type == "GlobalAveragePool":
-        return tuple(range(2, rank))
-    axes = context.decode(constant_axes, node) or ()
-    return tuple(sorted({axis % rank for axis in axes}))
 
 
 def _is_mean_of(
@@ -331,7 +316,7 @@ def _zeroes_constant_rows(
         node = producer(value, op)
         if node is None or node.inputs[0] is not x:
             return False
-        return _reduced_axes(context, node) == axes and context.same_dims(value, mean)
+        return reduced_axes(context, node) == axes and context.same_dims(value, mean)
 
     for is_constant, is_finite in match_binary(where.inputs[0], "And"):
         for low, high in match_binary(is_constant, "Equal"):

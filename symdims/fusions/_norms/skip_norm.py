@@ -9,9 +9,10 @@ from symdims._graph.walks import is_used, op_name
 from symdims._ort.skip_norms import SUM_BROADCASTS_OPSET, is_quantized
 from symdims._ort.targets import SKIP_LAYER_NORM, SKIP_RMS_NORM
 from symdims._rewriter.context import RewriteContext, on, operand, optional_operand, producer, sole_user
+from symdims._rewriter.matching import ValuePair
 from symdims._rewriter.plan import Declined, Operand, Plan, new
 from symdims._rewriter.plan_builder import EXPAND_OPSET
-from symdims.fusions._matching import ValuePair, without_bias
+from symdims.fusions._matching import without_bias
 from symdims.fusions._norms.norm import norm_operator, squeeze_weight
 from symdims.fusions._norms.patterns import DEFAULT_EPSILON
 

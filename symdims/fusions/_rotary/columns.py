@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from symdims._ops import KEEP_ORDER, REPEATS
 from symdims._ops.slicing import cuts
 from symdims._rewriter.context import RewriteContext, operand, producer
+from symdims._rewriter.matching import axis_of
 
 _TRACED_OPS = (*KEEP_ORDER, *REPEATS, "Neg", "Concat", "Slice", "Split", "Gather")
 _MAX_COLUMNS = 4096
@@ -78,7 +79,7 @@ def negative_axis(context: RewriteContext, node: ir.Node) -> int | None:
     dims = context[operand(node, 0)].shape
     if not dims:
         return None
-    return node.attributes.get_int("axis", 0) % len(dims) - len(dims)
+    return axis_of(node) % len(dims) - len(dims)
 
 
 def split_pairs(array: Array, interleaved: bool) -> tuple[Array, Array]:

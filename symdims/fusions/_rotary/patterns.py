@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from symdims._ops import KEEP_ORDER
 from symdims._rewriter.context import RewriteContext, input_of, operand, operands
-from symdims.fusions._matching import ValuePair, match_binary, next_node
+from symdims._rewriter.matching import ValuePair, match_binary, next_node
 from symdims.fusions._rotary.columns import (
     ColumnMap,
     earlier_values,

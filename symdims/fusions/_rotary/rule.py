@@ -9,6 +9,7 @@ import numpy as np
 from symdims._ops import KEEP_ORDER
 from symdims._ops.layout import permutation
 from symdims._rewriter.context import RewriteContext, on, operand, producer
+from symdims._rewriter.matching import padded
 from symdims._rewriter.permutations import inverse_perm, transposed
 from symdims._rewriter.plan import Declined, Operand, Plan, Planned, ints, new
 from symdims.fusions._matching import numpy_dtype
@@ -74,8 +75,8 @@ def _choose_layout(context: RewriteContext, rotation: Rotation) -> RotaryLayout:
     rank = len(dims)
     if rank not in _AXIS_CHOICES or max(len(cos), len(sin)) > rank:
         raise Declined("the rank is not 2, 3 or 4")
-    cos = (1,) * (rank - len(cos)) + cos
-    sin = (1,) * (rank - len(sin)) + sin
+    cos = padded(cos, rank)
+    sin = padded(sin, rank)
     context.require_equal("cos and sin may differ in shape", *zip(cos, sin))
     unproved = context.unproved_broadcast(cos[:-1], dims[:-1])
     width = rotation.width if rotation.full_width_tables else rotation.width // 2

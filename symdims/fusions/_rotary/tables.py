@@ -13,6 +13,7 @@ from symdims._ops import ELEMENTWISE, KEEP_ORDER
 from symdims._ops.layout import permutation
 from symdims._ops.slicing import cuts
 from symdims._rewriter.context import RewriteContext, operand, operands, producer
+from symdims._rewriter.matching import copy_node
 from symdims._rewriter.plan import Operand, new
 from symdims._rewriter.plan_builder import added_ones
 from symdims.fusions._rotary.columns import ColumnMap, earlier_values, negative_axis, split_pairs, trace_columns
@@ -133,8 +134,7 @@ def _rebuild_at_half_width(context: RewriteContext, value: ir.Value, interleaved
         if half is None:
             return None
         halves.append(half)
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    return new(node.op_type, *halves, *node.inputs[len(halves) :], **attributes)
+    return copy_node(node, *halves, *node.inputs[len(halves) :])
 
 
 def _before_repeat(context: RewriteContext, value: ir.Value, interleaved: bool) -> Operand | None:
