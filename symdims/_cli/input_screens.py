@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from symdims._cli.screens import bounded, first_rows, node_text, short, type_text, uncounted
-from symdims._cli.terminal import Field, Screen
+from symdims._cli.terminal import Field, Rows, Screen, ScreenPart
 from symdims._cost.units import in_bytes
 from symdims._report.records import Failure, InputCheck, NodeOperand, Parting, Port, SizeStep
 from symdims._verify.result import at_sizes
 
+_MAX_LINES = 8
 _MAX_STEPS = 6
 
 
 def input_checks(checks: Sequence[InputCheck]) -> Screen:
-    fields: list[Field] = []
+    fields: list[ScreenPart] = []
     for number, check in enumerate(checks):
+        if number:
+            fields.append(Rows([[""]], indent=0))
         label = "Input" if len(checks) == 1 else f"Feed {number}"
         if check.failure is not None:
             fields.append(Field(label, f"fails {at_sizes(check.sizes)}", "red"))
@@ -36,7 +39,7 @@ def failure_fields(failure: Failure) -> list[Field]:
         fields.append(Field("Error", failure.reason))
     fields += _labelled("Takes", [_operand(each) for each in failure.operands])
     if failure.parting is not None:
-        fields += _labelled("Because", list(_parting(failure.parting)))
+        fields += _labelled("Because", list(_parting(failure.parting)), limit=None)
     fields += _labelled("Needs", failure.conditions)
     if failure.nearest:
         fields.append(Field("Try", failure.nearest))
@@ -56,9 +59,9 @@ def _results(check: InputCheck) -> list[Field]:
     return fields
 
 
-def _labelled(label: str, texts: Sequence[str]) -> list[Field]:
+def _labelled(label: str, texts: Sequence[str], limit: int | None = _MAX_LINES) -> list[Field]:
     """Give each text a line, and only the first the label."""
-    rows = first_rows([[text] for text in texts])
+    rows = first_rows([[text] for text in texts], limit)
     return [Field("" if index else label, text) for index, (text,) in enumerate(rows)]
 
 
@@ -74,22 +77,21 @@ def _operand(operand: NodeOperand) -> str:
 
 
 def _parting(parting: Parting) -> Iterator[str]:
-    if parting.shared:
-        yield _steps(parting.shared)
-    for steps in filter(None, (parting.first, parting.second)):
-        if parting.shared:
-            yield f"on one path, {_steps(steps)}"
-        else:
-            yield _steps(steps)
-    if parting.shared and bool(parting.first) != bool(parting.second):
+    """Yield a line for each step of the two sizes: first those that they share, and then each path."""
+    yield from _steps(parting.shared)
+    paths = [steps for steps in (parting.first, parting.second) if steps]
+    for lead, steps in zip(("on one path,", "on the other,"), paths):
+        yield lead
+        yield from (f"  {text}" for text in _steps(steps))
+    if parting.shared and len(paths) == 1:
         yield f"on the other, it stays {parting.shared[-1].size}"
 
 
-def _steps(steps: Sequence[SizeStep]) -> str:
+def _steps(steps: Sequence[SizeStep]) -> list[str]:
     texts = list(map(_step, steps))
     if len(texts) > _MAX_STEPS:
-        texts[2:-3] = ["..."]
-    return ", then ".join(texts)
+        texts[2:-3] = [f"... {len(texts[2:-3])} more steps ..."]
+    return texts
 
 
 def _step(step: SizeStep) -> str:

@@ -22,6 +22,7 @@ _MAX_NAME = 44
 _MAX_FORMULA = 200
 _BROADCAST = re.compile(r"Max\((.+)\)\*Min\(\1, 1\)")
 _BROADCAST_LEGEND = "(Max(a, b)*Min(a, b, 1) is a broadcast with b: whichever of them is not 1)"
+_GENERATED_NAME = re.compile(r"unk__\d+|.+_dim_\d+")
 _KEPT_APART = "Sum"  # We emit a Sum to prevent a fusion, so it does not count as one.
 
 
@@ -53,7 +54,7 @@ def inspection(name: str, report: Report) -> Screen:
         *_section(heaviest_title, _heaviest(report)),
         *_section(fusions_title, _one_column([_fusions(report), *_notes(report)])),
         *_section("Near misses", _near_misses(report), limit=None),
-        *_section("Work that a flag could save", _hints(report)),
+        *_section("Work that a flag could save (at typical sizes)", _hints(report)),
         *_section("Streaming", _streamable(report)),
         *_section("Fixed axes that could be freed", _freeable(report), limit=None),
     ]
@@ -67,8 +68,7 @@ def summary(name: str, report: Report) -> Screen:
     for label, problems in ("Conflict", report.conflicts), ("Rule failed", report.rule_failures):
         for problem in problems[:_MAX_EXAMPLES]:
             fields.append(Field(label, f"{node_text(problem.node)}: {problem.message}"))
-    on_total = report.streaming.constraints if report.streaming else ()
-    needs = [each.condition for each in report.constraints if each.condition not in on_total]
+    needs = list(_needs(report))
     if needs:
         fields.append(Field("Needs", some(needs, _MAX_ROWS, "; ")))
     for text in _baked_dims(report):
@@ -102,12 +102,29 @@ def summary(name: str, report: Report) -> Screen:
     return fields
 
 
+def _needs(report: Report) -> Iterator[str]:
+    """Yield the constraints as they are for a first input that is not empty, as it always is in real use.
+
+    Another input may well be empty, as a cache is at first.
+    """
+    on_total = report.streaming.constraints if report.streaming else ()
+    first_shape = report.inputs[0].shape if report.inputs else None
+    always_true = {f"{dim} >= 1" for dim in first_shape or ()}
+    never_true = {f"{dim} == 0" for dim in first_shape or ()}
+    for constraint in report.constraints:
+        options = constraint.condition.split(" or ")
+        if constraint.condition in on_total or not always_true.isdisjoint(options):
+            continue
+        possible = [option for option in options if option not in never_true]
+        yield " or ".join(possible or options)
+
+
 def remarks(report: Report) -> list[str]:
     """Return the notes and the advice of these screens, for the page."""
     texts = [*_baked_dims(report), *_notes(report)]
-    for check in report.input_checks:
-        if check.failure is not None:
-            texts.append(f"Your input fails {at_sizes(check.sizes)}: {check.failure}")
+    failed = [(number, check) for number, check in enumerate(report.input_checks) if check.failure is not None]
+    for number, check in failed[1:]:  # The top of the page tells of the first.
+        texts.append(f"Feed {number} fails {at_sizes(check.sizes)}: {check.failure}")
     if report.fit is not None:
         sizes = ", ".join(f"{name}={size}" for name, size in report.fit.sizes.items())
         how = "measured" if report.fit.measured else "extrapolated"
@@ -188,6 +205,8 @@ def verdict(report: Report) -> list[Field]:
 
 def explanation(text: str) -> Screen:
     title, *lines = text.split("\n")
+    if _BROADCAST.search(text):
+        lines.append(f"  {_BROADCAST_LEGEND}")
     return [heading(title, "bold"), Rows(_one_column(lines), indent=0)]
 
 
@@ -253,8 +272,12 @@ def uncounted(cost: Cost) -> str:
 
 
 def _heaviest(report: Report) -> Iterator[Row]:
-    for each in report.heaviest[:_MAX_EXAMPLES]:
-        text = f"{each.share:4.0%}  {node_text(each.node)}"
+    heaviest = report.heaviest[:_MAX_EXAMPLES]
+    short_names = [node_text(each.node) for each in heaviest]
+    for each, name in zip(heaviest, short_names):
+        if short_names.count(name) > 1:
+            name = str(each.node)
+        text = f"{each.share:4.0%}  {name}"
         if each.count > 1:
             text += f" and {each.count - 1} like it"
         yield [text]
@@ -316,9 +339,12 @@ def _assumptions(report: Report) -> Iterator[Row]:
 
 
 def _equivalences(report: Report) -> Iterator[Row]:
+    """Leave out the names that an exporter made up for the axes of results, since no caller knows them."""
+    input_dims = {dim for port in report.inputs for dim in port.shape or ()}
     groups: dict[int | str, list[str]] = {}
     for name, representative in report.equivalences.items():
-        groups.setdefault(representative, []).append(name)
+        if name in input_dims or not _GENERATED_NAME.fullmatch(name):
+            groups.setdefault(representative, []).append(name)
     for representative, names in groups.items():
         yield [f"{_some_names(names, _MAX_EXAMPLES - 1)} = {representative}"]
 
@@ -420,7 +446,7 @@ def _hints(report: Report) -> Iterator[Row]:
 
 
 def _saving(hint: Hint) -> str:
-    return f"{hint.condition} {hint.share:.0%} of the multiply-adds at a length of 128"
+    return f"{hint.condition} {hint.share:.0%} of the multiply-adds"
 
 
 def _streamable(report: Report) -> Iterator[Row]:

@@ -9,7 +9,8 @@ from rich.cells import cell_len
 
 # The best first: after a clause; then after an item, or before an alternative or a shape.
 _GOOD_BREAKS = [re.compile(pattern) for pattern in ("(?<=;) ", r"(?<=[,:]) | (?=or \S+ [-+%=<>!]|-> |= \(|is \[)")]
-_BAD_BREAK = re.compile(r"(?<=[-+%=<>]) | (?=[-+%=<>]|x\d)")  # Beside an operator, or before a count.
+# Beside an operator, unless a term of a cost such as "+ 6.8M * seq" follows; or before a count or a unit.
+_BAD_BREAK = re.compile(r"(?<=[-+*%=<>]) | (?!\+ \S+( \w?B)? \* )(?=[-+*%=<>]|x\d|[kMGT]?B\b)")
 # A flag with its value, or several in a row, must stay on one line to be pasted.
 _VALUE = r"""(?!--)(?:'[^']*'|"[^"]*"|[^\s'"])+"""
 _FLAG = rf"--[a-z][a-z-]*(?: {_VALUE})?"

@@ -128,12 +128,20 @@ def _assumptions(annotations: Annotations) -> Iterator[records.Assumption]:
 def _distinct(
     assumptions: Iterable[records.Assumption], constraints: Sequence[records.Constraint], annotations: Annotations
 ) -> tuple[records.Assumption, ...]:
-    """Drop repeats, and those of our own assumptions that the constraints imply anyway."""
+    """Drop repeats, and those of our own assumptions that the constraints and the earlier ones imply."""
     first: dict[str, records.Assumption] = {}
     for assumption in assumptions:
         first.setdefault(assumption.condition, assumption)
     names = annotations.inferred.input_dims
-    return tuple(a for a in first.values() if a.basis == "user" or not proves(constraints, a.condition, names))
+    premises = list(constraints)
+    kept = []
+    for assumption in first.values():
+        if assumption.basis != "user" and proves(premises, assumption.condition, names):
+            continue
+        kept.append(assumption)
+        if assumption.basis == "nonempty":
+            premises.append(records.Constraint(assumption.condition, None))
+    return tuple(kept)
 
 
 def _conflict(node: ir.Node | None, message: str) -> records.Conflict:

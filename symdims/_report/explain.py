@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -32,11 +32,14 @@ def explain(name: str, annotated: Annotations, constraints: Constraints) -> str:
     values = {value.name or "": value for value in defined_values(graph)}
     nodes = {node_ref(node).name: node for node in all_nodes(graph)}
     tracer = _Tracer(annotated, constraints)
+    name = _whole_name(name, {*values, *nodes})
     if name in values:
         lines = list(tracer.explain_value(values[name]))
         # A node without a name goes by that of its output, so this is the only way to ask about it.
         if name in nodes and tracer.hides_demand(nodes[name]):
-            lines += [line for line in tracer.explain_node(nodes[name]) if line not in lines]
+            lines += tracer.explain_node(nodes[name])
+        else:
+            lines += tracer.constraints_of(values[name].producer())
         return _joined(lines)
     if name in nodes and name not in annotated.namer.meanings:
         return _joined(tracer.explain_node(nodes[name]))
@@ -48,6 +51,14 @@ def explain(name: str, annotated: Annotations, constraints: Constraints) -> str:
     if close:
         message += f"; did you mean {' or '.join(map(repr, close))}?"
     raise SymdimsError(message)
+
+
+def _whole_name(name: str, names: Collection[str]) -> str:
+    """Complete a name that a screen has cut short, as in ".../query/MatMul", if only one ends that way."""
+    if name in names or not name.startswith("..."):
+        return name
+    matches = [each for each in names if each.endswith(name.removeprefix("..."))]
+    return matches[0] if len(matches) == 1 else name
 
 
 def read_dim(text: str, annotated: Annotations) -> Dim | None:
@@ -96,8 +107,6 @@ class _Tracer:
                 yield from self._constraints_on(meaning)
         if value in self.inferred.from_declaration:
             yield "  No rule derives this shape: it is what the model declares."
-        if node is not None:
-            yield from self._constraints_of(node)
 
     def explain_node(self, node: ir.Node) -> Iterator[str]:
         """A node that demands something is shown as the nodes before it leave its operands."""
@@ -113,7 +122,8 @@ class _Tracer:
         for demand in demands:
             if demand not in simplest:
                 yield f"  it only runs if {demand}"
-        yield from self._constraints_of(node)
+        for condition in simplest:
+            yield f"  so the model needs {condition}"
 
     @cached_property
     def _first_pass(self) -> FirstPass:
@@ -175,9 +185,9 @@ class _Tracer:
             if any(symbols(dim) & condition_symbols(each) for each in conditions):
                 yield f"  {constraint.node or 'the fixed-size export'} demands that {constraint}"
 
-    def _constraints_of(self, node: ir.Node) -> Iterator[str]:
+    def constraints_of(self, node: ir.Node | None) -> Iterator[str]:
         for constraint in self.constraints:
-            if constraint.node == node_ref(node):
+            if node is not None and constraint.node == node_ref(node):
                 yield f"  {constraint.node} demands that {constraint}"
 
     def _steps(self, pending: list[_Size]) -> list[str]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import onnx_ir as ir
 
-from symdims._algebra.expr import Dim
+from symdims._algebra.expr import Dim, symbol
 from symdims._cost.model import CostModel
 from symdims._cost.units import TYPICAL_SIZE
 from symdims._inference.result import Inference
@@ -57,7 +57,7 @@ def pack_hints(inferred: Inference, options: Options) -> Iterator[Hint]:
         analysis, nodes = find_nodes_to_pack(facts)
         share = _share(inferred, nodes, facts.dims(analysis.mask.value)[1])
         if share >= _LEAST_SHARE:
-            yield Hint("--pack", share, "if batches are padded, this skips the padded part of")
+            yield Hint("--pack", share, "this skips the padding in")
 
 
 def _keep_hint(inferred: Inference, value: ir.Value, share: float) -> Hint:
@@ -78,8 +78,12 @@ def _keep_hint(inferred: Inference, value: ir.Value, share: float) -> Hint:
 
 def _share(inferred: Inference, nodes: Iterable[ir.Node], length: Dim) -> float:
     """Return the share of `nodes` in the multiply-adds, at a typical `length` and other dims of 1."""
+    sizes = {}
+    for name in names_in(length):
+        low, high = inferred.table().bounds(symbol(name))
+        sizes[name] = int(min(max(TYPICAL_SIZE, low), high))
     costs = CostModel(inferred)
-    sized = costs.at(dict.fromkeys(names_in(length), TYPICAL_SIZE), least=True).sized
+    sized = costs.at(sizes, least=True).sized
     part = sized(costs.macs(nodes))
     whole = sized(costs.macs(inferred.model.graph))
     return share_of(part, whole)

@@ -129,7 +129,7 @@ class Hint:
     """This flag would save work, by changing an output."""
 
     flag: str
-    share: float  # It saves this share of the multiply-adds, at length 128 and other dims of 1.
+    share: float  # It saves this share of the multiply-adds, at a typical length and other dims of 1.
     condition: str  # This text says when it pays.
 
 
@@ -258,7 +258,7 @@ class Failure:
         if self.node is not None:
             parts.append(f"{self.node.op_type} {self.node.name!r} cannot run")
         if self.conditions:
-            parts.append(f"the model needs {' and '.join(self.conditions)}")
+            parts.append(f"the model needs {', and '.join(self.conditions)}")  # "a or b and c" would mislead.
         else:
             parts.append(self.reason)
         return "; ".join(filter(None, [": ".join(parts), self.nearest]))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from symdims._algebra.expr import symbols
 from symdims._cost.model import CostModel
 from symdims._graph.walks import all_nodes
 from symdims._inference.annotations import Annotations
@@ -23,6 +24,7 @@ from symdims._report.describe import port_of
 from symdims._report.failure import first_failure, real_operands, sizes_of
 from symdims._report.records import Failure, InputCheck, node_ref
 from symdims._rewriter.functions import inlined_copy
+from symdims._sizes.solver import size_at
 from symdims._verify.copies import Copies, scratch_folder
 from symdims._verify.inputs.feeds import Feed, array_shapes, checked_feeds
 from symdims._verify.result import Unverifiable
@@ -36,6 +38,20 @@ def check_inputs(inferred: Inference, feeds: Sequence[Mapping[str, Any]]) -> lis
     checked = checked_feeds(inferred.model.graph, feeds)
     with scratch_folder() as folder, Runtime(folder) as runtime:
         return list(map(_InputChecker(inferred, runtime).check, checked))
+
+
+def _sizes_from_data(real: FirstPass, arrays: Sequence[Any]) -> dict[str, int]:
+    """Read the sizes that depend on data off the real outputs: 3072 for `256*n` shows that n is 12."""
+    sizes = {}
+    for value, array in zip(real.model.graph.outputs, arrays):
+        if not isinstance(array, np.ndarray):
+            continue
+        for dim, size in zip(real[value].shape or (), array.shape):
+            for name in symbols(dim):
+                factor = size_at(dim, {name.name: 1})
+                if factor and dim == factor * name.dim:
+                    sizes[name.name] = size // factor
+    return sizes
 
 
 class _InputChecker:
@@ -70,7 +86,8 @@ class _InputChecker:
         ports = []
         for port, array in zip(outputs, arrays):
             ports.append(replace(port, shape=array.shape) if isinstance(array, np.ndarray) else port)
-        return replace(fits, outputs=tuple(ports))
+        costs = CostModel(real).at(_sizes_from_data(real, arrays))
+        return replace(fits, outputs=tuple(ports), cost=cost_of(costs, annotations))
 
     @cached_property
     def _load_error(self) -> str | None:

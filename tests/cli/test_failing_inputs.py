@@ -47,8 +47,8 @@ def test_a_failing_input_and_a_pin_get_the_same_answer(run, unet):
     assert said(out) == said("""Input fails at batch=1, height=18
         Node Concat inner: 9 and 8 must be equal
         Takes half: float[1, 1, 9, 4] up: float[1, 1, 8, 4]
-        Because height is 18, then MaxPool half makes 9
-            on one path, MaxPool quarter makes 4, then ConvTranspose up makes 8
+        Because height is 18 MaxPool half makes 9
+            on one path, MaxPool quarter makes 4 ConvTranspose up makes 8
             on the other, it stays 9
         Needs height % 4 == 0
         Try the nearest valid sizes are height=16 (below) or height=20 (above)""")
@@ -73,6 +73,15 @@ def test_a_fitting_input_gets_real_shapes_and_the_cost(run):
     status, out, _ = run("in.onnx", "--inputs", "x.npz")
     assert status == 0
     assert "runs at n=5 Gives y: float[5, 3] z: int64[2, 4] Cost 60 multiply-adds" in said(out)
+
+
+def test_the_cost_counts_a_size_that_only_the_run_shows(run):
+    text = """g (int64 n) => (y) <int64 zero = {0}, int64 one = {1}, int64[1] axis = {1}, int64[1] flat = {-1}> {
+        steps = Range(zero, n, one) floats = Cast<to=1>(steps) column = Unsqueeze(floats, axis)
+        wide = MatMul(column, w) y = Reshape(wide, flat) }"""
+    onnx.save(parse(text, w=(1, 3)), "in.onnx")
+    np.savez("n.npz", n=np.array(5))
+    assert "Gives y: float[15] Cost at most 15 multiply-adds" in said(run("in.onnx", "--inputs", "n.npz")[1])
 
 
 def test_an_index_past_a_table_is_found_by_a_run(run, lookup):

@@ -30,7 +30,7 @@ def test_explain_keeps_each_chain_together_and_leaves_out_shape_arithmetic():
 def test_explain_takes_the_node_that_a_constraint_names():
     analysis = symdims.analyze(load("corpus/bert.ts"))
     text = analysis.explain(analysis.violations({"batch": 1, "seq": 65})[0].node.name)
-    assert ": [1, Min(seq, 64), 64]" in text and "demands that seq <= 64" in text
+    assert ": [1, Min(seq, 64), 64]" in text and "so the model needs seq <= 64" in text
 
 
 @pytest.mark.parametrize(
@@ -45,6 +45,14 @@ def test_explain_takes_the_node_that_a_constraint_names():
 )
 def test_explain_gives_the_cause(case, name, phrase):
     assert phrase in symdims.analyze(load(f"cases/{case}")).explain(name)
+
+
+def test_explain_takes_a_name_that_a_screen_has_cut_short():
+    analysis = symdims.analyze(load("corpus/bert.ts"))
+    text = analysis.explain(".../layer.1/attention/self/query/MatMul")
+    assert text.startswith("MatMul /model/encoder/layer.1/attention/self/query/MatMul\n")
+    with pytest.raises(symdims.SymdimsError, match="did you mean"):
+        analysis.explain(".../attention/self/query/MatMul")  # Both layers have one.
 
 
 def test_explain_suggests_a_name():

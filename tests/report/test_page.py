@@ -132,6 +132,7 @@ def test_the_page_opens_at_the_sizes_of_an_input_that_fails(show):
     page = show(model, "--inputs", "frame.npz", status=2)
     expect(page.locator("input[name=w]")).to_have_value("5")
     expect(page.get_by_role("status")).to_contain_text("Concat join")
+    expect(page.get_by_role("list", name="Fusions")).to_contain_text("would turn")  # Nothing was optimized.
 
 
 def test_names_stay_text(show):

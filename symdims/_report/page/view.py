@@ -194,7 +194,8 @@ def _input_fields(
         if name in inferred.user_assumptions.dims:
             field.update(size=str(inferred.user_assumptions.dims[name]), isPinned=True, note="pinned")
         elif tie != meaning:
-            field.update(size="", follows=formulas.index(tie), note=f"follows {show(tie)}")
+            verb = "must be" if isinstance(tie, int) else "follows"
+            field.update(size="", follows=formulas.index(tie), note=f"{verb} {show(tie)}")
         if name in first_sizes and name not in inferred.user_assumptions.dims:
             field["size"] = str(first_sizes[name])
         yield field

@@ -215,8 +215,11 @@ def _checked_array(value: ir.Value, given: Any) -> NDArray[Any]:
     elif value.dtype is not None and array.dtype != value.dtype.numpy():
         raise SymdimsError(f"input {value.name!r} is {array.dtype}, but the model takes {value.dtype.numpy()}")
     dims = declared_dims(value)
-    if dims is not None and len(dims) != array.ndim:
-        raise SymdimsError(f"input {value.name!r} has rank {array.ndim}, but the model takes rank {len(dims)}")
-    if any(isinstance(dim, int) and dim != size for dim, size in zip(dims or (), array.shape)):
-        raise SymdimsError(f"input {value.name!r} has shape {list(array.shape)}, but the model takes {dims}")
+    if dims is None:
+        return array
+    taken = f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
+    if len(dims) != array.ndim:
+        raise SymdimsError(f"input {value.name!r} has rank {array.ndim}, but the model takes rank {len(dims)}: {taken}")
+    if any(isinstance(dim, int) and dim != size for dim, size in zip(dims, array.shape)):
+        raise SymdimsError(f"input {value.name!r} has shape {list(array.shape)}, but the model takes {taken}")
     return array

@@ -40,7 +40,8 @@ class Flow {
       closed.sort((a, b) => a.counts.before - b.counts.before);
       const block = closed.pop();
       const share = block.counts.before / this.view.root.counts.before;
-      const isLarge = share > 2 / 3 || (share > 1 / 5 && rows < FEW_ROWS);
+      // A long list of nodes would push the other blocks out of sight.
+      const isLarge = share > 2 / 3 || (share > 1 / 5 && rows < FEW_ROWS && block.children.length > 0);
       if (!isLarge || block.kind === "repeat") continue;
       this.rowOf(block).expand();
       rows += block.children.length - 1;
