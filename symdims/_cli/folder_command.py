@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from symdims import _files
-from symdims._cli import folder_table, input_screens, screens, slips, steps
+from symdims._cli import folder_table, input_screens, screens, slips, steps, wording
 from symdims._cli.folder_table import FolderTable
 from symdims._cli.jobs import cause_of, jobs_for_folder
 from symdims._cli.options import CommandOptions
@@ -89,7 +89,7 @@ class FolderCommand:
             self._process(name)
             explanation = self._outcomes[name].explanation
             if explanation is not None:
-                self._terminal.show([screens.heading(name.as_posix()), *screens.explanation(explanation)])
+                self._terminal.show([wording.heading(name.as_posix()), *screens.explanation(explanation)])
         if all(outcome.explanation is None for outcome in self._outcomes.values()):
             self._complain()
             raise SymdimsError(f"none of the models has a value, dim or node named {self._options.explain!r}")
@@ -117,7 +117,7 @@ class FolderCommand:
         """Show each model's timings and shapes, and then once how they were timed."""
         methods: dict[Field, None] = {}
         for name, outcome in self._outcomes.items():
-            heading = screens.heading(name.as_posix())
+            heading = wording.heading(name.as_posix())
             if outcome.input_checks:
                 self._terminal.show([heading, *input_screens.input_checks(outcome.input_checks)])
             answers = outcome.answers(quiet=self._options.quiet, with_method=False)

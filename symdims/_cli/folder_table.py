@@ -11,8 +11,9 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from symdims._cli.outcome import JobResult
-from symdims._cli.screens import counted, fused_nodes, some, summary, tally, verdict
+from symdims._cli.screens import fused_nodes, summary, verdict
 from symdims._cli.terminal import Field, Screen, printable
+from symdims._cli.wording import counted, some, tally
 from symdims._report.records import Report
 
 _COLUMNS = "{:>7} {:>7} {:>7}  "

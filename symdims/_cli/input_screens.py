@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from symdims._cli.screens import bounded, first_rows, node_text, short, type_text, uncounted
 from symdims._cli.terminal import Field, Rows, Screen, ScreenPart
+from symdims._cli.wording import MAX_ROWS, bounded, first_rows, node_text, short, type_text, uncounted
 from symdims._cost.units import in_bytes
 from symdims._report.records import Failure, InputCheck, NodeOperand, Parting, Port, SizeStep
 from symdims._verify.result import at_sizes
 
-_MAX_LINES = 8
 _MAX_STEPS = 6
 
 
@@ -59,7 +58,7 @@ def _results(check: InputCheck) -> list[Field]:
     return fields
 
 
-def _labelled(label: str, texts: Sequence[str], limit: int | None = _MAX_LINES) -> list[Field]:
+def _labelled(label: str, texts: Sequence[str], limit: int | None = MAX_ROWS) -> list[Field]:
     """Give each text a line, and only the first the label."""
     rows = first_rows([[text] for text in texts], limit)
     return [Field("" if index else label, text) for index, (text,) in enumerate(rows)]

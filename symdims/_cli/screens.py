@@ -5,21 +5,33 @@ from __future__ import annotations
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from symdims._cli.terminal import Field, Row, Rows, Screen
+from symdims._cli.wording import (
+    MAX_EXAMPLES,
+    MAX_ROWS,
+    bounded,
+    counted,
+    first_rows,
+    heading,
+    node_text,
+    shape_text,
+    short,
+    some,
+    tally,
+    times,
+    type_text,
+    uncounted,
+)
 from symdims._cost.units import in_bytes
 from symdims._files import once_path
 from symdims._ort.targets import CPU
 from symdims._report.records import Cost, FreshDim, Hint, NearMiss, NodeRef, Port, Report, Shape, Streaming
 from symdims._verify.result import at_sizes
 
-_MAX_ROWS = 8
-_MAX_EXAMPLES = 3
-_MAX_NAME = 44
-_MAX_FORMULA = 200
 _BROADCAST = re.compile(r"Max\((.+)\)\*Min\(\1, 1\)")
 _BROADCAST_LEGEND = "(Max(a, b)*Min(a, b, 1) is a broadcast with b: whichever of them is not 1)"
 _GENERATED_NAME = re.compile(r"unk__\d+|.+_dim_\d+")
@@ -41,14 +53,14 @@ def inspection(name: str, report: Report) -> Screen:
         *_section("Inputs", _ports(report.inputs)),
         *_section("Outputs", _ports(report.outputs)),
         Rows(legend),
-        *_section("Sizes without a formula", _fresh_dims(report), _MAX_EXAMPLES + 1),
+        *_section("Sizes without a formula", _fresh_dims(report), MAX_EXAMPLES + 1),
         *_section("The model only runs if", constraints),
         *_section("Dynamic in name only", _one_column(_baked_dims(report))),
         *_section("Nodes that cannot run", [[node_text(each.node), each.message] for each in report.conflicts]),
         *_section("Rules that failed", [[node_text(each.node), each.message] for each in report.rule_failures]),
         *_section("Assumed", _assumptions(report)),
-        *_section("Names found to be equal", _equivalences(report), _MAX_EXAMPLES + 1),
-        *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), _MAX_EXAMPLES),
+        *_section("Names found to be equal", _equivalences(report), MAX_EXAMPLES + 1),
+        *_section("Declared shapes that are false or unproved, and are replaced", _corrections(report), MAX_EXAMPLES),
         *_section("Not derived", _not_derived(report)),
         *_section("Cost of a run", _one_column(_cost(report))),
         *_section(heaviest_title, _heaviest(report)),
@@ -66,11 +78,11 @@ def summary(name: str, report: Report) -> Screen:
     nodes = counted(report.nodes, "node")
     fields = [Field("Model", f"{name}: {nodes}, {after}"), Field("Dims", _dims(report))]
     for label, problems in ("Conflict", report.conflicts), ("Rule failed", report.rule_failures):
-        for problem in problems[:_MAX_EXAMPLES]:
+        for problem in problems[:MAX_EXAMPLES]:
             fields.append(Field(label, f"{node_text(problem.node)}: {problem.message}"))
     needs = list(_needs(report))
     if needs:
-        fields.append(Field("Needs", some(needs, _MAX_ROWS, "; ")))
+        fields.append(Field("Needs", some(needs, MAX_ROWS, "; ")))
     for text in _baked_dims(report):
         fields.append(Field("Pinned", text, "yellow"))
     assumed = []
@@ -80,14 +92,14 @@ def summary(name: str, report: Report) -> Screen:
         elif assumption.basis != "fits":
             assumed.append(assumption.condition)
     if assumed:
-        fields.append(Field("Assumed", some(assumed, _MAX_ROWS, "; ")))
+        fields.append(Field("Assumed", some(assumed, MAX_ROWS, "; ")))
     if report.target is not None:
         fields.append(Field("Fusions", _fusions(report)))
     for change in report.changes:
         if "keep" in change:
-            fields.append(Field("Kept", _some_names(change["keep"], _MAX_ROWS, "; ")))
+            fields.append(Field("Kept", _some_names(change["keep"], MAX_ROWS, "; ")))
         if "cut" in change:
-            fields.append(Field("Cut at", _some_names(list(change["cut"]["inputs"]), _MAX_ROWS, "; ")))
+            fields.append(Field("Cut at", _some_names(list(change["cut"]["inputs"]), MAX_ROWS, "; ")))
         if "pack" in change:
             fields.append(Field("Packed", _packing(change["pack"])))
     if report.streaming is not None:
@@ -154,7 +166,7 @@ def savings(report: Report) -> Screen:
         fields.append(Field("Work", f"{_macs(cost)} multiply-adds; a step takes {_macs(report.cost_after)}"))
     elif cost is not None and (cost.macs != 0 or cost.uncounted):
         fields.append(Field("Work", _work(cost, report.cost_after or cost)))
-    for dim in _dims_in([field.text for field in fields], report)[:_MAX_EXAMPLES]:
+    for dim in _dims_in([field.text for field in fields], report)[:MAX_EXAMPLES]:
         fields.append(Field("", ", ".join(_fresh_dim(dim))))
     if report.file_bytes is not None and report.file_bytes_after is not None:
         fields.append(Field("File", f"{in_bytes(report.file_bytes)}, now {in_bytes(report.file_bytes_after)}"))
@@ -210,15 +222,11 @@ def explanation(text: str) -> Screen:
     return [heading(title, "bold"), Rows(_one_column(lines), indent=0)]
 
 
-def heading(text: str, style: str = "bold cyan") -> Rows:
-    return Rows([[text]], indent=0, style=style)
-
-
 def _one_column(texts: Iterable[str]) -> list[Row]:
     return [[text] for text in texts]
 
 
-def _section(title: str, content: Iterable[Row], limit: int | None = _MAX_ROWS) -> list[Rows]:
+def _section(title: str, content: Iterable[Row], limit: int | None = MAX_ROWS) -> list[Rows]:
     """Lay out rows under a title, or nothing if there are none."""
     rows = list(content)
     if not rows:
@@ -226,13 +234,6 @@ def _section(title: str, content: Iterable[Row], limit: int | None = _MAX_ROWS) 
     if limit is not None:
         rows = first_rows(rows, limit)
     return [heading(title), Rows(rows)]
-
-
-def first_rows(rows: list[Row], limit: int = _MAX_ROWS) -> list[Row]:
-    """Replace the rows beyond `limit` by one that counts them, unless that would hide only one."""
-    if len(rows) <= limit + 1:
-        return rows
-    return [*rows[:limit], [f"... and {len(rows) - limit} more"]]
 
 
 def _cost(report: Report) -> Iterator[str]:
@@ -262,17 +263,8 @@ def _macs(cost: Cost) -> str:
     return bounded(cost.leading_macs, cost.macs_is_bound)
 
 
-def bounded(formula: str, is_bound: bool) -> str:
-    return f"at most {formula}" if is_bound else formula
-
-
-def uncounted(cost: Cost) -> str:
-    counts = Counter(node.op_type for node in cost.uncounted)
-    return some([_times(count, op_type) for op_type, count in counts.items()], _MAX_ROWS)
-
-
 def _heaviest(report: Report) -> Iterator[Row]:
-    heaviest = report.heaviest[:_MAX_EXAMPLES]
+    heaviest = report.heaviest[:MAX_EXAMPLES]
     short_names = [node_text(each.node) for each in heaviest]
     for each, name in zip(heaviest, short_names):
         if short_names.count(name) > 1:
@@ -299,7 +291,7 @@ def _ports(ports: Iterable[Port]) -> list[Row]:
         groups.setdefault((port.dtype, port.shape), []).append(short(port.name))
     rows: list[Row] = []
     for (dtype, shape), names in groups.items():
-        if len(names) > _MAX_EXAMPLES:
+        if len(names) > MAX_EXAMPLES:
             names = [some(names, 1)]
         for name in names:
             rows.append([name, type_text(dtype, shape)])
@@ -346,7 +338,7 @@ def _equivalences(report: Report) -> Iterator[Row]:
         if name in input_dims or not _GENERATED_NAME.fullmatch(name):
             groups.setdefault(representative, []).append(name)
     for representative, names in groups.items():
-        yield [f"{_some_names(names, _MAX_EXAMPLES - 1)} = {representative}"]
+        yield [f"{_some_names(names, MAX_EXAMPLES - 1)} = {representative}"]
 
 
 def _corrections(report: Report) -> list[Row]:
@@ -428,10 +420,10 @@ def _near_misses(report: Report) -> Iterator[Row]:
     for (fusion, reason), misses in groups.items():
         # The best example is one that an assumption would mend.
         first = next((miss for miss in misses if miss.assume), misses[0])
-        yield [f"{_times(len(misses), fusion)}: {reason}"]
+        yield [f"{times(len(misses), fusion)}: {reason}"]
         others = f" and {len(misses) - 1} more" if len(misses) > 1 else ""
         yield [f"  at {node_text(first.node)}{others}"]
-        for a, b in first.unequal[:_MAX_EXAMPLES]:
+        for a, b in first.unequal[:MAX_EXAMPLES]:
             yield [f"  {a} is not proved equal to {b}"]
         lead = "if you know so, add"
         for condition in first.assume:
@@ -471,7 +463,7 @@ def _streaming(streaming: Streaming) -> Iterator[Field]:
         text += f"; the once model has {counted(streaming.once_nodes, 'node')}"
     yield Field("Streamed", text)
     if streaming.constraints:
-        yield Field("In total", some(streaming.constraints, _MAX_ROWS, "; "))
+        yield Field("In total", some(streaming.constraints, MAX_ROWS, "; "))
     sizes = []
     if streaming.bytes_per_position:
         sizes.append(f"{_byte_formula(streaming.bytes_per_position)} per position")
@@ -479,8 +471,8 @@ def _streaming(streaming: Streaming) -> Iterator[Field]:
         sizes.append(f"{_byte_formula(streaming.fixed_bytes)} of fixed size")
     yield Field("State", ", ".join([counted(len(streaming.state), "tensor"), *sizes]))
     rows = [f"{name}: {described}" for name, described in _ports(streaming.state)]
-    if len(rows) > _MAX_EXAMPLES + 2:
-        rows[_MAX_EXAMPLES + 1 :] = ["... (--report lists all)"]
+    if len(rows) > MAX_EXAMPLES + 2:
+        rows[MAX_EXAMPLES + 1 :] = ["... (--report lists all)"]
     for row in rows:
         yield Field("", row)
 
@@ -493,63 +485,17 @@ def _freeable(report: Report) -> Iterator[Row]:
         flags = [f"--dynamic {shlex.quote(axis)}" for axis in each.axes]
         if all(axis.endswith(":0=batch") for axis in each.axes):
             flags = ["--dynamic batch"]
-        text = some(flags, _MAX_EXAMPLES + 1, " ")
+        text = some(flags, MAX_EXAMPLES + 1, " ")
         yield [", if ".join([text, *each.limits])]
-
-
-def shape_text(shape: Shape | None) -> str:
-    if shape is None:
-        return ""
-    dims = ["?" if dim is None else short(str(dim), _MAX_FORMULA) for dim in shape]
-    return f"[{', '.join(dims)}]"
-
-
-def type_text(dtype: str | None, shape: Shape | None) -> str:
-    return f"{dtype or '?'}{shape_text(shape)}"
-
-
-def node_text(node: NodeRef | None) -> str:
-    return "" if node is None else f"{node.op_type} {short(node.name)}"
 
 
 def _packing(record: Mapping[str, Any]) -> str:
     """Name the mask, and each output that changes."""
     fills = record.get("fills", {})
     changed = [f"{short(name)} is {float(fills.get(name, 0)):g}" for name in record["zeroed"]]
-    effect = f"at padded positions, {some(changed, _MAX_ROWS)}" if changed else "no output changes"
+    effect = f"at padded positions, {some(changed, MAX_ROWS)}" if changed else "no output changes"
     return f"by {short(record['mask'])}; {effect}"
 
 
-def short(name: str, limit: int = _MAX_NAME) -> str:
-    """Cut a long name at the front, since exporters put the telling part at the end."""
-    if len(name) <= limit:
-        return name
-    tail = name[3 - limit :]
-    if "/" in tail:
-        tail = tail[tail.index("/") :]
-    return f"...{tail}"
-
-
-def _some_names(names: Iterable[str], limit: int = _MAX_EXAMPLES, separator: str = ", ") -> str:
+def _some_names(names: Iterable[str], limit: int = MAX_EXAMPLES, separator: str = ", ") -> str:
     return some(list(map(short, names)), limit, separator)
-
-
-def some(items: Sequence[str], limit: int = _MAX_EXAMPLES, separator: str = ", ") -> str:
-    """Join the first items, and count the rest: "a, b and 3 more"."""
-    text = separator.join(items[:limit])
-    if len(items) > limit:
-        text += f" and {len(items) - limit} more"
-    return text
-
-
-def tally(counts: Mapping[str, int]) -> str:
-    """Spell counts as "Gelu x2, Attention x1"."""
-    return ", ".join(_times(count, what) for what, count in counts.items())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
-
-
-def _times(count: int, what: str) -> str:
-    return f"{what} x{count}"

@@ -117,6 +117,7 @@ class Runtime:
         return runs
 
     def run_one(self, path: Path, feed: Feed) -> list[Any]:
+        """Run a feed with optimizations off. A model that is loaded already is used as it is."""
         if self._model != (str(path), False):
             self.open(path)
         return self.run(feed)

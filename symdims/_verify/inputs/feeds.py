@@ -79,7 +79,7 @@ def _read_npz(path: str | os.PathLike[str]) -> list[dict[str, NDArray[Any]]]:
     An expected output has the key "<k>=<output name>", which becomes "=<output name>" in its feed.
     """
     arrays = _read_arrays(path)
-    matches = [match for key in arrays if (match := _NUMBERED.fullmatch(key))]
+    matches = list(filter(None, map(_NUMBERED.fullmatch, arrays)))
     if len(matches) < len(arrays):
         return [arrays]
     feeds: dict[int, dict[str, NDArray[Any]]] = {}
