@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection
 from operator import add, floordiv, mod, mul, sub
 
-from symdims._algebra.condition import Condition, at_least, equals
+from symdims._algebra.condition import Condition, at_least, condition_symbols, equals
 from symdims._algebra.expr import MAX_SIZE, Dim, maximum, minimum, size, symbol
 from symdims._algebra.printer import PLAIN_NAME
 
@@ -47,6 +47,21 @@ def parse_conditions(text: str, names: Collection[str] = ()) -> list[Condition]:
         conditions = [a + b for a, b in itertools.product(conditions, other)]
     parser.expect("")
     return conditions
+
+
+def names_in_conditions(text: str, names: Collection[str]) -> set[str] | None:
+    """Return the names that the comparisons in `text` use, or None if it cannot be read."""
+    try:
+        conditions = parse_conditions(text, names)
+    except (ParseError, ZeroDivisionError):
+        return None
+    return {atom.name for condition in conditions for atom in condition_symbols(condition)}
+
+
+def names_only(text: str, names: Collection[str]) -> bool:
+    """Return whether `text` holds comparisons of these names alone."""
+    used = names_in_conditions(text, names)
+    return used is not None and used.issubset(names)
 
 
 class _FormulaParser:

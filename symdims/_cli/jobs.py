@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from symdims import _files
-from symdims._algebra.condition import condition_symbols
-from symdims._algebra.parser import ParseError, parse_conditions
+from symdims._algebra.parser import ParseError, names_only, parse_conditions
 from symdims._cli.options import CommandOptions
 from symdims._cli.ranges import Profile, profile_of, range_flag, spelled_range
 from symdims._cli.values import split_list
@@ -150,7 +149,7 @@ def _fitted(options: CommandOptions, feeds: Feeds) -> Job:
     # An assumption may use an old name, unless another dim has taken it.
     old_names = [name for name in renames if name not in all_renames.values()]
     known_dims = [*new_names, *old_names]
-    assume = tuple(text for text in options.assume if _speaks_of(text, known_dims))
+    assume = tuple(text for text in options.assume if names_only(text, known_dims))
 
     stream = options.stream if options.stream in new_names else None
     fitted = dataclasses.replace(options, keep=keep, cut=cut, dynamic=dynamic, dims=dims, assume=assume, stream=stream)
@@ -253,15 +252,6 @@ def _inferred(options: CommandOptions) -> Inference:
 
 def _input_dims(model: ir.Model) -> list[str]:
     return list(InputDims(model).meanings)
-
-
-def _speaks_of(assumption: str, dims: Collection[str]) -> bool:
-    """True if the assumption names only these dims."""
-    try:
-        conditions = parse_conditions(assumption, dims)
-    except (ParseError, ZeroDivisionError):  # It may hold an odd name that only another model has.
-        return False
-    return all(dim.name in dims for condition in conditions for dim in condition_symbols(condition))
 
 
 def _takes(model: ir.Model, feed: Mapping[str, Any]) -> bool:

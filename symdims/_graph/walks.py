@@ -10,6 +10,7 @@ import onnx_ir as ir
 Item = TypeVar("Item")
 
 MAP_DOMAIN = "symdims.map"  # onnx-ir has no map type, so an opaque type of this domain stands in.
+SIZE_READERS = ("Shape", "Size")  # These read the dims of a tensor, and none of its elements.
 _GRAPH, _GRAPHS = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
 
 
@@ -127,11 +128,10 @@ def upstream_nodes(values: Iterable[ir.Value | None]) -> set[ir.Node]:
     return set(reachable(filter(None, producers), ir.Node.predecessors))
 
 
-def computed_from(graph: ir.Graph, sources: Iterable[ir.Value]) -> set[ir.Value]:
+def computed_from(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
     """Return `sources` and the values that may depend on their elements, not only on their sizes."""
     found = set(sources)
-    for node in graph:
-        reads_source = node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.inputs)
-        if reads_source or subgraphs(node):  # A subgraph may read any value.
+    for node in nodes:
+        if node.op_type not in SIZE_READERS and not found.isdisjoint(read_by(node)):
             found.update(node.outputs)
     return found

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.condition import Condition
-from symdims._algebra.expr import Atom, Dim, Kind, all_terms, exact_quotient, product
+from symdims._algebra.expr import Atom, Dim, Kind, exact_quotient, product
 from symdims._inference.table import EquivalenceTable
 from symdims._ops.axis_maps import Factor
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined, Operand, Planned, ints, new
+from symdims._rewriter.size_planner import SizePlanner, plan_operation, plan_polynomial, sizes_of
 from symdims._rewriter.views import Axis, Layout, joined, size_of
 
 ALLOWZERO_OPSET = 14
@@ -22,7 +22,7 @@ EXPAND_OPSET = 8
 _INTEGER_MAX_OPSET = 12
 
 
-class PlanBuilder:
+class PlanBuilder(SizePlanner):
     """A builder plans nodes that know their dims, and collects the assumptions that they need.
 
     Any method may raise Declined. The assumptions stay in the builder's own table until the plan
@@ -171,25 +171,11 @@ class PlanBuilder:
     def positions(self, dims: Sequence[Dim], axis: int, start: Dim = 0) -> Operand:
         """Plan a tensor that counts along one axis, and broadcasts to `dims`."""
         length = dims[axis]
-        counted = new("Range", self.scalar(start), self.scalar(start + length), ints(1), dims=[length])
         shape: list[Dim] = [1] * len(dims)
         shape[axis] = length
-        return self.reshape(counted, shape)
+        return self.reshape(self.counted(start, start + length), shape)
 
-    def scalar(self, dim: Dim) -> Operand:
-        """Plan an int64 scalar that holds `dim`."""
-        if isinstance(dim, int):
-            return ints(dim)
-        return new("Squeeze", self._size(dim), dims=(), axes=[0])
-
-    def vector(self, dims: Sequence[Dim]) -> Operand:
-        """Plan an int64 vector that holds `dims`."""
-        if all(isinstance(dim, int) for dim in dims):
-            return ints(dims)
-        return new("Concat", *map(self._size, dims), axis=0)
-
-    def _size(self, dim: Dim) -> Operand:
-        """Plan a vector whose one element is `dim`."""
+    def size(self, dim: Dim) -> Operand:
         size = self._short_formula(dim, operations=0 if self._any_formula else 2)
         if size is not None:
             return size
@@ -203,15 +189,12 @@ class PlanBuilder:
             return held
         if atom.kind not in (Kind.FLOOR_DIV, Kind.MIN, Kind.MAX):
             raise Declined("one of its sizes depends on data, and no tensor before it holds that size")
-        parts = list(map(self._size, atom.args))
-        if atom.kind is Kind.FLOOR_DIV:
-            dividend, divisor = parts
-            if not self.table.at_least(atom.args[0], 0):  # Div would round a negative number up.
-                dividend = new("Sub", dividend, new("Mod", *parts))
-            return new("Div", dividend, divisor)
-        if self.context.opset < _INTEGER_MAX_OPSET:
+        parts = list(map(self.size, atom.args))
+        if atom.kind is Kind.FLOOR_DIV and self.table.at_least(atom.args[0], 0):
+            return new("Div", *parts)
+        if atom.kind is not Kind.FLOOR_DIV and self.context.opset < _INTEGER_MAX_OPSET:
             raise Declined("its sizes take a Min or Max of integers, and so opset 12: ask for a newer opset too")
-        return new("Min" if atom.kind is Kind.MIN else "Max", *parts)
+        return plan_operation(atom.kind, parts)
 
     def _short_formula(self, dim: Dim, operations: int) -> Operand | None:
         """Plan `dim` in at most so many sums, products and quotients of sizes that tensors have."""
@@ -219,29 +202,25 @@ class PlanBuilder:
             return ints([dim])
         if dim in self._holders:
             value, axis = self._holders[dim]
-            return new("Gather", new("Shape", value), ints([axis]))
+            return sizes_of(value, [axis])
 
         atom = dim.atom
         if atom and atom.kind in (Kind.MAX, Kind.BROADCAST) and self.context.opset >= _INTEGER_MAX_OPSET:
             parts = [self._short_formula(each, operations) for each in atom.args]
             if all(part is not None for part in parts):
-                largest = new("Max", *parts)
-                if atom.kind is Kind.MAX:
-                    return largest
-                # A broadcast gives the largest size, unless one of them is 0.
-                return new("Mul", largest, new("Min", *parts, ints([1])))
+                return plan_operation(atom.kind, parts)
 
         for operations_left in range(operations):  # The shortest formula is found first.
             for held in self._holders:
                 divisor = exact_quotient(held, dim)
                 if isinstance(divisor, int):
-                    return new("Div", self._size(held), ints([divisor]))
+                    return new("Div", self.size(held), ints([divisor]))
                 for op_type, rest in (("Mul", exact_quotient(dim, held)), ("Add", dim - held)):
                     if rest is None:
                         continue
                     other = self._short_formula(rest, operations_left)
                     if other is not None:
-                        return new(op_type, self._size(held), other)
+                        return new(op_type, self.size(held), other)
         return None
 
 
@@ -309,14 +288,3 @@ def in_stored_order(factors: list[Factor]) -> list[Factor]:
     if len(stored) != len(factors):
         raise Declined("the layout of an operand cannot be followed")
     return stored
-
-
-def plan_polynomial(dim: Dim, plan_atom: Callable[[Atom], Operand]) -> Operand:
-    """Plan a vector whose one element is `dim`, as a sum of products of its atoms."""
-    terms = []
-    for atoms, coefficient in all_terms(dim):
-        factors = list(map(plan_atom, atoms))
-        if coefficient != 1 or not atoms:
-            factors.append(ints([coefficient]))
-        terms.append(reduce(partial(new, "Mul"), factors))
-    return reduce(partial(new, "Add"), terms)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from symdims._algebra.condition import condition_symbols
-from symdims._algebra.parser import ParseError, parse_conditions
+from symdims._algebra.parser import names_only
 from symdims._errors import SymdimsError
 from symdims._graph.walks import is_used
 from symdims._inference.annotations import Annotations, WithheldShapes
@@ -48,7 +47,7 @@ def cut(model: ir.Model, names: Sequence[str]) -> None:
         graph.initializers.pop(value.name or "", None)
 
     dims = InputDims(model).meanings
-    metadata.assumptions = [(basis, text) for basis, text in metadata.assumptions if _is_about(text, list(dims))]
+    metadata.assumptions = [(basis, text) for basis, text in metadata.assumptions if names_only(text, dims)]
     metadata.changes.append(CutRecord.of(inputs, dropped))
     metadata.write(model)
 
@@ -88,11 +87,3 @@ def _as_input(annotations: Annotations, value: ir.Value) -> ir.Value:
     if not isinstance(tensor, Tensor) or tensor.dtype is None or dims is None:
         raise SymdimsError(f"cannot cut at {value.name!r}: it is no tensor of known type and rank")
     return ir.val(value.name, tensor.dtype, dims)
-
-
-def _is_about(condition: str, dims: Sequence[str]) -> bool:
-    try:
-        conditions = parse_conditions(condition, dims)
-    except (ParseError, ZeroDivisionError):
-        return False
-    return all(atom.name in dims for each in conditions for atom in condition_symbols(each))

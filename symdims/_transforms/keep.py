@@ -21,14 +21,13 @@ from symdims._inference.result import Inference
 from symdims._ops.slicing import Cut
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.options import Options
-from symdims._rewriter.plan import Operand, ints, new
+from symdims._rewriter.plan import END, Operand, ints, new
 from symdims._simplify.slices import sliced
 from symdims._transforms.records.keep import KeepRecord
 
 Index: TypeAlias = tuple[int | slice | EllipsisType, ...]
 
 _NUMBER = re.compile(r"\s*([-+\u2212]?)\s*([0-9]{1,18})\s*")
-_END = 2**63 - 1
 _STEPS_OPSET = 10
 
 
@@ -190,7 +189,7 @@ def _nonempty_axes(inferred: Inference, dims: Sequence[Dim], index: Index) -> li
     """
     assumptions = []
     for axis, item in _by_axis(index, len(dims)):
-        if not isinstance(item, slice) or any(len(range(size)[item]) != 1 for size in (1, 2, _END)):
+        if not isinstance(item, slice) or any(len(range(size)[item]) != 1 for size in (1, 2, END)):
             continue
         names = {atom.name for atom in symbols(dims[axis])}
         if names and names <= inferred.input_dims.keys() and not inferred.table().at_least(dims[axis], 1):
@@ -205,9 +204,9 @@ def _part(index: Index, rank: int, x: Operand) -> Operand:
         elif item != slice(None):
             start, stop, step = item.start, item.stop, item.step or 1
             if step < 0:  # ONNX clamps the start of a backward slice otherwise than NumPy, so reverse the axis first.
-                x = sliced(x, [Cut(axis, -1, -_END, -1)])
+                x = sliced(x, [Cut(axis, -1, -END, -1)])
                 start, stop, step = _mirrored(start), _mirrored(stop), -step
-            x = sliced(x, [Cut(axis, start or 0, _END if stop is None else stop, step)])
+            x = sliced(x, [Cut(axis, start or 0, END if stop is None else stop, step)])
     return x
 
 

@@ -1,21 +1,17 @@
-"""This module inserts the new nodes of a model whose sizes change."""
+"""Freeing a batch and freeing a length share these means to change a model, or to refuse it."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from symdims._errors import SymdimsError
 from symdims._graph.walks import defined_values
 from symdims._ops.axis_maps import Regrouped, Term, spelled_out
-from symdims._rewriter.constants import Contents, add_initializer
-from symdims._rewriter.names import NameGenerator
-from symdims._rewriter.node_builder import NodeBuilder
-from symdims._rewriter.plan import Operand
 from symdims._transforms.dynamic.request import AxisNames
+from symdims._transforms.node_writer import NodeWriter
 
 
 class CannotFree(SymdimsError):
@@ -58,40 +54,18 @@ def name_axes(model: ir.Model, names: AxisNames) -> None:
             value.shape = None
 
 
-class NodeInserter:
-    """An inserter turns planned nodes into real ones. Unlike the editor, it may change what a value holds."""
+class CheckedWriter(NodeWriter):
+    """This writer refuses the nodes that the model's opset lacks."""
 
-    def __init__(self, model: ir.Model, opset: int) -> None:
-        self._graph = model.graph
-        self._opset = opset
-        self.names = NameGenerator(model.graph)
+    def __init__(self, graph: ir.Graph, opset: int) -> None:
+        super().__init__(graph, opset, "dynamic")
         self.names.fresh("")  # The first call notes the names that are in use now.
-        self._builder = NodeBuilder(opset, self.names, self._add_constant)
-        self._pending: list[ir.Node] = []
-
-    def value(self, x: Operand) -> ir.Value:
-        """Build `x`. Its nodes wait for the next call of `insert_before`."""
-        return self._builder.value(x, "dynamic", self._add_node)
-
-    def _add_constant(self, contents: Contents) -> ir.Value:
-        if isinstance(contents, np.ndarray):
-            contents = np.array(contents)  # A view would keep all of its source in memory.
-        return add_initializer(self._graph, contents, self.names.fresh("constant"))
 
     def _add_node(self, node: ir.Node) -> None:
         op_type = node.op_type
-        is_missing = not node.domain and onnx.defs.has(op_type) and not onnx.defs.has(op_type, self._opset)
+        is_missing = not node.domain and onnx.defs.has(op_type) and not onnx.defs.has(op_type, self.opset)
         if is_missing and op_type != "LayerNormalization":  # ONNX Runtime has that at every opset.
-            raise CannotFree(f"it takes a {op_type}, which opset {self._opset} lacks: ask for a newer opset too")
-        if op_type == "Slice" and len(node.inputs) > 1 and self._opset < 10:
+            raise CannotFree(f"it takes a {op_type}, which opset {self.opset} lacks: ask for a newer opset too")
+        if op_type == "Slice" and len(node.inputs) > 1 and self.opset < 10:
             raise CannotFree("it takes a Slice with computed bounds, and so opset 10: ask for a newer opset too")
-        self._pending.append(node)
-
-    def insert_before(self, anchor: ir.Node | ir.Graph) -> list[ir.Node]:
-        """Insert the nodes that were built since the last call, before a node or at the end of a graph."""
-        added, self._pending = self._pending, []
-        if isinstance(anchor, ir.Graph):
-            anchor.extend(added)
-        elif anchor.graph is not None:
-            anchor.graph.insert_before(anchor, added)
-        return added
+        super()._add_node(node)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from symdims._algebra.expr import symbols
-from symdims._graph.walks import all_nodes, subgraphs
+from symdims._graph.walks import SIZE_READERS, all_nodes, subgraphs
 from symdims._inference.result import Inference
 from symdims._ops import RESHAPES
 from symdims._ops.layout import permutation
@@ -48,7 +48,7 @@ def _sized_by_model(inferred: Inference) -> Iterator[ir.Value]:
     data = set(inferred.model.graph.inputs)
     input_dims = {atom for dim in inferred.input_dims.values() for atom in symbols(dim)}
     for node in all_nodes(inferred.model.graph):
-        dims = inferred[node.outputs[0]].symbolic_ints if node.op_type in ("Shape", "Size") else None
+        dims = inferred[node.outputs[0]].symbolic_ints if node.op_type in SIZE_READERS else None
         # A count that depends on the values, such as that of a NonZero, is data.
         is_shape = dims is not None and all(symbols(dim) <= input_dims for dim in dims)
         reads_size = not sizes.isdisjoint(node.inputs)

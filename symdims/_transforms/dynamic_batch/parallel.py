@@ -14,6 +14,7 @@ from symdims._ops.axis_maps import AxisMap
 from symdims._ops.layout import constant_axes
 from symdims._rewriter.clone_node import cloned, resized, result_of
 from symdims._rewriter.context import operand
+from symdims._rewriter.matching import padded
 from symdims._rewriter.plan import Declined, Operand
 from symdims._transforms.dynamic.building import labels_of
 from symdims._transforms.dynamic_batch import special_cases
@@ -129,7 +130,7 @@ def _choice(
         dims = batch.dims(x)
         broadcasts = (term == "..." and not terms.checks) or (str(term).startswith("...") and terms.macs != 0)
         if has_batch and (term == "..." or (broadcasts and len(dims) > 1)):
-            dims = (1,) * (len(batch.dims(node.outputs[0])) - len(dims)) + dims
+            dims = padded(dims, len(batch.dims(node.outputs[0])))
         labels = labels_of(terms.inputs, index, len(dims))
         if label not in labels:
             if has_batch:

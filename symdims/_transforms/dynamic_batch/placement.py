@@ -20,9 +20,11 @@ from symdims._ops.axis_maps import Factor
 from symdims._ops.tensor import INTEGER_RANGES
 from symdims._rewriter.clone_node import with_dims
 from symdims._rewriter.context import GraphFacts
+from symdims._rewriter.matching import padded
 from symdims._rewriter.plan import Declined, Operand, new
 from symdims._rewriter.plan_builder import PlanBuilder
-from symdims._transforms.dynamic.building import CannotFree, NodeInserter, describe
+from symdims._transforms.dynamic.building import CannotFree, CheckedWriter, describe
+from symdims._transforms.operands import dims_of
 
 MIXES = "it works across the axis that holds the batch, so rows may mix"
 # What a value gains from one row to the next: one number, or one for each position of the last axis.
@@ -64,16 +66,14 @@ class BatchState:
         self.context, self.exported, self.size = context, exported, size
         self.builder = PlanBuilder(context, any_formula=True)
         self.builder.table = context.table.given(at_least(size, 1)) or context.table
-        self.inserter = NodeInserter(context.model, context.opset)
+        self.writer = CheckedWriter(context.model.graph, context.opset)
         self.rows: dict[ir.Value, BatchedValue] = {}
         self.shapes: dict[ir.Value, ir.Value] = {}  # These stand in for the results of Shape and Size.
         self.offsets = RowOffsets(self)
 
     def dims(self, value: ir.Value) -> tuple[Dim, ...]:
         """Return the dims that `value` has in the original."""
-        if self.context[value].shape is None:
-            raise Declined(f"the rank of {value.name!r} is unknown")
-        return self.context.dims(value)
+        return dims_of(self.context, value)
 
     def is_in(self, values: Iterable[ir.Value | None]) -> bool:
         """Return True if any of the values has the batch."""
@@ -81,7 +81,7 @@ class BatchState:
 
     def record(self, value: ir.Value, rows: BatchedValue) -> None:
         self.rows[value] = rows
-        self.builder.measure(self.inserter.value(rows.x), self.builder.dims(rows.x))
+        self.builder.measure(self.writer.value(rows.x), self.builder.dims(rows.x))
 
     def receive(self, value: ir.Value, place: BatchAxis, *, is_sure: bool = False) -> None:
         """Record that `value` itself gets the batch, from the caller or from a subgraph."""
@@ -96,14 +96,14 @@ class BatchState:
                 continue
             self.require_same_rows(value, place)
             if (value, place) not in made or graph is not self.context.model.graph:
-                result = self.inserter.value(new("Identity", self.arranged(value, place)))
+                result = self.writer.value(new("Identity", self.arranged(value, place)))
                 if value.graph is graph and value.producer() is not None:
-                    result.name, value.name = value.name, self.inserter.names.fresh("replaced")
+                    result.name, value.name = value.name, self.writer.names.fresh("replaced")
                 result.type, result.doc_string = value.type, value.doc_string
                 result.shape = ir.Shape([None] * len(self.dims(value)))
                 result.metadata_props.update(value.metadata_props)
                 made[value, place] = result
-            self.inserter.insert_before(graph)
+            self.writer.insert_before(graph)
             graph.outputs[index] = made[value, place]
 
     def grown(self, dims: Sequence[Dim], place: BatchAxis) -> list[Dim]:
@@ -163,9 +163,7 @@ class BatchState:
 
     def in_front(self, value: ir.Value, rank: int = 0) -> Operand:
         """Return `value` with an exported batch of 1 as a new first axis, before at least `rank` others."""
-        dims = self.dims(value)
-        ones = (1,) * max(rank - len(dims), 0)
-        return self.arranged(value, BatchAxis(0), (1, *ones, *dims))
+        return self.arranged(value, BatchAxis(0), (1, *padded(self.dims(value), rank)))
 
     def _moved(self, rows: BatchedValue, outer: Dim, inner: Dim) -> Operand:
         """Transpose the rows into the layout [outer, batch, inner]."""

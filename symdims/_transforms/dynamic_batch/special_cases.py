@@ -16,10 +16,10 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._graph.walks import is_used
 from symdims._ops.axis_maps import AxisMap
-from symdims._ops.slicing import cuts
+from symdims._ops.slicing import Cut, cuts
 from symdims._rewriter.clone_node import cloned, result_of, with_dims
 from symdims._rewriter.context import operand, operands
-from symdims._rewriter.plan import Declined, Operand, ints, new
+from symdims._rewriter.plan import Declined, Operand, new
 from symdims._transforms.dynamic_batch.placement import BatchAxis, BatchedValue, BatchState
 
 Results: TypeAlias = dict[ir.Value, BatchedValue]
@@ -116,9 +116,7 @@ def in_blocks(batch: BatchState, node: ir.Node) -> Results:
         begin = skipped * inner * batch.size
         for y in node.outputs:
             end = begin + places[y].outer * batch.size * inner
-            results.append(
-                new("Slice", *inputs, batch.builder.vector([begin]), batch.builder.vector([end]), ints([axis]))
-            )
+            results.append(batch.builder.sliced(inputs[0], [Cut(axis, begin, end)]))
             begin = end
     numbered_by = next(filter(None, (batch.numbering(x, places[x]) for x in parts)), None)
     return {y: batch.wrap(result, y, places[y], numbered_by) for y, result in zip(node.outputs, results)}

@@ -9,11 +9,21 @@ import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, symbol, symbols
-from symdims._graph.walks import all_nodes, is_used, op_name, read_by, subgraphs
+from symdims._graph.walks import (
+    SIZE_READERS,
+    all_nodes,
+    computed_from,
+    is_used,
+    op_name,
+    reachable,
+    read_by,
+    sources_of,
+    subgraphs,
+)
 from symdims._inference.result import Inference
 from symdims._ops import RANDOM
 from symdims._ops.tensor import Real
-from symdims._rewriter.context import GraphFacts, operand, operands
+from symdims._rewriter.context import GraphFacts, operand, operands, producer
 from symdims._rewriter.plan import Declined, Operand, new
 from symdims._transforms.dynamic.building import CannotFree, describe, name_axes
 from symdims._transforms.dynamic.known_layers import KnownLayers
@@ -48,7 +58,7 @@ def free_batch(
 
 def refuse_measured_batch(model: ir.Model, names: AxisNames, name: str) -> None:
     """Refuse `x / x.shape[0]`, where each row depends on how many rows there are."""
-    if not any(node.op_type in ("Shape", "Size") for node in all_nodes(model.graph)):
+    if not any(node.op_type in SIZE_READERS for node in all_nodes(model.graph)):
         return
     model = model.clone()
     name_axes(model, names)
@@ -83,7 +93,7 @@ def refuse_baked_batch(context: GraphFacts, size: int) -> None:
 
 def _batch_graph(batch: BatchState, graph: ir.Graph) -> None:
     nodes = list(graph)
-    batch.inserter.insert_before(nodes[0] if nodes else graph)
+    batch.writer.insert_before(nodes[0] if nodes else graph)
     for node, following in itertools.zip_longest(nodes, nodes[1:]):
         anchor = node
         try:
@@ -92,8 +102,8 @@ def _batch_graph(batch: BatchState, graph: ir.Graph) -> None:
             if not batch.is_in(read_by(node)):
                 for value in filter(is_used, node.outputs):
                     batch.builder.measure(value, batch.context[value].shape or ())
-            elif node.op_type in ("Shape", "Size"):
-                batch.shapes[node.outputs[0]] = batch.inserter.value(_exported_shape(batch, node.outputs[0]))
+            elif node.op_type in SIZE_READERS:
+                batch.shapes[node.outputs[0]] = batch.writer.value(_exported_shape(batch, node.outputs[0]))
             elif subgraphs(node):
                 _batch_control_flow(batch, node)
                 anchor = following or graph  # The node stays, and the new nodes read its results.
@@ -102,7 +112,7 @@ def _batch_graph(batch: BatchState, graph: ir.Graph) -> None:
                     batch.record(value, rows)
         except Declined as declined:
             raise CannotFree(f"{describe(node)}: {declined.reason}") from None
-        batch.inserter.insert_before(anchor)
+        batch.writer.insert_before(anchor)
 
 
 def _exported_shape(batch: BatchState, value: ir.Value) -> Operand:
@@ -140,15 +150,12 @@ def _place_in_output(batch: BatchState, value: ir.Value, wanted: int | None) -> 
 
 
 def _depends_on_data(value: ir.Value) -> bool:
-    pending, seen = [value], {value}
-    for source in pending:
-        node = source.producer()
-        if node is None and not source.is_initializer():
-            return True
-        if node and node.op_type != "Shape":
-            pending += set(read_by(node)) - seen
-            seen.update(read_by(node))
-    return False
+    """Return whether `value` is computed from the elements of an input, and not only from its dims."""
+
+    def sources(result: ir.Value) -> list[ir.Value]:
+        return [] if producer(result, "Shape") else sources_of(result)
+
+    return any(each.producer() is None and not each.is_initializer() for each in reachable([value], sources))
 
 
 def _batch_control_flow(batch: BatchState, node: ir.Node) -> None:
@@ -161,14 +168,6 @@ def _batch_control_flow(batch: BatchState, node: ir.Node) -> None:
     for value, place in zip(node.outputs, batch_bodies(batch, node)):
         if place:
             batch.receive(value, place)
-
-
-def _dependents(graph: ir.Graph, sources: set[ir.Value]) -> set[ir.Value]:
-    """Add to `sources` the values that depend on their contents, and return them."""
-    for node in graph:
-        if node.op_type not in ("Shape", "Size") and not sources.isdisjoint(read_by(node)):
-            sources.update(node.outputs)
-    return sources
 
 
 def _best_place(batch: BatchState, value: ir.Value) -> BatchAxis:
@@ -212,9 +211,13 @@ def _batch_loop(batch: BatchState, node: ir.Node) -> list[BatchAxis | None]:
 
     # A state gets the batch from its initial value, or from an earlier iteration.
     reached = set(batch.rows) | {inner for first, inner, _ in states if first in batch.rows}
-    while late := {inner for _, inner, last in states if last in _dependents(body, reached)} - reached:
+    while True:
+        reached = computed_from(body, reached)
+        late = {inner for _, inner, last in states if last in reached} - reached
+        if not late:
+            break
         reached |= late
-    if body.outputs[0] in _dependents(body, reached):
+    if body.outputs[0] in reached:
         raise Declined(_PATHS)
 
     places: dict[ir.Value, BatchAxis] = {}
@@ -224,8 +227,8 @@ def _batch_loop(batch: BatchState, node: ir.Node) -> list[BatchAxis | None]:
             if len({batch.dims(value)[place.axis] for value in (first, inner, last)}) > 1:
                 raise Declined(f"{inner.name!r} grows along the axis that holds the batch")
             batch.require_same_rows(first, place)
-            node.replace_input_with(index, batch.inserter.value(batch.arranged(first, place)))
-    batch.inserter.insert_before(node)
+            node.replace_input_with(index, batch.writer.value(batch.arranged(first, place)))
+    batch.writer.insert_before(node)
 
     carried = list(map(places.get, body.inputs[2:]))
     with batch.builder.inside():

@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from symdims._algebra.condition import equals
 from symdims._algebra.expr import Dim, exact_quotient
-from symdims._graph.walks import all_nodes, reachable, read_by
+from symdims._graph.walks import SIZE_READERS, all_nodes, computed_from, reachable, read_by, sources_of
 from symdims._ops import ELEMENTWISE
 from symdims._rewriter.context import operand, optional_operand, producer
 from symdims._transforms.dynamic.building import CannotFree, describe
@@ -44,26 +44,21 @@ def _refuse(culprit: ir.Value | None, node: ir.Node, part: str = "an attribute")
     raise CannotFree(f"{describe(culprit) if culprit else part} of {describe(node)} {_REASON}")
 
 
-def _sources(value: ir.Value) -> list[ir.Value]:
-    node = value.producer()
-    return [] if node is None else read_by(node)
-
-
 class BakedSizeCheck:
     """Goes once over the original's nodes, after a walk has given every tensor its free dims."""
 
     def __init__(self, walk: LengthWalk) -> None:
         self._walk, self._found, self._dims = walk, walk.found, walk.dims
         self._layers = KnownLayers(walk.old)
-        self._data = {value for value in walk.original.inputs if not value.is_initializer()}
+        inputs = [value for value in walk.original.inputs if not value.is_initializer()]
+        nodes = all_nodes(walk.original)
+        self._data = computed_from(nodes, inputs)
         self._measured: set[ir.Value] = set()  # The model computes these from a Shape.
-        self._earlier_dims = {dim for value in self._data for dim in walk.dims(value)}
+        self._earlier_dims = {dim for value in inputs for dim in walk.dims(value)}
         self._output_dims = {dim for value in walk.original.outputs for dim in walk.dims(value)}
-        for node in all_nodes(walk.original):
-            inputs, reads_size = read_by(node), node.op_type in ("Shape", "Size")
-            if not reads_size and not self._data.isdisjoint(inputs):
-                self._data.update(node.outputs)
-            elif reads_size or not self._measured.isdisjoint(inputs):
+        for node in nodes:
+            reads_size = node.op_type in SIZE_READERS or not self._measured.isdisjoint(read_by(node))
+            if reads_size and self._data.isdisjoint(node.outputs):
                 self._measured.update(node.outputs)
 
     def run(self) -> None:
@@ -118,7 +113,7 @@ class BakedSizeCheck:
         """Refuse integers that come from a length written as a constant, although they no longer spell it."""
         if value in self._data or value in self._measured or self._walk[value].symbolic_ints is None:
             return
-        for source in reachable([value], _sources):
+        for source in reachable([value], sources_of):
             node = source.producer()
             if node is not None and node.op_type in ELEMENTWISE:
                 self._refuse_lengths(node)

@@ -15,7 +15,7 @@ from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, exact_quotient, total
 from symdims._ops.slicing import Cut, cuts
 from symdims._rewriter.context import operand, optional_operand
-from symdims._rewriter.plan import new
+from symdims._rewriter.matching import padded
 from symdims._transforms.dynamic.building import CannotFree, describe
 from symdims._transforms.dynamic_length.demands import OPEN_END, require
 from symdims._transforms.dynamic_length.formulas import SMALL
@@ -65,7 +65,7 @@ def expand(walk: LengthWalk, node: ir.Node) -> None:
     if not needed and not found.has_free(before) and walk.array(operand(node, 1)) is not None:
         return
     entries, rank = _entries(walk, node, 1), len(walk.old_dims(node.outputs[0]))
-    target = [1] * (rank - len(entries)) + entries
+    target = list(padded(entries, rank))
     wanted = {}
     for own_axis, dim in enumerate(before):
         axis = own_axis - len(before)
@@ -132,8 +132,7 @@ def slice_(walk: LengthWalk, node: ir.Node) -> None:
         reason = _undetermined(node, culprit, f"cuts a free axis from {start} to {end}")
         walk.replace(node, walk.stand_in(node.outputs[0], dims, reason))
     elif rebuilt != listed:
-        axes, starts, ends, steps = zip(*filter(None, rebuilt))
-        walk.replace(node, new("Slice", walk.operand(node), *map(walk.builder.vector, (starts, ends, axes, steps))))
+        walk.replace(node, walk.builder.sliced(walk.operand(node), filter(None, rebuilt)))
 
 
 def _rebuilt_cut(walk: LengthWalk, cut: Cut, dim: Dim, wanted: Dim | None) -> Cut | None:

@@ -21,7 +21,7 @@ from symdims._rewriter.context import GraphFacts, operand
 from symdims._rewriter.editor import Editor
 from symdims._rewriter.plan import Operand, new
 from symdims._rewriter.plan_builder import PlanBuilder
-from symdims._transforms.dynamic.building import CannotFree, NodeInserter, name_axes
+from symdims._transforms.dynamic.building import CannotFree, CheckedWriter, name_axes
 from symdims._transforms.dynamic.request import AxisNames
 from symdims._transforms.dynamic_length.findings import LengthFindings
 
@@ -38,7 +38,7 @@ class LengthWalk:
         self.model = old.model.clone()
         graph = self.model.graph
         name_axes(self.model, names)
-        self._inserter = NodeInserter(self.model, old.opset)
+        self._writer = CheckedWriter(graph, old.opset)
         self.twins = dict(zip(self.original, graph))
         self._values = dict(zip(defined_values(self.original), defined_values(graph)))
         graph.remove(list(graph))
@@ -92,8 +92,8 @@ class LengthWalk:
             self.inferred.scope().record(Fact(basis, (relation,)))
 
     def _build(self, x: Operand) -> ir.Value:
-        value = self._inserter.value(x)
-        for node in self._inserter.insert_before(self.model.graph):
+        value = self._writer.value(x)
+        for node in self._writer.insert_before(self.model.graph):
             self.inferred.update(node)
         for condition in self.builder.assumptions:
             self.assume(condition[0], Basis.NONEMPTY)

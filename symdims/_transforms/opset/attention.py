@@ -17,7 +17,8 @@ from symdims._graph.walks import is_used
 from symdims._ops.tensor import TRACKED_FLOATS, DataType
 from symdims._rewriter.context import RewriteContext, operand, optional_operand
 from symdims._rewriter.plan import Declined, Operand, ints, new
-from symdims._transforms.opset.operands import dims_of, dtype_of, fixed_size, number_like
+from symdims._rewriter.size_planner import sizes_of
+from symdims._transforms.operands import dims_of, dtype_of, fixed_size, number_like
 
 _SWAP_HEADS = [0, 2, 1, 3]
 
@@ -87,10 +88,6 @@ def _repeated(split: _SplitHeads, count: int) -> Operand:
     return new("Reshape", groups, ints([0, count, -1, split.size]))
 
 
-def _length(x: Operand) -> Operand:
-    return new("Gather", new("Shape", x), ints(2))
-
-
 def _bias(context: RewriteContext, query: Operand, key: Operand) -> Operand | None:
     """Plan what the mask and `is_causal` add to the scores."""
     node = context.node
@@ -102,14 +99,14 @@ def _bias(context: RewriteContext, query: Operand, key: Operand) -> Operand | No
         bias = new("Where", mask, zero, hidden)
     if not node.attributes.get_int("is_causal"):
         return bias
-    rows = new("Range", ints(0), _length(query), ints(1))
+    rows = new("Range", ints(0), sizes_of(query, 2), ints(1))
     past = optional_operand(node, 4)
     if past is not None:
         # Unlike the spec, ONNX Runtime shows a single query all the new keys.
         if not context.table.equal(dims_of(context, operand(node, 0))[-2], dims_of(context, operand(node, 1))[-2]):
             raise Declined("it is causal and has a cache, but its queries and new keys are not proved equally many")
-        rows = new("Add", rows, _length(past))
-    columns = new("Range", ints(0), _length(key), ints(1))
+        rows = new("Add", rows, sizes_of(past, 2))
+    columns = new("Range", ints(0), sizes_of(key, 2), ints(1))
     is_later = new("Greater", columns, new("Unsqueeze", rows, axes=[1]))
     return new("Where", is_later, hidden, zero if bias is None else bias)
 

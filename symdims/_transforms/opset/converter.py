@@ -17,9 +17,10 @@ from symdims._inference.annotations import Annotations
 from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
 from symdims._ort.hazards import hidden_shapes
-from symdims._rewriter.constants import add_initializer, read
-from symdims._rewriter.names import NameGenerator
+from symdims._rewriter.constants import read
+from symdims._rewriter.plan import new
 from symdims._rewriter.plan_builder import ALLOWZERO_OPSET
+from symdims._transforms.node_writer import NodeWriter
 from symdims._transforms.opset.hazards import load_time_objections
 from symdims._transforms.opset.schemas import form_fault, refusal, schema_of
 
@@ -41,16 +42,16 @@ def convert(model: ir.Model, opset: int) -> None:
     clone = model.clone()
     inferred = Inference(clone, UserAssumptions(allow_empty=True))
     annotate(Annotations(inferred, hidden_shapes(inferred)))  # Without ranks, the converter flattens each Softmax.
-    names = NameGenerator(clone.graph)
-    for node in list(all_nodes(clone.graph)):
+    writer = NodeWriter(clone.graph, old_opset, "opset")
+    for node in all_nodes(clone.graph):
         if _is_misconverted(inferred, node, old_opset, opset):
             raise refusal(node, opset, f"{node.op_type} computes something else there than at opset {old_opset}")
         if op_name(node) == "com.microsoft.Gelu" and opset < _ERF_OPSET <= old_opset:
             if inferred[node.outputs[0]].dtype is not ir.DataType.FLOAT:
                 raise refusal(node, opset, f"ONNX Runtime runs this type with an Erf, which needs opset {_ERF_OPSET}")
         if op_name(node) == "Hardmax" and old_opset < 13 <= opset:
-            _flatten_hardmax(inferred, node, names)
-        is_converted = old_opset < 11 <= opset and _move_numbers_to_inputs(inferred, node, names)
+            _flatten_hardmax(inferred, node, writer)
+        is_converted = old_opset < 11 <= opset and _move_numbers_to_inputs(inferred, node, writer)
         if is_converted or (op_name(node) in _RUNTIME_NORMS and not onnx.defs.has(node.op_type, old_opset)):
             node.domain = _UNCONVERTED_DOMAIN
             clone.opset_imports[_UNCONVERTED_DOMAIN] = 1
@@ -67,7 +68,7 @@ def convert(model: ir.Model, opset: int) -> None:
     model.ir_version = max(model.ir_version, least_ir_version)
 
 
-def _move_numbers_to_inputs(inferred: Inference, node: ir.Node, names: NameGenerator) -> bool:
+def _move_numbers_to_inputs(inferred: Inference, node: ir.Node, writer: NodeWriter) -> bool:
     """Give an old Clip or Pad its form of opset 11, in which the converter would make every number a float32."""
     op = op_name(node)
     if op not in _OLD_DEFAULTS or (op == "Pad" and "pads" not in node.attributes):
@@ -81,26 +82,18 @@ def _move_numbers_to_inputs(inferred: Inference, node: ir.Node, names: NameGener
         numbers = np.array(attribute.value if attribute else default)
         with np.errstate(over="ignore"):
             numbers = numbers.astype(np.int64 if name == "pads" else dtype.numpy())
-        node.replace_input_with(position, add_initializer(inferred.model.graph, numbers, names.fresh(name)))
+        node.replace_input_with(position, writer.value(numbers))
     return True
 
 
-def _flatten_hardmax(inferred: Inference, node: ir.Node, names: NameGenerator) -> None:
+def _flatten_hardmax(inferred: Inference, node: ir.Node, writer: NodeWriter) -> None:
     """An old Hardmax works on all axes from `axis` on. Not every release of the converter knows that."""
     (x,) = given_inputs(node)
     axis = node.attributes.get_int("axis", 1)
     if axis == -1 or axis == len(inferred[x].shape or ()) - 1:
         return
-    matrix, marks, shape = (ir.Value(name=names.fresh("hardmax")) for _ in range(3))
-    assert node.graph is not None
-    node.graph.insert_before(
-        node,
-        [
-            ir.node("Flatten", [x], {"axis": axis}, outputs=[matrix]),
-            ir.node("Hardmax", [matrix], {"axis": 1}, outputs=[marks]),
-            ir.node("Shape", [x], outputs=[shape]),
-        ],
-    )
+    marks = writer.write(new("Hardmax", new("Flatten", x, axis=axis), axis=1), before=node)
+    shape = writer.write(new("Shape", x), before=node)
     node.op_type = "Reshape"
     node.attributes.clear()
     node.resize_inputs(2)

@@ -6,7 +6,6 @@ node gets the form that the older opset takes. onnx's converter does neither, an
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from functools import partial
 
 import onnx
@@ -16,15 +15,13 @@ from symdims._graph.walks import all_nodes, op_name
 from symdims._inference.annotate import record_assumptions
 from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
-from symdims._rewriter.constants import Contents, add_initializer
-from symdims._rewriter.context import GraphFacts, RewriteContext
+from symdims._rewriter.context import RewriteContext
 from symdims._rewriter.editor import Editor
-from symdims._rewriter.names import NameGenerator
-from symdims._rewriter.node_builder import NodeBuilder
 from symdims._rewriter.options import Options
-from symdims._rewriter.plan import Declined, Operand, Output, Planned, new
+from symdims._rewriter.plan import Declined, Output, Planned, new
+from symdims._transforms.node_writer import NodeWriter
 from symdims._transforms.opset.converter import convert
-from symdims._transforms.opset.expansions import expansion_of
+from symdims._transforms.opset.expansions import Expansion, expansion_of
 from symdims._transforms.opset.hazards import load_time_objections
 from symdims._transforms.opset.older_forms import LOWEST_OPSET, older_form
 from symdims._transforms.opset.schemas import form_fault, refusal, schema_of, type_fault
@@ -45,7 +42,8 @@ def downgrade(inferred: Inference, options: Options, opset: int) -> None:
     own_target = max(opset, LOWEST_OPSET)
     if model.opset_imports[""] > own_target:
         original = model.clone()
-        while _spell_out(Editor(inferred, options), own_target, opset):
+        spell_out = partial(expansion_of, target=own_target)
+        while _replace_nodes(Editor(inferred, options), spell_out, model.opset_imports[""], opset):
             inferred = Inference(model, assumptions)
         _change_forms(Editor(inferred, options), own_target, opset)
         inferred = Inference(model, assumptions)
@@ -59,34 +57,12 @@ def downgrade(inferred: Inference, options: Options, opset: int) -> None:
     _lower_ir_version(inferred)
 
 
-def _spell_out(editor: Editor, target: int, asked: int) -> bool:
-    """Replace each node that opset `target` cannot have by simpler ones. Return whether there was any."""
-    facts = GraphFacts(editor)
-    replacements = {}
-    for node in all_nodes(editor.model.graph):
-        try:
-            results = expansion_of(facts.at(node), target)
-        except Declined as declined:
-            raise refusal(node, asked, declined.reason) from None
-        if results:
-            replacements[node] = results
-    _replace(editor, replacements, editor.opset)
-    return bool(replacements)
-
-
 def _change_forms(editor: Editor, target: int, asked: int) -> None:
     """Give each node its form at opset `target`, and the model that opset."""
     model = editor.model
-    replacements = {}
     for node in all_nodes(model.graph):
         node.version = None
-        try:
-            results = older_form(RewriteContext(editor, node), target)
-        except Declined as declined:
-            raise refusal(node, asked, declined.reason) from None
-        if results:
-            replacements[node] = results
-    _replace(editor, replacements, target)
+    _replace_nodes(editor, partial(older_form, target=target), target, asked)
     model.opset_imports[""] = target
     for node in all_nodes(model.graph):
         if schema_of(node, editor.opset):
@@ -95,35 +71,37 @@ def _change_forms(editor: Editor, target: int, asked: int) -> None:
                 raise refusal(node, asked, fault)
 
 
-def _replace(editor: Editor, replacements: Mapping[ir.Node, Sequence[Operand | None]], opset: int) -> None:
-    """Put the planned results in the place of each node's outputs.
+def _replace_nodes(editor: Editor, rule: Expansion, opset: int, asked: int) -> bool:
+    """Put what `rule` plans in the place of each node, as nodes of `opset`. Return whether any was replaced.
 
     The editor cannot do this: it infers new nodes at the model's opset, and passes over branches that never run.
     """
+    replacements = {}
+    for node in all_nodes(editor.model.graph):
+        try:
+            results = rule(RewriteContext(editor, node))
+        except Declined as declined:
+            raise refusal(node, asked, declined.reason) from None
+        if results:
+            replacements[node] = results
     record_assumptions(editor.inferred, editor.inferred.metadata.formulas)
-    main = editor.model.graph
-    names = NameGenerator(main)
 
-    def add_constant(contents: Contents) -> ir.Value:
-        return add_initializer(main, contents, names.fresh("constant"))
-
-    builder = NodeBuilder(opset, names, add_constant)
+    writer = NodeWriter(editor.model.graph, opset, "opset")
     values = {}
     for node, results in replacements.items():
-        assert node.graph is not None
-        insert = partial(node.graph.insert_before, node)
         for old, result in zip(node.outputs, results):
             if result is None or not old.name:
                 continue
             if not isinstance(result, Planned | Output):
                 result = new("Identity", result)
-            values[old] = builder.value(result, "opset", insert)
+            values[old] = writer.write(result, before=node)
     # A plan may read the output of another replaced node, so all are built before any takes its place.
     for old, value in values.items():
         _take_place(value, old)
     for node in replacements:
         assert node.graph is not None
         node.graph.remove(node, safe=True)
+    return bool(replacements)
 
 
 def _take_place(value: ir.Value, old: ir.Value) -> None:

@@ -9,7 +9,7 @@ from symdims._algebra.expr import Dim, product
 from symdims._rewriter.context import RewriteContext, operands
 from symdims._rewriter.plan import Declined, Operand, new
 from symdims._rewriter.plan_builder import PlanBuilder
-from symdims._transforms.opset.operands import dims_of
+from symdims._transforms.operands import dims_of
 
 _BROADCAST_LABELS = "0123456789"  # These stand for the axes of "...", which line up at the end.
 

@@ -19,11 +19,12 @@ from symdims._ops.tensor import INTEGER_RANGES, DataType
 from symdims._rewriter.context import RewriteContext, operand, operands, optional_operand
 from symdims._rewriter.matching import are_positive, attributes_of, copy_node
 from symdims._rewriter.plan import Declined, Operand, ints, new
+from symdims._rewriter.size_planner import sizes_of
+from symdims._transforms.operands import cast, dims_of, dtype_of, number_like
 from symdims._transforms.opset.attention import attention, rotary_embedding
 from symdims._transforms.opset.einsum import einsum
 from symdims._transforms.opset.function_bodies import function_body
 from symdims._transforms.opset.grid_sample import grid_sample
-from symdims._transforms.opset.operands import cast, dims_of, dtype_of, number_like
 from symdims._transforms.opset.schemas import schema_of, type_fault
 
 Expansion: TypeAlias = Callable[[RewriteContext], "Sequence[Operand | None] | None"]
@@ -123,7 +124,7 @@ def _group_norm(context: RewriteContext) -> Sequence[Operand]:
 
 def _counted(x: Operand, axis: int) -> Operand:
     """Plan the positions along one axis of `x`."""
-    return new("Range", ints(0), new("Gather", new("Shape", x), ints(axis)), ints(1))
+    return new("Range", ints(0), sizes_of(x, axis), ints(1))
 
 
 def _trilu(context: RewriteContext) -> Sequence[Operand]:

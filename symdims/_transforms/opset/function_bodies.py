@@ -12,7 +12,7 @@ import onnx_ir as ir
 from symdims._graph.walks import is_used, subgraphs
 from symdims._rewriter.context import RewriteContext
 from symdims._rewriter.plan import Operand, new
-from symdims._transforms.opset.operands import dtype_of
+from symdims._transforms.operands import dtype_of
 from symdims._transforms.opset.schemas import Schema, default_of, schema_of
 
 

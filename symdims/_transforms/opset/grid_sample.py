@@ -10,7 +10,8 @@ import numpy as np
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import RewriteContext, operands
 from symdims._rewriter.plan import Declined, Operand, ints, new
-from symdims._transforms.opset.operands import cast, dims_of, dtype_of
+from symdims._rewriter.size_planner import sizes_of
+from symdims._transforms.operands import cast, dims_of, dtype_of
 
 _ZERO, _HALF, _ONE = (np.array(number, np.float32) for number in (0, 0.5, 1))
 
@@ -35,23 +36,20 @@ def grid_sample(context: RewriteContext) -> Sequence[Operand]:
     if dtype not in (DataType.FLOAT, DataType.FLOAT16):
         raise Declined("symdims spells it out only for float32 and float16")
 
-    def sizes(x: Operand, *axes: int) -> Operand:
-        return new("Gather", new("Shape", x), ints(axes))
-
     def flattened(x: Operand, source: DataType) -> Operand:
         """Plan `[batch, channels, height*width]` in float32."""
-        shape = new("Concat", sizes(x, 0, 1), new("Mul", sizes(x, 2), sizes(x, 3)), axis=0)
+        shape = new("Concat", sizes_of(x, [0, 1]), new("Mul", sizes_of(x, [2]), sizes_of(x, [3])), axis=0)
         return cast(new("Reshape", x, shape, allowzero=1), source, DataType.FLOAT)
 
     pixels = flattened(image, dtype)
     points = flattened(new("Transpose", grid, perm=[0, 3, 1, 2]), dtype_of(context, grid))
     aligns = bool(node.attributes.get_int("align_corners"))
-    columns = _neighbours(new("Gather", points, ints([0]), axis=1), sizes(image, 3), aligns)
-    rows = _neighbours(new("Gather", points, ints([1]), axis=1), sizes(image, 2), aligns)
-    each_channel = new("Concat", ints([1]), sizes(image, 1), ints([1]), axis=0)
+    columns = _neighbours(new("Gather", points, ints([0]), axis=1), sizes_of(image, [3]), aligns)
+    rows = _neighbours(new("Gather", points, ints([1]), axis=1), sizes_of(image, [2]), aligns)
+    each_channel = new("Concat", ints([1]), sizes_of(image, [1]), ints([1]), axis=0)
 
     def pixel(row: _Neighbour, column: _Neighbour) -> Operand:
-        index = new("Add", new("Mul", row.position, sizes(image, 3)), column.position)
+        index = new("Add", new("Mul", row.position, sizes_of(image, [3])), column.position)
         found = new("GatherElements", pixels, new("Expand", index, each_channel), axis=2)
         if padding == "border":
             return found
@@ -61,7 +59,7 @@ def grid_sample(context: RewriteContext) -> Sequence[Operand]:
     for row in rows:
         left, right = (new("Mul", pixel(row, column), column.weight) for column in columns)
         lines.append(new("Mul", new("Add", left, right), row.weight))
-    shape = new("Concat", sizes(image, 0, 1), sizes(grid, 1, 2), axis=0)
+    shape = new("Concat", sizes_of(image, [0, 1]), sizes_of(grid, [1, 2]), axis=0)
     return [cast(new("Reshape", new("Add", *lines), shape, allowzero=1), DataType.FLOAT, dtype)]
 
 

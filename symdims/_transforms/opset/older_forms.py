@@ -18,12 +18,12 @@ from symdims._ops.elementwise import is_inactive
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import RewriteContext, operand, optional_operand
 from symdims._rewriter.matching import attributes_of
-from symdims._rewriter.plan import Declined, Operand, Planned, ints, new
-from symdims._transforms.opset.operands import dims_of
+from symdims._rewriter.plan import END, Declined, Operand, Planned, ints, new
+from symdims._rewriter.size_planner import sizes_of
+from symdims._transforms.operands import dims_of
 from symdims._transforms.opset.schemas import default_of, schema_of
 
 LOWEST_OPSET = 11
-_END = np.iinfo(np.int64).max
 
 # A rule gets the node's context and the older opset. It returns the node's outputs, or None if the node may stay.
 FormRule: TypeAlias = Callable[[RewriteContext, int], "Sequence[Operand] | None"]
@@ -101,10 +101,6 @@ def _input_rank(context: RewriteContext) -> int:
     return len(dims_of(context, operand(context.node, 0)))
 
 
-def _size_of_axis(x: Operand, axis: int) -> Planned:
-    return new("Gather", new("Shape", x), ints([axis]))
-
-
 @_changed_in(13, "ReduceSum")
 @_changed_in(18, "ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
 @_changed_in(18, "ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd")
@@ -155,7 +151,7 @@ def _split(context: RewriteContext, target: int) -> Sequence[Operand] | None:
         numbers = None
         if all(isinstance(part, int) for part in parts):
             numbers = tuple(part for part in parts if isinstance(part, int))
-        length = _size_of_axis(x, axis)
+        length = sizes_of(x, [axis])
         part = new("Div", new("Add", length, ints([count - 1])), ints([count]))
         rest = new("Sub", length, new("Mul", part, ints([count - 1])))
         sizes = new("Concat", *[part] * (count - 1), rest, axis=0)
@@ -181,7 +177,7 @@ def _shape(context: RewriteContext, target: int) -> Sequence[Operand] | None:
     if not node.attributes:
         return None
     start = node.attributes.get_int("start", 0)
-    end = node.attributes.get_int("end", _END)
+    end = node.attributes.get_int("end", END)
     return [new("Slice", new("Shape", node.inputs[0]), starts=[start], ends=[end], axes=[0])]
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import product, symbols
 from symdims._graph.quantized_groups import in_quantized_group
-from symdims._graph.walks import op_name, subgraphs, upstream_nodes
+from symdims._graph.walks import SIZE_READERS, op_name, subgraphs, upstream_nodes
 from symdims._ops.axis_maps import AxisMap, Factor, FollowedFactor, factor_of
 from symdims._rewriter.context import GraphFacts, operand, optional_operand
 from symdims._rewriter.value_ranges import ONE, ZERO, ValueRange, exactly
@@ -28,7 +28,6 @@ from symdims._transforms.pack.attention_loop import KEY_PADDING_MASK, QUERY_KEY_
 from symdims._transforms.pack.padded_outputs import OutputFill, OutputFills
 from symdims._transforms.pack.score_bounds import largest_score
 from symdims._transforms.pack.tokens import (
-    SIZE_READERS,
     PositionAxis,
     TokenLayout,
     Tokens,
@@ -424,7 +423,7 @@ class PaddingAnalysis:
 def _has_second_mask(node: ir.Node) -> bool:
     """True if an attention hides keys in another way than by its bias. It may then hide all the real ones."""
     if node.op_type == "MultiHeadAttention":
-        key_padding_mask = optional_operand(node, 4)
+        key_padding_mask = optional_operand(node, KEY_PADDING_MASK)
         return bool(node.attributes.get_int("unidirectional", 0)) or key_padding_mask is not None
     if node.op_type == "Attention":
         key_counts = optional_operand(node, 6)

@@ -12,7 +12,6 @@ padding would only pay for the Loop, so an If runs the attention on it directly.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -21,8 +20,10 @@ from symdims._graph.walks import op_name
 from symdims._ops.tensor import DataType
 from symdims._rewriter.clone_node import cloned, with_dims
 from symdims._rewriter.context import GraphFacts, input_of, operand, optional_operand
+from symdims._rewriter.matching import copy_node
 from symdims._rewriter.plan import Operand, Planned, PlannedGraph, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
+from symdims._rewriter.size_planner import sizes_of
 from symdims._transforms.mask_proof import PaddingMask
 from symdims._transforms.pack.indices import PackingIndices, ranks_in_rows
 
@@ -77,7 +78,7 @@ class AttentionLoops:
         positions = new("Gather", indices.nonzero, ints([1]))
         self._offsets = new("Add", new("Mul", rows, length), positions)  # [1, tokens], into batch*length.
 
-        token_count = new("Gather", new("Shape", indices.nonzero), ints([1]))
+        token_count = sizes_of(indices.nonzero, [1])
         is_one_row = new("Equal", builder.vector([self._batch]), ints([1]))
         self._is_one_whole_row = new("And", is_one_row, new("Equal", token_count, length))
 
@@ -106,7 +107,7 @@ class AttentionLoops:
                 bias = new("Expand", bias, self._builder.vector([self._length, 1]))
                 first_nodes.append(bias)
             own[_BIAS_INPUTS[op_name(node)]] = bias
-        attention = replace(cloned(node, own, ()), clone_of=None)  # The report counts only its twin in the Loop.
+        attention = copy_node(node, *own)  # The report counts only the clone in the Loop.
         return PlannedGraph({attention: self._declared(node)}, first_nodes=[*first_nodes, attention])
 
     def _on_each_row(self, node: ir.Node, inputs: Sequence[Operand | None], bias: Operand | None) -> PlannedGraph:

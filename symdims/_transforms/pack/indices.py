@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from symdims._ops.tensor import DataType
-from symdims._rewriter.plan import Operand, ints, new
-
-_END = 2**63 - 1
+from symdims._rewriter.plan import END, Operand, ints, new
 
 
 class PackingIndices:
@@ -17,7 +15,7 @@ class PackingIndices:
         self.nonzero = new("NonZero", computed)  # [2, tokens]: the row and the position of each token.
         self.coordinates = new("Transpose", self.nonzero, perm=[1, 0])
         ranks = ranks_in_rows(computed)
-        counts = new("Add", new("Slice", ranks, starts=[-1], ends=[_END], axes=[1]), ints(1))
+        counts = new("Add", new("Slice", ranks, starts=[-1], ends=[END], axes=[1]), ints(1))
         # [batch, length]: a computed position has its own token, and a skipped one the token before it.
         self.sources = new("Add", ranks, new("CumSum", counts, ints(0), exclusive=1))
 

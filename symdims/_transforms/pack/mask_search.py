@@ -8,14 +8,14 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, Expr
-from symdims._graph.walks import reachable
+from symdims._graph.walks import SIZE_READERS, reachable
 from symdims._ops.tensor import INTEGER_RANGES, DataType
 from symdims._rewriter.context import GraphFacts
 from symdims._rewriter.plan import Declined
 from symdims._rewriter.value_ranges import ValueRange
 from symdims._transforms.mask_proof import ACTIVATIONS, PaddingMask
 from symdims._transforms.pack.analysis import PaddingAnalysis
-from symdims._transforms.pack.tokens import SIZE_READERS, TokenLayout, possible_layouts
+from symdims._transforms.pack.tokens import TokenLayout, possible_layouts
 
 # For each node to pack, in order: the layouts of its inputs and then of its outputs.
 PackedNodes: TypeAlias = "dict[ir.Node, list[TokenLayout | None]]"
@@ -75,7 +75,7 @@ def _may_be_mask(context: GraphFacts, value: ir.Value) -> bool:
 
 
 def may_have_mask(context: GraphFacts) -> bool:
-    """A quick test that spares most models the analysis, such as a decoder whose mask also covers its cache."""
+    """Return False for most models that the analysis would reject, such as a decoder whose mask covers its cache."""
     graph = context.model.graph
     for mask in graph.inputs:
         if not _may_be_mask(context, mask):

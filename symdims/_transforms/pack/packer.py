@@ -39,23 +39,23 @@ class _TokenIndices(NamedTuple):
 class Packer:
     def __init__(self, context: GraphFacts, analysis: PaddingAnalysis) -> None:
         self._context = context
-        self._draft = PlanBuilder(context, ())
+        self._builder = PlanBuilder(context)
         self._packed: dict[tuple[ir.Value, TokenLayout], Operand] = {}
         self._unpacked: dict[ir.Value, Operand] = {}
 
         batch, length = context.dims(analysis.mask.value)
-        indices = PackingIndices(computed_positions(self._draft, analysis))
+        indices = PackingIndices(computed_positions(self._builder, analysis))
         self._batch_first = _TokenIndices(0, length, indices.coordinates, indices.sources)
         swapped = new("Gather", indices.coordinates, ints([1, 0]), axis=1)
         self._length_first = _TokenIndices(1, batch, swapped, new("Transpose", indices.sources, perm=[1, 0]))
         self._attentions = analysis.attentions
-        self._loops = AttentionLoops(self._draft, analysis.mask, indices)
+        self._loops = AttentionLoops(self._builder, analysis.mask, indices)
 
     def plan(self, nodes: PackedNodes) -> Plan:
         """Replace each result of `nodes` by its unpacked twin. The editor drops those that nothing reads."""
         for node, layouts in nodes.items():
             self._rebuild(node, layouts[: len(node.inputs)], layouts[len(node.inputs) :])
-        return Plan(self._unpacked, self._draft.assumptions)
+        return Plan(self._unpacked, self._builder.assumptions)
 
     def _rebuild(
         self,
@@ -82,7 +82,7 @@ class Packer:
             bias = bias_of(node)
             rebuilt = self._loops.plan(node, inputs, None if bias is None else self._unpacked.get(bias, bias))
         else:
-            rebuilt = resized(self._draft, node, axes, inputs, dims)
+            rebuilt = resized(self._builder, node, axes, inputs, dims)
         for index, (value, layout) in enumerate(zip(node.outputs, output_layouts)):
             if layout is not None and is_used(value):
                 packed = with_dims(result_of(rebuilt, index), self._packed_dims(value, layout))
@@ -94,7 +94,7 @@ class Packer:
         if layout.is_merged:
             outer = new("Gather", indices.coordinates, ints([0]), axis=1)
             inner = new("Gather", indices.coordinates, ints([1]), axis=1)
-            coordinates = new("Add", new("Mul", outer, self._draft.vector([indices.inner])), inner)
+            coordinates = new("Add", new("Mul", outer, self._builder.vector([indices.inner])), inner)
         else:
             coordinates = new("Unsqueeze", indices.coordinates, axes=[indices.row_axis])
         return new("GatherND", value, coordinates, dims=self._packed_dims(value, layout))

@@ -18,6 +18,7 @@ from symdims._algebra.expr import Dim
 from symdims._ops.axis_maps import factor_of
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import GraphFacts, operand
+from symdims._rewriter.matching import copy_node
 from symdims._rewriter.plan import Operand, ints, new
 from symdims._rewriter.plan_builder import PlanBuilder
 from symdims._transforms.mask_proof import PaddingMask, constant_pick
@@ -50,8 +51,7 @@ def computed_positions(builder: PlanBuilder, analysis: PaddingAnalysis) -> Opera
     # A skipped position gets a copy of the last computed one. If that were in another row, a NaN
     # there would spread to this row. So each row computes its first position.
     length = builder.context.dims(mask.value)[1]
-    indices = new("Range", ints(0), new("Squeeze", builder.vector([length]), axes=[0]), ints(1))
-    return new("Or", computed, new("Equal", indices, ints(0)))
+    return new("Or", computed, new("Equal", builder.counted(0, length), ints(0)))
 
 
 def is_padded(mask: PaddingMask) -> Operand:
@@ -88,15 +88,11 @@ def _picked_positions(builder: PlanBuilder, mask: ir.Value, picks: Sequence[Pick
     no knowledge of how the node reads its indices.
     """
     batch, length = builder.context.dims(mask)
-    count = builder.vector([batch * length])
-    numbers = new("Range", ints(0), new("Squeeze", count, axes=[0]), ints(1), dims=[batch * length])
-    numbered = builder.reshape(numbers, [batch, length])
-
-    flags = _filled(count, False)
+    numbered = builder.reshape(builder.counted(0, batch * length), [batch, length])
+    flags = _filled(builder.vector([batch * length]), False)
     for pick in picks:
         node = pick.node
-        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-        taken = new(node.op_type, _in_place_of_data(builder, mask, numbered, pick), *node.inputs[1:], **attributes)
+        taken = copy_node(node, _in_place_of_data(builder, mask, numbered, pick), *node.inputs[1:])
         taken = new("Reshape", taken, ints([-1]))
         flags = new("ScatterElements", flags, taken, _filled(new("Shape", taken), True), dims=[batch * length])
     return builder.reshape(flags, [batch, length])

@@ -13,8 +13,6 @@ from symdims._rewriter.context import GraphFacts
 
 PositionAxis: TypeAlias = tuple[ir.Value, Factor]
 
-SIZE_READERS = ("Shape", "Size")
-
 
 class Tokens(NamedTuple):
     """These two factors of a tensor stand for the mask's axes. `rows` is None in a batch of 1."""

@@ -15,10 +15,11 @@ from symdims._graph.walks import defined_values, nested_nodes, read_by
 from symdims._inference.assumptions import Metadata
 from symdims._ops.tensor import UNKNOWN, Tensor
 from symdims._rewriter.plan import Operand, new
-from symdims._transforms.stream.building import NodeWriter, SizeBuilder
+from symdims._transforms.node_writer import NodeWriter
 from symdims._transforms.stream.describe import record_of, speaks_of
 from symdims._transforms.stream.once import Handover, find_handovers, whole_inputs
 from symdims._transforms.stream.reach import Reach
+from symdims._transforms.stream.sizes import SizeBuilder
 from symdims._transforms.stream.step import State, StepBuilder
 
 FIRST_STREAM_OPSET = 14  # From here on, Reshape can make an empty tensor.
@@ -159,7 +160,7 @@ def _make_once(
     simplify = reach.facts.table.simplify
     graph = model.graph
     values = {value.name: value for value in defined_values(graph)}
-    writer = NodeWriter(graph, reach.facts.opset)
+    writer = NodeWriter(graph, reach.facts.opset, "stream")
     streamed = {values[value.name] for value in reach.inputs}
     sizes = SizeBuilder()
     for value in graph.inputs:

@@ -12,7 +12,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim, maximum
@@ -31,9 +30,10 @@ from symdims._transforms.mask_proof import (
     elements,
     outweighs,
 )
+from symdims._transforms.operands import number_like
 from symdims._transforms.stream.buffers import is_never_empty
 from symdims._transforms.stream.layouts import source_input
-from symdims._transforms.stream.reach import Reach, stream_rule
+from symdims._transforms.stream.reach import READS_PADDING, Reach, stream_rule
 from symdims._transforms.stream.step import StepBuilder
 from symdims._transforms.stream.timeline import NotStreamable, Recipe, Span, Spans, TimeAxis, Timeline
 
@@ -195,9 +195,7 @@ def _may_become_nan(
 
 
 def _without_nan(step: StepBuilder, x: Operand, like: ir.Value) -> Operand:
-    dtype = step.facts[like].dtype
-    assert dtype is not None
-    return new("Where", new("IsNaN", x), np.zeros((), dtype.numpy()), x)
+    return new("Where", new("IsNaN", x), number_like(step.facts, like, 0), x)
 
 
 def _position_axis(reach: Reach, value: ir.Value | None) -> TimeAxis | None:
@@ -233,14 +231,13 @@ def _with_causal_mask(
     is_visible = new("LessOrEqual", columns, rows)
     if mask is not None and step.facts[mask].dtype is DataType.BOOL:
         return new("And", is_visible, given)
-    dtype = step.facts[operand(node, 0)].dtype
-    assert dtype is not None
-    visible = np.zeros((), dtype.numpy()) if given is None else given
-    bias = new("Where", is_visible, visible, np.array(-np.inf, dtype.numpy()))
+    query = operand(node, 0)
+    visible = number_like(step.facts, query, 0) if given is None else given
+    bias = new("Where", is_visible, visible, number_like(step.facts, query, -math.inf))
     if op_name(node) != _MULTI_HEAD:
         return bias
     # Not every kernel of MultiHeadAttention broadcasts a bias.
-    batch = step.facts.dims(operand(node, 0))[0]
+    batch = step.facts.dims(query)[0]
     return new("Expand", bias, step.sizes.vector([batch, node.attributes.get_int("num_heads", 1), 1, 1]))
 
 
@@ -259,9 +256,7 @@ def _queries_and_keys(reach: Reach, node: ir.Node, index: int) -> tuple[TimeAxis
 
 def _elements(reach: Reach, value: ir.Value, queries: Factor | None, keys: Factor, role: IndexRole) -> Elements:
     """Select the scores of one real query, for a key of this role."""
-    rows = reach.rows.get(value)
-    indices = [(IndexRole.ROW, rows), (IndexRole.REAL, queries), (role, keys)]
-    return frozenset((role, factor) for role, factor in indices if factor is not None)
+    return elements(row=reach.rows.get(value), real=queries) | {(role, keys)}
 
 
 def _prove(reach: Reach, node: ir.Node, hides: Proof, length: Dim) -> PaddingMask | None:
@@ -276,7 +271,7 @@ def _prove(reach: Reach, node: ir.Node, hides: Proof, length: Dim) -> PaddingMas
         if hides(prover, IndexRole.PADDED):
             return mask
         if padding:
-            raise NotStreamable(node, "reads padded positions, where attention has looked at later ones")
+            raise reach.refusal(node, READS_PADDING)
     raise NotStreamable(node, f"reads all of {reach.name}, and no mask is proved to hide the later positions")
 
 

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, all_terms, maximum
 from symdims._errors import SymdimsError
 from symdims._ops.tensor import DataType
-from symdims._rewriter.plan import Operand, ints, new
+from symdims._rewriter.plan import END, Operand, ints, new
 from symdims._transforms.stream.timeline import Clock, Span
 from symdims._transforms.stream.trends import is_at_most, largest
 
@@ -144,19 +144,14 @@ class Signal(NamedTuple):
         key = (self.piece, keep)
         if key not in self.step.latest:
             state = FixedState(self.step, stem, self.dtype, self.with_length(keep))
-            end = 2**63 - 1
-            joined = new("Concat", state.past, self.cut(self.piece, -keep, end), axis=self.axis)
-            state.hand_on(self.cut(joined, -keep, end))
+            joined = new("Concat", state.past, self.cut(self.piece, -keep, END), axis=self.axis)
+            state.hand_on(self.cut(joined, -keep, END))
             self.step.latest[key] = state.past
         return self.step.latest[key]
 
-    def numbers(self, start: Dim, end: Dim) -> Operand:
-        scalar = self.step.sizes.scalar
-        return new("Range", scalar(start), scalar(end), ints(1))
-
     def is_inside(self, start: Dim, end: Dim) -> Operand:
         """Mark the positions of a window that the tensor has. The mask has the tensor's rank."""
-        numbers = self.numbers(start, end)
+        numbers = self.step.sizes.counted(start, end)
         is_before_end = new("Less", numbers, self.step.sizes.scalar(self.bounds[1]))
         mask = new("And", new("GreaterOrEqual", numbers, ints(0)), is_before_end)
         return new("Unsqueeze", mask, axes=[axis for axis in range(len(self.dims)) if axis != self.axis])
@@ -172,7 +167,7 @@ class Signal(NamedTuple):
         """
         first, behind = self.bounds
         scalar = self.step.sizes.scalar
-        numbers: Operand = self.numbers(start, end)
+        numbers: Operand = self.step.sizes.counted(start, end)
         if mode == "reflect":
             numbers = new("Abs", numbers)
             numbers = new("Min", numbers, new("Sub", scalar(2 * behind - 2), numbers))

@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 from collections.abc import Sequence
 
-from symdims._algebra.condition import at_least, condition_symbols, show_condition
-from symdims._algebra.parser import ParseError, parse_conditions
+from symdims._algebra.condition import at_least, show_condition
+from symdims._algebra.parser import names_in_conditions
 from symdims._inference.facts import Basis
 from symdims._ops.axis_maps import locate
 from symdims._sizes.constraints import simplest_constraints
@@ -66,8 +66,4 @@ def constraints_on_total(reach: Reach) -> list[str]:
 
 def speaks_of(reach: Reach, condition: str) -> bool:
     """Return whether a condition names the streamed dim."""
-    try:
-        conditions = parse_conditions(condition, reach.facts.inferred.input_dims)
-    except (ParseError, ZeroDivisionError):
-        return False
-    return any(reach.dim.atom in condition_symbols(each) for each in conditions)
+    return reach.name in (names_in_conditions(condition, reach.facts.inferred.input_dims) or ())

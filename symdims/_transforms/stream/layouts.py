@@ -18,8 +18,8 @@ from symdims._ops.axis_maps import Factor, locate
 from symdims._rewriter.context import GraphFacts, operand, producer
 from symdims._rewriter.permutations import inverse_perm
 from symdims._rewriter.plan import Operand, new
-from symdims._transforms.stream.building import SizeBuilder
 from symdims._transforms.stream.reach import Reach
+from symdims._transforms.stream.sizes import SizeBuilder
 
 _REARRANGES = (*RESHAPES, "Transpose")
 _FUSED = ("Attention", "MultiHeadAttention")

@@ -11,9 +11,9 @@ from symdims._graph.walks import read_by
 from symdims._ops import RANDOM
 from symdims._ops.axis_maps import Factor, factor_of, locate
 from symdims._rewriter.context import GraphFacts, operand
-from symdims._transforms.stream.building import SizeBuilder
 from symdims._transforms.stream.layouts import Stored, heads_first, is_recomputed, role_in_attention
 from symdims._transforms.stream.reach import Reach, symbols_in
+from symdims._transforms.stream.sizes import SizeBuilder
 from symdims._transforms.stream.timeline import NotStreamable
 
 

@@ -10,10 +10,10 @@ import onnx_ir as ir
 from symdims._ops.axis_maps import factor_of
 from symdims._ops.slicing import TO_THE_END, cuts
 from symdims._rewriter.context import operand, optional_operand
-from symdims._rewriter.plan import Operand, ints, new
-from symdims._transforms.stream.reach import Reach, stream_rule
-from symdims._transforms.stream.step import END, StepBuilder
-from symdims._transforms.stream.timeline import NotStreamable, Recipe, Spans, TimeAxis, Timeline
+from symdims._rewriter.plan import END, Operand, ints, new
+from symdims._transforms.stream.reach import FROM_THE_END, Reach, stream_rule
+from symdims._transforms.stream.step import StepBuilder
+from symdims._transforms.stream.timeline import Recipe, Spans, TimeAxis, Timeline
 
 
 @stream_rule("Range")
@@ -21,7 +21,7 @@ def count_positions(reach: Reach, node: ir.Node) -> Recipe | None:
     """`Range(first, limit, delta)` is `first + delta*i`, if only its limit depends on the length."""
     first, delta = operand(node, 0), operand(node, 2)
     if reach.is_length(first) or reach.is_length(delta):
-        raise NotStreamable(node, f"counts positions from the end of {reach.name}")
+        raise reach.refusal(node, FROM_THE_END)
     if any(value in reach.timelines for value in node.inputs):
         return None
     dtype = reach.facts[first].dtype
@@ -73,7 +73,7 @@ def slice_table(reach: Reach, node: ir.Node) -> Recipe | None:
         return None
     for cut in growing:
         if cut.start is None or reach.mentions([cut.start]) or not reach.facts.table.at_least(cut.start, 0):
-            raise NotStreamable(node, f"counts positions from the end of {reach.name}")
+            raise reach.refusal(node, FROM_THE_END)
         if cut.step != 1:
             return None
 
@@ -89,8 +89,7 @@ def slice_table(reach: Reach, node: ir.Node) -> Recipe | None:
             indices = new("Add", step.positions(span), step.sizes.scalar(cut.start or 0))
             rows = new("Gather", rows, indices, axis=cut.axis)
         if fixed:
-            axes, starts, ends, steps = map(step.sizes.vector, zip(*fixed))
-            rows = new("Slice", rows, starts, ends, axes, steps)
+            rows = step.sizes.sliced(rows, fixed)
         return [rows]
 
     added = reach.new_axes(node, [cut.axis for cut in growing])

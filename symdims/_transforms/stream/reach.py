@@ -11,12 +11,12 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Atom, Dim, Expr, exact_quotient, maximum, minimum, substitute, symbol
 from symdims._errors import SymdimsError
-from symdims._graph.walks import is_used, op_name, read_by, subgraphs
-from symdims._inference.assumptions import list_dims
+from symdims._graph.walks import SIZE_READERS, is_used, op_name, read_by, subgraphs
 from symdims._inference.declared import declared_dim
 from symdims._ops.axis_maps import Factor, FollowedFactor, factor_of, locate
 from symdims._ops.tensor import Real, Tensor
 from symdims._rewriter.context import GraphFacts, operand, operands
+from symdims._rewriter.matching import padded
 from symdims._rewriter.plan import Operand
 from symdims._rewriter.value_ranges import ZERO
 from symdims._transforms.mask_proof import MaskProver, PaddingMask, elements
@@ -41,6 +41,12 @@ _SIZE_OPERANDS = {
     "Slice": (1, 2),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (4,)),
 }
+# Several rules refuse a node for these reasons. The braces stand for the streamed dim.
+FROM_THE_END = "counts positions from the end of {}"
+MIXES_POSITIONS = "mixes the positions along {}, and may read later ones"
+READS_PADDING = "reads padded positions, where attention has looked at later ones"
+TOTAL_LENGTH = "depends on the total length of {}"
+_SPREADS_SUMMARY = "gives each position something that depends on all of {}"
 
 
 def stream_rule(*ops: str) -> Callable[[StreamRule], StreamRule]:
@@ -101,6 +107,9 @@ class Reach:
             self._visit(node)
         self.outputs = {value: self._output_axis(value) for value in graph.outputs}
 
+    def refusal(self, node: ir.Node, reason: str) -> NotStreamable:
+        return NotStreamable(node, reason.format(self.name))
+
     def mentions(self, dims: Iterable[object]) -> bool:
         """Return whether one of these dims depends on the length of the streamed dim."""
         return any(isinstance(dim, Expr) and self.dim.atom in dim.symbols for dim in dims)
@@ -115,7 +124,7 @@ class Reach:
             if self.facts[value].elements is None:
                 return False
             names = {atom.name for atom in symbols_in(self.facts[value])}
-            if node.op_type not in ("Shape", "Size") and not names <= self.facts.inferred.input_dims.keys():
+            if node.op_type not in SIZE_READERS and not names <= self.facts.inferred.input_dims.keys():
                 return False
         return True
 
@@ -127,7 +136,7 @@ class Reach:
         """Return the one axis of `value` that runs along the dim, for a node that mixes its positions."""
         timeline = self.timelines.get(value)
         if timeline is not None and timeline.padding is not None:
-            raise NotStreamable(node, "reads padded positions, where attention has looked at later ones")
+            raise self.refusal(node, READS_PADDING)
         if timeline is not None and len(timeline.axes) == 1:
             (own,) = timeline.axes
             axis, outer, inner = self.place(value, own)
@@ -229,15 +238,13 @@ class Reach:
         if timeline.padding is None or len(timeline.axes) != 1 or node is None or node.op_type not in ("Mul", "Where"):
             return timeline
         positions = timeline.axes[0].factor
-        padded = elements(row=self.rows.get(value), padded=positions)
-        if self.prover(timeline.padding, positions.size).range_of(value, padded) != ZERO:
+        at_padding = elements(row=self.rows.get(value), padded=positions)
+        if self.prover(timeline.padding, positions.size).range_of(value, at_padding) != ZERO:
             return timeline
         return dataclasses.replace(timeline, padding=None)
 
     def _find_inputs(self) -> None:
         facts = self.facts
-        if self.name not in facts.inferred.input_dims:
-            raise SymdimsError(f"it is not an input dim; {list_dims(facts.inferred.input_dims)}")
         for value in facts.model.graph.inputs:
             if facts[value].shape is None:
                 continue
@@ -278,7 +285,7 @@ class Reach:
         if any(self.facts[value].shape is None for value in results):
             raise NotStreamable(node, f"depends on {self.name}, and the rank of its result is unknown")
         if any(timeline.axes for timeline in streamed) and not all(timeline.axes for timeline in streamed):
-            raise NotStreamable(node, f"gives each position something that depends on all of {self.name}")
+            raise self.refusal(node, _SPREADS_SUMMARY)
 
         recipe = self._recipe(node)
         self.recipes[node] = recipe
@@ -302,7 +309,7 @@ class Reach:
         if not links.mixed and not lengths:
             return self.parallel(node, links.parallel, self._repeated_axes(node))
         if not lengths.issubset(_SIZE_OPERANDS.get(node.op_type, ())):
-            raise NotStreamable(node, f"depends on the total length of {self.name}")
+            raise self.refusal(node, TOTAL_LENGTH)
         for rule in RULES.get(op_name(node), ()) if self.facts.kind(node) else ():
             recipe = rule(self, node)
             if recipe is not None:
@@ -310,8 +317,8 @@ class Reach:
                     self.mixing.append(node)
                 return recipe
         if links.mixed:
-            raise NotStreamable(node, f"mixes the positions along {self.name}, and may read later ones")
-        raise NotStreamable(node, f"depends on the total length of {self.name}")
+            raise self.refusal(node, MIXES_POSITIONS)
+        raise self.refusal(node, TOTAL_LENGTH)
 
     def _repeated_axes(self, node: ir.Node) -> list[TimeAxis]:
         """Return the time axes along which an Expand or a Tile repeats a single position."""
@@ -319,11 +326,10 @@ class Reach:
         if node.op_type not in ("Expand", "Tile") or source is None:
             return []
         dims = self.facts.dims(node.outputs[0])
-        before = self.facts.dims(source)
-        before = (1,) * (len(dims) - len(before)) + before
+        before = padded(self.facts.dims(source), len(dims))
         axes = [axis for axis, dim in enumerate(dims) if before[axis] == 1 and self.mentions([dim])]
         if axes and source in self.timelines and not self.timelines[source].axes:
-            raise NotStreamable(node, f"gives each position something that depends on all of {self.name}")
+            raise self.refusal(node, _SPREADS_SUMMARY)
         return self.new_axes(node, axes)
 
     def _is_parallel(self, node: ir.Node, followed: FollowedFactor) -> bool:

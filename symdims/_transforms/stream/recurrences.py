@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from symdims._algebra.expr import Dim
 from symdims._graph.walks import is_used
 from symdims._rewriter.context import RewriteContext, on, operand, optional_operand
-from symdims._rewriter.plan import Operand, Plan, Planned, ints, new
+from symdims._rewriter.matching import copy_node
+from symdims._rewriter.plan import END, Operand, Plan, ints, new
 from symdims._transforms.stream.buffers import FixedState, Signal, is_never_empty
 from symdims._transforms.stream.reach import Reach, stream_rule
 from symdims._transforms.stream.signals import sole_signal
-from symdims._transforms.stream.step import COUNT, END, StepBuilder
+from symdims._transforms.stream.step import COUNT, StepBuilder
 from symdims._transforms.stream.timeline import NotStreamable, Recipe, Spans, Timeline
 
 _LENGTHS, _FIRST_STATE = 4, 5  # These are positions among the inputs of a recurrent operator.
@@ -67,7 +69,7 @@ def recur(reach: Reach, node: ir.Node) -> Recipe | None:
         weights = [optional_operand(node, index) for index in range(1, _LENGTHS)]
         peepholes = node.inputs[_FIRST_STATE + 2 :]
         inputs = (signal.nonempty(), *weights, None, *initial, *peepholes)
-        outputs = Planned(node.op_type, inputs, dict(node.attributes), 1 + len(states), None).outputs
+        outputs = replace(copy_node(node, *inputs), output_count=1 + len(states)).outputs
 
         y: Operand = outputs[0]
         final: list[Operand] = [*outputs[1:]]
@@ -94,7 +96,7 @@ def drop_zero_state(context: RewriteContext) -> Plan | None:
             inputs[index] = None
     if inputs == list(node.inputs):
         return None
-    results = Planned(node.op_type, tuple(inputs), dict(node.attributes), len(node.outputs), None, node).outputs
+    results = replace(copy_node(node, *inputs), clone_of=node).outputs
     return Plan({old: result for old, result in zip(node.outputs, results) if is_used(old)})
 
 

@@ -14,7 +14,9 @@ import onnx_ir as ir
 
 from symdims._algebra.expr import Atom, Dim, Kind, Monomial, all_atoms, all_terms, rebuild, size, symbols, term
 from symdims._rewriter.plan import Operand, ints, new
-from symdims._transforms.stream.building import NodeWriter, SizeBuilder, floor_divided
+from symdims._rewriter.size_planner import plan_operation
+from symdims._transforms.node_writer import NodeWriter
+from symdims._transforms.stream.sizes import SizeBuilder
 
 _LONGEST_INLINE = 3  # A formula with more names and operations goes into the schedule.
 _OPERATORS = {Kind.MIN: "Min", Kind.MAX: "Max", Kind.FLOOR_DIV: "Div"}
@@ -75,7 +77,7 @@ class ScheduledSizes(SizeBuilder):
                 chosen = {monomial: each for monomial, each in operations.items() if each.op == op}
                 left = _sums([each.left for each in chosen.values()], known, order)
                 right = _sums([each.right for each in chosen.values()], known, order)
-                results.append(floor_divided(left, right) if op == "Div" else new(op, left, right))
+                results.append(plan_operation(Kind.FLOOR_DIV, [left, right]) if op == "Div" else new(op, left, right))
                 order += chosen
             known = new("Concat", known, *results, axis=0)
         return _sums(formulas, known, order)

@@ -12,10 +12,11 @@ from symdims._algebra.expr import Dim, ceil_div, exact_quotient, maximum, minimu
 from symdims._ops.axis_maps import factor_of
 from symdims._ops.slicing import Cut, cuts
 from symdims._rewriter.context import operand, operands, optional_operand, producer
-from symdims._rewriter.plan import Operand, Planned, new
+from symdims._rewriter.matching import copy_node
+from symdims._rewriter.plan import END, Operand, new
 from symdims._transforms.stream.buffers import Signal, positions_to_keep
-from symdims._transforms.stream.reach import Reach, stream_rule
-from symdims._transforms.stream.step import END, StepBuilder
+from symdims._transforms.stream.reach import FROM_THE_END, MIXES_POSITIONS, TOTAL_LENGTH, Reach, stream_rule
+from symdims._transforms.stream.step import StepBuilder
 from symdims._transforms.stream.timeline import Clock, NotStreamable, Recipe, Spans, Timeline
 from symdims._transforms.stream.trends import largest, least_from_here, plain_count
 
@@ -23,7 +24,7 @@ from symdims._transforms.stream.trends import largest, least_from_here, plain_co
 def sole_signal(reach: Reach, node: ir.Node) -> tuple[ir.Value, int, Clock]:
     """Return the node's first operand with its time axis and clock. No other operand may be streamed."""
     if any(value in reach.timelines for value in node.inputs[1:]):
-        raise NotStreamable(node, f"mixes the positions along {reach.name}, and may read later ones")
+        raise reach.refusal(node, MIXES_POSITIONS)
     x = operand(node, 0)
     return x, *reach.whole_axis(node, x)
 
@@ -32,19 +33,15 @@ def keep_for(reach: Reach, node: ir.Node, source: Clock, ready: Dim, first_read:
     """Return the size of the state from which `node` reads earlier positions, or refuse the node."""
     keep = positions_to_keep(reach, source, ready, first_read)
     if keep is None:
-        raise _depends_on_total(reach, node)
+        raise reach.refusal(node, TOTAL_LENGTH)
     return keep
-
-
-def _depends_on_total(reach: Reach, node: ir.Node) -> NotStreamable:
-    return NotStreamable(node, f"depends on the total length of {reach.name}")
 
 
 def _within_result(reach: Reach, node: ir.Node, axis: int, ready: Dim) -> Dim:
     """Of `ready` positions, count those that the node's result has however the input goes on."""
     length = least_from_here(reach.facts.dims(node.outputs[0])[axis], reach.dim)
     if length is None:
-        raise _depends_on_total(reach, node)
+        raise reach.refusal(node, TOTAL_LENGTH)
     return plain_count(minimum(ready, length), reach.dim)
 
 
@@ -61,14 +58,14 @@ def pad(reach: Reach, node: ir.Node) -> Recipe | None:
     widths[axis] = (0, 0)
     others = [width[side] for side in (0, 1) for width in widths]
     if not isinstance(before, int) or reach.mentions(others):
-        raise _depends_on_total(reach, node)
+        raise reach.refusal(node, TOTAL_LENGTH)
 
     ready = clock.ready + before
     repeated = 0  # The padding repeats so many positions of the tensor.
     if mode != "constant":
         most = largest(after, reach.dim)
         if most is None or before < 0 or not reach.facts.table.at_least(after, 0):
-            raise _depends_on_total(reach, node)
+            raise reach.refusal(node, TOTAL_LENGTH)
         needed = before + 1 if mode == "reflect" else 1
         ready = minimum(ready, (needed + before) * (clock.ready - needed + 1))
         repeated = max(before, most) + 1 if mode == "reflect" else 1
@@ -145,7 +142,7 @@ def trim(reach: Reach, node: ir.Node) -> Recipe | None:
     if isinstance(stride, int) and stride < 0:
         raise NotStreamable(node, f"reverses {reach.name}")
     if not isinstance(start, int) or start < 0:
-        raise NotStreamable(node, f"counts positions from the end of {reach.name}")
+        raise reach.refusal(node, FROM_THE_END)
     if not isinstance(stride, int) or any(reach.mentions(cut) for cut in others):
         return None
     ready = _within_result(reach, node, axis, ceil_div(clock.ready - start, stride))
@@ -160,8 +157,7 @@ def trim(reach: Reach, node: ir.Node) -> Recipe | None:
             result = Signal.of(step, x, axis, clock).window(first, behind, keep)
         remaining = others if stride == 1 else [*others, Cut(axis, 0, END, stride)]
         if remaining:
-            axes, starts, ends, steps = map(step.sizes.vector, zip(*remaining))
-            result = new("Slice", result, starts, ends, axes, steps)
+            result = step.sizes.sliced(result, remaining)
         return [result]
 
     return Recipe([reach.along(node.outputs[0], axis, ready)], build)
@@ -307,7 +303,7 @@ def upsample(reach: Reach, node: ir.Node) -> Recipe | None:
         if reach.is_length(optional_operand(node, 3)):
             dims = signal._replace(dims=reach.facts.dims(y)).with_length(count * times)
             inputs[3] = step.sizes.vector([dims[each] for each in _resized_axes(reach, node)])
-        resized = Planned("Resize", tuple(inputs), dict(node.attributes), 1, None)
+        resized = copy_node(node, *inputs)
         return [signal.cut(resized, start - first * times, end - first * times)]
 
     return Recipe([reach.along(y, axis, ready)], build)

@@ -15,16 +15,16 @@ from symdims._errors import SymdimsError
 from symdims._graph.walks import op_name
 from symdims._ops.tensor import DataType
 from symdims._rewriter.context import operand, optional_operand
+from symdims._rewriter.matching import copy_node, padded
 from symdims._rewriter.plan import Operand, Planned, ints, new
+from symdims._transforms.node_writer import NodeWriter
 from symdims._transforms.stream.buffers import Signal, is_never_empty, positions_to_keep
-from symdims._transforms.stream.building import NodeWriter
 from symdims._transforms.stream.layouts import cache_layout, is_recomputed, own_layout
 from symdims._transforms.stream.reach import Reach
 from symdims._transforms.stream.schedule import ScheduledSizes
 from symdims._transforms.stream.timeline import Clock, Span, Spans
 from symdims._transforms.stream.trends import is_at_most
 
-END = 2**63 - 1
 COUNT = private_symbol("count")  # The input positions of all earlier calls.
 LAST = private_symbol("last")  # It is 1 in the last call, and 0 before.
 # These kernels fail on an empty tensor, and frames may be their rows or channels.
@@ -51,7 +51,7 @@ class StepBuilder:
     def __init__(self, reach: Reach) -> None:
         self.reach = reach
         self.facts = reach.facts
-        self.writer = NodeWriter(self.facts.model.graph, self.facts.opset)
+        self.writer = NodeWriter(self.facts.model.graph, self.facts.opset, "stream")
         self.sizes = ScheduledSizes(self.writer, [COUNT, LAST])
         self.states: list[State] = []
         self.last = ir.val("last", DataType.BOOL, [])
@@ -89,8 +89,7 @@ class StepBuilder:
 
     def positions(self, span: Span) -> Operand:
         """Return the numbers of the positions in a span."""
-        start, end = self.bounds(span)
-        return new("Range", self.sizes.scalar(start), self.sizes.scalar(end), ints(1))
+        return self.sizes.counted(*self.bounds(span))
 
     def dims(self, value: ir.Value, spans: Spans) -> list[Dim]:
         """Return the dims of these spans of `value`."""
@@ -143,15 +142,14 @@ class StepBuilder:
             inputs = [first, self.sizes.vector(self._repeats(node, spans))]
         if node.op_type == "Resize" and reads_length:
             inputs = [*inputs[:3], self.sizes.vector(self.dims(result, spans))]
-        attributes: dict[str, Any] = dict(node.attributes)
         if not all(is_never_empty(self.reach, span.clock) for span in spans):
             if node.op_type in _NEED_ROWS and len(spans) == 1 and not self.reach.links(node).mixed:
                 return self._on_one_at_least(node, inputs, spans[0])
             if node.op_type == "Einsum" or (node.op_type == "MatMul" and self._may_broadcast_time(node)):
                 return [self._multiplied_even_if_empty(node, inputs, spans)]
             if node.op_type.startswith(("Reduce", "Arg")):
-                inputs, attributes = self._with_axes_from_front(node, inputs)
-        return Planned(op_name(node), tuple(inputs), attributes, len(node.outputs), None).outputs
+                return self._with_axes_from_front(node, inputs).outputs
+        return copy_node(node, *inputs).outputs
 
     def state(self, stem: str, dtype: DataType | None, dims: Sequence[Dim]) -> State:
         """Add a state. Each dim is a number, an input dim, or comes from `new_dim`."""
@@ -220,10 +218,8 @@ class StepBuilder:
         for output, result in zip(node.outputs, self.reach.recipes[node].build(self, spans)):
             self._values.setdefault((output, spans), self.writer.write(result))
 
-    def _with_axes_from_front(
-        self, node: ir.Node, inputs: Sequence[Operand | None]
-    ) -> tuple[Sequence[Operand | None], dict[str, Any]]:
-        """ONNX Runtime 1.20 ignores the negative axes of a reduction if the tensor is empty."""
+    def _with_axes_from_front(self, node: ir.Node, inputs: Sequence[Operand | None]) -> Planned:
+        """Plan a reduction without negative axes, which ONNX Runtime 1.20 ignores if the tensor is empty."""
         rank = self.facts[operand(node, 0)].rank
         attributes: dict[str, Any] = dict(node.attributes)
         if "axis" in attributes:
@@ -234,25 +230,24 @@ class StepBuilder:
         axes = given and self.facts[given].ints
         if axes:
             inputs = [inputs[0], ints([axis % rank for axis in axes])]
-        return inputs, attributes
+        return new(op_name(node), *inputs, outputs=len(node.outputs), **attributes)
 
     def _on_one_at_least(self, node: ir.Node, inputs: Sequence[Operand | None], span: Span) -> list[Operand]:
         """Run a parallel node on one position of zeros if the span is empty, and drop that from its results."""
         length = self.length(span)
-        padded = maximum(length, 1)
+        at_least_one = maximum(length, 1)
         operands = list(inputs)
         for index, (value, piece) in enumerate(zip(node.inputs, inputs)):
             if value in self.reach.timelines and piece is not None:
                 stored = own_layout(self.reach, value, "rows")
                 signal = Signal.of(self, value, stored.axis, span.clock)
                 signal = signal._replace(piece=stored.arrange(self.sizes, piece, length), dims=stored.dims(0))
-                operands[index] = stored.restore(self.sizes, signal.nonempty(), padded)
-        planned = Planned(op_name(node), tuple(operands), dict(node.attributes), len(node.outputs), None)
-        results: list[Operand] = list(planned.outputs)
+                operands[index] = stored.restore(self.sizes, signal.nonempty(), at_least_one)
+        results: list[Operand] = list(copy_node(node, *operands).outputs)
         for index, value in enumerate(node.outputs):
             if value in self.reach.timelines:
                 stored = own_layout(self.reach, value, "rows")
-                rows = stored.arrange(self.sizes, results[index], padded)
+                rows = stored.arrange(self.sizes, results[index], at_least_one)
                 due = new("Slice", rows, ints([0]), self.sizes.size(length), ints([stored.axis]))
                 results[index] = stored.restore(self.sizes, due, length)
         return results
@@ -274,13 +269,13 @@ class StepBuilder:
         On an empty tensor, Einsum may end the process, and the MatMul of ONNX Runtime 1.20 cannot broadcast.
         """
         spare = maximum(0, *(1 - self.length(span) for span in spans))
-        padded = list(inputs)
+        operands = list(inputs)
         for index, value in enumerate(node.inputs):
             if value in self.reach.timelines:
                 rank = self.facts[value].rank
                 behind = [spare if axis in self._time_axes(value) else 0 for axis in range(rank)]
-                padded[index] = new("Pad", inputs[index], self.sizes.vector([0] * rank + behind))
-        multiplied = Planned(op_name(node), tuple(padded), dict(node.attributes), 1, None)
+                operands[index] = new("Pad", inputs[index], self.sizes.vector([0] * rank + behind))
+        multiplied = copy_node(node, *operands)
         axes = self._time_axes(node.outputs[0])
         dims = self.dims(node.outputs[0], spans)
         ends = self.sizes.vector([dims[axis] for axis in axes])
@@ -289,8 +284,7 @@ class StepBuilder:
     def _repeats(self, node: ir.Node, spans: Spans) -> list[Dim]:
         """Return the second input of an Expand or a Tile. Along a time axis, it repeats a single position."""
         after = self.facts.dims(node.outputs[0])
-        before = self.facts.dims(operand(node, 0))
-        before = (1,) * (len(after) - len(before)) + before
+        before = padded(self.facts.dims(operand(node, 0)), len(after))
         repeats = []
         for old, result, wanted in zip(before, after, self.dims(node.outputs[0], spans)):
             repeats.append(wanted if old == 1 else exact_quotient(result, old) or 1)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, ceil_div, maximum
 from symdims._graph.walks import is_used
 from symdims._rewriter.context import operand, optional_operand
-from symdims._rewriter.plan import Operand, Planned, ints, new
+from symdims._rewriter.plan import Operand, ints, new
 from symdims._transforms.stream.buffers import FixedState, Signal, is_never_empty
 from symdims._transforms.stream.reach import Reach, stream_rule
 from symdims._transforms.stream.signals import keep_for, leading_zeros, sole_signal
@@ -110,7 +110,7 @@ def convolve(reach: Reach, node: ir.Node) -> Recipe:
         signal = Signal.of(step, x, axis, clock)
         read = signal.leading_window if reads_whole_piece else signal.window
         inputs = (read(*window.reads(step, spans[0]), keep), *node.inputs[1:])
-        return [_due(signal, Planned("Conv", inputs, window.attributes, 1, None), spans[0])]
+        return [_due(signal, new("Conv", *inputs, **window.attributes), spans[0])]
 
     return Recipe([reach.along(node.outputs[0], axis, ready)], build)
 
@@ -133,7 +133,7 @@ def transform_frames(reach: Reach, node: ir.Node) -> Recipe | None:
     def build(step: StepBuilder, spans: Spans) -> Sequence[Operand]:
         signal = Signal.of(step, x, axis, clock)
         inputs = (signal.window(*window.reads(step, spans[0]), keep), *node.inputs[1:])
-        return [_due(signal, Planned("STFT", inputs, window.attributes, 1, None), spans[0])]
+        return [_due(signal, new("STFT", *inputs, **window.attributes), spans[0])]
 
     return Recipe([reach.along(node.outputs[0], axis, ready)], build)
 
@@ -163,7 +163,7 @@ def pool(reach: Reach, node: ir.Node) -> Recipe:
             read = signal.filled_window(start, end, keep, np.array(signal.dtype.min, signal.dtype.numpy()))
         else:
             read = signal.window(start, end, keep)
-        pooled: Operand = Planned(node.op_type, (read,), window.attributes, 1, None)
+        pooled: Operand = new(node.op_type, read, **window.attributes)
         if is_padded and node.op_type == "AveragePool" and not counts_pads:
             pooled = new("Div", pooled, _share_inside(signal, node, start, end))
         return [_due(signal, pooled, spans[0])]
@@ -173,13 +173,13 @@ def pool(reach: Reach, node: ir.Node) -> Recipe:
 
 def _share_inside(signal: Signal, node: ir.Node, start: Dim, end: Dim) -> Operand:
     """Return the share of each window of a pool that is not padding in time."""
-    along_time = {}
+    along_time: dict[str, Any] = {}
     for name in ("kernel_shape", "strides", "dilations"):
         numbers = node.attributes.get_ints(name)
         if numbers:
             along_time[name] = [number if axis == signal.axis else 1 for axis, number in enumerate(numbers, 2)]
     is_inside = new("Cast", signal.is_inside(start, end), to=int(signal.dtype))
-    return Planned("AveragePool", (is_inside,), along_time, 1, None)
+    return new("AveragePool", is_inside, **along_time)
 
 
 @stream_rule("ConvTranspose")
@@ -209,7 +209,7 @@ def overlap_and_add(reach: Reach, node: ir.Node) -> Recipe:
         signal = Signal.of(step, x, axis, clock)
         result = signal._replace(dims=reach.facts.dims(y))
         first, behind = signal.bounds
-        sums: Operand = Planned("ConvTranspose", (signal.nonempty(), node.inputs[1]), attributes, 1, None)
+        sums: Operand = new("ConvTranspose", signal.nonempty(), node.inputs[1], **attributes)
         if held or stride + tail > extent:
             sums = new("Concat", result.zeros(held), sums, result.zeros(stride + tail - extent), axis=axis)
         start, end = (bound + before + held - first * stride for bound in step.bounds(spans[0]))

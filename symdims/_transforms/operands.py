@@ -1,4 +1,4 @@
-"""The expansions ask these questions about an operand, and decline if the answer is unknown."""
+"""Transforms ask these questions about an operand, and decline if the answer is unknown."""
 
 from __future__ import annotations
 
