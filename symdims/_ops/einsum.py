@@ -36,9 +36,9 @@ def _by_label(term: str, x: Tensor) -> list[tuple[str, tuple[Dim, ...]]]:
     return parts
 
 
-def _terms(op: Op) -> tuple[list[str], str]:
+def equation_terms(equation: str) -> tuple[list[str], str]:
     """Return the terms of the operands, and that of the result, which an equation may leave out."""
-    left, arrow, right = op.attr("equation").replace(" ", "").partition("->")
+    left, arrow, right = equation.replace(" ", "").partition("->")
     if not arrow:
         right = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
     return left.split(","), right
@@ -46,7 +46,7 @@ def _terms(op: Op) -> tuple[list[str], str]:
 
 def subscripts(op: Op, *inputs: Tensor) -> list[list[str]]:
     """Label each axis of each operand, and of the result. The axes of an ellipsis are numbered from the back."""
-    terms, result = _terms(op)
+    terms, result = equation_terms(op.attr("equation"))
     spans = [len(dict(_by_label(term, x)).get(".", ())) for term, x in zip(terms, inputs, strict=True)]
     return list(map(_spelled_out, [*terms, result], [*spans, max(spans)]))
 
@@ -61,7 +61,7 @@ def _spelled_out(term: str, span: int) -> list[str]:
 @rule("Einsum", known=form(ANY, equation=ANY))
 def einsum(op: Op, *inputs: Tensor) -> Tensor:
     """ONNX Runtime broadcasts the axes that share a letter, as it does those of the ellipsis."""
-    terms, right = _terms(op)
+    terms, right = equation_terms(op.attr("equation"))
     found: dict[str, tuple[Dim, ...]] = {".": ()}
     for term, x in zip(terms, inputs, strict=True):
         for label, dims in _by_label(term, x):

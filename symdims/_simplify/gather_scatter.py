@@ -14,6 +14,7 @@ from symdims._rewriter.context import RewriteContext, on, operand, operands, pro
 from symdims._rewriter.matching import axis_of
 from symdims._rewriter.permutations import inverse_perm
 from symdims._rewriter.plan import END, Operand, Plan, Planned, ints, new
+from symdims._rewriter.size_planner import sizes_of
 from symdims._simplify.matching import holds_sizes, is_index, overwrites, same_count
 from symdims._simplify.progressions import Progression, box, from_front, progression
 from symdims._simplify.reshapes import with_dims
@@ -85,9 +86,9 @@ def slice_instead_of_gathering(context: RewriteContext) -> Plan | None:
 def _reshape_as_gathered(context: RewriteContext, x: Operand, start: int, end: int, rank: int) -> Planned:
     """Reshape `x` to `data.shape[:start] + indices.shape[:rank] + data.shape[end:]`."""
     data, indices = operands(context.node)
-    leading = _sizes(data, range(start))
-    trailing = _sizes(data, range(end, context[data].rank))
-    target = new("Concat", leading, _sizes(indices, range(rank)), trailing, axis=0)
+    leading = sizes_of(data, range(start))
+    trailing = sizes_of(data, range(end, context[data].rank))
+    target = new("Concat", leading, sizes_of(indices, range(rank)), trailing, axis=0)
     return new("Reshape", x, target, allowzero=1)
 
 
@@ -168,7 +169,7 @@ def _assign(context: RewriteContext, sides: dict[int, Progression], updates: Ope
         return None
     # Only an empty tensor lets indices pass that are out of range, and its axis must not grow by them.
     axis = windows[0].axis
-    return context.replace(_slice(result, axis, None, _sizes(data, [axis])))
+    return context.replace(_slice(result, axis, None, sizes_of(data, [axis])))
 
 
 def _spliced(data: Operand, windows: Sequence[_AxisWindow], updates: Operand) -> Operand:
@@ -237,15 +238,10 @@ def _build_bound(context: RewriteContext, bound: Dim, data: ir.Value, axis: int,
         size = context[value].dims[index]
         offset = context.table.simplify(bound - size)
         if isinstance(offset, int):
-            return new("Add", _sizes(value, [index]), ints([offset]))
+            return new("Add", sizes_of(value, [index]), ints([offset]))
         if context.table.equal(bound, dim - size):
-            return new("Sub", _sizes(data, [axis]), _sizes(value, [index]))
+            return new("Sub", sizes_of(data, [axis]), sizes_of(value, [index]))
     return None
-
-
-def _sizes(value: ir.Value, axes: Sequence[int]) -> Planned:
-    """Plan the nodes that read these dims of `value` as a vector."""
-    return new("Gather", new("Shape", value), ints(axes))
 
 
 def _slice(x: Operand, axis: int, start: Operand | None, end: Operand | None, step: int = 1) -> Planned:

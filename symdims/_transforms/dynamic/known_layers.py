@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from symdims._graph.walks import all_nodes, reachable
 from symdims._rewriter.context import GraphFacts, operand
+from symdims._rewriter.matching import known_rank
 
 PIXEL_SCALES = (255, 127.5)
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Cast")
@@ -77,7 +78,7 @@ class KnownLayers:
             # A speech model works out how many frames its convolutions make of the samples in a mask.
             if _operators_before(node, _COUNTING) & {"ReduceSum", "CumSum"}:
                 self._expect([node], self._windows, "the kernel size or stride of a Conv")
-        elif op in _ARITHMETIC and len(result.shape or ()) == 4:
+        elif op in _ARITHMETIC and known_rank(result) == 4:
             if _operators_before(node, _AROUND_SCORES) <= {*_ARITHMETIC, "Transpose", "Constant"}:
                 self._expect([node], [2, *PIXEL_SCALES], "the range of a pixel")
 

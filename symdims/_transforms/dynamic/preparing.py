@@ -15,6 +15,7 @@ from symdims._ops.slicing import cuts
 from symdims._ort.hazards import Hazards
 from symdims._rewriter.context import GraphFacts, RewriteContext, on, operand, operands, producer
 from symdims._rewriter.editor import Editor
+from symdims._rewriter.matching import known_rank
 from symdims._rewriter.options import Options
 from symdims._rewriter.plan import GUARD, Plan, new
 from symdims._rewriter.worklist import Log, names_in, run_to_fixpoint
@@ -73,7 +74,7 @@ def fill_where(context: RewriteContext) -> Plan | None:
     if not nonzero or not expand or context.node.attributes.get_string("reduction", "none") != "none":
         return None
     flags, fill = operand(nonzero, 0), operand(expand, 0)
-    rank = len(context[flags].shape or ())
+    rank = known_rank(context[flags])
     if (
         not rank
         or not context.same_dims(flags, (context[data].shape or ())[:rank])

@@ -16,6 +16,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, exact_quotient, product
 from symdims._graph.walks import is_used
 from symdims._ops.axis_maps import AxisMap
+from symdims._ops.einsum import equation_terms
 from symdims._ops.slicing import Cut, cuts
 from symdims._rewriter.clone_node import cloned, result_of, with_dims
 from symdims._rewriter.context import operand, operands
@@ -225,13 +226,12 @@ def _with_row_numbers(batch: BatchState, indices: Operand) -> Operand:
 
 
 def _einsum(batch: BatchState, node: ir.Node, dims: Sequence[Dim]) -> Operand:
-    text = str(node.attributes.get_string("equation")).replace(" ", "")
-    if "->" not in text:  # An implicit result has the letters that stand once, and the batch's letter will not.
-        once = sorted(letter for letter in text if letter.isalpha() and text.count(letter) == 1)
-        text += "->..." if "..." in text else "->"
-        text += "".join(once)
-    letter = next(each for each in string.ascii_letters if each not in text)
-    equation = letter + text.replace(",", f",{letter}").replace("->", f"->{letter}")
+    terms, result = equation_terms(node.attributes.get_string("equation", ""))
+    used = "".join(terms)
+    if "..." not in used:
+        result = result.replace("...", "")
+    letter = next(each for each in string.ascii_letters if each not in used)
+    equation = ",".join(letter + term for term in terms) + f"->{letter}{result}"
     return new("Einsum", *map(batch.in_front, operands(node)), equation=equation, dims=dims)
 
 

@@ -18,6 +18,7 @@ from symdims._algebra.expr import Dim, exact_quotient
 from symdims._graph.walks import SIZE_READERS, all_nodes, computed_from, reachable, read_by, sources_of
 from symdims._ops import ELEMENTWISE
 from symdims._rewriter.context import operand, optional_operand, producer
+from symdims._rewriter.matching import axis_of
 from symdims._transforms.dynamic.building import CannotFree, describe
 from symdims._transforms.dynamic.known_layers import KnownLayers, is_angle
 from symdims._transforms.dynamic_length.demands import OPEN_END
@@ -200,7 +201,7 @@ class BakedSizeCheck:
         op = node.op_type
         before, after = self._dims(operand(node, 0)), self._dims(node.outputs[0])
         if op == "Split" and len(node.outputs) > SMALL and len(node.inputs) == 1 and before != after:
-            return [len(node.outputs)] if self._found.is_free(before[node.attributes.get_int("axis", 0)]) else []
+            return [len(node.outputs)] if self._found.is_free(before[axis_of(node)]) else []
         if op == "Tile":
             return [exact_quotient(dim, own) or 1 for own, dim in zip(before, after)]
         data = self._data.intersection(node.inputs)
@@ -238,7 +239,7 @@ class BakedSizeCheck:
             tensor, array = self._walk[value], self._walk.array(value)
             fill = array.flat[0] if array is not None and np.unique(array).size == 1 else tensor.fill
             if fill is not None and tensor.shape:
-                length = tensor.shape[node.attributes.get_int("axis", 1)]
+                length = tensor.shape[axis_of(node)]
                 if not self._found.is_free(length) and (fill == 0 or length != 1):
                     return value
         return None

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from symdims._algebra.expr import Dim, product
 from symdims._ops.slicing import cuts
 from symdims._rewriter.context import operand, optional_operand
+from symdims._rewriter.matching import axis_of
 from symdims._transforms.dynamic_length.walk import LengthWalk
 
 
@@ -61,12 +62,12 @@ def _slice(walk: LengthWalk, node: ir.Node) -> _Numbers:
 def _gather(walk: LengthWalk, node: ir.Node) -> _Numbers:
     indices = walk[operand(node, 1)].ints
     if indices is not None and len(indices) == 1:  # Several indices make a new axis, which is checked as such.
-        yield operand(node, 1), indices[0], node.attributes.get_int("axis", 0)
+        yield operand(node, 1), indices[0], axis_of(node)
 
 
 def _split(walk: LengthWalk, node: ir.Node) -> _Numbers:
     for size in _listed(walk, node, "split"):
-        yield optional_operand(node, 1), size, node.attributes.get_int("axis", 0)
+        yield optional_operand(node, 1), size, axis_of(node)
 
 
 def _top_k(walk: LengthWalk, node: ir.Node) -> _Numbers:

@@ -15,7 +15,7 @@ from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, exact_quotient, total
 from symdims._ops.slicing import Cut, cuts
 from symdims._rewriter.context import operand, optional_operand
-from symdims._rewriter.matching import padded
+from symdims._rewriter.matching import axis_of, padded
 from symdims._transforms.dynamic.building import CannotFree, describe
 from symdims._transforms.dynamic_length.demands import OPEN_END, require
 from symdims._transforms.dynamic_length.formulas import SMALL
@@ -171,7 +171,7 @@ def _rebuilt_cut(walk: LengthWalk, cut: Cut, dim: Dim, wanted: Dim | None) -> Cu
 
 def split(walk: LengthWalk, node: ir.Node) -> None:
     """Let the last part of a Split take up the change, if the others end at known positions."""
-    before, axis = walk.operand_dims(node), node.attributes.get_int("axis", 0)
+    before, axis = walk.operand_dims(node), axis_of(node)
     lengths = optional_operand(node, 1)
     has_constant_lengths = "split" in node.attributes or (lengths and walk.array(lengths) is not None)
     if not before or not walk.found.is_free(before[axis]) or not has_constant_lengths:
@@ -191,7 +191,7 @@ def split(walk: LengthWalk, node: ir.Node) -> None:
 def concat(walk: LengthWalk, node: ir.Node) -> None:
     """Note the parts of a joined axis, whose boundaries later indices may mean."""
     shapes = [walk.operand_dims(node, index) for index in range(len(node.inputs))]
-    parts = tuple(dims[node.attributes.get_int("axis", 1)] for dims in shapes if dims)
+    parts = tuple(dims[axis_of(node)] for dims in shapes if dims)
     whole = walk.table.simplify(total(parts))
     if len(parts) > 1 and walk.found.is_free(whole):
         walk.found.sums[whole].add(parts)
@@ -205,7 +205,7 @@ def indexing(walk: LengthWalk, node: ir.Node) -> None:
     if node.op_type.endswith("ND"):
         columns, dims = list(np.moveaxis(array, -1, 0)), before[node.attributes.get_int("batch_dims", 0) :]
     else:
-        columns, dims = [array], before[node.attributes.get_int("axis", 0) :]
+        columns, dims = [array], before[axis_of(node) :]
     for indices, dim in zip(columns, dims):
         if walk.found.is_free(dim) and any(walk.found.position(i, dim) != i for i in np.unique(indices).tolist()):
             walk.doubts.append(CannotFree(_undetermined(node, 1, "picks positions of a free axis")))

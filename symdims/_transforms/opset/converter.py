@@ -18,6 +18,7 @@ from symdims._inference.assumptions import UserAssumptions
 from symdims._inference.result import Inference
 from symdims._ort.hazards import hidden_shapes
 from symdims._rewriter.constants import read
+from symdims._rewriter.matching import known_rank
 from symdims._rewriter.plan import new
 from symdims._rewriter.plan_builder import ALLOWZERO_OPSET
 from symdims._transforms.node_writer import NodeWriter
@@ -90,7 +91,7 @@ def _flatten_hardmax(inferred: Inference, node: ir.Node, writer: NodeWriter) -> 
     """An old Hardmax works on all axes from `axis` on. Not every release of the converter knows that."""
     (x,) = given_inputs(node)
     axis = node.attributes.get_int("axis", 1)
-    if axis == -1 or axis == len(inferred[x].shape or ()) - 1:
+    if axis == -1 or axis == known_rank(inferred[x]) - 1:
         return
     marks = writer.write(new("Hardmax", new("Flatten", x, axis=axis), axis=1), before=node)
     shape = writer.write(new("Shape", x), before=node)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from symdims._algebra.expr import Dim, product
+from symdims._ops.einsum import equation_terms
 from symdims._rewriter.context import RewriteContext, operands
 from symdims._rewriter.plan import Declined, Operand, new
 from symdims._rewriter.plan_builder import PlanBuilder
@@ -43,18 +44,15 @@ def einsum(context: RewriteContext) -> Sequence[Operand]:
 
 def _labels(context: RewriteContext) -> tuple[list[str], str]:
     """Return the labels of each operand's axes, and those of the result."""
-    equation = context.node.attributes.get_string("equation", "").replace(" ", "")
-    left, arrow, right = equation.partition("->")
+    left, right = equation_terms(context.node.attributes.get_string("equation", ""))
     terms = []
-    for term, value in zip(left.split(","), operands(context.node)):
+    for term, value in zip(left, operands(context.node)):
         rank = len(dims_of(context, value))
         term = term.replace("...", _BROADCAST_LABELS[: max(rank - len(term) + 3, 0)][::-1])
         if len(set(term)) != len(term) or len(term) != rank:
             raise Declined("symdims cannot spell out an Einsum that takes a diagonal")
         terms.append(term)
     used = "".join(terms)
-    if not arrow:
-        right = "..." + "".join(label for label in sorted(used) if label.isalpha() and used.count(label) == 1)
     broadcast = "".join(label for label in reversed(_BROADCAST_LABELS) if label in used)
     return terms, right.replace("...", broadcast)
 

@@ -16,6 +16,7 @@ from symdims._graph.walks import reachable
 from symdims._ops import REPEATS, RESHAPES
 from symdims._ops.axis_maps import Factor, locate
 from symdims._rewriter.context import GraphFacts, operand, producer
+from symdims._rewriter.matching import known_rank
 from symdims._rewriter.permutations import inverse_perm
 from symdims._rewriter.plan import Operand, new
 from symdims._transforms.stream.reach import Reach
@@ -99,7 +100,7 @@ def source_input(value: ir.Value) -> ir.Value | None:
 
 def _is_input_mask(facts: GraphFacts, value: ir.Value) -> bool:
     source = source_input(value)
-    return source is not None and len(facts[source].shape or ()) <= 2
+    return source is not None and known_rank(facts[source]) <= 2
 
 
 def own_layout(reach: Reach, value: ir.Value, stem: str) -> Stored:
