@@ -38,7 +38,8 @@ def failure_fields(failure: Failure) -> list[Field]:
         fields.append(Field("Error", failure.reason))
     fields += _labelled("Takes", [_operand(each) for each in failure.operands])
     if failure.parting is not None:
-        fields += _labelled("Because", list(_parting(failure.parting)), limit=None)
+        steps = list(_parting(failure.parting))  # Each path is cut short by itself.
+        fields += _labelled("Because", steps, limit=len(steps))
     fields += _labelled("Needs", failure.conditions)
     if failure.nearest:
         fields.append(Field("Try", failure.nearest))
@@ -58,7 +59,7 @@ def _results(check: InputCheck) -> list[Field]:
     return fields
 
 
-def _labelled(label: str, texts: Sequence[str], limit: int | None = MAX_ROWS) -> list[Field]:
+def _labelled(label: str, texts: Sequence[str], limit: int = MAX_ROWS) -> list[Field]:
     """Give each text a line, and only the first the label."""
     rows = first_rows([[text] for text in texts], limit)
     return [Field("" if index else label, text) for index, (text,) in enumerate(rows)]

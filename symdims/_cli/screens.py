@@ -76,7 +76,9 @@ def summary(name: str, report: Report) -> Screen:
     """Lay out what was done to a model."""
     after = "unchanged" if report.nodes_after is None else f"now {report.nodes_after}"
     nodes = counted(report.nodes, "node")
-    fields = [Field("Model", f"{name}: {nodes}, {after}"), Field("Dims", _dims(report))]
+    fields = [Field("Model", f"{name}: {nodes}, {after}")]
+    if _dims(report):
+        fields.append(Field("Dims", _dims(report)))
     for label, problems in ("Conflict", report.conflicts), ("Rule failed", report.rule_failures):
         for problem in problems[:MAX_EXAMPLES]:
             fields.append(Field(label, f"{node_text(problem.node)}: {problem.message}"))
@@ -276,7 +278,9 @@ def _heaviest(report: Report) -> Iterator[Row]:
 
 
 def _dims(report: Report) -> str:
-    parts = [f"{counted(report.dims_named, 'unknown dim')} named"]
+    parts = []
+    if report.dims_named:
+        parts.append(f"{counted(report.dims_named, 'unknown dim')} named")
     if report.equivalences:
         parts.append(f"{counted(len(report.equivalences), 'redundant name')} merged")
     if report.corrections:

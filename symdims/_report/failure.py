@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from symdims._inference.first_pass import FirstPass, InputShapes
 from symdims._inference.input_dims import InputDims
 from symdims._inference.result import Inference
 from symdims._ops.tensor import Tensor
+from symdims._report.freeable import baked_dims
 from symdims._report.parting import parting_sizes
 from symdims._report.records import Failure, NodeOperand, node_ref
 from symdims._rewriter.functions import inlined_copy
@@ -78,7 +80,10 @@ def first_failure(inferred: Inference, sizes: Mapping[str, int], shapes: InputSh
         stated += conditions_of(inferred.facts, {Basis.USER})
         conditions = _broken_conditions(inferred, stated, sizes, open_batches)
         limits = [*stated, *conditions_of(inferred.facts, CONSTRAINING)]
-        failure = Failure(conditions=conditions, nearest=ValidSizes(inferred.input_dims, limits).advice(sizes))
+        advice = ValidSizes(inferred.input_dims, limits).advice(sizes)
+        if demand is not None:
+            advice = "; ".join(filter(None, [advice, _advice_to_free(inferred, sizes)]))
+        failure = Failure(conditions=conditions, nearest=advice)
     else:
         failure = Failure(conditions=(disagreement,))
 
@@ -90,6 +95,15 @@ def first_failure(inferred: Inference, sizes: Mapping[str, int], shapes: InputSh
         return failure
     condition = demand.condition if demand is not None and demand.node is node else ()
     return replace(failure, parting=parting_sizes(node, condition, symbolic, inferred, sizes))
+
+
+def _advice_to_free(inferred: Inference, sizes: Mapping[str, int]) -> str:
+    """Name the flags that lift a limit which is only the exporter's mistake, if `sizes` break one."""
+    baked = baked_dims(inferred)
+    if all(sizes.get(dim.name, dim.size) == dim.size for dim in baked):
+        return ""
+    flags = " ".join(f"--dynamic {shlex.quote(dim.flag)}" for dim in baked)
+    return f"the exporter pinned the size by mistake, so you can free it with {flags}"
 
 
 def _first_broken_demand(symbolic: FirstPass, sizes: Mapping[str, int], open_batches: list[Dim]) -> Fact | None:

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import symdims
-from tests.support import feed, parse, session
+from tests.support import TESTDATA, feed, parse, session
 
 UNET = """g (float[batch,1,height,4] x) => (y) {
     half = MaxPool<kernel_shape=[2,1], strides=[2,1]>(x)
@@ -82,6 +82,12 @@ def test_the_cost_counts_a_size_that_only_the_run_shows(run):
     onnx.save(parse(text, w=(1, 3)), "in.onnx")
     np.savez("n.npz", n=np.array(5))
     assert "Gives y: float[15] Cost at most 15 multiply-adds" in said(run("in.onnx", "--inputs", "n.npz")[1])
+
+
+def test_a_size_that_the_exporter_pinned_by_mistake_gets_the_flag_that_frees_it(run):
+    path = str(TESTDATA / "corpus/torch_encoder.ts.onnx")
+    status, out, _ = run(path, "--dim", "seq=9")
+    assert status == 2 and "Needs seq == 7" in said(out) and "free it with --dynamic seq" in said(out)
 
 
 def test_an_index_past_a_table_is_found_by_a_run(run, lookup):
