@@ -68,13 +68,19 @@ def nested_nodes(node: ir.Node) -> Iterator[ir.Node]:
         yield from all_nodes(graph)
 
 
-def defined_values(graph: ir.Graph | ir.Function) -> Iterator[ir.Value]:
+def call_arguments(function: ir.Function, given: Iterable[ir.Attr]) -> dict[str, ir.Attr]:
+    """Return the attributes that one call of `function` has: those that are `given`, and else the defaults."""
+    arguments = {name: default for name, default in function.attributes.items() if default.value is not None}
+    arguments.update((attribute.name, attribute) for attribute in given)
+    return arguments
+
+
+def defined_values(graph: ir.Graph) -> Iterator[ir.Value]:
     """Yield every value that `graph` or one of its subgraphs defines."""
     yield from graph.inputs
-    if isinstance(graph, ir.Graph):
-        for value in graph.initializers.values():
-            if not value.is_graph_input():
-                yield value
+    for value in graph.initializers.values():
+        if not value.is_graph_input():
+            yield value
     for node in graph:
         yield from node.outputs
         for subgraph in subgraphs(node):

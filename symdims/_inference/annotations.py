@@ -87,7 +87,8 @@ class Annotations:
         dims = self.inferred[value].shape
         if dims is None:
             return None
-        return tuple(self.namer.text(dim, self.inferred.table(value.graph)) for dim in dims)
+        table = self.inferred.table(value.graph)
+        return tuple(self.namer.text(dim, table) for dim in dims)
 
     def _computed(self, graph: ir.Graph) -> Iterator[_ShapedValue]:
         """Yield the values of known rank, with those of a subgraph before the outputs of its node."""

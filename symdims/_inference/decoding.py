@@ -8,6 +8,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from symdims._graph.walks import call_arguments
 from symdims._inference.scope import Scope
 from symdims._ops.tensor import Info, Tensor, from_constant
 
@@ -37,12 +38,7 @@ class CallFrame:
     def call(self, decoded: DecodedNode, function: ir.Function) -> CallFrame:
         """Return the frame in which the node of `decoded` runs `function`."""
         if decoded.node not in self.calls:
-            arguments = {}
-            for name, default in function.attributes.items():
-                if default.value is not None:
-                    arguments[name] = default
-            for attribute in decoded.raw_attributes:
-                arguments[attribute.name] = attribute
+            arguments = call_arguments(function, decoded.raw_attributes)
             self.calls[decoded.node] = CallFrame({**self.opsets, **function.opset_imports}, arguments)
         return self.calls[decoded.node]
 

@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from symdims._inference.assumptions import Metadata, UserAssumptions, establish
-from symdims._inference.engine import Engine
+from symdims._inference.assumptions import Metadata, UserAssumptions
 from symdims._inference.result import Inference
 from symdims._ops.tensor import Tensor
 
@@ -27,10 +26,7 @@ class FirstPass(Inference):
         super().__init__(model, UserAssumptions(dims=pins.dims, allow_empty=pins.allow_empty))
 
     def _infer(self) -> None:
-        engine = self._engine = Engine(self.model, self.user_assumptions.allow_empty, self.rule_failures, set())
-        self.input_dims = engine.inputs.meanings
-        self.origins = engine.fresh.origins
-        establish(self.user_assumptions, Metadata(), self.input_dims, engine.scope)
+        engine = self._start_engine(Metadata(), set())
         for value, info in engine.inputs.infos.items():
             shape = self._shapes.get(value.name or "")
             if shape is not None and isinstance(info, Tensor):

@@ -58,11 +58,7 @@ class Inference:
         tested: set[Atom] = set()
         while True:
             failure_count, tested_before = len(self.rule_failures), set(tested)
-            engine = self._engine = Engine(self.model, self.user_assumptions.allow_empty, self.rule_failures, tested)
-            self.input_dims = engine.inputs.meanings
-            self.origins = engine.fresh.origins
-            establish(self.user_assumptions, self.metadata, self.input_dims, engine.scope)
-            engine.run()
+            self._start_engine(self.metadata, tested).run()
             assumed: set[Atom] = set()
             for fact in self.facts:
                 if fact.basis in NONEMPTY_BASES:
@@ -73,6 +69,14 @@ class Inference:
                 break
         self._refuse_contradiction()
         self._refuse_broken_constraint()
+
+    def _start_engine(self, stored: Metadata, tested: set[Atom]) -> Engine:
+        """Replace the engine by one that knows only the inputs, the pins and the assumptions."""
+        engine = self._engine = Engine(self.model, self.user_assumptions.allow_empty, self.rule_failures, tested)
+        self.input_dims = engine.inputs.meanings
+        self.origins = engine.fresh.origins
+        establish(self.user_assumptions, stored, self.input_dims, engine.scope)
+        return engine
 
     @property
     def facts(self) -> list[Fact]:

@@ -186,8 +186,8 @@ class EquivalenceTable(Prover):
             self._changed()
 
     def _learn_zero(self, dim: Expr) -> None:
-        # A factor that cannot be 0 is divided out.
         """Learn `dim == 0` by replacing one of its atoms, or else as two inequalities."""
+        # A factor that cannot be 0 is divided out.
         parts = factors(dim)
         possible = [part for part in parts if not self.differ(part, 0)]
         if len(possible) < len(parts) and product(possible) not in (dim, -dim):

@@ -5,17 +5,7 @@ from __future__ import annotations
 from symdims._algebra.expr import Dim, product
 from symdims._ops.axis_maps import AxisSpec, equation, in_any_order
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    ANY,
-    MICROSOFT,
-    Trait,
-    axis_map,
-    contrib,
-    declare,
-    form,
-    macs,
-    rule,
-)
+from symdims._ops.registry import ANY, MICROSOFT, Trait, axis_map, contrib, declare, form, macs, rule
 from symdims._ops.tensor import DataType, Tensor
 
 declare("QuickGelu", domain=MICROSOFT, known=form(1, alpha=ANY))

@@ -7,18 +7,7 @@ from symdims._inference.table import SymbolSource
 from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.creation import sizes_in
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    FLAG,
-    MICROSOFT,
-    Trait,
-    axis_map,
-    contrib,
-    form,
-    macs,
-    nth,
-    rule,
-)
+from symdims._ops.registry import ANY, FLAG, MICROSOFT, Trait, axis_map, contrib, form, macs, nth, rule
 from symdims._ops.tensor import DataType, Tensor, Unknown
 
 LAST_ATTENTION_KERNEL = 24  # ONNX Runtime has a kernel for the standard Attention up to this opset.
@@ -181,7 +170,7 @@ def _projected_attention(op: Op, x: Tensor, weight: Tensor, past: Tensor | None)
     return [[batch, length, hidden], [2, batch, heads, _projected_keys(op, x, past), hidden // heads]]
 
 
-@contrib("Attention")
+@contrib("Attention", "DecoderMaskedSelfAttention")
 def attention_with_weights(
     op: Op, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Tensor | None, past: Tensor | None
 ) -> list[Tensor]:
@@ -311,11 +300,6 @@ def decoder_macs(op: Op, y: Tensor, q: Tensor, k: Tensor | None, *rest: Tensor |
     """The cache counts at its capacity."""
     past = nth(rest, 3)
     return 2 * y.size * (_keys(q, k, None) if past is None else past.dims[2])
-
-
-@contrib("DecoderMaskedSelfAttention")
-def decoder_self_attention(op: Op, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor, past: Tensor) -> list[Tensor]:
-    return attention_with_weights(op, x, weight, bias, mask, past)
 
 
 @contrib("DecoderAttention")

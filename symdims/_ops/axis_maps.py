@@ -96,7 +96,18 @@ def in_any_order(to: Sequence[int], rank: int) -> Mapping[str | int, Any]:
     return {}
 
 
-def along(op: Op, axis: int, *inputs: Tensor, **facts: Any) -> AxisSpec:
+def mixing(axes: Container[int], x: Tensor, **facts: Any) -> AxisSpec:
+    """Return the spec of a node that mixes these axes of its first operand `x`, and keeps the others."""
+    labels = apart_from(axes, x.rank)
+    return AxisSpec([labels], [labels], **facts)
+
+
+def per_sample(op: Op, y: Tensor) -> AxisSpec:
+    """This is the axis map of an operator that mixes all axes of its first operand but the batch."""
+    return equation("b*->b*")
+
+
+def along(axis: int, *inputs: Tensor, **facts: Any) -> AxisSpec:
     """Return the spec of a node that mixes the axis which its `axis` attribute names, and keeps the rank."""
     labels = apart_from([axis], inputs[0].rank)
     return AxisSpec([labels] * len(inputs), [labels], renumber=lambda to, _: {"axis": to[axis]}, **facts)

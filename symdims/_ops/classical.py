@@ -9,12 +9,7 @@ from typing import Any
 from symdims._algebra.expr import Dim, product
 from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    Trait,
-    axis_map,
-    macs,
-    rule,
-)
+from symdims._ops.registry import Trait, axis_map, macs, rule
 from symdims._ops.tensor import UNKNOWN, DataType, Tensor, TensorSequence, Unknown
 
 _ML = "ai.onnx.ml"

@@ -11,22 +11,8 @@ import numpy as np
 from symdims._algebra.expr import Dim, Expr, ceil_div
 from symdims._ops import reals
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    Trait,
-    form,
-    rule,
-)
-from symdims._ops.tensor import (
-    DataType,
-    Element,
-    Tensor,
-    Unknown,
-    UnknownRank,
-    element_limit,
-    is_plain_float,
-    ramp_of,
-)
+from symdims._ops.registry import ANY, Trait, form, rule
+from symdims._ops.tensor import DataType, Element, Tensor, Unknown, UnknownRank, element_limit, is_plain_float, ramp_of
 
 _MAX_RANK = 64
 _CONSTANT_ATTRIBUTES = (

@@ -2,38 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
-
 from symdims._algebra.expr import Dim, broadcast, product
 from symdims._ops.axis_maps import AxisSpec
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    axis_map,
-    form,
-    macs,
-    rule,
-)
+from symdims._ops.registry import ANY, axis_map, form, macs, rule
 from symdims._ops.tensor import Tensor
 
 
-def _labels(term: str) -> list[str]:
-    """Return one character for each axis, and "." for an ellipsis."""
-    return list(term.replace("...", "."))
-
-
-def _by_label(term: str, x: Tensor) -> list[tuple[str, tuple[Dim, ...]]]:
-    """Pair each label of `term` with the dims of `x` that it stands for."""
-    labels = _labels(term)
-    spare = x.rank - len(labels) + labels.count(".")
-    if spare < 0 or labels.count(".") > 1 or (spare and "." not in labels):
+def _ellipsis_rank(term: str, x: Tensor) -> int:
+    """Return how many axes of `x` the ellipsis of `term` stands for."""
+    ellipses = term.count("...")
+    spare = x.rank - len(term.replace("...", ""))
+    if spare < 0 or ellipses > 1 or (spare and not ellipses):
         raise Invalid(f"{term!r} does not describe a tensor of rank {x.rank}")
-    parts, start = [], 0
-    for label in labels:
-        end = start + (spare if label == "." else 1)
-        parts.append((label, x.dims[start:end]))
-        start = end
-    return parts
+    return spare
 
 
 def equation_terms(equation: str) -> tuple[list[str], str]:
@@ -47,7 +29,7 @@ def equation_terms(equation: str) -> tuple[list[str], str]:
 def subscripts(op: Op, *inputs: Tensor) -> list[list[str]]:
     """Label each axis of each operand, and of the result. The axes of an ellipsis are numbered from the back."""
     terms, result = equation_terms(op.attr("equation"))
-    spans = [len(dict(_by_label(term, x)).get(".", ())) for term, x in zip(terms, inputs, strict=True)]
+    spans = [_ellipsis_rank(term, x) for term, x in zip(terms, inputs, strict=True)]
     return list(map(_spelled_out, [*terms, result], [*spans, max(spans)]))
 
 
@@ -61,12 +43,12 @@ def _spelled_out(term: str, span: int) -> list[str]:
 @rule("Einsum", known=form(ANY, equation=ANY))
 def einsum(op: Op, *inputs: Tensor) -> Tensor:
     """ONNX Runtime broadcasts the axes that share a letter, as it does those of the ellipsis."""
-    terms, right = equation_terms(op.attr("equation"))
-    found: dict[str, tuple[Dim, ...]] = {".": ()}
-    for term, x in zip(terms, inputs, strict=True):
-        for label, dims in _by_label(term, x):
-            found[label] = op.broadcast(found.get(label, ()), dims)
-    return inputs[0].with_dims(itertools.chain.from_iterable(found[label] for label in _labels(right)))
+    *terms, result = subscripts(op, *inputs)
+    sizes: dict[str, Dim] = {}
+    for term, x in zip(terms, inputs):
+        for label, dim in zip(term, x.dims):
+            (sizes[label],) = op.broadcast((sizes.get(label, 1),), (dim,))
+    return inputs[0].with_dims(sizes[label] for label in result)
 
 
 @axis_map("Einsum")

@@ -14,16 +14,7 @@ from symdims._algebra.expr import Expr
 from symdims._ops import arithmetic, integers
 from symdims._ops.axis_maps import AxisSpec, equation, in_any_order
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    ANY,
-    FLAG,
-    Trait,
-    axis_map,
-    declare,
-    form,
-    having,
-    rule,
-)
+from symdims._ops.registry import ANY, FLAG, Trait, axis_map, declare, form, having, rule
 from symdims._ops.tensor import INTEGER_RANGES, DataType, Element, Info, Tensor, element_limit
 
 _UNARY = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid

@@ -6,20 +6,14 @@ import math
 from collections.abc import Hashable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, Expr
 from symdims._ops import arithmetic
 from symdims._ops.axis_maps import AxisSpec, along, apart_from, equation
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    FLAG,
-    Trait,
-    axis_map,
-    form,
-    rule,
-)
+from symdims._ops.registry import ANY, FLAG, Trait, axis_map, form, rule
 from symdims._ops.slicing import from_front
 from symdims._ops.tensor import DataType, Extremes, Tensor, Unknown, from_array
 
@@ -113,7 +107,7 @@ def scatter_elements_axes(op: Op, y: Tensor, data: Tensor, indices: Tensor, upda
     axis = op.axis(data)
     if not all(map(op.table.equal, data.dims_with(axis, 1), indices.dims_with(axis, 1))):
         return None
-    return along(op, axis, data, indices, updates, checks=True)
+    return along(axis, data, indices, updates, checks=True)
 
 
 @rule("GatherND", known=form(batch_dims=ANY), traits=Trait.MOVES)
@@ -130,11 +124,20 @@ def gather_nd(op: Op, data: Tensor, indices: Tensor) -> Tensor:
     for span, length in zip(spans or (), data.dims[batch:]):
         _require_in_range(op, span, length, result)
     array = data.array
-    if array is not None and indices.ints and not batch:
-        rows = np.reshape(indices.ints, (-1, depth))
-        if ((rows < array.shape[:depth]) & (-rows <= array.shape[:depth])).all():
+    if array is not None and not batch:
+        rows = _index_rows(indices, array.shape[:depth])
+        if rows is not None:
             return from_array(data.dtype, array[tuple(rows.T)].reshape(result.static))
     return result
+
+
+def _index_rows(indices: Tensor, limits: tuple[int, ...]) -> NDArray[np.int64] | None:
+    """Return the rows of indices of a GatherND or ScatterND, counted from the front, if all are known and valid."""
+    if not indices.ints:
+        return None
+    rows = np.reshape(indices.ints, (-1, len(limits)))
+    is_valid = ((rows < limits) & (-rows <= limits)).all()
+    return rows % limits if is_valid else None
 
 
 @axis_map("GatherND")
@@ -160,12 +163,12 @@ def scatter_nd(op: Op, data: Tensor, indices: Tensor, updates: Tensor) -> Tensor
     for wanted, own in zip(expected, updates.dims):
         op.equal(wanted, own)
     array, new = data.array, updates.array
-    if array is None or new is None or not indices.ints or op.attr("reduction", "none") != "none":
+    if array is None or new is None or op.attr("reduction", "none") != "none":
         return data.like()
-    rows, limits = np.reshape(indices.ints, (-1, depth)), np.array(array.shape[:depth])
-    if not ((rows < limits) & (-rows <= limits)).all() or new.size != len(rows) * math.prod(array.shape[depth:]):
+    rows = _index_rows(indices, array.shape[:depth])
+    if rows is None or new.size != len(rows) * math.prod(array.shape[depth:]):
         return data.like()
-    if len(set(map(tuple, rows % limits))) < len(rows):  # which update wins is undefined
+    if len(set(map(tuple, rows))) < len(rows):  # which update wins is undefined
         return data.like()
     array[tuple(rows.T)] = new.reshape(len(rows), *array.shape[depth:])
     return from_array(data.dtype, array)
@@ -233,4 +236,4 @@ def top_k(op: Op, x: Tensor, k: Tensor | None) -> tuple[Tensor, Tensor]:
 
 @axis_map("TopK")
 def top_k_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec:
-    return along(op, op.axis(x, -1), x)
+    return along(op.axis(x, -1), x)

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    Trait,
-    contrib,
-)
+from symdims._ops.registry import Trait, contrib
 from symdims._ops.tensor import DataType, Tensor, Unknown
 
 

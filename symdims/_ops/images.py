@@ -5,19 +5,10 @@ from __future__ import annotations
 import math
 
 from symdims._algebra.expr import Dim
-from symdims._ops.axis_maps import AxisSpec, apart_from, equation
+from symdims._ops.axis_maps import AxisSpec, equation, mixing, per_sample
 from symdims._ops.creation import sizes_in
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    ANY,
-    FLAG,
-    Trait,
-    axis_map,
-    contrib,
-    form,
-    macs,
-    rule,
-)
+from symdims._ops.registry import ANY, FLAG, Trait, axis_map, contrib, form, macs, rule
 from symdims._ops.tensor import DataType, Tensor, Unknown
 
 
@@ -81,9 +72,7 @@ def col2im(op: Op, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
     return x.with_dims([x.dims[0], channels, *sizes_in(image)])
 
 
-@axis_map("Col2Im")
-def col2im_axes(op: Op, y: Tensor) -> AxisSpec:
-    return equation("b*->b*")
+axis_map("Col2Im")(per_sample)
 
 
 @rule("DeformConv")
@@ -120,8 +109,7 @@ def center_crop_pad(op: Op, x: Tensor, shape: Tensor) -> Tensor:
 
 @axis_map("CenterCropPad")
 def center_crop_pad_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec:
-    labels = apart_from(op.axes(op.attr("axes") or range(x.rank), x), x.rank)
-    return AxisSpec([labels], [labels])
+    return mixing(op.axes(op.attr("axes") or range(x.rank), x), x)
 
 
 @rule("Affine", "ImageScaler", traits=Trait.NO_MACS)

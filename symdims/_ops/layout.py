@@ -9,17 +9,11 @@ from typing import Any
 import numpy as np
 
 from symdims._algebra.expr import Dim, product, total
-from symdims._ops.axis_maps import AxisSpec, Regrouped, along, equation
+from symdims._ops.axis_maps import AxisSpec, Regrouped, along, equation, per_sample
 from symdims._ops.creation import sizes_in
 from symdims._ops.elementwise import mapped
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    Trait,
-    axis_map,
-    form,
-    rule,
-)
+from symdims._ops.registry import ANY, Trait, axis_map, form, rule
 from symdims._ops.tensor import MAX_FLOAT_ELEMENTS, Extremes, Tensor, Unknown, UnknownRank, from_array
 
 RESHAPING = Trait.MOVES | Trait.KEEPS_ORDER | Trait.RESHAPES
@@ -215,7 +209,7 @@ def _columns(x: Tensor) -> Sequence[Extremes | None]:
 
 @axis_map("Concat")
 def concat_axes(op: Op, y: Tensor, *parts: Tensor) -> AxisSpec:
-    return along(op, op.axis(y, 1), *parts)
+    return along(op.axis(y, 1), *parts)
 
 
 @rule("DepthToSpace", "SpaceToDepth", known=form(1, blocksize=ANY, mode=ANY))
@@ -229,6 +223,4 @@ def move_blocks(op: Op, x: Tensor) -> Tensor:
     return x.with_dims([batch, channels * block * block, height // block, width // block])
 
 
-@axis_map("DepthToSpace", "SpaceToDepth")
-def block_axes(op: Op, y: Tensor) -> AxisSpec:
-    return equation("b*->b*")
+axis_map("DepthToSpace", "SpaceToDepth")(per_sample)

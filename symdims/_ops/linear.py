@@ -5,15 +5,7 @@ from __future__ import annotations
 from symdims._algebra.expr import Dim
 from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    MICROSOFT,
-    axis_map,
-    contrib,
-    form,
-    macs,
-    rule,
-)
+from symdims._ops.registry import ANY, MICROSOFT, axis_map, contrib, form, macs, rule
 from symdims._ops.tensor import Tensor, Unknown
 
 
@@ -37,6 +29,7 @@ def _transposed(dims: tuple[Dim, ...], matrix: int, batch: int = 0) -> tuple[Dim
 
 
 @rule("MatMul")
+@contrib("GemmFastGelu")
 def matmul(op: Op, a: Tensor, b: Tensor) -> Tensor:
     return a.with_dims(matmul_dims(op, a.dims, b.dims), b.dtype)
 
@@ -49,12 +42,20 @@ def matmul_terms(y: Tensor, a: Tensor, b: Tensor, text: str = "{},{}") -> AxisSp
     return equation(f"{operands}->...{rows}{columns}", macs=y.size * a.dims[-1])
 
 
+@macs("GroupedMatMul", "MatMulInteger", "QLinearMatMul")
+@macs("MatMulInteger16", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QOrderedMatMul", domain=MICROSOFT)
+@macs("MatMulBnb4", "MatMulFpQ4", "MatMulBlockQuantizedFp4Weight", "MatMulBlockQuantizedFp8Weight", domain=MICROSOFT)
+def matmul_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
+    return y.size * a.dims[-1]
+
+
 @axis_map("MatMul")
 def matmul_axes(op: Op, y: Tensor, a: Tensor, b: Tensor) -> AxisSpec:
     return matmul_terms(y, a, b)
 
 
 @rule("Gemm", known=form(3, alpha=ANY, beta=ANY, transA=ANY, transB=ANY))
+@contrib("FusedGemm")
 def gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
     if a.shape is None and op.version < 29:
         return a.with_dims([Unknown(), b.dims[0 if op.attr("transB", 0) else 1]], b.dtype)
@@ -94,24 +95,9 @@ def fused_matmul_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
     return y.size * _transposed(a.dims, op.attr("transA", 0), op.attr("transBatchA", 0))[-1]
 
 
-@contrib("FusedGemm")
-def fused_gemm(op: Op, a: Tensor, b: Tensor, c: Tensor | None) -> Tensor:
-    return gemm(op, a, b, c)
-
-
-@contrib("GemmFastGelu")
-def gemm_gelu(op: Op, x: Tensor, weight: Tensor) -> Tensor:
-    return matmul(op, x, weight)
-
-
 @rule("GroupedMatMul")
 def grouped_matmul(op: Op, x: Tensor, weights: Tensor, groups: Tensor) -> Tensor:
     return x.with_dims([x.dims[0], groups.dims[1], weights.dims[1 if op.attr("transB", 0) else 2]])
-
-
-@macs("GroupedMatMul")
-def grouped_macs(op: Op, y: Tensor, x: Tensor) -> Dim:
-    return y.size * x.dims[-1]
 
 
 @contrib("CDist")

@@ -3,17 +3,9 @@
 from __future__ import annotations
 
 from symdims._algebra.condition import at_least, equals
-from symdims._ops.axis_maps import AxisSpec, along, apart_from, equation
+from symdims._ops.axis_maps import AxisSpec, along, apart_from, equation, mixing, per_sample
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    ANY,
-    MICROSOFT,
-    Trait,
-    axis_map,
-    contrib,
-    form,
-    rule,
-)
+from symdims._ops.registry import ANY, MICROSOFT, Trait, axis_map, contrib, form, rule
 from symdims._ops.tensor import DataType, Tensor
 
 
@@ -32,26 +24,22 @@ def mean_variance_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec | None:
     mixed = op.attr("axes", (0, 2, 3))
     if op.version < 9 or not mixed:  # The oldest version has other attributes.
         return None
-    labels = apart_from(op.axes(mixed, x), x.rank)
-    return AxisSpec([labels], [labels])
+    return mixing(op.axes(mixed, x), x)
 
 
 @axis_map("Softmax", "LogSoftmax", "Hardmax")
 def softmax_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec:
     if op.version >= 13:
-        return along(op, op.axis(x, -1), x)
-    labels = apart_from(range(op.axis(x, 1), x.rank), x.rank)
-    return AxisSpec([labels], [labels])
+        return along(op.axis(x, -1), x)
+    return mixing(range(op.axis(x, 1), x.rank), x)
 
 
 @axis_map("LpNormalization")
 def lp_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec:
-    return along(op, op.axis(x, -1), x)
+    return along(op.axis(x, -1), x)
 
 
-@axis_map("GroupNormalization", "LRN")
-def per_image_axes(op: Op, y: Tensor) -> AxisSpec:
-    return equation("b*->b*")
+axis_map("GroupNormalization", "LRN")(per_sample)
 
 
 @rule("InstanceNormalization", known=form(3, epsilon=ANY))

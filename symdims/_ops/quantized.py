@@ -3,22 +3,12 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim, ceil_div
-from symdims._ops.axis_maps import AxisSpec, apart_from, equation
+from symdims._ops.axis_maps import AxisSpec, apart_from, equation, mixing
 from symdims._ops.creation import sizes_in
 from symdims._ops.layout import concat
 from symdims._ops.linear import gemm, matmul_dims, matmul_terms
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    MICROSOFT,
-    Trait,
-    axis_map,
-    contrib,
-    form,
-    macs,
-    nth,
-    rule,
-)
+from symdims._ops.registry import ANY, MICROSOFT, Trait, axis_map, contrib, form, macs, nth, rule
 from symdims._ops.tensor import DataType, Tensor, Unknown
 
 
@@ -115,13 +105,6 @@ def quantized_matmul_axes(
 @contrib("DynamicQuantizeMatMul", "MatMulIntegerToFloat")
 def matmul_to_float(op: Op, a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
     return _matmul(op, a, b, scale.dtype)
-
-
-@macs("MatMulInteger", "QLinearMatMul")
-@macs("MatMulInteger16", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QOrderedMatMul", domain=MICROSOFT)
-@macs("MatMulBnb4", "MatMulFpQ4", "MatMulBlockQuantizedFp4Weight", "MatMulBlockQuantizedFp8Weight", domain=MICROSOFT)
-def quantized_macs(op: Op, y: Tensor, a: Tensor) -> Dim:
-    return y.size * a.dims[-1]
 
 
 @contrib("MatMulNBits", known=form(6, K=ANY, N=ANY, accuracy_level=ANY, bits=ANY, block_size=ANY))
@@ -235,8 +218,7 @@ def quantized_activation_axes(op: Op, y: Tensor) -> AxisSpec:
 @axis_map("QLinearSoftmax", domain=MICROSOFT)
 def quantized_softmax_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec:
     axis = op.axis(x, -1)
-    labels = apart_from([axis] if op.attr("opset", 1) >= 13 else range(axis, x.rank), x.rank)
-    return AxisSpec([labels], [labels])
+    return mixing([axis] if op.attr("opset", 1) >= 13 else range(axis, x.rank), x)
 
 
 @contrib("QLinearWhere", dtypes=(1,), traits=Trait.NO_MACS)

@@ -5,16 +5,7 @@ from __future__ import annotations
 from symdims._algebra.expr import Dim, product
 from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    ANY,
-    FLAG,
-    MICROSOFT,
-    axis_map,
-    contrib,
-    form,
-    macs,
-    rule,
-)
+from symdims._ops.registry import ANY, FLAG, MICROSOFT, axis_map, contrib, form, macs, rule
 from symdims._ops.tensor import UNKNOWN, DataType, Tensor
 
 
@@ -90,12 +81,6 @@ def causal_conv(op: Op, x: Tensor, weight: Tensor, bias: Tensor | None, past: Te
 @axis_map("CausalConvWithState")
 def causal_conv_axes(op: Op, y: Tensor) -> AxisSpec:
     return equation("b*,,,b*->b*")
-
-
-@macs("CausalConvWithState")
-@macs("CausalConvWithState", domain=MICROSOFT)
-def causal_conv_macs(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> Dim:
-    return y.size * product(weight.dims[1:])
 
 
 @rule("LinearAttention")

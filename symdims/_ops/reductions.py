@@ -11,17 +11,10 @@ import numpy as np
 
 from symdims._algebra.expr import MAX_SIZE, Dim, Expr, product, size, total
 from symdims._ops import arithmetic, integers, reals
-from symdims._ops.axis_maps import AxisSpec, apart_from
+from symdims._ops.axis_maps import AxisSpec, apart_from, mixing
 from symdims._ops.layout import constant_axes
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    ANY,
-    FLAG,
-    axis_map,
-    declare,
-    form,
-    rule,
-)
+from symdims._ops.registry import ANY, FLAG, axis_map, declare, form, rule
 from symdims._ops.tensor import INTEGER_RANGES, DataType, Element, Real, Tensor, Unknown, UnknownRank, ramp_of
 
 _COMBINE = {"ReduceSum": "Add", "ReduceProd": "Mul", "ReduceMax": "Max", "ReduceMin": "Min"}
@@ -175,5 +168,4 @@ def cumulative_axes(op: Op, y: Tensor, x: Tensor, axis: Tensor) -> AxisSpec | No
     if not axis.ints:
         return None
     (mixed,) = op.axes(axis.ints, x)
-    labels = apart_from([mixed], x.rank)
-    return AxisSpec([labels], [labels], renumber=lambda to, _: {1: to[mixed]})
+    return mixing([mixed], x, renumber=lambda to, _: {1: to[mixed]})

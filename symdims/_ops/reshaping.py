@@ -14,11 +14,7 @@ from symdims._inference.table import SymbolSource
 from symdims._ops.creation import sizes_in
 from symdims._ops.layout import RESHAPING
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    FLAG,
-    form,
-    rule,
-)
+from symdims._ops.registry import FLAG, form, rule
 from symdims._ops.tensor import Tensor, Unknown, UnknownRank
 
 _MAX_BLOCK = 64

@@ -9,16 +9,10 @@ import numpy as np
 
 from symdims._algebra.expr import Dim
 from symdims._ops import arithmetic, reals
-from symdims._ops.axis_maps import AxisSpec, apart_from, equation
+from symdims._ops.axis_maps import AxisSpec, equation, mixing
 from symdims._ops.creation import sizes_in
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    ANY,
-    Trait,
-    axis_map,
-    form,
-    rule,
-)
+from symdims._ops.registry import ANY, Trait, axis_map, form, rule
 from symdims._ops.tensor import DataType, Element, Real, Tensor, Unknown
 
 
@@ -93,12 +87,11 @@ def resize_axes(op: Op, y: Tensor, x: Tensor, *inputs: Tensor | None) -> AxisSpe
         if op.attr("keep_aspect_ratio_policy", "stretch") != "stretch":
             return None
         resized = [axis for axis in range(x.rank) if not op.table.equal(x.dims[axis], y.dims[axis])]
-        labels = apart_from(resized, x.rank)
-        return AxisSpec([labels], [labels], target=3)
+        return mixing(resized, x, target=3)
     factors = op.attr("scales") if scales is None else scales.elements
     if factors is None:
         return None
-    labels = apart_from([axis for axis, factor in enumerate(factors) if factor != 1], x.rank)
+    resized = [axis for axis, factor in enumerate(factors) if factor != 1]
 
     def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any] | None:
         """The kernels interpolate along the last two of four axes."""
@@ -108,4 +101,4 @@ def resize_axes(op: Op, y: Tensor, x: Tensor, *inputs: Tensor | None) -> AxisSpe
             return None
         return {2 if op.version >= 11 else 1: moved}
 
-    return AxisSpec([labels], [labels], renumber=renumber)
+    return mixing(resized, x, renumber=renumber)

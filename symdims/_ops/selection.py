@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from symdims._algebra.expr import Dim, Expr
 from symdims._ops import arithmetic
-from symdims._ops.axis_maps import AxisSpec, apart_from
+from symdims._ops.axis_maps import AxisSpec, mixing
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    Trait,
-    axis_map,
-    rule,
-)
+from symdims._ops.registry import Trait, axis_map, rule
 from symdims._ops.tensor import DataType, Real, Tensor, Unknown
 
 
@@ -37,8 +33,7 @@ def compress(op: Op, x: Tensor, condition: Tensor) -> Tensor:
 def compress_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec | None:
     if op.attr("axis") is None:
         return None
-    labels = apart_from([op.axis(x)], x.rank)
-    return AxisSpec([labels], [labels])
+    return mixing([op.axis(x)], x)
 
 
 @rule("Unique", traits=Trait.NO_MACS)

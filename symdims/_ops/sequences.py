@@ -8,13 +8,7 @@ from symdims._algebra.condition import at_least
 from symdims._algebra.expr import Dim, Expr, ceil_div, total
 from symdims._ops import layout
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    FLAG,
-    Trait,
-    form,
-    rule,
-)
+from symdims._ops.registry import ANY, FLAG, Trait, form, rule
 from symdims._ops.slicing import pieces
 from symdims._ops.tensor import UNKNOWN, VARIES, DataType, Info, Tensor, TensorSequence, Unknown
 

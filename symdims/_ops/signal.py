@@ -3,16 +3,9 @@
 from __future__ import annotations
 
 from symdims._algebra.expr import Dim
-from symdims._ops.axis_maps import AxisSpec, apart_from, equation
+from symdims._ops.axis_maps import AxisSpec, mixing, per_sample
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    FLAG,
-    Trait,
-    axis_map,
-    contrib,
-    form,
-    rule,
-)
+from symdims._ops.registry import FLAG, Trait, axis_map, contrib, form, rule
 from symdims._ops.tensor import DataType, Tensor, Unknown
 
 
@@ -53,8 +46,7 @@ def dft_axes(op: Op, y: Tensor, x: Tensor, length: Tensor | None, axis_input: Te
     axis = _signal_axis(op, x, axis_input)
     if axis is None:
         return None
-    labels = apart_from([axis, x.rank - 1], x.rank)
-    return AxisSpec([labels], [labels])
+    return mixing([axis, x.rank - 1], x)
 
 
 @rule("STFT", known=form(4, onesided=FLAG))
@@ -70,9 +62,7 @@ def stft(op: Op, signal: Tensor, step: Tensor, window: Tensor | None, frame_leng
     return signal.with_dims([batch, frames, _bins(frame, op.attr("onesided", 1)), 2])
 
 
-@axis_map("STFT")
-def frames_axes(op: Op, y: Tensor) -> AxisSpec:
-    return equation("b*->b*")
+axis_map("STFT")(per_sample)
 
 
 @rule("BlackmanWindow", "HammingWindow", "HannWindow", traits=Trait.NO_MACS)

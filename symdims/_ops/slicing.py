@@ -10,16 +10,10 @@ import numpy as np
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, all_terms, ceil_div, indicator, term, total
-from symdims._ops.axis_maps import AxisSpec, along, apart_from
+from symdims._ops.axis_maps import AxisSpec, along, mixing
 from symdims._ops.creation import sign_of_step, sizes_in
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    Trait,
-    axis_map,
-    form,
-    rule,
-)
+from symdims._ops.registry import ANY, Trait, axis_map, form, rule
 from symdims._ops.tensor import DataType, Tensor, Unknown, from_array, ramp_of
 
 _FAR = 2**62  # no size comes near
@@ -120,13 +114,12 @@ def slice_axes(op: Op, y: Tensor, x: Tensor, *bounds: Tensor | None) -> AxisSpec
     made = cuts(op, x, *bounds)
     if made is None:
         return None
-    labels = apart_from([cut.axis for cut in made], x.rank)
 
     def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any] | None:
         is_int64 = all(bound is None or bound.dtype is DataType.INT64 for bound in bounds)
         return {3 if bounds else "axes": [to[cut.axis] for cut in made]} if is_int64 else None
 
-    return AxisSpec([labels], [labels], renumber=renumber)
+    return mixing([cut.axis for cut in made], x, renumber=renumber)
 
 
 @rule("Split", known=form(axis=ANY, split=ANY, num_outputs=ANY), traits=Trait.MOVES)
@@ -151,7 +144,7 @@ def split(op: Op, x: Tensor, split: Tensor | None) -> list[Tensor]:
 
 @axis_map("Split")
 def split_axes(op: Op, y: Tensor, x: Tensor) -> AxisSpec:
-    return along(op, op.axis(x), x)
+    return along(op.axis(x), x)
 
 
 def pieces(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
@@ -164,11 +157,18 @@ def pieces(x: Tensor, axis: int, sizes: Sequence[Dim]) -> list[Tensor]:
     return [x.part(x.dims_with(axis, size)) for size in sizes]
 
 
+def _padded_axes(op: Op, x: Tensor, axes: Tensor | None) -> Sequence[int] | None:
+    """Return the axes that the pads refer to, or None if they are not known."""
+    if axes is None:
+        return range(x.rank)
+    return None if axes.ints is None else op.axes(axes.ints, x)
+
+
 @rule("Pad", known=form(4, mode=ANY, pads=ANY, value=ANY))
 def pad(op: Op, x: Tensor, pads: Tensor | None, value: Tensor | None, axes: Tensor | None) -> Tensor:
-    if axes is not None and axes.ints is None:
+    padded = _padded_axes(op, x, axes)
+    if padded is None:
         return x.with_dims(Unknown() for _ in x.dims)
-    padded = range(x.rank) if axes is None else op.axes(axes.ints or (), x)
     amounts: Sequence[Dim | Unknown] = op.attr("pads") if pads is None else sizes_in(pads)
     if len(amounts) != 2 * len(padded):
         raise Invalid(f"it has {len(amounts)} pads for {len(padded)} axes")
@@ -219,11 +219,10 @@ def pad_axes(
     op: Op, y: Tensor, x: Tensor, pads: Tensor | None, _: Tensor | None, axes: Tensor | None
 ) -> AxisSpec | None:
     amounts = op.attr("pads") if pads is None else pads.symbolic_ints
-    if amounts is None or (axes is not None and axes.ints is None):
+    padded = _padded_axes(op, x, axes)
+    if amounts is None or padded is None:
         return None
-    padded = range(x.rank) if axes is None else op.axes(axes.ints or (), x)
     widths = {axis: pair for axis, *pair in zip(padded, amounts, amounts[len(padded) :]) if pair != [0, 0]}
-    labels = apart_from(widths, x.rank)
 
     def renumber(to: Sequence[int], rank: int) -> Mapping[str | int, Any] | None:
         if axes is not None:
@@ -234,4 +233,4 @@ def pad_axes(
             return {"pads": [*befores, *afters]}
         return {1: [*befores, *afters]} if pads.ints else None
 
-    return AxisSpec([labels], [labels], renumber=renumber)
+    return mixing(widths, x, renumber=renumber)

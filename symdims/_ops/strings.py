@@ -4,12 +4,7 @@ from __future__ import annotations
 
 from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    Trait,
-    axis_map,
-    contrib,
-    rule,
-)
+from symdims._ops.registry import Trait, axis_map, contrib, rule
 from symdims._ops.tensor import DataType, Tensor, Unknown
 
 

@@ -4,11 +4,7 @@ from __future__ import annotations
 
 from symdims._ops.axis_maps import AxisSpec, equation
 from symdims._ops.op import Op
-from symdims._ops.registry import (
-    Trait,
-    axis_map,
-    rule,
-)
+from symdims._ops.registry import Trait, axis_map, rule
 from symdims._ops.tensor import Tensor
 
 

@@ -9,19 +9,9 @@ from collections.abc import Sequence
 
 from symdims._algebra.condition import at_least, equals
 from symdims._algebra.expr import Dim, ceil_div, product
-from symdims._ops.axis_maps import AxisSpec, equation
+from symdims._ops.axis_maps import AxisSpec, equation, per_sample
 from symdims._ops.op import Invalid, Op
-from symdims._ops.registry import (
-    ANY,
-    FLAG,
-    MICROSOFT,
-    Trait,
-    axis_map,
-    contrib,
-    form,
-    macs,
-    rule,
-)
+from symdims._ops.registry import ANY, FLAG, MICROSOFT, Trait, axis_map, contrib, form, macs, rule
 from symdims._ops.tensor import DataType, Tensor, Unknown
 
 _CONV_ATTRIBUTES = dict.fromkeys(["auto_pad", "dilations", "group", "kernel_shape", "pads", "strides"], ANY)
@@ -72,7 +62,7 @@ def conv(op: Op, x: Tensor, weight: Tensor) -> Tensor:
 @axis_map("Conv")
 def conv_axes(op: Op, y: Tensor, x: Tensor, weight: Tensor) -> AxisSpec:
     text = "bc*,nc*,n->bn*" if op.attr("group", 1) == 1 else "b*->b*"
-    return equation(text, macs=y.size * product(weight.dims[1:]))
+    return equation(text, macs=conv_macs(op, y, x, weight))
 
 
 @rule("ConvTranspose", known=form(3, **_CONV_ATTRIBUTES, output_padding=ANY, output_shape=ANY))
@@ -191,14 +181,13 @@ def qlinear_conv(op: Op, *inputs: Tensor) -> Tensor:
 
 @axis_map("ConvInteger", "QLinearConv")
 def quantized_conv_axes(op: Op, y: Tensor, *inputs: Tensor) -> AxisSpec:
-    weight = inputs[1 if op.type == "ConvInteger" else 3]
-    return equation("b*->b*", macs=y.size * product(weight.dims[1:]))
+    return equation("b*->b*", macs=conv_macs(op, y, *inputs))
 
 
-@macs("ConvInteger", "QLinearConv", "DeformConv")
-@macs("FusedConv", "NhwcFusedConv", "NhwcConv", "QLinearConv", domain=MICROSOFT)
+@macs("ConvInteger", "QLinearConv", "DeformConv", "CausalConvWithState")
+@macs("FusedConv", "NhwcFusedConv", "NhwcConv", "QLinearConv", "CausalConvWithState", domain=MICROSOFT)
 @macs("Conv", domain=_BLOCKED)
-def conv_variant_macs(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
+def conv_macs(op: Op, y: Tensor, *inputs: Tensor) -> Dim:
     return y.size * product(inputs[3 if op.type == "QLinearConv" else 1].dims[1:])
 
 
@@ -214,9 +203,7 @@ def pool_globally(op: Op, x: Tensor) -> Tensor:
     return x.with_dims(_in_own_layout(op, _to_channels_first(op, x).dims[:2] + (1,) * (x.rank - 2)))
 
 
-@axis_map("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)
-def quantized_pool_axes(op: Op, y: Tensor) -> AxisSpec:
-    return equation("b*->b*")
+axis_map("QLinearAveragePool", "QLinearGlobalAveragePool", domain=MICROSOFT)(per_sample)
 
 
 @contrib("ReorderInput", domain=_BLOCKED, traits=Trait.NO_MACS)

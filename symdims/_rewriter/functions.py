@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from symdims._errors import SymdimsError
-from symdims._graph.walks import all_nodes, defined_values, is_used, nested_nodes, subgraphs
+from symdims._graph.walks import all_nodes, call_arguments, defined_values, is_used, nested_nodes, subgraphs
 from symdims._inference.annotate import forget_function_shapes
 from symdims._rewriter.context import optional_operand
 from symdims._rewriter.shadowing import rename_shadowing
@@ -157,8 +157,7 @@ def _definition(node: ir.Node, opset: int) -> int | None:
 
 def _pass_attributes(call: ir.Node, function: ir.Function, body: ir.Graph) -> None:
     """Resolve each reference to an attribute. One that is neither given nor has a default is left out."""
-    arguments = {name: default for name, default in function.attributes.items() if default.value is not None}
-    arguments.update(call.attributes)
+    arguments = call_arguments(function, call.attributes.values())
     for node in all_nodes(body):
         for name, attribute in list(node.attributes.items()):
             if attribute.ref_attr_name is None:
