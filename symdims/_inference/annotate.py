@@ -31,7 +31,8 @@ def annotate(annotations: Annotations) -> bool:
         if not inferred.has_walked(value.graph):
             continue  # The operator that owns this subgraph may read its declarations.
         info = inferred.info(value)
-        is_tensor = isinstance(info, Tensor) and isinstance(value.type, ir.TensorType | None) and value not in optionals
+        may_be_tensor = value.type is None or isinstance(value.type, ir.TensorType)
+        is_tensor = may_be_tensor and isinstance(info, Tensor) and value not in optionals
         if is_tensor and info.dtype is not None and value.dtype != info.dtype:
             value.type = ir.TensorType(info.dtype)
             changed = True

@@ -60,7 +60,7 @@ class Op:
 
     def require_at_least(self, a: Dim, b: Dim) -> None:
         """Note that the node only runs if `a >= b`."""
-        if not (type(a) is type(b) is int and a >= b):
+        if not self.table.at_least(a, b):
             self.require(at_least(a, b))
 
     def equal(self, first: Dim, *others: Dim, unchecked_if_empty: tuple[Dim, ...] = ()) -> Dim:
