@@ -94,7 +94,7 @@ UNPROVED = {
     "a size that depends on data": ("[?]", "[1,4]", "", "at = NonZero(w)  each = Cast<to=1>(at)"),
     "the carried value": ("[5]", "[?]", "", "each = Neg(acc)"),
     "an inner value": ("[?]", "[]", "<float[5] t>", "t = Identity(w)  each = Neg(t)"),
-    "before a true number": ("[?]", "[3]", "<float[5] t>", "s = Shape(k)  t = Reshape(k, s)  each = Neg(t)"),
+    "before a true number": ("[?]", "[3]", "<float[5] t>", "s = Shape(k) a = Abs(s) t = Reshape(k, a) each = Neg(t)"),
 }
 
 
