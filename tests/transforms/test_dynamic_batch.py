@@ -295,3 +295,9 @@ def test_a_pinned_batch_comes_back(name, old):
     assert_same_outputs(model, result, stored_feeds(f"corpus/{name}"))
     before, after = op_counts(pinned), op_counts(result)
     assert after["Softmax"] == before["Softmax"] and after.total() <= 1.5 * before.total()
+
+
+def test_a_tile_whose_repeats_are_an_input_is_refused():
+    model = parse("g (float[7,1] x, int64[2] repeats) => (y) { y = Tile(x, repeats) }")
+    with pytest.raises(symdims.SymdimsError, match="cannot free 'batch': Tile"):
+        symdims.optimize(model, dynamic_axes={"x": {0: "batch"}})

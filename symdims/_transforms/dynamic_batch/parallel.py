@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -108,12 +108,25 @@ def _choices(batch: BatchState, node: ir.Node, axes: AxisMap) -> Iterator[Parall
             options += [(labels[place.axis], place) for place in batch.places(x)]
     if batch.exported == 1:
         options += [(label, BatchAxis(0)) for label in sorted(parallel, key=lambda label: parallel[label].size != 1)]
+    # The batch needs a parallel factor in each result, and a whole axis: a Tile may have several factors on one.
+    results: list[Collection[Hashable]] = [slot for slot, y in zip(axes.outputs, node.outputs) if is_used(y)]
+    results += _result_labels(batch, node, axes).values()
     for label, place in dict.fromkeys(options):
-        if label in parallel and all(label in slot for slot, y in zip(axes.outputs, node.outputs) if is_used(y)):
+        if label in parallel and all(label in labels for labels in results):
             if place.outer * place.inner == batch.exported == 1:
                 place = place._replace(inner=parallel[label].size)
             if choice := _choice(batch, node, axes, label, place):
                 yield choice
+
+
+def _result_labels(batch: BatchState, node: ir.Node, axes: AxisMap) -> dict[ir.Value, list[Hashable]]:
+    """Return the label of each axis, for the first result and the others that are read."""
+    terms = axes.spec.outputs
+    labels = {}
+    for index, y in enumerate(node.outputs):
+        if index == 0 or is_used(y):
+            labels[y] = labels_of(terms, min(index, len(terms) - 1), len(batch.dims(y)))
+    return labels
 
 
 def _choice(
@@ -163,10 +176,8 @@ def _apply(batch: BatchState, node: ir.Node, axes: AxisMap, choice: ParallelChoi
         if rows and rows.is_sure and place.outer * place.inner == 1:
             is_sure |= rows.axis == place.axis - len(dims) + len(batch.dims(x))
     places = {}
-    for index, y in enumerate(node.outputs):
-        if index == 0 or is_used(y):
-            labels = labels_of(axes.spec.outputs, min(index, len(axes.spec.outputs) - 1), len(batch.dims(y)))
-            places[y] = choice.place._replace(axis=labels.index(choice.label))
+    for y, labels in _result_labels(batch, node, axes).items():
+        places[y] = choice.place._replace(axis=labels.index(choice.label))
     first = node.outputs[0]
     result_dims = batch.grown(batch.dims(first), places[first])
     made: Operand
