@@ -148,7 +148,7 @@ def _compare(
         lengths = [] if streamed is None else lengths_to_cut(streamed, space)
         trials = maker.given(given) if budget is None else maker.made_up(budget, lengths)
         if streamed is not None:
-            return compare_pieces(streamed, pair, trials, budget, gaps)
+            return compare_pieces(streamed, pair, trials, space, budget, gaps)
         return Comparison(pair, trials, space, memory, budget, gaps).verdict()
 
 

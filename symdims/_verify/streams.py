@@ -16,6 +16,7 @@ from symdims._verify.comparison.judging import Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.copies import Copies
 from symdims._verify.inputs.budget import Budget
+from symdims._verify.inputs.coverage import TOO_SMALL, about, unexercised_in_original
 from symdims._verify.inputs.feeds import Feed
 from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import Trial
@@ -46,7 +47,12 @@ def lengths_to_cut(models: StreamedModels, space: InputSpace) -> list[InnerLengt
 
 
 def compare_pieces(
-    models: StreamedModels, pair: ModelPair, trials: Sequence[Trial], budget: Budget | None, gaps: Gaps
+    models: StreamedModels,
+    pair: ModelPair,
+    trials: Sequence[Trial],
+    space: InputSpace,
+    budget: Budget | None,
+    gaps: Gaps,
 ) -> Verification:
     """The models run with ONNX Runtime's default options and their declared shapes, as they will for a user."""
     trials = [trial for trial in trials if trial.is_given or _is_plain(trial)]
@@ -76,7 +82,7 @@ def compare_pieces(
                     return Verification("mismatch", f"{finding.text} {where}", (trial.sizes,), finding.error)
                 findings.append(finding)
             compared.append(trial)
-    return replace(_verdict(models, pair, compared, findings), details=tuple(gaps.remarks()))
+    return replace(_verdict(models, pair, space, compared, findings), details=tuple(gaps.remarks()))
 
 
 def _is_plain(trial: Trial) -> bool:
@@ -96,11 +102,13 @@ def _without_padded(models: StreamedModels, trial: Trial, joined: Feed) -> list[
 
 
 def _verdict(
-    models: StreamedModels, pair: ModelPair, compared: Sequence[Trial], findings: Sequence[Finding]
+    models: StreamedModels, pair: ModelPair, space: InputSpace, compared: Sequence[Trial], findings: Sequence[Finding]
 ) -> Verification:
     sizes = tuple(trial.sizes for trial in compared)
     error = max((finding.error or 0.0 for finding in findings), default=None)
-    for doubt in _doubts(models, pair, compared, findings):
+    doubt = next(_doubts(models, pair, compared, findings), None)
+    doubt = doubt or about(unexercised_in_original(space, compared), TOO_SMALL)
+    if doubt:
         return Verification("not verified", doubt, sizes, error)
     message = f"the pieces match the whole in {len(findings)} ways of cutting inputs {up_to_sizes(sizes)}"
     return Verification("verified", f"{message} (largest error {error:.2g})", sizes, error)

@@ -18,7 +18,7 @@ from symdims._verify.comparison.intermediates import QUANTIZERS, SharedTensors, 
 from symdims._verify.comparison.judging import NOISE_MARGIN, Finding, Grade, Judge, Noise
 from symdims._verify.comparison.pair import ModelPair
 from symdims._verify.inputs.budget import Budget, Memory
-from symdims._verify.inputs.coverage import never_run, only_reaching, unexercised
+from symdims._verify.inputs.coverage import TOO_SMALL, about, never_run, only_reaching, unexercised
 from symdims._verify.inputs.feeds import UNKNOWN
 from symdims._verify.inputs.input_space import InputSpace
 from symdims._verify.inputs.trials import Trial
@@ -264,16 +264,16 @@ class Comparison:
         if new is None:
             return
         names = unexercised(self._space, new, agreed)
-        yield _about(names, "only ran at sizes too small to show a fault, so give larger inputs")
+        yield about(names, TOO_SMALL)
         for outputs, surveyed in ((empty, False), (list(silent), True)):
             if outputs:
                 cause = f"{outputs[0]!r} was always {silent[outputs[0]]}"
                 names = only_reaching(old, new, outputs, surveyed=surveyed)
-                yield _about(names, f"went unchecked, since {cause}, so give realistic inputs")
+                yield about(names, f"went unchecked, since {cause}, so give realistic inputs")
         reports = [report for report, result in zip(self._reports, results) if result.agrees]
         bodies = self._declared.bodies_not_run(reports)
         if bodies:
-            yield _about(never_run(old, new, bodies), "never ran, so give inputs that take that branch or loop")
+            yield about(never_run(old, new, bodies), "never ran, so give inputs that take that branch or loop")
 
     def _details(self, results: Sequence[TrialResult]) -> Iterator[str]:
         agreed = [result for result in results if result.agrees]
@@ -298,13 +298,6 @@ class Comparison:
             yield f"output {name!r} was always {state}"
         if self._pair.original.random:
             yield "random ops were given equal seeds"
-
-
-def _about(nodes: Sequence[str], text: str) -> str | None:
-    if not nodes:
-        return None
-    others = f" and {len(nodes) - 1} more nodes" if len(nodes) > 1 else ""
-    return f"{nodes[0]}{others} {text}"
 
 
 def _most_amplified(agreed: Sequence[TrialResult]) -> TrialResult | None:

@@ -20,6 +20,8 @@ from symdims._verify.inputs.trials import Trial
 from symdims._verify.inputs.values import keeps_values
 from symdims._verify.lineage import ancestors, element_sources
 
+TOO_SMALL = "only ran at sizes too small to show a fault, so give larger inputs"
+
 
 def needed_lengths(space: InputSpace, rewritten: Inference | None) -> dict[InnerLength, list[ir.Node]]:
     """Return the lengths that the nodes of both models need, in the original's input dims.
@@ -39,7 +41,18 @@ def needed_lengths(space: InputSpace, rewritten: Inference | None) -> dict[Inner
 
 
 def unexercised(space: InputSpace, rewritten: Inference, trials: Sequence[Trial]) -> list[str]:
-    """Name each added, changed or removed node that mixes along an axis which was too short in every trial.
+    """Name each added, changed or removed node that mixes along an axis which was too short in every trial."""
+    return _changed(_too_short(space, rewritten, trials), space.shapes, rewritten)
+
+
+def unexercised_in_original(space: InputSpace, trials: Sequence[Trial]) -> list[str]:
+    """Name each node of the original that mixes along such an axis. Streaming may have changed any of them."""
+    short = _too_short(space, None, trials)
+    return [_name(node) for node in all_nodes(space.shapes.model.graph) if node in short]
+
+
+def _too_short(space: InputSpace, rewritten: Inference | None, trials: Sequence[Trial]) -> set[ir.Node]:
+    """Return the nodes of both models that mix along an axis which was too short in every trial.
 
     An axis that cannot be longer, since it is fixed, pinned or limited by the original, is no gap.
     The user's own inputs are held to less: a node that computes must have two positions on some axis.
@@ -56,7 +69,7 @@ def unexercised(space: InputSpace, rewritten: Inference, trials: Sequence[Trial]
                 excused.update(nodes)
         elif (length.wanted >= SEVERAL or not is_given) and _is_possible(space, length):
             short.setdefault(length, []).extend(nodes)
-    return _changed(set().union(*short.values()) - excused, space.shapes, rewritten)
+    return set().union(*short.values()) - excused
 
 
 def never_run(original: Inference, rewritten: Inference, bodies: Collection[BodyKey]) -> list[str]:
@@ -121,8 +134,20 @@ def _changed(nodes: Collection[ir.Node], original: Inference, rewritten: Inferen
         for node in filter(nodes.__contains__, all_nodes(graph)):
             counterpart = counterparts.get(node.outputs[0].name)
             if counterpart is None or _description(node) != _description(counterpart):
-                names.append(f"{node.op_type} {node.name or node.outputs[0].name!r}")
+                names.append(_name(node))
     return list(dict.fromkeys(names))
+
+
+def _name(node: ir.Node) -> str:
+    return f"{node.op_type} {node.name or node.outputs[0].name!r}"
+
+
+def about(nodes: Sequence[str], text: str) -> str | None:
+    """Say `text` of these nodes, if there are any."""
+    if not nodes:
+        return None
+    others = f" and {len(nodes) - 1} more nodes" if len(nodes) > 1 else ""
+    return f"{nodes[0]}{others} {text}"
 
 
 def _is_possible(space: InputSpace, length: InnerLength) -> bool:

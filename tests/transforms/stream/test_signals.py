@@ -157,3 +157,12 @@ def test_trends_agree_with_counting(seed):
     assert (counts <= values).all() and (np.diff(counts) >= 0).all() and counts[-1] == values[-1]
     assert largest(formula - plain, n) == (values - counts).max()
     assert largest(formula, n) is None
+
+
+def test_inputs_that_leave_one_position_inside_verify_nothing():
+    body = "down = Conv<strides=[8]>(x, w)  axis = Constant<value_int=2>()  y = CumSum(down, axis)"
+    model = signal(body, w=(4, 4, 8))
+    streamed = symdims.stream(model, "seq")
+    result = symdims.verify(model, streamed, feed(model, batch=2, seq=8))
+    assert result.status == "not verified" and "too small" in result.message
+    assert symdims.verify(model, streamed, feed(model, batch=2, seq=40))
