@@ -71,7 +71,8 @@ def infer_as_stated(model: ir.Model, user_assumptions: UserAssumptions) -> Infer
                 failure = first_failure(Inference(model, replace(user_assumptions, dims={})), user_assumptions.dims)
         if failure is None or failure.node is None:
             raise
-        raise SizesRefused(user_assumptions.dims, failure) from None
+        pins = ", ".join(repr(f"{name}={size}") for name, size in user_assumptions.dims.items())
+        raise SizesRefused(f"{pins} contradicts the model", failure) from None
 
 
 def apply_transforms(model: ir.Model, options: Options) -> bool:

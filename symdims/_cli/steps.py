@@ -25,6 +25,7 @@ from symdims._inference.result import Inference
 from symdims._options import options_of
 from symdims._pipeline import annotations_of, apply_transforms, infer_for_writing, snapshot
 from symdims._report.describe import count_nodes, describe, with_rewrites
+from symdims._report.failure import SizesRefused
 from symdims._report.page.view import model_view
 from symdims._report.records import Check, Report
 from symdims._report.streaming import describe_stream
@@ -135,8 +136,8 @@ def _inspected(job: Job) -> JobResult:
     outcome = dataclasses.replace(outcome, report=report, explanation=explanation, input_checks=checks)
     for number, check in enumerate(checks):
         if check.failure is not None:
-            subject = "the input" if len(checks) == 1 else f"feed {number}"
-            return dataclasses.replace(outcome, status="failed", error=f"{subject} fails: {check.failure}")
+            error = f"{_failing_input(number, len(checks))}: {check.failure}"
+            return dataclasses.replace(outcome, status="failed", error=error)
     return outcome
 
 
@@ -198,11 +199,27 @@ def _verified(job: Job, result: Result, freed: Collection[str] = ()) -> Check:
         original = with_inner_inputs(snapshot(_files.load(options.model)), result.model)
         apply_transforms(original, interface)
     rewritten = result.model if result.once is None else (result.once, result.model)
-    verification = verify(original, rewritten, job.feeds or None, dims=interface.user_assumptions.dims)
+    try:
+        verification = verify(original, rewritten, job.feeds or None, dims=interface.user_assumptions.dims)
+    except SymdimsError:
+        _name_failing_node(job)
+        raise
     error = verification.max_error
     if error is not None and not math.isfinite(error):
         error = None  # JSON has no infinity.
     return Check(verification.status, verification.message, verification.sizes, error, verification.details)
+
+
+def _name_failing_node(job: Job) -> None:
+    """If a node cannot run on one of the given inputs, raise the error that explains it."""
+    checks = analyzed(job.options).check_inputs(job.feeds) if job.feeds else []
+    for number, check in enumerate(checks):
+        if check.failure is not None and check.failure.node is not None:
+            raise SizesRefused(_failing_input(number, len(checks)), check.failure) from None
+
+
+def _failing_input(number: int, count: int) -> str:
+    return "the input fails" if count == 1 else f"feed {number} fails"
 
 
 def _objection(options: CommandOptions, check: Check | None) -> str | None:

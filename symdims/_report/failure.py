@@ -38,11 +38,10 @@ _MAX_ELEMENTS = 8  # A longer vector is no shape.
 
 
 class SizesRefused(SymdimsError):
-    """A node cannot run at the pinned sizes. The message is one line, and `failure` has the rest."""
+    """A node cannot run at the given sizes. The message is one line, and `failure` has the rest."""
 
-    def __init__(self, pins: Mapping[str, int], failure: Failure) -> None:
-        stated = ", ".join(repr(f"{name}={size}") for name, size in pins.items())
-        super().__init__(f"{stated} contradicts the model: {failure}")
+    def __init__(self, summary: str, failure: Failure) -> None:
+        super().__init__(f"{summary}: {failure}")
         self.failure = failure
 
     def __reduce__(self) -> tuple[type[SymdimsError], tuple[str]]:

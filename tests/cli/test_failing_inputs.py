@@ -170,3 +170,11 @@ def test_each_model_of_a_folder_checks_the_inputs_that_it_takes(run, unet):
         "unet.onnx": "failed",
         "lookup.onnx": "inspected",
     }
+
+
+def test_a_failing_input_is_explained_when_optimizing_too(run, unet, tmp_path):
+    np.savez("frame.npz", **feed(unet, batch=1, height=18))
+    status, out, err = run("in.onnx", "out.onnx", "--inputs", "frame.npz")
+    assert status == 2 and "the input fails: Concat 'inner'" in err
+    assert "Node Concat inner: 9 and 8 must be equal" in said(out)
+    assert not (tmp_path / "out.onnx").exists()
