@@ -301,3 +301,13 @@ def test_a_tile_whose_repeats_are_an_input_is_refused():
     model = parse("g (float[7,1] x, int64[2] repeats) => (y) { y = Tile(x, repeats) }")
     with pytest.raises(symdims.SymdimsError, match="cannot free 'batch': Tile"):
         symdims.optimize(model, dynamic_axes={"x": {0: "batch"}})
+
+
+def test_a_loop_without_an_iteration_keeps_the_fixed_sizes_of_its_result():
+    model = parse("""g (float[1,4] x, int64 n) => (y) {
+        last, y = Loop(n, , x) <body = b (int64 i, bool go, float[1,4] a) => (bool on, float[1,4] s, float[1,4] e) {
+            on = Identity(go)  s = Sin(a)  e = Neg(s) }> }""")
+    given = {"x": np.ones((1, 4), np.float32), "n": np.array(0)}
+    (expected,) = session(model).run(None, given)
+    (actual,) = session(symdims.optimize(model, dynamic_axes={"x": {0: "batch"}})).run(None, given)
+    assert actual.size == 0 and actual.shape[2] == expected.shape[2] == 4

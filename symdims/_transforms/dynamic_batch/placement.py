@@ -96,11 +96,14 @@ class BatchState:
                 continue
             self.require_same_rows(value, place)
             if (value, place) not in made or graph is not self.context.model.graph:
+                # A Loop with no iteration sizes its results by the numbers that its body declares.
+                sizes = [dim if isinstance(dim, int) else None for dim in self.dims(value)]
+                sizes[place.axis] = None
                 result = self.writer.value(new("Identity", self.arranged(value, place)))
                 if value.graph is graph and value.producer() is not None:
                     result.name, value.name = value.name, self.writer.names.fresh("replaced")
                 result.type, result.doc_string = value.type, value.doc_string
-                result.shape = ir.Shape([None] * len(self.dims(value)))
+                result.shape = ir.Shape(sizes)
                 result.metadata_props.update(value.metadata_props)
                 made[value, place] = result
             self.writer.insert_before(graph)
