@@ -10,6 +10,8 @@ from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
+from symdims._algebra.expr import TooLarge
+from symdims._ops.tensor import UnknownRank
 from symdims._progress import PROGRESS
 from symdims._rewriter.budget import OverBudget
 from symdims._rewriter.context import RewriteContext, Rule
@@ -128,6 +130,8 @@ class _Worklist:
                 plan = apply(context)
             except OverBudget:
                 editor.budget.note_refusal()
+            except (UnknownRank, TooLarge):
+                pass  # The rule needs dims that are not known, and so does not apply.
             except Declined as declined:
                 self._log.misses[name, node] = declined.with_traceback(None)
             else:
