@@ -78,12 +78,15 @@ def _operand(operand: NodeOperand) -> str:
 
 def _parting(parting: Parting) -> Iterator[str]:
     """Yield a line for each step of the two sizes: first those that they share, and then each path."""
+    if not parting.shared:
+        yield from _steps(parting.first) + _steps(parting.second)
+        return
     yield from _steps(parting.shared)
     paths = [steps for steps in (parting.first, parting.second) if steps]
     for lead, steps in zip(("on one path,", "on the other,"), paths):
         yield lead
         yield from (f"  {text}" for text in _steps(steps))
-    if parting.shared and len(paths) == 1:
+    if len(paths) == 1:
         yield f"on the other, it stays {parting.shared[-1].size}"
 
 
