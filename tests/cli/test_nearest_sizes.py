@@ -13,7 +13,7 @@ def test_a_pin_against_an_assumption(run):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ([], "the model needs seq <= 64, which is false at batch=2, seq=70; the nearest valid size is seq=64 (below)"),
+        ([], "Add_1' cannot run: the model needs seq <= 64; the nearest valid size is seq=64 (below)"),
         (["--no-verify", "--benchmark"], "the nearest valid size is seq=64 (below)"),
         (["--assume", "seq % 12 == 0"], "the nearest valid size is seq=60 (below)"),
     ],
