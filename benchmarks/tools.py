@@ -11,8 +11,6 @@ import onnx.reference.ops  # several tools import it on first use
 import onnx_ir as ir
 import sympy.tensor.tensor  # noqa: F401  (SymPy imports it on first use)
 
-import symdims
-
 Tool = Callable[[onnx.ModelProto, str], onnx.ModelProto]  # takes a model and its name
 Loader = Callable[[], Tool]
 
@@ -42,11 +40,15 @@ def _round_trip() -> Tool:
 
 
 def _symdims_infer() -> Tool:
-    return lambda model, _: symdims.infer(model)
+    from symdims import infer
+
+    return lambda model, _: infer(model)
 
 
 def _symdims_optimize(target: str) -> Tool:
-    return lambda model, _: symdims.optimize(model, target=target)
+    from symdims import optimize
+
+    return lambda model, _: optimize(model, target=target)
 
 
 def _onnx() -> Tool:
