@@ -22,6 +22,7 @@ _PACKAGES = [
     "torch",
     "transformers",
 ]
+_VECTOR_FLAGS = {"avx512f": "AVX-512", "avx2": "AVX2"}  # the widest first
 
 
 def describe() -> str:
@@ -33,7 +34,8 @@ def describe() -> str:
 
 
 def _processor() -> str:
-    with suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.machine()
+    """The vector width is named too, since ONNX Runtime picks its kernels by it."""
+    facts = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.+)", facts)
+    vectors = [f"with {title}" for flag, title in _VECTOR_FLAGS.items() if flag in facts.split()]
+    return " ".join([name[1] if name else platform.machine(), *vectors[:1]])
