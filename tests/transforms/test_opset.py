@@ -189,6 +189,14 @@ def test_an_old_hardmax_keeps_its_axes(node, opset):
     converted(model, opset, [feed(model, n=2, h=3), feed(model, n=0, h=3)])
 
 
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax", "Hardmax"])
+@pytest.mark.parametrize("opset", [13, 14])
+def test_an_old_softmax_keeps_an_empty_inner_axis(op, opset):
+    model = graph(f"y = {op}<axis=2>(x)", 11, "float[n,4,h,w] x")
+    sizes = [(2, 3, 5), (2, 0, 5), (2, 3, 0), (0, 3, 5)]
+    converted(model, opset, [feed(model, n=n, h=h, w=w) for n, h, w in sizes])
+
+
 def test_branches_get_the_older_forms_too():
     body = """y = If(c) <then_branch = a () => (float[?,?,?,?] t) { t = Gelu(x) },
         else_branch = b () => (float[?,?,?,?] u) { m = ReduceMax(x, one) u = Softmax<axis=2>(m) }>"""

@@ -23,6 +23,7 @@ from symdims._rewriter.plan import new
 from symdims._rewriter.plan_builder import ALLOWZERO_OPSET
 from symdims._transforms.node_writer import NodeWriter
 from symdims._transforms.opset.hazards import load_time_objections
+from symdims._transforms.opset.older_forms import with_zeros_of
 from symdims._transforms.opset.schemas import form_fault, refusal, schema_of
 
 _MAX_VISIBLE_BYTES = 1024  # The converter may need the contents of a small operand.
@@ -227,15 +228,20 @@ def _restore_declarations(old: ir.Graph, new: ir.Graph) -> None:
         node, old_node = value.producer(), original.producer()
         if node and old_node:
             node.metadata_props.update(old_node.metadata_props)
-            _add_missing_attributes(node, old_node, old, new)
+            _keep_meaning(node, old_node, old, new)
 
 
-def _add_missing_attributes(node: ir.Node, old_node: ir.Node, old: ir.Graph, new: ir.Graph) -> None:
-    """Add the attributes that a converted node needs to keep its meaning."""
-    if node.op_type == "Resize" and old.opset_imports[""] < 11 <= new.opset_imports[""]:
+def _keep_meaning(node: ir.Node, old_node: ir.Node, old: ir.Graph, new: ir.Graph) -> None:
+    """Add what a converted node needs to compute the same as before."""
+    old_opset, opset = old.opset_imports[""], new.opset_imports[""]
+    if node.op_type == "Resize" and old_opset < 11 <= opset:
         # Some versions of the converter leave these out.
         node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
         node.attributes.add(ir.AttrString("nearest_mode", "floor"))
-    is_new_reshape = node.op_type == "Reshape" and old_node.op_type != "Reshape"
-    if is_new_reshape and new.opset_imports[""] >= ALLOWZERO_OPSET:
-        node.attributes.add(ir.AttrInt64("allowzero", 1))  # It restores a shape, which may hold a 0.
+    if node.op_type == "Reshape" and old_node.op_type != "Reshape" and old_opset < 13 <= opset:
+        # It restores the shape of a flattened Softmax, which may hold a 0.
+        if opset >= ALLOWZERO_OPSET:
+            node.attributes.add(ir.AttrInt64("allowzero", 1))
+        else:
+            x, shape = given_inputs(node)
+            node.replace_input_with(0, NodeWriter(new, opset, "opset").write(with_zeros_of(x, shape), before=node))

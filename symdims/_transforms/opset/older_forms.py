@@ -193,13 +193,15 @@ def _reshape(context: RewriteContext, target: int) -> Sequence[Operand] | None:
     x, shape = operand(node, 0), operand(node, 1)
     if _rule_out_harmful_zeros(context, x, shape):
         return [new("Reshape", x, shape)]
-    (rank,) = context[shape].static or (0,)
-    if not rank:
-        raise Declined("it has allowzero=1, and the rank of its result is unknown")
-    # If the target holds a 0, the column is empty, and the Expand puts a 0 on that axis. Otherwise it does nothing.
-    column = new("Reshape", x, ints([-1] + [1] * (rank - 1)))
+    return [new("Reshape", with_zeros_of(x, shape), shape)]
+
+
+def with_zeros_of(x: ir.Value, shape: ir.Value) -> Planned:
+    """Give `x` a 0 wherever `shape` has one, so that a Reshape without `allowzero` copies that 0."""
+    # If the shape holds a 0, the row is empty, and the Expand puts a 0 on that axis. Otherwise it only adds axes.
+    row = new("Reshape", x, ints([-1]))
     zero_or_one = new("Cast", new("Cast", shape, to=int(DataType.BOOL)), to=int(DataType.INT64))
-    return [new("Reshape", new("Expand", column, zero_or_one), shape)]
+    return new("Expand", row, zero_or_one)
 
 
 def _rule_out_harmful_zeros(context: RewriteContext, x: ir.Value, shape: ir.Value) -> bool:
