@@ -17,7 +17,7 @@ from benchmarks.results import Score
 _WITH_FLAG = "symdims cpu, with the flag"
 _KEYWORDS: dict[str, dict[str, Any]] = {
     "minilm": {"pack": True},
-    "smollm2-dynamo": {"keep": ["logits[:, -1:]", "present.*"]},
+    "smollm2-dynamo": {"keep": ["output[:, -1:]", "present.*"]},
 }
 WORKLOADS = {
     "minilm": {
@@ -46,4 +46,4 @@ def _zero_at_padding(feed: feeds.Feed, outputs: Mapping[str, np.ndarray]) -> dic
 
 
 def _last_logits(_: feeds.Feed, outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    return {**outputs, "logits": outputs["logits"][:, -1:]}
+    return {**outputs, "output": outputs["output"][:, -1:]}
