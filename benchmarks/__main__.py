@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from benchmarks import freeing, latency, less_work, models, page, scoring, setting, tables, tools
+from benchmarks import freeing, latency, less_work, models, page, scoring, setting, streaming, tables, tools
 from benchmarks.isolation import Failure
 from benchmarks.results import Results, Score
 
@@ -30,6 +30,7 @@ PARTS = {
     "latency": Part(tools.LATENCY, latency.WORKLOADS, latency.score_latency, tables.latency),
     "less-work": Part(less_work.TOOLS, less_work.WORKLOADS, less_work.score_less_work, tables.latency),
     "serving": Part(tools.SERVING, latency.SERVING, _score_serving, tables.latency),
+    "streaming": Part({}, streaming.WORKLOADS, streaming.score_streaming, tables.streaming),
     "dynamic": Part(freeing.TOOLS, models.names("fixed"), freeing.score_freeing, tables.freeing),
 }
 

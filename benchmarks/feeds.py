@@ -77,6 +77,19 @@ def smollm2_tokens(batch: int, seq: int, past: int) -> Feed:
     return tokens(batch, seq, past, layers=30, heads=3, head_size=64)
 
 
+def words(batch: int, seq: int) -> Feed:
+    return {"input_ids": ids(batch, seq, 1000, 20000)}
+
+
+def transcript(batch: int, seq: int) -> Feed:
+    """Whisper's decoder reads the encoded 30 seconds beside its tokens."""
+    return words(batch, seq) | {"encoder_hidden_states": noise(batch, 1500, 384)}
+
+
+def frames(batch: int, seq: int) -> Feed:
+    return {"frames": noise(batch, 192, seq)}
+
+
 def phonemes(batch: int, length: int) -> Feed:
     quiet = np.array([0, 1, 0], np.float32)  # no sampling noise, so that runs repeat
     return {"input": ids(batch, length), "input_lengths": np.full(batch, length), "scales": quiet}

@@ -24,6 +24,7 @@ _RECIPES = {
     "published": published.RECIPES,
     "partly read": published.PARTLY_READ,
     "speech and vision": published.SPEECH_AND_VISION,
+    "stateless": published.STATELESS,
     "fixed": architectures.FIXED,
 }
 

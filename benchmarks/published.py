@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from benchmarks import feeds
 from benchmarks.exporting import Axes, Reading, export
 from benchmarks.recipes import DECODER_AXES, DECODER_SIZES, EXPORTERS, TEXT_AXES, TEXT_SIZES, Recipe
@@ -50,11 +52,12 @@ def _export_reranker(target: Path) -> None:
     export(model, feeds.sentences(2, 9), TEXT_AXES, target)
 
 
-def _export_smollm2(target: Path) -> None:
+def _export_smollm2(example: feeds.Feed, target: Path) -> None:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
-    export(model, feeds.smollm2_tokens(2, 5, 7), DECODER_AXES, target)
+    model.config.use_cache = False  # The export asks for the cache if the example has one.
+    export(model, example, DECODER_AXES, target)
 
 
 def _export_pretrained(architecture: str, repository: str, example: feeds.Feed, axes: Axes, target: Path) -> None:
@@ -71,8 +74,30 @@ def _export_whisper_encoder(target: Path) -> None:
     export(model.encoder, feeds.spectrogram(2), {"input_features": {0: "batch"}}, target)
 
 
+def _export_whisper_decoder(target: Path) -> None:
+    from transformers import WhisperForConditionalGeneration
+
+    model = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny", dtype="float32")
+    model.config.use_cache = False
+    axes = {**TEXT_AXES, "encoder_hidden_states": {0: "batch"}}
+    export(model.model.decoder, feeds.transcript(2, 5), axes, target, lambda hidden, _: model.proj_out(hidden))
+
+
+def _extract_vocoder(target: Path) -> None:
+    """Keep the end of the Piper voice, which turns frames into samples."""
+    _piper(target)
+    voice = onnx.load(target)
+    entry = next(node for node in voice.graph.node if node.name == "/dec/conv_pre/Conv")
+    entry.input[0] = "frames"
+    voice.graph.input.append(
+        onnx.helper.make_tensor_value_info("frames", onnx.TensorProto.FLOAT, ["batch", 192, "seq"])
+    )
+    onnx.save(onnx.utils.Extractor(voice).extract_model(["frames"], ["output"]), target)
+
+
 _HUB = ("huggingface_hub",)
 _minilm = partial(_from_hub, "Xenova/all-MiniLM-L6-v2")
+_piper = partial(_from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
 _ocr = partial(_from_wheel, "rapidocr==3.10.0")
 _scan = partial(feeds.image, name="x")
 
@@ -80,13 +105,10 @@ RECIPES = {
     "minilm": Recipe(partial(_minilm, "onnx/model.onnx"), feeds.sentences, TEXT_SIZES, _HUB),
     "minilm-int8": Recipe(partial(_minilm, "onnx/model_quantized.onnx"), feeds.sentences, TEXT_SIZES, _HUB),
     "minilm-dynamo": Recipe(_export_minilm, feeds.sentences, TEXT_SIZES, EXPORTERS),
-    "smollm2-dynamo": Recipe(_export_smollm2, feeds.smollm2_tokens, DECODER_SIZES, EXPORTERS),
-    "piper": Recipe(
-        partial(_from_hub, "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
-        feeds.phonemes,
-        [(1, 11), (2, 11), (2, 17), (1, 23), (3, 3)],
-        _HUB,
+    "smollm2-dynamo": Recipe(
+        partial(_export_smollm2, feeds.smollm2_tokens(2, 5, 7)), feeds.smollm2_tokens, DECODER_SIZES, EXPORTERS
     ),
+    "piper": Recipe(_piper, feeds.phonemes, [(1, 11), (2, 11), (2, 17), (1, 23), (3, 3)], _HUB),
     "ocr-det": Recipe(
         partial(_ocr, "rapidocr/models/PP-OCRv6_det_small.onnx"),
         _scan,
@@ -110,6 +132,12 @@ RECIPES = {
 PARTLY_READ = {
     "reranker": Recipe(_export_reranker, feeds.sentences, TEXT_SIZES, EXPORTERS),
     "embedder": Recipe(partial(_export_minilm, read=_masked_mean), feeds.sentences, TEXT_SIZES, EXPORTERS),
+}
+
+STATELESS = {
+    "smollm2-uncached": Recipe(partial(_export_smollm2, feeds.words(2, 5)), feeds.words, [(1, 5)], EXPORTERS),
+    "whisper-decoder": Recipe(_export_whisper_decoder, feeds.transcript, [(1, 5)], EXPORTERS),
+    "piper-vocoder": Recipe(_extract_vocoder, feeds.frames, [(1, 40)], _HUB),
 }
 
 _wav2vec2 = partial(

@@ -59,6 +59,19 @@ def latency(results: Results) -> str:
     return _section(results, _table(["Model and size", *results.tools], rows), losses)
 
 
+def streaming(results: Results) -> str:
+    columns = {"Each prefix": "prefixes", "One run": "whole", "First piece": "first"}
+    rows = []
+    for score in results.scores:
+        cells = ["no result" if score.fault else f"{score.figures[figure]:.2f}" for figure in columns.values()]
+        rows.append([score.model, *cells])
+    slower = [
+        score.model for score in results.scores if not score.fault and score.figures["whole"] * _LATENCY_NOISE < 1
+    ]
+    losses = [f"One run of the original is faster if the whole input is known: {', '.join(slower)}."] if slower else []
+    return _section(results, _table(["Model", *columns], rows), losses)
+
+
 def freeing(results: Results) -> str:
     rows = []
     for tool in results.tools:
