@@ -12,6 +12,7 @@ Whatever leads to such a node stays as opaque to onnx as it is. It is not rewrit
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 
@@ -273,6 +274,11 @@ class Hazards:
         inferred, op = self._inferred, op_name(node)
         if _runtime_rejects_ranks(inferred, node):
             return True
+        if op == "If":
+            # The runtime refuses a constant condition that is no single flag, even where the If never runs.
+            dims = inferred[given_inputs(node)[0]].static
+            if dims is not None and math.prod(dims) != 1:
+                return True
         if op in _MISHANDLE_ZERO:
             # The runtime refuses a constant divisor of 0, and drops an Expand to 0 as if it did nothing.
             value = node.inputs[-1] or node.outputs[0]

@@ -185,7 +185,8 @@ def zeros_before_pool(graph: LoadedGraph, pool: ir.Node) -> FaultMatch | None:
     if pad is None or pad.attributes.get_string("mode", "constant") != "constant":
         return None
     fill = optional_operand(pad, 2)
-    if pad.attributes.get_float("value") or (fill is not None and graph[fill].fill):
+    number = pad.attributes.get_float("value") if fill is None else graph[fill].fill
+    if isinstance(number, int | float) and number != 0:
         return None
     given = optional_operand(pad, 1)
     if given is not None and not graph.is_constant(given):

@@ -193,6 +193,28 @@ def test_a_name_for_an_axis_of_an_output_settles_a_resize():
     assert session(result).run(None, feed(result, seq=5))[0].shape == (1, 2, 5, 9)
 
 
+def test_positions_that_start_behind_a_past():
+    def model(past, seq):
+        inputs = f"float[1,{seq},4] x, float[1,{past},4] c"
+        nodes = "e = Gather(w, k) placed = Add(x, e) y = Concat<axis=1>(c, placed)"
+        return parse(f"g ({inputs}) => (y) {{ {nodes} }}", w=TABLE, k=np.arange(past, past + seq))
+
+    result = symdims.optimize(model(7, 5), dynamic_axes={"x": {1: "seq"}, "c": {1: "past"}})
+    for past, seq in ((0, 4), (9, 1), (3, 6)):
+        arrays = feed(result, past=past, seq=seq)
+        np.testing.assert_array_equal(session(result).run(None, arrays), session(model(past, seq)).run(None, arrays))
+
+
+def test_a_tile_by_a_dim_that_was_dynamic_already():
+    def model(seq):
+        nodes = "n = Shape<end=1>(rows) times = Concat<axis=0>(n, k) y = Tile(x, times)"
+        return parse(f"g (float[1,{seq},4] x, float[n] rows) => (y) {{ {nodes} }}", k=np.array([1, 1]))
+
+    result = symdims.optimize(model(OLD), dynamic_axes={"x": {1: "seq"}})
+    arrays = feed(result, n=3, seq=5)
+    np.testing.assert_array_equal(session(result).run(None, arrays), session(model(5)).run(None, arrays))
+
+
 def test_a_causal_mask_behind_a_past():
     def model(past, seq):
         inputs = f"float[1,{seq},4] x, float[1,{past},4] c, float[1,1,{past + seq}] m"

@@ -197,6 +197,12 @@ def test_an_old_softmax_keeps_an_empty_inner_axis(op, opset):
     converted(model, opset, [feed(model, n=n, h=h, w=w) for n, h, w in sizes])
 
 
+def test_scales_that_are_no_list_are_refused():
+    model = graph("y = Resize<axes=[2,3]>(x, , scales)", 18, scales=np.float32([[2, 3]]))
+    with pytest.raises(symdims.SymdimsError, match="no list"):
+        symdims.optimize(model, target="onnx", opset=14)
+
+
 def test_branches_get_the_older_forms_too():
     body = """y = If(c) <then_branch = a () => (float[?,?,?,?] t) { t = Gelu(x) },
         else_branch = b () => (float[?,?,?,?] u) { m = ReduceMax(x, one) u = Softmax<axis=2>(m) }>"""

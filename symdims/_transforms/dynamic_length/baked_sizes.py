@@ -203,7 +203,7 @@ class BakedSizeCheck:
         if op == "Split" and len(node.outputs) > SMALL and len(node.inputs) == 1 and before != after:
             return [len(node.outputs)] if self._found.is_free(before[axis_of(node)]) else []
         if op == "Tile":
-            return [exact_quotient(dim, own) or 1 for own, dim in zip(before, after)]
+            return [times for times in map(exact_quotient, after, before) if times is not None]
         data = self._data.intersection(node.inputs)
         axes = self._walk.old.inferred.axis_map(node)
         is_layer = (axes and axes.spec.macs != 0) or (op == "Gather" and node.inputs[1] in data) or is_angle(node)

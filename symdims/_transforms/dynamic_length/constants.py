@@ -76,18 +76,19 @@ def _as_range(walk: LengthWalk, array: Array, dims: Sequence[Dim], varying: Sequ
     if any(map(walk.found.spells_size, strides)):
         return None
 
-    start: Dim | None = 0
+    start: Dim = 0
     number = first.flat[0]
     if len(varying) == 1 and not strides and (first == number).all() and number % 1 == 0:
-        start = walk.found.first_position(int(number), dims[varying[0]])
-        if start is None or (start != 0 and (steps[varying[0]] != 1).any()):
+        position = walk.found.first_position(int(number), dims[varying[0]])
+        if position is None or (position != 0 and (steps[varying[0]] != 1).any()):
             return None
+        start = position
         first = np.zeros_like(first)
     elif first.min() < 0 or first.max() >= max(strides, default=1):  # A grid starts inside its first cell.
         return None
     made: Operand = first
     for axis, step in steps.items():
-        counted = new("Cast", walk.builder.positions(dims, axis, start or 0), to=ir.DataType.from_numpy(array.dtype))
+        counted = new("Cast", walk.builder.positions(dims, axis, start), to=ir.DataType.from_numpy(array.dtype))
         made = new("Add", made, new("Mul", counted, step), dims=dims)
     return made
 

@@ -287,6 +287,9 @@ def _unless_empty(context: RewriteContext, index: int) -> ir.Value | None:
     value = optional_operand(context.node, index)
     if value is None or context[value].static == (0,):
         return None
+    dims = context[value].shape
+    if dims is not None and len(dims) != 1:
+        raise Declined("its scales or sizes are no list")
     return value
 
 

@@ -86,7 +86,8 @@ def slice_table(reach: Reach, node: ir.Node) -> Recipe | None:
         if own_axes:
             rows = step.read(table, *[by_factor[axis.factor] for axis in own_axes])
         for cut, span in by_cut.items():
-            indices = new("Add", step.positions(span), step.sizes.scalar(cut.start or 0))
+            assert cut.start is not None
+            indices = new("Add", step.positions(span), step.sizes.scalar(cut.start))
             rows = new("Gather", rows, indices, axis=cut.axis)
         if fixed:
             rows = step.sizes.sliced(rows, fixed)

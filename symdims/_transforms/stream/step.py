@@ -287,7 +287,8 @@ class StepBuilder:
         before = padded(self.facts.dims(operand(node, 0)), len(after))
         repeats = []
         for old, result, wanted in zip(before, after, self.dims(node.outputs[0], spans)):
-            repeats.append(wanted if old == 1 else exact_quotient(result, old) or 1)
+            times = wanted if old == 1 else exact_quotient(result, old)
+            repeats.append(1 if times is None else times)
         return repeats
 
     def _with_past(self, value: ir.Value, clock: Clock) -> Operand:
