@@ -39,6 +39,7 @@ NEED_CURRENT_LIBRARIES = {
         "same_positions[ReverseSequence]",
     ],
     "it rounds square roots otherwise": ["test_onnx_runtime_rounds_square_roots_as_ieee_does"],
+    "it has no Cos in float64": ["once_failed_is_right[rotary_of_unknown_rank]"],
     "it fuses less at load": ["test_cpu_lets_a_quantized_matmul_have_the_bias"],
     "it cannot load the test's decoder": ["test_generated_sequences_are_as_long_as_they_may_be"],
     "the output names another version": ["test_shown_output_is_the_real_output[README.md]"],
