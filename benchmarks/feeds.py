@@ -40,8 +40,7 @@ def padded_text(batch: int, seq: int) -> Feed:
 
 
 def sentences(batch: int, seq: int) -> Feed:
-    words = {"input_ids": ids(batch, seq, 1000, 20000), "token_type_ids": np.zeros((batch, seq), np.int64)}
-    return padded_text(batch, seq) | words
+    return padded_text(batch, seq) | words(batch, seq) | {"token_type_ids": np.zeros((batch, seq), np.int64)}
 
 
 def ragged(batch: int, seq: int) -> Feed:

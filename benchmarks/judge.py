@@ -56,7 +56,7 @@ def judge_rewrite(
         plain, default = session(model), session(model, optimized=True)
         for feed, outputs in zip(feeds, expected):
             for (name, wanted), actual in zip(outputs.items(), plain.run(list(outputs), feed)):
-                if not _close(wanted, actual, quantized):
+                if not is_close(wanted, actual, quantized):
                     return f"{name} differs"
             default.run(None, feed)
     except Exception as error:  # ONNX Runtime's errors have no common base
@@ -87,7 +87,7 @@ def _holds(claim: Sequence[int | str | None], shape: tuple[int, ...], seen: dict
     return all(_size(dim, seen) in (None, size) for dim, size in zip(claim, shape))
 
 
-def _close(expected: np.ndarray, actual: np.ndarray, quantized: bool) -> bool:
+def is_close(expected: np.ndarray, actual: np.ndarray, quantized: bool) -> bool:
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return False
     if expected.dtype.kind != "f":

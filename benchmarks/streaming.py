@@ -14,6 +14,7 @@ import onnx
 import symdims
 from benchmarks import feeds, runtime
 from benchmarks.isolation import isolated
+from benchmarks.judge import is_close
 from benchmarks.models import Model
 from benchmarks.results import Score
 from benchmarks.tools import Tool
@@ -89,7 +90,7 @@ class _Caller:
     def pieces_match_whole(self) -> bool:
         whole = self.original.run(self.feed)["output"]
         joined = np.concatenate(list(self._pieces()), self.sequence.output_axis)
-        return joined.shape == whole.shape and np.allclose(joined, whole, rtol=1e-3, atol=1e-3 * abs(whole).max())
+        return is_close(whole, joined, quantized=False)
 
     def speedups(self) -> dict[str, float]:
         stride = len(self.ends) // _TIMED_PREFIXES
